@@ -1,0 +1,122 @@
+// The kernels that are not matrix products.
+
+HWY_BEFORE_NAMESPACE();
+namespace ddp::HWY_NAMESPACE {
+
+inline void normalise(const uint8_t* pixels, const Samples& samples, float* x) {
+  const int features = samples.features;
+  const Vec scale = splat(samples.scale);
+  const Vec shift = splat(samples.shift);
+  int i = 0;
+  for (; i + kLanes <= features; i += kLanes) {
+    store(hn::MulAdd(load(pixels + i), scale, shift), x + i);
+  }
+  for (; i < features; ++i) x[i] = pixels[i] * samples.scale + samples.shift;
+}
+
+// The sums of the columns from `col` on, one a lane.
+HWY_INLINE Vec column_sums(Matrix m, int col) {
+  Vec sums = splat(0);
+  for (int r = 0; r < m.rows; ++r) sums = hn::Add(sums, load(m[r] + col));
+  return sums;
+}
+
+inline void bias_backward(Matrix dy, const GradientTarget& target) {
+  for (int c = 0; c < dy.cols; c += kLanes) {
+    float* to = target.bias.data + c;
+    store(hn::MulAdd(splat(target.scale), column_sums(dy, c), target.keep ? load(to) : splat(0)),
+          to);
+  }
+}
+
+inline void relu_backward(Matrix y, Matrix dy) {
+  for (size_t i = 0; i < y.size(); i += kLanes) {
+    store(hn::IfThenElseZero(hn::Gt(load(y.data + i), splat(0)), load(dy.data + i)), dy.data + i);
+  }
+}
+
+// Returns the sum of the rows' losses. dlogits may be logits itself. Each stage runs over a block
+// of rows, which lets the processor overlap their long chains of dependent operations.
+inline float softmax_cross_entropy(Matrix logits, const int32_t* labels, float scale,
+                                   Matrix dlogits) {
+  const int classes = logits.cols;
+  const auto real = [&](int c)
+                        HWY_ATTR { return hn::FirstN(kFloats, std::min(classes - c, kLanes)); };
+  double loss = 0;
+  // Highway's Max and Exp hide NaN. Zero times a logit is NaN unless the logit is finite.
+  Vec poison = splat(0);
+  for (int first = 0; first < logits.rows; first += kBlock) {
+    const int rows = std::min(kBlock, logits.rows - first);
+    float largest[kBlock];
+    float sums[kBlock];
+    for (int r = 0; r < rows; ++r) {
+      const float* z = logits[first + r];
+      Vec top = splat(z[0]);
+      for (int c = 0; c < classes; c += kLanes) {
+        top = hn::Max(top, hn::IfThenElse(real(c), load(z + c), splat(z[0])));
+        poison = hn::Add(poison, hn::Mul(load(z + c), splat(0)));
+      }
+      largest[r] = hn::GetLane(hn::MaxOfLanes(kFloats, top));
+      loss += largest[r] - z[labels[first + r]];
+    }
+    for (int r = 0; r < rows; ++r) {
+      Vec sum = splat(0);
+      for (int c = 0; c < classes; c += kLanes) {
+        const Vec shifted = hn::Sub(load(logits[first + r] + c), splat(largest[r]));
+        // Below e^-60 a probability is nothing, and its products would be denormal.
+        const auto counts = hn::And(real(c), hn::Gt(shifted, splat(-60)));
+        const Vec power = hn::Exp(kFloats, hn::IfThenElseZero(counts, shifted));
+        store(hn::IfThenElseZero(counts, power), dlogits[first + r] + c);
+        sum = hn::Add(sum, hn::IfThenElseZero(counts, power));
+      }
+      sums[r] = sum_of(sum);
+    }
+    for (int r = 0; r < rows; ++r) {
+      float* dz = dlogits[first + r];
+      for (int c = 0; c < classes; c += kLanes) {
+        store(hn::Mul(load(dz + c), splat(scale / sums[r])), dz + c);
+      }
+      dz[labels[first + r]] -= scale;
+      loss += std::log(sums[r]);
+    }
+  }
+  return static_cast<float>(loss) + sum_of(poison);
+}
+
+inline void sgd_update(UpdateRule rule, UpdateArrays arrays, StepState state, size_t begin,
+                       size_t end) {
+  for (size_t i = begin; i < end; i += kLanes) {
+    const Vec w = load(arrays.weights + i);
+    Vec g = hn::MulAdd(splat(rule.weight_decay), w, load(arrays.gradients + i));
+    if (rule.momentum != 0) {
+      g = flush_tiny(hn::MulAdd(splat(rule.momentum), load(arrays.first_moment + i), g));
+      store(g, arrays.first_moment + i);
+    }
+    store(flush_tiny(hn::NegMulAdd(splat(state.lr), g, w)), arrays.weights + i);
+  }
+}
+
+inline void adam_update(UpdateRule rule, UpdateArrays arrays, StepState state, size_t begin,
+                        size_t end) {
+  const auto all = [](double value) HWY_ATTR { return splat(static_cast<float>(value)); };
+  const bool decoupled = rule.kind == UpdateRule::adamw;
+  const Vec shrink = splat(decoupled ? 1 - state.lr * rule.weight_decay : 1);
+  const Vec decay = splat(decoupled ? 0 : rule.weight_decay);
+  const Vec step_size = all(state.lr / (1 - std::pow(rule.beta1, state.step + 1)));
+  const Vec unbias = all(1 / std::sqrt(1 - std::pow(rule.beta2, state.step + 1)));
+  for (size_t i = begin; i < end; i += kLanes) {
+    const Vec w = hn::Mul(load(arrays.weights + i), shrink);
+    const Vec g = hn::MulAdd(decay, w, load(arrays.gradients + i));
+    const Vec m = flush_tiny(hn::MulAdd(all(rule.beta1), load(arrays.first_moment + i),
+                                        hn::Mul(all(1 - rule.beta1), g)));
+    const Vec v = flush_tiny(hn::MulAdd(all(rule.beta2), load(arrays.second_moment + i),
+                                        hn::Mul(hn::Mul(all(1 - rule.beta2), g), g)));
+    const Vec direction = hn::Div(m, hn::MulAdd(hn::Sqrt(v), unbias, splat(rule.eps)));
+    store(m, arrays.first_moment + i);
+    store(v, arrays.second_moment + i);
+    store(flush_tiny(hn::NegMulAdd(step_size, direction, w)), arrays.weights + i);
+  }
+}
+
+}  // namespace ddp::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

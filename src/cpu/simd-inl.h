@@ -1,0 +1,70 @@
+// The vocabulary of the kernels. Like every -inl.h file here, fast_backend.cpp includes it once for
+// each instruction set, so it has no include guard.
+
+HWY_BEFORE_NAMESPACE();
+namespace ddp::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+using Floats = hn::CappedTag<float, kRowAlignment>;
+using Vec = hn::Vec<Floats>;
+
+constexpr Floats kFloats;
+constexpr int kLanes = hn::MaxLanes(kFloats);
+constexpr int kRegisters = HWY_ARCH_X86 && kLanes < 16 ? 16 : 32;
+
+// Samples go through the kernels in blocks of this many, so that what is reused stays in cache.
+constexpr int kBlock = 64;
+
+constexpr int vectors_in(int cols) { return (cols + kLanes - 1) / kLanes; }
+
+HWY_INLINE Vec splat(float value) { return hn::Set(kFloats, value); }
+HWY_INLINE Vec load(const float* from) { return hn::Load(kFloats, from); }
+HWY_INLINE void store(Vec v, float* to) { hn::Store(v, kFloats, to); }
+HWY_INLINE float sum_of(Vec v) { return hn::GetLane(hn::SumOfLanes(kFloats, v)); }
+
+// Pixels become floats in registers.
+HWY_INLINE Vec load(const uint8_t* from) {
+  const auto bytes = hn::LoadU(hn::Rebind<uint8_t, Floats>(), from);
+  return hn::ConvertTo(kFloats, hn::PromoteTo(hn::Rebind<int32_t, Floats>(), bytes));
+}
+
+// Values on their way to zero would pass through denormals, which many processors take a hundred
+// cycles over.
+HWY_INLINE Vec flush_tiny(Vec v) {
+  return hn::IfThenZeroElse(hn::Lt(hn::Abs(v), splat(1e-30F)), v);
+}
+
+// Sums the lanes of four vectors, with half the shuffles that four sum_of() take.
+HWY_INLINE void sum_of_four(const Vec* v, float* sums) {
+#if HWY_TARGET == HWY_SCALAR
+  for (int i = 0; i < 4; ++i) sums[i] = sum_of(v[i]);
+#else
+  const auto zip = [](Vec a, Vec b) HWY_ATTR {
+    return hn::Add(hn::InterleaveLower(kFloats, a, b), hn::InterleaveUpper(kFloats, a, b));
+  };
+  // Each group of four lanes now holds a part of each of the four sums.
+  HWY_ALIGN float parts[kLanes];
+  store(zip(zip(v[0], v[2]), zip(v[1], v[3])), parts);
+  const hn::FixedTag<float, 4> four;
+  auto total = hn::Load(four, parts);
+  for (int i = 4; i < kLanes; i += 4) total = hn::Add(total, hn::Load(four, parts + i));
+  hn::StoreU(total, four, sums);
+#endif
+}
+
+// Cuts [begin, end) into tiles of at most Max, as even as can be, and calls tile.operator()<Size>
+// (first) on each. With its size a constant, a tile's accumulators live in registers.
+template <int Max, class Tile>
+HWY_INLINE void for_each_tile(int begin, int end, const Tile& tile) {
+  const int tiles = (end - begin + Max - 1) / Max;
+  // So many can be full, if the others are to be no more than one smaller.
+  for (int full = end - begin - tiles * (Max - 1); full > 0; --full, begin += Max) {
+    tile.template operator()<Max>(begin);
+  }
+  if constexpr (Max > 1) {
+    if (begin < end) for_each_tile<Max - 1>(begin, end, tile);
+  }
+}
+
+}  // namespace ddp::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,179 @@
+// What a device must offer to train a model. C++17, so that old CUDA toolkits can include it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+
+namespace ddp {
+
+// Rows are padded with zeros to a multiple of 64 bytes, so that kernels need no tail loops. The
+// multiple is odd because rows a power of two apart compete for the same few cache sets.
+constexpr int kRowAlignment = 16;
+constexpr int row_stride(int cols) {
+  return ((cols + kRowAlignment - 1) / kRowAlignment | 1) * kRowAlignment;
+}
+
+// A row-major view of backend memory.
+struct Matrix {
+  float* data = nullptr;
+  int rows = 0;
+  int cols = 0;
+
+  std::ptrdiff_t stride() const { return row_stride(cols); }
+  std::size_t size() const { return rows * stride(); }
+  float* operator[](int row) const { return data + row * stride(); }
+  Matrix slice(int first_row, int count) const { return {(*this)[first_row], count, cols}; }
+};
+
+// All that changes from one step to the next. It lives in backend memory, so that a recorded step
+// can be replayed without the host.
+struct StepState {
+  int64_t step = 0;      // optimizer steps done
+  double loss_sum = 0;   // over this epoch's samples so far, on all ranks
+  int32_t position = 0;  // samples done in this epoch
+  float lr = 0;
+};
+
+// A data set in backend memory. The model's input is pixel * scale + shift.
+struct Samples {
+  const uint8_t* pixels = nullptr;  // (count, features)
+  const int32_t* labels = nullptr;  // (count)
+  const int32_t* order = nullptr;   // (count): this epoch's permutation
+  int count = 0;
+  int features = 0;
+  float scale = 1;
+  float shift = 0;
+};
+
+// Some of a rank's samples: row r is samples.order[state->position + first + r * stride].
+struct Batch {
+  Samples samples;
+  const StepState* state = nullptr;
+  int first = 0;
+  int stride = 1;
+  int rows = 0;
+};
+
+// y = x weight^T + bias, then ReLU if asked.
+struct LinearParams {
+  Matrix weight;   // (out, in)
+  Matrix bias;     // (1, out)
+  Matrix dweight;  // (out, in)
+  Matrix dbias;    // (1, out)
+  bool relu = false;
+};
+
+// Where backward puts a parameter's gradient g.
+struct GradientSink {
+  enum Mode {
+    overwrite,   // gradient = g
+    accumulate,  // gradient += g
+    descend,     // parameter -= lr * g: plain SGD, with no trip through the gradient array
+  };
+  Mode mode = overwrite;
+  const StepState* state = nullptr;
+};
+
+struct UpdateRule {
+  enum Kind { sgd, adam, adamw };
+  Kind kind = sgd;
+  float momentum = 0;
+  float weight_decay = 0;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  float eps = 1e-8F;
+};
+
+// Flat arrays of `size` floats. A moment is null where the rule keeps none.
+struct UpdateArrays {
+  float* weights = nullptr;
+  const float* gradients = nullptr;
+  float* first_moment = nullptr;
+  float* second_moment = nullptr;
+  std::size_t size = 0;
+};
+
+struct Score {
+  double loss_sum = 0;
+  double correct = 0;
+};
+
+// Operations are queued and return nothing; only download() waits for them. Their
+// pointers are to backend memory, and each accepts a batch of no rows.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+  virtual std::string device() const = 0;   // as --device names it
+  virtual std::string details() const = 0;  // such as the instruction set
+
+  // Zeroed, and aligned to 256 bytes.
+  virtual std::shared_ptr<void> allocate(std::size_t bytes) = 0;
+  // Read-only host data as backend memory, without a copy where the device can read the host's.
+  virtual std::shared_ptr<const void> place(std::shared_ptr<const void> host,
+                                            std::size_t bytes) = 0;
+  virtual void upload(void* to, const void* host, std::size_t bytes) = 0;
+  virtual void download(void* host, const void* from, std::size_t bytes) = 0;
+
+  // Returns a function that queues the same operations as `step`, at less cost if it can.
+  virtual std::function<void()> record(std::function<void()> step) = 0;
+
+  // Copies the batch's samples, normalised, into x (rows, features) and labels (rows).
+  virtual void gather(const Batch& batch, Matrix x, int32_t* labels) = 0;
+
+  // x (rows, in) -> y (rows, out).
+  virtual void linear_forward(const LinearParams& layer, Matrix x, Matrix y) = 0;
+
+  // From forward's x and y, and dy (rows, out), which it may overwrite. dx (rows, in) may be null.
+  virtual void linear_backward(const LinearParams& layer, Matrix x, Matrix y, Matrix dy, Matrix dx,
+                               GradientSink sink) = 0;
+
+  // Adds each row's softmax cross-entropy to *loss. dlogits becomes its gradient, times `scale`.
+  virtual void cross_entropy(Matrix logits, const int32_t* labels, float scale, Matrix dlogits,
+                             float* loss) = 0;
+
+  // gather, linear_forward, cross_entropy and linear_backward in one, for a model of one layer.
+  // logits and labels are scratch. Returns false, having done nothing, where the backend has no
+  // such kernel for this shape.
+  virtual bool fused_classifier(const Batch& batch, const LinearParams& layer, Matrix logits,
+                                int32_t* labels, float scale, GradientSink sink, float* loss) = 0;
+
+  // Adds the rows' losses and right answers to *total.
+  virtual void score(Matrix logits, const int32_t* labels, Score* total) = 0;
+
+  // One optimizer step, in PyTorch's arithmetic.
+  virtual void update(const UpdateRule& rule, const UpdateArrays& arrays,
+                      const StepState* state) = 0;
+
+  // Ends a step of `samples` samples on all ranks: counts it, and moves *loss into the state.
+  virtual void advance(StepState* state, int samples, float* loss) = 0;
+
+  template <class T>
+  std::shared_ptr<T> make(std::size_t count = 1) {
+    return std::static_pointer_cast<T>(allocate(count * sizeof(T)));
+  }
+
+  template <class T>
+  T read(const T* from) {
+    T value;
+    download(&value, from, sizeof value);
+    return value;
+  }
+};
+
+// A matrix with memory of its own.
+class MatrixBuffer {
+ public:
+  MatrixBuffer(Backend& backend, int rows, int cols)
+      : memory_(backend.make<float>(Matrix{nullptr, rows, cols}.size())), cols_(cols) {}
+
+  Matrix top(int rows) const { return {memory_.get(), rows, cols_}; }
+
+ private:
+  std::shared_ptr<float> memory_;
+  int cols_;
+};
+
+}  // namespace ddp

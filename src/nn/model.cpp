@@ -1,0 +1,76 @@
+#include "nn/model.h"
+
+#include <fmt/format.h>
+
+namespace ddp {
+namespace {
+
+std::vector<int> widths_of(const ModelSpec& spec) {
+  std::vector<int> widths{spec.features};
+  for (const int width : spec.hidden) widths.push_back(width);
+  widths.push_back(spec.classes);
+  return widths;
+}
+
+}  // namespace
+
+double ModelSpec::multiply_adds() const {
+  const std::vector<int> widths = widths_of(*this);
+  double sum = 0;
+  for (size_t i = 1; i < widths.size(); ++i) sum += static_cast<double>(widths[i - 1]) * widths[i];
+  return sum;
+}
+
+Model::Model(Backend& backend, const ModelSpec& spec, int max_rows)
+    : backend_(backend),
+      max_rows_(max_rows),
+      input_(backend, max_rows, spec.features),
+      labels_(backend.make<int32_t>(max_rows)) {
+  const std::vector<int> widths = widths_of(spec);
+  std::vector<std::pair<ParameterLayout::Parameter, ParameterLayout::Parameter>> parameters;
+  for (size_t i = 0; i + 1 < widths.size(); ++i) {
+    // PyTorch's names. In its Sequential, each ReLU takes an index too.
+    const std::string name = spec.hidden.empty() ? "net" : fmt::format("net.{}", 2 * i);
+    const int in = widths[i];
+    const int out = widths[i + 1];
+    const auto weight = layout_.add(name + ".weight", {out, in}, in);
+    parameters.emplace_back(weight, layout_.add(name + ".bias", {out}, in));
+  }
+
+  weights_ = backend.make<float>(layout_.size());
+  gradients_ = backend.make<float>(layout_.size() + 1);
+  for (const auto& [weight, bias] : parameters) {
+    const LinearParams params{.weight = weight.in(weights_.get()),
+                              .bias = bias.in(weights_.get()),
+                              .dweight = weight.in(gradients_.get()),
+                              .dbias = bias.in(gradients_.get()),
+                              .relu = layers_.size() < spec.hidden.size()};
+    layers_.emplace_back(backend, params, max_rows);
+  }
+}
+
+Matrix Model::forward(const Batch& batch) {
+  Matrix x = input_.top(batch.rows);
+  backend_.gather(batch, x, labels_.get());
+  for (Linear& layer : layers_) x = layer.forward(x);
+  return x;
+}
+
+void Model::backpropagate(const Batch& batch, float scale, GradientSink sink) {
+  const Matrix dlogits = layers_.back().dy(batch.rows);
+  if (layers_.size() == 1 && backend_.fused_classifier(batch, layers_[0].params(), dlogits,
+                                                       labels_.get(), scale, sink, loss())) {
+    return;
+  }
+  backend_.cross_entropy(forward(batch), labels_.get(), scale, dlogits, loss());
+  for (size_t i = layers_.size() - 1; i > 0; --i) {
+    layers_[i].backward(layers_[i - 1].dy(batch.rows), sink);
+  }
+  layers_[0].backward(/*dx=*/{}, sink);
+}
+
+void Model::score(const Batch& batch, Score* total) {
+  backend_.score(forward(batch), labels_.get(), total);
+}
+
+}  // namespace ddp

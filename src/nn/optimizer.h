@@ -1,0 +1,28 @@
+#pragma once
+
+#include "nn/model.h"
+
+namespace ddp {
+
+// SGD, Adam or AdamW over all of a model's parameters.
+class Optimizer {
+ public:
+  Optimizer(Backend& backend, const Model& model, UpdateRule rule);
+
+  void step(const StepState* state);
+
+  // Whether a step is just weights -= lr * gradients, which backward can do by itself.
+  bool is_plain_sgd() const { return !first_moment_ && rule_.weight_decay == 0; }
+
+  // Named <moment>.<parameter>, with PyTorch's names for the moments.
+  Tensors state_dict() const;
+
+ private:
+  Backend& backend_;
+  const Model& model_;
+  UpdateRule rule_;
+  std::shared_ptr<float> first_moment_;
+  std::shared_ptr<float> second_moment_;
+};
+
+}  // namespace ddp

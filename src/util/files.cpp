@@ -1,0 +1,94 @@
+#include "util/files.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <random>
+
+#include "util/descriptor.h"
+#include "util/error.h"
+
+namespace ddp {
+namespace {
+
+// Process ids repeat across the nodes of a shared file system, so the name is random.
+fs::path temporary_beside(const fs::path& path) {
+  return path.parent_path() /
+         fmt::format(".{}.{:08x}.tmp", path.filename().string(), std::random_device()());
+}
+
+Descriptor create(const fs::path& path) {
+  return Descriptor(open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+}
+
+bool write_all(const Descriptor& file, std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t written = write(file.get(), bytes.data(), bytes.size());
+    if (written < 0 && errno != EINTR) return false;
+    bytes.remove_prefix(std::max<ssize_t>(written, 0));
+  }
+  return true;
+}
+
+}  // namespace
+
+std::string read_file(const fs::path& path) {
+  const auto unreadable = [&](const std::string& cause) {
+    return bad_input("cannot read {}: {}. Check the path and its permissions.", path.string(),
+                     cause);
+  };
+  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
+  const Descriptor file(open(path.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC));
+  struct stat status {};
+  if (!file || fstat(file.get(), &status) != 0) throw unreadable(errno_text());
+  if (!S_ISREG(status.st_mode)) throw unreadable("it is not a file");
+
+  std::string bytes(status.st_size, '\0');
+  for (size_t done = 0; done < bytes.size();) {
+    const ssize_t got = read(file.get(), &bytes[done], bytes.size() - done);
+    if (got == 0) throw unreadable("it shrank while it was read");
+    if (got < 0 && errno != EINTR) throw unreadable(errno_text());
+    done += std::max<ssize_t>(got, 0);
+  }
+  return bytes;
+}
+
+void write_file(const fs::path& path, std::string_view bytes) {
+  const fs::path temporary = temporary_beside(path);
+  const Descriptor file = create(temporary);
+  if (!file || !write_all(file, bytes) || fsync(file.get()) != 0 ||
+      rename(temporary.c_str(), path.c_str()) != 0) {
+    const std::string cause = errno_text();
+    unlink(temporary.c_str());
+    throw failure("cannot write {}: {}. Check the disk's space, quota and permissions.",
+                  path.string(), cause);
+  }
+  // The rename outlives a power cut once the folder is synced. Not every file system can do that.
+  const Descriptor folder(open((path.parent_path() / ".").c_str(), O_RDONLY | O_CLOEXEC));
+  if (folder) fsync(folder.get());
+}
+
+void prepare_folder(const fs::path& folder, std::string_view flag) {
+  std::error_code error;
+  fs::create_directories(folder, error);
+  const fs::path probe = temporary_beside(folder / "probe");
+  if (error || !create(probe)) {
+    throw bad_input("cannot write into {}: {}. Choose another folder with {}.", folder.string(),
+                    error ? error.message() : errno_text(), flag);
+  }
+  unlink(probe.c_str());
+}
+
+std::string shell_word(const fs::path& path) {
+  const std::string& text = path.native();
+  const auto is_plain = [](unsigned char c) {
+    return std::isalnum(c) != 0 || c == '/' || c == '.' || c == '_' || c == '-';
+  };
+  if (std::ranges::all_of(text, is_plain)) return text;
+  std::string word = "'";
+  for (const char c : text) word += c == '\'' ? "'\\''" : std::string(1, c);
+  return word + "'";
+}
+
+}  // namespace ddp

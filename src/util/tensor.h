@@ -1,0 +1,32 @@
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace ddp {
+
+// A tensor on the host, in PyTorch's shape and order.
+struct Tensor {
+  std::vector<int64_t> shape;
+  std::vector<float> values;
+
+  bool operator==(const Tensor&) const = default;
+};
+
+// By name, as in a state_dict.
+using Tensors = std::map<std::string, Tensor>;
+
+// The name of a tensor that holds a NaN or an infinity.
+inline std::optional<std::string> first_not_finite(const Tensors& tensors) {
+  for (const auto& [name, tensor] : tensors) {
+    if (!std::ranges::all_of(tensor.values, [](float x) { return std::isfinite(x); })) return name;
+  }
+  return std::nullopt;
+}
+
+}  // namespace ddp
