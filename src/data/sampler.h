@@ -1,0 +1,34 @@
+// Who trains on what. An epoch is one permutation of the training set, and a step takes its next
+// slice, of the global batch size. Rank r of R takes the slice's positions r, r + R, ... Nothing is
+// padded or repeated, so the number of ranks does not change what is learnt.
+#pragma once
+
+#include <cstdint>
+#include <numeric>
+#include <utility>
+#include <vector>
+
+#include "util/random.h"
+
+namespace ddp {
+
+inline std::vector<int32_t> file_order(int count) {
+  std::vector<int32_t> order(count);
+  std::iota(order.begin(), order.end(), 0);
+  return order;
+}
+
+// Fisher and Yates's shuffle. Every rank works out the same order for itself.
+inline std::vector<int32_t> shuffled_order(int count, uint64_t seed, int64_t epoch) {
+  const Random random(seed, Purpose::shuffle, epoch);
+  std::vector<int32_t> order = file_order(count);
+  for (int i = count - 1; i > 0; --i) std::swap(order[i], order[random.below(i, i + 1)]);
+  return order;
+}
+
+// How many samples of a slice fall to `rank`. Rank 0's share is the largest; others may be empty.
+constexpr int share_of(int slice, int rank, int ranks) {
+  return slice / ranks + (rank < slice % ranks ? 1 : 0);
+}
+
+}  // namespace ddp

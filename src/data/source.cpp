@@ -1,0 +1,112 @@
+#include "data/source.h"
+
+#include <algorithm>
+#include <array>
+#include <optional>
+
+#include "data/download.h"
+#include "data/idx.h"
+#include "util/error.h"
+#include "util/log.h"
+
+namespace ddp {
+namespace {
+
+constexpr std::array<std::string_view, 4> kFiles{
+    "train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte",
+    "t10k-labels-idx1-ubyte"};
+
+// Some unpackers turn the dash before "idx" into a dot.
+std::optional<fs::path> find_file(const fs::path& folder, std::string_view name) {
+  std::string dotted(name);
+  dotted[dotted.find("-idx")] = '.';
+  for (const std::string& stem : {std::string(name), dotted}) {
+    for (const char* suffix : {"", ".gz"}) {
+      std::error_code unreadable;
+      const fs::path path = folder / (stem + suffix);
+      if (fs::is_regular_file(path, unreadable)) return path;
+    }
+  }
+  return std::nullopt;
+}
+
+std::vector<std::string> missing_in(const fs::path& folder) {
+  std::vector<std::string> missing;
+  for (const std::string_view name : kFiles) {
+    if (!find_file(folder, name)) missing.push_back(fmt::format("{}.gz", name));
+  }
+  return missing;
+}
+
+}  // namespace
+
+DataSource::DataSource(fs::path data_dir, std::string dataset, CatalogueEntry entry)
+    : data_dir_(std::move(data_dir)), dataset_(std::move(dataset)), entry_(std::move(entry)) {}
+
+std::vector<fs::path> DataSource::candidates() const {
+  return {own_folder(), data_dir_, data_dir_ / entry_.torchvision_folder / "raw",
+          data_dir_ / "raw"};
+}
+
+fs::path DataSource::folder() const {
+  for (const size_t most_missing : {size_t{0}, kFiles.size() - 1}) {
+    for (const fs::path& candidate : candidates()) {
+      if (missing_in(candidate).size() <= most_missing) return candidate;
+    }
+  }
+  return own_folder();
+}
+
+std::vector<fs::path> DataSource::passed_over() const {
+  std::vector<fs::path> others = candidates();
+  std::erase_if(others, [&](const fs::path& other) {
+    return other == folder() || !missing_in(other).empty();
+  });
+  return others;
+}
+
+bool DataSource::needs_download() const {
+  return folder() == own_folder() && !missing_in(own_folder()).empty();
+}
+
+void DataSource::download() const {
+  std::vector<std::string> tried;
+  for (const fs::path& candidate : candidates()) tried.push_back(candidate.string());
+  note("{} ({}) is not in {}", dataset_, entry_.credit, fmt::join(tried, ", "));
+  prepare_folder(own_folder(), "--data_dir");
+  try {
+    ddp::download(entry_, missing_in(own_folder()), own_folder());
+  } catch (const Error& error) {
+    if (error.status != Status::bad_input) throw;
+    throw bad_input(
+        "cannot download {0}: {1}\nWhere the internet can be reached, such as on a login node, run "
+        "`ddp_mnist download --dataset {0} --data_dir {2}`. Or set https_proxy, name a --mirror, "
+        "or copy the four files into {3}.",
+        dataset_, error.what(), shell_word(data_dir_), own_folder().string());
+  }
+}
+
+Splits DataSource::load() const {
+  const fs::path from = folder();
+  std::vector<fs::path> paths;
+  for (const std::string_view name : kFiles) {
+    const std::optional<fs::path> path = find_file(from, name);
+    if (!path) {
+      throw bad_input(
+          "{} is missing (with or without .gz). Copy it there, or download all of {} into another "
+          "--data_dir.",
+          (from / name).string(), dataset_);
+    }
+    paths.push_back(*path);
+  }
+  Splits data{read_idx(paths[0], paths[1]), read_idx(paths[2], paths[3])};
+  if (data.train.height != data.test.height || data.train.width != data.test.width) {
+    throw bad_input(
+        "{} has images of {}x{} and {} of {}x{}. Take all four files from one data set.",
+        paths[0].string(), data.train.height, data.train.width, paths[2].string(), data.test.height,
+        data.test.width);
+  }
+  return data;
+}
+
+}  // namespace ddp
