@@ -1,0 +1,107 @@
+#include "dist/communicator.h"
+
+#include <algorithm>
+#include <atomic>
+
+namespace ddp {
+namespace {
+
+class MpiCommunicator final : public Communicator {
+ public:
+  explicit MpiCommunicator(World& world) : world_(world) {}
+  std::string name() const override { return "MPI"; }
+  void sum(std::span<float> gradients) override { world_.sum(gradients); }
+
+ private:
+  World& world_;
+};
+
+// An all-reduce is a reduce-scatter and then an all-gather. The array is cut into one part for each
+// rank. Each rank sums its own part of everyone's array, and then copies the other parts' sums.
+class SharedMemoryCommunicator final : public Communicator {
+ public:
+  // What one rank writes and all read. It is small, since containers allow little shared memory.
+  struct Board {
+    static constexpr size_t kFloats = size_t{1} << 18;
+    uint64_t barriers_reached;
+    uint64_t padding[15];  // keeps the counter's cache line to itself
+    float slots[kFloats];  // slot r: this rank's values of part r; its own slot: that part's sum
+  };
+
+  SharedMemoryCommunicator(World& world, const std::vector<std::byte*>& blocks)
+      : world_(world), slot_size_(Board::kFloats / world.size() / kLine * kLine) {
+    for (std::byte* block : blocks) boards_.push_back(reinterpret_cast<Board*>(block));
+  }
+
+  std::string name() const override { return "shared memory"; }
+
+  void sum(std::span<float> gradients) override {
+    const size_t most = slot_size_ * boards_.size();
+    for (size_t i = 0; i < gradients.size(); i += most) {
+      sum_piece(gradients.subspan(i, std::min(most, gradients.size() - i)));
+    }
+  }
+
+ private:
+  static constexpr size_t kLine = 16;  // floats in a cache line
+
+  // Two barriers are enough: no rank writes a slot again before the barrier after its last reading.
+  void sum_piece(std::span<float> values) {
+    const size_t me = world_.rank();
+    const size_t ranks = boards_.size();
+    const auto part = [&](size_t rank) {
+      const size_t begin = values.size() * rank / ranks;
+      return values.subspan(begin, values.size() * (rank + 1) / ranks - begin);
+    };
+    const auto slot = [&](size_t writer, size_t rank) {
+      return boards_[writer]->slots + rank * slot_size_;
+    };
+
+    for (size_t other = 0; other < ranks; ++other) {
+      if (other != me) std::ranges::copy(part(other), slot(me, other));
+    }
+    barrier();
+    const std::span<float> mine = part(me);
+    for (size_t other = 0; other < ranks; ++other) {
+      if (other == me) continue;
+      std::transform(mine.begin(), mine.end(), slot(other, me), mine.begin(), std::plus());
+    }
+    std::ranges::copy(mine, slot(me, me));
+    barrier();
+    for (size_t other = 0; other < ranks; ++other) {
+      if (other != me) std::copy_n(slot(other, other), part(other).size(), part(other).begin());
+    }
+  }
+
+  void barrier() {
+    ++barriers_;
+    std::atomic_ref(boards_[world_.rank()]->barriers_reached)
+        .store(barriers_, std::memory_order_release);
+    for (Board* board : boards_) {
+      const auto arrived = [this, board] {
+        return std::atomic_ref(board->barriers_reached).load(std::memory_order_acquire) >=
+               barriers_;
+      };
+      if (!arrived()) world_.wait_until(arrived, "the sum of the gradients");
+    }
+  }
+
+  World& world_;
+  size_t slot_size_;
+  std::vector<Board*> boards_;
+  uint64_t barriers_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Communicator> make_mpi_communicator(World& world) {
+  return std::make_unique<MpiCommunicator>(world);
+}
+
+std::unique_ptr<Communicator> make_fast_communicator(World& world) {
+  const auto blocks = world.share_memory(sizeof(SharedMemoryCommunicator::Board));
+  if (blocks.empty()) return make_mpi_communicator(world);
+  return std::make_unique<SharedMemoryCommunicator>(world, blocks);
+}
+
+}  // namespace ddp

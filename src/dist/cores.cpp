@@ -1,0 +1,79 @@
+#include "dist/cores.h"
+
+#include <sched.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <fstream>
+#include <sstream>
+
+namespace ddp {
+namespace {
+
+// A core goes by the number of its first hardware thread.
+std::set<int> allowed_cores() {
+  cpu_set_t allowed;
+  CPU_ZERO(&allowed);
+  sched_getaffinity(0, sizeof allowed, &allowed);
+  std::set<int> cores;
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (!CPU_ISSET(cpu, &allowed)) continue;
+    std::ifstream siblings(
+        fmt::format("/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list", cpu));
+    int first = 0;
+    cores.insert(siblings >> first ? first : cpu);
+  }
+  return cores;
+}
+
+// In cores; 0 where there is none.
+double container_quota() {
+  std::ifstream limit("/sys/fs/cgroup/cpu.max");
+  double quota = 0;
+  double period = 0;
+  return limit >> quota >> period ? quota / period : 0;
+}
+
+}  // namespace
+
+std::string host_name() {
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
+int share_of_cores(const std::vector<Placement>& ranks, int rank) {
+  const Placement& own = ranks[rank];
+  double share = 1e-6;  // three thirds make a whole
+  for (const int core : own.cores) {
+    share += 1.0 / static_cast<double>(std::ranges::count_if(ranks, [&](const Placement& other) {
+               return other.host == own.host && other.cores.contains(core);
+             }));
+  }
+  return std::max(1, static_cast<int>(share));
+}
+
+int usable_cores(World& world) {
+  std::vector<Placement> ranks;
+  for (const std::string& text :
+       world.gather(fmt::format("{}\n{}", host_name(), fmt::join(allowed_cores(), " ")))) {
+    std::istringstream words(text);
+    Placement& placement = ranks.emplace_back();
+    std::getline(words, placement.host);
+    for (int core = 0; words >> core;) placement.cores.insert(core);
+  }
+  double cores = share_of_cores(ranks, world.rank());
+
+  const auto neighbours = std::ranges::count(ranks, host_name(), &Placement::host);
+  std::vector<double> limits{container_quota() / static_cast<double>(neighbours)};
+  for (const char* name : {"SLURM_CPUS_PER_TASK", "OMP_NUM_THREADS"}) {
+    if (const char* value = std::getenv(name)) limits.push_back(std::strtod(value, nullptr));
+  }
+  for (const double limit : limits) {
+    if (limit > 0) cores = std::min(cores, limit);
+  }
+  return std::max(1, static_cast<int>(cores));
+}
+
+}  // namespace ddp

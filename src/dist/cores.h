@@ -1,0 +1,25 @@
+#pragma once
+
+#include <set>
+#include <string>
+#include <vector>
+
+#include "dist/world.h"
+
+namespace ddp {
+
+// Where a rank may run. A core's hardware threads count as one.
+struct Placement {
+  std::string host;
+  std::set<int> cores;
+};
+
+// This rank's fair share of its cores, at least 1: a core that n ranks may use counts for 1 / n.
+int share_of_cores(const std::vector<Placement>& ranks, int rank);
+
+// That share, within the container's CPU quota, --cpus-per-task and OMP_NUM_THREADS.
+int usable_cores(World& world);
+
+std::string host_name();
+
+}  // namespace ddp
