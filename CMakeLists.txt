@@ -1,0 +1,42 @@
+cmake_minimum_required(VERSION 3.22)
+project(ddp_mnist VERSION 0.1.0 LANGUAGES CXX)
+
+option(DDP_TESTS "Build the tests" OFF)
+option(DDP_WERROR "Make warnings errors" OFF)
+option(DDP_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+add_compile_options(-Wall -Wextra $<$<BOOL:${DDP_WERROR}>:-Werror>)
+if(DDP_SANITIZE)
+  add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+include(cmake/dependencies.cmake)
+
+file(READ data/catalogue.json CATALOGUE_JSON)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS data/catalogue.json)
+configure_file(cmake/build_info.h.in generated/build_info.h @ONLY)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
+list(FILTER sources EXCLUDE REGEX "/main\\.cpp$")
+add_library(ddp STATIC ${sources})
+target_include_directories(ddp PUBLIC src ${PROJECT_BINARY_DIR}/generated)
+target_link_libraries(ddp PUBLIC
+  CLI11::CLI11 CURL::libcurl MPI::MPI_CXX OpenMP::OpenMP_CXX OpenSSL::Crypto PkgConfig::deflate
+  PkgConfig::highway Threads::Threads fmt::fmt nlohmann_json::nlohmann_json)
+
+add_executable(ddp_mnist src/main.cpp)
+target_link_libraries(ddp_mnist PRIVATE ddp)
+
+if(DDP_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,125 @@
+#include "cli/inputs.h"
+
+#include <libdeflate.h>
+
+#include <algorithm>
+#include <sstream>
+
+#include "util/log.h"
+
+namespace ddp {
+namespace {
+
+// One rank at a time downloads, and then all look again: those that share its folder are served.
+void download_where_missing(World& world, const DataSource& source) {
+  for (int turn = 0;;) {
+    const bool lacking = world.rank() >= turn && source.needs_download();
+    const int lowest =
+        world.size() - static_cast<int>(world.max(lacking ? world.size() - world.rank() : 0));
+    if (lowest == world.size()) return;
+    world.together_patiently([&] {
+      if (world.rank() == lowest) source.download();
+    });
+    turn = lowest + 1;
+  }
+}
+
+uint32_t crc_of(const Dataset& data, uint32_t crc) {
+  crc = libdeflate_crc32(crc, data.pixels.get(), data.pixel_count());
+  return libdeflate_crc32(crc, data.labels.get(), data.count * sizeof(int32_t));
+}
+
+}  // namespace
+
+Splits load_data(World& world, const Options& options) {
+  const std::string& name = options.description.dataset;
+  const auto known = catalogue();
+  if (!known.contains(name)) {
+    throw SharedError(
+        bad_input("there is no data set named '{}'. Choose one with --dataset.", name));
+  }
+  CatalogueEntry entry = known.at(name);
+  if (!options.mirrors.empty()) entry.mirrors = options.mirrors;
+  const DataSource source(options.data_dir, name, entry);
+  download_where_missing(world, source);
+
+  Splits data;
+  world.together([&] { data = source.load(); });
+  if (world.is_root()) {
+    note("data: {} training and {} test images of {}x{}, from {}", data.train.count,
+         data.test.count, data.train.height, data.train.width, source.folder().string());
+    for (const fs::path& other : source.passed_over()) {
+      note("warning: {} holds a data set too, which is not used", other.string());
+    }
+  }
+  return data;
+}
+
+std::string fingerprint(const Splits& data) {
+  return fmt::format("{}+{} images, crc32 {:08x}", data.train.count, data.test.count,
+                     crc_of(data.test, crc_of(data.train, 0)));
+}
+
+SavedModel load_model_file(World& world, const std::string& path) {
+  std::string bytes;
+  world.together([&] {
+    if (world.is_root()) bytes = read_file(path);
+  });
+  world.broadcast(bytes);
+  SavedModel saved;
+  world.together([&] {
+    try {
+      saved = read_model(decode_safetensors(bytes));
+      if (const auto name = first_not_finite(saved.weights)) {
+        throw bad_input("its {} holds NaN or infinity. Use weights from before that", *name);
+      }
+    } catch (const Error& error) {
+      throw bad_input("cannot load {}: {}.", path, error.what());
+    }
+  });
+  return saved;
+}
+
+void load_weights(Model& model, const SavedModel& saved, const std::string& path) {
+  try {
+    model.load_state_dict(saved.weights);
+  } catch (const Error& error) {
+    throw bad_input(
+        "cannot load {}: {}. Give the --model, --hidden and --classes that it was made with.", path,
+        error.what());
+  }
+}
+
+ModelSpec fit_to_data(ModelDescription& description, const Splits& data) {
+  const std::vector<int> input{1, data.train.height, data.train.width};
+  if (!description.input.empty() && description.input != input) {
+    throw bad_input("the model takes images of {} and the data has {}. Check --data_dir.",
+                    fmt::join(description.input, "x"), fmt::join(input, "x"));
+  }
+  description.input = input;
+  const int classes = std::max(data.train.classes, data.test.classes);
+  if (description.classes == 0) description.classes = classes;
+  if (description.classes < classes) {
+    throw bad_input(
+        "the model has {} classes and the labels go up to {}. Check --classes and --data_dir.",
+        description.classes, classes - 1);
+  }
+  if (description.model == "linear") description.hidden.clear();
+  return {data.train.features(), description.hidden, description.classes};
+}
+
+void require_same_on_all_ranks(World& world, const std::string& lines) {
+  std::string roots_lines = lines;
+  world.broadcast(roots_lines);
+  world.together([&] {
+    std::istringstream own(lines);
+    std::istringstream roots(roots_lines);
+    for (std::string here, there; std::getline(own, here) && std::getline(roots, there);) {
+      if (here == there) continue;
+      throw bad_input("it has {} where rank 0 has {}. Give all ranks the same flags and data.",
+                      here, there);
+    }
+  });
+}
+
+}  // namespace ddp

@@ -1,0 +1,27 @@
+// From flags and files to what a command works on. All ranks call these, and fail together.
+#pragma once
+
+#include "cli/options.h"
+#include "data/source.h"
+
+namespace ddp {
+
+// Downloads the data set if need be, once for each folder that lacks it, and reads it.
+Splits load_data(World& world, const Options& options);
+
+// Tells data sets apart.
+std::string fingerprint(const Splits& data);
+
+// Rank 0 reads the file, and sends it to the others.
+SavedModel load_model_file(World& world, const std::string& path);
+
+// Copies the file's weights into the model, which must have their shapes.
+void load_weights(Model& model, const SavedModel& saved, const std::string& path);
+
+// Takes from the data what the flags left open, and checks the rest against it.
+ModelSpec fit_to_data(ModelDescription& description, const Splits& data);
+
+// Ranks that differed would sum gradients of different models, or wait for each other for ever.
+void require_same_on_all_ranks(World& world, const std::string& lines);
+
+}  // namespace ddp

@@ -1,0 +1,195 @@
+#include "cli/options.h"
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <charconv>
+#include <climits>
+
+#include "build_info.h"
+#include "data/catalogue.h"
+
+namespace ddp {
+namespace {
+
+constexpr int kWidest = 1 << 20;
+
+// Checks a decimal number, and rewrites it so that CLI11 cannot take "010" for octal.
+template <class T>
+CLI::Validator within(T lowest, T highest) {
+  const auto check = [=](std::string& text) {
+    T value{};
+    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+    if (error != std::errc() || end != text.data() + text.size() ||
+        !(value >= lowest && value <= highest)) {
+      return fmt::format("'{}' is not a {} from {} to {}", text,
+                         std::is_integral_v<T> ? "whole number" : "number", lowest, highest);
+    }
+    text = fmt::format("{}", value);
+    return std::string();
+  };
+  return {check, ""};
+}
+
+CLI::Validator not_empty() {
+  return {[](const std::string& text) { return text.empty() ? "the value is empty" : ""; }, ""};
+}
+
+void add_data_flags(CLI::App& app, Options& options) {
+  ModelDescription& description = options.description;
+  app.option_defaults()->group("Data");
+  app.add_option("--data-dir,--data-path", options.data_dir, "Where the data is, or is to go")
+      ->check(not_empty());
+  app.add_option("--dataset", description.dataset, "What to download if it is not there")
+      ->check(CLI::IsMember(catalogue()));
+  app.add_option("--mirror", options.mirrors, "Download from this URL instead; may be repeated")
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)
+      ->allow_extra_args(false)
+      ->default_str("");
+  app.add_option("--mean", description.mean[0], "The input is (pixel/255 - mean)/std")
+      ->transform(within(-1e6, 1e6));
+  app.add_option("--std", description.deviation[0])->transform(within(1e-6, 1e6));
+  app.add_option("--num-workers", "Accepted and not needed")->group("");
+}
+
+void add_model_flags(CLI::App& app, Options& options) {
+  ModelDescription& description = options.description;
+  app.option_defaults()->group("Model");
+  app.add_option("--model", description.model)->check(CLI::IsMember({"linear", "mlp"}));
+  const auto set_hidden = [&description](const std::string& list) {
+    description.hidden.clear();
+    for (std::string width : CLI::detail::split(list + ",", ',')) {
+      const std::string error = within(1, kWidest)(CLI::detail::trim(width));
+      if (!error.empty()) throw CLI::ValidationError("--hidden", error);
+      description.hidden.push_back(std::stoi(width));
+    }
+  };
+  app.add_option_function<std::string>("--hidden", set_hidden, "The mlp's hidden widths")
+      ->default_str(fmt::format("{}", fmt::join(description.hidden, ",")));
+  app.add_option("--classes", description.classes, "By default, as many as the labels have")
+      ->transform(within(1, kWidest))
+      ->default_str("");
+  app.add_option("--init", options.init, "Start from the weights in this safetensors file")
+      ->check(not_empty());
+}
+
+void add_training_flags(CLI::App& app, Recipe& recipe) {
+  app.option_defaults()->group("Training");
+  app.add_option("--epochs", recipe.epochs)->transform(within(1, INT_MAX));
+  app.add_option("--max-steps", recipe.max_steps, "End after this many optimizer steps")
+      ->transform(within<int64_t>(1, INT64_MAX))
+      ->default_str("");
+  app.add_option("--batch-size", recipe.batch_size, "Samples a rank takes at once")
+      ->transform(within(1, INT_MAX));
+  app.add_option("--global-batch-size", recipe.global_batch_size,
+                 "Samples a step; by default ranks x batch size")
+      ->transform(within(1, INT_MAX))
+      ->default_str("");
+  app.add_option("--optimizer,--opt", recipe.optimizer)
+      ->check(CLI::IsMember({"sgd", "adam", "adamw"}));
+  app.add_option("--lr", recipe.lr, "Learning rate")->transform(within(0.0, 3e38));
+  app.add_option("--momentum", recipe.momentum, "For sgd")->transform(within(0.0, 1.0));
+  app.add_option("--weight-decay", recipe.weight_decay)->transform(within(0.0, 1e6));
+  app.add_option("--seed", recipe.seed, "For the first weights and the shuffle")
+      ->transform(within<uint64_t>(0, UINT64_MAX));
+  app.add_flag_callback(
+      "--no-shuffle", [&recipe] { recipe.shuffle = false; }, "Take the samples in file order");
+}
+
+void add_run_flags(CLI::App& app, Options& options) {
+  app.option_defaults()->group("Output");
+  app.add_option("--output-dir", options.output_dir, "By default, a new folder under runs/")
+      ->check(not_empty());
+  app.add_flag("--overwrite", options.overwrite, "Replace a run that is in that folder");
+  app.add_option("--checkpoint-every", options.train.checkpoint_every,
+                 "Save every so many steps, as well as each epoch")
+      ->transform(within<int64_t>(1, INT64_MAX))
+      ->default_str("");
+
+  app.option_defaults()->group("Machine");
+  app.add_option("--device", options.device)->check(CLI::IsMember({"auto", "cpu", "cuda"}));
+  app.add_option("--threads", options.threads, "For each rank; by default as many as help")
+      ->transform(within(1, 1024))
+      ->default_str("");
+  app.add_flag("--reference", options.train.reference, "Use the plain, slow path");
+  app.add_option("--timeout", options.meeting.timeout, "Longest wait for other ranks, in seconds")
+      ->transform(within(0.1, 1e6));
+  app.add_option("--port", options.meeting.port, "Where the ranks of a plain srun meet")
+      ->transform(within(1, 65535))
+      ->default_str("");
+}
+
+// --batch_size is --batch-size. What follows '=' is a value, and stays as it is.
+void dash_flag_names(std::vector<std::string>& arguments) {
+  for (std::string& word : arguments) {
+    if (word.starts_with("--")) std::replace(word.begin(), std::ranges::find(word, '='), '_', '-');
+  }
+}
+
+void check_combinations(Options& options) {
+  if (options.given.contains("--max-steps") && !options.given.contains("--epochs")) {
+    options.recipe.epochs = 0;
+  }
+  if (options.recipe.momentum != 0 && options.recipe.optimizer != "sgd") {
+    throw bad_input("--momentum is for sgd, and {} has its own. Leave it out.",
+                    options.recipe.optimizer);
+  }
+  if (options.device == "cuda") {
+    throw bad_input("--device cuda: this build has no CUDA backend. Use --device cpu.");
+  }
+}
+
+}  // namespace
+
+Options parse_options(std::vector<std::string> arguments) {
+  Options options;
+  CLI::App app("Data-parallel training on MNIST: alone, or under srun or mpiexec.", "ddp_mnist");
+  app.footer("Flags take - or _ between words. Example: srun ./ddp_mnist --model mlp --epochs 10");
+  app.set_version_flag("--version", fmt::format("ddp_mnist {}", kVersion));
+  app.option_defaults()->always_capture_default()->multi_option_policy(
+      CLI::MultiOptionPolicy::TakeLast);
+  add_data_flags(app, options);
+  add_model_flags(app, options);
+  add_training_flags(app, options.recipe);
+  add_run_flags(app, options);
+  app.option_defaults()->group("For eval");
+  app.add_option("--checkpoint", options.checkpoint, "A model file or a checkpoint");
+
+  // All commands take all flags, so a job script can give each the same ones.
+  app.fallthrough()->require_subcommand(0, 1);
+  app.add_subcommand("train", "Train a model (the default)");
+  const CLI::App* eval = app.add_subcommand("eval", "Test the model in --checkpoint");
+  const CLI::App* download = app.add_subcommand("download", "Get the data set, on a login node");
+  for (CLI::App* command : app.get_subcommands({})) command->set_help_flag();
+
+  dash_flag_names(arguments);
+  std::ranges::reverse(arguments);  // as CLI11 wants them
+  try {
+    app.parse(arguments);
+  } catch (const CLI::CallForHelp&) {
+    options.help = app.get_formatter()->make_help(&app, "ddp_mnist", CLI::AppFormatMode::Normal);
+  } catch (const CLI::CallForVersion& version) {
+    options.help = version.what();
+  } catch (const CLI::ParseError& error) {
+    throw bad_input("{}. See ddp_mnist --help.", error.what());
+  }
+  if (!options.help.empty()) {
+    options.command = Command::help;
+    return options;
+  }
+
+  for (const CLI::Option* option : app.get_options()) {
+    if (option->count() > 0) options.given.insert("--" + option->get_single_name());
+  }
+  if (eval->parsed()) options.command = Command::eval;
+  if (download->parsed()) options.command = Command::download;
+  if (eval->parsed() && options.checkpoint.empty()) {
+    throw bad_input("eval needs a model. Name its file with --checkpoint.");
+  }
+  if (options.command == Command::train && !options.checkpoint.empty()) {
+    throw bad_input("--checkpoint is for eval. To train on from those weights, use --init.");
+  }
+  check_combinations(options);
+  return options;
+}
+
+}  // namespace ddp

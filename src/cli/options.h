@@ -1,0 +1,38 @@
+#pragma once
+
+#include <optional>
+#include <set>
+
+#include "dist/meeting.h"
+#include "recipe.h"
+#include "train.h"
+
+namespace ddp {
+
+enum class Command { train, eval, download, help };
+
+struct Options {
+  Command command = Command::train;
+  std::string help;  // what Command::help prints
+
+  ModelDescription description;
+  Recipe recipe;
+  TrainOptions train;
+  MeetingOptions meeting;
+
+  std::string data_dir = "./data";
+  std::vector<std::string> mirrors;
+  std::string init;
+  std::string checkpoint;
+  std::string output_dir;
+  bool overwrite = false;
+  std::string device = "auto";
+  int threads = 0;  // 0: as many as help
+
+  std::set<std::string> given;  // the flags that the user typed, such as "--data-dir"
+};
+
+// `arguments` leaves out the program's name.
+Options parse_options(std::vector<std::string> arguments);
+
+}  // namespace ddp

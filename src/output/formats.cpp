@@ -1,0 +1,92 @@
+#include "output/formats.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "util/error.h"
+
+namespace ddp {
+
+using nlohmann::json;
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ModelDescription, model, hidden, classes, input, dataset, mean,
+                                   deviation)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Recipe, optimizer, lr, momentum, weight_decay, batch_size,
+                                   global_batch_size, epochs, max_steps, seed, shuffle)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(EpochMetrics, epoch, step, train_loss, test_loss, test_accuracy,
+                                   lr, world_size, device, samples_per_second, train_seconds)
+
+namespace {
+
+constexpr const char* kFormatVersion = "1";
+constexpr const char* kOptimizerPrefix = "optimizer.";
+
+ModelDescription parse_description(const std::string& text) {
+  const auto damaged = [] { return bad_input("its description is damaged. Use a sound copy"); };
+  ModelDescription description;
+  try {
+    json::parse(text).get_to(description);
+  } catch (const json::exception&) {
+    throw damaged();
+  }
+  const auto positive = [](auto value) { return value > 0; };
+  if ((description.model != "linear" && description.model != "mlp") || description.classes < 1 ||
+      !std::ranges::all_of(description.hidden, positive) || description.input.size() != 3 ||
+      description.mean.size() != 1 || description.deviation.size() != 1 ||
+      !positive(description.deviation[0])) {
+    throw damaged();
+  }
+  return description;
+}
+
+}  // namespace
+
+std::string metrics_lines(const std::vector<EpochMetrics>& metrics) {
+  std::string lines;
+  for (const EpochMetrics& epoch : metrics) lines += json(epoch).dump() + '\n';
+  return lines;
+}
+
+std::string settings_text(const ModelDescription& description, const Recipe& recipe) {
+  json settings = description;
+  settings.update(json(recipe));
+  return settings.dump(/*indent=*/0);
+}
+
+TensorFile model_file(Tensors weights, const ModelDescription& description) {
+  return {std::move(weights),
+          {{"format", "pt"},
+           {"format_version", kFormatVersion},
+           {"description", json(description).dump()}}};
+}
+
+TensorFile checkpoint_file(Tensors weights, const Tensors& optimizer, const RunRecord& record,
+                           int64_t epoch, const StepState& state) {
+  TensorFile file = model_file(std::move(weights), record.description);
+  for (const auto& [name, tensor] : optimizer) file.tensors[kOptimizerPrefix + name] = tensor;
+  const json progress{{"epoch", epoch},
+                      {"step", state.step},
+                      {"position", state.position},
+                      {"loss_sum", state.loss_sum}};
+  file.metadata["recipe"] = json(record.recipe).dump();
+  file.metadata["data"] = record.data;
+  file.metadata["progress"] = progress.dump();
+  file.metadata["metrics"] = metrics_lines(record.metrics);
+  return file;
+}
+
+SavedModel read_model(TensorFile file) {
+  SavedModel saved{std::move(file.tensors), std::nullopt};
+  const auto version = file.metadata.find("format_version");
+  if (version == file.metadata.end()) return saved;
+  if (version->second != kFormatVersion) {
+    throw bad_input("it has format version {}, and this ddp_mnist reads {}. Use a newer ddp_mnist",
+                    version->second, kFormatVersion);
+  }
+  saved.description = parse_description(file.metadata["description"]);
+  std::erase_if(saved.weights,
+                [](const auto& tensor) { return tensor.first.starts_with(kOptimizerPrefix); });
+  return saved;
+}
+
+}  // namespace ddp

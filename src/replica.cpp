@@ -1,0 +1,77 @@
+#include "replica.h"
+
+#include <algorithm>
+#include <array>
+
+#include "data/sampler.h"
+
+namespace ddp {
+namespace {
+
+// Calls visit(batch) on this rank's share of a slice, in batches of at most `most` rows. An empty
+// share is one batch of no rows, whose gradients are zeros.
+template <class Visit>
+void for_each_batch(const World& world, const Samples& data, const StepState* state, int slice,
+                    int most, const Visit& visit) {
+  const int share = share_of(slice, world.rank(), world.size());
+  int done = 0;
+  do {
+    const int rows = std::min(most, share - done);
+    visit(Batch{data, state, world.rank() + done * world.size(), world.size(), rows});
+    done += rows;
+  } while (done < share);
+}
+
+}  // namespace
+
+PlacedData::PlacedData(Backend& backend, const Dataset& data, const ModelDescription& description)
+    : backend_(backend),
+      pixels_(backend.place(data.pixels, data.pixel_count())),
+      labels_(backend.place(data.labels, data.count * sizeof(int32_t))),
+      order_(backend.make<int32_t>(data.count)),
+      samples_{.pixels = static_cast<const uint8_t*>(pixels_.get()),
+               .labels = static_cast<const int32_t*>(labels_.get()),
+               .order = order_.get(),
+               .count = data.count,
+               .features = data.features(),
+               .scale = static_cast<float>(1 / (255 * description.deviation[0])),
+               .shift = static_cast<float>(-description.mean[0] / description.deviation[0])} {
+  set_order(file_order(data.count));
+}
+
+void PlacedData::set_order(const std::vector<int32_t>& order) {
+  backend_.upload(order_.get(), order.data(), order.size() * sizeof(int32_t));
+}
+
+void Replica::step(const Samples& data, int slice, StepState* state, Communicator& communicator,
+                   Optimizer& optimizer, bool fuse_update) const {
+  // With nothing to add to its gradients, plain SGD can update the weights during backward.
+  const bool descend =
+      fuse_update && world.size() == 1 && slice <= model.max_rows() && optimizer.is_plain_sgd();
+  GradientSink sink{descend ? GradientSink::descend : GradientSink::overwrite, state};
+
+  // Each sample weighs 1 / slice, so the sum over all ranks is the gradient of the mean loss.
+  for_each_batch(world, data, state, slice, model.max_rows(), [&](const Batch& batch) {
+    model.backpropagate(batch, 1.0F / static_cast<float>(slice), sink);
+    sink.mode = GradientSink::accumulate;
+  });
+  if (!descend) {
+    communicator.sum(model.gradients_and_loss());
+    optimizer.step(state);
+  }
+  backend.advance(state, slice, model.loss());
+}
+
+Evaluation Replica::evaluate(const Samples& data) const {
+  const auto start = backend.make<StepState>();
+  const auto total = backend.make<Score>();
+  for_each_batch(world, data, start.get(), data.count, model.max_rows(),
+                 [&](const Batch& batch) { model.score(batch, total.get()); });
+  // Ranks add up counts, not averages, since their shares differ.
+  const Score own = backend.read(total.get());
+  std::array<double, 2> sums{own.loss_sum, own.correct};
+  world.sum(sums);
+  return {sums[0] / data.count, sums[1] / data.count};
+}
+
+}  // namespace ddp

@@ -1,0 +1,46 @@
+#pragma once
+
+#include "data/dataset.h"
+#include "dist/communicator.h"
+#include "nn/optimizer.h"
+#include "recipe.h"
+
+namespace ddp {
+
+// A data set in backend memory, with the order in which to take it.
+class PlacedData {
+ public:
+  PlacedData(Backend& backend, const Dataset& data, const ModelDescription& description);
+
+  void set_order(const std::vector<int32_t>& order);
+  const Samples& samples() const { return samples_; }
+
+ private:
+  Backend& backend_;
+  std::shared_ptr<const void> pixels_;
+  std::shared_ptr<const void> labels_;
+  std::shared_ptr<int32_t> order_;
+  Samples samples_;
+};
+
+struct Evaluation {
+  double loss;
+  double accuracy;
+};
+
+// One rank's copy of the model. Replicas start equal and apply the same summed gradients, so they
+// stay equal: that is all there is to data-parallel training.
+struct Replica {
+  World& world;
+  Backend& backend;
+  Model& model;
+
+  // Queues one optimizer step on the `slice` samples at the state's position.
+  void step(const Samples& data, int slice, StepState* state, Communicator& communicator,
+            Optimizer& optimizer, bool fuse_update) const;
+
+  // Each rank scores its share of the samples.
+  Evaluation evaluate(const Samples& data) const;
+};
+
+}  // namespace ddp

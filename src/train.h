@@ -1,0 +1,50 @@
+#pragma once
+
+#include "output/formats.h"
+#include "output/run_folder.h"
+#include "replica.h"
+
+namespace ddp {
+
+struct TrainOptions {
+  bool reference = false;
+  int64_t checkpoint_every = 0;  // steps; 0: after each epoch only
+};
+
+class Trainer {
+ public:
+  // `folder` is null on all ranks but 0.
+  Trainer(Replica replica, Communicator& communicator, const Splits& data, RunRecord record,
+          TrainOptions options, RunFolder* folder);
+
+  void run();
+
+ private:
+  void start_epoch();
+  bool epoch_goes_on() const;
+  bool out_of_steps() const;
+  void step(int slice);
+  double train_burst();
+  void finish_epoch(double train_seconds);
+  void save_checkpoint();
+  Tensors finite_weights() const;
+  Error diverged(std::string_view what) const;
+  void on_root(const std::function<void()>& work);
+
+  Replica replica_;
+  Communicator& communicator_;
+  RunRecord record_;
+  const Recipe& recipe_ = record_.recipe;
+  TrainOptions options_;
+  RunFolder* folder_;
+  Optimizer optimizer_;
+  PlacedData train_;
+  PlacedData test_;
+  std::shared_ptr<StepState> backend_state_;
+  StepState state_;  // its copy on the host, up to date between bursts
+  std::function<void()> full_step_;
+  int64_t epoch_ = 0;
+  int64_t burst_steps_ = 1;
+};
+
+}  // namespace ddp
