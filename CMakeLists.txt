@@ -31,7 +31,8 @@ add_library(ddp STATIC ${sources})
 target_include_directories(ddp PUBLIC src ${PROJECT_BINARY_DIR}/generated)
 target_link_libraries(ddp PUBLIC
   CLI11::CLI11 CURL::libcurl MPI::MPI_CXX OpenMP::OpenMP_CXX OpenSSL::Crypto PkgConfig::deflate
-  PkgConfig::highway Threads::Threads fmt::fmt nlohmann_json::nlohmann_json)
+  PkgConfig::highway Threads::Threads fmt::fmt nlohmann_json::nlohmann_json ${DNNL_LIBRARY})
+target_include_directories(ddp SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
 
 add_executable(ddp_mnist src/main.cpp)
 target_link_libraries(ddp_mnist PRIVATE ddp)

@@ -14,6 +14,16 @@ inline void normalise(const uint8_t* pixels, const Samples& samples, float* x) {
   for (; i < features; ++i) x[i] = pixels[i] * samples.scale + samples.shift;
 }
 
+inline void add_bias(const LinearParams& layer, Matrix y) {
+  const Vec floor = splat(layer.relu ? 0 : -INFINITY);
+  for (int r = 0; r < y.rows; ++r) {
+    for (int c = 0; c < y.cols; c += kLanes) {
+      const Vec sum = hn::Add(load(y[r] + c), load(layer.bias.data + c));
+      store(hn::IfThenElse(hn::Lt(sum, floor), floor, sum), y[r] + c);  // Max would hide a NaN
+    }
+  }
+}
+
 // The sums of the columns from `col` on, one a lane.
 HWY_INLINE Vec column_sums(Matrix m, int col) {
   Vec sums = splat(0);

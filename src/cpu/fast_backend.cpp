@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 
+#include "cpu/large_gemm.h"
 #include "cpu/parallel.h"
 #include "cpu/plain_backend.h"
 
@@ -52,6 +53,10 @@ class FastBackend final : public PlainBackend {
 
   // Here and in backward a thread takes the same rows of the weights, which stay in its cache.
   void linear_forward(const LinearParams& layer, Matrix x, Matrix y) override {
+    if (work(layer, x.rows) >= kLargeGemm) {
+      large_gemm(x, layer.weight, y, threads_);
+      return add_bias(layer, y);
+    }
     parallel_for(threads_, work(layer, x.rows), y.cols, [&](int begin, int end) {
       dot_rows<kRegisters == 32 ? 6 : 3, 4>([&](int r) -> const float* { return x[r]; },
                                             layer.weight, /*scale=*/1, layer.bias.data, layer.relu,

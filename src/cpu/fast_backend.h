@@ -4,8 +4,7 @@
 
 namespace ddp {
 
-// The CPU backend with SIMD kernels for the best instruction set that this processor has. Threads
-// split outputs and never a sum, so their number does not change the result.
+// The CPU backend with SIMD kernels for the best instruction set that this processor has.
 std::unique_ptr<Backend> make_fast_backend(int threads);
 
 // How many threads gain from a forward pass of this many multiply-adds.

@@ -70,7 +70,7 @@ struct Terms {
 };
 
 // Lists the factors that are not zero. Behind a ReLU about half are, and skipping them is exact.
-HWY_INLINE void list_terms(const float* factors, ptrdiff_t step, Matrix block, Terms& terms) {
+HWY_NOINLINE void list_terms(const float* factors, ptrdiff_t step, Matrix block, Terms& terms) {
   const auto stride = static_cast<uint32_t>(block.stride());
   int count = 0;
   for (int j = 0; j < block.rows; ++j) {
@@ -81,9 +81,10 @@ HWY_INLINE void list_terms(const float* factors, ptrdiff_t step, Matrix block, T
   terms.count = count;
 }
 
-// out = (keep ? out : 0) + scale * the terms' sum, over Width vectors.
+// out = (keep ? out : 0) + scale * the terms' sum, over Width vectors. Inlined, GCC would give
+// each vector an address register of its own.
 template <int Width>
-HWY_INLINE void sum_tile(const Terms& terms, const float* block, bool keep, float scale,
+HWY_NOINLINE void sum_tile(const Terms& terms, const float* block, bool keep, float scale,
                          float* out) {
   Vec sums[Width];
   DDP_UNROLL for (Vec& sum : sums) sum = splat(0);

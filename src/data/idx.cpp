@@ -3,6 +3,7 @@
 #include "data/idx.h"
 
 #include <libdeflate.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <climits>
@@ -36,13 +37,22 @@ Error bad_file(const fs::path& path, const std::string& cause) {
 
 bool is_gzip(std::string_view bytes) { return bytes.starts_with("\x1f\x8b"); }
 
+// Shuffled batches read all over the data set, and huge pages spare them most TLB misses.
+std::shared_ptr<char> allocate_pages(size_t size) {
+  void* pages = mmap(nullptr, size, PROT_READ | PROT_WRITE,
+                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (pages == MAP_FAILED) throw std::bad_alloc();
+  madvise(pages, size, MADV_HUGEPAGE);
+  return {static_cast<char*>(pages), [size](char* first) { munmap(first, size); }};
+}
+
 // Unpacks every member of a gzip file. What follows them is ignored, as gzip itself does.
 Bytes gunzip(std::string_view packed, const fs::path& path) {
   const std::unique_ptr<libdeflate_decompressor, decltype(&libdeflate_free_decompressor)> inflater(
       libdeflate_alloc_decompressor(), libdeflate_free_decompressor);
   // No size in the file can be trusted. Guessing high is free: untouched pages take no memory.
   for (size_t capacity = 8 * packed.size();; capacity *= 4) {
-    const std::shared_ptr<char[]> buffer(new char[capacity]);
+    const std::shared_ptr<char> buffer = allocate_pages(capacity);
     size_t size = 0;
     libdeflate_result result = LIBDEFLATE_SUCCESS;
     for (std::string_view rest = packed; is_gzip(rest) && result == LIBDEFLATE_SUCCESS;) {
