@@ -1,0 +1,80 @@
+"""PyTorch with its tensors in memory: alone, or as DDP on gloo when torchrun starts it.
+
+Takes ddp_mnist's flags and writes the same metrics.jsonl, so that one harness times both.
+"""
+
+import argparse
+import gzip
+import json
+import os
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+
+def read_idx(path: Path, header_bytes: int) -> Tensor:
+    data = bytearray(gzip.decompress(path.read_bytes()))
+    return torch.frombuffer(data, dtype=torch.uint8, offset=header_bytes)
+
+
+def load(folder: Path, split: str) -> tuple[Tensor, Tensor]:
+    labels = read_idx(folder / f"{split}-labels-idx1-ubyte.gz", 8).long()
+    pixels = read_idx(folder / f"{split}-images-idx3-ubyte.gz", 16).view(len(labels), -1)
+    return (pixels / 255 - 0.5) / 0.5, labels
+
+
+def twin(widths: list[int]) -> nn.Module:
+    """The `net` of ddp_mnist's model with these widths, from pixels to classes."""
+    layers: list[nn.Module] = []
+    for fan_in, fan_out in zip(widths, widths[1:], strict=False):
+        layers += [nn.Linear(fan_in, fan_out), nn.ReLU()]
+    return layers[0] if len(widths) == 2 else nn.Sequential(*layers[:-1])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data_dir", type=Path, required=True)
+    parser.add_argument("--output-dir", type=Path, required=True)
+    parser.add_argument("--model", choices=["linear", "mlp"], default="linear")
+    parser.add_argument("--batch_size", type=int, default=64)
+    parser.add_argument("--epochs", type=int, default=10)
+    parser.add_argument("--threads", type=int, default=1)
+    args = parser.parse_args()
+
+    torch.set_num_threads(args.threads)
+    torch.manual_seed(0)
+    images, labels = load(args.data_dir, "train")
+    test_images, test_labels = load(args.data_dir, "t10k")
+    hidden = [256, 128] if args.model == "mlp" else []
+    model = net = twin([images.shape[1], *hidden, 10])
+    rank, ranks = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+    if ranks > 1:
+        dist.init_process_group("gloo")
+        model = DistributedDataParallel(net, gradient_as_bucket_view=True)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.001, fused=True)
+
+    lines = []
+    for _ in range(args.epochs):
+        start = time.perf_counter()
+        for batch in torch.randperm(len(labels))[rank::ranks].split(args.batch_size):
+            optimizer.zero_grad()
+            logits = model(images.index_select(0, batch))
+            nn.functional.cross_entropy(logits, labels.index_select(0, batch)).backward()
+            optimizer.step()
+        seconds = time.perf_counter() - start
+        with torch.no_grad():
+            accuracy = (net(test_images).argmax(1) == test_labels).float().mean().item()
+        lines.append(json.dumps({"train_seconds": seconds, "test_accuracy": accuracy}) + "\n")
+
+    if rank == 0:
+        (args.output_dir / "metrics.jsonl").write_text("".join(lines))
+    if ranks > 1:
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
