@@ -144,8 +144,7 @@ Descriptor join_meeting(const Launch& launch, const MeetingOptions& options) {
     if (waited.seconds() > options.timeout) {
       throw failure(
           "found no meeting at {} within {} s ({}). Check that all tasks started and can reach "
-          "that "
-          "host; --port and --timeout change the port and the wait.",
+          "that host; --port and --timeout change the port and the wait.",
           place, options.timeout, cause);
     }
     if (waited.seconds() > kQuietWait && !std::exchange(told, true)) {

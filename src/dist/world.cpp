@@ -1,23 +1,16 @@
 #include "dist/world.h"
 
 #include <algorithm>
-#include <array>
 #include <climits>
 #include <cstring>
 #include <future>
 
+#include "dist/mpi_library.h"
 #include "util/log.h"
 #include "util/stopwatch.h"
 
 namespace ddp {
 namespace {
-
-std::string mpi_library() {
-  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> version{};
-  int length = 0;
-  MPI_Get_library_version(version.data(), &length);
-  return version.data();
-}
 
 // MPI counts in ints, so a long array goes in pieces.
 constexpr size_t kLargestMessage = INT_MAX / 8;
@@ -72,7 +65,8 @@ void World::finish() {
   if (!uses_mpi_) return;
   guarded("ending MPI", [this] {
     for (MPI_Win& window : windows_) MPI_Win_free(&window);
-    MPI_Finalize();
+    max(0);  // a barrier, after which no long message is on its way
+    end_mpi(options_.timeout);
     if (server_) server_->finish();
   });
 }
@@ -222,8 +216,7 @@ void World::guarded(const char* what, const std::function<void()>& blocking_call
 std::string World::timed_out(const char* what) const {
   return fmt::format(
       "gave up on the other ranks after {} s in {}. One has died, frozen or lost its network; if "
-      "it "
-      "is only slow, raise --timeout.",
+      "it is only slow, raise --timeout.",
       options_.timeout, what);
 }
 
