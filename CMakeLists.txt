@@ -14,12 +14,18 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 add_compile_options(-Wall -Wextra $<$<BOOL:${DDP_WERROR}>:-Werror>)
+
+include(cmake/dependencies.cmake)
+set(DDP_BACKENDS cpu CACHE INTERNAL "For the last line of make")
+
+# Before the sanitizers, which would blame the probe for MPI's leaks.
+add_executable(mpi_probe EXCLUDE_FROM_ALL cmake/mpi_probe.cpp)
+target_link_libraries(mpi_probe PRIVATE MPI::MPI_CXX)
+
 if(DDP_SANITIZE)
   add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
   add_link_options(-fsanitize=address,undefined)
 endif()
-
-include(cmake/dependencies.cmake)
 
 file(READ data/catalogue.json CATALOGUE_JSON)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS data/catalogue.json)

@@ -1,0 +1,51 @@
+# The user's verbs. CMake does the building; docs/building.md has the details.
+
+# The user's words reach the scripts through the environment, expanded by neither make nor a shell.
+$(foreach name,ARGS MNIST_DIR PYTHON,$(if $(value $(name)),$(eval override $(name) := $$(value $(name)))))
+export ARGS MNIST_DIR PYTHON
+MAKEOVERRIDES :=
+
+.NOTPARALLEL:
+.PHONY: all cpu run test test-all sanitize lint bench clean help
+
+all: cpu ## build ./ddp_mnist with every backend that this machine can compile
+
+cpu: ## build ./ddp_mnist for the CPU alone
+	@scripts/configure build/cpu
+	@scripts/build build/cpu ddp_mnist
+
+run: ## install what is missing, build, get the data, train on two ranks with ARGS
+	@scripts/configure --install build/cpu
+	@scripts/build build/cpu ddp_mnist
+	@scripts/run build/cpu
+
+test: ## install what is missing, build, run the quick tests
+	@scripts/configure --install build/cpu -DDDP_TESTS=ON
+	@scripts/build build/cpu all
+	@scripts/test build/cpu quick
+
+test-all: ## the same with all tests, which need root, SLURM and PyTorch
+	@scripts/configure --install build/cpu -DDDP_TESTS=ON
+	@scripts/build build/cpu all
+	@scripts/test build/cpu
+
+sanitize: ## run the unit tests under AddressSanitizer and UndefinedBehaviorSanitizer
+	@scripts/configure --install build/sanitize -DDDP_TESTS=ON -DDDP_SANITIZE=ON
+	@scripts/build build/sanitize unit_tests
+	@scripts/test build/sanitize unit
+
+lint: ## build with warnings as errors, and check all C++, shell and Python
+	@WERROR=1 scripts/configure --install build/cpu -DDDP_TESTS=ON
+	@scripts/build build/cpu all
+	@scripts/lint build/cpu
+
+bench: ## time ./ddp_mnist beside PyTorch; ARGS goes to bench/run.py
+	@scripts/configure --install build/cpu
+	@scripts/build build/cpu ddp_mnist
+	@scripts/bench build/cpu
+
+clean: ## remove what was built; data, runs and .deps stay
+	rm -rf build ddp_mnist
+
+help: ## list these verbs
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-9s %s\n", $$1, $$2 }' Makefile

@@ -1,0 +1,21 @@
+# All that the build and the quick tests need. `make run` and `make test` install it into .deps/.
+name: ddp_mnist
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - cli11 >=2.1
+  - cmake >=3.22
+  - cxx-compiler
+  - fmt
+  - gmock
+  - gtest
+  - libcurl
+  - libdeflate
+  - libhwy >=1.0.3
+  - mpich >=4
+  - ninja
+  - nlohmann_json >=3.9
+  - onednn * omp*  # the other builds bring a thread pool of their own, or SYCL
+  - openssl
+  - pkg-config

@@ -1,0 +1,85 @@
+# shellcheck shell=bash
+# The ways to install: apt for root, conda or pip into .deps/ for anyone. None calls sudo.
+
+can_apt() { [[ $(id -u) == 0 ]] && has apt-get; }
+
+installed() { [[ $(dpkg-query -Wf '${db:Status-Status}' "$1" 2>/dev/null) == installed ]]; }
+
+apt_line() { echo "  sudo apt-get update && sudo apt-get install -y --no-install-recommends $*"; }
+
+# Installs Debian packages, or stops with the line that would.
+apt_install() {
+  can_apt || die "Missing: $*. On Debian or Ubuntu, run:" "$(apt_line "$@")"
+  say "Installing with apt: $*"
+  # One dead source fails the update, and need not matter to these packages.
+  apt-get -qq update >&2 || true
+  DEBIAN_FRONTEND=noninteractive apt-get -qq -y --no-install-recommends install "$@" >&2 ||
+    die "apt could not install $*. Its message above says why."
+}
+
+# require THING=PACKAGE...: installs the package of each command or absolute path that is absent.
+require() {
+  local pair thing packages=()
+  for pair; do
+    thing=${pair%=*}
+    [[ $thing == /* && -e $thing ]] || PATH=$PATH:/usr/sbin has "$thing" || packages+=("${pair##*=}")
+  done
+  ((${#packages[@]} == 0)) || apt_install "${packages[@]}"
+}
+
+# Where conda is a shell function, its variable names the program.
+conda_tool() { type -P micromamba mamba conda "${MAMBA_EXE-}" "${CONDA_EXE-}" | head -n 1 || true; }
+has_conda() { [[ -n $(conda_tool) ]]; }
+
+# conda_install PREFIX FILE: makes an environment anew. One that was cut short is never "complete".
+conda_install() {
+  [[ $PWD != *[[:space:]]* ]] ||
+    die "conda's packages do not work under a path with a space. Move this folder: $PWD"
+  say "Installing $2 into $1 with $(conda_tool)"
+  rm -rf "$1"
+  CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true "$(conda_tool)" env create -p "$PWD/$1" -f "$2" >&2 ||
+    die "Could not install $2. The message above says why."
+  touch "$1/complete"
+}
+
+# conda_packages PREFIX PACKAGE...: does nothing the second time.
+conda_packages() {
+  [[ ! -e $1/complete ]] || return 0
+  mkdir -p .deps
+  { printf 'channels: [conda-forge, nodefaults]\ndependencies:\n' && printf '  - %s\n' "${@:2}"; } >"$1.yml"
+  conda_install "$1" "$1.yml"
+}
+
+# python_install PREFIX 'CONDA PACKAGES' 'PYPI PACKAGES': does nothing the second time.
+python_install() {
+  [[ ! -e $1/complete ]] || return 0
+  local packages
+  if has_conda && [[ $PWD != *[[:space:]]* ]]; then
+    read -ra packages <<<"$2"
+    conda_packages "$1" "${packages[@]}"
+  else
+    python3 -c 'import ensurepip' 2>/dev/null || apt_install python3-venv
+    say "Installing $3 into $1 with pip"
+    python3 -m venv --clear "$1"
+    read -ra packages <<<"$3"
+    "$1/bin/python" -m pip install --quiet "${packages[@]}" >&2 ||
+      die "pip could not install $3. Its message above says why."
+    touch "$1/complete"
+  fi
+}
+
+# Exports PYTHON, the absolute path of an interpreter that has PyTorch.
+require_torch() {
+  local imports='import numpy, safetensors, torch'
+  if [[ -n ${PYTHON-} ]]; then
+    "$PYTHON" -c "$imports" ||
+      die "PYTHON=$PYTHON cannot $imports. Leave PYTHON out to have them installed."
+  elif python3 -c "$imports" 2>/dev/null; then
+    PYTHON=python3
+  else
+    python_install .deps/torch 'pytorch-cpu safetensors numpy' 'torch safetensors numpy'
+    PYTHON=.deps/torch/bin/python
+  fi
+  PYTHON=$(realpath --no-symlinks -- "$(command -v -- "$PYTHON")")
+  export PYTHON
+}
