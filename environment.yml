@@ -1,21 +1,20 @@
 # All that the build and the quick tests need. `make run` and `make test` install it into .deps/.
 name: ddp_mnist
-channels:
-  - conda-forge
-  - nodefaults
+channels: [conda-forge]
 dependencies:
-  - cli11 >=2.1
-  - cmake >=3.22
+  - binutils
+  - cli11>=2.1
+  - cmake>=3.22
   - cxx-compiler
   - fmt
   - gmock
   - gtest
   - libcurl
   - libdeflate
-  - libhwy >=1.0.3
-  - mpich >=4
+  - libhwy>=1.0.3
+  - mpich>=4
   - ninja
-  - nlohmann_json >=3.9
-  - onednn * omp*  # the other builds bring a thread pool of their own, or SYCL
+  - nlohmann_json>=3.9
+  - onednn=*=omp*  # the other builds bring a thread pool of their own, or SYCL
   - openssl
   - pkg-config

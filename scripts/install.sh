@@ -31,24 +31,19 @@ require() {
 conda_tool() { type -P micromamba mamba conda "${MAMBA_EXE-}" "${CONDA_EXE-}" | head -n 1 || true; }
 has_conda() { [[ -n $(conda_tool) ]]; }
 
-# conda_install PREFIX FILE: makes an environment anew. One that was cut short is never "complete".
+# conda_install PREFIX PACKAGE...: makes an environment anew. One cut short is never "complete".
 conda_install() {
   [[ $PWD != *[[:space:]]* ]] ||
     die "conda's packages do not work under a path with a space. Move this folder: $PWD"
-  say "Installing $2 into $1 with $(conda_tool)"
+  say "Installing from conda-forge into $1 with $(conda_tool)"
   rm -rf "$1"
-  CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true "$(conda_tool)" env create -p "$PWD/$1" -f "$2" >&2 ||
-    die "Could not install $2. The message above says why."
-  touch "$1/complete"
+  "$(conda_tool)" create -y -p "$PWD/$1" --override-channels -c conda-forge "${@:2}" >&2 ||
+    die "Could not install into $1. The message above says why."
+  printf '%s\n' "${@:2}" >"$1/complete"
 }
 
-# conda_packages PREFIX PACKAGE...: does nothing the second time.
-conda_packages() {
-  [[ ! -e $1/complete ]] || return 0
-  mkdir -p .deps
-  { printf 'channels: [conda-forge, nodefaults]\ndependencies:\n' && printf '  - %s\n' "${@:2}"; } >"$1.yml"
-  conda_install "$1" "$1.yml"
-}
+# Read here, since `env create` has no way to shut out the user's channels that all condas share.
+environment_packages() { sed -n 's/^  - \([^ ]*\).*/\1/p' environment.yml; }
 
 # python_install PREFIX 'CONDA PACKAGES' 'PYPI PACKAGES': does nothing the second time.
 python_install() {
@@ -56,7 +51,7 @@ python_install() {
   local packages
   if has_conda && [[ $PWD != *[[:space:]]* ]]; then
     read -ra packages <<<"$2"
-    conda_packages "$1" "${packages[@]}"
+    conda_install "$1" "${packages[@]}"
   else
     python3 -c 'import ensurepip' 2>/dev/null || apt_install python3-venv
     say "Installing $3 into $1 with pip"
