@@ -5,8 +5,8 @@
 #include <cmath>
 
 #include "cpu/large_gemm.h"
-#include "cpu/parallel.h"
 #include "cpu/plain_backend.h"
+#include "cpu/team.h"
 
 // Highway compiles the rest of this file once for each instruction set that the kernels are tiled
 // for, and once as portable code for all other processors.
@@ -33,10 +33,12 @@ namespace ddp::HWY_NAMESPACE {
 
 class FastBackend final : public PlainBackend {
  public:
-  explicit FastBackend(int threads) : threads_(threads) {}
+  explicit FastBackend(int threads) : team_(threads) {}
 
   std::string details() const override {
-    return HWY_TARGET == HWY_AVX3 ? "AVX-512" : hwy::TargetName(HWY_TARGET);
+    if (HWY_TARGET == HWY_AVX3) return "AVX-512";
+    if (HWY_TARGET == HWY_AVX2) return "AVX2";
+    return HWY_TARGET == HWY_NEON ? "NEON" : "portable";
   }
 
   void gather(const Batch& batch, Matrix x, int32_t* labels) override {
@@ -54,10 +56,10 @@ class FastBackend final : public PlainBackend {
   // Here and in backward a thread takes the same rows of the weights, which stay in its cache.
   void linear_forward(const LinearParams& layer, Matrix x, Matrix y) override {
     if (work(layer, x.rows) >= kLargeGemm) {
-      large_gemm(x, layer.weight, y, threads_);
+      large_gemm(x, layer.weight, y, team_.size());
       return add_bias(layer, y);
     }
-    parallel_for(threads_, work(layer, x.rows), y.cols, [&](int begin, int end) {
+    team_.share(work(layer, x.rows), y.cols, [&](int begin, int end) {
       dot_rows<kRegisters == 32 ? 6 : 3, 4>([&](int r) -> const float* { return x[r]; },
                                             layer.weight, /*scale=*/1, layer.bias.data, layer.relu,
                                             y, begin, end);
@@ -68,12 +70,12 @@ class FastBackend final : public PlainBackend {
                        GradientSink sink) override {
     if (layer.relu) relu_backward(y, dy);
     if (dx.data != nullptr) {
-      parallel_for(threads_, work(layer, x.rows), dx.rows, [&](int begin, int end) {
+      team_.share(work(layer, x.rows), dx.rows, [&](int begin, int end) {
         sum_rows({dy.data, dy.stride(), 1}, layer.weight, /*keep=*/false, 1, dx, begin, end);
       });
     }
     const GradientTarget target(layer, sink);
-    parallel_for(threads_, work(layer, x.rows), dy.cols, [&](int begin, int end) {
+    team_.share(work(layer, x.rows), dy.cols, [&](int begin, int end) {
       sum_rows({dy.data, 1, dy.stride()}, x, target.keep, target.scale, target.weight, begin, end);
     });
     bias_backward(dy, target);
@@ -91,11 +93,11 @@ class FastBackend final : public PlainBackend {
     if (features % kRowAlignment != 0 || logits.cols > kMaxClasses) return false;
     for (int r = 0; r < batch.rows; ++r) labels[r] = label_at(batch.samples, position_of(batch, r));
 
-    parallel_for(threads_, work(layer, batch.rows), batch.rows,
-                 [&](int begin, int end) { classifier_forward(batch, layer, logits, begin, end); });
+    team_.share(work(layer, batch.rows), batch.rows,
+                [&](int begin, int end) { classifier_forward(batch, layer, logits, begin, end); });
     cross_entropy(logits, labels, scale, logits, loss);
     const GradientTarget target(layer, sink);
-    parallel_for(threads_, work(layer, batch.rows), features / kLanes, [&](int begin, int end) {
+    team_.share(work(layer, batch.rows), features / kLanes, [&](int begin, int end) {
       classifier_backward(batch, logits, target, begin, end);
     });
     bias_backward(logits, target);
@@ -105,10 +107,10 @@ class FastBackend final : public PlainBackend {
   void update(const UpdateRule& rule, const UpdateArrays& arrays, const StepState* state) override {
     const auto kernel = rule.kind == UpdateRule::sgd ? sgd_update : adam_update;
     constexpr double kWorkPerWeight = 10;  // it is memory that an update waits for
-    parallel_for(threads_, kWorkPerWeight * arrays.size, arrays.size / kRowAlignment,
-                 [&](size_t begin, size_t end) {
-                   kernel(rule, arrays, *state, begin * kRowAlignment, end * kRowAlignment);
-                 });
+    team_.share(kWorkPerWeight * arrays.size, arrays.size / kRowAlignment,
+                [&](size_t begin, size_t end) {
+                  kernel(rule, arrays, *state, begin * kRowAlignment, end * kRowAlignment);
+                });
   }
 
  private:
@@ -116,7 +118,7 @@ class FastBackend final : public PlainBackend {
     return static_cast<double>(layer.weight.size()) * rows;
   }
 
-  int threads_;
+  Team team_;
 };
 
 std::unique_ptr<Backend> make_backend(int threads) {

@@ -85,7 +85,7 @@ HWY_NOINLINE void list_terms(const float* factors, ptrdiff_t step, Matrix block,
 // each vector an address register of its own.
 template <int Width>
 HWY_NOINLINE void sum_tile(const Terms& terms, const float* block, bool keep, float scale,
-                         float* out) {
+                           float* out) {
   Vec sums[Width];
   DDP_UNROLL for (Vec& sum : sums) sum = splat(0);
   DDP_UNROLL for (int i = 0; i < Width * kLanes; i += 16) __builtin_prefetch(out + i, 1);

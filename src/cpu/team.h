@@ -1,0 +1,65 @@
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+
+#include "util/stopwatch.h"
+
+namespace ddp {
+
+// Waking threads and moving results between their caches costs about this many multiply-adds.
+constexpr double kParallelWork = 1e6;
+
+// OpenMP threads that step aside when they do harm. Where other programs want the cores too, a loop
+// of microseconds waits milliseconds for a thread that has none. So the team keeps account of the
+// time that it saves, and after a loss leaves the work to one thread for a while.
+class Team {
+ public:
+  explicit Team(int size) : size_(size) {}
+
+  int size() const { return size_; }
+
+  // Calls body(begin, end) on parts of [0, count). The parts do not depend on who does them, so
+  // neither does the result. All threads take part or one, since OpenMP destroys those that a
+  // smaller team leaves out.
+  template <class Body>
+  void share(double work, int64_t count, const Body& body) {
+    if (size_ == 1 || work < kParallelWork) return body(0, count);
+    const auto do_part = [&](int part) { body(count * part / size_, count * (part + 1) / size_); };
+    if (since_loss_.seconds() < rest_) {
+      for (int part = 0; part < size_; ++part) do_part(part);
+      return;
+    }
+    const Stopwatch whole;
+    double quickest = INFINITY;
+#pragma omp parallel for num_threads(size_) reduction(min : quickest)
+    for (int part = 0; part < size_; ++part) {
+      const Stopwatch own;
+      do_part(part);
+      quickest = std::min(quickest, own.seconds());
+    }
+    account(size_ * quickest - whole.seconds());
+  }
+
+ private:
+  // In seconds. Savings carry the team over the odd interruption.
+  static constexpr double kMostSaved = 0.02;
+  static constexpr double kLongestRest = 1;
+  static constexpr double kRestPerLoss = 30;
+
+  void account(double gain) {
+    saved_ = std::min(saved_ + gain, kMostSaved);
+    if (saved_ >= 0) return;
+    rest_ = std::min(-saved_ * kRestPerLoss, kLongestRest);
+    since_loss_ = {};
+    saved_ = 0;
+  }
+
+  int size_;
+  double saved_ = kMostSaved;
+  double rest_ = 0;
+  Stopwatch since_loss_;
+};
+
+}  // namespace ddp
