@@ -1,0 +1,31 @@
+# Labels: `quick` tests need only the build, and `unit` is their part that runs in one process.
+# The tests in system/ need root, SLURM, real data or PyTorch.
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+file(GLOB support CONFIGURE_DEPENDS support/*.cpp)
+add_library(test_support STATIC ${support})
+target_include_directories(test_support PUBLIC .)
+target_link_libraries(test_support PUBLIC ddp GTest::gmock_main)
+target_compile_options(test_support PUBLIC -O0)  # optimising the tests takes longer than it saves
+target_compile_definitions(test_support PUBLIC
+  DDP_PROGRAM="$<TARGET_FILE:ddp_mnist>" DDP_MPIEXEC="${MPIEXEC_EXECUTABLE}"
+  DDP_TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
+
+function(add_test_program name labels)
+  file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
+  add_executable(${name} ${sources})
+  target_link_libraries(${name} PRIVATE test_support)
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
+    PROPERTIES LABELS ${labels} TIMEOUT 600)
+endfunction()
+
+add_test_program(unit_tests quick-unit unit/*.cpp)
+add_test_program(allocation_tests quick allocation_test.cpp)
+add_test_program(program_tests quick program/*.cpp)
+add_test_program(system_tests system system/*.cpp)
+add_dependencies(program_tests ddp_mnist)
+add_dependencies(system_tests ddp_mnist)
+
+add_test(NAME Make.ScriptsDecideRightly COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/make/run)
+set_tests_properties(Make.ScriptsDecideRightly PROPERTIES LABELS quick TIMEOUT 600)

@@ -1,0 +1,63 @@
+// A program of its own, because it replaces the C library's allocator with one that counts.
+#include <atomic>
+
+#include "cpu/fast_backend.h"
+#include "replica.h"
+#include "support/scratch.h"
+
+namespace {
+std::atomic<int> allocations;
+}
+
+// NOLINTBEGIN(bugprone-reserved-identifier,readability-*): the names are glibc's
+extern "C" {
+void* __libc_memalign(size_t alignment, size_t size);
+
+void* aligned_alloc(size_t alignment, size_t size) noexcept {
+  ++allocations;
+  return __libc_memalign(alignment, size);
+}
+void* memalign(size_t alignment, size_t size) noexcept { return aligned_alloc(alignment, size); }
+void* malloc(size_t size) noexcept { return aligned_alloc(alignof(max_align_t), size); }
+int posix_memalign(void** memory, size_t alignment, size_t size) noexcept {
+  *memory = aligned_alloc(alignment, size);
+  return *memory == nullptr ? ENOMEM : 0;
+}
+}
+// NOLINTEND(bugprone-reserved-identifier,readability-*)
+
+namespace ddp {
+namespace {
+
+int allocations_in_steps(const ModelSpec& spec, UpdateRule::Kind kind, int threads) {
+  const int at_start = allocations;
+  World world({}, {}, nullptr);
+  const auto backend = make_fast_backend(threads);
+  const auto communicator = make_fast_communicator(world);
+  Model model(*backend, spec, 64);
+  model.load_state_dict(model.layout().random_tensors(0));
+  Optimizer optimizer(*backend, model, {.kind = kind});
+  const PlacedData data(*backend, toy_dataset(400, 28, 28, 10, 0), {});
+  const auto state = backend->make<StepState>();
+  const auto step = [&](int slice) {
+    Replica{world, *backend, model}.step(data.samples(), slice, state.get(), *communicator,
+                                         optimizer, /*fuse_update=*/true);
+  };
+  step(64);  // starts the threads
+  const int before = allocations;
+  EXPECT_GT(before, at_start) << "allocations are not being counted";
+  for (const int slice : {64, 150, 7}) step(slice);
+  return allocations - before;
+}
+
+TEST(Step, AllocatesNothing) {
+  for (const ModelSpec& spec : {ModelSpec{784, {}, 10}, ModelSpec{784, {256, 128}, 10}}) {
+    for (const int threads : {1, 2}) {
+      EXPECT_EQ(allocations_in_steps(spec, UpdateRule::sgd, threads), 0);
+      EXPECT_EQ(allocations_in_steps(spec, UpdateRule::adamw, threads), 0);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace ddp

@@ -1,0 +1,137 @@
+// Several processes on this machine.
+#include <csignal>
+
+#include "support/program.h"
+#include "support/web_server.h"
+
+namespace ddp {
+namespace {
+
+using testing::AllOf;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::IsEmpty;
+
+using Ranks = ProgramTest;
+using PlainSrun = PlainSrunTest;
+
+TEST_F(Ranks, AnyNumberTrainsTheSameModel) {
+  // The last of 103 samples in 17s is a slice of one, and 41 test samples divide among no ranks.
+  for (const Words& model : {Words{"--model", "linear", "--lr", "0.1"},
+                             Words{"--model", "mlp", "--lr", "0.03", "--momentum", "0.9"}}) {
+    const Words flags = model + Words{"--global-batch-size", "17", "--epochs", "2", "--overwrite"};
+    const Tensors alone = train("alone", flags + Words{"--reference"});
+    const nlohmann::json expected = metrics("alone").back();
+    for (const auto& [ranks, more] : std::vector<std::pair<int, Words>>{{1, {}},
+                                                                        {1, {"--batch_size", "5"}},
+                                                                        {2, {}},
+                                                                        {2, {"--reference"}},
+                                                                        {3, {"--batch_size", "5"}},
+                                                                        {5, {}}}) {
+      SCOPED_TRACE(fmt::format("{} ranks, {}", ranks, flags + more));
+      EXPECT_LE(largest_difference(train("run", flags + more, mpiexec(ranks)), alone), 1e-6);
+      const nlohmann::json last = metrics("run").back();
+      EXPECT_EQ(last["world_size"], ranks);
+      EXPECT_EQ(last["step"], 14);
+      EXPECT_EQ(last["test_accuracy"], expected["test_accuracy"]);
+      EXPECT_NEAR(last["test_loss"], expected["test_loss"], 1e-6);
+      EXPECT_NEAR(last["train_loss"], expected["train_loss"], 1e-6);
+    }
+  }
+}
+
+TEST_F(Ranks, MayOutnumberTheSamples) {
+  write_dataset(folder_ / "data", {toy_dataset(2, 4, 8, 2, 1), toy_dataset(1, 4, 8, 2, 2)});
+  EXPECT_LE(largest_difference(train("three", {}, mpiexec(3)), train("one", {})), 1e-6);
+  EXPECT_NEAR(metrics("three").back()["test_loss"], metrics("one").back()["test_loss"], 1e-6);
+}
+
+TEST_F(Ranks, SumMoreGradientsThanTheirSharedMemoryHolds) {
+  const Words flags{"--model", "mlp",         "--hidden", "900,700", "--global-batch-size",
+                    "8",       "--max-steps", "2",        "--lr",    "0.1"};
+  EXPECT_LE(largest_difference(train("three", flags, mpiexec(3)), train("one", flags)), 1e-6);
+}
+
+TEST_F(PlainSrun, FormsOneWorldInWhichRankZeroAloneSpeaks) {
+  const std::vector<Outcome> ranks = run_ranks({{"--output-dir", "zero", "--batch_size", "8"},
+                                                {"--output-dir", "one", "--batch_size", "8"}});
+  EXPECT_EQ(ranks[0].status, 0) << ranks[0];
+  EXPECT_THAT(ranks[0].err, AllOf(HasSubstr("rank 0 of 2: host"), HasSubstr("rank 1 of 2: host"),
+                                  HasSubstr("global batch 16, 7 steps"),
+                                  HasSubstr("--global-batch-size 8 would give")));
+  EXPECT_THAT(ranks[1], testing::FieldsAre(0, "", ""));
+  EXPECT_THAT(names_in(folder_.path()), ElementsAre("data", "zero"));
+  EXPECT_EQ(read_tensors(folder_ / "zero/model.safetensors"),
+            train("mpiexec", {"--batch_size", "8"}, mpiexec(2)));
+}
+
+TEST_F(PlainSrun, ABadFileOnOneRankStopsAllWithOneMessage) {
+  fs::copy(folder_ / "data", folder_ / "bad");
+  const fs::path file = folder_ / "bad/train-images-idx3-ubyte.gz";
+  const Words bad{"--data_dir", "bad"};
+  fs::resize_file(file, 500);
+  EXPECT_THAT(one_error(run_ranks({bad, bad, bad}), 2),
+              HasSubstr("bad/train-images-idx3-ubyte.gz is a gzip file that is cut short"));
+  write_file(file, "<html>");
+  EXPECT_THAT(one_error(run_ranks({{}, {}, bad}), 2), AllOf(HasSubstr("rank 2"), HasSubstr("web")));
+  fs::remove(file);
+  EXPECT_THAT(one_error(run_ranks({{}, bad}), 2), HasSubstr("train-images-idx3-ubyte is missing"));
+}
+
+TEST_F(PlainSrun, BadFlagsGetOneMessage) {
+  const Words bad{"--epochs", "many"};
+  EXPECT_THAT(one_error(run_ranks({bad, bad}), 2), HasSubstr("'many'"));
+}
+
+TEST_F(PlainSrun, RanksThatDifferDoNotTrain) {
+  EXPECT_THAT(one_error(run_ranks({{}, {"--lr", "0.5"}}), 2), HasSubstr("\"lr\": 0.5"));
+  write_dataset(folder_ / "other", {toy_dataset(103, 4, 8, 5, 3), toy_dataset(41, 4, 8, 5, 2)});
+  EXPECT_THAT(one_error(run_ranks({{}, {"--data_dir", "other"}}), 2), HasSubstr("crc32"));
+}
+
+TEST_F(PlainSrun, OneRankTriesTheDownloadAndAllHearOfItsFailure) {
+  const WebServer mirror(always(http_response(503, "")));
+  const Words flags{"--data_dir", "new data", "--mirror", mirror.url()};
+  EXPECT_THAT(one_error(run_ranks({flags, flags, flags}), 2),
+              AllOf(HasSubstr("cannot download mnist"), HasSubstr("503"),
+                    HasSubstr("ddp_mnist download --dataset mnist --data_dir 'new data'")));
+  EXPECT_THAT(mirror.requests(), ElementsAre("GET /train-images-idx3-ubyte.gz"));
+  EXPECT_THAT(names_in(folder_ / "new data/mnist"), IsEmpty());
+}
+
+TEST_F(PlainSrun, NanStopsEveryRank) {
+  const Words flags{"--lr", "1e38", "--model", "mlp", "--batch_size", "4"};
+  EXPECT_THAT(one_error(run_ranks({flags, flags}), 1), HasSubstr("the loss became NaN"));
+}
+
+TEST_F(PlainSrun, ALostRankEndsTheOthers) {
+  const Words flags{"--epochs", "2000000000"};
+  for (const int lost : {0, 1}) {
+    const auto ranks = start_ranks({flags, flags, flags});
+    ranks[0]->wait_for_output("Epoch 1");
+    kill(ranks[lost]->id(), SIGKILL);
+    for (const int survivor : {1 - lost, 2}) {
+      const Outcome outcome = ranks[survivor]->wait();
+      EXPECT_EQ(outcome.status, 1) << outcome;
+      EXPECT_THAT(outcome.err, HasSubstr(": lost "));
+    }
+  }
+}
+
+TEST_F(PlainSrun, AFrozenOrAbsentRankIsGivenUpOn) {
+  const Words flags{"--epochs", "2000000000", "--timeout", "5"};
+  Process lonely(task_variables(99, 0, 2) + Words{DDP_PROGRAM} + flags, folder_.path());
+  const auto ranks = start_ranks({flags, flags});
+  ranks[0]->wait_for_output("Epoch 1");
+  kill(ranks[1]->id(), SIGSTOP);
+  EXPECT_THAT(one_error({ranks[0]->wait()}, 1), HasSubstr("gave up on the other ranks after 5 s"));
+  EXPECT_THAT(one_error({lonely.wait()}, 1), HasSubstr("rank 1 did not come"));
+}
+
+TEST_F(PlainSrun, AnotherMpisLauncherNeverTrainsSeparateModels) {
+  EXPECT_THAT(one_error({run({}, {"OMPI_COMM_WORLD_SIZE=2", "OMPI_COMM_WORLD_RANK=0"})}, 2),
+              HasSubstr("the launcher started 2 ranks, but MPI sees 1"));
+}
+
+}  // namespace
+}  // namespace ddp

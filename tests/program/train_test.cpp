@@ -1,0 +1,157 @@
+// One process: what it prints and writes, and how it fails.
+#include "output/safetensors.h"
+#include "support/program.h"
+
+namespace ddp {
+namespace {
+
+using testing::AllOf;
+using testing::ContainsRegex;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::Not;
+
+using Train = ProgramTest;
+using Eval = ProgramTest;
+
+TEST_F(Train, PrintsAndWritesWhatTheInterfacePromises) {
+  const Outcome outcome = run({"--epochs", "3", "--batch_size", "10", "--lr", "0.1"});
+  ASSERT_EQ(outcome.status, 0) << outcome;
+  EXPECT_THAT(
+      outcome.out,
+      testing::MatchesRegex("(Epoch [0-2], Loss: [0-9]\\.[0-9]{4}, Test accuracy: [01]\\.[0-9]{4}, "
+                            "[0-9]+ samples/s\n){3}"));
+  EXPECT_THAT(outcome.err, AllOf(ContainsRegex("rank 0 of 1: host .*, device cpu .*, 1 thread"),
+                                 HasSubstr("global batch 10, 11 steps an epoch")));
+
+  const std::string output = "runs/" + names_in(folder_ / "runs").at(0);
+  EXPECT_THAT(names_in(folder_ / output),
+              ElementsAre("best.safetensors", "checkpoint-22.safetensors",
+                          "checkpoint-33.safetensors", "metrics.jsonl", "model.safetensors"));
+  const auto epochs = metrics(output);
+  ASSERT_EQ(epochs.size(), 3);
+  nlohmann::json last = epochs[2];
+  EXPECT_THAT(outcome.out, HasSubstr(fmt::format("Epoch 2, Loss: {:.4f}, Test accuracy: {:.4f}",
+                                                 last["train_loss"].get<double>(),
+                                                 last["test_accuracy"].get<double>())));
+  EXPECT_LT(last["train_loss"], epochs[0]["train_loss"]);
+  EXPECT_LT(last["test_loss"], epochs[0]["test_loss"]);
+  EXPECT_NEAR(last["samples_per_second"].get<double>() * last["train_seconds"].get<double>(), 103,
+              1e-9);
+  last.update({{"epoch", 2}, {"step", 33}, {"lr", 0.1}, {"world_size", 1}, {"device", "cpu"}});
+  EXPECT_EQ(last, epochs[2]);
+}
+
+TEST_F(Train, TheLossIsTheMeanOverTheEpochsSamples) {
+  const Dataset data = toy_dataset(103, 4, 8, 5, 1);
+  write_dataset(folder_ / "data", {data, data});
+  train("run", {"--epochs", "1", "--lr", "0", "--batch_size", "50"});
+  const nlohmann::json epoch = metrics("run").at(0);
+  EXPECT_NEAR(epoch["train_loss"], epoch["test_loss"], 1e-6);
+}
+
+TEST_F(Train, TheSeedDecidesEveryBit) {
+  const Words flags{"--model", "mlp", "--threads", "2", "--optimizer", "adam"};
+  const Tensors first = train("a", flags);
+  EXPECT_EQ(train("b", flags + Words{"--checkpoint-every", "3"}), first);
+  EXPECT_NE(train("c", flags + Words{"--seed", "1"}), first);
+  EXPECT_NE(train("d", flags + Words{"--no-shuffle"}), first);
+}
+
+TEST_F(Train, MaxStepsEndsWithinAnEpochAndSaves) {
+  train("run", {"--max-steps", "27", "--checkpoint-every", "5"});
+  const auto epochs = metrics("run");
+  ASSERT_EQ(epochs.size(), 14);  // more than the default 10
+  EXPECT_EQ(epochs.back()["step"], 27);
+  EXPECT_THAT(names_in(folder_ / "run"), testing::Contains("checkpoint-27.safetensors"));
+}
+
+TEST_F(Train, BestIsTheEarliestOfTheMostAccurate) {
+  const Words flags{"--lr", "0.3", "--batch_size", "4"};
+  train("long", flags + Words{"--epochs", "40"});
+  const auto epochs = metrics("long");
+  const auto best = std::max_element(epochs.begin(), epochs.end(), [](auto& a, auto& b) {
+    return a["test_accuracy"] < b["test_accuracy"];
+  });
+  ASSERT_LT(best + 1, epochs.end());
+  EXPECT_EQ(read_tensors(folder_ / "long/best.safetensors"),
+            train("short", flags + Words{"--max-steps", (*best)["step"].dump()}));
+}
+
+TEST_F(Train, NanStopsTheRunAndLeavesTheLastGoodCheckpoint) {
+  // Weight decay multiplies the weights by -9 each step, until they overflow.
+  const Outcome outcome = run({"--lr", "1", "--weight-decay", "10", "--epochs", "99",
+                               "--checkpoint-every", "1", "--output-dir", "run"});
+  const Words files = names_in(folder_ / "run");
+  ASSERT_EQ(files.size(), 4) << outcome;  // best, two checkpoints, metrics; no model
+  EXPECT_THAT(
+      one_error({outcome}, 1),
+      AllOf(HasSubstr("NaN"), HasSubstr("checkpoint is run/" + files[2]), HasSubstr("--lr")));
+  EXPECT_EQ(first_not_finite(read_tensors(folder_ / "run" / files[2])), std::nullopt);
+  EXPECT_THAT(read_file(folder_ / "run/metrics.jsonl"), Not(HasSubstr("null")));
+}
+
+TEST_F(Train, AFailedWriteKeepsTheEarlierFiles) {
+  const Tensors earlier = train("run", {"--model", "mlp"});
+  const Words files = names_in(folder_ / "run");
+  const Outcome outcome =
+      run({"--model", "mlp", "--seed", "1", "--output-dir", "run", "--overwrite"},
+          {"prlimit", "--fsize=9000"});
+  EXPECT_THAT(one_error({outcome}, 1), HasSubstr("cannot write run/best.safetensors"));
+  EXPECT_EQ(names_in(folder_ / "run"), files);
+  EXPECT_EQ(read_tensors(folder_ / "run/model.safetensors"), earlier);
+}
+
+TEST_F(Train, BadInputIsFoundBeforeTraining) {
+  train("taken", {"--epochs", "1"});
+  write_file(folder_ / "file", "text");
+  for (const auto& [flags, cause] : std::map<Words, std::string>{
+           {{"--output-dir", "taken"}, "already holds a run"},
+           {{"--output-dir", "file/run"}, "cannot write into file/run"},
+           {{"--init", "absent"}, "cannot read absent"},
+           {{"--init", "file"}, "cannot load file: it is not a safetensors file"},
+           {{"--init", "taken/model.safetensors", "--model", "mlp"}, "no tensor net.0.weight"},
+           {{"--classes", "4"}, "labels go up to 4"}}) {
+    const Outcome outcome = run(flags);
+    EXPECT_THAT(one_error({outcome}, 2), HasSubstr(cause));
+    EXPECT_EQ(outcome.out, "");
+  }
+  EXPECT_FALSE(fs::exists(folder_ / "runs"));
+}
+
+TEST_F(Train, ShowsABarOnATerminalAndPlainLinesInALog) {
+  write_dataset(folder_ / "data", {toy_dataset(200000, 2, 2, 2, 1), toy_dataset(1, 2, 2, 2, 2)});
+  const std::string command =
+      "exec " + shell_word(DDP_PROGRAM) + " --model mlp --hidden 512,512 --reference";
+  const Process on_terminal({"script", "--quiet", "--flush", "--command", command, "/dev/null"},
+                            folder_.path());
+  Process in_log({"sh", "-c", command + " --max-steps 50"}, folder_.path());
+  on_terminal.wait_for_output("\rEpoch 0 [");
+  EXPECT_THAT(in_log.wait().err, AllOf(HasSubstr("output: "), Not(HasSubstr("\r"))));
+}
+
+TEST_F(Eval, GivesTheRunsOwnResultWithoutItsFlags) {
+  train("run",
+        {"--model", "mlp", "--hidden", "9", "--mean", "0.1", "--lr", "0.1", "--opt", "adam"});
+  const nlohmann::json last = metrics("run").back();
+  const std::string expected =
+      fmt::format("Test loss: {:.4f}, Test accuracy: {:.4f}", last["test_loss"].get<double>(),
+                  last["test_accuracy"].get<double>());
+  for (const char* file : {"run/model.safetensors", "run/checkpoint-20.safetensors"}) {
+    EXPECT_THAT(run({"eval", "--checkpoint", file}).out, testing::StartsWith(expected));
+  }
+  const Words eval{"eval", "--checkpoint", "run/model.safetensors"};
+  EXPECT_EQ(run(eval, mpiexec(3)).out, run(eval).out);
+
+  write_dataset(folder_ / "data", {toy_dataset(5, 8, 4, 5, 1), toy_dataset(5, 8, 4, 5, 1)});
+  EXPECT_THAT(one_error({run(eval)}, 2), HasSubstr("images of 1x4x8 and the data has 1x8x4"));
+}
+
+TEST_F(Eval, TakesFlagsForAFileWithoutADescription) {
+  const Words eval{"eval", "--checkpoint", DDP_TESTS_DIR "/golden/mlp.safetensors"};
+  EXPECT_THAT(one_error({run(eval)}, 2), HasSubstr("Give the --model"));
+  EXPECT_THAT(run(eval + Words{"--model", "mlp", "--hidden", "19,12"}).out, HasSubstr(" of 41)"));
+}
+
+}  // namespace
+}  // namespace ddp

@@ -1,0 +1,34 @@
+#pragma once
+
+#include "output/safetensors.h"
+#include "support/program.h"
+
+namespace ddp {
+
+// A run of PyTorch's that golden/make_golden.py saved in `folder`.
+class GoldenRun {
+ public:
+  GoldenRun(const fs::path& folder, const std::string& model, const std::string& recipe)
+      : start_(folder / (model + ".safetensors")),
+        end_(decode_safetensors(read_file(folder / (model + "-" + recipe + ".safetensors")))) {}
+
+  // What makes ddp_mnist do the same.
+  Words flags() const {
+    return nlohmann::json::parse(end_.metadata.at("flags")).get<Words>() + Words{"--init", start_};
+  }
+
+  void expect_same(const Tensors& weights) const {
+    constexpr double kTolerance = 1e-5;
+    EXPECT_LE(largest_difference(weights, end_.tensors), kTolerance);
+    for (const auto& [name, first] : read_tensors(start_)) {
+      EXPECT_GE(largest_difference(first.values, end_.tensors.at(name).values), 100 * kTolerance)
+          << name << " hardly moved";
+    }
+  }
+
+ private:
+  fs::path start_;
+  TensorFile end_;
+};
+
+}  // namespace ddp

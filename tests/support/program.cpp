@@ -1,0 +1,71 @@
+#include "support/program.h"
+
+#include <sstream>
+
+#include "dist/mpi_library.h"
+
+namespace ddp {
+
+ProgramTest::ProgramTest() {
+  write_dataset(folder_ / "data", {toy_dataset(103, 4, 8, 5, 1), toy_dataset(41, 4, 8, 5, 2)});
+}
+
+Outcome ProgramTest::run(const Words& flags, const Words& launcher) const {
+  return Process(launcher + Words{DDP_PROGRAM} + flags, folder_.path()).wait();
+}
+
+Tensors ProgramTest::train(const std::string& output, const Words& flags,
+                           const Words& launcher) const {
+  const Outcome outcome = run(flags + Words{"--output-dir", output}, launcher);
+  EXPECT_EQ(outcome.status, 0) << outcome;
+  return read_tensors(folder_ / output / "model.safetensors");
+}
+
+std::vector<std::unique_ptr<Process>> ProgramTest::start_ranks(const std::vector<Words>& flags) {
+  const int step = steps_started_++;
+  const auto size = static_cast<int>(flags.size());
+  std::vector<std::unique_ptr<Process>> ranks(size);
+  for (int rank = 0; rank < size; ++rank) {
+    ranks[rank] = std::make_unique<Process>(
+        task_variables(step, rank, size) + Words{DDP_PROGRAM} + flags[rank], folder_.path());
+  }
+  return ranks;
+}
+
+std::vector<Outcome> ProgramTest::run_ranks(const std::vector<Words>& flags) {
+  std::vector<Outcome> outcomes;
+  for (const auto& rank : start_ranks(flags)) outcomes.push_back(rank->wait());
+  return outcomes;
+}
+
+std::vector<nlohmann::json> ProgramTest::metrics(const std::string& output) const {
+  std::istringstream lines(read_file(folder_ / output / "metrics.jsonl"));
+  std::vector<nlohmann::json> epochs;
+  for (std::string line; std::getline(lines, line);) epochs.push_back(nlohmann::json::parse(line));
+  return epochs;
+}
+
+void PlainSrunTest::SetUp() {
+  if (mpi_library().starts_with("Open MPI")) GTEST_SKIP() << "a plain srun needs MPICH";
+}
+
+Words mpiexec(int ranks) {
+  return ranks == 1 ? Words{} : Words{DDP_MPIEXEC, "-n", std::to_string(ranks)};
+}
+
+Words task_variables(int step, int rank, int ranks) {
+  return {fmt::format("SLURM_JOB_ID={}", getpid()), fmt::format("SLURM_STEP_ID={}", step),
+          fmt::format("SLURM_PROCID={}", rank), fmt::format("SLURM_STEP_NUM_TASKS={}", ranks)};
+}
+
+std::string one_error(const std::vector<Outcome>& ranks, int status) {
+  std::string all;
+  for (const Outcome& rank : ranks) {
+    EXPECT_EQ(rank.status, status) << rank;
+    all += "\n" + rank.err;
+  }
+  EXPECT_EQ(occurrences(all, "\nerror"), 1) << all;
+  return all.substr(std::min(all.find("\nerror"), all.size()));
+}
+
+}  // namespace ddp

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <nlohmann/json.hpp>
+
+#include "support/process.h"
+
+namespace ddp {
+
+// Tests that use the executable as its users do. They run in a scratch folder whose ./data holds a
+// toy data set: 103 training and 41 test images of 4x8, in 5 classes.
+class ProgramTest : public testing::Test {
+ protected:
+  ProgramTest();
+
+  // `launcher` goes before the program's name.
+  Outcome run(const Words& flags, const Words& launcher = {}) const;
+
+  // The same for a run that must succeed. Returns its model's weights.
+  Tensors train(const std::string& output, const Words& flags, const Words& launcher = {}) const;
+
+  // Starts the ranks as a plain srun would, so that each one's status and output can be seen.
+  // `flags` has a list for each rank. A build with Open MPI cannot start so.
+  std::vector<std::unique_ptr<Process>> start_ranks(const std::vector<Words>& flags);
+  std::vector<Outcome> run_ranks(const std::vector<Words>& flags);
+
+  std::vector<nlohmann::json> metrics(const std::string& output) const;
+
+  Scratch folder_;
+
+ private:
+  int steps_started_ = 0;
+};
+
+// For the tests that call start_ranks().
+class PlainSrunTest : public ProgramTest {
+ protected:
+  void SetUp() override;
+};
+
+Words mpiexec(int ranks);
+
+// What srun sets for one task.
+Words task_variables(int step, int rank, int ranks);
+
+// Every rank ended with `status`, and there is one error between them. Returns it.
+std::string one_error(const std::vector<Outcome>& ranks, int status);
+
+}  // namespace ddp

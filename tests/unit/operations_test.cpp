@@ -1,0 +1,213 @@
+// Each operation of a backend against the plain loops. model_test.cpp checks those by calculus, and
+// program/golden_test.cpp against PyTorch.
+#include "support/backend_test.h"
+
+namespace ddp {
+namespace {
+
+struct Shape {
+  int rows;
+  int in;
+  int out;
+};
+
+// Empty, single, either side of a vector, a tile and a block, and enough to share among threads.
+constexpr Shape kShapes[]{{0, 16, 3},    {0, 5, 70},   {1, 1, 1},      {1, 16, 1},
+                          {2, 3, 5},     {3, 15, 17},  {5, 17, 15},    {7, 32, 16},
+                          {6, 48, 11},   {13, 97, 4},  {63, 31, 65},   {64, 784, 10},
+                          {65, 129, 63}, {67, 208, 7}, {131, 784, 13}, {70, 200, 133}};
+
+constexpr GradientSink::Mode kModes[]{GradientSink::overwrite, GradientSink::accumulate,
+                                      GradientSink::descend};
+
+template <class Check>
+void for_each_shape(const Check& check) {
+  for (const Shape& shape : kShapes) {
+    SCOPED_TRACE(fmt::format("{} rows, {} -> {}", shape.rows, shape.in, shape.out));
+    check(shape);
+  }
+}
+
+std::map<std::string, std::vector<float>> arrays_of(Bench& bench, const LinearParams& layer) {
+  return {{"weight", bench.get(layer.weight)},
+          {"bias", bench.get(layer.bias)},
+          {"dweight", bench.get(layer.dweight)},
+          {"dbias", bench.get(layer.dbias)}};
+}
+
+FOR_EVERY_BACKEND(Operations);
+
+TEST_P(Operations, MemoryIsZeroedAndAligned) {
+  const auto memory = backend_->make<int32_t>(1001);
+  EXPECT_EQ(reinterpret_cast<uintptr_t>(memory.get()) % 256, 0);
+  EXPECT_THAT(Bench(*backend_).get(memory.get(), 1001), testing::Each(0));
+}
+
+TEST_P(Operations, GatherFollowsTheOrderAndNormalises) {
+  Bench bench(*backend_);
+  const Samples samples{.pixels = bench.put<uint8_t>({0, 1, 10, 11, 20, 21, 30, 255}),
+                        .labels = bench.put<int32_t>({4, 5, 6, 7}),
+                        .order = bench.put<int32_t>({2, 3, 0, 1}),
+                        .count = 4,
+                        .features = 2,
+                        .scale = 0.5F,
+                        .shift = -1};
+  const Matrix x = bench.matrix(2, 2);
+  int32_t* labels = bench.put<int32_t>({0, 0});
+  backend_->gather({samples, bench.put<StepState>({{}}), /*first=*/1, /*stride=*/2, 2}, x, labels);
+  EXPECT_THAT(bench.get(x[0], 2), testing::ElementsAre(14, 126.5));
+  EXPECT_THAT(bench.get(x[1], 2), testing::ElementsAre(4, 4.5));
+  EXPECT_THAT(bench.get(labels, 2), testing::ElementsAre(7, 5));
+}
+
+TEST_P(Operations, Gather) {
+  for_each_shape([&](Shape shape) {
+    expect_plain_results(1, [&](Bench& bench) -> Results {
+      const Matrix x = bench.matrix(shape.rows, shape.in);
+      int32_t* labels = bench.put(std::vector<int32_t>(shape.rows, -1));
+      bench.backend.gather(bench.batch(shape.rows, shape.in, shape.out), x, labels);
+      const std::vector<int32_t> got = bench.get(labels, shape.rows);
+      return {{"x", bench.get(x)}, {"labels", {got.begin(), got.end()}}};
+    });
+  });
+}
+
+TEST_P(Operations, LinearForward) {
+  const auto check = [&](Shape shape) {
+    for (const bool relu : {false, true}) {
+      expect_plain_results(shape.in, [&](Bench& bench) -> Results {
+        const LinearParams layer = bench.layer(shape.in, shape.out, relu);
+        const Matrix y = bench.matrix(shape.rows, shape.out);
+        bench.backend.linear_forward(layer, bench.matrix(shape.rows, shape.in), y);
+        return {{"y", bench.get(y)}};
+      });
+    }
+  };
+  for_each_shape(check);
+  if (backend_->device() == "cpu") check({517, 1031, 509});  // large enough for oneDNN
+}
+
+TEST_P(Operations, LinearBackward) {
+  for_each_shape([&](Shape shape) {
+    for (const GradientSink::Mode mode : kModes) {
+      for (const bool relu : {false, true}) {
+        expect_plain_results(std::max(shape.rows, shape.out), [&](Bench& bench) {
+          const LinearParams layer = bench.layer(shape.in, shape.out, relu);
+          const Matrix x = bench.matrix(shape.rows, shape.in);
+          const Matrix y = bench.matrix(shape.rows, shape.out);
+          const Matrix dy = bench.matrix(shape.rows, shape.out);
+          const Matrix dx = bench.matrix(shape.rows, shape.in);
+          bench.backend.linear_backward(layer, x, y, dy, dx, {mode, bench.batch(0, 1, 1).state});
+          Results results = arrays_of(bench, layer);
+          results["dx"] = bench.get(dx);
+          return results;
+        });
+      }
+    }
+  });
+}
+
+TEST_P(Operations, CrossEntropyAndScore) {
+  for_each_shape([&](Shape shape) {
+    for (const float spread : {3.0F, 500.0F}) {  // exp(500) overflows
+      expect_plain_results(shape.rows + shape.out, [&](Bench& bench) -> Results {
+        const Matrix logits = bench.matrix(shape.rows, shape.out, spread);
+        const Matrix dlogits = bench.matrix(shape.rows, shape.out);
+        const int32_t* labels = bench.labels(shape.rows, shape.out);
+        float* loss = bench.put<float>({2});
+        Score* total = bench.put<Score>({{1, 1}});
+        bench.backend.score(logits, labels, total);
+        bench.backend.cross_entropy(logits, labels, 0.5F, dlogits, loss);
+        const Score score = bench.backend.read(total);
+        return {{"dlogits", bench.get(dlogits)},
+                {"loss", bench.get(loss, 1)},
+                {"test loss", {static_cast<float>(score.loss_sum)}},
+                {"correct", {static_cast<float>(score.correct)}}};
+      });
+    }
+  });
+}
+
+TEST_P(Operations, ScoreTakesTheFirstOfEqualLogits) {
+  Bench bench(*backend_);
+  const Matrix logits = bench.matrix(3, 40, /*bound=*/0);
+  Score* total = bench.put<Score>({{}});
+  backend_->score(logits, bench.put<int32_t>({0, 39, 0}), total);
+  EXPECT_EQ(backend_->read(total).correct, 2);
+  EXPECT_NEAR(backend_->read(total).loss_sum, 3 * std::log(40), 1e-5);
+}
+
+TEST_P(Operations, NanPassesThroughReluIntoTheLoss) {
+  for (const float bad : {NAN, INFINITY}) {
+    Bench bench(*backend_);
+    const LinearParams layer = bench.layer(20, 19, /*relu=*/true);
+    backend_->upload(layer.bias.data + 17, &bad, sizeof bad);
+    const Matrix y = bench.matrix(2, 19);
+    float* loss = bench.put<float>({0});
+    backend_->linear_forward(layer, bench.matrix(2, 20), y);
+    backend_->cross_entropy(y, bench.put<int32_t>({0, 1}), 1, bench.matrix(2, 19), loss);
+    EXPECT_FALSE(std::isfinite(backend_->read(loss))) << bad;
+  }
+}
+
+TEST_P(Operations, FusedClassifierEqualsItsParts) {
+  for_each_shape([&](Shape shape) {
+    for (const GradientSink::Mode mode : kModes) {
+      expect_plain_results(shape.rows + shape.in, [&](Bench& bench) {
+        Backend& backend = bench.backend;
+        const Batch batch = bench.batch(shape.rows, shape.in, shape.out);
+        const LinearParams layer = bench.layer(shape.in, shape.out, /*relu=*/false);
+        const Matrix dy = bench.matrix(shape.rows, shape.out);
+        int32_t* labels = bench.put(std::vector<int32_t>(shape.rows));
+        float* loss = bench.put<float>({2});
+        const GradientSink sink{mode, batch.state};
+        if (!backend.fused_classifier(batch, layer, dy, labels, 0.125F, sink, loss)) {
+          const Matrix x = bench.matrix(shape.rows, shape.in);
+          const Matrix y = bench.matrix(shape.rows, shape.out);
+          backend.gather(batch, x, labels);
+          backend.linear_forward(layer, x, y);
+          backend.cross_entropy(y, labels, 0.125F, dy, loss);
+          backend.linear_backward(layer, x, y, dy, /*dx=*/{}, sink);
+        }
+        Results results = arrays_of(bench, layer);
+        results["loss"] = bench.get(loss, 1);
+        return results;
+      });
+    }
+  });
+}
+
+TEST_P(Operations, Update) {
+  const UpdateRule rules[]{{.kind = UpdateRule::sgd},
+                           {.kind = UpdateRule::sgd, .momentum = 0.9F, .weight_decay = 0.1F},
+                           {.kind = UpdateRule::adam, .weight_decay = 0.1F},
+                           {.kind = UpdateRule::adamw, .weight_decay = 0.1F}};
+  for (const UpdateRule& rule : rules) {
+    for (const int rows : {4, 6300}) {
+      expect_plain_results(3, [&](Bench& bench) -> Results {
+        const Matrix weights = bench.matrix(rows, 13);
+        const Matrix first = bench.matrix(rows, 13, /*bound=*/0);
+        const Matrix second = bench.matrix(rows, 13, /*bound=*/0);
+        for (int64_t step = 0; step < 3; ++step) {
+          const Matrix gradients = bench.matrix(rows, 13);
+          bench.backend.update(
+              rule, {weights.data, gradients.data, first.data, second.data, first.size()},
+              bench.put<StepState>({{.step = step, .lr = 0.001F}}));
+        }
+        return {{"weights", bench.get(weights)}, {"m", bench.get(first)}, {"v", bench.get(second)}};
+      });
+    }
+  }
+}
+
+TEST_P(Operations, AdvanceCountsTheStepAndTakesItsLoss) {
+  Bench bench(*backend_);
+  StepState* state = bench.put<StepState>({{.step = 7, .loss_sum = 10, .position = 64, .lr = 1}});
+  float* loss = bench.put<float>({2.5F});
+  backend_->advance(state, 3, loss);
+  EXPECT_THAT(backend_->read(state), testing::FieldsAre(8, 12.5, 67, 1));
+  EXPECT_EQ(backend_->read(loss), 0);
+}
+
+}  // namespace
+}  // namespace ddp

@@ -1,0 +1,113 @@
+#include "output/formats.h"
+#include "output/run_folder.h"
+#include "support/scratch.h"
+
+namespace ddp {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+TensorFile small_model() {
+  ModelDescription description;
+  description.classes = 2;
+  description.input = {1, 1, 2};
+  return model_file({{"w", {{2, 2}, {1, -2, 3.5, 0}}}, {"b", {{1}, {7}}}}, description);
+}
+
+// As another program would write it.
+std::string foreign_file(const std::string& header, size_t data_bytes) {
+  return static_cast<char>(header.size()) + std::string(7, '\0') + header +
+         std::string(data_bytes, '\0');
+}
+
+TEST(Safetensors, KeepsTensorsAndMetadata) {
+  const TensorFile read = decode_safetensors(encode_safetensors(small_model()));
+  EXPECT_EQ(read.tensors, small_model().tensors);
+  EXPECT_EQ(read.metadata, small_model().metadata);
+}
+
+TEST(Safetensors, NoFlippedBitOrCutChangesWhatIsRead) {
+  const std::string whole = encode_safetensors(small_model());
+  const size_t key = whole.find("crc32");  // without it, the file is sound and has no checksum
+  for (size_t i = 0; i < whole.size(); ++i) {
+    refusal([&] { decode_safetensors(whole.substr(0, i)); });
+    for (int bit = 0; bit < 8 && (i < key || i >= key + 5); ++bit) {
+      std::string flipped = whole;
+      flipped[i] = static_cast<char>(flipped[i] ^ (1 << bit));
+      refusal([&] { decode_safetensors(flipped); });
+    }
+  }
+}
+
+TEST(Safetensors, ReadsOtherProgramsFilesOrSaysWhyNot) {
+  const auto file = [](const std::string& type, const std::string& shape, int end) {
+    return foreign_file(fmt::format(R"({{"w":{{"dtype":"{}","shape":{},"data_offsets":[0,{}]}}}})",
+                                    type, shape, end),
+                        8);
+  };
+  EXPECT_EQ(decode_safetensors(file("F32", "[2]", 8)).tensors.at("w"), (Tensor{{2}, {0, 0}}));
+  for (const auto& bad : std::map<std::string, std::string>{
+           {file("F16", "[4]", 8), "w is F16, not F32"},
+           {file("F32", "[3]", 8), "does not fit its shape"},
+           {file("F32", "[-1,-2]", 8), "does not fit its shape"},
+           {file("F32", "[4611686018427387906]", 8), "does not fit its shape"},
+           {file("F32", "[3]", 12), "cut short within w"},
+           {file("F32", "null", 8), "header is damaged"},
+           {"PK\3\4 as torch.save writes", "safetensors.torch.save_file"}}) {
+    EXPECT_THAT(refusal([&] { decode_safetensors(bad.first); }), HasSubstr(bad.second));
+  }
+}
+
+TEST(Formats, ACheckpointServesAsAModelFile) {
+  const SavedModel model = read_model(small_model());
+  const RunRecord record{model.description.value(), {}, "", {}};
+  const SavedModel saved =
+      read_model(checkpoint_file(model.weights, {{"exp_avg.b", {{1}, {0}}}}, record, 0, {}));
+  EXPECT_EQ(saved.weights, small_model().tensors);
+  EXPECT_EQ(saved.description.value().classes, 2);
+}
+
+TEST(Formats, ANewerVersionOrADamagedDescriptionIsRefused) {
+  TensorFile file = small_model();
+  file.metadata["description"] = "{}";
+  EXPECT_THAT(refusal([&] { read_model(file); }), HasSubstr("description is damaged"));
+  file.metadata["format_version"] = "2";
+  EXPECT_THAT(refusal([&] { read_model(file); }), HasSubstr("Use a newer ddp_mnist"));
+}
+
+TEST(RunFolder, KeepsTheNewestTwoCheckpoints) {
+  const Scratch scratch;
+  RunFolder folder(scratch.path(), /*overwrite=*/false);
+  for (const int step : {8, 9, 10}) folder.save_checkpoint(step, small_model());
+  EXPECT_THAT(names_in(scratch.path()),
+              ElementsAre("checkpoint-10.safetensors", "checkpoint-9.safetensors"));
+}
+
+TEST(RunFolder, ReplacesARunOnlyOnRequestAndOnlyOnceThereIsANewOne) {
+  const Scratch scratch;
+  write_file(scratch / "notes.txt", "");
+  RunFolder(scratch.path(), /*overwrite=*/false).save_checkpoint(99, small_model());
+  EXPECT_THAT(refusal([&] { RunFolder(scratch.path(), false); }), HasSubstr("--overwrite"));
+  RunFolder folder(scratch.path(), /*overwrite=*/true);
+  EXPECT_THAT(names_in(scratch.path()), ElementsAre("checkpoint-99.safetensors", "notes.txt"));
+  folder.save_best(small_model());
+  EXPECT_THAT(names_in(scratch.path()), ElementsAre("best.safetensors", "notes.txt"));
+}
+
+TEST(Files, AWriteReplacesTheFileAndLeavesItsOldContentWhole) {
+  const Scratch scratch;
+  write_file(scratch / "file", "old");
+  fs::create_hard_link(scratch / "file", scratch / "reader");
+  write_file(scratch / "file", "new");
+  EXPECT_EQ(read_file(scratch / "file"), "new");
+  EXPECT_EQ(read_file(scratch / "reader"), "old");
+}
+
+TEST(Files, SuggestedCommandsQuotePaths) {
+  EXPECT_EQ(shell_word("./data-1/x_y"), "./data-1/x_y");
+  EXPECT_EQ(shell_word("it's $(x)"), R"('it'\''s $(x)')");
+}
+
+}  // namespace
+}  // namespace ddp

@@ -1,0 +1,44 @@
+#include "data/sampler.h"
+
+#include <gmock/gmock.h>
+
+#include <map>
+
+namespace ddp {
+namespace {
+
+TEST(Sampler, AnEpochIsAPermutationThatSeedAndEpochDecide) {
+  for (const int count : {0, 1, 2, 1001}) {
+    std::vector<int32_t> order = shuffled_order(count, 3, 4);
+    std::sort(order.begin(), order.end());
+    EXPECT_EQ(order, file_order(count));
+  }
+  EXPECT_EQ(shuffled_order(50, 3, 4), shuffled_order(50, 3, 4));
+  EXPECT_NE(shuffled_order(50, 3, 4), shuffled_order(50, 3, 5));
+  EXPECT_NE(shuffled_order(50, 3, 4), shuffled_order(50, 4, 3));
+}
+
+// A checkpoint holds only a position in the order, so the order must never change.
+TEST(Sampler, TheOrderIsTheSameInEveryBuild) {
+  EXPECT_THAT(shuffled_order(8, 0, 0), testing::ElementsAre(6, 4, 7, 1, 3, 0, 5, 2));
+}
+
+TEST(Sampler, EveryOrderIsAsLikely) {
+  std::map<std::vector<int32_t>, int> seen;
+  for (int epoch = 0; epoch < 24000; ++epoch) ++seen[shuffled_order(4, 0, epoch)];
+  ASSERT_EQ(seen.size(), 24);
+  for (const auto& [order, times] : seen) EXPECT_NEAR(times, 1000, 125);  // four deviations
+}
+
+TEST(Sampler, SharesAreThePositionsThatFallToEachRank) {
+  for (int ranks = 1; ranks < 8; ++ranks) {
+    std::vector<int> counted(ranks);
+    for (int slice = 0; slice < 20; ++counted[slice++ % ranks]) {
+      for (int rank = 0; rank < ranks; ++rank)
+        EXPECT_EQ(share_of(slice, rank, ranks), counted[rank]);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace ddp
