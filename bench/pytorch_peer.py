@@ -16,14 +16,16 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 
-def read_idx(path: Path, header_bytes: int) -> Tensor:
-    data = bytearray(gzip.decompress(path.read_bytes()))
-    return torch.frombuffer(data, dtype=torch.uint8, offset=header_bytes)
+def read_idx(folder: Path, pattern: str, header_bytes: int) -> Tensor:
+    data = next(folder.glob(pattern)).read_bytes()
+    if data.startswith(b"\x1f\x8b"):
+        data = gzip.decompress(data)
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8, offset=header_bytes)
 
 
 def load(folder: Path, split: str) -> tuple[Tensor, Tensor]:
-    labels = read_idx(folder / f"{split}-labels-idx1-ubyte.gz", 8).long()
-    pixels = read_idx(folder / f"{split}-images-idx3-ubyte.gz", 16).view(len(labels), -1)
+    labels = read_idx(folder, f"{split}-labels?idx1-ubyte*", 8).long()
+    pixels = read_idx(folder, f"{split}-images?idx3-ubyte*", 16).view(len(labels), -1)
     return (pixels / 255 - 0.5) / 0.5, labels
 
 
@@ -42,10 +44,9 @@ def main() -> None:
     parser.add_argument("--model", choices=["linear", "mlp"], default="linear")
     parser.add_argument("--batch_size", type=int, default=64)
     parser.add_argument("--epochs", type=int, default=10)
-    parser.add_argument("--threads", type=int, default=1)
     args = parser.parse_args()
 
-    torch.set_num_threads(args.threads)
+    torch.set_num_threads(1)
     torch.manual_seed(0)
     images, labels = load(args.data_dir, "train")
     test_images, test_labels = load(args.data_dir, "t10k")
