@@ -59,7 +59,7 @@ TEST_F(PlainSrun, FormsOneWorldInWhichRankZeroAloneSpeaks) {
   EXPECT_THAT(ranks[0].err, AllOf(HasSubstr("rank 0 of 2: host"), HasSubstr("rank 1 of 2: host"),
                                   HasSubstr("global batch 16, 7 steps"),
                                   HasSubstr("--global-batch-size 8 would give")));
-  EXPECT_THAT(ranks[1], testing::FieldsAre(0, "", ""));
+  EXPECT_THAT(ranks[1], testing::FieldsAre(0, "", "", testing::_));
   EXPECT_THAT(names_in(folder_.path()), ElementsAre("data", "zero"));
   EXPECT_EQ(read_tensors(folder_ / "zero/model.safetensors"),
             train("mpiexec", {"--batch_size", "8"}, mpiexec(2)));

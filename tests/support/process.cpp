@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <spawn.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 
 #include <csignal>
@@ -84,10 +85,11 @@ void Process::wait_for_output(const std::string& text) const {
 
 Outcome Process::wait() {
   int status = 0;
-  poll_until([&] { return waitpid(id_, &status, WNOHANG) == id_; }, streams_ / "2");
+  rusage usage{};
+  poll_until([&] { return wait4(id_, &status, WNOHANG, &usage) == id_; }, streams_ / "2");
   id_ = 0;
   return {WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status),
-          read_file(streams_ / "1"), read_file(streams_ / "2")};
+          read_file(streams_ / "1"), read_file(streams_ / "2"), usage.ru_maxrss * 1024};
 }
 
 int occurrences(const std::string& text, const std::string& part) {

@@ -14,6 +14,7 @@ struct Outcome {
   int status = 0;  // 128 + the signal, if one ended it
   std::string out;
   std::string err;
+  int64_t peak_bytes = 0;  // of resident memory
 };
 
 // For a failed expectation's message.

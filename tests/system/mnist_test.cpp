@@ -48,9 +48,10 @@ TEST_F(Mnist, TheDefaultsReachPyTorchsAccuracy) {
 }
 
 TEST_F(Mnist, TheMlpReachesPyTorchsAccuracyWithin120Megabytes) {
-  train("run", {"--model", "mlp", "--optimizer", "adamw"}, {"time", "--format=%M", "--output=kB"});
+  const Outcome outcome = run({"--model", "mlp", "--optimizer", "adamw", "--output-dir", "run"});
+  ASSERT_EQ(outcome.status, 0) << outcome;
   EXPECT_GE(metrics("run").back()["test_accuracy"], 0.973);
-  EXPECT_LE(std::stoi(read_file(folder_ / "kB")) * 1024, 120e6);
+  EXPECT_THAT(outcome.peak_bytes, AllOf(Ge(70000 * 784), Le(120'000'000)));
 }
 
 TEST_F(Mnist, RanksThatShareAFolderDownloadOnce) {
