@@ -119,8 +119,9 @@ def main() -> None:
             for name, contestant in entries.items():
                 take_turn(contestant, model, data, results[name, model])
 
-    processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    print(f"{(processor or [os.uname().machine])[0]}; PyTorch {version('torch')}; data from {data}\n")
+    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    processor = names[0] if names else os.uname().machine
+    print(f"{processor}; PyTorch {version('torch')}; data from {data}\n")
     report(list(entries), results)
 
 

@@ -9,7 +9,6 @@ namespace {
 std::atomic<int> allocations;
 }
 
-// NOLINTBEGIN(bugprone-reserved-identifier,readability-*): the names are glibc's
 extern "C" {
 void* __libc_memalign(size_t alignment, size_t size);
 
@@ -24,7 +23,6 @@ int posix_memalign(void** memory, size_t alignment, size_t size) noexcept {
   return *memory == nullptr ? ENOMEM : 0;
 }
 }
-// NOLINTEND(bugprone-reserved-identifier,readability-*)
 
 namespace ddp {
 namespace {

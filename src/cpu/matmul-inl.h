@@ -70,7 +70,8 @@ struct Terms {
 };
 
 // Lists the factors that are not zero. Behind a ReLU about half are, and skipping them is exact.
-HWY_NOINLINE void list_terms(const float* factors, ptrdiff_t step, Matrix block, Terms& terms) {
+static HWY_NOINLINE void list_terms(const float* factors, ptrdiff_t step, Matrix block,
+                                    Terms& terms) {
   const auto stride = static_cast<uint32_t>(block.stride());
   int count = 0;
   for (int j = 0; j < block.rows; ++j) {
