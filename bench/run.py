@@ -20,7 +20,7 @@ from pathlib import Path
 MODELS = ["linear", "mlp"]
 
 # The slower, the faster, and the least ratio of their times that each model aims for.
-TARGETS = [
+TARGETS: list[tuple[str, str, list[float]]] = [
     ("PyTorch, one core", "one core", [10, 2]),
     ("PyTorch DDP, two ranks", "two ranks", [20, 6]),
     ("one core", "two cores, one rank", [1, 1]),
