@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(ddp_mnist VERSION 0.1.0 LANGUAGES CXX)
 
+option(DDP_CUDA "Build the CUDA backend if the toolkit is found" ON)
 option(DDP_TESTS "Build the tests" OFF)
 option(DDP_WERROR "Make warnings errors" OFF)
 option(DDP_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
@@ -13,10 +14,20 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
-add_compile_options(-Wall -Wextra $<$<BOOL:${DDP_WERROR}>:-Werror>)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;$<$<BOOL:${DDP_WERROR}>:-Werror>>")
 
 include(cmake/dependencies.cmake)
-set(DDP_BACKENDS cpu CACHE INTERNAL "For the last line of make")
+include(cmake/cuda.cmake)
+set(gpu_library ddp_no_cuda)
+set(backends cpu)
+if(DDP_HAS_CUDA)
+  set(gpu_library ddp_cuda)
+  set(backends "cpu, cuda")
+  if(NOT DDP_NCCL_INCLUDE_DIR)
+    string(APPEND backends " (one GPU: NCCL was not found; install it or set NCCL_HOME)")
+  endif()
+endif()
+set(DDP_BACKENDS ${backends} CACHE INTERNAL "For the last line of make")
 
 # Before the sanitizers, which would blame the probe for MPI's leaks.
 add_executable(mpi_probe EXCLUDE_FROM_ALL cmake/mpi_probe.cpp)
@@ -40,8 +51,12 @@ target_link_libraries(ddp PUBLIC
   PkgConfig::highway Threads::Threads fmt::fmt nlohmann_json::nlohmann_json ${DNNL_LIBRARY})
 target_include_directories(ddp SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
 
-add_executable(ddp_mnist src/main.cpp)
-target_link_libraries(ddp_mnist PRIVATE ddp)
+add_subdirectory(cuda)
+
+add_library(ddp_main OBJECT src/main.cpp)
+target_link_libraries(ddp_main PUBLIC ddp)
+add_executable(ddp_mnist)
+target_link_libraries(ddp_mnist PRIVATE ddp_main ${gpu_library})
 
 if(DDP_TESTS)
   enable_testing()

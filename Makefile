@@ -8,41 +8,43 @@ MAKEOVERRIDES :=
 .NOTPARALLEL:
 .PHONY: all cpu run test test-all sanitize lint bench clean help
 
-all: cpu ## build ./ddp_mnist with every backend that this machine can compile
+all: ## build ./ddp_mnist, with CUDA where the toolkit is found
+	@scripts/configure build/release
+	@scripts/build build/release ddp_mnist
 
 cpu: ## build ./ddp_mnist for the CPU alone
-	@scripts/configure build/cpu
-	@scripts/build build/cpu ddp_mnist
+	@scripts/configure build/release -DDDP_CUDA=OFF
+	@scripts/build build/release ddp_mnist
 
-run: ## install what is missing, build, get the data, train on two ranks with ARGS
-	@scripts/configure --install build/cpu
-	@scripts/build build/cpu ddp_mnist
-	@scripts/run build/cpu
+run: ## install what is missing, build, get the data, train with ARGS on two ranks or each GPU
+	@scripts/configure --install build/release
+	@scripts/build build/release ddp_mnist
+	@scripts/run build/release
 
 test: ## install what is missing, build, run the quick tests
-	@scripts/configure --install build/cpu -DDDP_TESTS=ON
-	@scripts/build build/cpu all
-	@scripts/test build/cpu quick
+	@scripts/configure --install build/release -DDDP_TESTS=ON
+	@scripts/build build/release all
+	@scripts/test build/release quick
 
 test-all: ## the same with all tests, which need root, SLURM and PyTorch
-	@scripts/configure --install build/cpu -DDDP_TESTS=ON
-	@scripts/build build/cpu all
-	@scripts/test build/cpu
+	@scripts/configure --install build/release -DDDP_TESTS=ON
+	@scripts/build build/release all
+	@scripts/test build/release
 
 sanitize: ## run the unit tests under AddressSanitizer and UndefinedBehaviorSanitizer
-	@scripts/configure --install build/sanitize -DDDP_TESTS=ON -DDDP_SANITIZE=ON
+	@scripts/configure --install build/sanitize -DDDP_TESTS=ON -DDDP_SANITIZE=ON -DDDP_CUDA=OFF
 	@scripts/build build/sanitize unit_tests
 	@scripts/test build/sanitize unit
 
 lint: ## build with warnings as errors, and check all C++, shell and Python
-	@WERROR=1 scripts/configure --install build/cpu -DDDP_TESTS=ON
-	@scripts/build build/cpu all
-	@scripts/lint build/cpu
+	@WERROR=1 scripts/configure --install build/release -DDDP_TESTS=ON
+	@scripts/build build/release all
+	@scripts/lint build/release
 
 bench: ## time ./ddp_mnist beside PyTorch; ARGS goes to bench/run.py
-	@scripts/configure --install build/cpu
-	@scripts/build build/cpu ddp_mnist
-	@scripts/bench build/cpu
+	@scripts/configure --install build/release
+	@scripts/build build/release ddp_mnist
+	@scripts/bench build/release
 
 clean: ## remove what was built; data, runs and .deps stay
 	rm -rf build ddp_mnist

@@ -29,6 +29,7 @@ struct Recipe {
   int64_t max_steps = 0;      // 0: no limit
   uint64_t seed = 0;
   bool shuffle = true;
+  std::string precision = "fp32";
 };
 
 }  // namespace ddp

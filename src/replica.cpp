@@ -8,8 +8,8 @@
 namespace ddp {
 namespace {
 
-// Calls visit(batch) on this rank's share of a slice, in batches of at most `most` rows. An empty
-// share is one batch of no rows, whose gradients are zeros.
+// Calls visit(batch, is_last) on this rank's share of a slice, in batches of at most `most` rows.
+// An empty share is one batch of no rows, whose gradients are zeros.
 template <class Visit>
 void for_each_batch(const World& world, const Samples& data, const StepState* state, int slice,
                     int most, const Visit& visit) {
@@ -17,7 +17,8 @@ void for_each_batch(const World& world, const Samples& data, const StepState* st
   int done = 0;
   do {
     const int rows = std::min(most, share - done);
-    visit(Batch{data, state, world.rank() + done * world.size(), world.size(), rows});
+    visit(Batch{data, state, world.rank() + done * world.size(), world.size(), rows},
+          done + rows == share);
     done += rows;
   } while (done < share);
 }
@@ -44,21 +45,29 @@ void PlacedData::set_order(const std::vector<int32_t>& order) {
 }
 
 void Replica::step(const Samples& data, int slice, StepState* state, Communicator& communicator,
-                   Optimizer& optimizer, bool fuse_update) const {
+                   Optimizer& optimizer, StepPlan plan) const {
   // With nothing to add to its gradients, plain SGD can update the weights during backward.
-  const bool descend =
-      fuse_update && world.size() == 1 && slice <= model.max_rows() && optimizer.is_plain_sgd();
+  const bool descend = plan.fuse_update && world.size() == 1 && slice <= model.max_rows() &&
+                       optimizer.is_plain_sgd();
   GradientSink sink{descend ? GradientSink::descend : GradientSink::overwrite, state};
 
+  // Gradients from `offset` on are finished. Once they fill a bucket, their sum can start.
+  std::span<float> unsent = model.gradients_and_loss();
+  const auto send_bucket = [&](size_t offset) {
+    if (offset > 0 && unsent.size() - offset < plan.bucket_floats) return;
+    communicator.start_sum(&unsent[offset], unsent.size() - offset);
+    unsent = unsent.first(offset);
+  };
+  const std::function<void(size_t)> send = std::ref(send_bucket);
+  const std::function<void(size_t)> hold = [](size_t /*offset*/) {};
+
   // Each sample weighs 1 / slice, so the sum over all ranks is the gradient of the mean loss.
-  for_each_batch(world, data, state, slice, model.max_rows(), [&](const Batch& batch) {
-    model.backpropagate(batch, 1.0F / static_cast<float>(slice), sink);
+  for_each_batch(world, data, state, slice, model.max_rows(), [&](const Batch& batch, bool last) {
+    model.backpropagate(batch, 1.0F / static_cast<float>(slice), sink, last ? send : hold);
     sink.mode = GradientSink::accumulate;
   });
-  if (!descend) {
-    communicator.sum(model.gradients_and_loss());
-    optimizer.step(state);
-  }
+  communicator.finish_sums();
+  if (!descend) optimizer.step(state);
   backend.advance(state, slice, model.loss());
 }
 
@@ -66,7 +75,7 @@ Evaluation Replica::evaluate(const Samples& data) const {
   const auto start = backend.make<StepState>();
   const auto total = backend.make<Score>();
   for_each_batch(world, data, start.get(), data.count, model.max_rows(),
-                 [&](const Batch& batch) { model.score(batch, total.get()); });
+                 [&](const Batch& batch, bool /*last*/) { model.score(batch, total.get()); });
   // Ranks add up counts, not averages, since their shares differ.
   const Score own = backend.read(total.get());
   std::array<double, 2> sums{own.loss_sum, own.correct};

@@ -2,6 +2,7 @@
 
 #include "data/dataset.h"
 #include "dist/communicator.h"
+#include "dist/world.h"
 #include "nn/optimizer.h"
 #include "recipe.h"
 
@@ -23,6 +24,12 @@ class PlacedData {
   Samples samples_;
 };
 
+// How a step does its work. None of it changes what is learnt.
+struct StepPlan {
+  bool fuse_update = false;
+  size_t bucket_floats = SIZE_MAX;  // so many finished gradients are summed while backward goes on
+};
+
 struct Evaluation {
   double loss;
   double accuracy;
@@ -37,7 +44,7 @@ struct Replica {
 
   // Queues one optimizer step on the `slice` samples at the state's position.
   void step(const Samples& data, int slice, StepState* state, Communicator& communicator,
-            Optimizer& optimizer, bool fuse_update) const;
+            Optimizer& optimizer, StepPlan plan) const;
 
   // Each rank scores its share of the samples.
   Evaluation evaluate(const Samples& data) const;

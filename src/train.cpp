@@ -77,8 +77,12 @@ bool Trainer::epoch_goes_on() const {
 }
 
 void Trainer::step(int slice) {
-  replica_.step(train_.samples(), slice, backend_state_.get(), communicator_, optimizer_,
-                /*fuse_update=*/!options_.reference);
+  StepPlan plan;
+  if (!options_.reference) {
+    plan = {.fuse_update = true,
+            .bucket_floats = static_cast<size_t>(options_.bucket_mb * (1 << 20) / sizeof(float))};
+  }
+  replica_.step(train_.samples(), slice, backend_state_.get(), communicator_, optimizer_, plan);
 }
 
 // Queues steps for a moment without looking at their results, up to whatever is due next. Returns
@@ -90,8 +94,10 @@ double Trainer::train_burst() {
   for (const int64_t period : {recipe_.max_steps, options_.checkpoint_every}) {
     if (period != 0) steps = std::min(steps, period - state_.step % period);
   }
-  for (int64_t i = 0; i < steps; ++i) full_step_();
-  if (steps == 0) step(left);  // the epoch's last, short slice
+  communicator_.watch([&] {
+    for (int64_t i = 0; i < steps; ++i) full_step_();
+    if (steps == 0) step(left);  // the epoch's last, short slice
+  });
   state_ = replica_.backend.read(backend_state_.get());
 
   // All ranks must queue the same number of steps, so all go by the slowest one's clock.

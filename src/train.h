@@ -8,6 +8,7 @@ namespace ddp {
 
 struct TrainOptions {
   bool reference = false;
+  double bucket_mb = 25;
   int64_t checkpoint_every = 0;  // steps; 0: after each epoch only
 };
 

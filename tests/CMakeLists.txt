@@ -12,15 +12,23 @@ target_compile_definitions(test_support PUBLIC
   DDP_PROGRAM="$<TARGET_FILE:ddp_mnist>" DDP_MPIEXEC="${MPIEXEC_EXECUTABLE}"
   DDP_TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
 
-function(add_test_program name labels)
-  file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
+# One table of tests for every backend. A program that links it says which backends it has.
+file(GLOB backend_sources CONFIGURE_DEPENDS backend/*.cpp)
+add_library(backend_tests OBJECT ${backend_sources})
+target_link_libraries(backend_tests PUBLIC test_support)
+
+# add_test_program(NAME LABEL PATTERN [LIBRARY...]); tests are listed as PREFIX<suite>.<test>
+function(add_test_program name label pattern)
+  cmake_parse_arguments(the "" PREFIX "" ${ARGN})
+  file(GLOB sources CONFIGURE_DEPENDS ${pattern})
   add_executable(${name} ${sources})
-  target_link_libraries(${name} PRIVATE test_support)
+  target_link_libraries(${name} PRIVATE test_support ${the_UNPARSED_ARGUMENTS})
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
-    PROPERTIES LABELS ${labels} TIMEOUT 600)
+    TEST_PREFIX "${the_PREFIX}" PROPERTIES LABELS ${label} TIMEOUT 600)
 endfunction()
 
-add_test_program(unit_tests quick-unit unit/*.cpp)
+add_test_program(unit_tests quick-unit unit/*.cpp backend_tests ddp_no_cuda)
+add_test_program(gpu_tests quick gpu/*.cpp backend_tests ${gpu_library})
 add_test_program(allocation_tests quick allocation_test.cpp)
 add_test_program(program_tests quick program/*.cpp)
 add_test_program(system_tests system system/*.cpp)

@@ -39,7 +39,7 @@ int allocations_in_steps(const ModelSpec& spec, UpdateRule::Kind kind, int threa
   const auto state = backend->make<StepState>();
   const auto step = [&](int slice) {
     Replica{world, *backend, model}.step(data.samples(), slice, state.get(), *communicator,
-                                         optimizer, /*fuse_update=*/true);
+                                         optimizer, {.fuse_update = true});
   };
   step(64);  // starts the threads
   const int before = allocations;

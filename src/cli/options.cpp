@@ -7,6 +7,7 @@
 
 #include "build_info.h"
 #include "data/catalogue.h"
+#include "nn/gpu.h"
 
 namespace ddp {
 namespace {
@@ -107,6 +108,11 @@ void add_run_flags(CLI::App& app, Options& options) {
 
   app.option_defaults()->group("Machine");
   app.add_option("--device", options.device)->check(CLI::IsMember({"auto", "cpu", "cuda"}));
+  app.add_option("--precision", options.recipe.precision, "Of the matrix products on a GPU")
+      ->check(CLI::IsMember({"fp32", "tf32", "bf16"}));
+  app.add_option("--bucket-mb", options.train.bucket_mb,
+                 "Gradients are summed so many MiB at a time")
+      ->transform(within(0.0, 1e9));
   app.add_option("--threads", options.threads, "For each rank; by default as many as help")
       ->transform(within(1, 1024))
       ->default_str("");
@@ -125,6 +131,13 @@ void dash_flag_names(std::vector<std::string>& arguments) {
   }
 }
 
+std::string version_text() {
+  const GpuReport gpus = inspect_gpus(/*local_rank=*/0, /*ranks=*/1);
+  return fmt::format(
+      "ddp_mnist {}\nGPUs: {}", kVersion,
+      gpus.problem.empty() ? std::to_string(gpus.uuids.size()) : "0, because " + gpus.problem);
+}
+
 void check_combinations(Options& options) {
   if (options.given.contains("--max-steps") && !options.given.contains("--epochs")) {
     options.recipe.epochs = 0;
@@ -132,9 +145,6 @@ void check_combinations(Options& options) {
   if (options.recipe.momentum != 0 && options.recipe.optimizer != "sgd") {
     throw bad_input("--momentum is for sgd, and {} has its own. Leave it out.",
                     options.recipe.optimizer);
-  }
-  if (options.device == "cuda") {
-    throw bad_input("--device cuda: this build has no CUDA backend. Use --device cpu.");
   }
 }
 
@@ -144,7 +154,7 @@ Options parse_options(std::vector<std::string> arguments) {
   Options options;
   CLI::App app("Data-parallel training on MNIST: alone, or under srun or mpiexec.", "ddp_mnist");
   app.footer("Flags take - or _ between words. Example: srun ./ddp_mnist --model mlp --epochs 10");
-  app.set_version_flag("--version", fmt::format("ddp_mnist {}", kVersion));
+  app.set_version_flag("--version", version_text, "Print the version and count the GPUs");
   app.option_defaults()->always_capture_default()->multi_option_policy(
       CLI::MultiOptionPolicy::TakeLast);
   add_data_flags(app, options);

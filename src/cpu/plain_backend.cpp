@@ -109,12 +109,6 @@ void PlainBackend::cross_entropy(Matrix logits, const int32_t* labels, float sca
   *loss += static_cast<float>(loss_sum);
 }
 
-bool PlainBackend::fused_classifier(const Batch& /*batch*/, const LinearParams& /*layer*/,
-                                    Matrix /*logits*/, int32_t* /*labels*/, float /*scale*/,
-                                    GradientSink /*sink*/, float* /*loss*/) {
-  return false;
-}
-
 void PlainBackend::score(Matrix logits, const int32_t* labels, Score* total) {
   for (int r = 0; r < logits.rows; ++r) {
     const float* z = logits[r];

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <atomic>
 
+#include "dist/world.h"
+
 namespace ddp {
 namespace {
 
@@ -10,7 +12,9 @@ class MpiCommunicator final : public Communicator {
  public:
   explicit MpiCommunicator(World& world) : world_(world) {}
   std::string name() const override { return "MPI"; }
-  void sum(std::span<float> gradients) override { world_.sum(gradients); }
+  void start_sum(float* gradients, size_t count) override {
+    world_.sum(std::span(gradients, count));
+  }
 
  private:
   World& world_;
@@ -35,10 +39,10 @@ class SharedMemoryCommunicator final : public Communicator {
 
   std::string name() const override { return "shared memory"; }
 
-  void sum(std::span<float> gradients) override {
+  void start_sum(float* gradients, size_t count) override {
     const size_t most = slot_size_ * boards_.size();
-    for (size_t i = 0; i < gradients.size(); i += most) {
-      sum_piece(gradients.subspan(i, std::min(most, gradients.size() - i)));
+    for (size_t i = 0; i < count; i += most) {
+      sum_piece({gradients + i, std::min(most, count - i)});
     }
   }
 

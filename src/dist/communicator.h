@@ -1,18 +1,27 @@
 #pragma once
 
+#include <functional>
 #include <memory>
-#include <span>
-
-#include "dist/world.h"
+#include <string>
 
 namespace ddp {
+
+class World;
 
 // Sums gradients, which lie in backend memory, over the ranks. All end with the same bits.
 class Communicator {
  public:
   virtual ~Communicator() = default;
   virtual std::string name() const = 0;
-  virtual void sum(std::span<float> gradients) = 0;
+
+  // Sums in place, after the operations queued so far. Later ones may run meanwhile.
+  virtual void start_sum(float* gradients, size_t count) = 0;
+
+  // Operations queued after this see the sums.
+  virtual void finish_sums() {}
+
+  // Runs `steps`. A communicator whose waits can happen anywhere in them keeps the time-out here.
+  virtual void watch(const std::function<void()>& steps) { steps(); }
 };
 
 // One plain MPI all-reduce.

@@ -191,6 +191,9 @@ void World::wait_until(const std::function<bool()>& done, const char* what) {
     if (waited > kSpinSeconds) std::this_thread::yield();
     if (waited < next_check) continue;
     next_check += 0.1;
+    // The rank that is waited for may itself be in an MPI call that needs this one to enter MPI.
+    int pending = 0;
+    MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, MPI_COMM_WORLD, &pending, MPI_STATUS_IGNORE);
     if (waited > options_.timeout && !done()) give_up_(timed_out(what));
     if (waited > kQuietWait && !std::exchange(told, true)) {
       note("rank {} is waiting for the other ranks in {}", rank_, what);

@@ -7,6 +7,7 @@
 #include <span>
 
 #include "dist/meeting.h"
+#include "dist/peers.h"
 #include "dist/pmi_server.h"
 #include "util/error.h"
 
@@ -19,7 +20,7 @@ struct SharedError : Error {
 
 // All the ranks of a job, joined by MPI. Every rank makes the same calls in the same order, and no
 // call waits longer than the time-out. A lone process never starts MPI.
-class World {
+class World final : public Peers {
  public:
   // Reports and ends the process. A rank that is stuck inside MPI has no other way out.
   using GiveUp = std::function<void(const std::string&)>;
@@ -29,15 +30,15 @@ class World {
   // Leaves in good order. A rank that fails alone must not call this: its peers will not.
   void finish();
 
-  int rank() const { return rank_; }
-  int size() const { return size_; }
+  int rank() const override { return rank_; }
+  int size() const override { return size_; }
   bool is_root() const { return rank_ == 0; }
 
   // In place, on every rank.
   void sum(std::span<float> values);
   void sum(std::span<double> values);
   double max(double value);
-  void broadcast(std::string& bytes);  // rank 0's
+  void broadcast(std::string& bytes) override;
 
   // Every rank's text, by rank.
   std::vector<std::string> gather(const std::string& text);
@@ -52,14 +53,13 @@ class World {
   // several ranks, all on one node.
   std::vector<std::byte*> share_memory(size_t bytes_per_rank);
 
-  // Spins, and lets other ranks have the core if it takes more than a moment.
-  void wait_until(const std::function<bool()>& done, const char* what);
+  void wait_until(const std::function<bool()>& done, const char* what) override;
+  void guarded(const char* what, const std::function<void()>& blocking_call) override;
 
  private:
   void meet(const Launch& launch);
   void all_reduce(void* values, size_t count, MPI_Datatype type, MPI_Op op);
   void wait(MPI_Request& request, const char* what);
-  void guarded(const char* what, const std::function<void()>& blocking_call);
   std::string timed_out(const char* what) const;
 
   MeetingOptions options_;

@@ -7,12 +7,19 @@
 #include <memory>
 #include <string>
 
+// Marks what GPU kernels may call too.
+#ifdef __CUDACC__
+#define DDP_ANYWHERE __host__ __device__
+#else
+#define DDP_ANYWHERE
+#endif
+
 namespace ddp {
 
 // Rows are padded with zeros to a multiple of 64 bytes, so that kernels need no tail loops. The
 // multiple is odd because rows a power of two apart compete for the same few cache sets.
 constexpr int kRowAlignment = 16;
-constexpr int row_stride(int cols) {
+DDP_ANYWHERE constexpr int row_stride(int cols) {
   return ((cols + kRowAlignment - 1) / kRowAlignment | 1) * kRowAlignment;
 }
 
@@ -22,9 +29,9 @@ struct Matrix {
   int rows = 0;
   int cols = 0;
 
-  std::ptrdiff_t stride() const { return row_stride(cols); }
-  std::size_t size() const { return rows * stride(); }
-  float* operator[](int row) const { return data + row * stride(); }
+  DDP_ANYWHERE std::ptrdiff_t stride() const { return row_stride(cols); }
+  DDP_ANYWHERE std::size_t size() const { return rows * stride(); }
+  DDP_ANYWHERE float* operator[](int row) const { return data + row * stride(); }
   Matrix slice(int first_row, int count) const { return {(*this)[first_row], count, cols}; }
 };
 
@@ -57,6 +64,19 @@ struct Batch {
   int rows = 0;
 };
 
+// Where a batch's row stands in this epoch's order.
+DDP_ANYWHERE inline int64_t position_of(const Batch& batch, int row) {
+  return int64_t{batch.state->position} + batch.first + int64_t{row} * batch.stride;
+}
+
+DDP_ANYWHERE inline const uint8_t* pixels_at(const Samples& samples, int64_t position) {
+  return samples.pixels + int64_t{samples.order[position]} * samples.features;
+}
+
+DDP_ANYWHERE inline int32_t label_at(const Samples& samples, int64_t position) {
+  return samples.labels[samples.order[position]];
+}
+
 // y = x weight^T + bias, then ReLU if asked.
 struct LinearParams {
   Matrix weight;   // (out, in)
@@ -75,6 +95,20 @@ struct GradientSink {
   };
   Mode mode = overwrite;
   const StepState* state = nullptr;
+};
+
+// A sink as arithmetic: target = (keep ? target : 0) + scale * gradient.
+struct GradientTarget {
+  DDP_ANYWHERE GradientTarget(const LinearParams& layer, GradientSink sink)
+      : weight(sink.mode == GradientSink::descend ? layer.weight : layer.dweight),
+        bias(sink.mode == GradientSink::descend ? layer.bias : layer.dbias),
+        keep(sink.mode != GradientSink::overwrite),
+        scale(sink.mode == GradientSink::descend ? -sink.state->lr : 1) {}
+
+  Matrix weight;
+  Matrix bias;
+  bool keep;
+  float scale;
 };
 
 struct UpdateRule {
@@ -101,7 +135,7 @@ struct Score {
   double correct = 0;
 };
 
-// Operations are queued and return nothing; only download() waits for them. Their
+// Operations are queued and return nothing; only upload() and download() wait for them. Their
 // pointers are to backend memory, and each accepts a batch of no rows.
 class Backend {
  public:
@@ -134,11 +168,20 @@ class Backend {
   virtual void cross_entropy(Matrix logits, const int32_t* labels, float scale, Matrix dlogits,
                              float* loss) = 0;
 
-  // gather, linear_forward, cross_entropy and linear_backward in one, for a model of one layer.
-  // logits and labels are scratch. Returns false, having done nothing, where the backend has no
-  // such kernel for this shape.
-  virtual bool fused_classifier(const Batch& batch, const LinearParams& layer, Matrix logits,
-                                int32_t* labels, float scale, GradientSink sink, float* loss) = 0;
+  // linear_forward, cross_entropy and linear_backward of the last layer in one; logits is scratch.
+  // Returns false, having done nothing, where the backend has no such kernel for this shape.
+  virtual bool fused_head(const LinearParams& /*layer*/, Matrix /*x*/, const int32_t* /*labels*/,
+                          float /*scale*/, Matrix /*logits*/, Matrix /*dx*/, GradientSink /*sink*/,
+                          float* /*loss*/) {
+    return false;
+  }
+
+  // The same with gather too, for a model of one layer; labels is scratch as well.
+  virtual bool fused_classifier(const Batch& /*batch*/, const LinearParams& /*layer*/,
+                                Matrix /*logits*/, int32_t* /*labels*/, float /*scale*/,
+                                GradientSink /*sink*/, float* /*loss*/) {
+    return false;
+  }
 
   // Adds the rows' losses and right answers to *total.
   virtual void score(Matrix logits, const int32_t* labels, Score* total) = 0;

@@ -49,28 +49,40 @@ Model::Model(Backend& backend, const ModelSpec& spec, int max_rows)
   }
 }
 
-Matrix Model::forward(const Batch& batch) {
+Matrix Model::features(const Batch& batch) {
   Matrix x = input_.top(batch.rows);
   backend_.gather(batch, x, labels_.get());
-  for (Linear& layer : layers_) x = layer.forward(x);
+  for (size_t i = 0; i + 1 < layers_.size(); ++i) x = layers_[i].forward(x);
   return x;
 }
 
-void Model::backpropagate(const Batch& batch, float scale, GradientSink sink) {
-  const Matrix dlogits = layers_.back().dy(batch.rows);
-  if (layers_.size() == 1 && backend_.fused_classifier(batch, layers_[0].params(), dlogits,
-                                                       labels_.get(), scale, sink, loss())) {
-    return;
+void Model::backpropagate(const Batch& batch, float scale, GradientSink sink,
+                          const std::function<void(size_t)>& finished) {
+  size_t i = layers_.size() - 1;
+  Linear& head = layers_[i];
+  const Matrix dlogits = head.dy(batch.rows);
+  int32_t* labels = labels_.get();
+  if (i == 0 &&
+      backend_.fused_classifier(batch, head.params(), dlogits, labels, scale, sink, loss())) {
+    return finished(0);
   }
-  backend_.cross_entropy(forward(batch), labels_.get(), scale, dlogits, loss());
-  for (size_t i = layers_.size() - 1; i > 0; --i) {
-    layers_[i].backward(layers_[i - 1].dy(batch.rows), sink);
+
+  const Matrix x = features(batch);
+  const Matrix dx = dx_of(i, batch.rows);
+  if (!backend_.fused_head(head.params(), x, labels, scale, dlogits, dx, sink, loss())) {
+    backend_.cross_entropy(head.forward(x), labels, scale, dlogits, loss());
+    head.backward(dx, sink);
   }
-  layers_[0].backward(/*dx=*/{}, sink);
+  while (i > 0) {
+    finished(layers_[i].params().dweight.data - gradients_.get());
+    --i;
+    layers_[i].backward(dx_of(i, batch.rows), sink);
+  }
+  finished(0);
 }
 
 void Model::score(const Batch& batch, Score* total) {
-  backend_.score(forward(batch), labels_.get(), total);
+  backend_.score(layers_.back().forward(features(batch)), labels_.get(), total);
 }
 
 }  // namespace ddp

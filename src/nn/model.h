@@ -22,7 +22,10 @@ class Model {
   Model(Backend& backend, const ModelSpec& spec, int max_rows);
 
   // Forward, loss and backward. Gradients go to the sink, times `scale`, and the loss to loss().
-  void backpropagate(const Batch& batch, float scale, GradientSink sink);
+  // Backward finishes the gradient array from its end, and after each layer tells `finished` from
+  // which offset on.
+  void backpropagate(const Batch& batch, float scale, GradientSink sink,
+                     const std::function<void(size_t)>& finished);
 
   // Forward alone, adding to *total.
   void score(const Batch& batch, Score* total);
@@ -41,8 +44,13 @@ class Model {
   }
 
  private:
-  // Returns the logits (rows, classes).
-  Matrix forward(const Batch& batch);
+  // Returns the last layer's input (rows, in).
+  Matrix features(const Batch& batch);
+
+  // Where a layer leaves the gradient of its input. The first has no need to.
+  Matrix dx_of(size_t layer, int rows) const {
+    return layer == 0 ? Matrix{} : layers_[layer - 1].dy(rows);
+  }
 
   Backend& backend_;
   int max_rows_;

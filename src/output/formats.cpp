@@ -12,7 +12,7 @@ using nlohmann::json;
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ModelDescription, model, hidden, classes, input, dataset, mean,
                                    deviation)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Recipe, optimizer, lr, momentum, weight_decay, batch_size,
-                                   global_batch_size, epochs, max_steps, seed, shuffle)
+                                   global_batch_size, epochs, max_steps, seed, shuffle, precision)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(EpochMetrics, epoch, step, train_loss, test_loss, test_accuracy,
                                    lr, world_size, device, samples_per_second, train_seconds)
 

@@ -66,9 +66,10 @@ class BackendTest : public testing::TestWithParam<BackendCase> {
   std::unique_ptr<Backend> backend_ = GetParam().make();
 };
 
-#define FOR_EVERY_BACKEND(Suite)                                                \
-  using Suite = BackendTest;                                                    \
-  INSTANTIATE_TEST_SUITE_P(On, Suite, testing::ValuesIn(backends_under_test()), \
+#define FOR_EVERY_BACKEND(Suite)                                                    \
+  using Suite = BackendTest;                                                        \
+  GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Suite); /* where there is no GPU */ \
+  INSTANTIATE_TEST_SUITE_P(On, Suite, testing::ValuesIn(backends_under_test()),     \
                            [](const auto& info) { return info.param.name; })
 
 }  // namespace ddp

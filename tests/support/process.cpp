@@ -17,13 +17,15 @@ namespace {
 Words clean_environment() {
   Words words{"env"};
   for (const auto& [name, value] : current_environment()) {
-    for (const char* prefix : {"SLURM", "PMI", "OMP", "RANK", "WORLD_SIZE", "NO_PROXY"}) {
+    for (const char* prefix :
+         {"SLURM", "PMI", "OMP", "RANK", "WORLD_SIZE", "NO_PROXY", "PBS_", "LSB_"}) {
       if (name.starts_with(prefix)) words = words + Words{"-u", name};
     }
   }
   return words + Words{"http_proxy=http://127.0.0.1:1",
                        "https_proxy=http://127.0.0.1:1",
                        "no_proxy=127.0.0.1",
+                       "CUDA_VISIBLE_DEVICES=",
                        "OMPI_ALLOW_RUN_AS_ROOT=1",
                        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1",
                        "OMPI_MCA_rmaps_base_oversubscribe=1",

@@ -21,7 +21,8 @@ struct Outcome {
 std::ostream& operator<<(std::ostream& stream, const Outcome& outcome);
 
 // A command that runs in `folder`. As with env(1), it may start with NAME=value words. It inherits
-// no launcher's variables, and its proxy leads nowhere, so it can reach no real mirror.
+// no launcher's variables, sees no GPU, and its proxy leads nowhere, so it can reach no real
+// mirror.
 class Process {
  public:
   Process(const Words& command, const fs::path& folder);

@@ -12,7 +12,8 @@ TEST(Options, DefaultsAreTheTutorials) {
   const Options options = parse_options({});
   EXPECT_EQ(options.command, Command::train);
   EXPECT_EQ(options.data_dir, "./data");
-  EXPECT_THAT(options.recipe, testing::FieldsAre("sgd", 0.001, 0, 0, 64, 0, 10, 0, 0, true));
+  EXPECT_THAT(options.recipe,
+              testing::FieldsAre("sgd", 0.001, 0, 0, 64, 0, 10, 0, 0, true, "fp32"));
   EXPECT_EQ(options.description.model, "linear");
 }
 
@@ -20,7 +21,8 @@ TEST(Options, TakeDashesUnderscoresAndAliases) {
   const Options options = parse_options({"--batch_size", "010", "--data-path=my_data", "--opt",
                                          "adam", "--weight_decay=1e-2", "--hidden", "30, 20",
                                          "--no_shuffle", "--lr", "1", "--lr", ".5"});
-  EXPECT_THAT(options.recipe, testing::FieldsAre("adam", 0.5, 0, 0.01, 10, 0, 10, 0, 0, false));
+  EXPECT_THAT(options.recipe,
+              testing::FieldsAre("adam", 0.5, 0, 0.01, 10, 0, 10, 0, 0, false, "fp32"));
   EXPECT_EQ(options.data_dir, "my_data");
   EXPECT_THAT(options.description.hidden, ElementsAre(30, 20));
 }

@@ -1,5 +1,5 @@
-// Each operation of a backend against the plain loops. model_test.cpp checks those by calculus, and
-// program/golden_test.cpp against PyTorch.
+// Each operation of a backend against the plain loops. gradients_test.cpp checks those by calculus,
+// and program/golden_test.cpp against PyTorch.
 #include "support/backend_test.h"
 
 namespace ddp {
@@ -33,6 +33,15 @@ std::map<std::string, std::vector<float>> arrays_of(Bench& bench, const LinearPa
           {"bias", bench.get(layer.bias)},
           {"dweight", bench.get(layer.dweight)},
           {"dbias", bench.get(layer.dbias)}};
+}
+
+void head_by_parts(Bench& bench, const LinearParams& layer, Matrix x, const int32_t* labels,
+                   Matrix dx, GradientSink sink, float* loss) {
+  const Matrix y = bench.matrix(x.rows, layer.weight.rows);
+  const Matrix dy = bench.matrix(x.rows, layer.weight.rows);
+  bench.backend.linear_forward(layer, x, y);
+  bench.backend.cross_entropy(y, labels, 0.125F, dy, loss);
+  bench.backend.linear_backward(layer, x, y, dy, dx, sink);
 }
 
 FOR_EVERY_BACKEND(Operations);
@@ -163,17 +172,73 @@ TEST_P(Operations, FusedClassifierEqualsItsParts) {
         const GradientSink sink{mode, batch.state};
         if (!backend.fused_classifier(batch, layer, dy, labels, 0.125F, sink, loss)) {
           const Matrix x = bench.matrix(shape.rows, shape.in);
-          const Matrix y = bench.matrix(shape.rows, shape.out);
           backend.gather(batch, x, labels);
-          backend.linear_forward(layer, x, y);
-          backend.cross_entropy(y, labels, 0.125F, dy, loss);
-          backend.linear_backward(layer, x, y, dy, /*dx=*/{}, sink);
+          head_by_parts(bench, layer, x, labels, /*dx=*/{}, sink, loss);
         }
         Results results = arrays_of(bench, layer);
         results["loss"] = bench.get(loss, 1);
         return results;
       });
     }
+  });
+}
+
+TEST_P(Operations, FusedHeadEqualsItsParts) {
+  for_each_shape([&](Shape shape) {
+    for (const GradientSink::Mode mode : kModes) {
+      expect_plain_results(shape.rows + shape.in, [&](Bench& bench) {
+        const LinearParams layer = bench.layer(shape.in, shape.out, /*relu=*/false);
+        const Matrix x = bench.matrix(shape.rows, shape.in);
+        const Matrix dx = bench.matrix(shape.rows, shape.in);
+        const Matrix dy = bench.matrix(shape.rows, shape.out);
+        const int32_t* labels = bench.labels(shape.rows, shape.out);
+        float* loss = bench.put<float>({2});
+        const GradientSink sink{mode, bench.batch(0, 1, 1).state};
+        if (!bench.backend.fused_head(layer, x, labels, 0.125F, dy, dx, sink, loss)) {
+          head_by_parts(bench, layer, x, labels, dx, sink, loss);
+        }
+        Results results = arrays_of(bench, layer);
+        results["dx"] = bench.get(dx);
+        results["loss"] = bench.get(loss, 1);
+        return results;
+      });
+    }
+  });
+}
+
+TEST_P(Operations, ARecordedStepFollowsWhatChangesInMemory) {
+  expect_plain_results(40, [&](Bench& bench) {
+    Backend& backend = bench.backend;
+    Batch batch = bench.batch(20, 21, 5);
+    StepState* state = bench.put<StepState>({{}});
+    batch.state = state;
+    batch.rows = 3;
+    const LinearParams layer = bench.layer(21, 5, /*relu=*/false);
+    const Matrix x = bench.matrix(3, 21);
+    const Matrix y = bench.matrix(3, 5);
+    const Matrix weights = bench.matrix(4, 13);
+    const UpdateArrays arrays{weights.data, bench.matrix(4, 13).data, bench.matrix(4, 13, 0).data,
+                              bench.matrix(4, 13, 0).data, weights.size()};
+    int32_t* labels = bench.put<int32_t>({0, 0, 0});
+    float* loss = bench.put<float>({0});
+    const std::function<void()> step = backend.record([&] {
+      backend.gather(batch, x, labels);
+      backend.linear_forward(layer, x, y);
+      backend.cross_entropy(y, labels, 1, y, loss);
+      backend.linear_backward(layer, x, y, y, /*dx=*/{}, {GradientSink::descend, state});
+      backend.update({.kind = UpdateRule::adam}, arrays, state);
+      backend.advance(state, 9, loss);
+    });
+    for (const float lr : {0.1F, 0.02F, 0.05F}) {
+      backend.upload(&state->lr, &lr, sizeof lr);
+      step();
+      step();
+    }
+    EXPECT_EQ(backend.read(state).step, 6);
+    Results results = arrays_of(bench, layer);
+    results["Adam's weights"] = bench.get(weights);
+    results["loss"] = {static_cast<float>(backend.read(state).loss_sum)};
+    return results;
   });
 }
 

@@ -1,0 +1,38 @@
+# Looks for the CUDA toolkit and NCCL. Sets DDP_HAS_CUDA, and DDP_NCCL_INCLUDE_DIR if NCCL is there.
+set(DDP_HAS_CUDA OFF)
+if(NOT DDP_CUDA)
+  return()
+endif()
+find_program(DDP_NVCC NAMES $ENV{CUDACXX} nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH
+  PATHS /usr/local/cuda PATH_SUFFIXES bin)
+if(NOT DDP_NVCC)
+  return()
+endif()
+
+# Machine code for the first architecture of each generation from Volta on, which the rest of that
+# generation runs too; and PTX of the newest, from which the driver compiles for later GPUs.
+execute_process(COMMAND ${DDP_NVCC} --list-gpu-code OUTPUT_VARIABLE offered)
+string(REGEX MATCHALL "[0-9]+" offered "${offered}")
+list(SORT offered COMPARE NATURAL)
+set(CMAKE_CUDA_ARCHITECTURES "")
+set(next_generation 70)
+foreach(architecture ${offered})
+  if(architecture GREATER_EQUAL next_generation)
+    list(APPEND CMAKE_CUDA_ARCHITECTURES ${architecture}-real)
+    set(newest ${architecture})
+    math(EXPR next_generation "${architecture} / 10 * 10 + 10")
+  endif()
+endforeach()
+list(APPEND CMAKE_CUDA_ARCHITECTURES ${newest}-virtual)
+if(NOT "$ENV{CUDAARCHS}" STREQUAL "")
+  set(CMAKE_CUDA_ARCHITECTURES $ENV{CUDAARCHS})
+endif()
+
+set(CMAKE_CUDA_COMPILER ${DDP_NVCC})
+enable_language(CUDA)
+find_package(CUDAToolkit REQUIRED)
+set(DDP_HAS_CUDA ON)
+
+set(nccl_homes ENV NCCL_HOME ENV NCCL_ROOT ${CUDAToolkit_INCLUDE_DIRS} ${CUDAToolkit_LIBRARY_DIR})
+find_path(DDP_NCCL_INCLUDE_DIR nccl.h HINTS ${nccl_homes} PATH_SUFFIXES include)
+find_library(DDP_NCCL_LIBRARY NAMES nccl libnccl.so.2 HINTS ${nccl_homes} PATH_SUFFIXES lib lib64)

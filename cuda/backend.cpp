@@ -1,0 +1,166 @@
+// The backend's operations, from kernels and cuBLAS, all on one stream.
+#include "cuda/blas.h"
+#include "cuda/kernels.h"
+#include "cuda/nccl_communicator.h"
+#include "util/error.h"
+
+namespace ddp::cuda {
+namespace {
+
+class CudaBackend final : public GpuBackend {
+ public:
+  CudaBackend(std::string details, Precision precision, bool fuse)
+      : details_(std::move(details)),
+        fuse_(fuse),
+        scratch_(make<Scratch>()),
+        blas_(stream_, precision, allocate(Blas::kWorkspaceBytes)) {}
+
+  std::string device() const override { return "cuda"; }
+  std::string details() const override { return details_; }
+
+  Communicator& connect(Peers& peers) override {
+    nccl_ = make_nccl_communicator(peers, stream_, make<float>());
+    return *nccl_;
+  }
+
+  std::shared_ptr<void> allocate(size_t bytes) override {
+    auto memory = reserve(bytes, "Lower --batch_size or --hidden");
+    zero(memory.get(), bytes);
+    return memory;
+  }
+
+  std::shared_ptr<const void> place(std::shared_ptr<const void> host, size_t bytes) override {
+    auto memory = reserve(bytes, "That is for the data set: use a smaller one, or --device cpu");
+    upload(memory.get(), host.get(), bytes);
+    return memory;
+  }
+
+  void upload(void* to, const void* host, size_t bytes) override {
+    copy(to, host, bytes, cudaMemcpyHostToDevice);
+  }
+
+  void download(void* host, const void* from, size_t bytes) override {
+    copy(host, from, bytes, cudaMemcpyDeviceToHost);
+  }
+
+  // Libraries load their kernels and open their connections at first use, which a capture may not
+  // allow. So the first step runs eagerly. It is a real one, and leaves nothing to undo.
+  std::function<void()> record(std::function<void()> step) override {
+    return [this, step, replay = std::function<void()>()]() mutable {
+      if (replay) return replay();
+      step();
+      replay = stream_.capture(step);
+    };
+  }
+
+  void gather(const Batch& batch, Matrix x, int32_t* labels) override {
+    cuda::gather(stream_.get(), batch, x, labels);
+  }
+
+  void linear_forward(const LinearParams& layer, Matrix x, Matrix y) override {
+    if (x.rows == 0) return;
+    blas_.forward(x, layer.weight, y);
+    add_bias(stream_.get(), layer, y);
+  }
+
+  void linear_backward(const LinearParams& layer, Matrix x, Matrix y, Matrix dy, Matrix dx,
+                       GradientSink sink) override {
+    bias_backward(stream_.get(), layer, y, dy, sink, scratch_.get());
+    products_backward(layer, x, dy, dx, sink);
+  }
+
+  void cross_entropy(Matrix logits, const int32_t* labels, float scale, Matrix dlogits,
+                     float* loss) override {
+    cuda::cross_entropy(stream_.get(), logits, labels, scale, dlogits, loss, scratch_.get());
+  }
+
+  bool fused_head(const LinearParams& layer, Matrix x, const int32_t* labels, float scale,
+                  Matrix logits, Matrix dx, GradientSink sink, float* loss) override {
+    constexpr size_t kMostForOneBlock = 1 << 13;  // logits
+    if (!fuse_ || x.rows == 0 || logits.size() > kMostForOneBlock) return false;
+    blas_.forward(x, layer.weight, logits);
+    head(stream_.get(), layer, logits, labels, scale, sink, loss, scratch_.get());
+    products_backward(layer, x, logits, dx, sink);
+    return true;
+  }
+
+  void score(Matrix logits, const int32_t* labels, Score* total) override {
+    cuda::score(stream_.get(), logits, labels, total, scratch_.get());
+  }
+
+  void update(const UpdateRule& rule, const UpdateArrays& arrays, const StepState* state) override {
+    cuda::update(stream_.get(), rule, arrays, state);
+  }
+
+  void advance(StepState* state, int samples, float* loss) override {
+    cuda::advance(stream_.get(), state, samples, loss);
+  }
+
+ private:
+  static std::shared_ptr<void> reserve(size_t bytes, const char* cure) {
+    void* memory = nullptr;
+    const cudaError_t status = cudaMalloc(&memory, std::max<size_t>(bytes, 1));
+    if (status == cudaErrorMemoryAllocation) {
+      size_t free = 0;
+      size_t total = 0;
+      cudaMemGetInfo(&free, &total);
+      throw failure(
+          "out of GPU memory: {:.1f} MB more are needed, and {:.1f} of {:.1f} are free. {}.",
+          bytes / 1e6, free / 1e6, total / 1e6, cure);
+    }
+    check(status, "allocating");
+    return {memory, Release<cudaFree>()};
+  }
+
+  void zero(void* memory, size_t bytes) {
+    check(cudaMemsetAsync(memory, 0, bytes, stream_.get()), "clearing memory");
+  }
+
+  // A copy of ordinary host memory blocks until the stream gets to it, and nothing ends that wait.
+  // So the stream is drained first.
+  void copy(void* to, const void* from, size_t bytes, cudaMemcpyKind direction) {
+    if (nccl_) nccl_->drain();
+    check(cudaMemcpyAsync(to, from, bytes, direction, stream_.get()), "copying");
+    check(cudaStreamSynchronize(stream_.get()), "running queued work");
+  }
+
+  // After the kernel that set alpha and beta. dx comes first: the sink may change the weights.
+  void products_backward(const LinearParams& layer, Matrix x, Matrix dy, Matrix dx,
+                         GradientSink sink) {
+    if (x.rows > 0) {
+      if (dx.data != nullptr) blas_.input_gradient(dy, layer.weight, dx);
+      blas_.weight_gradient(dy, x, &scratch_->alpha, &scratch_->beta,
+                            sink.mode == GradientSink::descend ? layer.weight : layer.dweight);
+    } else if (sink.mode == GradientSink::overwrite) {
+      zero(layer.dweight.data, layer.dweight.size() * sizeof(float));
+    }
+  }
+
+  std::string details_;
+  bool fuse_;
+  Stream stream_;
+  std::shared_ptr<Scratch> scratch_;
+  Blas blas_;
+  std::unique_ptr<NcclCommunicator> nccl_;
+};
+
+}  // namespace
+}  // namespace ddp::cuda
+
+namespace ddp {
+
+std::unique_ptr<GpuBackend> make_gpu_backend(int ordinal, Precision precision, bool fuse) {
+  // First, since streams and handles belong to the GPU that is current when they are made.
+  cuda::check(cudaSetDevice(ordinal), "choosing the GPU");
+  cudaDeviceProp gpu{};
+  cuda::check(cudaGetDeviceProperties(&gpu, ordinal), "asking about the GPU");
+  if (precision != Precision::fp32 && gpu.major < 8) {
+    throw bad_input(
+        "tf32 and bf16 need compute capability 8.0, and the {} has {}.{}. Use --precision fp32.",
+        gpu.name, gpu.major, gpu.minor);
+  }
+  return std::make_unique<cuda::CudaBackend>(fmt::format("GPU {}, {}", ordinal, gpu.name),
+                                             precision, fuse);
+}
+
+}  // namespace ddp

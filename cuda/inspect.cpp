@@ -1,0 +1,87 @@
+// Finds out whether a rank can train on a GPU, and if not, why.
+#include <cublas_v2.h>
+
+#include "cuda/kernels.h"
+#include "cuda/nccl_communicator.h"
+#include "nn/gpu.h"
+#include "util/error.h"
+
+namespace ddp {
+namespace {
+
+std::string cuda_version(int number) {
+  return fmt::format("{}.{}", number / 1000, number % 1000 / 10);
+}
+
+int count_gpus() {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  // No driver gives the same error as an old one. Only its version tells them apart.
+  int driver = 0;
+  if (status != cudaSuccess && cudaDriverGetVersion(&driver) == cudaSuccess && driver == 0) {
+    throw failure(
+        "{}",
+        status == cudaErrorStubLibrary
+            ? "the libcuda.so that was found is the toolkit's stub. Take its folder, stubs/, out "
+              "of LD_LIBRARY_PATH."
+            : "no NVIDIA driver was found. A container gets the host's through `apptainer --nv` or "
+              "`docker --gpus all`.");
+  }
+  if (status == cudaErrorInsufficientDriver) {
+    throw failure(
+        "the NVIDIA driver serves CUDA {0} and this build uses {1}. Build with a CUDA {0} toolkit, "
+        "or update the driver.",
+        cuda_version(driver), cuda_version(CUDART_VERSION));
+  }
+  if (status == cudaErrorNoDevice || (status == cudaSuccess && count == 0)) {
+    throw failure(
+        "no GPU is visible. Check CUDA_VISIBLE_DEVICES; under SLURM, ask with --gpus-per-node.");
+  }
+  cuda::check(status, "looking for GPUs");
+  return count;
+}
+
+cudaDeviceProp properties_of(int ordinal) {
+  cudaDeviceProp gpu{};
+  cuda::check(cudaGetDeviceProperties(&gpu, ordinal), "asking about a GPU");
+  return gpu;
+}
+
+void try_a_kernel(int ordinal) {
+  cuda::check(cudaSetDevice(ordinal), "opening the GPU");
+  const cuda::Stream stream;
+  const cudaError_t status = cuda::probe(stream.get());
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorUnsupportedPtxVersion) {
+    const cudaDeviceProp gpu = properties_of(ordinal);
+    throw failure(
+        "this build has no code that the {0} can run. Run `make CUDAARCHS={1}{2}` with a CUDA "
+        "toolkit that knows compute capability {1}.{2} and is no newer than the driver.",
+        gpu.name, gpu.major, gpu.minor);
+  }
+  cuda::check(status, "starting a first kernel");
+  cuda::check(cudaStreamSynchronize(stream.get()), "running a first kernel");
+}
+
+}  // namespace
+
+GpuReport inspect_gpus(int local_rank, int ranks) {
+  GpuReport report;
+  try {
+    const int count = count_gpus();
+    for (int ordinal = 0; ordinal < count; ++ordinal) {
+      std::string& uuid = report.uuids.emplace_back();
+      const cudaUUID_t raw = properties_of(ordinal).uuid;
+      for (const unsigned char byte : raw.bytes) uuid += fmt::format("{:02x}", byte);
+    }
+    // A rank that its launcher has bound to one GPU sees that one as number 0.
+    report.ordinal = local_rank % count;
+    try_a_kernel(report.ordinal);
+    cublasGetStatusString(CUBLAS_STATUS_SUCCESS);  // loads the library, or throws
+    if (ranks > 1) cuda::require_nccl();
+  } catch (const Error& error) {
+    report.problem = error.what();
+  }
+  return report;
+}
+
+}  // namespace ddp

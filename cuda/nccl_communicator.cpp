@@ -1,0 +1,102 @@
+// Gradients are summed on a stream of their own, so that backward goes on meanwhile:
+//
+//   compute:  backward 3 | backward 2 | backward 1 |          | update
+//   sums:                | bucket A   |            | bucket B |
+#include "cuda/nccl_communicator.h"
+
+#include <nccl.h>
+
+#include <cstring>
+
+#include "util/error.h"
+
+namespace ddp::cuda {
+namespace {
+
+void check(ncclResult_t status, const char* doing) {
+  if (status == ncclSuccess) return;
+  throw failure("NCCL failed while {}: {}. NCCL_DEBUG=WARN shows why. {}", doing,
+                ncclGetErrorString(status),
+                status == ncclUnhandledCudaError
+                    ? "If SLURM binds each task to its GPU, as --gpus-per-task does, use "
+                      "--gpus-per-node or add --tres-bind=gres/gpu:none."
+                    : "Check the other ranks' logs, and that NCCL_SOCKET_IFNAME, if set, names a "
+                      "network between the nodes.");
+}
+
+class Nccl final : public NcclCommunicator {
+ public:
+  Nccl(Peers& peers, Stream& compute, float* spare) : peers_(peers), compute_(compute) {
+    ncclUniqueId id{};
+    if (peers.rank() == 0) check(ncclGetUniqueId(&id), "making its id");
+    std::string bytes(id.internal, sizeof id.internal);
+    peers.broadcast(bytes);
+    std::memcpy(id.internal, bytes.data(), sizeof id.internal);
+
+    // NCCL connects at the first sum. A fault in that belongs to start-up, not to the first step.
+    peers.guarded("starting NCCL", [&] {
+      check(ncclCommInitRank(&comm_, peers.size(), id, peers.rank()), "starting");
+      start_sum(spare, 1);
+      finish_sums();
+      drain();
+    });
+  }
+
+  Nccl(const Nccl&) = delete;
+  Nccl& operator=(const Nccl&) = delete;
+
+  // This waits for the other ranks, and for the end of every graph that has a sum in it.
+  ~Nccl() override {
+    peers_.guarded("ending NCCL", [comm = comm_, failed = std::uncaught_exceptions() > 0] {
+      if (!failed) ncclCommDestroy(comm);
+    });
+  }
+
+  std::string name() const override { return "NCCL"; }
+
+  void start_sum(float* gradients, size_t count) override {
+    sums_.follow(compute_);
+    check(ncclAllReduce(gradients, gradients, count, ncclFloat, ncclSum, comm_, sums_.get()),
+          "queueing an all-reduce");
+  }
+
+  void finish_sums() override { compute_.follow(sums_); }
+
+  // Behind a sum that never ends the stream fills up, and then even a launch blocks.
+  void watch(const std::function<void()>& steps) override { peers_.guarded(kWaitingFor, steps); }
+
+  void drain() override {
+    const auto done = [this] {
+      ncclResult_t state = ncclSuccess;
+      check(ncclCommGetAsyncError(comm_, &state), "reporting its state");
+      check(state, "summing the gradients");
+      return compute_.idle();
+    };
+    peers_.wait_until(done, kWaitingFor);
+  }
+
+ private:
+  static constexpr const char* kWaitingFor = "NCCL's sum of the gradients";
+
+  Peers& peers_;
+  Stream& compute_;
+  Stream sums_;
+  ncclComm_t comm_ = nullptr;
+};
+
+}  // namespace
+
+void require_nccl() {
+  int version = 0;
+  check(ncclGetVersion(&version), "loading");
+  if (version < NCCL_VERSION(2, 9, 0)) {
+    throw failure("this NCCL is older than 2.9, which CUDA graphs need. Load a newer one.");
+  }
+}
+
+std::unique_ptr<NcclCommunicator> make_nccl_communicator(Peers& peers, Stream& compute,
+                                                         const std::shared_ptr<float>& spare) {
+  return std::make_unique<Nccl>(peers, compute, spare.get());
+}
+
+}  // namespace ddp::cuda

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "cuda/runtime.h"
+#include "dist/communicator.h"
+#include "dist/peers.h"
+
+namespace ddp::cuda {
+
+class NcclCommunicator : public Communicator {
+ public:
+  // Waits until the compute stream is idle. Ends at NCCL's first error, or by the time-out.
+  virtual void drain() = 0;
+};
+
+// Throws if NCCL cannot be used.
+void require_nccl();
+
+// All ranks call it together. `spare` is a float in device memory.
+std::unique_ptr<NcclCommunicator> make_nccl_communicator(Peers& peers, Stream& compute,
+                                                         const std::shared_ptr<float>& spare);
+
+}  // namespace ddp::cuda

@@ -1,0 +1,16 @@
+// Takes the place of all else in this folder in a build without CUDA.
+#include "nn/gpu.h"
+#include "util/error.h"
+
+namespace ddp {
+
+GpuReport inspect_gpus(int /*local_rank*/, int /*ranks*/) {
+  return {{}, 0, "this build has no CUDA backend. To get one, put nvcc on the PATH and run make."};
+}
+
+std::unique_ptr<GpuBackend> make_gpu_backend(int /*ordinal*/, Precision /*precision*/,
+                                             bool /*fuse*/) {
+  throw bad_input("{}", inspect_gpus(0, 1).problem);
+}
+
+}  // namespace ddp

@@ -1,0 +1,54 @@
+#include "cuda/runtime.h"
+
+#include "util/error.h"
+
+namespace ddp::cuda {
+
+void check(cudaError_t status, const char* doing) {
+  if (status == cudaSuccess) return;
+  throw failure("CUDA failed while {}: {} (error {}). Check the GPU with nvidia-smi.", doing,
+                cudaGetErrorString(status), static_cast<int>(status));
+}
+
+Stream::Stream() {
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "making a stream");
+  stream_.reset(stream);
+  cudaEvent_t marker = nullptr;
+  check(cudaEventCreateWithFlags(&marker, cudaEventDisableTiming), "making an event");
+  marker_.reset(marker);
+}
+
+void Stream::follow(const Stream& other) {
+  check(cudaEventRecord(marker_.get(), other.get()), "recording an event");
+  check(cudaStreamWaitEvent(get(), marker_.get(), 0), "ordering two streams");
+}
+
+bool Stream::idle() const {
+  const cudaError_t status = cudaStreamQuery(get());
+  if (status != cudaErrorNotReady) check(status, "running queued work");
+  return status == cudaSuccess;
+}
+
+std::function<void()> Stream::capture(const std::function<void()>& work) {
+  // NCCL's own threads make calls that the global mode would forbid.
+  check(cudaStreamBeginCapture(get(), cudaStreamCaptureModeThreadLocal), "starting a capture");
+  cudaGraph_t graph = nullptr;
+  try {
+    work();
+  } catch (...) {
+    cudaStreamEndCapture(get(), &graph);
+    throw;
+  }
+  check(cudaStreamEndCapture(get(), &graph), "capturing a step");
+  const Owned<cudaGraph_t, cudaGraphDestroy> owner(graph);
+
+  cudaGraphExec_t ready = nullptr;
+  check(cudaGraphInstantiateWithFlags(&ready, graph, 0), "preparing a step's graph");
+  const std::shared_ptr<CUgraphExec_st> executable(ready, Release<cudaGraphExecDestroy>());
+  return [executable, stream = get()] {
+    check(cudaGraphLaunch(executable.get(), stream), "replaying a step");
+  };
+}
+
+}  // namespace ddp::cuda

@@ -1,0 +1,51 @@
+// The CUDA runtime's objects, with owners.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <exception>
+#include <functional>
+#include <memory>
+#include <type_traits>
+
+namespace ddp::cuda {
+
+// Throws, unless the call succeeded. `doing` continues "CUDA failed while".
+void check(cudaError_t status, const char* doing);
+
+// Freeing waits for the GPU, which after an error may be stuck in a collective for good. So what
+// an exception passes is left to the end of the process.
+template <auto Destroy>
+struct Release {
+  template <class T>
+  void operator()(T* object) const {
+    if (std::uncaught_exceptions() == 0) Destroy(object);
+  }
+};
+
+template <class Handle, auto Destroy>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Release<Destroy>>;
+
+// A queue of work for the current GPU. It does not wait for stream 0, which nothing here uses.
+class Stream {
+ public:
+  Stream();
+
+  cudaStream_t get() const { return stream_.get(); }
+
+  // What is queued here from now on starts after what `other` holds now. The host does not wait.
+  void follow(const Stream& other);
+
+  // Whether all that was queued is done.
+  bool idle() const;
+
+  // Records what `work` queues here, and on streams that follow this one and are followed back,
+  // without running it. Returns a function that queues it all at once.
+  std::function<void()> capture(const std::function<void()>& work);
+
+ private:
+  Owned<cudaStream_t, cudaStreamDestroy> stream_;
+  Owned<cudaEvent_t, cudaEventDestroy> marker_;
+};
+
+}  // namespace ddp::cuda

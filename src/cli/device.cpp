@@ -1,0 +1,80 @@
+#include "cli/device.h"
+
+#include <nlohmann/json.hpp>
+
+#include "cpu/fast_backend.h"
+#include "cpu/plain_backend.h"
+#include "data/sampler.h"
+#include "dist/cores.h"
+#include "dist/gpu_choice.h"
+#include "util/log.h"
+
+namespace ddp {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(GpuReport, uuids, ordinal, problem)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankGpus, host, scheduled, grant, report)
+
+namespace {
+
+// This rank's GPU, if the job is to use GPUs.
+std::optional<int> agree_on_gpu(World& world, const Options& options) {
+  if (options.device == "cpu") return std::nullopt;
+  // Host names give the local rank under any launcher.
+  const std::vector<std::string> hosts = world.gather(host_name());
+  const auto local_rank = std::count(hosts.begin(), hosts.begin() + world.rank(), host_name());
+  RankGpus own = gpus_granted(host_name(), current_environment());
+  own.report = inspect_gpus(static_cast<int>(local_rank), world.size());
+
+  using nlohmann::json;
+  std::vector<RankGpus> ranks;
+  for (const std::string& text :
+       world.gather(json(own).dump(-1, ' ', false, json::error_handler_t::replace))) {
+    ranks.push_back(json::parse(text).get<RankGpus>());
+  }
+  GpuChoice choice;
+  world.together([&] { choice = choose_gpus(ranks, options.device == "cuda"); });
+  if (world.is_root() && !choice.remark.empty()) note("{}", choice.remark);
+  return choice.use_gpus ? std::optional(own.report.ordinal) : std::nullopt;
+}
+
+Precision precision_named(const std::string& name) {
+  if (name == "fp32") return Precision::fp32;
+  return name == "tf32" ? Precision::tf32 : Precision::bf16;
+}
+
+}  // namespace
+
+Device::Device(World& world, const Options& options, const ModelSpec& spec, int slice)
+    : world_(world), reference_(options.train.reference) {
+  const std::optional<int> gpu = agree_on_gpu(world, options);
+  const int rows = std::min(options.recipe.batch_size, share_of(slice, 0, world.size()));
+  int threads = std::min(usable_cores(world), useful_threads(spec.multiply_adds() * rows));
+  if (options.threads != 0) threads = options.threads;
+  if (reference_ || gpu) threads = 1;
+
+  world.together([&] {
+    const std::string& precision = options.recipe.precision;
+    if (gpu) {
+      backend_ = make_gpu_backend(*gpu, precision_named(precision), /*fuse=*/!reference_);
+    } else if (precision != "fp32") {
+      throw bad_input("--precision {} needs a GPU. Leave it out to train on the CPU.", precision);
+    } else {
+      backend_ = reference_ ? std::make_unique<PlainBackend>() : make_fast_backend(threads);
+    }
+    model_ = std::make_unique<Model>(*backend_, spec, rows);
+  });
+  for (const std::string& line : world.gather(fmt::format(
+           "rank {} of {}: host {}, device {} ({}), {}", world.rank(), world.size(), host_name(),
+           backend_->device(), backend_->details(), count_of(threads, "thread")))) {
+    if (world.is_root()) note("{}", line);
+  }
+}
+
+Communicator& Device::connect() {
+  auto* gpu = dynamic_cast<GpuBackend*>(backend_.get());
+  if (gpu != nullptr && world_.size() > 1) return gpu->connect(world_);
+  on_host_ = reference_ ? make_mpi_communicator(world_) : make_fast_communicator(world_);
+  return *on_host_;
+}
+
+}  // namespace ddp
