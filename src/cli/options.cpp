@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <charconv>
 #include <climits>
+#include <sstream>
 
 #include "build_info.h"
 #include "data/catalogue.h"
@@ -58,7 +59,8 @@ void add_model_flags(CLI::App& app, Options& options) {
   app.add_option("--model", description.model)->check(CLI::IsMember({"linear", "mlp"}));
   const auto set_hidden = [&description](const std::string& list) {
     description.hidden.clear();
-    for (std::string width : CLI::detail::split(list + ",", ',')) {
+    std::istringstream widths(list + ",");
+    for (std::string width; std::getline(widths, width, ',');) {
       const std::string error = within(1, kWidest)(CLI::detail::trim(width));
       if (!error.empty()) throw CLI::ValidationError("--hidden", error);
       description.hidden.push_back(std::stoi(width));

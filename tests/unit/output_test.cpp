@@ -61,7 +61,8 @@ TEST(Safetensors, ReadsOtherProgramsFilesOrSaysWhyNot) {
 
 TEST(Formats, ACheckpointServesAsAModelFile) {
   const SavedModel model = read_model(small_model());
-  const RunRecord record{model.description.value(), {}, "", {}};
+  RunRecord record;
+  record.description = model.description.value();
   const SavedModel saved =
       read_model(checkpoint_file(model.weights, {{"exp_avg.b", {{1}, {0}}}}, record, 0, {}));
   EXPECT_EQ(saved.weights, small_model().tensors);
