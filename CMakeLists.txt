@@ -47,9 +47,9 @@ list(FILTER sources EXCLUDE REGEX "/main\\.cpp$")
 add_library(ddp STATIC ${sources})
 target_include_directories(ddp PUBLIC src ${PROJECT_BINARY_DIR}/generated)
 target_link_libraries(ddp PUBLIC
-  CLI11::CLI11 CURL::libcurl MPI::MPI_CXX OpenMP::OpenMP_CXX OpenSSL::Crypto PkgConfig::deflate
-  PkgConfig::highway Threads::Threads fmt::fmt nlohmann_json::nlohmann_json ${DNNL_LIBRARY})
-target_include_directories(ddp SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
+  CLI11::CLI11 CURL::libcurl MPI::MPI_CXX OpenMP::OpenMP_CXX OpenSSL::Crypto Threads::Threads
+  fmt::fmt hwy::hwy nlohmann_json::nlohmann_json ${DEFLATE_LIBRARY} ${DNNL_LIBRARY})
+target_include_directories(ddp SYSTEM PUBLIC ${DEFLATE_INCLUDE_DIR} ${DNNL_INCLUDE_DIR})
 
 add_subdirectory(cuda)
 

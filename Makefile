@@ -6,7 +6,7 @@ export ARGS MNIST_DIR PYTHON
 MAKEOVERRIDES :=
 
 .NOTPARALLEL:
-.PHONY: all cpu run test test-all sanitize lint bench clean help
+.PHONY: all cpu emulated run test test-all sanitize lint bench gpu-stage gpu-check clean help
 
 all: ## build ./ddp_mnist, with CUDA where the toolkit is found
 	@scripts/configure build/release
@@ -15,6 +15,10 @@ all: ## build ./ddp_mnist, with CUDA where the toolkit is found
 cpu: ## build ./ddp_mnist for the CPU alone
 	@scripts/configure build/release -DDDP_CUDA=OFF
 	@scripts/build build/release ddp_mnist
+
+emulated: ## build ./ddp_mnist_emulated, the test build that runs cuda/ on the host
+	@scripts/configure --install build/release -DDDP_TESTS=ON
+	@scripts/build build/release ddp_mnist_emulated
 
 run: ## install what is missing, build, get the data, train with ARGS on two ranks or each GPU
 	@scripts/configure --install build/release
@@ -46,8 +50,16 @@ bench: ## time ./ddp_mnist beside PyTorch; ARGS goes to bench/run.py
 	@scripts/build build/release ddp_mnist
 	@scripts/bench build/release
 
+gpu-stage: ## pack the libraries and MNIST that gpu-check needs on a host with no network
+	@scripts/configure --install build/release
+	@scripts/build build/release ddp_mnist
+	@scripts/gpu-stage
+
+gpu-check: ## test and time the CUDA backend on this host's GPUs, into gpu-report.md
+	@scripts/gpu-check
+
 clean: ## remove what was built; data, runs and .deps stay
-	rm -rf build ddp_mnist
+	rm -rf build ddp_mnist ddp_mnist_emulated
 
 help: ## list these verbs
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-9s %s\n", $$1, $$2 }' Makefile

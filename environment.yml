@@ -17,4 +17,3 @@ dependencies:
   - nlohmann_json>=3.9
   - onednn=*=omp*  # the other builds bring a thread pool of their own, or SYCL
   - openssl
-  - pkg-config

@@ -20,13 +20,20 @@ from pathlib import Path
 MODELS = ["linear", "mlp"]
 
 # The slower, the faster, and the least ratio of their times that each model aims for.
-TARGETS: list[tuple[str, str, list[float]]] = [
-    ("PyTorch, one core", "one core", [10, 2]),
-    ("PyTorch DDP, two ranks", "two ranks", [20, 6]),
-    ("one core", "two cores, one rank", [1, 1]),
-    ("one core", "two ranks", [1, 1]),
-    ("two ranks", "four ranks on two cores", [0.2, 0.2]),
-]
+Targets = list[tuple[str, str, list[float]]]
+TARGETS: dict[str, Targets] = {
+    "cpu": [
+        ("PyTorch, one core", "one core", [10, 2]),
+        ("PyTorch DDP, two ranks", "two ranks", [20, 6]),
+        ("one core", "two cores, one rank", [1, 1]),
+        ("one core", "two ranks", [1, 1]),
+        ("two ranks", "four ranks on two cores", [0.2, 0.2]),
+    ],
+    "cuda": [
+        ("PyTorch, eager", "one GPU", [10, 10]),
+        ("PyTorch, CUDA graph", "one GPU", [1.5, 1.5]),
+    ],
+}
 
 
 @dataclass
@@ -42,10 +49,16 @@ class Result:
     accuracy: float = 0
 
 
-def contestants(program: str, mpiexec: str) -> dict[str, Contestant]:
+def contestants(program: str, mpiexec: str, device: str) -> dict[str, Contestant]:
     peer = str(Path(__file__).with_name("pytorch_peer.py"))
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     few, many = {"linear": 3, "mlp": 3}, {"linear": 20, "mlp": 3}
+    if device == "cuda":
+        return {
+            "PyTorch, eager": Contestant(2, [sys.executable, peer], few),
+            "PyTorch, CUDA graph": Contestant(2, [sys.executable, peer, "--graph"], many),
+            "one GPU": Contestant(2, [program], many),
+        }
     return {
         "PyTorch, one core": Contestant(1, [sys.executable, peer], few),
         "one core": Contestant(1, [program], many),
@@ -64,11 +77,11 @@ def execute(command: list[str]) -> str:
     return process.stderr
 
 
-def take_turn(contestant: Contestant, model: str, data: str, result: Result) -> None:
+def take_turn(contestant: Contestant, model: str, common: list[str], result: Result) -> None:
     cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[: contestant.cores]))
     with tempfile.TemporaryDirectory() as output:
         flags = ["--model", model, "--epochs", str(contestant.epochs[model])]
-        flags += ["--data_dir", data, "--output-dir", output]
+        flags += [*common, "--output-dir", output]
         execute(["taskset", "--cpu-list", cores, *contestant.command, *flags])
         lines = Path(output, "metrics.jsonl").read_text().splitlines()
     epochs = [json.loads(line) for line in lines]
@@ -76,7 +89,7 @@ def take_turn(contestant: Contestant, model: str, data: str, result: Result) -> 
     result.accuracy = epochs[2]["test_accuracy"]
 
 
-def report(names: list[str], results: dict[tuple[str, str], Result]) -> None:
+def report(names: list[str], aims: Targets, results: dict[tuple[str, str], Result]) -> None:
     def row(*cells: str) -> None:
         print("| " + " | ".join(cells) + " |")
 
@@ -95,7 +108,7 @@ def report(names: list[str], results: dict[tuple[str, str], Result]) -> None:
     print()
     row("speed of", "against", *(f"{model} (target)" for model in MODELS))
     row(*["---"] * (2 + len(MODELS)))
-    for slower, faster, targets in TARGETS:
+    for slower, faster, targets in aims:
         ratios = (median(slower, model) / median(faster, model) for model in MODELS)
         row(faster, slower, *(f"{r:.2f}× ({t})" for r, t in zip(ratios, targets, strict=True)))
 
@@ -104,6 +117,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--program", default="./ddp_mnist")
     parser.add_argument("--mpiexec", default="mpiexec")
+    parser.add_argument("--device", choices=list(TARGETS), default="cpu")
     parser.add_argument("--rounds", type=int, default=5, choices=range(1, 100), metavar="N")
     args, data_flags = parser.parse_known_args()
     if len(os.sched_getaffinity(0)) < 2:
@@ -111,18 +125,19 @@ def main() -> None:
     found = execute([args.program, "download", *data_flags])
     data = re.findall(r"^data: .*?, from (.*)$", found, re.MULTILINE)[0]
 
-    entries = contestants(args.program, args.mpiexec)
+    entries = contestants(args.program, args.mpiexec, args.device)
+    common = ["--data_dir", data, "--device", args.device]
     results: dict[tuple[str, str], Result] = defaultdict(Result)
     for done in range(args.rounds):
         print(f"round {done + 1} of {args.rounds}", file=sys.stderr)
         for model in MODELS:
             for name, contestant in entries.items():
-                take_turn(contestant, model, data, results[name, model])
+                take_turn(contestant, model, common, results[name, model])
 
     names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     processor = names[0] if names else os.uname().machine
     print(f"{processor}; PyTorch {version('torch')}; data from {data}\n")
-    report(list(entries), results)
+    report(list(entries), TARGETS[args.device], results)
 
 
 if __name__ == "__main__":
