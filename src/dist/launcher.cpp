@@ -67,7 +67,7 @@ Launch srun_launch(const Environment& environment, int size) {
   // Rank 0 need not be on the first node (--distribution=arbitrary), so the names decide.
   const std::string nodes = text(environment, {"SLURM_STEP_NODELIST"});
   const std::string node = text(environment, {"SLURMD_NODENAME"});
-  launch.meeting_host = nodes.empty() ? "localhost" : first_host(nodes);
+  launch.meeting_host = nodes.empty() ? "127.0.0.1" : first_host(nodes);
   if (!nodes.empty() && !node.empty() && environment.contains("SLURM_LOCALID")) {
     launch.on_meeting_host = node == launch.meeting_host;
     launch.serves = launch.on_meeting_host && number(environment, {"SLURM_LOCALID"}, 0) == 0;

@@ -63,7 +63,7 @@ LineSocket knock(const Launch& launch, const std::vector<int>& ports, std::strin
   for (const int port : ports) {
     LineSocket server;
     server.socket =
-        connect_to(launch.on_meeting_host ? "localhost" : launch.meeting_host, port, cause);
+        connect_to(launch.on_meeting_host ? "127.0.0.1" : launch.meeting_host, port, cause);
     if (!server.socket) continue;
     send_line(server.socket, greeting_up_to_rank(launch) + std::to_string(launch.rank));
     if (server.read_line(/*seconds=*/2) == "welcome") return server;

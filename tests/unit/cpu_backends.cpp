@@ -7,8 +7,6 @@
 namespace ddp {
 namespace {
 
-constexpr int64_t kPortable = HWY_EMU128 | HWY_SCALAR;
-
 // The backend of a processor that has `target` and no other instruction set.
 std::unique_ptr<Backend> make_for(int64_t target, int threads) {
   hwy::SetSupportedTargetsForTest(target);
@@ -28,12 +26,12 @@ class InstructionSet : public testing::TestWithParam<Target> {};
 const std::vector<Target> kTargets {
 #if HWY_ARCH_X86
   {HWY_AVX3, "Avx512", "AVX-512"}, {HWY_AVX2, "Avx2", "AVX2"},
-#elif HWY_ARCH_ARM
-  {HWY_NEON, "Neon", "NEON"},
 #endif
-  {
-    kPortable, "Portable", "portable"
-  }
+#if HWY_ARCH_ARM_A64  // where every processor has NEON, and no portable code is built
+      {HWY_NEON, "Neon", "NEON"},
+#else
+  {HWY_EMU128 | HWY_SCALAR, "Portable", "portable"},
+#endif
 };
 
 bool runs_here(const Target& target) { return (hwy::SupportedTargets() & target.bits) != 0; }
