@@ -78,7 +78,7 @@ __device__ void set_alpha_and_beta(const GradientTarget& target, Scratch* scratc
 }
 
 // Blocks cannot wait for each other. Each leaves its part, and total_kernel adds them in order.
-__device__ void leave_block_score(float loss, int correct, Scratch* scratch) {
+__device__ void leave_block_score(double loss, int correct, Scratch* scratch) {
   loss = warp_sum(sum_over_warps(loss));
   correct = warp_sum(sum_over_warps(correct));
   if (threadIdx.x == 0) scratch->block_scores[blockIdx.x] = {loss, static_cast<double>(correct)};
@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(kThreads)
 
 __global__ void __launch_bounds__(kThreads)
     score_kernel(Matrix logits, const int32_t* labels, Scratch* scratch) {
-  float loss = 0;
+  double loss = 0;
   int correct = 0;
   for (int r = blockIdx.x * kWarps + warp(); r < logits.rows; r += gridDim.x * kWarps) {
     const float* z = logits[r];
