@@ -35,5 +35,19 @@ add_test_program(system_tests system system/*.cpp)
 add_dependencies(program_tests ddp_mnist)
 add_dependencies(system_tests ddp_mnist)
 
+if(DDP_HAS_CUDA AND DDP_NCCL_INCLUDE_DIR AND NOT DDP_SANITIZE)
+  add_subdirectory(emulator)
+  add_test_program(emulated_operations quick gpu/*.cpp backend_tests emulated_cuda PREFIX Emulated.)
+  set_target_properties(emulated_operations PROPERTIES EXPORT_COMPILE_COMMANDS OFF)  # linted once
+  add_test_program(emulated_tests quick emulated/*.cpp PREFIX Emulated.)
+  target_compile_definitions(emulated_tests PRIVATE
+    DDP_EMULATED_PROGRAM="$<TARGET_FILE:ddp_mnist_emulated>")
+  add_dependencies(emulated_tests ddp_mnist ddp_mnist_emulated)
+else()
+  add_test(NAME Emulated.NothingInCudaIsTestedWithoutTheToolkitAndNccl COMMAND sh -c "exit 77")
+  set_tests_properties(Emulated.NothingInCudaIsTestedWithoutTheToolkitAndNccl
+    PROPERTIES LABELS quick SKIP_RETURN_CODE 77)
+endif()
+
 add_test(NAME Make.ScriptsDecideRightly COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/make/run)
 set_tests_properties(Make.ScriptsDecideRightly PROPERTIES LABELS quick TIMEOUT 600)

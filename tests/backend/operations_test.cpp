@@ -70,7 +70,7 @@ TEST_P(Operations, GatherFollowsTheOrderAndNormalises) {
 }
 
 TEST_P(Operations, Gather) {
-  for_each_shape([&](Shape shape) {
+  const auto check = [&](Shape shape) {
     expect_plain_results(1, [&](Bench& bench) -> Results {
       const Matrix x = bench.matrix(shape.rows, shape.in);
       int32_t* labels = bench.put(std::vector<int32_t>(shape.rows, -1));
@@ -78,7 +78,9 @@ TEST_P(Operations, Gather) {
       const std::vector<int32_t> got = bench.get(labels, shape.rows);
       return {{"x", bench.get(x)}, {"labels", {got.begin(), got.end()}}};
     });
-  });
+  };
+  for_each_shape(check);
+  for (const int in : {1027, 3072}) check({2, in, 3});  // more than a GPU's block takes at once
 }
 
 TEST_P(Operations, LinearForward) {
@@ -117,7 +119,7 @@ TEST_P(Operations, LinearBackward) {
 }
 
 TEST_P(Operations, CrossEntropyAndScore) {
-  for_each_shape([&](Shape shape) {
+  const auto check = [&](Shape shape) {
     for (const float spread : {3.0F, 500.0F}) {  // exp(500) overflows
       expect_plain_results(shape.rows + shape.out, [&](Bench& bench) -> Results {
         const Matrix logits = bench.matrix(shape.rows, shape.out, spread);
@@ -134,7 +136,9 @@ TEST_P(Operations, CrossEntropyAndScore) {
                 {"correct", {static_cast<float>(score.correct)}}};
       });
     }
-  });
+  };
+  for_each_shape(check);
+  check({8300, 1, 3});  // more rows than a GPU's grid takes at once
 }
 
 TEST_P(Operations, ScoreTakesTheFirstOfEqualLogits) {

@@ -5,6 +5,18 @@
 
 namespace ddp {
 
+// The data of golden/make_golden.py. In batches of 8, each epoch ends with one of 2.
+inline void write_golden_dataset(const fs::path& folder) {
+  const auto pixels = std::make_shared<std::vector<uint8_t>>();
+  const auto labels = std::make_shared<std::vector<int32_t>>();
+  for (int i = 0; i < 50 * 32; ++i) {
+    pixels->push_back((i * i * 7 + i * 13) % 251);
+    if (i % 32 == 0) labels->push_back(pixels->back() % 5);
+  }
+  const Dataset data{{pixels, pixels->data()}, {labels, labels->data()}, 50, 4, 8, 5};
+  write_dataset(folder, {data, data});
+}
+
 // A run of PyTorch's that golden/make_golden.py saved in `folder`.
 class GoldenRun {
  public:

@@ -11,7 +11,7 @@ ProgramTest::ProgramTest() {
 }
 
 Outcome ProgramTest::run(const Words& flags, const Words& launcher) const {
-  return Process(launcher + Words{DDP_PROGRAM} + flags, folder_.path()).wait();
+  return Process(launcher + program_ + flags, folder_.path()).wait();
 }
 
 Tensors ProgramTest::train(const std::string& output, const Words& flags,
@@ -27,7 +27,7 @@ std::vector<std::unique_ptr<Process>> ProgramTest::start_ranks(const std::vector
   std::vector<std::unique_ptr<Process>> ranks(size);
   for (int rank = 0; rank < size; ++rank) {
     ranks[rank] = std::make_unique<Process>(
-        task_variables(step, rank, size) + Words{DDP_PROGRAM} + flags[rank], folder_.path());
+        task_variables(step, rank, size) + program_ + flags[rank], folder_.path());
   }
   return ranks;
 }

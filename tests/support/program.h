@@ -26,6 +26,7 @@ class ProgramTest : public testing::Test {
   std::vector<nlohmann::json> metrics(const std::string& output) const;
 
   Scratch folder_;
+  Words program_{DDP_PROGRAM};
 
  private:
   int steps_started_ = 0;

@@ -1,0 +1,145 @@
+// Which device a run takes, and how it ends when a GPU or NCCL fails.
+#include "emulated/emulated_test.h"
+
+namespace ddp {
+namespace {
+
+using testing::AllOf;
+using testing::HasSubstr;
+using testing::Not;
+
+using Choice = OnEmulator<ProgramTest>;
+using Failure = OnEmulator<ProgramTest>;
+using FailureOfRanks = OnEmulator<PlainSrunTest>;
+using ChoiceOfRanks = OnEmulator<PlainSrunTest>;
+using RealProgram = ProgramTest;
+
+const Words kOneStep{"--max-steps", "1"};
+
+auto runs_on(int rank, int ordinal) {
+  return testing::ContainsRegex(fmt::format(
+      "rank {} of [0-9]: host [^ ]+, device cuda \\(GPU {}, emulated GPU\\)", rank, ordinal));
+}
+
+TEST_F(Choice, EachRankTakesTheGpuOfItsLocalRank) {
+  set_machine({"CUDA_VISIBLE_DEVICES=2,0"});
+  const Outcome outcome = run(kOneStep, mpiexec(2));
+  EXPECT_EQ(outcome.status, 0) << outcome;
+  EXPECT_THAT(outcome.err, AllOf(runs_on(0, 0), runs_on(1, 1), HasSubstr("through NCCL"),
+                                 Not(HasSubstr("warning"))));
+  for (const int gpu : {0, 2}) EXPECT_THAT(trace(gpu), HasSubstr("all-reduce"));
+}
+
+TEST_F(ChoiceOfRanks, ARankThatSeesOneGpuTakesIt) {
+  // As srun --gpus-per-task=1 does.
+  program_.insert(program_.end() - 1,
+                  {"sh", "-c", R"(CUDA_VISIBLE_DEVICES=$SLURM_PROCID exec "$0" "$@")"});
+  const std::vector<Outcome> ranks = run_ranks({kOneStep, kOneStep});
+  EXPECT_EQ(ranks[0].status, 0) << ranks[0];
+  EXPECT_THAT(ranks[0].err, AllOf(runs_on(0, 0), runs_on(1, 0)));
+}
+
+TEST_F(ChoiceOfRanks, TwoOnOneGpuAreNamedAndRefusedBeforeNcclStarts) {
+  set_machine({"DDP_EMULATOR_GPUS=2"});
+  EXPECT_THAT(one_error(run_ranks({{}, {}, {}}), 2),
+              AllOf(HasSubstr("ranks 0 and 2"), HasSubstr("would share a GPU"),
+                    HasSubstr("--ntasks-per-node")));
+  EXPECT_THAT(trace(1), Not(HasSubstr("NCCL")));
+}
+
+TEST_F(Choice, OutsideASchedulerTooFewGpusMeanTheCpu) {
+  set_machine({"DDP_EMULATOR_GPUS=1"});
+  const Outcome outcome = run(kOneStep, mpiexec(2));
+  EXPECT_EQ(outcome.status, 0) << outcome;
+  EXPECT_THAT(outcome.err,
+              AllOf(HasSubstr("using the CPU, because ranks 0 and 1"), HasSubstr("device cpu")));
+}
+
+TEST_F(Choice, FewerRanksThanGpusDrawAWarning) {
+  const Outcome outcome = run(kOneStep);
+  EXPECT_EQ(outcome.status, 0) << outcome;
+  EXPECT_THAT(outcome.err, AllOf(runs_on(0, 0), HasSubstr("has 3 GPUs and only 1 rank")));
+}
+
+TEST_F(Choice, AGpuThatCannotBeUsedIsExplained) {
+  for (const auto& [variable, cause, cure] : std::vector<std::array<std::string, 3>>{
+           {"DDP_EMULATOR_GPUS=0", "no GPU is visible", "--gpus-per-node"},
+           {"DDP_EMULATOR_DEFECT=no-driver", "no NVIDIA driver", "apptainer --nv"},
+           {"DDP_EMULATOR_DEFECT=stub", "the toolkit's stub", "LD_LIBRARY_PATH"},
+           {"DDP_EMULATOR_DEFECT=old-driver", "driver serves CUDA 10.2", "update the driver"},
+           {"DDP_EMULATOR_DEFECT=wrong-architecture", "has no code", "make CUDAARCHS=80"}}) {
+    SCOPED_TRACE(variable);
+    const auto explains = AllOf(HasSubstr(cause), HasSubstr(cure));
+    set_machine({variable});
+    const Outcome unasked = run(kOneStep);
+    EXPECT_EQ(unasked.status, 0) << unasked;
+    EXPECT_THAT(unasked.err, AllOf(explains, HasSubstr("using the CPU"), HasSubstr("device cpu")));
+    EXPECT_THAT(one_error({run(kOnCuda)}, 2), explains);
+
+    set_machine({variable, "CUDA_VISIBLE_DEVICES=0"});
+    EXPECT_THAT(one_error({run({})}, 2),
+                AllOf(explains, HasSubstr("the job has GPUs"), HasSubstr("--device cpu")));
+  }
+}
+
+TEST_F(Choice, AnOldGpuTrainsInFp32Only) {
+  set_machine({"DDP_EMULATOR_CAPABILITY=75"});
+  EXPECT_EQ(run(kOneStep + kOnCuda).status, 0);
+  for (const char* precision : {"tf32", "bf16"}) {
+    EXPECT_THAT(one_error({run({"--precision", precision})}, 2),
+                AllOf(HasSubstr("has 7.5"), HasSubstr("--precision fp32")));
+  }
+}
+
+TEST_F(RealProgram, WithoutAGpuTakesTheCpuAndSaysWhy) {
+  const Outcome outcome = run(kOneStep);
+  EXPECT_EQ(outcome.status, 0) << outcome;
+  const auto cause = testing::ContainsRegex("no GPU is visible|NVIDIA driver|toolkit's stub");
+  EXPECT_THAT(outcome.err,
+              AllOf(HasSubstr("using the CPU, because"), cause, HasSubstr("device cpu")));
+  EXPECT_THAT(one_error({run(kOnCuda)}, 2), cause);
+}
+
+TEST_F(Failure, OutOfMemoryNamesTheSizeAndTheFlag) {
+  set_machine({"DDP_EMULATOR_MEGABYTES=50"});
+  EXPECT_THAT(one_error({run({"--model", "mlp", "--hidden", "4000,4000"})}, 1),
+              AllOf(testing::ContainsRegex("out of GPU memory: 65\\.. MB"),
+                    HasSubstr("of 50.0 are free"), HasSubstr("--hidden")));
+}
+
+TEST_F(Failure, ALaunchThatIsRefusedEndsTheRun) {
+  set_machine({"DDP_EMULATOR_DEFECT=few-registers"});
+  EXPECT_THAT(one_error({run({})}, 1), AllOf(HasSubstr("starting a kernel"), HasSubstr("701")));
+}
+
+TEST_F(FailureOfRanks, NanStopsEveryRank) {
+  const Words flags =
+      kOnCuda + Words{"--lr", "1e38", "--model", "mlp", "--hidden", "9,9", "--batch_size", "16"};
+  EXPECT_THAT(one_error({run(flags)}, 1), HasSubstr("the loss became NaN"));
+  EXPECT_THAT(one_error(run_ranks({flags, flags}), 1), HasSubstr("the loss became NaN"));
+}
+
+// Whichever rank leaves first says why. The other may only notice that it has gone.
+void expect_all_fail(const std::vector<Outcome>& ranks, const std::string& cause) {
+  std::string said;
+  for (const Outcome& rank : ranks) {
+    EXPECT_EQ(rank.status, 1) << rank;
+    said += rank.err;
+  }
+  EXPECT_THAT(said, HasSubstr(cause));
+}
+
+TEST_F(FailureOfRanks, AnErrorWithinNcclEndsTheRun) {
+  set_machine({"DDP_EMULATOR_DEFECT=nccl-error"});
+  expect_all_fail(run_ranks({kOnCuda, kOnCuda}),
+                  "NCCL failed while summing the gradients: emulated system error. NCCL_DEBUG");
+}
+
+TEST_F(FailureOfRanks, ASumThatNeverEndsIsGivenUpOn) {
+  set_machine({"DDP_EMULATOR_DEFECT=endless-sum"});
+  const Words flags{"--timeout", "5"};
+  expect_all_fail(run_ranks({flags, flags}), "after 5 s in NCCL's sum of the gradients");
+}
+
+}  // namespace
+}  // namespace ddp

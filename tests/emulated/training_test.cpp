@@ -1,0 +1,160 @@
+// Training through the files of cuda/, on the emulator.
+#include <regex>
+
+#include "emulated/emulated_test.h"
+#include "support/golden.h"
+
+namespace ddp {
+namespace {
+
+using testing::HasSubstr;
+using testing::Not;
+
+const Words kSmallMlp{"--model", "mlp", "--hidden", "37,20"};
+
+class Training : public OnEmulator<ProgramTest> {
+ protected:
+  struct Variant {
+    int ranks;
+    Words flags;
+  };
+
+  void expect_cpu_results(Words flags, const std::vector<Variant>& variants) {
+    flags.emplace_back("--overwrite");
+    const Tensors weights = train("cpu", flags + Words{"--device", "cpu", "--reference"});
+    const nlohmann::json expected = metrics("cpu").back();
+    for (const auto& [ranks, more] : variants) {
+      SCOPED_TRACE(fmt::format("{} ranks, {}", ranks, flags + more));
+      EXPECT_LE(largest_difference(train("cuda", flags + more + kOnCuda, mpiexec(ranks)), weights),
+                1e-6);
+      const nlohmann::json last = metrics("cuda").back();
+      EXPECT_EQ(last["device"], "cuda");
+      EXPECT_EQ(last["world_size"], ranks);
+      EXPECT_EQ(last["step"], expected["step"]);
+      EXPECT_EQ(last["test_accuracy"], expected["test_accuracy"]);
+      EXPECT_NEAR(last["test_loss"], expected["test_loss"], 1e-6);
+      EXPECT_NEAR(last["train_loss"], expected["train_loss"], 1e-6);
+    }
+  }
+
+  // The launches and all-reduces in the one graph of a run.
+  std::pair<int, int> graph_of(const Words& flags, int ranks) {
+    train("run", flags + kOnCuda + Words{"--max-steps", "2", "--overwrite"}, mpiexec(ranks));
+    const std::string calls = trace(ranks - 1);
+    std::smatch counts;
+    EXPECT_EQ(occurrences(calls, "graph"), 1);
+    EXPECT_TRUE(std::regex_search(calls, counts, std::regex(R"((\d+) launches, (\d+) all)")));
+    return {std::stoi(counts[1]), std::stoi(counts[2])};
+  }
+};
+
+// The last of 103 samples in 17s is a slice of one, which leaves the other ranks nothing.
+const Words kShortLastSlice{"--global-batch-size", "17", "--epochs", "2"};
+
+TEST_F(Training, LinearMatchesTheCpu) {
+  expect_cpu_results(
+      kShortLastSlice + Words{"--lr", "0.1"},
+      {{1, {}}, {1, {"--reference"}}, {1, {"--batch_size", "5"}}, {2, {}}, {3, {"--reference"}}});
+}
+
+TEST_F(Training, MlpMatchesTheCpu) {
+  expect_cpu_results(kShortLastSlice + kSmallMlp + Words{"--lr", "0.03", "--momentum", "0.9"},
+                     {{1, {}},
+                      {2, {"--reference"}},
+                      {2, {"--bucket-mb", "0"}},
+                      {3, {}},
+                      // 6, 6 and 5 samples: the last rank has one micro-batch fewer.
+                      {3, {"--batch_size", "5", "--bucket-mb", "0"}}});
+}
+
+TEST_F(Training, ABatchTooLargeForTheFusedHeadMatchesTheCpu) {
+  write_dataset(folder_ / "data", {toy_dataset(1300, 3, 5, 5, 1), toy_dataset(41, 3, 5, 5, 2)});
+  const Words large{"--batch_size", "600", "--epochs", "1", "--lr", "0.1"};
+  expect_cpu_results(large, {{1, {}}});
+  EXPECT_GT(graph_of(large, 1).first, graph_of({}, 1).first);
+}
+
+TEST_F(Training, TwentyStepsMatchPyTorch) {
+  write_golden_dataset(folder_ / "data");
+  int turn = 0;
+  for (const std::string model : {"linear", "mlp"}) {
+    for (const std::string recipe : {"sgd", "momentum", "adam", "adamw"}) {
+      const GoldenRun golden(DDP_TESTS_DIR "/golden", model, recipe);
+      const Words flags = golden.flags() + kOnCuda + Words{"--overwrite"};
+      SCOPED_TRACE(fmt::format("{}", flags));
+      golden.expect_same(train("run", flags));
+      // Over the two models, each recipe also runs on several ranks and without a graph.
+      const bool plain = (turn++ + (model == "mlp" ? 1 : 0)) % 2 == 0;
+      golden.expect_same(plain ? train("run", flags + Words{"--reference"})
+                               : train("run", flags, mpiexec(model == "mlp" ? 3 : 2)));
+    }
+  }
+}
+
+TEST_F(Training, RepeatsBitForBitInWhateverOrderTheGpuWorks) {
+  const Words flags =
+      kShortLastSlice + kSmallMlp + kOnCuda + Words{"--optimizer", "adam", "--bucket-mb", "0"};
+  const Tensors first = train("first", flags, mpiexec(2));
+  set_machine({"DDP_EMULATOR_SEED=7"});
+  EXPECT_EQ(train("second", flags, mpiexec(2)), first);
+  for (const char* name : {"train_loss", "test_loss"}) {
+    EXPECT_EQ(metrics("second").back()[name], metrics("first").back()[name]);
+  }
+}
+
+TEST_F(Training, ADefaultStepTakesFewLaunches) {
+  for (const int ranks : {1, 2}) {
+    const Words flags{"--global-batch-size", "32", "--model"};
+    const auto linear = graph_of(flags + Words{"linear"}, ranks);
+    const auto mlp = graph_of(flags + Words{"mlp"}, ranks);
+    EXPECT_LE(linear.first, 6);
+    EXPECT_LE(mlp.first, 16);
+    EXPECT_EQ(linear.second, ranks - 1);
+    EXPECT_EQ(mlp.second > 0, ranks > 1);
+  }
+  EXPECT_EQ(graph_of(kSmallMlp + Words{"--batch_size", "8", "--bucket-mb", "0"}, 2).second, 3);
+}
+
+// A capture refuses to allocate, copy or wait, so a graph has none of that.
+TEST_F(Training, StepsAfterTheFirstAreOnlyReplays) {
+  const Words flags =
+      kSmallMlp + kOnCuda + Words{"--global-batch-size", "8", "--max-steps", "12", "--overwrite"};
+  for (const int ranks : {1, 2}) {
+    train("run", flags, mpiexec(ranks));
+    const std::string calls = trace(0);
+    ASSERT_EQ(occurrences(calls, "replay"), 11);
+    // The loop reads the state after each burst of steps.
+    const size_t first = calls.find("replay");
+    EXPECT_THAT(calls.substr(first, calls.rfind("replay") - first),
+                testing::MatchesRegex("(replay\n(download\nwait\n)?)+"));
+  }
+  train("run", flags + Words{"--reference"});
+  EXPECT_THAT(trace(0), Not(HasSubstr("graph")));
+}
+
+TEST_F(Training, EvalGivesTheCpusResult) {
+  train("run", kSmallMlp + Words{"--device", "cpu", "--lr", "0.1"});
+  const Words eval{"eval", "--checkpoint", "run/model.safetensors"};
+  const std::string expected = run(eval + Words{"--device", "cpu"}).out;
+  EXPECT_THAT(expected, HasSubstr(" of 41)"));
+  for (const int ranks : {1, 3}) {
+    const Outcome outcome = run(eval + kOnCuda, mpiexec(ranks));
+    EXPECT_THAT(outcome.err, HasSubstr("device cuda"));
+    EXPECT_EQ(outcome.out, expected);
+  }
+}
+
+TEST_F(Training, LowerPrecisionsDifferALittle) {
+  const Words flags = kShortLastSlice + kOnCuda + Words{"--lr", "0.1", "--precision"};
+  const Tensors fp32 = train("fp32", flags + Words{"fp32"});
+  const double tf32 = largest_difference(train("tf32", flags + Words{"tf32"}), fp32);
+  const double bf16 = largest_difference(train("bf16", flags + Words{"bf16"}), fp32);
+  // Weights stay below 1, and the two keep 10 and 7 bits of them.
+  EXPECT_GT(tf32, 1e-6);
+  EXPECT_LT(tf32, 0x1p-10);
+  EXPECT_GT(bf16, 2 * tf32);
+  EXPECT_LT(bf16, 0x1p-7);
+}
+
+}  // namespace
+}  // namespace ddp

@@ -1,0 +1,113 @@
+// Checks every read and write of a kernel. The compiler, asked for ThreadSanitizer and for checks
+// of alignment, inserts calls to the functions at the end of this file.
+#include <link.h>
+
+#include <cstring>
+#include <vector>
+
+#include "emulator/machine.h"
+#include "emulator/memory.h"
+#include "emulator/threads.h"
+
+namespace ddp::emulator {
+namespace {
+
+// __shared__ stands for thread_local, so shared memory is the executable's thread-local block.
+std::span<const std::byte> find_shared_memory() {
+  std::span<const std::byte> block;
+  const auto visit = [](dl_phdr_info* file, size_t /*size*/, void* found) {
+    for (const auto& segment : std::span(file->dlpi_phdr, file->dlpi_phnum)) {
+      if (segment.p_type != PT_TLS) continue;
+      *static_cast<decltype(block)*>(found) = {static_cast<std::byte*>(file->dlpi_tls_data),
+                                               segment.p_memsz};
+    }
+    return 1;  // the executable comes first
+  };
+  dl_iterate_phdr(visit, &block);
+  return block;
+}
+
+const std::span<const std::byte> shared_memory = find_shared_memory();
+
+// The latest use of a byte of shared memory.
+struct Use {
+  static constexpr int kSeveral = -1;
+  uint64_t phase = 0;
+  int thread = 0;
+
+  bool races_with(const Running& now) const { return phase == now.phase && thread != now.thread; }
+  void renew(const Running& now) { *this = {now.phase, races_with(now) ? kSeveral : now.thread}; }
+};
+
+std::vector<Use> reads(shared_memory.size());
+std::vector<Use> writes(shared_memory.size());
+
+void use_shared_byte(const Running& now, size_t i, bool write) {
+  if (writes[i].races_with(now) || (write && reads[i].races_with(now))) {
+    fault("two threads use the same shared memory with no barrier between them");
+  }
+  if (!write && writes[i].phase < now.first_phase) {
+    fault("a block reads shared memory that it has not written");
+  }
+  (write ? writes : reads)[i].renew(now);
+}
+
+size_t offset_in(std::span<const std::byte> range, const void* address) {
+  return reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(range.data());
+}
+
+bool holds(std::span<const std::byte> range, const void* address) {
+  return offset_in(range, address) < range.size();
+}
+
+void check_access(const void* first, size_t bytes, bool write) {
+  const Running* now = running();
+  if (now == nullptr || holds(now->stack, first) || holds(now->parameters, first)) return;
+  if (!holds(shared_memory, first) ||
+      !holds(shared_memory, static_cast<const char*>(first) + bytes - 1)) {
+    return touch(first, bytes);
+  }
+  for (size_t i = 0; i < bytes; ++i)
+    use_shared_byte(*now, offset_in(shared_memory, first) + i, write);
+}
+
+}  // namespace
+
+#define CHECK_ACCESSES_OF(bytes)                                                \
+  void __tsan_read##bytes(void* first) { check_access(first, bytes, false); }   \
+  void __tsan_write##bytes(void* first) { check_access(first, bytes, true); }   \
+  void __tsan_unaligned_read##bytes(void* first) { __tsan_read##bytes(first); } \
+  void __tsan_unaligned_write##bytes(void* first) { __tsan_write##bytes(first); }
+
+extern "C" {
+CHECK_ACCESSES_OF(1)
+CHECK_ACCESSES_OF(2)
+CHECK_ACCESSES_OF(4)
+CHECK_ACCESSES_OF(8)
+CHECK_ACCESSES_OF(16)
+void __tsan_read_range(void* first, size_t bytes) { check_access(first, bytes, false); }
+void __tsan_write_range(void* first, size_t bytes) { check_access(first, bytes, true); }
+
+// Clang copies structures through these.
+void* __tsan_memmove(void* to, const void* from, size_t bytes) {
+  check_access(from, bytes, false);
+  check_access(to, bytes, true);
+  return std::memmove(to, from, bytes);
+}
+void* __tsan_memcpy(void* to, const void* from, size_t bytes) {
+  return __tsan_memmove(to, from, bytes);
+}
+void* __tsan_memset(void* to, int value, size_t bytes) {
+  check_access(to, bytes, true);
+  return std::memset(to, value, bytes);
+}
+
+void __tsan_init() {}
+void __tsan_func_entry(void* /*caller*/) {}
+void __tsan_func_exit() {}
+void __ubsan_handle_type_mismatch_v1(void* /*place*/, void* /*address*/) {
+  fault("misaligned address");
+}
+}
+
+}  // namespace ddp::emulator

@@ -1,0 +1,156 @@
+// cuBLAS's matrix product, column-major as it is there.
+#include <cublas_v2.h>
+
+#include <bit>
+#include <cmath>
+#include <vector>
+
+#include "emulator/machine.h"
+#include "emulator/memory.h"
+#include "emulator/streams.h"
+
+struct cublasContext {
+  int gpu = 0;
+  cudaStream_t stream = nullptr;
+  cublasPointerMode_t mode = CUBLAS_POINTER_MODE_HOST;
+  bool has_workspace = false;
+};
+
+namespace ddp::emulator {
+namespace {
+
+// A matrix as the product sees it, after any transposition.
+struct Operand {
+  const float* data;
+  int rows;
+  int cols;
+  ptrdiff_t lead;
+  bool transposed;
+
+  int stored_rows() const { return transposed ? cols : rows; }
+  int stored_cols() const { return transposed ? rows : cols; }
+  bool valid() const { return rows >= 0 && cols >= 0 && lead >= std::max(1, stored_rows()); }
+  float at(int r, int c) const { return transposed ? data[r * lead + c] : data[c * lead + r]; }
+
+  void open() const {
+    if (reinterpret_cast<uintptr_t>(data) % sizeof(float) != 0) fault("misaligned matrix");
+    touch(data, ((stored_cols() - 1) * lead + stored_rows()) * sizeof(float));
+  }
+};
+
+// Of fp32's 23, as tensor cores take their factors.
+int bits_dropped(cublasComputeType_t arithmetic) {
+  if (arithmetic == CUBLAS_COMPUTE_32F || capability() < 80) return 0;
+  if (arithmetic == CUBLAS_COMPUTE_32F_FAST_TF32) return 13;
+  if (arithmetic == CUBLAS_COMPUTE_32F_FAST_16BF) return 16;
+  fault("this compute type is not emulated");
+}
+
+// Column after column, with no gaps.
+std::vector<float> rounded_copy(const Operand& m, int dropped) {
+  m.open();
+  const uint32_t unit = 1U << dropped;
+  std::vector<float> copy(static_cast<size_t>(m.rows) * m.cols);
+  float* next = copy.data();
+  for (int c = 0; c < m.cols; ++c) {
+    for (int r = 0; r < m.rows; ++r) *next++ = m.at(r, c);
+  }
+  for (float& value : copy) {
+    if (!std::isnan(value))
+      value = std::bit_cast<float>((std::bit_cast<uint32_t>(value) + unit / 2) & -unit);
+  }
+  return copy;
+}
+
+void multiply(float alpha, const Operand& a, const Operand& b, float beta, const Operand& c,
+              int dropped) {
+  const std::vector<float> left = rounded_copy(a, dropped);
+  const std::vector<float> right = rounded_copy(b, dropped);
+  c.open();
+  for (ptrdiff_t col = 0; col < c.cols; ++col) {
+    std::vector<float> sums(c.rows);
+    for (ptrdiff_t term = 0; term < a.cols; ++term) {
+      const float factor = right[col * b.rows + term];
+      for (int r = 0; r < c.rows; ++r) sums[r] += left[term * a.rows + r] * factor;
+    }
+    float* out = const_cast<float*>(c.data) + col * c.lead;
+    for (int r = 0; r < c.rows; ++r) out[r] = alpha * sums[r] + (beta == 0 ? 0 : beta * out[r]);
+  }
+}
+
+// Host memory is read now, and device memory when the product runs.
+std::function<float()> scalar(const void* pointer, cublasPointerMode_t mode) {
+  const auto* value = static_cast<const float*>(pointer);
+  if (mode == CUBLAS_POINTER_MODE_HOST) return [frozen = *value] { return frozen; };
+  return [value] {
+    touch(value, sizeof *value);
+    return *value;
+  };
+}
+
+}  // namespace
+}  // namespace ddp::emulator
+
+using namespace ddp::emulator;
+
+cublasStatus_t cublasCreate(cublasHandle_t* handle) {
+  if (capturing()) {
+    spoil_capture(cudaErrorStreamCaptureUnsupported);
+    return CUBLAS_STATUS_NOT_INITIALIZED;
+  }
+  *handle = new cublasContext{.gpu = current_gpu()};
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasDestroy(cublasHandle_t handle) {
+  delete handle;
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+const char* cublasGetStatusString(cublasStatus_t status) {
+  return status == CUBLAS_STATUS_INVALID_VALUE ? "invalid value" : "refused by the emulator";
+}
+
+cublasStatus_t cublasSetStream(cublasHandle_t handle, cudaStream_t stream) {
+  handle->stream = stream;
+  handle->has_workspace = false;
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasSetWorkspace(cublasHandle_t handle, void* memory, size_t bytes) {
+  handle->has_workspace =
+      on_device(memory, bytes) && reinterpret_cast<uintptr_t>(memory) % 256 == 0;
+  return handle->has_workspace ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_INVALID_VALUE;
+}
+
+cublasStatus_t cublasSetPointerMode(cublasHandle_t handle, cublasPointerMode_t mode) {
+  handle->mode = mode;
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t on_a, cublasOperation_t on_b,
+                            int m, int n, int k, const void* alpha, const void* a,
+                            cudaDataType a_type, int lda, const void* b, cudaDataType b_type,
+                            int ldb, const void* beta, void* c, cudaDataType c_type, int ldc,
+                            cublasComputeType_t arithmetic, cublasGemmAlgo_t /*algorithm*/) {
+  if (a_type != CUDA_R_32F || b_type != CUDA_R_32F || c_type != CUDA_R_32F) {
+    fault("only fp32 matrices are emulated");
+  }
+  if (capturing() && !handle->has_workspace)
+    fault("with no workspace, cuBLAS allocates in a graph");
+  const Operand left{static_cast<const float*>(a), m, k, lda, on_a != CUBLAS_OP_N};
+  const Operand right{static_cast<const float*>(b), k, n, ldb, on_b != CUBLAS_OP_N};
+  const Operand result{static_cast<const float*>(c), m, n, ldc, false};
+  if (!left.valid() || !right.valid() || !result.valid()) return CUBLAS_STATUS_INVALID_VALUE;
+  if (handle->gpu != current_gpu()) return CUBLAS_STATUS_EXECUTION_FAILED;
+  // With no terms c should become beta c, but some versions have left it untouched.
+  if (m == 0 || n == 0 || k == 0) return CUBLAS_STATUS_SUCCESS;
+  const cudaError_t status =
+      enqueue(handle->stream, "launch",
+              [=, alpha = scalar(alpha, handle->mode), beta = scalar(beta, handle->mode),
+               dropped = bits_dropped(arithmetic)] {
+                multiply(alpha(), left, right, beta(), result, dropped);
+                return true;
+              });
+  return status == cudaSuccess ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_EXECUTION_FAILED;
+}

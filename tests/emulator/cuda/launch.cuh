@@ -1,0 +1,46 @@
+// Hides the real cuda/launch.cuh, and gives the kernels what nvcc would.
+#pragma once
+
+#include <cuda_runtime.h>
+#include <math.h>
+
+#include <cstring>
+#include <type_traits>
+
+#include "emulator/threads.h"
+
+#undef __shared__
+#define __shared__ static thread_local
+#define __launch_bounds__(...)
+
+#define threadIdx (ddp::emulator::thread_index())
+#define blockIdx (ddp::emulator::block_index())
+#define blockDim (ddp::emulator::block_size())
+#define gridDim (ddp::emulator::grid_size())
+
+inline void __syncthreads(int line = __builtin_LINE()) { ddp::emulator::barrier(line); }
+
+template <class T>
+T __shfl_xor_sync(unsigned lanes, T value, int bits, int line = __builtin_LINE()) {
+  uint64_t word = 0;
+  static_assert(std::is_arithmetic_v<T> && sizeof value <= sizeof word);
+  std::memcpy(&word, &value, sizeof value);
+  word = ddp::emulator::shuffle_xor(lanes, word, bits, line);
+  std::memcpy(&value, &word, sizeof value);
+  return value;
+}
+
+namespace ddp::cuda {
+
+template <class... Parameters, class... Arguments>
+cudaError_t try_launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, cudaStream_t stream,
+                       Arguments... arguments) {
+  const auto call = [=] { kernel(arguments...); };
+  using Call = decltype(call);
+  static_assert(std::is_trivially_copyable_v<Call> && sizeof call <= 4096);
+  return emulator::launch(
+      grid, block, stream, [](const void* copy) { (*static_cast<Call*>(copy))(); },
+      std::as_bytes(std::span(&call, 1)));
+}
+
+}  // namespace ddp::cuda

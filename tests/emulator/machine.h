@@ -1,0 +1,33 @@
+// The emulated machine. Tests set it up through the environment:
+//
+//   DDP_EMULATOR_GPUS        how many, before CUDA_VISIBLE_DEVICES chooses among them (8)
+//   DDP_EMULATOR_CAPABILITY  their compute capability, times ten (80)
+//   DDP_EMULATOR_MEGABYTES   their memory (4000)
+//   DDP_EMULATOR_SEED        of the orders in which streams, blocks and threads run (0)
+//   DDP_EMULATOR_TRACE       a file name; with the GPU's number added, it gets a line for each call
+//   DDP_EMULATOR_DEFECT      no-driver, stub, old-driver, wrong-architecture, few-registers,
+//                            nccl-error or endless-sum
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <random>
+#include <string_view>
+
+namespace ddp::emulator {
+
+int capability();
+size_t memory_bytes();
+bool has_defect(std::string_view name);
+
+// The current GPU's number in the machine, which is not its ordinal.
+int current_gpu();
+
+std::minstd_rand& chance();
+
+void trace(std::string_view line);
+
+// Ends the process, for what would crash, hang or go wrong unseen on a GPU.
+[[noreturn]] void fault(std::string_view what);
+
+}  // namespace ddp::emulator

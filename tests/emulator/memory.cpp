@@ -1,0 +1,122 @@
+#include "emulator/memory.h"
+
+#include <fmt/format.h>
+#include <sys/mman.h>
+
+#include <cstring>
+#include <map>
+#include <utility>
+#include <vector>
+
+#include "emulator/machine.h"
+#include "emulator/streams.h"
+
+namespace ddp::emulator {
+namespace {
+
+struct Allocation {
+  char* first;
+  size_t bytes;
+  int gpu;
+  bool open;
+};
+
+std::map<const void*, Allocation, std::greater<>> allocations;  // by their first byte, descending
+size_t bytes_in_use = 0;
+
+Allocation* allocation_of(const void* first, size_t bytes) {
+  const auto found = allocations.lower_bound(first);
+  if (found == allocations.end()) return nullptr;
+  Allocation& allocation = found->second;
+  const size_t offset = static_cast<const char*>(first) - allocation.first;
+  return offset + bytes <= allocation.bytes && allocation.gpu == current_gpu() ? &allocation
+                                                                               : nullptr;
+}
+
+void set_open(Allocation& allocation, bool open) {
+  if (std::exchange(allocation.open, open) == open) return;
+  mprotect(allocation.first, allocation.bytes, open ? PROT_READ | PROT_WRITE : PROT_NONE);
+}
+
+}  // namespace
+
+bool on_device(const void* first, size_t bytes) { return allocation_of(first, bytes) != nullptr; }
+
+void touch(const void* first, size_t bytes) {
+  Allocation* allocation = allocation_of(first, bytes);
+  if (allocation == nullptr) {
+    fault(fmt::format("illegal address: {} bytes at {} are not this GPU's memory", bytes, first));
+  }
+  set_open(*allocation, true);
+}
+
+void lock_memory() {
+  for (auto& [first, allocation] : allocations) set_open(allocation, false);
+}
+
+}  // namespace ddp::emulator
+
+using namespace ddp::emulator;
+
+cudaError_t cudaMalloc(void** memory, size_t bytes) {
+  trace("allocate");
+  if (capturing()) return spoil_capture(cudaErrorStreamCaptureUnsupported);
+  if (bytes > memory_bytes() - bytes_in_use) return cudaErrorMemoryAllocation;
+  void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (pages == MAP_FAILED) return cudaErrorMemoryAllocation;
+  std::memset(pages, 0xff, bytes);
+  allocations[pages] = {static_cast<char*>(pages), bytes, current_gpu(), /*open=*/true};
+  lock_memory();
+  bytes_in_use += bytes;
+  *memory = pages;
+  return cudaSuccess;
+}
+
+cudaError_t cudaFree(void* memory) {
+  trace("free");
+  if (capturing()) return spoil_capture(cudaErrorStreamCaptureUnsupported);
+  finish_all_work();
+  const auto freed = allocations.extract(memory);
+  if (freed.empty()) fault("cudaFree of what cudaMalloc did not give");
+  munmap(memory, freed.mapped().bytes);
+  bytes_in_use -= freed.mapped().bytes;
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
+  *total = memory_bytes();
+  *free = *total - bytes_in_use;
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t stream) {
+  if (!on_device(memory, bytes)) return cudaErrorInvalidValue;
+  return enqueue(stream, "launch", [=] {
+    touch(memory, bytes);
+    std::memset(memory, value, bytes);
+    return true;
+  });
+}
+
+// The host's memory is pageable: an upload reads it during the call, and a download may fill it at
+// any time until the stream is idle.
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind direction,
+                            cudaStream_t stream) {
+  if (capturing()) return spoil_capture(cudaErrorStreamCaptureUnsupported);
+  if (direction == cudaMemcpyHostToDevice && on_device(to, bytes)) {
+    const auto* first = static_cast<const char*>(from);
+    return enqueue(stream, "upload", [to, staged = std::vector(first, first + bytes)] {
+      touch(to, staged.size());
+      std::memcpy(to, staged.data(), staged.size());
+      return true;
+    });
+  }
+  if (direction == cudaMemcpyDeviceToHost && on_device(from, bytes) && !on_device(to, 1)) {
+    return enqueue(stream, "download", [=] {
+      touch(from, bytes);
+      std::memcpy(to, from, bytes);
+      return true;
+    });
+  }
+  return cudaErrorInvalidValue;
+}

@@ -1,0 +1,17 @@
+// Device memory. It starts as NaN, and the host crashes if it touches it.
+#pragma once
+
+#include <cstddef>
+
+namespace ddp::emulator {
+
+// Whether all the bytes lie in one allocation of the current GPU.
+bool on_device(const void* first, size_t bytes);
+
+// Queued work calls this before it reads or writes. It faults unless on_device().
+void touch(const void* first, size_t bytes);
+
+// Shuts what touch() has opened, before the host goes on.
+void lock_memory();
+
+}  // namespace ddp::emulator

@@ -1,0 +1,172 @@
+// NCCL's all-reduce, on an MPI communicator of its own. Ranks are those of MPI_COMM_WORLD.
+#include <mpi.h>
+#include <nccl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "emulator/machine.h"
+#include "emulator/memory.h"
+#include "emulator/streams.h"
+
+struct ncclComm {
+  std::shared_ptr<MPI_Comm> peers = std::make_shared<MPI_Comm>();  // shared with every sum
+  int gpu = 0;
+  int sums_started = 0;
+  ncclResult_t state = ncclSuccess;
+};
+
+namespace ddp::emulator {
+namespace {
+
+constexpr int kSumsBeforeDefect = 5;
+
+bool is_complete(MPI_Request& request) {
+  int complete = 0;
+  MPI_Test(&request, &complete, MPI_STATUS_IGNORE);
+  return complete != 0;
+}
+
+// MPI_Wait would spin without yielding.
+void wait_for(MPI_Request& request) {
+  while (!is_complete(request)) std::this_thread::yield();
+}
+
+// One all-reduce on a stream. The ranks first compare their calls, and then add.
+class Sum {
+ public:
+  Sum(ncclComm& comm, const void* from, void* to, int count)
+      : comm_(&comm),
+        peers_(comm.peers),
+        from_(from),
+        to_(to),
+        count_(count),
+        calls_{count, -count, capturing() ? 1 : 0, capturing() ? -1 : 0} {}
+
+  bool operator()() {
+    if (stage_ == queued) compare();
+    if (stage_ == comparing && is_complete(request_)) add();
+    if (stage_ != adding || !is_complete(request_)) return false;
+    touch(to_, bytes());
+    std::memcpy(to_, values_.data(), bytes());
+    return true;
+  }
+
+ private:
+  size_t bytes() const { return count_ * sizeof(float); }
+
+  void compare() {
+    if (++comm_->sums_started > kSumsBeforeDefect &&
+        (has_defect("nccl-error") || has_defect("endless-sum"))) {
+      if (has_defect("nccl-error")) comm_->state = ncclSystemError;
+      stage_ = stuck;
+      return;
+    }
+    MPI_Iallreduce(MPI_IN_PLACE, calls_.data(), 4, MPI_INT, MPI_MAX, *peers_, &request_);
+    stage_ = comparing;
+  }
+
+  void add() {
+    if (calls_[0] != -calls_[1]) fault("the ranks' all-reduces differ in count");
+    if (calls_[2] != -calls_[3]) fault("an all-reduce is in a graph on some ranks only");
+    touch(from_, bytes());
+    values_.resize(count_);
+    std::memcpy(values_.data(), from_, bytes());
+    MPI_Iallreduce(MPI_IN_PLACE, values_.data(), count_, MPI_FLOAT, MPI_SUM, *peers_, &request_);
+    stage_ = adding;
+  }
+
+  ncclComm* comm_;
+  std::shared_ptr<MPI_Comm> peers_;
+  const void* from_;
+  void* to_;
+  int count_;
+  std::array<int, 4> calls_;  // each value and its negative: their maxima give largest and least
+  enum { queued, comparing, adding, stuck } stage_ = queued;
+  std::vector<float> values_;
+  MPI_Request request_ = MPI_REQUEST_NULL;
+};
+
+}  // namespace
+}  // namespace ddp::emulator
+
+using namespace ddp::emulator;
+
+ncclResult_t ncclGetVersion(int* version) {
+  *version = NCCL_VERSION_CODE;
+  return ncclSuccess;
+}
+
+const char* ncclGetErrorString(ncclResult_t status) {
+  return status == ncclSystemError ? "emulated system error" : "refused by the emulator";
+}
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
+  // Zeros first, so that it does not survive being sent as a C string.
+  *id = {};
+  const pid_t maker = getpid();
+  std::memcpy(std::end(id->internal) - sizeof maker, &maker, sizeof maker);
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommInitRank(ncclComm_t* comm, int ranks, ncclUniqueId id, int rank) {
+  trace("start NCCL");
+  std::array<int, 2> world{};
+  MPI_Comm_rank(MPI_COMM_WORLD, &world[0]);
+  MPI_Comm_size(MPI_COMM_WORLD, &world[1]);
+  if (world != std::array{rank, ranks}) return ncclInvalidArgument;
+
+  auto made = std::make_unique<ncclComm>();
+  made->gpu = current_gpu();
+  MPI_Request request = MPI_REQUEST_NULL;
+  MPI_Comm_idup(MPI_COMM_WORLD, made->peers.get(), &request);
+  wait_for(request);
+
+  struct Member {
+    ncclUniqueId id;
+    std::array<char, 256> host;
+    int gpu;
+  };
+  std::vector<Member> members(ranks);
+  members[rank] = {id, {}, made->gpu};
+  gethostname(members[rank].host.data(), members[rank].host.size());
+  MPI_Iallgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, members.data(), sizeof(Member), MPI_BYTE,
+                 *made->peers, &request);
+  wait_for(request);
+  for (const Member& member : members) {
+    if (!std::ranges::equal(member.id.internal, id.internal)) fault("the ranks' NCCL ids differ");
+    const auto shares = [&](const Member& m) {
+      return m.host == member.host && m.gpu == member.gpu;
+    };
+    if (std::ranges::count_if(members, shares) > 1) return ncclInvalidUsage;
+  }
+  *comm = made.release();
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+  finish_all_work();
+  if (comm->peers.use_count() > 1) fault("ncclCommDestroy would wait for ever for a graph's end");
+  MPI_Comm_free(comm->peers.get());
+  delete comm;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
+  *state = comm->state;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataType_t type,
+                           ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
+  if (type != ncclFloat || op != ncclSum) fault("only sums of floats are emulated");
+  if (count == 0) return ncclSuccess;
+  if (comm->gpu != current_gpu()) return ncclUnhandledCudaError;
+  const Sum sum(*comm, from, to, static_cast<int>(count));
+  return enqueue(stream, "all-reduce", sum) == cudaSuccess ? ncclSuccess : ncclUnhandledCudaError;
+}
