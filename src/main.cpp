@@ -15,12 +15,18 @@ namespace {
   std::_Exit(static_cast<int>(error.status));
 }
 
-Status run_in_world(const Launch& launch, const Options& options) {
+// Even bad flags are reported from within the world. A rank that left by itself could get rank 0
+// killed by the launcher before it has said why.
+Status run_in_world(const Launch& launch, const Options& options,
+                    const std::optional<Error>& bad_flags) {
   World world(launch, options.meeting, [&](const std::string& why) {
-    leave_alone(launch, {Status::failed, why});
+    leave_alone(launch, bad_flags.value_or(Error(Status::failed, why)));
   });
   Status status = Status::done;
   try {
+    world.together([&] {
+      if (bad_flags) throw Error(*bad_flags);
+    });
     run_command(world, options);
   } catch (const SharedError& error) {
     if (world.is_root()) note("error: {}", error.what());
@@ -33,24 +39,27 @@ Status run_in_world(const Launch& launch, const Options& options) {
 }
 
 Status run(const std::vector<std::string>& arguments) {
+  Options options;
+  std::optional<Error> bad_flags;
+  try {
+    options = parse_options(arguments);
+  } catch (const Error& error) {
+    bad_flags = error;
+    options.meeting.timeout = kQuietWait;
+  }
+
   Launch launch;
   try {
     launch = detect_launch(current_environment());
-    const Options options = parse_options(arguments);
     if (options.command == Command::help) {
       if (launch.rank == 0) print_line(stdout, options.help);
       return Status::done;
     }
-    if (!launch.warning.empty() && options.command != Command::download) {
-      note("warning: {}", launch.warning);
-    }
-    return run_in_world(launch, options);
+    const bool lone_download = launch.size == 1 && options.command == Command::download;
+    if (!launch.warning.empty() && !lone_download) note("warning: {}", launch.warning);
+    return run_in_world(launch, options, bad_flags);
   } catch (const std::exception& exception) {
-    // Bad flags are bad on every rank, and one message is enough.
-    const Error error = as_error(exception);
-    if (error.status != Status::bad_input) leave_alone(launch, error);
-    if (launch.rank == 0) note("error: {}", error.what());
-    return error.status;
+    leave_alone(launch, bad_flags.value_or(as_error(exception)));
   }
 }
 

@@ -26,9 +26,35 @@ void describe_run(const World& world, const Options& options, const RunRecord& r
   }
 }
 
+// What a file says of its model holds, but for what the user has typed.
+ModelDescription describe(const SavedModel& saved, const Options& options) {
+  const ModelDescription& typed = options.description;
+  if (!saved.description) return typed;
+  ModelDescription merged = *saved.description;
+  const auto given = [&](const char* flag) { return options.given.contains(flag); };
+  if (given("--model")) merged.model = typed.model;
+  if (given("--hidden") || merged.hidden.empty()) merged.hidden = typed.hidden;
+  if (given("--classes")) merged.classes = typed.classes;
+  if (given("--dataset") || options.command == Command::train) merged.dataset = typed.dataset;
+  if (given("--mean")) merged.mean = typed.mean;
+  if (given("--std")) merged.deviation = typed.deviation;
+  return merged;
+}
+
+// The flags that decide which calls to the world a rank makes.
+std::string conduct_text(const Options& options) {
+  return fmt::format(
+      "command number {}\n--init: {}\n--reference: {}\n--checkpoint-every {}\n--bucket-mb "
+      "{}\n--device {}",
+      static_cast<int>(options.command), !options.init.empty(), options.train.reference,
+      options.train.checkpoint_every, options.train.bucket_mb, options.device);
+}
+
 void train(World& world, const Options& options) {
+  const SavedModel saved =
+      options.init.empty() ? SavedModel() : load_model_file(world, options.init);
   const Splits data = load_data(world, options);
-  RunRecord record{options.description, options.recipe, fingerprint(data), {}};
+  RunRecord record{describe(saved, options), options.recipe, fingerprint(data), {}};
   Recipe& recipe = record.recipe;
   if (recipe.global_batch_size == 0) {
     recipe.global_batch_size = static_cast<int>(
@@ -43,7 +69,6 @@ void train(World& world, const Options& options) {
   if (options.init.empty()) {
     model.load_state_dict(model.layout().random_tensors(recipe.seed));
   } else {
-    const SavedModel saved = load_model_file(world, options.init);
     world.together([&] { load_weights(model, saved, options.init); });
   }
   Communicator& communicator = device.connect();
@@ -63,20 +88,12 @@ void train(World& world, const Options& options) {
   trainer->run();
 }
 
-// The file's own description, but for what the user has typed.
-ModelDescription merge(ModelDescription saved, const Options& options) {
-  const ModelDescription& typed = options.description;
-  if (options.given.contains("--dataset")) saved.dataset = typed.dataset;
-  if (options.given.contains("--mean")) saved.mean = typed.mean;
-  if (options.given.contains("--std")) saved.deviation = typed.deviation;
-  return saved;
-}
-
 void eval(World& world, Options options) {
   const SavedModel saved = load_model_file(world, options.checkpoint);
-  if (saved.description) options.description = merge(*saved.description, options);
+  options.description = describe(saved, options);
   const Splits data = load_data(world, options);
-  require_same_on_all_ranks(world, fingerprint(data));
+  require_same_on_all_ranks(
+      world, fingerprint(data) + "\n" + settings_text(options.description, options.recipe));
   ModelSpec spec;
   world.together([&] { spec = fit_to_data(options.description, data); });
 
@@ -85,16 +102,21 @@ void eval(World& world, Options options) {
   world.together([&] { load_weights(replica.model, saved, options.checkpoint); });
   const PlacedData test(replica.backend, data.test, options.description);
   const Evaluation result = replica.evaluate(test.samples());
-  if (world.is_root()) {
+  world.together([&] {
+    if (!world.is_root()) return;
     print_line(stdout,
                fmt::format("Test loss: {:.4f}, Test accuracy: {:.4f} ({:.0f} of {})", result.loss,
                            result.accuracy, result.accuracy * data.test.count, data.test.count));
-  }
+    if (std::ferror(stdout) != 0) {
+      throw failure("cannot print the result: {}. Check where stdout leads.", errno_text());
+    }
+  });
 }
 
 }  // namespace
 
 void run_command(World& world, const Options& options) {
+  require_same_on_all_ranks(world, conduct_text(options));
   if (options.command == Command::train) train(world, options);
   if (options.command == Command::eval) eval(world, options);
   if (options.command == Command::download) load_data(world, options);

@@ -85,8 +85,9 @@ void load_weights(Model& model, const SavedModel& saved, const std::string& path
     model.load_state_dict(saved.weights);
   } catch (const Error& error) {
     throw bad_input(
-        "cannot load {}: {}. Give the --model, --hidden and --classes that it was made with.", path,
-        error.what());
+        "cannot load {}: {}. Give the --model, --hidden and --classes that it was made with; "
+        "docs/files.md has the names and shapes.",
+        path, error.what());
   }
 }
 

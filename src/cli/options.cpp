@@ -167,7 +167,7 @@ Options parse_options(std::vector<std::string> arguments) {
   app.add_option("--checkpoint", options.checkpoint, "A model file or a checkpoint");
 
   // All commands take all flags, so a job script can give each the same ones.
-  app.fallthrough()->require_subcommand(0, 1);
+  app.allow_extras()->fallthrough()->require_subcommand(0, 1);
   app.add_subcommand("train", "Train a model (the default)");
   const CLI::App* eval = app.add_subcommand("eval", "Test the model in --checkpoint");
   const CLI::App* download = app.add_subcommand("download", "Get the data set, on a login node");
@@ -189,6 +189,9 @@ Options parse_options(std::vector<std::string> arguments) {
     return options;
   }
 
+  if (const auto extras = app.remaining(/*recurse=*/true); !extras.empty()) {
+    throw bad_input("{} is no flag or command. See ddp_mnist --help.", extras.front());
+  }
   for (const CLI::Option* option : app.get_options()) {
     if (option->count() > 0) options.given.insert("--" + option->get_single_name());
   }

@@ -1,5 +1,7 @@
 #include "data/source.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
 #include <optional>
@@ -66,10 +68,20 @@ std::vector<fs::path> DataSource::passed_over() const {
 }
 
 bool DataSource::needs_download() const {
-  return folder() == own_folder() && !missing_in(own_folder()).empty();
+  if (folder() != own_folder() || missing_in(own_folder()).empty()) return false;
+  return std::ranges::all_of(kFiles, [this](std::string_view name) {
+    const std::optional<fs::path> file = find_file(own_folder(), name);
+    return !file ||
+           (access(file->c_str(), R_OK) == 0 && hex_digest(entry_.digest, read_file(*file)) ==
+                                                    entry_.files.at(fmt::format("{}.gz", name)));
+  });
 }
 
 void DataSource::download() const {
+  if (access((data_dir_ / ".").c_str(), X_OK) != 0 && errno != ENOENT) {
+    throw bad_input("cannot look into {}: {}. Give --data_dir a folder that you may read.",
+                    data_dir_.string(), errno_text());
+  }
   std::vector<std::string> tried;
   for (const fs::path& candidate : candidates()) tried.push_back(candidate.string());
   note("{} ({}) is not in {}", dataset_, entry_.credit, fmt::join(tried, ", "));

@@ -19,8 +19,8 @@ class DataSource {
   // Other folders that have all the files.
   std::vector<fs::path> passed_over() const;
 
-  // Only the data set's own folder is completed by download: the user's files are never mixed with
-  // another data set's.
+  // Only the data set's own folder is completed by download, and only if what it has is the
+  // catalogue's: the user's files are never mixed with another data set's.
   bool needs_download() const;
   void download() const;
 

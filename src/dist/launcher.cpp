@@ -63,6 +63,13 @@ Launch srun_launch(const Environment& environment, int size) {
   launch.job = text(environment, {"SLURM_JOB_ID", "SLURM_JOBID"}) + "." +
                text(environment, {"SLURM_STEP_ID", "SLURM_STEPID"});
   launch.offers_pmix = environment.contains("PMIX_RANK");
+  if (launch.rank == 0 && environment.contains("SLURM_PTY_PORT")) {
+    launch.warning = fmt::format(
+        "this is one of {} tasks. If you typed it in the shell of `srun --pty`, the others will "
+        "never "
+        "come: put `srun --overlap` before it, or SLURM_STEP_NUM_TASKS=1 to run alone.",
+        size);
+  }
 
   // Rank 0 need not be on the first node (--distribution=arbitrary), so the names decide.
   const std::string nodes = text(environment, {"SLURM_STEP_NODELIST"});

@@ -68,7 +68,10 @@ void ParameterLayout::import_tensors(Backend& backend, const Tensors& tensors, f
   std::vector<float> host(size_);
   for (const Parameter& parameter : parameters_) {
     const auto found = tensors.find(parameter.name);
-    if (found == tensors.end()) throw bad_input("it has no tensor {}", parameter.name);
+    if (found == tensors.end()) {
+      throw bad_input("it has no tensor {}{}", parameter.name,
+                      tensors.empty() ? "" : ", but names such as " + tensors.rbegin()->first);
+    }
     const Tensor& tensor = found->second;
     if (tensor.shape != parameter.shape) {
       throw bad_input("its {} has shape {} where the model's has {}", parameter.name, tensor.shape,

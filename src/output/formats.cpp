@@ -39,6 +39,18 @@ ModelDescription parse_description(const std::string& text) {
   return description;
 }
 
+// DistributedDataParallel and torch.compile each put a prefix before a model's names.
+Tensors without_wrappers(Tensors weights) {
+  for (const std::string_view prefix : {"module.", "_orig_mod.", "module."}) {
+    const auto wrapped = [&](const auto& tensor) { return tensor.first.starts_with(prefix); };
+    if (!std::ranges::all_of(weights, wrapped)) continue;
+    Tensors bare;
+    for (auto& [name, tensor] : weights) bare[name.substr(prefix.size())] = std::move(tensor);
+    weights = std::move(bare);
+  }
+  return weights;
+}
+
 }  // namespace
 
 std::string metrics_lines(const std::vector<EpochMetrics>& metrics) {
@@ -78,7 +90,7 @@ TensorFile checkpoint_file(Tensors weights, const Tensors& optimizer, const RunR
 SavedModel read_model(TensorFile file) {
   SavedModel saved{std::move(file.tensors), std::nullopt};
   const auto version = file.metadata.find("format_version");
-  if (version == file.metadata.end()) return saved;
+  if (version == file.metadata.end()) return {without_wrappers(std::move(saved.weights)), {}};
   if (version->second != kFormatVersion) {
     throw bad_input("it has format version {}, and this ddp_mnist reads {}. Use a newer ddp_mnist",
                     version->second, kFormatVersion);

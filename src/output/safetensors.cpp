@@ -4,6 +4,7 @@
 
 #include <libdeflate.h>
 
+#include <algorithm>
 #include <bit>
 #include <cstring>
 #include <nlohmann/json.hpp>
@@ -88,18 +89,29 @@ TensorFile decode_safetensors(std::string_view bytes) {
     throw bad_input("it is cut short within its header. Copy it again");
   }
 
+  const std::string_view data = bytes.substr(sizeof length + length);
+  std::vector<std::pair<uint64_t, uint64_t>> ranges{{data.size(), data.size()}};
   TensorFile file;
   try {
     const json header = json::parse(bytes.substr(sizeof length, length));
     for (const auto& [name, entry] : header.items()) {
       if (name != "__metadata__") {
-        file.tensors[name] = decode_tensor(name, entry, bytes.substr(sizeof length + length));
+        file.tensors[name] = decode_tensor(name, entry, data);
+        entry.at("data_offsets").get_to(ranges.emplace_back());
       } else if (!entry.is_null()) {
         entry.get_to(file.metadata);
       }
     }
   } catch (const json::exception&) {
     throw bad_input("its header is damaged. Copy or save it again");
+  }
+
+  // PyTorch's files have no checksum. Bytes that were added show as a gap.
+  std::ranges::sort(ranges);
+  for (uint64_t covered = 0; const auto& [begin, end] : ranges) {
+    if (begin != std::exchange(covered, end)) {
+      throw bad_input("its tensors do not fill it exactly. Copy or save it again");
+    }
   }
 
   if (const auto stated = file.metadata.extract("crc32")) {

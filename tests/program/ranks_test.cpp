@@ -81,10 +81,15 @@ TEST_F(PlainSrun, ABadFileOnOneRankStopsAllWithOneMessage) {
 TEST_F(PlainSrun, BadFlagsGetOneMessage) {
   const Words bad{"--epochs", "many"};
   EXPECT_THAT(one_error(run_ranks({bad, bad}), 2), HasSubstr("'many'"));
+  EXPECT_THAT(one_error(run_ranks({{}, bad}), 2), HasSubstr("on rank 1: --epochs"));
 }
 
 TEST_F(PlainSrun, RanksThatDifferDoNotTrain) {
   EXPECT_THAT(one_error(run_ranks({{}, {"--lr", "0.5"}}), 2), HasSubstr("\"lr\": 0.5"));
+  for (const Words& one : {Words{"--reference"}, Words{"--checkpoint-every", "1"},
+                           Words{"--init", "f"}, Words{"--device", "cpu"}}) {
+    EXPECT_THAT(one_error(run_ranks({{}, one}), 2), HasSubstr(one[0]));
+  }
   write_dataset(folder_ / "other", {toy_dataset(103, 4, 8, 5, 3), toy_dataset(41, 4, 8, 5, 2)});
   EXPECT_THAT(one_error(run_ranks({{}, {"--data_dir", "other"}}), 2), HasSubstr("crc32"));
 }

@@ -1,4 +1,6 @@
 // One process: what it prints and writes, and how it fails.
+#include <csignal>
+
 #include "output/safetensors.h"
 #include "support/program.h"
 
@@ -111,6 +113,7 @@ TEST_F(Train, BadInputIsFoundBeforeTraining) {
            {{"--init", "absent"}, "cannot read absent"},
            {{"--init", "file"}, "cannot load file: it is not a safetensors file"},
            {{"--init", "taken/model.safetensors", "--model", "mlp"}, "no tensor net.0.weight"},
+           {{"--data_dir", "file"}, "cannot look into file: Not a directory"},
            {{"--classes", "4"}, "labels go up to 4"}}) {
     const Outcome outcome = run(flags);
     EXPECT_THAT(one_error({outcome}, 2), HasSubstr(cause));
@@ -121,13 +124,20 @@ TEST_F(Train, BadInputIsFoundBeforeTraining) {
 
 TEST_F(Train, ShowsABarOnATerminalAndPlainLinesInALog) {
   write_dataset(folder_ / "data", {toy_dataset(200000, 2, 2, 2, 1), toy_dataset(1, 2, 2, 2, 2)});
-  const std::string command =
-      "exec " + shell_word(DDP_PROGRAM) + " --model mlp --hidden 512,512 --reference";
-  const Process on_terminal({"script", "--quiet", "--flush", "--command", command, "/dev/null"},
-                            folder_.path());
-  Process in_log({"sh", "-c", command + " --max-steps 50"}, folder_.path());
-  on_terminal.wait_for_output("\rEpoch 0 [");
-  EXPECT_THAT(in_log.wait().err, AllOf(HasSubstr("output: "), Not(HasSubstr("\r"))));
+  const std::string command = "exec " + shell_word(DDP_PROGRAM) +
+                              " --model mlp --hidden 2048,2048 --batch_size 4 --reference";
+  Process in_log({"sh", "-c", command}, folder_.path());
+  Process({"script", "--quiet", "--flush", "--command", command, "/dev/null"}, folder_.path())
+      .wait_for_output("\rEpoch 0 [");
+  in_log.wait_for_output("%\n");
+  kill(in_log.id(), SIGKILL);
+  EXPECT_THAT(in_log.wait().err, AllOf(HasSubstr("\nEpoch 0: "), Not(HasSubstr("\r"))));
+}
+
+TEST_F(Train, InitTakesModelAndNormalisationFromItsFile) {
+  const Tensors first = train("first", {"--model", "mlp", "--hidden", "9", "--mean", "0.1"});
+  EXPECT_EQ(train("second", {"--init", "first/model.safetensors", "--lr", "0"}), first);
+  EXPECT_EQ(metrics("second").back()["test_loss"], metrics("first").back()["test_loss"]);
 }
 
 TEST_F(Eval, GivesTheRunsOwnResultWithoutItsFlags) {
@@ -142,6 +152,8 @@ TEST_F(Eval, GivesTheRunsOwnResultWithoutItsFlags) {
   }
   const Words eval{"eval", "--checkpoint", "run/model.safetensors"};
   EXPECT_EQ(run(eval, mpiexec(3)).out, run(eval).out);
+  EXPECT_THAT(one_error({run(eval + Words{"--model", "linear"})}, 2), HasSubstr("such as net.2.w"));
+  EXPECT_EQ(run(eval, {"sh", "-c", R"("$0" "$@" >/dev/full)"}).status, 1);
 
   write_dataset(folder_ / "data", {toy_dataset(5, 8, 4, 5, 1), toy_dataset(5, 8, 4, 5, 1)});
   EXPECT_THAT(one_error({run(eval)}, 2), HasSubstr("images of 1x4x8 and the data has 1x8x4"));

@@ -66,10 +66,12 @@ class BackendTest : public testing::TestWithParam<BackendCase> {
   std::unique_ptr<Backend> backend_ = GetParam().make();
 };
 
+// NOLINTBEGIN(bugprone-macro-parentheses): Suite is a name
 #define FOR_EVERY_BACKEND(Suite)                                                    \
   using Suite = BackendTest;                                                        \
   GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Suite); /* where there is no GPU */ \
   INSTANTIATE_TEST_SUITE_P(On, Suite, testing::ValuesIn(backends_under_test()),     \
                            [](const auto& info) { return info.param.name; })
+// NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace ddp

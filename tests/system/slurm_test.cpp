@@ -57,6 +57,12 @@ TEST_F(Slurm, ABatchScriptWithoutSrunRunsAloneAndWarns) {
               AllOf(HasSubstr("Put srun before"), HasSubstr("rank 0 of 1"), HasSubstr("Epoch 9")));
 }
 
+TEST_F(Slurm, BadFlagsAreNamedBeforeSlurmKillsTheStep) {
+  const Outcome outcome = run({"--epoch", "3"}, cluster() + Words{"srun", "-K", "-N2", "-n6"});
+  EXPECT_NE(outcome.status, 0);
+  EXPECT_EQ(occurrences(outcome.err, "--epoch is no flag"), 1) << outcome;
+}
+
 TEST_F(Slurm, AShortFileEndsEveryTaskWithStatusTwo) {
   fs::resize_file(folder_ / "data/t10k-labels-idx1-ubyte.gz", 20);
   const Outcome outcome =

@@ -2,6 +2,7 @@
 
 #include <sys/stat.h>
 
+#include "data/download.h"
 #include "data/source.h"
 #include "support/scratch.h"
 
@@ -106,10 +107,16 @@ TEST_F(Source, OneDataSetsFolderNeverServesForAnother) {
   EXPECT_TRUE(source("data", "fashion-mnist").needs_download());
 }
 
-TEST_F(Source, CompletesItsOwnFolderButNeverTheUsers) {
+TEST_F(Source, CompletesItsOwnDownloadButNeverTheUsersFiles) {
   write_dataset(folder_ / "data/mnist", data_);
+  CatalogueEntry same = catalogue().at("mnist");
+  for (auto& [name, digest] : same.files) {
+    digest = hex_digest(same.digest, read_file(folder_ / "data/mnist" / name));
+  }
   fs::remove(folder_ / "data/mnist/t10k-labels-idx1-ubyte.gz");
-  EXPECT_TRUE(source("data").needs_download());
+  EXPECT_TRUE(DataSource(folder_ / "data", "mnist", same).needs_download());
+  EXPECT_FALSE(DataSource(folder_ / "data/mnist", "mnist", same).needs_download());
+  EXPECT_FALSE(source("data").needs_download());
   EXPECT_FALSE(source("data/mnist").needs_download());
   EXPECT_THAT(refusal([&] { source("data/mnist").load(); }),
               HasSubstr("t10k-labels-idx1-ubyte is missing"));

@@ -60,6 +60,11 @@ TEST(Launcher, OutsideARealStepRunsAloneAndSaysSo) {
   }
 }
 
+TEST(Launcher, WarnsInWhatMayBeAnInteractiveShell) {
+  EXPECT_THAT(detect("SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=0 SLURM_PTY_PORT=1").warning,
+              HasSubstr("srun --overlap"));
+}
+
 TEST(Launcher, LocalTaskZeroOnTheFirstNodeServesWhateverItsRank) {
   const std::string step =
       "SLURM_JOB_ID=7 SLURM_STEP_ID=2 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_NODELIST=n[1-2] "

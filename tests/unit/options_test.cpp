@@ -52,7 +52,9 @@ TEST(Options, ABadValueIsNamed) {
                                     {{"--hidden", ""}, "--hidden"},
                                     {{"--model", "gpt"}, "{linear,mlp}"},
                                     {{"--output-dir", ""}, "empty"},
-                                    {{"--epoch", "3"}, "--epoch"},
+                                    {{"--epoch", "3"}, "--epoch is no flag"},
+                                    {{"download", "--epoch", "3"}, "--epoch is no flag"},
+                                    {{"predict"}, "predict is no flag or command"},
                                     {{"--opt", "adam", "--momentum", ".9"}, "is for sgd"},
                                     {{"eval"}, "--checkpoint"},
                                     {{"--checkpoint", "f"}, "use --init"}}) {

@@ -53,6 +53,7 @@ TEST(Safetensors, ReadsOtherProgramsFilesOrSaysWhyNot) {
            {file("F32", "[-1,-2]", 8), "does not fit its shape"},
            {file("F32", "[4611686018427387906]", 8), "does not fit its shape"},
            {file("F32", "[3]", 12), "cut short within w"},
+           {file("F32", "[1]", 4), "do not fill it exactly"},
            {file("F32", "null", 8), "header is damaged"},
            {"PK\3\4 as torch.save writes", "safetensors.torch.save_file"}}) {
     EXPECT_THAT(refusal([&] { decode_safetensors(bad.first); }), HasSubstr(bad.second));
@@ -67,6 +68,13 @@ TEST(Formats, ACheckpointServesAsAModelFile) {
       read_model(checkpoint_file(model.weights, {{"exp_avg.b", {{1}, {0}}}}, record, 0, {}));
   EXPECT_EQ(saved.weights, small_model().tensors);
   EXPECT_EQ(saved.description.value().classes, 2);
+}
+
+TEST(Formats, PyTorchsWrappersAreTakenOffTheNames) {
+  for (const std::string prefix : {"", "module.", "_orig_mod.module.", "module._orig_mod."}) {
+    EXPECT_THAT(read_model({{{prefix + "net.bias", {}}}, {}}).weights,
+                ElementsAre(testing::Key("net.bias")));
+  }
 }
 
 TEST(Formats, ANewerVersionOrADamagedDescriptionIsRefused) {
