@@ -100,9 +100,12 @@ class Checks:
         )
         if tool is None:
             raise Skipped("compute-sanitizer is not on the PATH")
+        name_flag = (
+            "--kernel-name" if "--kernel-name " in self.run(tool, "--help") else "--kernel-regex"
+        )
         for mode in ["memcheck", "racecheck"]:
             # Only our own kernels: racecheck is slow, and cuBLAS's are not ours to fix.
-            only_ours = ["--kernel-name", "kns=ddp"] if mode == "racecheck" else []
+            only_ours = [name_flag, "kns=ddp"] if mode == "racecheck" else []
             command = [tool, "--tool", mode, "--error-exitcode", "1", *only_ours]
             yield f"{mode}: " + self.run(*command, self.args.operations, limit=70).splitlines()[-1]
 
