@@ -29,6 +29,7 @@ if(NOT "$ENV{CUDAARCHS}" STREQUAL "")
 endif()
 
 set(CMAKE_CUDA_COMPILER ${DDP_NVCC})
+set(CMAKE_CUDA_STANDARD 17)
 enable_language(CUDA)
 find_package(CUDAToolkit REQUIRED)
 set(DDP_HAS_CUDA ON)

@@ -1,7 +1,6 @@
 # A program links one of two libraries: ddp_no_cuda, or ddp_cuda where the toolkit is found.
 # Clusters run old toolkits, so this folder is C++17.
 set(CMAKE_CXX_STANDARD 17)
-set(CMAKE_CUDA_STANDARD 17)
 include_directories(${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/src)
 link_libraries(fmt::fmt)
 
