@@ -124,7 +124,8 @@ TEST_F(Train, BadInputIsFoundBeforeTraining) {
 
 TEST_F(Train, ShowsABarOnATerminalAndPlainLinesInALog) {
   write_dataset(folder_ / "data", {toy_dataset(200000, 2, 2, 2, 1), toy_dataset(1, 2, 2, 2, 2)});
-  const std::string command = "exec " + shell_word(DDP_PROGRAM) +
+  // On its terminal the program has a session of its own, and would outlive the test.
+  const std::string command = "exec setpriv --pdeathsig KILL " + shell_word(DDP_PROGRAM) +
                               " --model mlp --hidden 2048,2048 --batch_size 4 --reference";
   Process in_log({"sh", "-c", command}, folder_.path());
   Process({"script", "--quiet", "--flush", "--command", command, "/dev/null"}, folder_.path())
