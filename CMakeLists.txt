@@ -34,7 +34,7 @@ add_executable(mpi_probe EXCLUDE_FROM_ALL cmake/mpi_probe.cpp)
 target_link_libraries(mpi_probe PRIVATE MPI::MPI_CXX)
 
 if(DDP_SANITIZE)
-  add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_compile_options(-O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
   add_link_options(-fsanitize=address,undefined)
 endif()
 

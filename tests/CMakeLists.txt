@@ -36,6 +36,9 @@ add_dependencies(program_tests ddp_mnist)
 add_dependencies(system_tests ddp_mnist)
 
 if(DDP_HAS_CUDA AND DDP_NCCL_INCLUDE_DIR AND NOT DDP_SANITIZE)
+  add_test_program(loader_tests quick loader_test.cpp ddp_cuda)
+  target_include_directories(loader_tests SYSTEM PRIVATE ${DDP_NCCL_INCLUDE_DIR})
+  add_dependencies(loader_tests ddp_mnist)
   add_subdirectory(emulator)
   add_test_program(emulated_operations quick gpu/*.cpp backend_tests emulated_cuda PREFIX Emulated.)
   set_target_properties(emulated_operations PROPERTIES EXPORT_COMPILE_COMMANDS OFF)  # linted once

@@ -1,0 +1,48 @@
+// cuda/libraries.cpp against NVIDIA's real libraries, with the calls that need no GPU.
+#include <cublas_v2.h>
+#include <dlfcn.h>
+#include <nccl.h>
+
+#include "support/process.h"
+
+namespace ddp {
+namespace {
+
+bool is_loaded(const std::string& library) {
+  return dlopen(library.c_str(), RTLD_NOW | RTLD_NOLOAD) != nullptr;
+}
+
+TEST(Loader, TheExecutableNeedsNoneOfNvidiasLibraries) {
+  const std::string needed = Process({"ldd", DDP_PROGRAM}, ".").wait().out;
+  EXPECT_THAT(needed, testing::HasSubstr("libc.so"));
+  EXPECT_THAT(needed, testing::Not(testing::ContainsRegex("lib(cuda|cublas|nccl)")));
+}
+
+TEST(Loader, FindsCublasAtFirstUse) {
+  const std::string library = fmt::format("libcublas.so.{}", CUBLAS_VER_MAJOR);
+  EXPECT_FALSE(is_loaded(library));
+  EXPECT_STREQ(cublasGetStatusString(CUBLAS_STATUS_ALLOC_FAILED), "CUBLAS_STATUS_ALLOC_FAILED");
+  EXPECT_TRUE(is_loaded(library));
+  const std::vector without_a_handle{
+      cublasDestroy(nullptr), cublasSetStream(nullptr, nullptr),
+      cublasSetWorkspace(nullptr, nullptr, 0),
+      cublasSetPointerMode(nullptr, CUBLAS_POINTER_MODE_HOST),
+      cublasGemmEx(nullptr, CUBLAS_OP_N, CUBLAS_OP_N, 1, 1, 1, nullptr, nullptr, CUDA_R_32F, 1,
+                   nullptr, CUDA_R_32F, 1, nullptr, nullptr, CUDA_R_32F, 1, CUBLAS_COMPUTE_32F,
+                   CUBLAS_GEMM_DEFAULT)};
+  EXPECT_THAT(without_a_handle, testing::Each(CUBLAS_STATUS_NOT_INITIALIZED));
+}
+
+TEST(Loader, FindsNcclAtFirstUse) {
+  EXPECT_FALSE(is_loaded("libnccl.so.2"));
+  int version = 0;
+  EXPECT_EQ(ncclGetVersion(&version), ncclSuccess);
+  EXPECT_GE(version, NCCL_VERSION(2, 9, 0));
+  EXPECT_THAT(ncclGetErrorString(ncclInvalidUsage), testing::HasSubstr("invalid usage"));
+  ncclResult_t state = ncclSuccess;
+  EXPECT_EQ(ncclCommGetAsyncError(nullptr, &state), ncclInvalidArgument);
+  EXPECT_EQ(ncclCommDestroy(nullptr), ncclSuccess);
+}
+
+}  // namespace
+}  // namespace ddp
