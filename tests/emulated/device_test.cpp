@@ -30,6 +30,15 @@ TEST_F(Choice, EachRankTakesTheGpuOfItsLocalRank) {
   for (const int gpu : {0, 2}) EXPECT_THAT(trace(gpu), HasSubstr("all-reduce"));
 }
 
+TEST_F(Choice, LocalRanksStartAtZeroOnEveryNode) {
+  program_.insert(
+      program_.end() - 1,
+      {"sh", "-c", R"(DDP_EMULATOR_HOST=node$((${PMI_RANK:-$PMIX_RANK} % 2)) exec "$0" "$@")"});
+  const Outcome outcome = run(kOneStep + kOnCuda, mpiexec(3));
+  EXPECT_EQ(outcome.status, 0) << outcome;
+  EXPECT_THAT(outcome.err, AllOf(runs_on(0, 0), runs_on(1, 0), runs_on(2, 1)));
+}
+
 TEST_F(ChoiceOfRanks, ARankThatSeesOneGpuTakesIt) {
   // As srun --gpus-per-task=1 does.
   program_.insert(program_.end() - 1,

@@ -79,6 +79,15 @@ void fault(std::string_view what) {
 
 using namespace ddp::emulator;
 
+// The linker sends the program's calls of gethostname here. MPI's go to the real one.
+extern "C" int __real_gethostname(char* name, size_t size);
+extern "C" int __wrap_gethostname(char* name, size_t size) {
+  const char* host = std::getenv("DDP_EMULATOR_HOST");
+  if (host == nullptr) return __real_gethostname(name, size);
+  std::snprintf(name, size, "%s", host);
+  return 0;
+}
+
 cudaError_t cudaGetDeviceCount(int* count) {
   if (status_of(0) == cudaSuccess) *count = static_cast<int>(visible_gpus().size());
   return status_of(0);

@@ -1,5 +1,6 @@
 // The emulated machine. Tests set it up through the environment:
 //
+//   DDP_EMULATOR_HOST        its name, so that ranks can seem to be on several nodes
 //   DDP_EMULATOR_GPUS        how many, before CUDA_VISIBLE_DEVICES chooses among them (8)
 //   DDP_EMULATOR_CAPABILITY  their compute capability, times ten (80)
 //   DDP_EMULATOR_MEGABYTES   their memory (4000)

@@ -50,6 +50,10 @@ void touch(const void* first, size_t bytes) {
   set_open(*allocation, true);
 }
 
+void open_memory() {
+  for (auto& [first, allocation] : allocations) set_open(allocation, true);
+}
+
 void lock_memory() {
   for (auto& [first, allocation] : allocations) set_open(allocation, false);
 }

@@ -11,7 +11,10 @@ bool on_device(const void* first, size_t bytes);
 // Queued work calls this before it reads or writes. It faults unless on_device().
 void touch(const void* first, size_t bytes);
 
-// Shuts what touch() has opened, before the host goes on.
+// For a kernel, since the compiler may leave out a check that it thinks another one covers.
+void open_memory();
+
+// Shuts what was opened, before the host goes on.
 void lock_memory();
 
 }  // namespace ddp::emulator

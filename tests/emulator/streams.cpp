@@ -72,8 +72,7 @@ Tasks& last_of(cudaStream_t stream) {
 }
 
 // NOLINTNEXTLINE(misc-no-recursion): no deeper than the queue is long
-bool try_to_finish(Tasks tasks) {
-  std::ranges::shuffle(tasks, chance());
+bool try_to_finish(const Tasks& tasks) {
   for (const auto& task : tasks) {
     if (!task->work) continue;
     if (!try_to_finish(task->after) || !task->work()) return false;
@@ -89,6 +88,8 @@ void finish(const Tasks& tasks) {
 }
 
 std::shared_ptr<Task> add_task(Tasks& list, Task task) {
+  // Once only. If each poll drew anew, other work would always overtake a sum that waits.
+  std::ranges::shuffle(task.after, chance());
   return list.emplace_back(std::make_shared<Task>(std::move(task)));
 }
 

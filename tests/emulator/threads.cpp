@@ -9,6 +9,7 @@
 
 #include "emulator/fiber.h"
 #include "emulator/machine.h"
+#include "emulator/memory.h"
 #include "emulator/streams.h"
 
 namespace ddp::emulator {
@@ -103,6 +104,7 @@ void run_grid() {
   threads.resize(kMostThreads);
   const std::span<Thread> block = std::span(threads).first(volume(now.block));
   for (unsigned i = 0; i < block.size(); ++i) block[i].index = index_in(now.block, i);
+  open_memory();
   in_kernel = true;
   for (const int number : in_any_order(volume(now.grid))) {
     now.block_index = index_in(now.grid, number);
