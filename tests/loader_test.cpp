@@ -21,7 +21,7 @@ TEST(Loader, TheExecutableNeedsNoneOfNvidiasLibraries) {
 TEST(Loader, FindsCublasAtFirstUse) {
   const std::string library = fmt::format("libcublas.so.{}", CUBLAS_VER_MAJOR);
   EXPECT_FALSE(is_loaded(library));
-  EXPECT_STREQ(cublasGetStatusString(CUBLAS_STATUS_ALLOC_FAILED), "CUBLAS_STATUS_ALLOC_FAILED");
+  EXPECT_THAT(cublasGetStatusString(CUBLAS_STATUS_ALLOC_FAILED), testing::HasSubstr("allocation"));
   EXPECT_TRUE(is_loaded(library));
   const std::vector without_a_handle{
       cublasDestroy(nullptr), cublasSetStream(nullptr, nullptr),
