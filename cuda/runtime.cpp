@@ -26,8 +26,12 @@ void Stream::follow(const Stream& other) {
 
 bool Stream::idle() const {
   const cudaError_t status = cudaStreamQuery(get());
-  if (status != cudaErrorNotReady) check(status, "running queued work");
-  return status == cudaSuccess;
+  if (status == cudaErrorNotReady) {
+    cudaGetLastError();  // no failure, so the next launch's check must not find it
+    return false;
+  }
+  check(status, "running queued work");
+  return true;
 }
 
 std::function<void()> Stream::capture(const std::function<void()>& work) {
