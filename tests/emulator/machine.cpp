@@ -114,4 +114,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* gpu, int ordinal) {
   return cudaSuccess;
 }
 
+// Every stand-in returns its own error at once, so none is left over.
+cudaError_t cudaGetLastError() { return cudaSuccess; }
+
 const char* cudaGetErrorString(cudaError_t /*status*/) { return "refused by the emulator"; }
