@@ -26,8 +26,10 @@ if(DDP_HAS_CUDA)
   if(NOT DDP_NCCL_INCLUDE_DIR)
     string(APPEND backends " (one GPU: NCCL was not found; install it or set NCCL_HOME)")
   endif()
+elseif(DDP_CUDA AND DDP_NVCC)
+  string(APPEND backends " (nvcc was found but not cuBLAS, so no GPUs: install it or set CUBLAS_HOME)")
 endif()
-set(DDP_BACKENDS ${backends} CACHE INTERNAL "For the last line of make")
+set(DDP_BACKENDS "${backends}" CACHE INTERNAL "For the last line of make")
 
 # Before the sanitizers, which would blame the probe for MPI's leaks.
 add_executable(mpi_probe EXCLUDE_FROM_ALL cmake/mpi_probe.cpp)

@@ -102,15 +102,18 @@ def report(names: list[str], aims: Targets, results: dict[tuple[str, str], Resul
         cells = []
         for result in (results[name, model] for model in MODELS):
             low, middle, high = statistics.quantiles(result.seconds, method="inclusive")
-            cells += [f"{middle:.3f} ({low:.3f} to {high:.3f})", f"{result.accuracy:.3f}"]
+            cells += [f"{middle:.3g} ({low:.3g} to {high:.3g})", f"{result.accuracy:.3f}"]
         row(name, *cells)
 
     print()
     row("speed of", "against", *(f"{model} (target)" for model in MODELS))
     row(*["---"] * (2 + len(MODELS)))
     for slower, faster, targets in aims:
-        ratios = (median(slower, model) / median(faster, model) for model in MODELS)
-        row(faster, slower, *(f"{r:.2f}× ({t})" for r, t in zip(ratios, targets, strict=True)))
+        cells = []
+        for model, target in zip(MODELS, targets, strict=True):
+            ratio = median(slower, model) / median(faster, model)
+            cells.append(f"{ratio:.2f}× ({target}{', missed' if round(ratio, 2) < target else ''})")
+        row(faster, slower, *cells)
 
 
 def main() -> None:

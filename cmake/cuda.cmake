@@ -1,4 +1,4 @@
-# Looks for the CUDA toolkit and NCCL. Sets DDP_HAS_CUDA, and DDP_NCCL_INCLUDE_DIR if NCCL is there.
+# Looks for the CUDA toolkit, cuBLAS and NCCL. Sets DDP_HAS_CUDA, and DDP_NCCL_INCLUDE_DIR if NCCL is there.
 set(DDP_HAS_CUDA OFF)
 if(NOT DDP_CUDA)
   return()
@@ -32,8 +32,15 @@ set(CMAKE_CUDA_COMPILER ${DDP_NVCC})
 set(CMAKE_CUDA_STANDARD 17)
 enable_language(CUDA)
 find_package(CUDAToolkit REQUIRED)
-set(DDP_HAS_CUDA ON)
 
-set(nccl_homes ENV NCCL_HOME ENV NCCL_ROOT ${CUDAToolkit_INCLUDE_DIRS} ${CUDAToolkit_LIBRARY_DIR})
+set(toolkit ${CUDAToolkit_INCLUDE_DIRS} ${CUDAToolkit_LIBRARY_DIR})
+find_path(DDP_CUBLAS_INCLUDE_DIR cublas_v2.h HINTS ${toolkit} ENV CUBLAS_HOME PATH_SUFFIXES include)
+find_library(DDP_CUBLAS_LIBRARY NAMES cublas libcublas.so.${CUDAToolkit_VERSION_MAJOR}
+  HINTS ${toolkit} ENV CUBLAS_HOME PATH_SUFFIXES lib lib64)
+if(DDP_CUBLAS_INCLUDE_DIR)
+  set(DDP_HAS_CUDA ON)
+endif()
+
+set(nccl_homes ENV NCCL_HOME ENV NCCL_ROOT ${toolkit})
 find_path(DDP_NCCL_INCLUDE_DIR nccl.h HINTS ${nccl_homes} PATH_SUFFIXES include)
 find_library(DDP_NCCL_LIBRARY NAMES nccl libnccl.so.2 HINTS ${nccl_homes} PATH_SUFFIXES lib lib64)

@@ -13,11 +13,13 @@ namespace {
 // LD_LIBRARY_PATH and the system's folders come first, then the one that the build found.
 void* find(const std::string& library, const std::string& built_with, const char* function) {
   void* loaded = dlopen(library.c_str(), RTLD_NOW);
+  const std::string first_cause = loaded == nullptr ? std::string(dlerror()) + "; " : "";
   if (loaded == nullptr) loaded = dlopen((built_with + "/" + library).c_str(), RTLD_NOW);
   void* found = loaded != nullptr ? dlsym(loaded, function) : nullptr;
   if (found == nullptr) {
-    throw ddp::failure("cannot load {}: {}. Load its module, or add its folder to LD_LIBRARY_PATH.",
-                       library, dlerror());
+    throw ddp::failure(
+        "cannot load {}: {}{}. Load its module, or add its folder to LD_LIBRARY_PATH.", library,
+        first_cause, dlerror());
   }
   return found;
 }

@@ -15,13 +15,13 @@ namespace {
 
 void check(ncclResult_t status, const char* doing) {
   if (status == ncclSuccess) return;
-  throw failure("NCCL failed while {}: {}. NCCL_DEBUG=WARN shows why. {}", doing,
-                ncclGetErrorString(status),
-                status == ncclUnhandledCudaError
-                    ? "If SLURM binds each task to its GPU, as --gpus-per-task does, use "
-                      "--gpus-per-node or add --tres-bind=gres/gpu:none."
-                    : "Check the other ranks' logs, and that NCCL_SOCKET_IFNAME, if set, names a "
-                      "network between the nodes.");
+  throw failure(
+      "NCCL failed while {}: {}. NCCL_DEBUG=WARN shows why. {}", doing, ncclGetErrorString(status),
+      status == ncclUnhandledCudaError
+          ? "If SLURM binds each task to its GPU, as --gpus-per-task does, use "
+            "--gpus-per-node or add --gpu-bind=none."
+          : "Usual causes are a lost rank, a wrong NCCL_SOCKET_IFNAME, a container's small "
+            "/dev/shm, or ranks on MIG slices of one card.");
 }
 
 class Nccl final : public NcclCommunicator {
