@@ -38,6 +38,10 @@ target_link_libraries(mpi_probe PRIVATE MPI::MPI_CXX)
 if(DDP_SANITIZE)
   add_compile_options(-O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
   add_link_options(-fsanitize=address,undefined)
+  # Instrumenting the libraries' templates is most of the work, so files share it.
+  set(CMAKE_UNITY_BUILD ON)
+  set(CMAKE_UNITY_BUILD_BATCH_SIZE 16)
+  set_source_files_properties(src/cpu/fast_backend.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 endif()
 
 file(READ data/catalogue.json CATALOGUE_JSON)

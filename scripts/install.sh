@@ -65,14 +65,14 @@ python_install() {
 
 # Exports PYTHON, the absolute path of an interpreter that has PyTorch.
 require_torch() {
-  local imports='import numpy, safetensors, torch'
+  local imports='import numpy, safetensors.torch, torch'
   if [[ -n ${PYTHON-} ]]; then
     "$PYTHON" -c "$imports" ||
       die "PYTHON=$PYTHON cannot $imports. Leave PYTHON out to have them installed."
   elif python3 -c "$imports" 2>/dev/null; then
     PYTHON=python3
   else
-    python_install .deps/torch 'pytorch-cpu safetensors numpy' 'torch safetensors numpy'
+    python_install .deps/torch 'pytorch-cpu safetensors numpy packaging' 'torch safetensors numpy packaging'
     PYTHON=.deps/torch/bin/python
   fi
   PYTHON=$(realpath --no-symlinks -- "$(command -v -- "$PYTHON")")
