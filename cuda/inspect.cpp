@@ -13,6 +13,29 @@ std::string cuda_version(int number) {
   return fmt::format("{}.{}", number / 1000, number % 1000 / 10);
 }
 
+cudaDeviceProp properties_of(int ordinal) {
+  cudaDeviceProp gpu{};
+  cuda::check(cudaGetDeviceProperties(&gpu, ordinal), "asking about a GPU");
+  return gpu;
+}
+
+void try_a_kernel(int ordinal) {
+  cuda::check(cudaSetDevice(ordinal), "opening the GPU");
+  const cuda::Stream stream;
+  const cudaError_t status = cuda::probe(stream.get());
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorUnsupportedPtxVersion) {
+    const cudaDeviceProp gpu = properties_of(ordinal);
+    throw failure(
+        "this build has no code that the {0} can run. Run `make CUDAARCHS={1}{2}` with a CUDA "
+        "toolkit that knows compute capability {1}.{2} and is no newer than the driver.",
+        gpu.name, gpu.major, gpu.minor);
+  }
+  cuda::check(status, "starting a first kernel");
+  cuda::check(cudaStreamSynchronize(stream.get()), "running a first kernel");
+}
+
+}  // namespace
+
 int count_gpus() {
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);
@@ -41,29 +64,6 @@ int count_gpus() {
   return count;
 }
 
-cudaDeviceProp properties_of(int ordinal) {
-  cudaDeviceProp gpu{};
-  cuda::check(cudaGetDeviceProperties(&gpu, ordinal), "asking about a GPU");
-  return gpu;
-}
-
-void try_a_kernel(int ordinal) {
-  cuda::check(cudaSetDevice(ordinal), "opening the GPU");
-  const cuda::Stream stream;
-  const cudaError_t status = cuda::probe(stream.get());
-  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorUnsupportedPtxVersion) {
-    const cudaDeviceProp gpu = properties_of(ordinal);
-    throw failure(
-        "this build has no code that the {0} can run. Run `make CUDAARCHS={1}{2}` with a CUDA "
-        "toolkit that knows compute capability {1}.{2} and is no newer than the driver.",
-        gpu.name, gpu.major, gpu.minor);
-  }
-  cuda::check(status, "starting a first kernel");
-  cuda::check(cudaStreamSynchronize(stream.get()), "running a first kernel");
-}
-
-}  // namespace
-
 GpuReport inspect_gpus(int local_rank, int ranks) {
   GpuReport report;
   try {
@@ -82,6 +82,18 @@ GpuReport inspect_gpus(int local_rank, int ranks) {
     report.problem = error.what();
   }
   return report;
+}
+
+std::string gpu_libraries(int ranks) {
+  int driver = 0;
+  int major = 0;
+  int minor = 0;
+  cuda::check(cudaDriverGetVersion(&driver), "asking for the driver's version");
+  cublasGetProperty(MAJOR_VERSION, &major);
+  cublasGetProperty(MINOR_VERSION, &minor);
+  return fmt::format("CUDA {} on a driver for {}, cuBLAS {}.{}{}", cuda_version(CUDART_VERSION),
+                     cuda_version(driver), major, minor,
+                     ranks > 1 ? ", NCCL " + cuda::require_nccl() : "");
 }
 
 }  // namespace ddp

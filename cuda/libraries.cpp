@@ -41,6 +41,7 @@ void* find(const std::string& library, const std::string& built_with, const char
 // clang-format off
 CUBLAS(cublasStatus_t, cublasCreate_v2, (cublasHandle_t* handle), (handle))
 CUBLAS(cublasStatus_t, cublasDestroy_v2, (cublasHandle_t handle), (handle))
+CUBLAS(cublasStatus_t, cublasGetProperty, (libraryPropertyType type, int* value), (type, value))
 CUBLAS(const char*, cublasGetStatusString, (cublasStatus_t status), (status))
 CUBLAS(cublasStatus_t, cublasSetStream_v2, (cublasHandle_t handle, cudaStream_t stream),
        (handle, stream))

@@ -86,12 +86,13 @@ class Nccl final : public NcclCommunicator {
 
 }  // namespace
 
-void require_nccl() {
+std::string require_nccl() {
   int version = 0;
   check(ncclGetVersion(&version), "loading");
   if (version < NCCL_VERSION(2, 9, 0)) {
     throw failure("this NCCL is older than 2.9, which CUDA graphs need. Load a newer one.");
   }
+  return fmt::format("{}.{}.{}", version / 10000, version / 100 % 100, version % 100);
 }
 
 std::unique_ptr<NcclCommunicator> make_nccl_communicator(Peers& peers, Stream& compute,

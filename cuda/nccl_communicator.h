@@ -8,12 +8,12 @@ namespace ddp::cuda {
 
 class NcclCommunicator : public Communicator {
  public:
-  // Waits until the compute stream is idle. Ends at NCCL's first error, or by the time-out.
+  // Waits until the compute stream is idle. Ends at NCCL's first error, or by the watchdog.
   virtual void drain() = 0;
 };
 
-// Throws if NCCL cannot be used.
-void require_nccl();
+// Returns its version, or throws if it cannot be used.
+std::string require_nccl();
 
 // All ranks call it together. `spare` is a float in device memory.
 std::unique_ptr<NcclCommunicator> make_nccl_communicator(Peers& peers, Stream& compute,

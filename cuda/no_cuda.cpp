@@ -8,6 +8,10 @@ GpuReport inspect_gpus(int /*local_rank*/, int /*ranks*/) {
   return {{}, 0, "this build has no CUDA backend. To get one, put nvcc on the PATH and run make."};
 }
 
+int count_gpus() { throw bad_input("{}", inspect_gpus(0, 1).problem); }
+
+std::string gpu_libraries(int /*ranks*/) { return ""; }
+
 std::unique_ptr<GpuBackend> make_gpu_backend(int /*ordinal*/, Precision /*precision*/,
                                              bool /*fuse*/) {
   throw bad_input("{}", inspect_gpus(0, 1).problem);

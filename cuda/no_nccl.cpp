@@ -4,7 +4,7 @@
 
 namespace ddp::cuda {
 
-void require_nccl() {
+std::string require_nccl() {
   throw failure(
       "this build has no NCCL, which several GPUs need. Install it or set NCCL_HOME, and run make "
       "again.");

@@ -2,6 +2,7 @@
 #include <cstdlib>
 
 #include "cli/commands.h"
+#include "cli/launch.h"
 #include "util/log.h"
 
 namespace ddp {
@@ -9,19 +10,28 @@ namespace {
 
 // The other ranks are gone or will never answer, so nothing may run on the way out, not even MPI's
 // exit handlers.
+[[noreturn]] void leave(Status status) { std::_Exit(static_cast<int>(status)); }
+
 [[noreturn]] void leave_alone(const Launch& launch, const Error& error) {
   note("error{}: {}", launch.size == 1 ? "" : fmt::format(" on rank {}", launch.rank),
        error.what());
-  std::_Exit(static_cast<int>(error.status));
+  leave(error.status);
+}
+
+// Before the ranks meet, since it may explain why they do not.
+void announce(const Launch& launch) {
+  if (launch.rank == 0) {
+    note("launcher: {}{}", launch.launcher,
+         launch.within_srun ? ", within srun, whose SLURM_PROCID is ignored" : "");
+  }
+  for (const std::string& warning : launch.warnings) note("warning: {}", warning);
 }
 
 // Even bad flags are reported from within the world. A rank that left by itself could get rank 0
 // killed by the launcher before it has said why.
 Status run_in_world(const Launch& launch, const Options& options,
                     const std::optional<Error>& bad_flags) {
-  World world(launch, options.meeting, [&](const std::string& why) {
-    leave_alone(launch, bad_flags.value_or(Error(Status::failed, why)));
-  });
+  World world(launch, options.meeting, leave);
   Status status = Status::done;
   try {
     world.together([&] {
@@ -32,34 +42,40 @@ Status run_in_world(const Launch& launch, const Options& options,
     if (world.is_root()) note("error: {}", error.what());
     status = error.status;
   } catch (const std::exception& exception) {
+    world.fail(as_error(exception));
     leave_alone(launch, as_error(exception));
   }
   world.finish();
   return status;
 }
 
-Status run(const std::vector<std::string>& arguments) {
+int run(const std::vector<std::string>& arguments) {
+  const Environment environment = current_environment();
   Options options;
   std::optional<Error> bad_flags;
   try {
     options = parse_options(arguments);
   } catch (const Error& error) {
     bad_flags = error;
-    options.meeting.timeout = kQuietWait;
+    options = parse_meeting_flags(arguments);
   }
+  options.meeting.token = text_of(environment, "DDP_MNIST_TOKEN");
 
   Launch launch;
   try {
-    launch = detect_launch(current_environment());
+    if (options.command == Command::launch) return launch_ranks(options.launch, environment);
     if (options.command == Command::help) {
-      if (launch.rank == 0) print_line(stdout, options.help);
-      return Status::done;
+      if (is_first_process(environment)) print_line(stdout, options.help);
+      return 0;
     }
+    launch = detect_launch(environment, options.launcher);
     const bool lone_download = launch.size == 1 && options.command == Command::download;
-    if (!launch.warning.empty() && !lone_download) note("warning: {}", launch.warning);
-    return run_in_world(launch, options, bad_flags);
+    if (!bad_flags && !lone_download) announce(launch);
+    return static_cast<int>(run_in_world(launch, options, bad_flags));
   } catch (const std::exception& exception) {
-    leave_alone(launch, bad_flags.value_or(as_error(exception)));
+    Error error = bad_flags.value_or(as_error(exception));
+    if (options.command == Command::check) error.status = Status::failed;
+    leave_alone(launch, error);
   }
 }
 
@@ -70,5 +86,5 @@ int main(int argc, char** argv) {
   // A closed pipe or a file size limit must fail that one write, and not end the run unsaved.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
-  return static_cast<int>(ddp::run({argv + 1, argv + argc}));
+  return ddp::run({argv + 1, argv + argc});
 }

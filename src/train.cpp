@@ -35,13 +35,14 @@ void Trainer::run() {
       if (folder_ != nullptr) progress.show(state_.position, train_.samples().count);
       const int64_t every = options_.checkpoint_every;
       if (every != 0 && state_.step % every == 0 && epoch_goes_on()) {
-        on_root([&] { save_checkpoint(); });
+        replica_.world.on_root([&] { save_checkpoint(); });
       }
     }
     progress.erase();
     finish_epoch(train_seconds);
   }
-  on_root([&] { folder_->save_model(model_file(finite_weights(), record_.description)); });
+  replica_.world.on_root(
+      [&] { folder_->save_model(model_file(finite_weights(), record_.description)); });
 }
 
 Trainer::Trainer(Replica replica, Communicator& communicator, const Splits& data, RunRecord record,
@@ -125,7 +126,7 @@ void Trainer::finish_epoch(double train_seconds) {
                              .samples_per_second = state_.position / train_seconds,
                              .train_seconds = train_seconds};
   record_.metrics.push_back(metrics);
-  on_root([&] {
+  replica_.world.on_root([&] {
     if (is_best) folder_->save_best(model_file(finite_weights(), record_.description));
     save_checkpoint();
     folder_->save_metrics(metrics_lines(record_.metrics));
@@ -154,13 +155,6 @@ Error Trainer::diverged(std::string_view what) const {
                  checkpoint ? fmt::format("The last good checkpoint is {}.", checkpoint->string())
                             : "No checkpoint was written before that.",
                  recipe_.lr);
-}
-
-// The other ranks wait, and learn whether it went well.
-void Trainer::on_root(const std::function<void()>& work) {
-  replica_.world.together([&] {
-    if (folder_ != nullptr) work();
-  });
 }
 
 }  // namespace ddp

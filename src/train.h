@@ -30,7 +30,6 @@ class Trainer {
   void save_checkpoint();
   Tensors finite_weights() const;
   Error diverged(std::string_view what) const;
-  void on_root(const std::function<void()>& work);
 
   Replica replica_;
   Communicator& communicator_;

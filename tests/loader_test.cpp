@@ -23,6 +23,9 @@ TEST(Loader, FindsCublasAtFirstUse) {
   EXPECT_FALSE(is_loaded(library));
   EXPECT_THAT(cublasGetStatusString(CUBLAS_STATUS_ALLOC_FAILED), testing::HasSubstr("allocation"));
   EXPECT_TRUE(is_loaded(library));
+  int major = 0;
+  EXPECT_EQ(cublasGetProperty(MAJOR_VERSION, &major), CUBLAS_STATUS_SUCCESS);
+  EXPECT_EQ(major, CUBLAS_VER_MAJOR);
   const std::vector without_a_handle{
       cublasDestroy(nullptr), cublasSetStream(nullptr, nullptr),
       cublasSetWorkspace(nullptr, nullptr, 0),

@@ -1,5 +1,7 @@
 #include "cli/commands.h"
 
+#include "build_info.h"
+#include "cli/check.h"
 #include "cli/device.h"
 #include "cli/inputs.h"
 #include "util/log.h"
@@ -41,13 +43,16 @@ ModelDescription describe(const SavedModel& saved, const Options& options) {
   return merged;
 }
 
-// The flags that decide which calls to the world a rank makes.
+// What decides which calls to the world a rank makes.
 std::string conduct_text(const Options& options) {
+  constexpr std::array kCommands{"train", "eval", "download", "check"};
   return fmt::format(
-      "command number {}\n--init: {}\n--reference: {}\n--checkpoint-every {}\n--bucket-mb "
-      "{}\n--device {}",
-      static_cast<int>(options.command), !options.init.empty(), options.train.reference,
-      options.train.checkpoint_every, options.train.bucket_mb, options.device);
+      "version {}\nthe command {}\n--init: {}\n--reference: {}\n--checkpoint-every {}\n--bucket-mb "
+      "{}\n--device {}\n--dataset {}\n--seconds {}\n--min-bandwidth {}",
+      kVersion, kCommands.at(static_cast<int>(options.command)), !options.init.empty(),
+      options.train.reference, options.train.checkpoint_every, options.train.bucket_mb,
+      options.device, options.description.dataset, options.check.seconds,
+      options.check.min_bandwidth);
 }
 
 void train(World& world, const Options& options) {
@@ -65,6 +70,7 @@ void train(World& world, const Options& options) {
   require_same_on_all_ranks(world, record.data + "\n" + settings_text(record.description, recipe));
 
   Device device(world, options, spec, std::min(recipe.global_batch_size, data.train.count));
+  device.announce();
   Model& model = device.replica().model;
   if (options.init.empty()) {
     model.load_state_dict(model.layout().random_tensors(recipe.seed));
@@ -74,8 +80,7 @@ void train(World& world, const Options& options) {
   Communicator& communicator = device.connect();
 
   std::optional<RunFolder> folder;
-  world.together([&] {
-    if (!world.is_root()) return;
+  world.on_root([&] {
     describe_run(world, options, record, model, communicator, data.train.count);
     folder.emplace(options.output_dir, options.overwrite);
     note("output: {}", folder->path().string());
@@ -98,12 +103,12 @@ void eval(World& world, Options options) {
   world.together([&] { spec = fit_to_data(options.description, data); });
 
   Device device(world, options, spec, data.test.count);
+  device.announce();
   const Replica replica = device.replica();
   world.together([&] { load_weights(replica.model, saved, options.checkpoint); });
   const PlacedData test(replica.backend, data.test, options.description);
   const Evaluation result = replica.evaluate(test.samples());
-  world.together([&] {
-    if (!world.is_root()) return;
+  world.on_root([&] {
     print_line(stdout,
                fmt::format("Test loss: {:.4f}, Test accuracy: {:.4f} ({:.0f} of {})", result.loss,
                            result.accuracy, result.accuracy * data.test.count, data.test.count));
@@ -120,6 +125,7 @@ void run_command(World& world, const Options& options) {
   if (options.command == Command::train) train(world, options);
   if (options.command == Command::eval) eval(world, options);
   if (options.command == Command::download) load_data(world, options);
+  if (options.command == Command::check) check_cluster(world, options);
 }
 
 }  // namespace ddp

@@ -4,7 +4,7 @@
 
 namespace ddp {
 
-// Runs train, eval or download on this rank.
+// Runs train, eval, download or check on this rank.
 void run_command(World& world, const Options& options);
 
 }  // namespace ddp

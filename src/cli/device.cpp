@@ -7,6 +7,7 @@
 #include "data/sampler.h"
 #include "dist/cores.h"
 #include "dist/gpu_choice.h"
+#include "dist/host.h"
 #include "util/log.h"
 
 namespace ddp {
@@ -48,9 +49,9 @@ Device::Device(World& world, const Options& options, const ModelSpec& spec, int 
     : world_(world), reference_(options.train.reference) {
   const std::optional<int> gpu = agree_on_gpu(world, options);
   const int rows = std::min(options.recipe.batch_size, share_of(slice, 0, world.size()));
-  int threads = std::min(usable_cores(world), useful_threads(spec.multiply_adds() * rows));
-  if (options.threads != 0) threads = options.threads;
-  if (reference_ || gpu) threads = 1;
+  threads_ = std::min(usable_cores(world), useful_threads(spec.multiply_adds() * rows));
+  if (options.threads != 0) threads_ = options.threads;
+  if (reference_ || gpu) threads_ = 1;
 
   world.together([&] {
     const std::string& precision = options.recipe.precision;
@@ -59,14 +60,22 @@ Device::Device(World& world, const Options& options, const ModelSpec& spec, int 
     } else if (precision != "fp32") {
       throw bad_input("--precision {} needs a GPU. Leave it out to train on the CPU.", precision);
     } else {
-      backend_ = reference_ ? std::make_unique<PlainBackend>() : make_fast_backend(threads);
+      backend_ = reference_ ? std::make_unique<PlainBackend>() : make_fast_backend(threads_);
     }
     model_ = std::make_unique<Model>(*backend_, spec, rows);
   });
-  for (const std::string& line : world.gather(fmt::format(
-           "rank {} of {}: host {}, device {} ({}), {}", world.rank(), world.size(), host_name(),
-           backend_->device(), backend_->details(), count_of(threads, "thread")))) {
-    if (world.is_root()) note("{}", line);
+}
+
+std::string Device::summary() const {
+  return fmt::format("{} ({}), {}", backend_->device(), backend_->details(),
+                     count_of(threads_, "thread"));
+}
+
+void Device::announce() const {
+  for (const std::string& line :
+       world_.gather(fmt::format("rank {} of {}: host {}, device {}", world_.rank(), world_.size(),
+                                 host_name(), summary()))) {
+    if (world_.is_root()) note("{}", line);
   }
 }
 

@@ -7,9 +7,14 @@ namespace ddp {
 // A rank's backend, and the model in its memory. All ranks make their calls to it together.
 class Device {
  public:
-  // Chooses between CPU and GPU, makes room for rank 0's share of a slice, and prints every rank's
-  // host, device and threads.
+  // Chooses between CPU and GPU, and makes room for rank 0's share of a slice.
   Device(World& world, const Options& options, const ModelSpec& spec, int slice);
+
+  // The device and its threads, in words.
+  std::string summary() const;
+
+  // Prints every rank's host and summary.
+  void announce() const;
 
   Replica replica() { return {world_, *backend_, *model_}; }
 
@@ -19,6 +24,7 @@ class Device {
  private:
   World& world_;
   bool reference_;
+  int threads_ = 1;
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Model> model_;
   std::unique_ptr<Communicator> on_host_;

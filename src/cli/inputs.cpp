@@ -31,7 +31,7 @@ uint32_t crc_of(const Dataset& data, uint32_t crc) {
 
 }  // namespace
 
-Splits load_data(World& world, const Options& options) {
+DataSource data_source(const Options& options) {
   const std::string& name = options.description.dataset;
   const auto known = catalogue();
   if (!known.contains(name)) {
@@ -40,7 +40,11 @@ Splits load_data(World& world, const Options& options) {
   }
   CatalogueEntry entry = known.at(name);
   if (!options.mirrors.empty()) entry.mirrors = options.mirrors;
-  const DataSource source(options.data_dir, name, entry);
+  return {options.data_dir, name, entry};
+}
+
+Splits load_data(World& world, const Options& options) {
+  const DataSource source = data_source(options);
   download_where_missing(world, source);
 
   Splits data;
@@ -62,9 +66,7 @@ std::string fingerprint(const Splits& data) {
 
 SavedModel load_model_file(World& world, const std::string& path) {
   std::string bytes;
-  world.together([&] {
-    if (world.is_root()) bytes = read_file(path);
-  });
+  world.on_root([&] { bytes = read_file(path); });
   world.broadcast(bytes);
   SavedModel saved;
   world.together([&] {
@@ -117,8 +119,9 @@ void require_same_on_all_ranks(World& world, const std::string& lines) {
     std::istringstream roots(roots_lines);
     for (std::string here, there; std::getline(own, here) && std::getline(roots, there);) {
       if (here == there) continue;
-      throw bad_input("it has {} where rank 0 has {}. Give all ranks the same flags and data.",
-                      here, there);
+      throw bad_input(
+          "it has {} where rank 0 has {}. Give all ranks the same program, flags and data.", here,
+          there);
     }
   });
 }

@@ -6,6 +6,8 @@
 
 namespace ddp {
 
+DataSource data_source(const Options& options);
+
 // Downloads the data set if need be, once for each folder that lacks it, and reads it.
 Splits load_data(World& world, const Options& options);
 

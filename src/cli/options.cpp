@@ -14,6 +14,7 @@ namespace ddp {
 namespace {
 
 constexpr int kWidest = 1 << 20;
+constexpr const char* kLaunchGroup = "For launch";
 
 // Checks a decimal number, and rewrites it so that CLI11 cannot take "010" for octal.
 template <class T>
@@ -119,11 +120,75 @@ void add_run_flags(CLI::App& app, Options& options) {
       ->transform(within(1, 1024))
       ->default_str("");
   app.add_flag("--reference", options.train.reference, "Use the plain, slow path");
-  app.add_option("--timeout", options.meeting.timeout, "Longest wait for other ranks, in seconds")
+}
+
+void add_meeting_flags(CLI::App& app, Options& options) {
+  app.option_defaults()->group("Ranks");
+  app.add_option("--launcher", options.launcher, "Whose variables give the rank")
+      ->check(CLI::IsMember(launcher_names()));
+  app.add_option("--timeout", options.meeting.timeout,
+                 "Longest wait for a silent rank, or with all ranks waiting, in seconds")
       ->transform(within(0.1, 1e6));
-  app.add_option("--port", options.meeting.port, "Where the ranks of a plain srun meet")
+  app.add_option("--port", options.meeting.port,
+                 "Where the ranks meet; by default from the job's id")
       ->transform(within(1, 65535))
       ->default_str("");
+  app.add_option("--local-rank", "What torch.distributed.launch adds; not needed")->group("");
+}
+
+void add_check_flags(CLI::App& app, CheckOptions& check) {
+  app.option_defaults()->group("For check");
+  app.add_option("--min-bandwidth", check.min_bandwidth, "Fail below this bus bandwidth, in GB/s")
+      ->transform(within(0.0, 1e9));
+  app.add_option("--seconds", check.seconds, "Repeat the checks for so long")
+      ->transform(within(0.0, 1e9));
+  app.add_flag("--json", check.json, "Print one JSON object");
+}
+
+void add_launch_flags(CLI::App& app, LaunchOptions& launch) {
+  app.option_defaults()->group(kLaunchGroup);
+  const auto set_ranks = [&launch](std::string count) {
+    const std::string error = count == "gpu" ? "" : within(1, 4096)(count);
+    if (!error.empty()) throw CLI::ValidationError("--nproc-per-node", error + ", or gpu");
+    launch.ranks_per_node = count == "gpu" ? 0 : std::stoi(count);
+  };
+  app.add_option_function<std::string>("--nproc-per-node", set_ranks,
+                                       "Ranks on each node: a number, or gpu for one a GPU")
+      ->default_str("1");
+  app.add_option("--nnodes", launch.nodes, "By default SLURM's, or 1")
+      ->transform(within(1, 65536))
+      ->default_str("");
+  app.add_option("--node-rank", launch.node_rank, "This node's number; by default SLURM's")
+      ->transform(within(0, 65535))
+      ->default_str("");
+  app.add_option("--master-addr", launch.master_addr, "Node 0's name; by default SLURM's")
+      ->check(not_empty());
+  app.add_option("--master-port", launch.master_port, "The same on all nodes; by default 29500")
+      ->transform(within(1, 65535))
+      ->default_str("");
+}
+
+// Takes the ranks' flags off the arguments of `launch ... -- FLAGS`.
+std::vector<std::string> split_off_flags(std::vector<std::string>& arguments) {
+  const auto dashes = std::ranges::find(arguments, "--");
+  if (dashes == arguments.end() || std::find(arguments.begin(), dashes, "launch") == dashes)
+    return {};
+  std::vector<std::string> flags(dashes + 1, arguments.end());
+  arguments.erase(dashes, arguments.end());
+  return flags;
+}
+
+void check_launch_flags(const CLI::App& app, const Options& options) {
+  const bool launching = options.command == Command::launch;
+  for (const CLI::Option* option : app.get_options()) {
+    if (option->count() == 0 || launching == (option->get_group() == kLaunchGroup)) continue;
+    throw bad_input("--{} is {}: ddp_mnist launch --nproc-per-node 2 -- --epochs 10",
+                    option->get_single_name(),
+                    launching ? "for the ranks, and goes after two dashes" : "for launch");
+  }
+  if (launching && parse_options(options.launch.flags).command == Command::launch) {
+    throw bad_input("launch cannot start launch. Give the ranks' flags after the two dashes.");
+  }
 }
 
 // --batch_size is --batch-size. What follows '=' is a value, and stays as it is.
@@ -154,7 +219,7 @@ void check_combinations(Options& options) {
 
 Options parse_options(std::vector<std::string> arguments) {
   Options options;
-  CLI::App app("Data-parallel training on MNIST: alone, or under srun or mpiexec.", "ddp_mnist");
+  CLI::App app("Data-parallel training on MNIST: alone, or under any launcher.", "ddp_mnist");
   app.footer("Flags take - or _ between words. Example: srun ./ddp_mnist --model mlp --epochs 10");
   app.set_version_flag("--version", version_text, "Print the version and count the GPUs");
   app.option_defaults()->always_capture_default()->multi_option_policy(
@@ -163,16 +228,23 @@ Options parse_options(std::vector<std::string> arguments) {
   add_model_flags(app, options);
   add_training_flags(app, options.recipe);
   add_run_flags(app, options);
+  add_meeting_flags(app, options);
   app.option_defaults()->group("For eval");
   app.add_option("--checkpoint", options.checkpoint, "A model file or a checkpoint");
+  add_check_flags(app, options.check);
+  add_launch_flags(app, options.launch);
 
   // All commands take all flags, so a job script can give each the same ones.
   app.allow_extras()->fallthrough()->require_subcommand(0, 1);
   app.add_subcommand("train", "Train a model (the default)");
   const CLI::App* eval = app.add_subcommand("eval", "Test the model in --checkpoint");
   const CLI::App* download = app.add_subcommand("download", "Get the data set, on a login node");
+  const CLI::App* check = app.add_subcommand("check", "Test the cluster, in place of training");
+  const CLI::App* launch =
+      app.add_subcommand("launch", "Start this node's ranks: launch --nproc-per-node N -- FLAGS");
   for (CLI::App* command : app.get_subcommands({})) command->set_help_flag();
 
+  options.launch.flags = split_off_flags(arguments);
   dash_flag_names(arguments);
   std::ranges::reverse(arguments);  // as CLI11 wants them
   try {
@@ -197,6 +269,9 @@ Options parse_options(std::vector<std::string> arguments) {
   }
   if (eval->parsed()) options.command = Command::eval;
   if (download->parsed()) options.command = Command::download;
+  if (check->parsed()) options.command = Command::check;
+  if (launch->parsed()) options.command = Command::launch;
+  check_launch_flags(app, options);
   if (eval->parsed() && options.checkpoint.empty()) {
     throw bad_input("eval needs a model. Name its file with --checkpoint.");
   }
@@ -204,6 +279,24 @@ Options parse_options(std::vector<std::string> arguments) {
     throw bad_input("--checkpoint is for eval. To train on from those weights, use --init.");
   }
   check_combinations(options);
+  return options;
+}
+
+Options parse_meeting_flags(std::vector<std::string> arguments) {
+  Options options;
+  CLI::App app;
+  app.allow_extras()->option_defaults()->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
+  add_meeting_flags(app, options);
+  // `launch` is no rank.
+  if (!arguments.empty() && arguments[0] == "launch") arguments = {"--launcher", "none"};
+  dash_flag_names(arguments);
+  std::ranges::reverse(arguments);
+  try {
+    app.parse(arguments);
+  } catch (const CLI::ParseError&) {
+    options = {};
+  }
+  options.meeting.timeout = std::min(options.meeting.timeout, kQuietWait);
   return options;
 }
 

@@ -4,12 +4,19 @@
 #include <set>
 
 #include "dist/meeting.h"
+#include "dist/node_plan.h"
 #include "recipe.h"
 #include "train.h"
 
 namespace ddp {
 
-enum class Command { train, eval, download, help };
+enum class Command { train, eval, download, check, launch, help };
+
+struct CheckOptions {
+  double min_bandwidth = 0;  // GB/s
+  double seconds = 0;
+  bool json = false;
+};
 
 struct Options {
   Command command = Command::train;
@@ -19,6 +26,9 @@ struct Options {
   Recipe recipe;
   TrainOptions train;
   MeetingOptions meeting;
+  std::string launcher = "auto";
+  CheckOptions check;
+  LaunchOptions launch;
 
   std::string data_dir = "./data";
   std::vector<std::string> mirrors;
@@ -34,5 +44,8 @@ struct Options {
 
 // `arguments` leaves out the program's name.
 Options parse_options(std::vector<std::string> arguments);
+
+// Of arguments that parse_options() refuses, what this rank needs to find the others and tell them.
+Options parse_meeting_flags(std::vector<std::string> arguments);
 
 }  // namespace ddp

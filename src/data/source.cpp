@@ -61,8 +61,8 @@ fs::path DataSource::folder() const {
 
 std::vector<fs::path> DataSource::passed_over() const {
   std::vector<fs::path> others = candidates();
-  std::erase_if(others, [&](const fs::path& other) {
-    return other == folder() || !missing_in(other).empty();
+  std::erase_if(others, [used = folder()](const fs::path& other) {
+    return other == used || !missing_in(other).empty();
   });
   return others;
 }

@@ -20,7 +20,7 @@ class Communicator {
   // Operations queued after this see the sums.
   virtual void finish_sums() {}
 
-  // Runs `steps`. A communicator whose waits can happen anywhere in them keeps the time-out here.
+  // Runs `steps`. A communicator whose waits can happen anywhere in them tells the watchdog here.
   virtual void watch(const std::function<void()>& steps) { steps(); }
 };
 

@@ -1,12 +1,12 @@
 #include "dist/cores.h"
 
 #include <sched.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <fstream>
 #include <sstream>
+
+#include "dist/host.h"
 
 namespace ddp {
 namespace {
@@ -37,10 +37,11 @@ double container_quota() {
 
 }  // namespace
 
-std::string host_name() {
-  std::array<char, 256> name{};
-  gethostname(name.data(), name.size() - 1);
-  return name.data();
+std::string allowed_cpus() {
+  std::ifstream status("/proc/self/status");
+  std::string word;
+  while (status >> word && word != "Cpus_allowed_list:") continue;
+  return status >> word ? word : "unknown";
 }
 
 int share_of_cores(const std::vector<Placement>& ranks, int rank) {

@@ -20,6 +20,7 @@ int share_of_cores(const std::vector<Placement>& ranks, int rank);
 // That share, within the container's CPU quota, --cpus-per-task and OMP_NUM_THREADS.
 int usable_cores(World& world);
 
-std::string host_name();
+// The hardware threads that this process may run on, as "0-3,8".
+std::string allowed_cpus();
 
 }  // namespace ddp

@@ -1,7 +1,7 @@
 // Whether a job trains on GPUs. Every rank decides from all ranks' reports, so all decide alike.
 #pragma once
 
-#include "dist/launcher.h"
+#include "dist/environment.h"
 #include "nn/gpu.h"
 
 namespace ddp {

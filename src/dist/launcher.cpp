@@ -1,163 +1,227 @@
+// Launchers pass on what they inherit, so a process may carry the variables of several.
 #include "dist/launcher.h"
 
-#include <unistd.h>
+#include <algorithm>
 
-#include <charconv>
-#include <climits>
-#include <cstdint>
-#include <optional>
-
+#include "dist/slurm.h"
 #include "util/error.h"
 
 namespace ddp {
 namespace {
 
-// The first of `names` that is set, and its value.
-std::optional<std::pair<std::string, std::string>> lookup(
-    const Environment& environment, std::initializer_list<const char*> names) {
-  for (const char* name : names) {
-    const auto found = environment.find(name);
-    if (found != environment.end() && !found->second.empty()) return *found;
+constexpr int kMostRanks = 1 << 20;
+
+bool is_set(const Environment& environment, const std::string& name) {
+  return !text_of(environment, name).empty();
+}
+
+bool has_pmi_socket(const Environment& environment) {
+  return integer_of(environment, "PMI_FD").has_value();
+}
+
+// A size that is no number counts too, so that it is refused rather than passed over.
+bool asks_for_peers(const Environment& environment, const std::string& size) {
+  return is_set(environment, size) && integer_of(environment, size) != 1;
+}
+
+std::string innermost_launcher(const Environment& environment) {
+  const int tasks = slurm_tasks(environment);
+  // Only Hydra sets MPI_LOCALNRANKS. Without it, the socket within a step is srun's own.
+  if (has_pmi_socket(environment) && (tasks == 0 || is_set(environment, "MPI_LOCALNRANKS"))) {
+    return "mpi";
   }
-  return std::nullopt;
+  if (is_set(environment, "TORCHELASTIC_RUN_ID") && is_set(environment, "RANK")) return "torchrun";
+
+  // Within an allocation, MPI's launchers make a step of one proxy for each node.
+  const bool may_be_proxies = tasks <= integer_of(environment, "SLURM_STEP_NUM_NODES").value_or(1);
+  const int64_t open_mpi_size = integer_of(environment, "OMPI_COMM_WORLD_SIZE").value_or(-1);
+  if (may_be_proxies && (is_set(environment, "PMI_PORT") || open_mpi_size >= tasks)) return "mpi";
+
+  if (tasks > 1) return "srun";
+  if (text_of(environment, "SUBMITIT_EXECUTOR") == "local" &&
+      asks_for_peers(environment, "SUBMITIT_LOCAL_NTASKS")) {
+    return "submitit";
+  }
+  if (is_set(environment, "RANK") && asks_for_peers(environment, "WORLD_SIZE")) return "env";
+  if (tasks == 1) return "srun";
+  return is_set(environment, "PMI_SIZE") ? "mpi" : "none";
 }
 
-std::string text(const Environment& environment, std::initializer_list<const char*> names) {
-  const auto found = lookup(environment, names);
-  return found ? found->second : "";
-}
-
-std::optional<int64_t> parse_integer(const std::string& text) {
-  int64_t value = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (error != std::errc() || end != text.data() + text.size()) return std::nullopt;
-  return value;
-}
-
-int number(const Environment& environment, std::initializer_list<const char*> names, int lowest,
-           int highest = INT_MAX) {
-  const auto found = lookup(environment, names);
-  const std::optional<int64_t> value = found ? parse_integer(found->second) : std::nullopt;
-  if (value && *value >= lowest && *value <= highest) return static_cast<int>(*value);
-  throw bad_input(
-      "{} is {}, where a number from {} to {} belongs. Leave the launcher's variables as it sets "
-      "them.",
-      found ? found->first : *names.begin(), found ? "'" + found->second + "'" : "not set", lowest,
-      highest);
-}
-
-// Batch scripts and salloc shells have no step id, or a reserved one: above this, or negative.
-bool in_slurm_step(const Environment& environment) {
-  constexpr int64_t kLastRealStep = 0xfffffff0;
-  const std::string id = text(environment, {"SLURM_STEP_ID", "SLURM_STEPID"});
-  if (id.empty()) return lookup(environment, {"SLURM_STEP_NUM_TASKS"}).has_value();
-  const int64_t step = parse_integer(id).value_or(-1);
-  return step >= 0 && step <= kLastRealStep;
-}
-
-Launch srun_launch(const Environment& environment, int size) {
+Launch numbered_by(const Environment& environment, const char* rank, int size, Launch::Kind kind) {
   Launch launch;
-  launch.kind = Launch::srun;
   launch.size = size;
-  launch.rank = number(environment, {"SLURM_PROCID"}, 0, size - 1);
-  launch.job = text(environment, {"SLURM_JOB_ID", "SLURM_JOBID"}) + "." +
-               text(environment, {"SLURM_STEP_ID", "SLURM_STEPID"});
-  launch.offers_pmix = environment.contains("PMIX_RANK");
-  if (launch.rank == 0 && environment.contains("SLURM_PTY_PORT")) {
-    launch.warning = fmt::format(
-        "this is one of {} tasks. If you typed it in the shell of `srun --pty`, the others will "
-        "never "
-        "come: put `srun --overlap` before it, or SLURM_STEP_NUM_TASKS=1 to run alone.",
-        size);
-  }
+  if (size == 1) return launch;
+  launch.kind = kind;
+  launch.rank = number_of(environment, rank, 0, size - 1);
+  return launch;
+}
 
-  // Rank 0 need not be on the first node (--distribution=arbitrary), so the names decide.
-  const std::string nodes = text(environment, {"SLURM_STEP_NODELIST"});
-  const std::string node = text(environment, {"SLURMD_NODENAME"});
-  launch.meeting_host = nodes.empty() ? "127.0.0.1" : first_host(nodes);
-  if (!nodes.empty() && !node.empty() && environment.contains("SLURM_LOCALID")) {
-    launch.on_meeting_host = node == launch.meeting_host;
-    launch.serves = launch.on_meeting_host && number(environment, {"SLURM_LOCALID"}, 0) == 0;
-  } else {
-    launch.serves = launch.rank == 0;
+Launch under_mpi(const Environment& environment) {
+  const auto numbered = [&](const char* rank, const char* size) {
+    return numbered_by(environment, rank, number_of(environment, size, 1), Launch::mpi);
+  };
+  if (has_pmi_socket(environment)) return numbered("PMI_RANK", "PMI_SIZE");
+  if (is_set(environment, "OMPI_COMM_WORLD_SIZE")) {
+    return numbered("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE");
+  }
+  if (!is_set(environment, "PMI_PORT") && is_set(environment, "PMI_SIZE")) {
+    Launch launch = numbered("PMI_RANK", "PMI_SIZE");
+    if (launch.size == 1 || !is_set(environment, "PMI_FD")) return launch;
+    throw bad_input(
+        "mpiexec started {} ranks, but its socket is closed. It serves one MPI program, and does "
+        "not pass through Python. Give each command its own mpiexec, or run alone with --launcher "
+        "none.",
+        launch.size);
+  }
+  Launch launch;
+  launch.kind = Launch::mpi;
+  launch.size = 0;
+  for (const char* rank : {"PMIX_RANK", "PMI_ID"}) {
+    if (is_set(environment, rank)) launch.rank = number_of(environment, rank, 0);
   }
   return launch;
+}
+
+Launch under_srun(const Environment& environment) {
+  const int tasks = slurm_tasks(environment);
+  if (tasks == 0) throw bad_input("--launcher srun, but this is no step. Put srun before it.");
+  const bool pmi2 = has_pmi_socket(environment) && integer_of(environment, "PMI_SIZE") == tasks;
+  Launch launch =
+      numbered_by(environment, "SLURM_PROCID", tasks, pmi2 ? Launch::mpi : Launch::meeting);
+  if (tasks == 1) return launch;
+  if (launch.rank == 0 && is_set(environment, "SLURM_PTY_PORT")) {
+    launch.warnings.push_back(fmt::format(
+        "this is one of {} tasks. If you typed it in the shell of `srun --pty`, the others will "
+        "never come: put `srun --overlap` before it, or add --launcher none to run alone.",
+        tasks));
+  }
+
+  const std::vector<std::string> nodes = slurm_hosts(environment, "SLURM_STEP_NODELIST");
+  const std::vector<int> counts = slurm_tasks_per_node(environment);
+  launch.job = slurm_step(environment);
+  launch.offers_pmix = is_set(environment, "PMIX_RANK");
+  launch.node = text_of(environment, "SLURMD_NODENAME");
+  launch.meeting_host = nodes.empty() ? "127.0.0.1" : nodes[0];
+  if (nodes.empty() || launch.node.empty() || !is_set(environment, "SLURM_LOCALID")) {
+    launch.may_serve = launch.on_meeting_host = launch.rank == 0;
+    return launch;
+  }
+  // Rank 0 need not be on the first node (--distribution=arbitrary), so the names decide.
+  launch.on_meeting_host = launch.node == launch.meeting_host;
+  launch.may_serve = number_of(environment, "SLURM_LOCALID", 0) == 0;
+  for (size_t i = 0; counts.size() == nodes.size() && i < nodes.size(); ++i) {
+    launch.tasks_of_node[nodes[i]] = counts[i];
+  }
+  return launch;
+}
+
+// PyTorch's variables, whoever sets them.
+Launch under_variables(const Environment& environment, const std::string& launcher) {
+  const int size = number_of(environment, "WORLD_SIZE", 1, kMostRanks);
+  Launch launch = numbered_by(environment, "RANK", size, Launch::meeting);
+  if (size == 1) return launch;
+
+  std::string& host = launch.meeting_host = text_of(environment, "MASTER_ADDR");
+  if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
+  if (host.empty() && integer_of(environment, "LOCAL_WORLD_SIZE") == size) host = "127.0.0.1";
+  if (host.empty()) {
+    throw bad_input(
+        "RANK and WORLD_SIZE ask for {} ranks, but MASTER_ADDR is not set. Set it to rank 0's "
+        "host, or run alone with --launcher none.",
+        size);
+  }
+  launch.may_serve = launch.rank == 0 || integer_of(environment, "LOCAL_RANK") == 0;
+
+  // No step id, since each node may be a step of its own; and no restart count, which differs
+  // between nodes.
+  const int port = number_of(environment, "MASTER_PORT", 1, 65535);
+  const bool by_agent = launcher == "torchrun";
+  launch.job = fmt::format(
+      "{}/{}", port, text_of(environment, by_agent ? "TORCHELASTIC_RUN_ID" : "DDP_MNIST_RUN_ID"));
+  if (!by_agent) launch.free_port = port;  // an agent may listen there
+  return launch;
+}
+
+Launch under_submitit(const Environment& environment) {
+  const int tasks = number_of(environment, "SUBMITIT_LOCAL_NTASKS", 1, kMostRanks);
+  Launch launch = numbered_by(environment, "SUBMITIT_LOCAL_GLOBALID", tasks, Launch::meeting);
+  launch.job = "submitit/" + text_of(environment, "SUBMITIT_LOCAL_JOB_ID");
+  launch.meeting_host = "127.0.0.1";
+  launch.may_serve = launch.rank == 0;
+  return launch;
+}
+
+void warn_of_stale_variables(const Environment& environment, Launch& launch) {
+  const std::string& used = launch.launcher;
+  std::vector<std::string> stale;
+  const auto unless = [&](bool in_use, std::initializer_list<const char*> names) {
+    for (const char* name : names) {
+      if (!in_use && is_set(environment, name)) {
+        stale.push_back(fmt::format("{}={}", name, environment.at(name)));
+      }
+    }
+  };
+  unless(used == "torchrun" || used == "launch" || used == "env", {"RANK", "WORLD_SIZE"});
+  unless(used == "mpi" || has_pmi_socket(environment),
+         {"PMI_RANK", "PMI_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"});
+  unless(used == "submitit" || !asks_for_peers(environment, "SUBMITIT_LOCAL_NTASKS"),
+         {"SUBMITIT_LOCAL_NTASKS"});
+  if (launch.rank != 0 || stale.empty()) return;
+  launch.warnings.push_back(fmt::format(
+      "ignored {}, as stale or from an outer launcher. --launcher overrides the choice.",
+      fmt::join(stale, " ")));
+}
+
+void warn_of_unused_tasks(const Environment& environment, Launch& launch) {
+  const int tasks = slurm_tasks(environment);
+  const int64_t allocated = integer_of(environment, "SLURM_NTASKS").value_or(1);
+  if (launch.launcher == "none" && tasks == 0 && allocated > 1) {
+    launch.warnings.push_back(fmt::format(
+        "the job has {} tasks, but this process runs alone. Put srun before the command.",
+        allocated));
+  }
+  if (launch.launcher != "torchrun" || integer_of(environment, "LOCAL_RANK") != 0) return;
+  if (tasks > 1 && integer_of(environment, "SLURM_LOCALID") == 1) {
+    launch.warnings.emplace_back(
+        "several torchrun agents share this node. Start one task a node: --ntasks-per-node=1.");
+  } else if (launch.rank == 0 &&
+             integer_of(environment, "GROUP_WORLD_SIZE").value_or(tasks) < tasks) {
+    launch.warnings.push_back(fmt::format(
+        "srun started {} torchrun agents, and not all train this model. Check --nnodes.", tasks));
+  }
+}
+
+Launch under(const Environment& environment, const std::string& launcher) {
+  if (launcher == "none") return {};
+  if (launcher == "mpi") return under_mpi(environment);
+  if (launcher == "srun") return under_srun(environment);
+  if (launcher == "submitit") return under_submitit(environment);
+  return under_variables(environment, launcher);
 }
 
 }  // namespace
 
-Environment current_environment() {
-  Environment environment;
-  for (char** entry = environ; *entry != nullptr; ++entry) {
-    const std::string_view pair = *entry;
-    const size_t equals = pair.find('=');
-    if (equals != std::string_view::npos) {
-      environment.emplace(pair.substr(0, equals), pair.substr(equals + 1));
-    }
-  }
-  return environment;
+std::vector<std::string> launcher_names() {
+  return {"auto", "none", "srun", "mpi", "torchrun", "env", "submitit", "launch"};
 }
 
-Launch detect_launch(const Environment& environment) {
-  Launch launch;
-  const bool in_step = in_slurm_step(environment);
-  const int tasks = in_step ? number(environment, {"SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"}, 1) : 1;
-
-  // MPI's launchers come first: inside an allocation, the step's variables describe their proxies.
-  if (lookup(environment, {"PMI_SIZE", "OMPI_COMM_WORLD_SIZE"})) {
-    launch.size = number(environment, {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE"}, 1);
-    launch.rank = number(environment, {"OMPI_COMM_WORLD_RANK", "PMI_RANK"}, 0, launch.size - 1);
-    launch.kind = launch.size > 1 ? Launch::mpi : Launch::alone;
-    return launch;
-  }
-  if (lookup(environment, {"PMI_PORT"})) {
-    launch.kind = Launch::mpi;
-    launch.size = 0;
-    launch.rank = number(environment, {"PMI_ID"}, 0);
-    return launch;
-  }
-
-  // Training on would make as many separate models as there are processes.
-  const int64_t workers = parse_integer(text(environment, {"WORLD_SIZE"})).value_or(1);
-  if (workers > 1 && environment.contains("RANK") &&
-      (tasks == 1 || environment.contains("TORCHELASTIC_RUN_ID"))) {
-    throw bad_input(
-        "RANK and WORLD_SIZE ask for {} ranks, but this version forms a world only under srun and "
-        "mpiexec. Use one of those, or unset WORLD_SIZE to train alone.",
-        workers);
-  }
-  if (tasks > 1) return srun_launch(environment, tasks);
-
-  const int64_t allocated = parse_integer(text(environment, {"SLURM_NTASKS"})).value_or(1);
-  if (!in_step && allocated > 1) {
-    launch.warning = fmt::format(
-        "the job has {} tasks, but this process runs alone. Put srun before the command.",
-        allocated);
-  }
+Launch detect_launch(const Environment& environment, const std::string& launcher) {
+  const std::string chosen = launcher == "auto" ? innermost_launcher(environment) : launcher;
+  Launch launch = under(environment, chosen);
+  launch.launcher = chosen;
+  if (launcher == "none") return launch;
+  launch.within_srun = chosen != "srun" && slurm_tasks(environment) > 0;
+  warn_of_stale_variables(environment, launch);
+  warn_of_unused_tasks(environment, launch);
   return launch;
 }
 
-std::string first_host(const std::string& node_list) {
-  std::string host;
-  for (size_t i = 0; i < node_list.size() && node_list[i] != ','; ++i) {
-    if (node_list[i] != '[') {
-      host += node_list[i];
-      continue;
-    }
-    const size_t digits_end = node_list.find_first_not_of("0123456789", i + 1);
-    const size_t close = node_list.find(']', i);
-    if (close == std::string::npos || digits_end == i + 1) {
-      host.clear();
-      break;
-    }
-    host += node_list.substr(i + 1, digits_end - i - 1);
-    i = close;
+bool is_first_process(const Environment& environment) {
+  try {
+    return detect_launch(environment).rank == 0;
+  } catch (const Error&) {
+    return true;
   }
-  if (host.empty()) {
-    throw bad_input("SLURM_STEP_NODELIST is '{}', which is no node list. Leave it as srun sets it.",
-                    node_list);
-  }
-  return host;
 }
 
 }  // namespace ddp

@@ -1,38 +1,45 @@
 #pragma once
 
-#include <map>
-#include <string>
+#include <vector>
+
+#include "dist/environment.h"
 
 namespace ddp {
-
-using Environment = std::map<std::string, std::string>;
-
-Environment current_environment();
 
 // Who this process is, by its launcher's account.
 struct Launch {
   enum Kind {
     alone,
-    mpi,   // the launcher tells MPI where its peers are: mpiexec, srun --mpi=pmi2
-    srun,  // it does not, so the ranks meet by themselves
+    mpi,      // the launcher tells MPI where its peers are: mpiexec, srun --mpi=pmi2
+    meeting,  // it does not, so the ranks meet by themselves
   };
   Kind kind = alone;
+  std::string launcher = "none";  // as --launcher names it
   int rank = 0;
   int size = 1;  // 0 where only MPI knows
 
-  // For srun:
-  std::string job;           // tells this job's ranks from another's
-  std::string meeting_host;  // the step's first node
-  bool on_meeting_host = false;
-  bool serves = false;  // local rank 0 on the meeting host
+  // For a meeting:
+  std::string job;  // tells this job's ranks from another's
+  std::string meeting_host;
+  bool on_meeting_host = false;  // for certain; else the host's addresses tell
+  bool may_serve = false;        // it is local rank 0
+  int free_port = 0;             // one that the launcher leaves to the ranks
   bool offers_pmix = false;
+  std::string node;                          // SLURM's name for this host
+  std::map<std::string, int> tasks_of_node;  // where SLURM tells
 
-  std::string warning;
+  // For start-up to print:
+  bool within_srun = false;  // another launcher, inside a step
+  std::vector<std::string> warnings;
 };
 
-Launch detect_launch(const Environment& environment);
+// What --launcher takes.
+std::vector<std::string> launcher_names();
 
-// The first name in a SLURM node list such as "gpu[01-03,07],login".
-std::string first_host(const std::string& node_list);
+// With "auto", the innermost launcher wins.
+Launch detect_launch(const Environment& environment, const std::string& launcher = "auto");
+
+// Whether it is rank 0, or cannot tell.
+bool is_first_process(const Environment& environment);
 
 }  // namespace ddp

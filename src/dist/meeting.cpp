@@ -1,13 +1,11 @@
 #include "dist/meeting.h"
 
-#include <sys/resource.h>
-
 #include <algorithm>
-#include <charconv>
+#include <sstream>
 #include <thread>
 
-#include "build_info.h"
-#include "dist/socket.h"
+#include "dist/greeting.h"
+#include "dist/host.h"
 #include "util/error.h"
 #include "util/log.h"
 #include "util/stopwatch.h"
@@ -15,150 +13,173 @@
 namespace ddp {
 namespace {
 
-constexpr size_t kMostStrangers = 256;
+constexpr double kAnswerSeconds = 2;
 
-std::string greeting_up_to_rank(const Launch& launch) {
-  return fmt::format("ddp_mnist {} job={} size={} rank=", kVersion, launch.job, launch.size);
+// What came of trying every address and port once.
+struct Knock {
+  std::optional<Link> server;
+  std::string cause = "the name is unknown";
+  bool silent = false;       // something may be there that did not answer in time
+  bool other_token = false;  // this job's server is there, but with another token
+};
+
+// Answers the banner of this job's server.
+void greet(LineSocket socket, const std::string& challenge, const Launch& launch,
+           const MeetingOptions& options, Knock& knock) {
+  const Signature servers{options.token, "server", random_word()};
+  socket.send(Signature{options.token, "rank", challenge}.sign(
+      fmt::format("{} {} {}", servers.challenge, launch.rank,
+                  launch.node.empty() ? host_name() : launch.node)));
+  const std::optional<std::string> line = socket.read(kGrace);
+  const std::optional<std::string> answer = line ? servers.verify(*line) : std::nullopt;
+  knock.silent |= !line;
+  knock.other_token |= line && !answer;
+  if (!answer) return;
+  std::string word;
+  Link link;
+  std::istringstream(*answer) >> word >> link.rank >> link.host;
+  if (word != "welcome") {
+    throw bad_input("a duplicate rank: the job already has a {}. {}", link.name(), kDuplicateCure);
+  }
+  link.socket = std::move(socket);
+  knock.server = std::move(link);
 }
 
-std::optional<int> rank_in(const std::string& greeting, const Launch& launch) {
-  const std::string expected = greeting_up_to_rank(launch);
-  if (!greeting.starts_with(expected)) return std::nullopt;
-  int rank = -1;
-  std::from_chars(greeting.data() + expected.size(), greeting.data() + greeting.size(), rank);
-  if (rank < 0 || rank >= launch.size || rank == launch.rank) return std::nullopt;
-  return rank;
+// All at once, so that an address that leads nowhere holds up no other.
+Knock knock_at(const std::vector<std::string>& addresses, const Launch& launch,
+               const MeetingOptions& options) {
+  Knock knock;
+  std::vector<LineSocket> doors;
+  for (const std::string& address : addresses) {
+    for (const int port : meeting_ports(launch, options)) {
+      Descriptor socket = connect_to(address, port);
+      knock.cause = socket ? "no answer" : errno_text();
+      if (socket) doors.emplace_back(std::move(socket));
+    }
+  }
+  const std::string expected = banner(launch);
+  std::string stranger;
+  for (const Stopwatch waited; !doors.empty() && waited.seconds() < kAnswerSeconds;) {
+    std::vector<int> watched;
+    watched.reserve(doors.size());
+    for (const LineSocket& door : doors) watched.push_back(door.descriptor());
+    const std::vector<size_t> ready = wait_readable(watched, 0.1);
+    if (ready.empty()) continue;
+    const auto door = doors.begin() + static_cast<std::ptrdiff_t>(ready[0]);
+    const std::optional<std::string> line = door->read();
+    if (!line && !door->closed()) continue;
+    if (!line) {
+      knock.cause = door->cause();
+    } else if (line->starts_with(expected)) {
+      greet(std::move(*door), line->substr(expected.size()), launch, options, knock);
+      if (knock.server) return knock;
+    } else if (line->starts_with("ddp_mnist " + job_word(launch))) {
+      stranger = "the meeting there has another WORLD_SIZE";
+    } else if (stranger.empty()) {
+      stranger = "another program or job has the port";
+    }
+    doors.erase(door);
+  }
+  if (!stranger.empty()) knock.cause = stranger;
+  knock.silent |= !doors.empty();
+  if (knock.other_token) knock.cause = "the meeting there has another DDP_MNIST_TOKEN, or none";
+  return knock;
 }
 
-// The server holds a socket for each rank, and the usual soft limit is 1024.
-void allow_many_descriptors() {
-  rlimit limit{};
-  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
-  limit.rlim_cur = limit.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &limit);
+Meeting await_start(Link server, const MeetingOptions& options) {
+  // The server began before it answered, so its own time-out, with the names, comes first.
+  const std::string line = server.socket.read(options.timeout + 1).value_or("");
+  if (line == "start") return {std::move(server), {}, {}};
+  if (line.starts_with("stop ") && line.size() > 7) {
+    throw Error(line[5] == '2' ? Status::bad_input : Status::failed, line.substr(7));
+  }
+  if (server.socket.closed()) {
+    throw failure(
+        "lost {}: it ended before all ranks had come. Its log or the launcher's says why.",
+        server.name());
+  }
+  throw failure(
+      "{} did not start the job within {} s. It is frozen or cut off, or still waits for others "
+      "with a longer --timeout.",
+      server.name(), options.timeout);
 }
 
-std::pair<Descriptor, int> listen_on_one_of(const std::vector<int>& ports) {
+Descriptor listen_on_one_of(const std::vector<int>& ports) {
   for (const int port : ports) {
-    if (Descriptor listener = listen_on(port)) return {std::move(listener), port};
+    if (Descriptor listener = listen_on(port)) return listener;
   }
   throw failure("cannot listen for the other ranks on port {}: {}. Choose a free one with --port.",
                 fmt::join(ports, ", "), errno_text());
 }
 
-std::string name_absent(const std::vector<Descriptor>& ranks, int own_rank) {
-  constexpr size_t kMostNamed = 8;
-  std::vector<int> absent;
-  for (int rank = 0; rank < std::ssize(ranks); ++rank) {
-    if (!ranks[rank] && rank != own_rank) absent.push_back(rank);
-  }
-  const size_t named = std::min(absent.size(), kMostNamed);
-  return fmt::format(
-      "rank {}{}", fmt::join(absent.data(), absent.data() + named, ", "),
-      named < absent.size() ? fmt::format(" and {} more", absent.size() - named) : "");
+Error no_meeting(const std::string& place, const Knock& knock, const MeetingOptions& options) {
+  return failure(
+      "found no meeting at {} within {} s ({}). The first rank there, usually rank 0, did not "
+      "start or cannot be reached; --port and --timeout change the port and the wait.",
+      place, options.timeout, knock.cause);
 }
 
-// One try at each port. Returns a closed socket, and the cause, if no server of this job answers.
-LineSocket knock(const Launch& launch, const std::vector<int>& ports, std::string& cause) {
-  for (const int port : ports) {
-    LineSocket server;
-    server.socket =
-        connect_to(launch.on_meeting_host ? "127.0.0.1" : launch.meeting_host, port, cause);
-    if (!server.socket) continue;
-    send_line(server.socket, greeting_up_to_rank(launch) + std::to_string(launch.rank));
-    if (server.read_line(/*seconds=*/2) == "welcome") return server;
-    cause = "another program or job has the port";
-  }
-  return {};
+void pause_after(const Stopwatch& waited) {
+  std::this_thread::sleep_for(Seconds(std::min(0.002 + waited.seconds() / 10, 0.5)));
 }
 
 }  // namespace
 
 std::vector<int> meeting_ports(const Launch& launch, const MeetingOptions& options) {
   if (options.port != 0) return {options.port};
+  std::vector<int> ports;
+  if (launch.free_port != 0) ports.push_back(launch.free_port);
   // From 20000 to 32767: below the ports that Linux hands to outgoing connections.
   constexpr uint32_t kSpan = 3192;
   uint32_t hash = 0;
   for (const char c : launch.job) hash = (hash * 31 + static_cast<unsigned char>(c)) % kSpan;
-  std::vector<int> ports;
   for (uint32_t port = 20000 + hash; port < 32768; port += kSpan) {
     ports.push_back(static_cast<int>(port));
   }
   return ports;
 }
 
-std::vector<Descriptor> host_meeting(const Launch& launch, const MeetingOptions& options) {
-  allow_many_descriptors();
-  const auto [listener, port] = listen_on_one_of(meeting_ports(launch, options));
-  std::vector<Descriptor> ranks(launch.size);
-  std::vector<LineSocket> strangers;
-  const Stopwatch waited;
-  bool told = false;
-  for (int present = 1; present < launch.size;) {
-    if (waited.seconds() > options.timeout) {
-      throw failure(
-          "{} did not come to {} port {} within {} s. Check that all tasks started and can reach "
-          "that port; --port and --timeout change it and the wait.",
-          name_absent(ranks, launch.rank), launch.meeting_host, port, options.timeout);
-    }
-    if (waited.seconds() > kQuietWait && !std::exchange(told, true)) {
-      note("waiting on {} port {} for {}", launch.meeting_host, port,
-           name_absent(ranks, launch.rank));
-    }
-
-    std::vector<int> watched{listener.get()};
-    for (const LineSocket& stranger : strangers) watched.push_back(stranger.socket.get());
-    wait_readable(watched, 0.1);
-    if (Descriptor newcomer = accept_from(listener)) {
-      if (strangers.size() == kMostStrangers) strangers.erase(strangers.begin());
-      strangers.emplace_back().socket = std::move(newcomer);
-    }
-    for (LineSocket& stranger : strangers) {
-      const std::optional<std::string> greeting = stranger.read_line();
-      if (!greeting) continue;
-      stranger.closed = true;
-      const std::optional<int> rank = rank_in(*greeting, launch);
-      // A rank that gave up on a slow answer has hung up, and may come again.
-      if (!rank || !wait_readable({stranger.socket.get()}, 0).empty()) continue;
-      if (ranks[*rank] && wait_readable({ranks[*rank].get()}, 0).empty()) continue;
-      present += ranks[*rank] ? 0 : 1;
-      ranks[*rank] = std::move(stranger.socket);
-      send_line(ranks[*rank], "welcome");
-    }
-    std::erase_if(strangers, [](const LineSocket& stranger) { return stranger.closed; });
-  }
-  for (const Descriptor& rank : ranks) {
-    if (rank) send_line(rank, "start");
-  }
-  return ranks;
-}
-
-Descriptor join_meeting(const Launch& launch, const MeetingOptions& options) {
+Meeting meet(const Launch& launch, const MeetingOptions& options) {
   const std::vector<int> ports = meeting_ports(launch, options);
   const std::string place = fmt::format("{} port {}", launch.meeting_host, fmt::join(ports, ", "));
+  // Several agents on one host each have a local rank 0. The one that gets this name serves.
+  const std::string name = "ddp_mnist " + proof(options.token, banner(launch));
   const Stopwatch waited;
-  bool told = false;
-  std::string cause;
-  LineSocket server;
-  while (!(server = knock(launch, ports, cause)).socket) {
-    if (waited.seconds() > options.timeout) {
-      throw failure(
-          "found no meeting at {} within {} s ({}). Check that all tasks started and can reach "
-          "that host; --port and --timeout change the port and the wait.",
-          place, options.timeout, cause);
+  Stopwatch shut_out;
+  for (bool may_serve = launch.may_serve && launch.rank == 0, told = false;; pause_after(waited)) {
+    const bool here = launch.on_meeting_host || is_this_host(launch.meeting_host);
+    if (Descriptor claimed = here && may_serve ? claim(name) : Descriptor()) {
+      Meeting meeting = host_meeting(listen_on_one_of(ports), launch, options);
+      meeting.claim = std::move(claimed);
+      return meeting;
     }
+    Knock knock = knock_at(addresses_of(here ? "127.0.0.1" : launch.meeting_host), launch, options);
+    if (knock.server) return await_start(std::move(*knock.server), options);
+    may_serve = launch.may_serve && (launch.rank == 0 || !knock.other_token);
+
+    const bool is_over = here && !knock.silent && is_claimed(name);
+    if (!is_over && !knock.other_token) shut_out = {};
+    if (shut_out.seconds() > kGrace && is_over) {
+      throw bad_input("a duplicate rank: the job has started with another rank {}. {}", launch.rank,
+                      kDuplicateCure);
+    }
+    if (shut_out.seconds() > kGrace) {
+      throw bad_input("refused at {}: {}. Give all ranks the same.", place, knock.cause);
+    }
+    if (waited.seconds() > options.timeout) throw no_meeting(place, knock, options);
     if (waited.seconds() > kQuietWait && !std::exchange(told, true)) {
-      note("rank {} is waiting for the meeting at {} ({})", launch.rank, place, cause);
+      note("rank {} is waiting for the meeting at {} ({})", launch.rank, place, knock.cause);
     }
-    std::this_thread::sleep_for(Seconds(std::min(0.005 + waited.seconds() / 10, 0.5)));
   }
-  // The server began before it answered, so its own time-out, with the names, comes first.
-  if (server.read_line(options.timeout + 1) != "start") {
-    throw failure(
-        "the meeting on {} ended before all ranks had come. Its server's message says why.",
-        launch.meeting_host);
+}
+
+Meeting join_meeting(const std::vector<std::string>& addresses, const Launch& launch,
+                     const MeetingOptions& options) {
+  for (const Stopwatch waited;; pause_after(waited)) {
+    Knock knock = knock_at(addresses, launch, options);
+    if (knock.server) return await_start(std::move(*knock.server), options);
+    if (waited.seconds() > options.timeout) throw no_meeting(launch.meeting_host, knock, options);
   }
-  return std::move(server.socket);
 }
 
 }  // namespace ddp

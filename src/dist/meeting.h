@@ -1,31 +1,59 @@
-// How the ranks of a plain srun find each other. One process listens on a port that follows from
-// the job's id, and every other connects to it:
-//   rank:   ddp_mnist <version> job=<job> size=<size> rank=<rank>
-//   server: welcome    at once; any other greeting is dropped
-//   server: start      when all have come, and the port closes
+// How ranks find each other. One process listens on a port that follows from the job's identity,
+// and every other connects to it. greeting.h has their words.
 #pragma once
 
 #include <vector>
 
 #include "dist/launcher.h"
-#include "util/descriptor.h"
+#include "dist/socket.h"
 
 namespace ddp {
 
 struct MeetingOptions {
   double timeout = 300;  // seconds
   int port = 0;          // 0: the first that is free of the job's own
+  std::string token{};   // a secret that keeps out whoever lacks it
 };
 
 // After this many seconds, a wait says what it is for.
 constexpr double kQuietWait = 10;
 
+// What shows that a meeting cannot succeed gets this many seconds to mend, and not the time-out.
+constexpr double kGrace = 5;
+
+constexpr const char* kDuplicateCure =
+    "Give each process its own RANK and each job its own MASTER_PORT, start torchrun as one task a "
+    "node, or choose another --launcher.";
+
+// A connection, and the rank at its other end.
+struct Link {
+  int rank = 0;
+  std::string host;
+  LineSocket socket;
+
+  std::string name() const { return "rank " + std::to_string(rank) + " on " + host; }
+};
+
+struct Meeting {
+  Link to_server;           // the server has one to itself
+  std::vector<Link> ranks;  // on the server alone
+  Descriptor claim;         // keeps this job from getting a second server
+};
+
+// Serves or joins, as falls to this process.
+Meeting meet(const Launch& launch, const MeetingOptions& options);
+
 std::vector<int> meeting_ports(const Launch& launch, const MeetingOptions& options);
 
-// Returns a socket for each rank; the server's own place is empty.
-std::vector<Descriptor> host_meeting(const Launch& launch, const MeetingOptions& options);
+// The server's side. The port closes once all have come.
+Meeting host_meeting(Descriptor listener, const Launch& launch, const MeetingOptions& options);
 
-// Returns the socket to the server.
-Descriptor join_meeting(const Launch& launch, const MeetingOptions& options);
+// The other side, for a server that is known to listen at one of these addresses.
+Meeting join_meeting(const std::vector<std::string>& addresses, const Launch& launch,
+                     const MeetingOptions& options);
+
+// As "rank 1, 2, 5", cut short if they are many.
+constexpr size_t kMostNamed = 8;
+std::string name_ranks(const std::vector<int>& ranks);
 
 }  // namespace ddp

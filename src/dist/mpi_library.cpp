@@ -30,12 +30,11 @@ void end_mpi(double timeout) {
     MPI_Finalize();
     return;
   }
-  LineSocket launcher;
-  launcher.socket = Descriptor(static_cast<int>(std::strtol(descriptor, nullptr, 10)));
+  LineSocket launcher(Descriptor(static_cast<int>(std::strtol(descriptor, nullptr, 10))));
   // The barrier keeps every rank's connections open until no rank reads from them any more.
   for (const char* request : {"cmd=barrier_in", "cmd=finalize"}) {
-    send_line(launcher.socket, request);
-    launcher.read_line(timeout);
+    launcher.send(request);
+    launcher.read(timeout);
   }
 }
 

@@ -15,11 +15,11 @@ class Peers {
   // Rank 0's bytes, to all.
   virtual void broadcast(std::string& bytes) = 0;
 
-  // Spins, and lets other ranks have the core if it takes more than a moment. Gives up at the
-  // time-out.
+  // Spins, and lets other ranks have the core if it takes more than a moment. The watchdog ends a
+  // wait that is in vain.
   virtual void wait_until(const std::function<bool()>& done, const char* what) = 0;
 
-  // Gives up at the time-out too, from another thread, on a call that cannot be polled.
+  // The same for a call that cannot be polled.
   virtual void guarded(const char* what, const std::function<void()>& blocking_call) = 0;
 };
 

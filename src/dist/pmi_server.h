@@ -1,42 +1,28 @@
 #pragma once
 
-#include <atomic>
-#include <functional>
 #include <map>
-#include <thread>
-#include <vector>
-
-#include "dist/socket.h"
+#include <string>
 
 namespace ddp {
 
 // What mpiexec is to MPICH: a key-value store with a barrier, through which ranks learn each
-// other's addresses. It speaks PMI-1, on a thread of the serving rank.
+// other's addresses. It speaks PMI-1.
 class PmiServer {
  public:
-  // `on_lost` is called, on that thread, with a rank that leaves without finalizing.
-  PmiServer(std::vector<Descriptor> ranks, int own_rank, std::string job,
-            std::function<void(int)> on_lost);
+  PmiServer(int ranks, std::string name) : ranks_(ranks), name_(std::move(name)) {}
 
-  // The serving rank's own connection.
-  Descriptor take_own_socket() { return std::move(own_socket_); }
-
-  // After MPI_Finalize: waits until the other ranks have finalized too.
-  void finish();
+  struct Answer {
+    enum To { asker, nobody, all, abort };
+    To to;
+    std::string line;
+  };
+  Answer answer(const std::string& request);
 
  private:
-  void serve(const std::stop_token& stop);
-  void answer(int rank, const std::string& request);
-
-  std::vector<LineSocket> ranks_;  // a rank's socket is closed once it has finalized
-  int own_rank_;
-  std::string job_;
-  std::function<void(int)> on_lost_;
-  Descriptor own_socket_;
+  int ranks_;
+  std::string name_;
   std::map<std::string, std::string> store_;
-  size_t in_barrier_ = 0;
-  std::atomic<bool> finishing_ = false;
-  std::jthread thread_;
+  int in_barrier_ = 0;
 };
 
 }  // namespace ddp

@@ -5,8 +5,11 @@
 #include <netinet/tcp.h>
 #include <poll.h>
 #include <sys/socket.h>
+#include <sys/un.h>
 
 #include <algorithm>
+#include <array>
+#include <cmath>
 #include <memory>
 
 #include "util/error.h"
@@ -16,19 +19,16 @@ namespace ddp {
 namespace {
 
 constexpr size_t kLongestLine = 4096;
+constexpr int kStream = SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK;
 
-template <class T>
-void set_option(const Descriptor& socket, int level, int name, T value) {
+void set_option(const Descriptor& socket, int level, int name, int value) {
   setsockopt(socket.get(), level, name, &value, sizeof value);
 }
 
-// Short lines go out at once, and neither connect() nor send() blocks for long.
-Descriptor tuned(int fd) {
+// Short lines go out at once.
+Descriptor without_delay(int fd) {
   Descriptor socket(fd);
-  if (socket) {
-    set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
-    set_option(socket, SOL_SOCKET, SO_SNDTIMEO, timeval{.tv_sec = 2, .tv_usec = 0});
-  }
+  if (socket) set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
   return socket;
 }
 
@@ -41,11 +41,22 @@ Descriptor listen_at(Descriptor socket, const Address& address) {
   return listening ? std::move(socket) : Descriptor();
 }
 
+// A name that starts with a zero byte is no file. Like a port, it belongs to the host's network.
+template <class Call>
+Descriptor at_name(const std::string& name, const Call& bind_or_connect) {
+  sockaddr_un address{};
+  address.sun_family = AF_UNIX;
+  name.copy(address.sun_path + 1, sizeof address.sun_path - 1);
+  Descriptor local(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  const auto* generic = reinterpret_cast<const sockaddr*>(&address);
+  return bind_or_connect(local.get(), generic, sizeof address) == 0 ? std::move(local)
+                                                                    : Descriptor();
+}
+
 }  // namespace
 
 Descriptor listen_on(int port) {
-  constexpr int kType = SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK;
-  if (Descriptor both_families{socket(AF_INET6, kType, 0)}) {
+  if (Descriptor both_families{socket(AF_INET6, kStream, 0)}) {
     set_option(both_families, IPPROTO_IPV6, IPV6_V6ONLY, 0);
     sockaddr_in6 any{};
     any.sin6_family = AF_INET6;
@@ -55,40 +66,59 @@ Descriptor listen_on(int port) {
   sockaddr_in any{};
   any.sin_family = AF_INET;
   any.sin_port = htons(port);
-  return listen_at(Descriptor(socket(AF_INET, kType, 0)), any);
+  return listen_at(Descriptor(socket(AF_INET, kStream, 0)), any);
+}
+
+int port_of(const Descriptor& listener) {
+  sockaddr_in6 address{};  // the port lies at the same offset in both families
+  socklen_t size = sizeof address;
+  getsockname(listener.get(), reinterpret_cast<sockaddr*>(&address), &size);
+  return ntohs(address.sin6_port);
 }
 
 Descriptor accept_from(const Descriptor& listener) {
-  return tuned(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC));
+  return without_delay(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC));
 }
 
-Descriptor connect_to(const std::string& host, int port, std::string& cause) {
+Descriptor connect_to(const std::string& address, int port) {
   addrinfo hints{};
-  hints.ai_socktype = SOCK_STREAM;
+  hints.ai_flags = AI_NUMERICHOST;
   addrinfo* found = nullptr;
-  if (const int error = getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found)) {
-    cause = gai_strerror(error);
-    return {};
-  }
-  const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> addresses(found, freeaddrinfo);
-  for (const addrinfo* address = found; address != nullptr; address = address->ai_next) {
-    Descriptor peer = tuned(socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
-    if (peer && connect(peer.get(), address->ai_addr, address->ai_addrlen) == 0) return peer;
-    cause = errno == EINPROGRESS ? "no answer" : errno_text();
-  }
-  return {};
+  if (getaddrinfo(address.c_str(), std::to_string(port).c_str(), &hints, &found) != 0) return {};
+  const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> owner(found, freeaddrinfo);
+  Descriptor peer = without_delay(socket(found->ai_family, kStream, 0));
+  // Linux may give this end the very port that it calls, which the server must still be able to
+  // take.
+  if (peer) set_option(peer, SOL_SOCKET, SO_REUSEADDR, 1);
+  const bool started =
+      peer && (connect(peer.get(), found->ai_addr, found->ai_addrlen) == 0 || errno == EINPROGRESS);
+  return started ? std::move(peer) : Descriptor();
 }
 
-bool send_line(const Descriptor& socket, const std::string& line) {
-  const std::string bytes = line + '\n';
-  return send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL) == std::ssize(bytes);
+std::pair<Descriptor, Descriptor> socket_pair() {
+  std::array<int, 2> ends{};
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+    throw failure("cannot make a socket: {}. Raise `ulimit -n`.", errno_text());
+  }
+  return {Descriptor(ends[0]), Descriptor(ends[1])};
 }
+
+bool is_connected(int descriptor) {
+  char next = 0;
+  const ssize_t got = recv(descriptor, &next, 1, MSG_PEEK | MSG_DONTWAIT);
+  return got > 0 || (got < 0 && errno == EAGAIN);
+}
+
+Descriptor claim(const std::string& name) { return at_name(name, bind); }
+
+bool is_claimed(const std::string& name) { return static_cast<bool>(at_name(name, connect)); }
 
 std::vector<size_t> wait_readable(const std::vector<int>& descriptors, double seconds) {
   std::vector<pollfd> polled;
   polled.reserve(descriptors.size());
   for (const int fd : descriptors) polled.push_back({.fd = fd, .events = POLLIN, .revents = 0});
-  poll(polled.data(), polled.size(), static_cast<int>(1000 * std::clamp(seconds, 0.0, 1e6)));
+  const double milliseconds = std::ceil(1000 * std::clamp(seconds, 0.0, 1e6));
+  poll(polled.data(), polled.size(), static_cast<int>(milliseconds));
   std::vector<size_t> ready;
   for (size_t i = 0; i < polled.size(); ++i) {
     if (polled[i].revents != 0) ready.push_back(i);
@@ -96,24 +126,30 @@ std::vector<size_t> wait_readable(const std::vector<int>& descriptors, double se
   return ready;
 }
 
-std::optional<std::string> LineSocket::read_line(double seconds) {
-  const Stopwatch waited;
-  while (!closed) {
-    char c = 0;
-    const ssize_t got = recv(socket.get(), &c, 1, MSG_DONTWAIT);
-    if (got == 1 && c == '\n') return std::exchange(partial, {});
-    if (got == 1) {
-      partial += c;
-      closed = partial.size() > kLongestLine;
+void LineSocket::send(const std::string& line) const {
+  const std::string bytes = line + '\n';
+  ::send(socket_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
+}
+
+std::optional<std::string> LineSocket::read(double seconds) {
+  for (const Stopwatch waited; unread_.find('\n') == std::string::npos;) {
+    if (closed()) return std::nullopt;
+    std::array<char, 1024> bytes{};
+    const ssize_t got = recv(socket_.get(), bytes.data(), bytes.size(), MSG_DONTWAIT);
+    if (got > 0) {
+      unread_.append(bytes.data(), got);
+      if (unread_.size() > kLongestLine) cause_ = "another program has the port";
     } else if (got == 0 || (errno != EAGAIN && errno != EINTR)) {
-      closed = true;
+      cause_ = got == 0 ? "the connection was closed" : errno_text();
     } else if (waited.seconds() >= seconds) {
-      break;
+      return std::nullopt;
     } else {
-      wait_readable({socket.get()}, seconds - waited.seconds());
+      wait_readable({socket_.get()}, seconds - waited.seconds());
     }
   }
-  return std::nullopt;
+  std::string line = unread_.substr(0, unread_.find('\n'));
+  unread_.erase(0, line.size() + 1);
+  return line;
 }
 
 }  // namespace ddp

@@ -1,4 +1,5 @@
-// TCP, as much as the meeting needs. A call that fails returns an empty Descriptor, or false.
+// Sockets, as much as the meeting and the watchdog need. Nothing here blocks, but for looking up a
+// name. A call that fails returns an empty Descriptor.
 #pragma once
 
 #include <optional>
@@ -9,27 +10,48 @@
 
 namespace ddp {
 
-// On every address, IPv6 and IPv4: a node's own name may resolve to a loopback address.
+// On every address, IPv6 and IPv4: a node's own name may resolve to a loopback address. Port 0 is
+// any that is free.
 Descriptor listen_on(int port);
+int port_of(const Descriptor& listener);
 Descriptor accept_from(const Descriptor& listener);
 
-// Sets `cause` if it fails.
-Descriptor connect_to(const std::string& host, int port, std::string& cause);
+// Starts a connection to an address in numbers. One that fails reads as closed.
+Descriptor connect_to(const std::string& address, int port);
 
-bool send_line(const Descriptor& socket, const std::string& line);
+std::pair<Descriptor, Descriptor> socket_pair();
+bool is_connected(int descriptor);
+
+// A name that one process on this host can hold, until it ends.
+Descriptor claim(const std::string& name);
+bool is_claimed(const std::string& name);
 
 // The indices of the descriptors that have something to read, or have closed, within the time.
 std::vector<size_t> wait_readable(const std::vector<int>& descriptors, double seconds);
 
-// A socket that carries lines of text. It reads no further than a line's end, so that the socket
-// can change hands between two lines.
-struct LineSocket {
-  Descriptor socket;
-  std::string partial;
-  bool closed = false;  // by the peer, or for a line that has no end
+// A socket that carries lines of text.
+class LineSocket {
+ public:
+  LineSocket() = default;
+  explicit LineSocket(Descriptor socket) : socket_(std::move(socket)) {}
 
-  // The next line, if it is whole within the time.
-  std::optional<std::string> read_line(double seconds = 0);
+  int descriptor() const { return socket_.get(); }
+
+  // If the peer has gone, the line is lost, and reading will tell.
+  void send(const std::string& line) const;
+
+  // The next line, if it is whole within the time. More may have come with it, so read until there
+  // is none before waiting on the descriptor.
+  std::optional<std::string> read(double seconds = 0);
+
+  // By the peer, or for a line that has no end.
+  bool closed() const { return !cause_.empty(); }
+  const std::string& cause() const { return cause_; }
+
+ private:
+  Descriptor socket_;
+  std::string unread_;
+  std::string cause_;
 };
 
 }  // namespace ddp

@@ -4,7 +4,10 @@
 #include <climits>
 #include <cstring>
 #include <future>
+#include <sstream>
 
+#include "dist/greeting.h"
+#include "dist/host.h"
 #include "dist/mpi_library.h"
 #include "util/log.h"
 #include "util/stopwatch.h"
@@ -15,66 +18,105 @@ namespace {
 // MPI counts in ints, so a long array goes in pieces.
 constexpr size_t kLargestMessage = INT_MAX / 8;
 
+void check_mpi(int code) {
+  if (code == MPI_SUCCESS) return;
+  std::string text(MPI_MAX_ERROR_STRING, '\0');
+  int length = 0;
+  MPI_Error_string(code, text.data(), &length);
+  throw failure("MPI failed; `ddp_mnist check` tests the network. It says: {}", text.c_str());
+}
+
 }  // namespace
 
-World::World(const Launch& launch, MeetingOptions options, GiveUp give_up)
-    : options_(options), give_up_(std::move(give_up)), rank_(launch.rank) {
+World::World(const Launch& launch, MeetingOptions options, Watchdog::Leave leave)
+    : options_(std::move(options)), leave_(std::move(leave)), rank_(launch.rank) {
   if (launch.kind == Launch::alone) return;
-  if (launch.kind == Launch::srun && !mpi_library().starts_with("Open MPI")) {
-    meet(launch);
-  } else if (launch.kind == Launch::srun && !launch.offers_pmix) {
+  const bool meets = launch.kind == Launch::meeting && !mpi_library().starts_with("Open MPI");
+  if (meets) {
+    meet_for_mpi(launch);
+  } else if (launch.kind == Launch::meeting && !launch.offers_pmix) {
     throw bad_input(
-        "this build uses Open MPI, which a plain srun cannot start. Use `srun --mpi=pmix` or "
-        "mpirun, or build against MPICH.");
+        "this build uses Open MPI, which only mpirun and `srun --mpi=pmix` can start, and the "
+        "launcher is {}. Use one of those, or build against MPICH.",
+        launch.launcher);
+  } else {
+    watchdog_.emplace(Watchdog::lone_meeting(rank_), rank_, options_.timeout, leave_);
   }
   guarded("starting MPI", [] {
     int provided = 0;
     MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided);
   });
-  uses_mpi_ = true;
+  MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
   MPI_Comm_size(MPI_COMM_WORLD, &size_);
   if (launch.size != 0 && size_ != launch.size) {
     finish();
     throw bad_input(
         "the launcher started {} ranks, but MPI sees {}. Use the mpiexec of the MPI that this was "
-        "built with; docs/launching.md has the other causes.",
+        "built with; docs/troubleshooting.md has the other causes.",
         launch.size, size_);
   }
   MPI_Comm_rank(MPI_COMM_WORLD, &rank_);
+  if (!meets && size_ > 1) meet_through_mpi();
 }
 
 // Does for MPICH what mpiexec would: gives it a socket to a PMI server, a rank and a size.
-void World::meet(const Launch& launch) {
-  int socket = -1;
-  if (launch.serves) {
-    server_.emplace(host_meeting(launch, options_), launch.rank, launch.job, [this](int rank) {
-      give_up_(fmt::format(
-          "lost rank {}: it ended before the job did. Its log or SLURM's says why.", rank));
-    });
-    socket = server_->take_own_socket().release();
-  } else {
-    socket = server_socket_ = join_meeting(launch, options_).release();
-  }
-  setenv("PMI_FD", std::to_string(socket).c_str(), 1);
+void World::meet_for_mpi(const Launch& launch) {
+  watchdog_.emplace(meet(launch, options_), rank_, options_.timeout, leave_);
+  setenv("PMI_FD", std::to_string(watchdog_->take_pmi_socket()).c_str(), 1);
   setenv("PMI_RANK", std::to_string(launch.rank).c_str(), 1);
   setenv("PMI_SIZE", std::to_string(launch.size).c_str(), 1);
   setenv("MPIR_CVAR_PMI_VERSION", "1", 1);  // even where srun offers PMIx
 }
 
+// Where the launcher has joined the ranks, their watchdogs have yet to meet. Rank 0 tells the
+// others a fresh token, its port, its name and its addresses.
+void World::meet_through_mpi() {
+  Descriptor listener = is_root() ? listen_on(options_.port) : Descriptor();
+  if (is_root() && !listener) listener = listen_on(0);
+  std::string invitation = fmt::format("{} {} {} {}", random_word(), port_of(listener), host_name(),
+                                       fmt::join(own_addresses(), " "));
+  broadcast(invitation);
+  MeetingOptions options{.timeout = kGrace};
+  Launch launch;
+  launch.rank = rank_;
+  launch.size = size_;
+  std::istringstream words(invitation);
+  words >> options.token >> options.port >> launch.meeting_host;
+  std::vector<std::string> addresses{std::istream_iterator<std::string>(words), {}};
+  if (launch.meeting_host == host_name()) addresses.insert(addresses.begin(), "127.0.0.1");
+
+  std::optional<Meeting> meeting;
+  try {
+    meeting = is_root() ? host_meeting(std::move(listener), launch, options)
+                        : join_meeting(addresses, launch, options);
+  } catch (const Error& error) {
+    // MPI may have a network of its own, and the job can do with that.
+    if (is_root()) note("warning: no heartbeats, so a lost rank will go unnamed. {}", error.what());
+  }
+  if (max(meeting ? 0 : 1) == 0) {
+    watchdog_.emplace(std::move(*meeting), rank_, options_.timeout, leave_);
+  }
+}
+
 void World::finish() {
-  if (!uses_mpi_) return;
+  if (!watchdog_) return;
   guarded("ending MPI", [this] {
     for (MPI_Win& window : windows_) MPI_Win_free(&window);
     max(0);  // a barrier, after which no long message is on its way
     end_mpi(options_.timeout);
-    if (server_) server_->finish();
   });
+  watchdog_->finish();
+}
+
+void World::fail(const Error& error) {
+  if (watchdog_) watchdog_->fail(error);
 }
 
 void World::all_reduce(void* values, size_t count, MPI_Datatype type, MPI_Op op) {
   if (size_ == 1) return;
   MPI_Request request = MPI_REQUEST_NULL;
-  MPI_Iallreduce(MPI_IN_PLACE, values, static_cast<int>(count), type, op, MPI_COMM_WORLD, &request);
+  check_mpi(MPI_Iallreduce(MPI_IN_PLACE, values, static_cast<int>(count), type, op, MPI_COMM_WORLD,
+                           &request));
   wait(request, "an all-reduce");
 }
 
@@ -98,10 +140,24 @@ void World::broadcast(std::string& bytes) {
   bytes.resize(static_cast<size_t>(max(is_root() ? static_cast<double>(bytes.size()) : 0)));
   for (size_t i = 0; i < bytes.size(); i += kLargestMessage) {
     MPI_Request request = MPI_REQUEST_NULL;
-    MPI_Ibcast(&bytes[i], static_cast<int>(std::min(kLargestMessage, bytes.size() - i)), MPI_BYTE,
-               0, MPI_COMM_WORLD, &request);
+    check_mpi(MPI_Ibcast(&bytes[i], static_cast<int>(std::min(kLargestMessage, bytes.size() - i)),
+                         MPI_BYTE, 0, MPI_COMM_WORLD, &request));
     wait(request, "a broadcast");
   }
+}
+
+void World::send(std::span<const float> values, int to) {
+  MPI_Request request = MPI_REQUEST_NULL;
+  check_mpi(MPI_Isend(values.data(), static_cast<int>(values.size()), MPI_FLOAT, to, 0,
+                      MPI_COMM_WORLD, &request));
+  wait(request, "a send");
+}
+
+void World::receive(std::span<float> values, int from) {
+  MPI_Request request = MPI_REQUEST_NULL;
+  check_mpi(MPI_Irecv(values.data(), static_cast<int>(values.size()), MPI_FLOAT, from, 0,
+                      MPI_COMM_WORLD, &request));
+  wait(request, "a receive");
 }
 
 std::vector<std::string> World::gather(const std::string& text) {
@@ -111,8 +167,8 @@ std::vector<std::string> World::gather(const std::string& text) {
   std::vector<char> slots(slot * size_);
   text.copy(&slots[slot * rank_], text.size());
   MPI_Request request = MPI_REQUEST_NULL;
-  MPI_Iallgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, slots.data(), static_cast<int>(slot), MPI_BYTE,
-                 MPI_COMM_WORLD, &request);
+  check_mpi(MPI_Iallgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, slots.data(), static_cast<int>(slot),
+                           MPI_BYTE, MPI_COMM_WORLD, &request));
   wait(request, "a gather");
   std::vector<std::string> texts;
   for (size_t i = 0; i < slots.size(); i += slot) texts.emplace_back(&slots[i]);
@@ -130,10 +186,14 @@ void World::together(const std::function<void()>& work) {
   if (status == Status::done) return;
   const std::vector<std::string> messages = gather(own.what());
   const auto first = std::ranges::find_if_not(messages, &std::string::empty);
-  throw SharedError(
-      {status, first == messages.begin()
-                   ? *first
-                   : fmt::format("on rank {}: {}", first - messages.begin(), *first)});
+  if (std::ranges::count(messages, *first) == size_) throw SharedError({status, *first});
+  throw SharedError({status, fmt::format("on rank {}: {}", first - messages.begin(), *first)});
+}
+
+void World::on_root(const std::function<void()>& work) {
+  together([&] {
+    if (is_root()) work();
+  });
 }
 
 void World::together_patiently(const std::function<void()>& work) {
@@ -149,13 +209,13 @@ std::vector<std::byte*> World::share_memory(size_t bytes_per_rank) {
   guarded("sharing memory", [&] {
     MPI_Comm node = MPI_COMM_NULL;
     int ranks_on_node = 0;
-    MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &node);
+    check_mpi(MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &node));
     MPI_Comm_size(node, &ranks_on_node);
     if (ranks_on_node == size_) {
       std::byte* block = nullptr;
       MPI_Win& window = windows_.emplace_back();
-      MPI_Win_allocate_shared(static_cast<MPI_Aint>(bytes_per_rank), 1, MPI_INFO_NULL, node, &block,
-                              &window);
+      check_mpi(MPI_Win_allocate_shared(static_cast<MPI_Aint>(bytes_per_rank), 1, MPI_INFO_NULL,
+                                        node, &block, &window));
       std::memset(block, 0, bytes_per_rank);
       for (int rank = 0; rank < size_; ++rank) {
         MPI_Aint bytes = 0;
@@ -163,7 +223,7 @@ std::vector<std::byte*> World::share_memory(size_t bytes_per_rank) {
         MPI_Win_shared_query(window, rank, &bytes, &unit, &block);
         blocks.push_back(block);
       }
-      MPI_Barrier(node);
+      check_mpi(MPI_Barrier(node));
     }
     MPI_Comm_free(&node);
   });
@@ -175,7 +235,7 @@ std::vector<std::byte*> World::share_memory(size_t bytes_per_rank) {
 void World::wait(MPI_Request& request, const char* what) {
   const auto done = [&request] {
     int flag = 0;
-    MPI_Test(&request, &flag, MPI_STATUS_IGNORE);
+    check_mpi(MPI_Test(&request, &flag, MPI_STATUS_IGNORE));
     return flag != 0;
   };
   wait_until(done, what);
@@ -183,44 +243,22 @@ void World::wait(MPI_Request& request, const char* what) {
 
 void World::wait_until(const std::function<bool()>& done, const char* what) {
   constexpr double kSpinSeconds = 2e-6;
+  const Watchdog::Wait wait(*watchdog_, what);
   const Stopwatch stopwatch;
-  double next_check = 0.1;
-  bool told = false;
-  while (!done()) {
+  for (double next_probe = 0.1; watchdog_->is_leaving() || !done();) {
     const double waited = stopwatch.seconds();
     if (waited > kSpinSeconds) std::this_thread::yield();
-    if (waited < next_check) continue;
-    next_check += 0.1;
+    if (waited < next_probe || watchdog_->is_leaving()) continue;
+    next_probe += 0.1;
     // The rank that is waited for may itself be in an MPI call that needs this one to enter MPI.
     int pending = 0;
     MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, MPI_COMM_WORLD, &pending, MPI_STATUS_IGNORE);
-    if (waited > options_.timeout && !done()) give_up_(timed_out(what));
-    if (waited > kQuietWait && !std::exchange(told, true)) {
-      note("rank {} is waiting for the other ranks in {}", rank_, what);
-    }
-    // The server says nothing unasked, so its socket is readable only once it has gone.
-    if (!wait_readable({server_socket_}, 0).empty()) {
-      give_up_("lost the rank that served the meeting. Its log or SLURM's says why.");
-    }
   }
 }
 
 void World::guarded(const char* what, const std::function<void()>& blocking_call) {
-  std::future<void> timer;
-  std::promise<void> returned;  // destroyed first, which also ends the timer
-  timer = std::async(std::launch::async, [&, signal = returned.get_future()] {
-    if (signal.wait_for(Seconds(options_.timeout)) == std::future_status::timeout) {
-      give_up_(timed_out(what));
-    }
-  });
+  const Watchdog::Wait wait(*watchdog_, what);
   blocking_call();
-}
-
-std::string World::timed_out(const char* what) const {
-  return fmt::format(
-      "gave up on the other ranks after {} s in {}. One has died, frozen or lost its network; if "
-      "it is only slow, raise --timeout.",
-      options_.timeout, what);
 }
 
 }  // namespace ddp

@@ -6,10 +6,8 @@
 #include <optional>
 #include <span>
 
-#include "dist/meeting.h"
 #include "dist/peers.h"
-#include "dist/pmi_server.h"
-#include "util/error.h"
+#include "dist/watchdog.h"
 
 namespace ddp {
 
@@ -18,17 +16,18 @@ struct SharedError : Error {
   explicit SharedError(const Error& error) : Error(error) {}
 };
 
-// All the ranks of a job, joined by MPI. Every rank makes the same calls in the same order, and no
-// call waits longer than the time-out. A lone process never starts MPI.
+// All the ranks of a job, joined by MPI. Every rank makes the same calls in the same order, and a
+// watchdog ends the process if one waits in vain. A lone process starts neither.
 class World final : public Peers {
  public:
-  // Reports and ends the process. A rank that is stuck inside MPI has no other way out.
-  using GiveUp = std::function<void(const std::string&)>;
+  World(const Launch& launch, MeetingOptions options, Watchdog::Leave leave);
 
-  World(const Launch& launch, MeetingOptions options, GiveUp give_up);
-
-  // Leaves in good order. A rank that fails alone must not call this: its peers will not.
+  // Leaves in good order.
   void finish();
+
+  // Ends the whole job for an error that the other ranks know nothing of, with no collective call.
+  // Returns only where there are none.
+  void fail(const Error& error);
 
   int rank() const override { return rank_; }
   int size() const override { return size_; }
@@ -40,13 +39,20 @@ class World final : public Peers {
   double max(double value);
   void broadcast(std::string& bytes) override;
 
+  // Between two ranks alone.
+  void send(std::span<const float> values, int to);
+  void receive(std::span<float> values, int from);
+
   // Every rank's text, by rank.
   std::vector<std::string> gather(const std::string& text);
 
   // Runs `work`, which makes no call to the world. If it throws on any rank, all throw SharedError.
   void together(const std::function<void()>& work);
 
-  // The same for work that may outlast the time-out, and is sure to end by itself.
+  // The same for work that falls to rank 0 alone.
+  void on_root(const std::function<void()>& work);
+
+  // The same for long work, during which the other ranks should not spin.
   void together_patiently(const std::function<void()>& work);
 
   // Each rank's zeroed block of memory that all can reach, until finish(). Empty unless there are
@@ -57,18 +63,16 @@ class World final : public Peers {
   void guarded(const char* what, const std::function<void()>& blocking_call) override;
 
  private:
-  void meet(const Launch& launch);
+  void meet_for_mpi(const Launch& launch);
+  void meet_through_mpi();
   void all_reduce(void* values, size_t count, MPI_Datatype type, MPI_Op op);
   void wait(MPI_Request& request, const char* what);
-  std::string timed_out(const char* what) const;
 
   MeetingOptions options_;
-  GiveUp give_up_;
+  Watchdog::Leave leave_;
   int rank_ = 0;
   int size_ = 1;
-  bool uses_mpi_ = false;
-  std::optional<PmiServer> server_;
-  int server_socket_ = -1;  // MPICH owns it
+  std::optional<Watchdog> watchdog_;  // wherever MPI is used
   std::vector<MPI_Win> windows_;
 };
 

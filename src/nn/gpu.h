@@ -21,6 +21,12 @@ struct GpuReport {
 
 GpuReport inspect_gpus(int local_rank, int ranks);
 
+// Throws, with the cure, where there is none.
+int count_gpus();
+
+// The versions of those that so many ranks use, once inspect_gpus() has found no problem.
+std::string gpu_libraries(int ranks);
+
 class GpuBackend : public Backend {
  public:
   // Starts NCCL, on all ranks together. The backend owns it, and must outlive recorded steps.

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <chrono>
+#include <utility>
 
 namespace ddp {
 
@@ -12,6 +14,16 @@ class Stopwatch {
 
  private:
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+};
+
+// The time for which this process has run, in laps well under a second. A longer lap means that it
+// was suspended, as a whole job may be, and its peers are not to blame for that.
+class RunningTime {
+ public:
+  double lap() { return std::min(std::exchange(stopwatch_, {}).seconds(), 0.5); }
+
+ private:
+  Stopwatch stopwatch_;
 };
 
 }  // namespace ddp

@@ -1,0 +1,59 @@
+// What `ddp_mnist check` finds out. docs/check.md describes it for its readers.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace ddp {
+
+struct RankFacts {
+  int rank = 0;
+  std::string host;
+  int local_rank = 0;
+  std::string cpus;
+  std::string device;
+  std::string libraries;
+  std::string nccl_settings;
+  std::string data;
+  double step_seconds = 0;     // of a training step with no communication
+  double step_difference = 0;  // the largest, from the weights that the plain CPU step gives
+};
+
+// Bandwidths are in GB/s.
+struct LinkSpeed {
+  int from = 0;
+  int to = 0;
+  double latency_seconds = 0;
+  double bandwidth = 0;
+  bool verified = true;
+};
+
+struct SumSpeed {
+  size_t bytes = 0;
+  double seconds = 0;
+  double bus_bandwidth = 0;
+  bool verified = true;
+};
+
+// The same on all ranks. Of several rounds, each link and each size keeps its worst.
+struct Findings {
+  std::vector<RankFacts> ranks;
+  std::vector<LinkSpeed> links;
+  std::vector<SumSpeed> all_reduce;
+  std::string communicator;
+  std::string transport;
+  std::string output;
+  int rounds = 0;
+  std::vector<std::string> warnings;
+  std::vector<std::string> failures;  // each with its cure
+
+  // The best of the sizes'.
+  double bus_bandwidth() const;
+  const RankFacts& slowest_rank() const;
+  const LinkSpeed& slowest_link() const;
+};
+
+std::string findings_text(const Findings& findings);
+std::string findings_json(const Findings& findings);
+
+}  // namespace ddp

@@ -1,0 +1,89 @@
+#include "check/trial_step.h"
+
+#include "cpu/plain_backend.h"
+#include "replica.h"
+#include "util/random.h"
+#include "util/stopwatch.h"
+
+namespace ddp {
+namespace {
+
+constexpr int kTrialSide = 28;
+constexpr int kTrialClasses = 10;
+
+Dataset trial_data() {
+  const Random random(0, Purpose::weights, UINT32_MAX);
+  const auto pixels = std::make_shared<std::vector<uint8_t>>(kTrialBatch * kTrialSide * kTrialSide);
+  const auto labels = std::make_shared<std::vector<int32_t>>(kTrialBatch);
+  for (size_t i = 0; i < pixels->size(); ++i) (*pixels)[i] = random.below(i, 256);
+  for (int i = 0; i < kTrialBatch; ++i) (*labels)[i] = i % kTrialClasses;
+  return {{pixels, pixels->data()},
+          {labels, labels->data()},
+          kTrialBatch,
+          kTrialSide,
+          kTrialSide,
+          kTrialClasses};
+}
+
+// Steps on one batch, again and again.
+class Trial {
+ public:
+  Trial(Backend& backend, Model& model)
+      : replica_{alone_, backend, model},
+        data_(backend, trial_data(), {}),
+        optimizer_(backend, model, {}),
+        state_(backend.make<StepState>()) {
+    // Near zero, rounding could switch a ReLU, and sound devices would differ.
+    Tensors weights = model.layout().random_tensors(0);
+    std::vector<float>& bias = weights.at("net.0.bias").values;
+    for (size_t i = 0; i < bias.size(); ++i) bias[i] = i % 2 == 0 ? 4 : -4;
+    model.load_state_dict(weights);
+  }
+
+  void step(float lr) {
+    const StepState start{.lr = lr};
+    replica_.backend.upload(state_.get(), &start, sizeof start);
+    replica_.step(data_.samples(), kTrialBatch, state_.get(), *nobody_, optimizer_, {});
+    replica_.backend.read(state_.get());
+  }
+
+ private:
+  World alone_{{}, {}, {}};
+  std::unique_ptr<Communicator> nobody_ = make_mpi_communicator(alone_);
+  Replica replica_;
+  PlacedData data_;
+  Optimizer optimizer_;
+  std::shared_ptr<StepState> state_;
+};
+
+double largest_gap(const Tensors& a, const Tensors& b) {
+  if (first_not_finite(a)) return INFINITY;
+  float gap = 0;
+  for (const auto& [name, tensor] : a) {
+    const std::vector<float>& other = b.at(name).values;
+    for (size_t i = 0; i < other.size(); ++i) {
+      gap = std::max(gap, std::abs(tensor.values[i] - other[i]));
+    }
+  }
+  return gap;
+}
+
+}  // namespace
+
+ModelSpec trial_model() { return {kTrialSide * kTrialSide, {256}, kTrialClasses}; }
+
+TrialStep take_trial_step(Backend& backend, Model& model) {
+  PlainBackend plain;
+  Model expected(plain, trial_model(), kTrialBatch);
+  Trial(plain, expected).step(0.1F);
+  Trial trial(backend, model);
+  trial.step(0.1F);
+  const double difference = largest_gap(model.state_dict(), expected.state_dict());
+
+  const Stopwatch stopwatch;
+  int steps = 0;
+  for (; steps == 0 || stopwatch.seconds() < 0.2; ++steps) trial.step(0);
+  return {difference, stopwatch.seconds() / steps};
+}
+
+}  // namespace ddp

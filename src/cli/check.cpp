@@ -1,0 +1,265 @@
+#include "cli/check.h"
+
+#include <algorithm>
+
+#include "check/libraries.h"
+#include "check/network.h"
+#include "check/trial_step.h"
+#include "cli/device.h"
+#include "cli/inputs.h"
+#include "dist/cores.h"
+#include "dist/host.h"
+#include "dist/mpi_library.h"
+#include "nn/gpu.h"
+#include "util/log.h"
+#include "util/progress.h"
+
+namespace ddp {
+namespace {
+
+class Checker {
+ public:
+  Checker(World& world, Options options) : world_(world), options_(std::move(options)) {
+    options_.recipe.batch_size = kTrialBatch;
+    options_.recipe.precision = "fp32";
+    options_.train.reference = false;
+  }
+
+  Findings run() {
+    const Environment settings = nccl_settings(current_environment());
+    const NcclLog nccl_log(settings);
+    if (!attempt([&] { open_device(); })) {
+      options_.device = "cpu";
+      open_device();
+    }
+    list_ranks(settings);
+    check_data();
+    check_output();
+    const auto on_host = make_mpi_communicator(world_);
+    Communicator& communicator = on_gpu() ? device_->connect() : *on_host;
+
+    Progress progress("Checking");
+    const Stopwatch stopwatch;
+    for (double elapsed = 0; found_.rounds == 0 || elapsed < options_.check.seconds;) {
+      check_step();
+      if (world_.size() > 1) check_network(communicator);
+      ++found_.rounds;
+      elapsed = world_.max(stopwatch.seconds());
+      if (world_.is_root())
+        progress.show(std::llround(elapsed), std::llround(options_.check.seconds));
+    }
+    if (world_.size() > 1) name_transport(communicator, nccl_log);
+    judge();
+    return found_;
+  }
+
+ private:
+  bool attempt(const std::function<void()>& work) {
+    try {
+      work();
+      return true;
+    } catch (const SharedError& error) {
+      found_.failures.emplace_back(error.what());
+      return false;
+    }
+  }
+
+  void open_device() {
+    device_.emplace(world_, options_, trial_model(), kTrialBatch * world_.size());
+  }
+  bool on_gpu() { return device_->replica().backend.device() == "cuda"; }
+
+  void collect(std::string RankFacts::*fact, const std::string& own) {
+    const std::vector<std::string> all = world_.gather(own);
+    for (RankFacts& rank : found_.ranks) rank.*fact = all[rank.rank];
+  }
+
+  // Keeps each rank's largest.
+  void collect(double RankFacts::*fact, double own) {
+    std::vector<double> all(world_.size());
+    all[world_.rank()] = own;
+    world_.sum(all);
+    for (RankFacts& rank : found_.ranks) rank.*fact = std::max(rank.*fact, all[rank.rank]);
+  }
+
+  void list_ranks(const Environment& settings) {
+    found_.ranks.resize(world_.size());
+    for (int rank = 0; rank < world_.size(); ++rank) found_.ranks[rank].rank = rank;
+    std::vector<std::string> assignments;
+    for (const auto& [name, value] : settings)
+      assignments.push_back(fmt::format("{}={}", name, value));
+    collect(&RankFacts::host, host_name());
+    collect(&RankFacts::cpus, allowed_cpus());
+    collect(&RankFacts::device, device_->summary());
+    collect(&RankFacts::libraries,
+            mpi_version(mpi_library()) + (on_gpu() ? ", " + gpu_libraries(world_.size()) : ""));
+    collect(&RankFacts::nccl_settings, fmt::format("{}", fmt::join(assignments, " ")));
+    std::map<std::string, int> ranks_on_host;
+    for (RankFacts& rank : found_.ranks) rank.local_rank = ranks_on_host[rank.host]++;
+    if (differ(&RankFacts::libraries)) {
+      found_.warnings.emplace_back(
+          "the ranks' libraries differ. Load the same modules on all nodes.");
+    }
+  }
+
+  bool differ(std::string RankFacts::*fact) const {
+    return std::ranges::count(found_.ranks, found_.ranks[0].*fact, fact) < world_.size();
+  }
+
+  void check_data() {
+    std::string state = "unreadable";
+    std::string print;
+    attempt([&] {
+      world_.together([&] {
+        const DataSource source = data_source(options_);
+        const bool absent = source.needs_download();
+        if (!absent) print = fingerprint(source.load());
+        state = absent ? "absent" : "readable";
+      });
+    });
+    collect(&RankFacts::data, state);
+    const std::vector<std::string> prints = world_.gather(print);
+    std::set<std::string> hosts_without;
+    std::map<std::string, std::string> holders;
+    for (const RankFacts& rank : found_.ranks) {
+      if (rank.data == "absent") hosts_without.insert(rank.host);
+      if (rank.data == "readable") holders.emplace(prints[rank.rank], name_of(rank.rank));
+    }
+    if (!hosts_without.empty()) {
+      found_.warnings.push_back(fmt::format(
+          "{} is absent from {} on {}. Training will download it; if the nodes have no internet, "
+          "run `ddp_mnist download` first.",
+          options_.description.dataset, options_.data_dir, fmt::join(hosts_without, ", ")));
+    }
+    if (holders.size() > 1) {
+      fail("the data of {} differs from that of {}. Copy the same files to every node.",
+           holders.begin()->second, holders.rbegin()->second);
+    }
+  }
+
+  // Tries the nearest folder that exists, so that nothing is left behind.
+  void check_output() {
+    const fs::path wanted = options_.output_dir.empty() ? "runs" : options_.output_dir;
+    const bool writable = attempt([&] {
+      world_.on_root([&] {
+        fs::path folder = fs::absolute(wanted);
+        std::error_code unreadable;
+        while (!fs::exists(fs::symlink_status(folder, unreadable))) folder = folder.parent_path();
+        prepare_folder(folder, "--output-dir");
+      });
+    });
+    found_.output =
+        fmt::format("{} is {}writable on rank 0", wanted.string(), writable ? "" : "not ");
+  }
+
+  void check_step() {
+    TrialStep step{};
+    const Replica replica = device_->replica();
+    world_.together([&] { step = take_trial_step(replica.backend, replica.model); });
+    collect(&RankFacts::step_seconds, step.seconds);
+    collect(&RankFacts::step_difference, step.difference);
+  }
+
+  void check_network(Communicator& communicator) {
+    keep_worst(found_.links, measure_ring(world_), &LinkSpeed::bandwidth);
+    keep_worst(found_.all_reduce, measure_sums(world_, device_->replica().backend, communicator),
+               &SumSpeed::bus_bandwidth);
+  }
+
+  template <class Speed>
+  static void keep_worst(std::vector<Speed>& kept, const std::vector<Speed>& latest,
+                         double Speed::*rate) {
+    for (size_t i = 0; i < latest.size(); ++i) {
+      if (i == kept.size()) kept.push_back(latest[i]);
+      const bool verified = kept[i].verified && latest[i].verified;
+      if (latest[i].*rate < kept[i].*rate) kept[i] = latest[i];
+      kept[i].verified = verified;
+    }
+  }
+
+  void name_transport(const Communicator& communicator, const NcclLog& nccl_log) {
+    std::set<std::string> names;
+    for (const std::string& own :
+         world_.gather(on_gpu() ? fmt::format("{}", fmt::join(nccl_log.transports(), ", "))
+                                : mpi_device(mpi_library()))) {
+      if (!own.empty()) names.insert(own);
+    }
+    found_.communicator = communicator.name();
+    found_.transport = names.empty() ? "not told" : fmt::format("{}", fmt::join(names, "; "));
+    if (on_gpu() && found_.transport.find("NET/Socket") != std::string::npos) {
+      found_.warnings.emplace_back(
+          "NCCL uses TCP sockets. If the nodes have InfiniBand, check NCCL_IB_HCA and that "
+          "libibverbs is there.");
+    }
+  }
+
+  void judge() {
+    for (const RankFacts& rank : found_.ranks) {
+      if (rank.step_difference <= kTrialTolerance) continue;
+      fail(
+          "a step on {} is off the plain CPU's by {:.1e}. Unset NVIDIA_TF32_OVERRIDE; if it stays, "
+          "have that device tested, and leave the node out with --exclude.",
+          name_of(rank.rank), rank.step_difference);
+    }
+    for (const LinkSpeed& link : found_.links) {
+      if (link.verified) continue;
+      fail(
+          "what {} sent to {} arrived changed. Report both hosts, and leave them out with "
+          "--exclude.",
+          name_of(link.from), name_of(link.to));
+    }
+    const auto wrong = std::ranges::find(found_.all_reduce, false, &SumSpeed::verified);
+    if (wrong != found_.all_reduce.end()) {
+      fail(
+          "{} summed {} bytes wrongly. Do not train here. Try {}, and fewer nodes, to find the "
+          "part "
+          "at fault.",
+          found_.communicator, wrong->bytes,
+          on_gpu() ? "NCCL_P2P_DISABLE=1 or NCCL_IB_DISABLE=1" : "UCX_TLS=tcp");
+    }
+    const double mark = options_.check.min_bandwidth;
+    if (found_.bus_bandwidth() >= mark) return;
+    if (found_.links.empty())
+      return fail("--min-bandwidth needs a network. Start two ranks or more.");
+    fail(
+        "the bus bandwidth is {:.3g} GB/s, below --min-bandwidth {}. The slowest link is from {} "
+        "to "
+        "{}. Choose the fast network with {}, and give each rank cores of its own.",
+        found_.bus_bandwidth(), mark, name_of(found_.slowest_link().from),
+        name_of(found_.slowest_link().to),
+        on_gpu() ? "NCCL_IB_HCA or NCCL_SOCKET_IFNAME" : "UCX_NET_DEVICES");
+  }
+
+  std::string name_of(int rank) const {
+    return fmt::format("rank {} on {}", rank, found_.ranks[rank].host);
+  }
+
+  template <class... Args>
+  void fail(fmt::format_string<Args...> format, Args&&... args) {
+    found_.failures.push_back(fmt::format(format, std::forward<Args>(args)...));
+  }
+
+  World& world_;
+  Options options_;
+  std::optional<Device> device_;
+  Findings found_;
+};
+
+}  // namespace
+
+void check_cluster(World& world, const Options& options) {
+  Findings findings;
+  try {
+    findings = Checker(world, options).run();
+  } catch (const SharedError& error) {
+    throw SharedError(failure("{}", error.what()));
+  }
+  if (world.is_root()) {
+    print_line(stdout, options.check.json ? findings_json(findings) : findings_text(findings));
+  }
+  if (!findings.failures.empty()) {
+    throw SharedError(failure("{}", fmt::join(findings.failures, "\nerror: ")));
+  }
+}
+
+}  // namespace ddp

@@ -1,0 +1,28 @@
+// A process's variables as a value, so that what is decided from them can be tested from a table.
+#pragma once
+
+#include <climits>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+
+namespace ddp {
+
+using Environment = std::map<std::string, std::string>;
+
+// PMI_FD reads "closed" here unless a launcher is still at the other end of it. The variable is
+// inherited by programs that the socket is not, such as those that Python or srun start.
+Environment current_environment();
+
+// Empty if it is not set.
+std::string text_of(const Environment& environment, const std::string& name);
+
+// Empty if it is not set, or no number.
+std::optional<int64_t> integer_of(const Environment& environment, const std::string& name);
+
+// Throws unless it is a number in that range.
+int number_of(const Environment& environment, const std::string& name, int lowest,
+              int highest = INT_MAX);
+
+}  // namespace ddp

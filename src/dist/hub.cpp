@@ -1,0 +1,151 @@
+#include "dist/hub.h"
+
+#include <algorithm>
+#include <set>
+#include <sstream>
+
+#include "dist/greeting.h"
+#include "util/error.h"
+#include "util/log.h"
+#include "util/stopwatch.h"
+
+namespace ddp {
+namespace {
+
+// Far longer than the time between two beats.
+constexpr double kMissedBeats = 2;
+
+// As "rank 2, 3 on node2". Empty if there is none.
+template <class Predicate>
+std::string name_those(const std::vector<Pulse>& ranks, const Predicate& chosen) {
+  std::vector<int> numbers;
+  std::set<std::string> hosts;
+  for (const Pulse& pulse : ranks) {
+    if (!chosen(pulse)) continue;
+    if (numbers.size() < kMostNamed) hosts.insert(pulse.host);
+    numbers.push_back(pulse.rank);
+  }
+  return numbers.empty() ? ""
+                         : fmt::format("{} on {}", name_ranks(numbers), fmt::join(hosts, ", "));
+}
+
+std::string who_waits_where(const std::vector<Pulse>& ranks) {
+  std::map<std::string, std::vector<int>> waits;
+  for (const Pulse& pulse : ranks) {
+    if (!pulse.wait.empty() && pulse.silent < kMissedBeats) waits[pulse.wait].push_back(pulse.rank);
+  }
+  std::vector<std::string> parts;
+  parts.reserve(waits.size());
+  for (const auto& [wait, numbers] : waits) parts.push_back(name_ranks(numbers) + " in " + wait);
+  return fmt::format("{}", fmt::join(parts, "; "));
+}
+
+}  // namespace
+
+std::string lost_message(const std::string& name) {
+  return "lost " + name + ": it ended before the job did. Its log or the launcher's says why.";
+}
+
+std::string silent_message(const std::string& name, double timeout) {
+  return fmt::format(
+      "lost {}: silent for {} s. It is frozen, or its host or link is down. If it was only paused, "
+      "raise --timeout.",
+      name, timeout);
+}
+
+std::string verdict(const std::vector<Pulse>& ranks, double timeout) {
+  if (std::ranges::any_of(ranks, [&](const Pulse& pulse) { return pulse.silent > timeout; })) {
+    // The ranks of one host fall silent a beat apart.
+    const double least = std::max(timeout - kMissedBeats, timeout / 2);
+    return silent_message(
+        name_those(ranks, [&](const Pulse& pulse) { return pulse.silent > least; }), timeout);
+  }
+  if (std::ranges::any_of(ranks, [&](const Pulse& pulse) { return pulse.waited <= timeout; })) {
+    return "";
+  }
+  if (ranks.size() == 1) {
+    return fmt::format(
+        "gave up on the other ranks after {} s in {}. One has not started, or has died, frozen or "
+        "lost its network; if it is only slow, raise --timeout.",
+        timeout, ranks[0].wait);
+  }
+  return fmt::format(
+      "deadlock: all ranks are alive and have waited for {} s ({}). Usually the network that MPI "
+      "or NCCL chose does not join the nodes: try `ddp_mnist check`, and UCX_NET_DEVICES or "
+      "NCCL_SOCKET_IFNAME. If it is only slow, raise --timeout.",
+      timeout, who_waits_where(ranks));
+}
+
+std::string hold_up(const std::vector<Pulse>& ranks) {
+  if (std::ranges::max(ranks, {}, &Pulse::waited).waited < kQuietWait) return "";
+  std::string whom = name_those(ranks, [](const Pulse& p) { return p.silent >= kMissedBeats; });
+  if (!whom.empty()) return fmt::format("waiting for {}, silent: {}", whom, who_waits_where(ranks));
+  whom = name_those(ranks, [](const Pulse& pulse) { return pulse.wait.empty(); });
+  if (whom.empty()) return "waiting for the other ranks: " + who_waits_where(ranks);
+  return fmt::format("waiting for {}, still at work: {}", whom, who_waits_where(ranks));
+}
+
+Hub::Hub(std::vector<Link> ranks, double timeout)
+    : links_(std::move(ranks)),
+      timeout_(timeout),
+      pmi_(static_cast<int>(links_.size()), "ddp_mnist_" + random_word()) {
+  for (const Link& link : links_) pulses_.push_back({link.rank, link.host, 0, "", 0});
+  thread_ = std::jthread([this] { run(); });
+}
+
+void Hub::run() {
+  std::vector<int> sockets;
+  sockets.reserve(links_.size());
+  for (const Link& link : links_) sockets.push_back(link.socket.descriptor());
+  RunningTime clock;
+  for (bool told = false; !ended_;) {
+    const std::vector<size_t> ready = wait_readable(sockets, 0.1);
+    const double passed = clock.lap();
+    for (Pulse& pulse : pulses_) pulse.silent += passed;
+    for (const size_t i : ready) {
+      while (const auto line = links_[i].socket.read()) hear(i, *line);
+      if (links_[i].socket.closed()) end_with("stop " + lost_message(links_[i].name()));
+    }
+    if (const std::string why = verdict(pulses_, timeout_); !why.empty()) end_with("stop " + why);
+    const std::string notice = hold_up(pulses_);
+    if (!std::exchange(told, !notice.empty()) && told && !ended_) note("{}", notice);
+  }
+  // Closing a socket with unread beats in it would reset it, and the last line could be lost.
+  const Stopwatch waited;
+  for (Link& link : links_) {
+    while (link.socket.read(1 - waited.seconds())) continue;
+  }
+}
+
+void Hub::hear(size_t i, const std::string& line) {
+  const Link& link = links_[i];
+  Pulse& pulse = pulses_[i];
+  pulse.silent = 0;
+  if (line.starts_with("beat")) {
+    pulse.waited = 0;
+    pulse.wait.clear();
+    std::istringstream words(line.substr(4));
+    std::getline(words >> pulse.waited >> std::ws, pulse.wait);
+    link.socket.send("beat");
+  } else if (line.starts_with("failed ")) {
+    end_with(fmt::format("{} {} {}", line, link.rank, link.name()));
+  } else if (line == "bye") {
+    if (++byes_ == links_.size()) end_with("bye");
+  } else {
+    const auto [to, answer] = pmi_.answer(line);
+    if (to == PmiServer::Answer::asker) link.socket.send(answer);
+    for (size_t j = 0; to == PmiServer::Answer::all && j < links_.size(); ++j) {
+      links_[j].socket.send(answer);
+    }
+    if (to == PmiServer::Answer::abort) {
+      end_with("stop MPI gave up in " + link.name() + ". Its log says why.");
+    }
+  }
+}
+
+void Hub::end_with(const std::string& line) {
+  if (std::exchange(ended_, true)) return;
+  for (const Link& link : links_) link.socket.send(line);
+}
+
+}  // namespace ddp

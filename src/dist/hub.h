@@ -1,0 +1,58 @@
+// The hub hears every rank's watchdog, and decides when the job cannot go on. Their lines:
+//
+//   rank: beat <seconds> <wait>   in which wait it is, and since when; just "beat" while it works
+//   hub:  beat
+//   rank: failed <status>         it has an error of its own
+//   hub:  failed <status> <rank> <name>, or stop <why>     to all, which then end at once
+//   rank: bye                     it is done
+//   hub:  bye                     all are
+//
+// Lines that start with "cmd=" are MPICH's PMI requests and their answers.
+#pragma once
+
+#include <thread>
+
+#include "dist/meeting.h"
+#include "dist/pmi_server.h"
+
+namespace ddp {
+
+// What the hub knows of one rank.
+struct Pulse {
+  int rank = 0;
+  std::string host;
+  double silent = 0;  // seconds since it was heard
+  std::string wait;   // empty while it works
+  double waited = 0;  // seconds in that one wait
+};
+
+// Why the job must end, or nothing. A rank that works is waited for, however long. With one pulse,
+// the other ranks are out of sight, and all that is left is the time-out.
+std::string verdict(const std::vector<Pulse>& ranks, double timeout);
+
+// Who is waiting for whom, once a wait is long.
+std::string hold_up(const std::vector<Pulse>& ranks);
+
+std::string lost_message(const std::string& name);
+std::string silent_message(const std::string& name, double timeout);
+
+// Runs on a thread of the rank that served the meeting, until the job ends either way.
+class Hub {
+ public:
+  Hub(std::vector<Link> ranks, double timeout);
+
+ private:
+  void run();
+  void hear(size_t i, const std::string& line);
+  void end_with(const std::string& line);
+
+  std::vector<Link> links_;
+  std::vector<Pulse> pulses_;
+  double timeout_;
+  PmiServer pmi_;
+  size_t byes_ = 0;
+  bool ended_ = false;
+  std::jthread thread_;
+};
+
+}  // namespace ddp

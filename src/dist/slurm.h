@@ -1,0 +1,25 @@
+// What SLURM's variables say.
+#pragma once
+
+#include <vector>
+
+#include "dist/environment.h"
+
+namespace ddp {
+
+// The tasks of the step that this process is in: 0 in a batch script, in salloc's shell, and
+// outside SLURM.
+int slurm_tasks(const Environment& environment);
+
+std::string slurm_job(const Environment& environment);
+
+// As "job.step".
+std::string slurm_step(const Environment& environment);
+
+// The hosts in the variable `name`, which reads like "gpu[01-03,07],login".
+std::vector<std::string> slurm_hosts(const Environment& environment, const std::string& name);
+
+// The step's tasks on each of its nodes, from the likes of "2(x3),1". Empty where SLURM is silent.
+std::vector<int> slurm_tasks_per_node(const Environment& environment);
+
+}  // namespace ddp

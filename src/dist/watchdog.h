@@ -1,0 +1,69 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+
+#include "dist/hub.h"
+#include "util/error.h"
+
+namespace ddp {
+
+// Keeps a rank from hanging. On a thread and a connection of its own, it tells the hub whether the
+// rank works or waits, and ends the process when the hub says so, or is gone.
+class Watchdog {
+ public:
+  // Ends the process at once. A rank that is stuck inside MPI or NCCL has no other way out.
+  using Leave = std::function<void(Status)>;
+
+  Watchdog(Meeting meeting, int rank, double timeout, Leave leave);
+  ~Watchdog();
+
+  // A meeting of one, for as long as the other ranks are out of sight.
+  static Meeting lone_meeting(int rank);
+
+  // While one lives, the rank waits for others. `what` names the wait in messages.
+  class Wait {
+   public:
+    Wait(Watchdog& watchdog, const char* what);
+    Wait(const Wait&) = delete;
+    Wait& operator=(const Wait&) = delete;
+    ~Wait() { watchdog_.wait_.store(outer_, std::memory_order_relaxed); }
+
+   private:
+    Watchdog& watchdog_;
+    const char* outer_;
+  };
+
+  // For MPICH, which then owns it. Its requests go to the hub's PMI server.
+  int take_pmi_socket() { return mpichs_end_.release(); }
+
+  bool is_leaving() const { return leaving_.load(std::memory_order_relaxed); }
+
+  // Ends the job for an error of this rank alone. Of several at once, one is printed.
+  void fail(const Error& error);
+
+  // Returns once all ranks have called it.
+  void finish();
+
+ private:
+  void run(const std::stop_token& stop);
+  void obey(const std::string& line);
+  void leave(Status status, const std::string& line);
+  void leave(const Error& error);
+
+  Meeting meeting_;
+  LineSocket& hub_socket_ = meeting_.to_server.socket;
+  int rank_;
+  double timeout_;
+  Leave leave_;
+  LineSocket pmi_;
+  Descriptor mpichs_end_;
+  std::atomic<const char*> wait_ = nullptr;
+  std::atomic<uint64_t> waits_begun_ = 0;
+  std::atomic<const Error*> own_error_ = nullptr;
+  std::atomic<bool> leaving_ = false;
+  std::optional<Hub> hub_;
+  std::jthread thread_;
+};
+
+}  // namespace ddp
