@@ -8,7 +8,7 @@
 #include <csignal>
 #include <thread>
 
-#include "dist/launcher.h"
+#include "dist/environment.h"
 #include "util/stopwatch.h"
 
 namespace ddp {
@@ -18,7 +18,8 @@ Words clean_environment() {
   Words words{"env"};
   for (const auto& [name, value] : current_environment()) {
     for (const char* prefix :
-         {"SLURM", "PMI", "OMP", "RANK", "WORLD_SIZE", "NO_PROXY", "PBS_", "LSB_"}) {
+         {"SLURM", "PMI", "OMP", "RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "TORCHELASTIC_",
+          "SUBMITIT_", "DDP_MNIST_", "NCCL_", "NO_PROXY", "PBS_", "LSB_"}) {
       if (name.starts_with(prefix)) words = words + Words{"-u", name};
     }
   }

@@ -3,6 +3,7 @@
 #include <sstream>
 
 #include "dist/mpi_library.h"
+#include "dist/socket.h"
 
 namespace ddp {
 
@@ -57,6 +58,13 @@ Words task_variables(int step, int rank, int ranks) {
   return {fmt::format("SLURM_JOB_ID={}", getpid()), fmt::format("SLURM_STEP_ID={}", step),
           fmt::format("SLURM_PROCID={}", rank), fmt::format("SLURM_STEP_NUM_TASKS={}", ranks)};
 }
+
+Words rank_variables(int port, int rank, int ranks, const std::string& host) {
+  return {fmt::format("RANK={}", rank), fmt::format("WORLD_SIZE={}", ranks), "MASTER_ADDR=" + host,
+          fmt::format("MASTER_PORT={}", port)};
+}
+
+int free_port() { return port_of(listen_on(0)); }
 
 std::string one_error(const std::vector<Outcome>& ranks, int status) {
   std::string all;

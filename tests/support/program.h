@@ -43,6 +43,11 @@ Words mpiexec(int ranks);
 // What srun sets for one task.
 Words task_variables(int step, int rank, int ranks);
 
+// PyTorch's variables for one rank. `port` tells jobs apart.
+Words rank_variables(int port, int rank, int ranks, const std::string& host = "127.0.0.1");
+
+int free_port();
+
 // Every rank ended with `status`, and there is one error between them. Returns it.
 std::string one_error(const std::vector<Outcome>& ranks, int status);
 

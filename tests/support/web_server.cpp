@@ -29,21 +29,20 @@ std::vector<std::string> WebServer::requests() const {
 }
 
 void WebServer::serve(const std::stop_token& stop) {
-  std::vector<Descriptor> kept_waiting;
+  std::vector<LineSocket> kept_waiting;
   while (!stop.stop_requested()) {
     if (wait_readable({listener_.get()}, 0.01).empty()) continue;
-    LineSocket client;
-    client.socket = Descriptor(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC));
-    std::string request = client.read_line(5).value_or("");
+    LineSocket client(accept_from(listener_));
+    std::string request = client.read(5).value_or("");
     request = request.substr(0, request.rfind(' '));
-    while (client.read_line(5).value_or("\r") != "\r") continue;
+    while (client.read(5).value_or("\r") != "\r") continue;
     {
       const std::lock_guard lock(mutex_);
       requests_.push_back(request);
     }
     const std::string response = handler_(request.substr(request.find(' ') + 1));
-    send(client.socket.get(), response.data(), response.size(), MSG_NOSIGNAL);
-    if (response.empty()) kept_waiting.push_back(std::move(client.socket));
+    send(client.descriptor(), response.data(), response.size(), MSG_NOSIGNAL);
+    if (response.empty()) kept_waiting.push_back(std::move(client));
   }
 }
 
