@@ -285,6 +285,7 @@ Options parse_options(std::vector<std::string> arguments) {
 Options parse_meeting_flags(std::vector<std::string> arguments) {
   Options options;
   CLI::App app;
+  app.set_help_flag();
   app.allow_extras()->option_defaults()->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
   add_meeting_flags(app, options);
   // `launch` is no rank.

@@ -128,26 +128,53 @@ TEST_F(FailureOfRanks, NanStopsEveryRank) {
   EXPECT_THAT(one_error(run_ranks({flags, flags}), 1), HasSubstr("the loss became NaN"));
 }
 
-// Whichever rank leaves first says why. The other may only notice that it has gone.
-void expect_all_fail(const std::vector<Outcome>& ranks, const std::string& cause) {
-  std::string said;
-  for (const Outcome& rank : ranks) {
-    EXPECT_EQ(rank.status, 1) << rank;
-    said += rank.err;
-  }
-  EXPECT_THAT(said, HasSubstr(cause));
-}
-
 TEST_F(FailureOfRanks, AnErrorWithinNcclEndsTheRun) {
   set_machine({"DDP_EMULATOR_DEFECT=nccl-error"});
-  expect_all_fail(run_ranks({kOnCuda, kOnCuda}),
-                  "NCCL failed while summing the gradients: emulated system error. NCCL_DEBUG");
+  EXPECT_THAT(
+      one_error(run_ranks({kOnCuda, kOnCuda}), 1),
+      testing::ContainsRegex("on rank .: NCCL failed while summing the gradients: emulated"));
 }
 
-TEST_F(FailureOfRanks, ASumThatNeverEndsIsGivenUpOn) {
+TEST_F(FailureOfRanks, ASumThatNeverEndsIsADeadlock) {
   set_machine({"DDP_EMULATOR_DEFECT=endless-sum"});
   const Words flags{"--timeout", "5"};
-  expect_all_fail(run_ranks({flags, flags}), "after 5 s in NCCL's sum of the gradients");
+  for (const Outcome& rank : run_ranks({flags, flags})) {
+    EXPECT_THAT(one_error({rank}, 1), AllOf(HasSubstr("deadlock"),
+                                            HasSubstr("rank 0, 1 in NCCL's sum of the gradients")));
+  }
+}
+
+TEST_F(ChoiceOfRanks, LaunchStartsARankForEachGpu) {
+  const Words launch = Words{"launch", "--nproc-per-node", "gpu", "--"} + kOneStep;
+  const Outcome outcome = run(launch);
+  EXPECT_EQ(outcome.status, 0) << outcome;
+  EXPECT_THAT(outcome.err, AllOf(runs_on(0, 0), runs_on(1, 1), runs_on(2, 2)));
+  set_machine({"DDP_EMULATOR_GPUS=0"});
+  EXPECT_THAT(one_error({run(launch)}, 2), HasSubstr("no GPU is visible"));
+}
+
+using CheckOfGpus = OnEmulator<ProgramTest>;
+
+TEST_F(CheckOfGpus, SumsThroughNcclAndNamesItsTransport) {
+  const Outcome outcome = run({"check", "--json"}, mpiexec(2));
+  ASSERT_EQ(outcome.status, 0) << outcome;
+  const auto report = nlohmann::json::parse(outcome.out);
+  EXPECT_EQ(report["communicator"], "NCCL");
+  EXPECT_EQ(report["transport"], "NET/Emulated/0");
+  EXPECT_THAT(report["ranks"][1]["device"], HasSubstr("GPU 1"));
+  EXPECT_THAT(report["ranks"][1]["libraries"], testing::ContainsRegex("CUDA .*cuBLAS .*NCCL 2\\."));
+}
+
+TEST_F(CheckOfGpus, FailsOnOneThatComputesOrSumsWronglyOrCannotBeUsed) {
+  for (const auto& [defect, ranks, cause] : std::vector<std::tuple<std::string, int, std::string>>{
+           {"wrong-product", 1, "is off the plain CPU's by"},
+           {"wrong-sum", 2, "NCCL summed 1024 bytes wrongly"},
+           {"old-driver", 1, "update the driver"}}) {
+    set_machine({"DDP_EMULATOR_DEFECT=" + defect});
+    const Outcome outcome = run(Words{"check"} + kOnCuda, mpiexec(ranks));
+    EXPECT_THAT(one_error({outcome}, 1), HasSubstr(cause));
+    EXPECT_THAT(outcome.out, HasSubstr("check FAILED"));
+  }
 }
 
 }  // namespace

@@ -75,6 +75,7 @@ void multiply(float alpha, const Operand& a, const Operand& b, float beta, const
     }
     float* out = const_cast<float*>(c.data) + col * c.lead;
     for (int r = 0; r < c.rows; ++r) out[r] = alpha * sums[r] + (beta == 0 ? 0 : beta * out[r]);
+    if (has_defect("wrong-product")) out[0] *= 1.01F;
   }
 }
 
@@ -104,6 +105,11 @@ cublasStatus_t cublasCreate(cublasHandle_t* handle) {
 
 cublasStatus_t cublasDestroy(cublasHandle_t handle) {
   delete handle;
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasGetProperty(libraryPropertyType type, int* value) {
+  *value = type == MAJOR_VERSION ? CUBLAS_VER_MAJOR : CUBLAS_VER_MINOR;
   return CUBLAS_STATUS_SUCCESS;
 }
 

@@ -7,7 +7,7 @@
 //   DDP_EMULATOR_SEED        of the orders in which streams, blocks and threads run (0)
 //   DDP_EMULATOR_TRACE       a file name; with the GPU's number added, it gets a line for each call
 //   DDP_EMULATOR_DEFECT      no-driver, stub, old-driver, wrong-architecture, few-registers,
-//                            nccl-error or endless-sum
+//                            wrong-product, nccl-error, wrong-sum or endless-sum
 #pragma once
 
 #include <cuda_runtime_api.h>

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <fstream>
 #include <memory>
 #include <thread>
 #include <vector>
@@ -52,6 +53,7 @@ class Sum {
     if (stage_ == queued) compare();
     if (stage_ == comparing && is_complete(request_)) add();
     if (stage_ != adding || !is_complete(request_)) return false;
+    if (has_defect("wrong-sum") && count_ > 100) ++values_[100];
     touch(to_, bytes());
     std::memcpy(to_, values_.data(), bytes());
     return true;
@@ -116,6 +118,9 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 
 ncclResult_t ncclCommInitRank(ncclComm_t* comm, int ranks, ncclUniqueId id, int rank) {
   trace("start NCCL");
+  if (const char* log = std::getenv("NCCL_DEBUG_FILE")) {
+    std::ofstream(log) << "NCCL INFO Channel 00/0 : 0[0] -> 1[1] [send] via NET/Emulated/0\n";
+  }
   std::array<int, 2> world{};
   MPI_Comm_rank(MPI_COMM_WORLD, &world[0]);
   MPI_Comm_size(MPI_COMM_WORLD, &world[1]);

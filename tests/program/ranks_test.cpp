@@ -1,6 +1,5 @@
 // Several processes on this machine.
-#include <csignal>
-
+#include "build_info.h"
 #include "support/program.h"
 #include "support/web_server.h"
 
@@ -87,11 +86,24 @@ TEST_F(PlainSrun, BadFlagsGetOneMessage) {
 TEST_F(PlainSrun, RanksThatDifferDoNotTrain) {
   EXPECT_THAT(one_error(run_ranks({{}, {"--lr", "0.5"}}), 2), HasSubstr("\"lr\": 0.5"));
   for (const Words& one : {Words{"--reference"}, Words{"--checkpoint-every", "1"},
-                           Words{"--init", "f"}, Words{"--device", "cpu"}}) {
+                           Words{"--init", "f"}, Words{"--device", "cpu"}, Words{"check"}}) {
     EXPECT_THAT(one_error(run_ranks({{}, one}), 2), HasSubstr(one[0]));
   }
   write_dataset(folder_ / "other", {toy_dataset(103, 4, 8, 5, 3), toy_dataset(41, 4, 8, 5, 2)});
   EXPECT_THAT(one_error(run_ranks({{}, {"--data_dir", "other"}}), 2), HasSubstr("crc32"));
+}
+
+TEST_F(PlainSrun, RanksOfTwoVersionsDoNotTrain) {
+  std::string program = read_file(DDP_PROGRAM);
+  const std::string own = kVersion + std::string(1, '\0');
+  for (size_t at = 0; (at = program.find(own, at)) != std::string::npos;) program[at] = '9';
+  write_file(folder_ / "other", program);
+  fs::permissions(folder_ / "other", fs::perms::owner_all);
+  Process other(task_variables(0, 1, 2) + Words{"./other"}, folder_.path());
+  const Outcome first = run({}, task_variables(0, 0, 2));
+  EXPECT_THAT(
+      one_error({first, other.wait()}, 2),
+      HasSubstr(fmt::format("version 9{} where rank 0 has version {}", kVersion + 1, kVersion)));
 }
 
 TEST_F(PlainSrun, OneRankTriesTheDownloadAndAllHearOfItsFailure) {
@@ -107,30 +119,6 @@ TEST_F(PlainSrun, OneRankTriesTheDownloadAndAllHearOfItsFailure) {
 TEST_F(PlainSrun, NanStopsEveryRank) {
   const Words flags{"--lr", "1e38", "--model", "mlp", "--batch_size", "4"};
   EXPECT_THAT(one_error(run_ranks({flags, flags}), 1), HasSubstr("the loss became NaN"));
-}
-
-TEST_F(PlainSrun, ALostRankEndsTheOthers) {
-  const Words flags{"--epochs", "2000000000"};
-  for (const int lost : {0, 1}) {
-    const auto ranks = start_ranks({flags, flags, flags});
-    ranks[0]->wait_for_output("Epoch 1");
-    kill(ranks[lost]->id(), SIGKILL);
-    for (const int survivor : {1 - lost, 2}) {
-      const Outcome outcome = ranks[survivor]->wait();
-      EXPECT_EQ(outcome.status, 1) << outcome;
-      EXPECT_THAT(outcome.err, HasSubstr(": lost "));
-    }
-  }
-}
-
-TEST_F(PlainSrun, AFrozenOrAbsentRankIsGivenUpOn) {
-  const Words flags{"--epochs", "2000000000", "--timeout", "5"};
-  Process lonely(task_variables(99, 0, 2) + Words{DDP_PROGRAM} + flags, folder_.path());
-  const auto ranks = start_ranks({flags, flags});
-  ranks[0]->wait_for_output("Epoch 1");
-  kill(ranks[1]->id(), SIGSTOP);
-  EXPECT_THAT(one_error({ranks[0]->wait()}, 1), HasSubstr("gave up on the other ranks after 5 s"));
-  EXPECT_THAT(one_error({lonely.wait()}, 1), HasSubstr("rank 1 did not come"));
 }
 
 TEST_F(PlainSrun, AnotherMpisLauncherNeverTrainsSeparateModels) {

@@ -67,7 +67,10 @@ Process::Process(const Words& command, const fs::path& folder) {
   posix_spawn_file_actions_addchdir_np(&actions, folder.c_str());
   posix_spawnattr_t attributes;
   posix_spawnattr_init(&attributes);
-  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
+  sigset_t all;  // under nohup, some would be ignored
+  sigfillset(&all);
+  posix_spawnattr_setsigdefault(&attributes, &all);
+  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGDEF);
   errno = posix_spawnp(&id_, "env", &actions, &attributes, arguments.data(), environ);
   posix_spawn_file_actions_destroy(&actions);
   if (errno != 0) throw failure("cannot start {}: {}", command, errno_text());

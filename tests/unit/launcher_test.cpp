@@ -4,51 +4,137 @@
 
 #include "dist/cores.h"
 #include "dist/mpi_library.h"
+#include "dist/node_plan.h"
+#include "dist/slurm.h"
 #include "support/scratch.h"
 
 namespace ddp {
 namespace {
 
+using testing::AllOf;
+using testing::ElementsAre;
+using testing::FieldsAre;
 using testing::HasSubstr;
+using testing::IsEmpty;
 
-// From "NAME=value NAME=value".
-Launch detect(const std::string& variables) {
+// From "NAME=value NAME=value". The last value wins.
+Environment variables_in(const std::string& text) {
   Environment environment;
-  std::istringstream words(variables);
+  std::istringstream words(text);
   for (std::string word; words >> word;) {
     environment[word.substr(0, word.find('='))] = word.substr(word.find('=') + 1);
   }
-  return detect_launch(environment);
+  return environment;
 }
 
-TEST(Launcher, FindsKindRankAndSize) {
+Launch detect(const std::string& variables, const std::string& launcher = "auto") {
+  return detect_launch(variables_in(variables), launcher);
+}
+
+// Each launcher has a rank and a size of its own, so that the result shows which was believed.
+const std::string kOneTask = "SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=1 SLURM_PROCID=0 ";
+const std::string kSrun = "SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=1 ";
+const std::string kProxies = kSrun + "SLURM_STEP_NUM_NODES=2 ";
+const std::string kPmi2 = kSrun + "PMI_FD=9 PMI_RANK=1 PMI_SIZE=2 ";
+const std::string kBare = "RANK=2 WORLD_SIZE=3 MASTER_ADDR=a MASTER_PORT=1 ";
+const std::string kTorchrun = kBare + "TORCHELASTIC_RUN_ID=none ";
+const std::string kHydra = "PMI_FD=9 PMI_RANK=3 PMI_SIZE=4 MPI_LOCALNRANKS=2 ";
+const std::string kOpenMpi = "OMPI_COMM_WORLD_RANK=4 OMPI_COMM_WORLD_SIZE=5 ";
+const std::string kSubmitit =
+    "SUBMITIT_EXECUTOR=local SUBMITIT_LOCAL_GLOBALID=5 SUBMITIT_LOCAL_NTASKS=6 ";
+const std::string kNoSocket = "PMI_FD=closed ";
+
+TEST(Launcher, TheInnermostWins) {
   const struct {
-    const char* variables;
+    std::string variables;
+    const char* launcher;
     Launch::Kind kind;
     int rank;
     int size;
   } cases[]{
-      {"", Launch::alone, 0, 1},
-      {"SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=1", Launch::srun, 1, 2},
-      {"SLURM_STEP_ID=0 SLURM_NTASKS=3 SLURM_PROCID=2", Launch::srun, 2, 3},
-      {"SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=0", Launch::srun, 0, 2},
-      {"SLURM_STEP_ID=1 SLURM_STEP_NUM_TASKS=2 SLURM_NTASKS=8 SLURM_PROCID=1", Launch::srun, 1, 2},
-      {"SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=1 SLURM_NTASKS=2 SLURM_PROCID=0", Launch::alone, 0, 1},
-      {"SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=1 PMIX_RANK=1", Launch::srun, 1, 2},
-      {"SLURM_STEP_ID=0 SLURM_NTASKS=3 SLURM_PROCID=2 RANK=0 WORLD_SIZE=2", Launch::srun, 2, 3},
-      {"PMI_RANK=2 PMI_SIZE=4", Launch::mpi, 2, 4},
-      {"PMI_RANK=0 PMI_SIZE=1", Launch::alone, 0, 1},
-      {"PMI_PORT=login:1 PMI_ID=3", Launch::mpi, 3, 0},
-      {"PMI_RANK=3 PMI_SIZE=4 SLURM_STEP_ID=0 SLURM_NTASKS=2 SLURM_PROCID=1", Launch::mpi, 3, 4},
-      {"OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2", Launch::mpi, 1, 2},
-      {"RANK=0", Launch::alone, 0, 1},
+      {"", "none", Launch::alone, 0, 1},
+      {kSrun, "srun", Launch::meeting, 1, 2},
+      {kSrun + "PMIX_RANK=1", "srun", Launch::meeting, 1, 2},
+      {kPmi2, "srun", Launch::mpi, 1, 2},
+      {kBare, "env", Launch::meeting, 2, 3},
+      {kTorchrun, "torchrun", Launch::meeting, 2, 3},
+      {kHydra, "mpi", Launch::mpi, 3, 4},
+      {kOpenMpi, "mpi", Launch::mpi, 4, 5},
+      {kSubmitit, "submitit", Launch::meeting, 5, 6},
+      {"PMI_PORT=login:1 PMI_ID=3", "mpi", Launch::mpi, 3, 0},
+      {"PMI_RANK=2 PMI_SIZE=4", "mpi", Launch::mpi, 2, 4},
+
+      // The step's count, not the job's.
+      {"SLURM_STEP_ID=0 SLURM_NTASKS=3 SLURM_PROCID=2", "srun", Launch::meeting, 2, 3},
+      {kSrun + "SLURM_NTASKS=8", "srun", Launch::meeting, 1, 2},
+      {kOneTask + "SLURM_NTASKS_PER_NODE=2 SLURM_TASKS_PER_NODE=2", "srun", Launch::alone, 0, 1},
+      {kSrun + "SLURM_TASKS_PER_NODE=4(x2)", "srun", Launch::meeting, 1, 2},
+
+      // One launcher within another.
+      {kSrun + kTorchrun, "torchrun", Launch::meeting, 2, 3},
+      {kOneTask + kTorchrun, "torchrun", Launch::meeting, 2, 3},
+      {kPmi2 + kTorchrun, "torchrun", Launch::meeting, 2, 3},
+      {kSrun + kTorchrun + "RANK=0 WORLD_SIZE=1", "torchrun", Launch::alone, 0, 1},
+      {kHydra + kNoSocket + kTorchrun, "torchrun", Launch::meeting, 2, 3},
+      {kOpenMpi + kTorchrun, "torchrun", Launch::meeting, 2, 3},
+      {kOneTask + kBare, "env", Launch::meeting, 2, 3},
+      {kOneTask + "PMI_FD=9 PMI_RANK=0 PMI_SIZE=1 " + kBare, "env", Launch::meeting, 2, 3},
+      {kOneTask + kSubmitit, "submitit", Launch::meeting, 5, 6},
+      {kProxies + kHydra, "mpi", Launch::mpi, 3, 4},
+      {kProxies + kOpenMpi, "mpi", Launch::mpi, 4, 5},
+      {kPmi2 + kNoSocket, "srun", Launch::meeting, 1, 2},
+
+      // What an earlier job has left.
+      {kSrun + kBare, "srun", Launch::meeting, 1, 2},
+      {kSrun + "RANK=x WORLD_SIZE=y", "srun", Launch::meeting, 1, 2},
+      {kSrun + "PMI_RANK=0 PMI_SIZE=1", "srun", Launch::meeting, 1, 2},
+      {kSrun + kHydra + kNoSocket, "srun", Launch::meeting, 1, 2},
+      {kSrun + kOpenMpi, "srun", Launch::meeting, 1, 2},
+      {kProxies + "OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=1", "srun", Launch::meeting, 1, 2},
+      {kSrun + kSubmitit, "srun", Launch::meeting, 1, 2},
+      {kHydra + kTorchrun, "mpi", Launch::mpi, 3, 4},
+      {kHydra + kOpenMpi, "mpi", Launch::mpi, 3, 4},
+      {kHydra + "PMI_RANK=0 PMI_SIZE=1 " + kBare, "mpi", Launch::alone, 0, 1},
+      {"RANK=3 LOCAL_RANK=3", "none", Launch::alone, 0, 1},
+      {"WORLD_SIZE=2", "none", Launch::alone, 0, 1},
   };
   for (const auto& expected : cases) {
     const Launch launch = detect(expected.variables);
-    EXPECT_THAT(std::tie(launch.kind, launch.rank, launch.size, launch.warning),
-                testing::FieldsAre(expected.kind, expected.rank, expected.size, ""))
+    EXPECT_THAT(std::tie(launch.launcher, launch.kind, launch.rank, launch.size),
+                FieldsAre(expected.launcher, expected.kind, expected.rank, expected.size))
         << expected.variables;
   }
+}
+
+TEST(Launcher, TheFlagOverrides) {
+  const std::string all = kSrun + kTorchrun + kOpenMpi + kSubmitit;
+  for (const auto& [launcher, size] : std::map<std::string, int>{
+           {"none", 1}, {"srun", 2}, {"env", 3}, {"torchrun", 3}, {"mpi", 5}, {"submitit", 6}}) {
+    EXPECT_EQ(detect(all, launcher).size, size) << launcher;
+  }
+  EXPECT_THAT(refusal([] { detect(kBare, "srun"); }), HasSubstr("this is no step"));
+  EXPECT_THAT(refusal([] { detect(kSrun, "torchrun"); }), HasSubstr("WORLD_SIZE is not set"));
+}
+
+TEST(Launcher, WarnsOfWhatItIgnoresAndOfNothingElse) {
+  const std::string first = "SLURM_PROCID=0 ";
+  const std::string agent = kSrun + kTorchrun + "LOCAL_RANK=0 ";
+  for (const auto& [variables, warning] : std::map<std::string, std::string>{
+           {kSrun + first + "RANK=0 WORLD_SIZE=2", "ignored RANK=0 WORLD_SIZE=2"},
+           {kSrun + first + "PMI_SIZE=1", "ignored PMI_SIZE=1"},
+           {kSrun + first + kOpenMpi, "ignored OMPI_COMM_WORLD_RANK=4"},
+           {"WORLD_SIZE=2", "ignored WORLD_SIZE=2"},
+           {kSrun + first + "SLURM_PTY_PORT=1", "srun --overlap"},
+           {agent + "SLURM_LOCALID=1", "--ntasks-per-node=1"},
+           {agent + "RANK=0 GROUP_WORLD_SIZE=1", "Check --nnodes"}}) {
+    EXPECT_THAT(detect(variables).warnings, ElementsAre(HasSubstr(warning))) << variables;
+  }
+  for (const std::string& variables :
+       {kSrun + first, kPmi2 + first, kHydra + "PMI_RANK=0", kBare + "RANK=0",
+        agent + "RANK=0 GROUP_WORLD_SIZE=2 SLURM_LOCALID=0"}) {
+    EXPECT_THAT(detect(variables).warnings, IsEmpty()) << variables;
+  }
+  EXPECT_TRUE(detect(agent).within_srun);
 }
 
 TEST(Launcher, OutsideARealStepRunsAloneAndSaysSo) {
@@ -56,47 +142,127 @@ TEST(Launcher, OutsideARealStepRunsAloneAndSaysSo) {
                                  "SLURM_STEP_ID=4294967290 SLURM_STEP_NUM_TASKS=1"}) {
     const Launch launch = detect("SLURM_JOB_ID=1 SLURM_NTASKS=8 SLURM_PROCID=0 " + step);
     EXPECT_EQ(launch.size, 1) << step;
-    EXPECT_THAT(launch.warning, HasSubstr("Put srun before")) << step;
+    EXPECT_THAT(launch.warnings, ElementsAre(HasSubstr("Put srun before"))) << step;
   }
-}
-
-TEST(Launcher, WarnsInWhatMayBeAnInteractiveShell) {
-  EXPECT_THAT(detect("SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=0 SLURM_PTY_PORT=1").warning,
-              HasSubstr("srun --overlap"));
 }
 
 TEST(Launcher, LocalTaskZeroOnTheFirstNodeServesWhateverItsRank) {
   const std::string step =
       "SLURM_JOB_ID=7 SLURM_STEP_ID=2 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_NODELIST=n[1-2] "
-      "SLURM_LAUNCH_NODE_IPADDR=10.0.0.9 ";
+      "SLURM_STEP_TASKS_PER_NODE=3,1 SLURM_LAUNCH_NODE_IPADDR=10.0.0.9 ";
   const Launch server = detect(step + "SLURM_PROCID=2 SLURMD_NODENAME=n1 SLURM_LOCALID=0");
-  EXPECT_TRUE(server.serves);
+  EXPECT_TRUE(server.may_serve && server.on_meeting_host);
   EXPECT_EQ(server.meeting_host, "n1");
   EXPECT_EQ(server.job, "7.2");
-  EXPECT_FALSE(detect(step + "SLURM_PROCID=3 SLURMD_NODENAME=n1 SLURM_LOCALID=1").serves);
-  EXPECT_FALSE(detect(step + "SLURM_PROCID=0 SLURMD_NODENAME=n2 SLURM_LOCALID=0").serves);
+  EXPECT_THAT(server.tasks_of_node, ElementsAre(std::pair("n1", 3), std::pair("n2", 1)));
+  EXPECT_FALSE(detect(step + "SLURM_PROCID=3 SLURMD_NODENAME=n1 SLURM_LOCALID=1").may_serve);
+  EXPECT_FALSE(detect(step + "SLURM_PROCID=0 SLURMD_NODENAME=n2 SLURM_LOCALID=0").on_meeting_host);
+}
+
+TEST(Launcher, TorchrunsJobIsTheSameInEveryStepAndAttemptAndLeavesTheAgentsPortAlone) {
+  const Launch launch = detect(kOneTask + kTorchrun);
+  EXPECT_EQ(detect(kOneTask + kTorchrun + "SLURM_STEP_ID=1 TORCHELASTIC_RESTART_COUNT=2").job,
+            launch.job);
+  EXPECT_NE(detect(kTorchrun + "MASTER_PORT=2").job, launch.job);
+  EXPECT_NE(detect(kTorchrun + "TORCHELASTIC_RUN_ID=other").job, launch.job);
+  EXPECT_EQ(launch.free_port, 0);
+  EXPECT_EQ(detect(kBare).free_port, 1);
+  EXPECT_TRUE(detect(kTorchrun + "LOCAL_RANK=0").may_serve);
+}
+
+TEST(Launcher, TakesAnIpv6AddressBareOrInBrackets) {
+  EXPECT_EQ(detect(kBare + "MASTER_ADDR=::1").meeting_host, "::1");
+  EXPECT_EQ(detect(kBare + "MASTER_ADDR=[fd00::2]").meeting_host, "fd00::2");
 }
 
 TEST(Launcher, NamesTheVariableThatMakesNoSense) {
   for (const auto& [variables, cause] : std::map<std::string, std::string>{
            {"SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2", "SLURM_PROCID is not set"},
-           {"SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=2", "SLURM_PROCID is '2'"},
-           {"SLURM_STEP_NUM_TASKS=4(x2) SLURM_PROCID=0", "SLURM_STEP_NUM_TASKS is '4(x2)'"},
+           {kSrun + "SLURM_PROCID=2", "SLURM_PROCID is '2'"},
+           {kSrun + "SLURM_STEP_NUM_TASKS=4(x2)", "SLURM_STEP_NUM_TASKS is '4(x2)'"},
+           {kSrun + "SLURM_STEP_TASKS_PER_NODE=4(x2)", "does not add up to the step's 2 tasks"},
            {"PMI_SIZE=0 PMI_RANK=0", "PMI_SIZE is '0'"},
-           {"RANK=1 WORLD_SIZE=2", "only under srun and mpiexec"}}) {
+           {kHydra + kNoSocket, "its socket is closed"},
+           {kBare + "RANK=3", "RANK is '3'"},
+           {kBare + "WORLD_SIZE=two", "WORLD_SIZE is 'two'"},
+           {kBare + "MASTER_PORT=65536", "MASTER_PORT is '65536'"},
+           {"RANK=1 WORLD_SIZE=2", "MASTER_ADDR is not set"}}) {
     EXPECT_THAT(refusal([&, &variables = variables] { detect(variables); }), HasSubstr(cause));
   }
 }
 
-TEST(NodeList, FirstHost) {
-  EXPECT_EQ(first_host("node1"), "node1");
-  EXPECT_EQ(first_host("nodeA,nodeB[001,003],nodeC"), "nodeA");
-  EXPECT_EQ(first_host("linux[1,2]"), "linux1");
-  EXPECT_EQ(first_host("gpu[01-03,07],login"), "gpu01");
-  EXPECT_EQ(first_host("rack[2-3]-n[08,10].site"), "rack2-n08.site");
-  for (const char* list : {"", ",a", "n[1-2", "n[]", "n[a]"}) {
-    EXPECT_THAT(refusal([&] { first_host(list); }), HasSubstr("no node list")) << list;
+TEST(SlurmLists, OfHosts) {
+  const auto hosts = [](const std::string& list) { return slurm_hosts({{"L", list}}, "L"); };
+  EXPECT_THAT(hosts("nodeA,nodeB[001,003],nodeC"),
+              ElementsAre("nodeA", "nodeB001", "nodeB003", "nodeC"));
+  EXPECT_THAT(hosts("linux[1,2]"), ElementsAre("linux1", "linux2"));
+  EXPECT_THAT(hosts("gpu[01-03,07]"), ElementsAre("gpu01", "gpu02", "gpu03", "gpu07"));
+  EXPECT_THAT(hosts("r[2-3]-n[9-10].site"),
+              ElementsAre("r2-n9.site", "r2-n10.site", "r3-n9.site", "r3-n10.site"));
+  for (const char* list :
+       {",a", "a,", "n[1-2", "n[]", "n[a]", "n[2-1]", "n[0-4000000000]", "n[1-9999][1-9999]"}) {
+    EXPECT_THAT(refusal([&] { hosts(list); }), HasSubstr("no node list")) << list;
   }
+}
+
+TEST(SlurmLists, OfTasks) {
+  const auto counts = [](const std::string& list) {
+    return slurm_tasks_per_node(
+        {{"SLURM_STEP_TASKS_PER_NODE", list}, {"SLURM_STEP_NUM_TASKS", "8"}});
+  };
+  EXPECT_THAT(counts("4(x2)"), ElementsAre(4, 4));
+  EXPECT_THAT(counts("2(x3),1,1"), ElementsAre(2, 2, 2, 1, 1));
+  for (const char* list : {"2(x3),1", "4(x2", "4(2)", "8,", "8x", "1(x4000000000)"}) {
+    EXPECT_THAT(refusal([&] { counts(list); }), HasSubstr("does not add up")) << list;
+  }
+}
+
+// What the last rank of this node makes of the variables that `launch` gives it.
+Launch launched(const LaunchOptions& options, const std::string& variables,
+                const std::string& unique = "1") {
+  return detect_launch(plan_node(options, variables_in(variables), unique).ranks.back(), "launch");
+}
+
+const std::string kJob = "SLURM_JOB_ID=7 SLURM_JOB_NODELIST=n[1-3] SLURM_JOB_NUM_NODES=3 ";
+
+TEST(NodePlan, TakesFromSlurmWhatNoFlagGives) {
+  const std::string step = kJob + kPmi2 + "SLURM_STEP_NODELIST=n[2-3] SLURMD_NODENAME=n3 ";
+  Launch launch = launched({.ranks_per_node = 4}, step);
+  EXPECT_THAT(std::tie(launch.kind, launch.rank, launch.size, launch.meeting_host),
+              FieldsAre(Launch::meeting, 7, 8, "n2"));
+  EXPECT_NE(launched({.ranks_per_node = 4}, step + "SLURM_STEP_ID=1").job, launch.job);
+
+  launch = launched({.node_rank = 0, .master_addr = "other", .master_port = 99}, step);
+  EXPECT_THAT(std::tie(launch.rank, launch.size, launch.meeting_host, launch.free_port),
+              FieldsAre(0, 2, "other", 99));
+}
+
+TEST(NodePlan, JoinsNodesThatAreEachAStep) {
+  const auto on = [](const std::string& node, const std::string& step) {
+    return launched(
+        {.nodes = 3},
+        fmt::format("{0}{1}SLURM_STEP_NODELIST={2} SLURMD_NODENAME={2} SLURM_STEP_ID={3}", kJob,
+                    kOneTask, node, step),
+        step);
+  };
+  const Launch last = on("n3", "1");
+  EXPECT_THAT(std::tie(last.rank, last.size, last.meeting_host, last.job),
+              FieldsAre(2, 3, "n1", on("n1", "0").job));
+}
+
+TEST(NodePlan, KeepsTwoLaunchesOnOneHostApart) {
+  EXPECT_NE(launched({.ranks_per_node = 2}, "", "1").job,
+            launched({.ranks_per_node = 2}, "", "2").job);
+}
+
+TEST(NodePlan, SaysWhatIsMissing) {
+  EXPECT_THAT(plan_node({}, variables_in(kJob), "").warning, HasSubstr("Put srun before"));
+  EXPECT_THAT(refusal([] { launched({.nodes = 2}, ""); }), HasSubstr("needs a --node-rank"));
+  EXPECT_THAT(refusal([] { launched({.nodes = 2, .node_rank = 1}, ""); }),
+              HasSubstr("--master-addr"));
+  EXPECT_THAT(refusal([] { launched({.node_rank = 1}, ""); }), HasSubstr("not below --nnodes 1"));
+  EXPECT_THAT(refusal([] { launched({}, kSrun + "SLURM_STEP_NODELIST=n1"); }),
+              AllOf(HasSubstr("2 times"), HasSubstr("--ntasks-per-node=1")));
 }
 
 TEST(Cores, RanksShareThoseThatTheyHaveInCommon) {

@@ -1,14 +1,17 @@
+// The meeting and the watchdogs, with threads for ranks.
 #include "dist/meeting.h"
 
 #include <future>
 
-#include "dist/pmi_server.h"
-#include "support/scratch.h"
-#include "support/web_server.h"
+#include "dist/greeting.h"
+#include "dist/watchdog.h"
+#include "support/program.h"
+#include "util/stopwatch.h"
 
 namespace ddp {
 namespace {
 
+using testing::AllOf;
 using testing::HasSubstr;
 using testing::ThrowsMessage;
 
@@ -18,74 +21,153 @@ Launch task(int rank, int size, const std::string& step = "0") {
   launch.size = size;
   launch.job = fmt::format("{}.{}", getpid(), step);
   launch.meeting_host = "localhost";
+  launch.may_serve = rank == 0;
+  launch.node = fmt::format("n{}", rank);
   return launch;
 }
 
-std::future<std::vector<Descriptor>> host(const Launch& launch, MeetingOptions options = {}) {
-  return std::async(std::launch::async, host_meeting, launch, options);
+std::future<Meeting> arrive(const Launch& launch, MeetingOptions options = {}) {
+  return std::async(std::launch::async, meet, launch, options);
+}
+
+// A connection to the server, and its banner.
+std::pair<LineSocket, std::string> call(int port) {
+  for (;; std::this_thread::yield()) {
+    LineSocket socket(connect_to("127.0.0.1", port));
+    if (const auto line = socket.read(60)) return {std::move(socket), *line};
+  }
 }
 
 TEST(Meeting, StepsOfOneJobGetOtherPorts) {
   const std::vector<int> ports = meeting_ports(task(0, 2), {});
-  EXPECT_THAT(ports, testing::AllOf(testing::SizeIs(4), testing::Each(testing::Lt(32768))));
+  EXPECT_THAT(ports, AllOf(testing::SizeIs(4), testing::Each(testing::Lt(32768))));
   EXPECT_NE(ports, meeting_ports(task(0, 2, "1"), {}));
   EXPECT_THAT(meeting_ports(task(0, 2), {.port = 1234}), testing::ElementsAre(1234));
 }
 
 TEST(Meeting, MovesOnFromAPortThatIsTaken) {
   const Descriptor squatter = listen_on(meeting_ports(task(0, 2), {})[0]);
-  auto server = host(task(0, 2));
-  EXPECT_TRUE(join_meeting(task(1, 2), {}));
-  EXPECT_TRUE(server.get()[1]);
+  auto server = arrive(task(0, 2));
+  EXPECT_EQ(meet(task(1, 2), {}).to_server.name(), "rank 0 on n0");
+  EXPECT_EQ(server.get().ranks.at(1).name(), "rank 1 on n1");
+}
+
+TEST(Meeting, HasOneServerWhereSeveralMayServe) {
+  std::vector<std::future<Meeting>> ranks;
+  for (int rank = 0; rank < 4; ++rank) {
+    Launch launch = task(rank, 4);
+    launch.may_serve = rank > 0;
+    ranks.push_back(arrive(launch));
+  }
+  size_t served = 0;
+  std::vector<Meeting> meetings;
+  for (auto& rank : ranks) served += meetings.emplace_back(rank.get()).ranks.size();
+  EXPECT_EQ(served, 4);
 }
 
 TEST(Meeting, DropsStrangersAndThenClosesItsPort) {
-  const MeetingOptions options{.port = WebServer(always("")).port()};  // one that is free
-  auto server = host(task(0, 2), options);
-  std::string cause;
-  Descriptor silent;
-  while (!(silent = connect_to("localhost", options.port, cause))) std::this_thread::yield();
-  for (const std::string& garbage : {std::string("GET / HTTP/1.1"), std::string(100000, 'x')}) {
-    send_line(connect_to("localhost", options.port, cause), garbage);
+  const MeetingOptions options{.port = free_port(), .token = "secret"};
+  auto server = arrive(task(0, 2), options);
+  const auto silent = call(options.port);
+  for (const std::string& garbage : {std::string("GET / HTTP/1.1"), std::string(9000, 'x')}) {
+    LineSocket stranger = call(options.port).first;
+    stranger.send(garbage);
+    while (stranger.read(60)) continue;
+    EXPECT_TRUE(stranger.closed());
   }
-  for (const Launch& stranger : {task(1, 2, "other"), task(1, 3), task(0, 2), task(2, 2)}) {
-    EXPECT_THAT([&] { join_meeting(stranger, {.timeout = 0, .port = options.port}); },
-                ThrowsMessage<Error>(HasSubstr("another program or job has the port")));
+  for (const auto& [stranger, token, cause] :
+       std::vector<std::tuple<Launch, std::string, std::string>>{
+           {task(1, 2, "other"), "secret", "another program or job has the port"},
+           {task(1, 3), "secret", "another WORLD_SIZE"},
+           {task(1, 2), "", "another DDP_MNIST_TOKEN"},
+           {task(1, 2), "secreT", "another DDP_MNIST_TOKEN"}}) {
+    auto refused = arrive(stranger, {.timeout = 0, .port = options.port, .token = token});
+    EXPECT_THAT([&] { refused.get(); }, ThrowsMessage<Error>(HasSubstr(cause)));
   }
-  EXPECT_TRUE(join_meeting(task(1, 2), options));
-  EXPECT_TRUE(server.get()[1]);
-  EXPECT_FALSE(connect_to("localhost", options.port, cause));
+  EXPECT_EQ(meet(task(1, 2), options).to_server.rank, 0);
+  EXPECT_EQ(server.get().ranks.size(), 2);
+  EXPECT_EQ(LineSocket(connect_to("127.0.0.1", options.port)).read(60), std::nullopt);
+}
+
+TEST(Meeting, AProofServesForOneChallengeAndOneSide) {
+  const Signature signature{"secret", "rank", random_word()};
+  const std::string line = signature.sign("1 n1");
+  EXPECT_EQ(signature.verify(line), "1 n1");
+  EXPECT_THAT(line, testing::Not(HasSubstr("secret")));
+  EXPECT_FALSE(signature.verify(line + "0"));
+  EXPECT_FALSE(signature.verify(""));
+  EXPECT_FALSE((Signature{"secret", "rank", random_word()}.verify(line)));
+  EXPECT_FALSE((Signature{"secret", "server", signature.challenge}.verify(line)));
 }
 
 TEST(Meeting, NamesWhoIsMissing) {
-  EXPECT_THAT([] { host_meeting(task(1, 3), {.timeout = 0.1}); },
-              ThrowsMessage<Error>(HasSubstr("rank 0, 2 did not come to localhost port")));
-  EXPECT_THAT([] { join_meeting(task(1, 3), {.timeout = 0.1}); },
+  Launch server = task(1, 3);
+  server.may_serve = true;
+  server.tasks_of_node = {{"n1", 1}, {"n2", 2}};
+  EXPECT_THAT([&] { host_meeting(listen_on(0), server, {.timeout = 0.1}); },
+              ThrowsMessage<Error>(HasSubstr("rank 0, 2 on n2 did not come to localhost port")));
+  EXPECT_THAT([] { meet(task(1, 3), {.timeout = 0.1}); },
               ThrowsMessage<Error>(HasSubstr("found no meeting at localhost port")));
 }
 
-TEST(PmiServer, SharesKeysAcrossItsBarrierAndReportsARankThatLeaves) {
-  auto meeting = host(task(0, 2));
-  LineSocket own;
-  LineSocket other;
-  other.socket = join_meeting(task(1, 2), {});
-  std::promise<int> lost;
-  PmiServer server(meeting.get(), 0, "job", [&](int rank) { lost.set_value(rank); });
-  own.socket = server.take_own_socket();
-  const auto ask = [](LineSocket& rank, const std::string& request) {
-    send_line(rank.socket, request);
-    return rank.read_line(60);
-  };
+TEST(PmiServer, SharesKeysAcrossItsBarrier) {
+  using Answer = PmiServer::Answer;
+  PmiServer server(2, "job");
+  EXPECT_EQ(server.answer("cmd=get kvsname=k key=a").line, "cmd=get_result rc=-1 msg=not_found");
+  EXPECT_EQ(server.answer("cmd=put key=a value=segments=2").line, "cmd=put_result rc=0");
+  for (const Answer::To to : {Answer::nobody, Answer::all, Answer::nobody}) {
+    EXPECT_EQ(server.answer("cmd=barrier_in").to, to);
+  }
+  EXPECT_EQ(server.answer("cmd=get key=a").line, "cmd=get_result rc=0 value=segments=2");
+  EXPECT_EQ(server.answer("cmd=spawn").to, Answer::abort);
+}
 
-  EXPECT_EQ(ask(own, "cmd=get kvsname=k key=a"), "cmd=get_result rc=-1 msg=not_found");
-  send_line(own.socket, "cmd=barrier_in");
-  EXPECT_EQ(ask(other, "cmd=put kvsname=k key=a value=segments=2"), "cmd=put_result rc=0");
-  EXPECT_EQ(own.read_line(0.05), std::nullopt);
-  EXPECT_EQ(ask(other, "cmd=barrier_in"), "cmd=barrier_out");
-  EXPECT_EQ(own.read_line(60), "cmd=barrier_out");
-  EXPECT_EQ(ask(own, "cmd=get kvsname=k key=a"), "cmd=get_result rc=0 value=segments=2");
-  other.socket = {};
-  EXPECT_EQ(lost.get_future().get(), 1);
+TEST(Hub, TellsSlowFromSilentFromDeadlocked) {
+  const Pulse waiting{0, "a", 0, "a sum", 1000};
+  const Pulse working{1, "b", 0, "", 0};
+  const Pulse frozen{2, "c", 31, "a sum", 1000};
+  const Pulse frozen_too{3, "c", 29.8, "", 0};
+  EXPECT_EQ(verdict({waiting, working}, 30), "");
+  EXPECT_EQ(verdict({waiting, {1, "b", 0, "a gather", 29}}, 30), "");
+  EXPECT_THAT(verdict({waiting, {1, "b", 0, "a gather", 31}}, 30),
+              AllOf(HasSubstr("deadlock"), HasSubstr("rank 1 in a gather; rank 0 in a sum")));
+  EXPECT_THAT(verdict({waiting, working, frozen, frozen_too}, 30),
+              HasSubstr("lost rank 2, 3 on c: silent for 30 s"));
+  EXPECT_THAT(verdict({waiting}, 30), HasSubstr("gave up on the other ranks after 30 s in a sum"));
+
+  EXPECT_EQ(hold_up({{0, "a", 0, "a sum", 9}, working}), "");
+  EXPECT_EQ(hold_up({waiting, working}), "waiting for rank 1 on b, still at work: rank 0 in a sum");
+  EXPECT_EQ(hold_up({waiting, working, frozen}),
+            "waiting for rank 2 on c, silent: rank 0 in a sum");
+}
+
+class Watchdogs : public testing::Test {
+ protected:
+  static constexpr double kTimeout = 2;
+
+  Watchdogs() {
+    auto server = arrive(task(0, 2));
+    second_.emplace(meet(task(1, 2), {}), 1, kTimeout, [this](Status s) { left_[1].set_value(s); });
+    first_.emplace(server.get(), 0, kTimeout, [this](Status s) { left_[0].set_value(s); });
+  }
+
+  std::array<std::promise<Status>, 2> left_;
+  std::optional<Watchdog> first_;
+  std::optional<Watchdog> second_;
+};
+
+TEST_F(Watchdogs, WaitForARankThatWorksLongerThanTheTimeOut) {
+  std::jthread waiter([this] { first_->finish(); });
+  std::this_thread::sleep_for(Seconds(1.5 * kTimeout));
+  second_->finish();
+  waiter.join();
+  EXPECT_FALSE(first_->is_leaving() || second_->is_leaving());
+}
+
+TEST_F(Watchdogs, EndRanksThatAllWait) {
+  const Watchdog::Wait one(*first_, "a sum");
+  const Watchdog::Wait other(*second_, "a gather");
+  for (auto& left : left_) EXPECT_EQ(left.get_future().get(), Status::failed);
 }
 
 }  // namespace

@@ -27,6 +27,29 @@ TEST(Options, TakeDashesUnderscoresAndAliases) {
   EXPECT_THAT(options.description.hidden, ElementsAre(30, 20));
 }
 
+TEST(Options, LaunchHandsOnWhatFollowsTwoDashes) {
+  const Options options =
+      parse_options({"launch", "--nproc_per_node=gpu", "--", "eval", "--checkpoint", "--a_b"});
+  EXPECT_EQ(options.launch.ranks_per_node, 0);
+  EXPECT_THAT(options.launch.flags, ElementsAre("eval", "--checkpoint", "--a_b"));
+  EXPECT_THAT(refusal([] {
+                parse_options({"launch", "--lr", "1"});
+              }),
+              HasSubstr("after two dashes"));
+  EXPECT_THAT(refusal([] { parse_options({"launch", "--", "--lr", "x"}); }), HasSubstr("'x'"));
+  EXPECT_THAT(refusal([] {
+                parse_options({"launch", "--nproc-per-node", "0"});
+              }),
+              HasSubstr("or gpu"));
+  EXPECT_THAT(refusal([] { parse_options({"--nnodes", "2"}); }), HasSubstr("is for launch"));
+}
+
+TEST(Options, BadOnesStillSayWhereToMeet) {
+  const Options options = parse_meeting_flags({"--lr", "x", "--port=5", "--launcher", "env", "-?"});
+  EXPECT_EQ(options.meeting.port, 5);
+  EXPECT_EQ(options.launcher, "env");
+}
+
 TEST(Options, MaxStepsAloneIsTheOnlyLimit) {
   EXPECT_EQ(parse_options({"--max-steps", "5"}).recipe.epochs, 0);
   EXPECT_EQ(parse_options({"--max-steps", "5", "--epochs", "2"}).recipe.epochs, 2);

@@ -1,0 +1,245 @@
+// Starting without SLURM or mpiexec, and ending when a rank does not play its part.
+#include <csignal>
+#include <fstream>
+#include <random>
+#include <thread>
+
+#include "dist/host.h"
+#include "dist/socket.h"
+#include "support/program.h"
+#include "support/web_server.h"
+#include "util/stopwatch.h"
+
+namespace ddp {
+namespace {
+
+using testing::AllOf;
+using testing::HasSubstr;
+
+const Words kForEver{"--epochs", "2000000000"};
+
+class Variables : public PlainSrunTest {
+ protected:
+  std::unique_ptr<Process> start(int rank, int ranks, const Words& flags = {},
+                                 const Words& variables = {}) {
+    return std::make_unique<Process>(
+        rank_variables(port_, rank, ranks) + variables + program_ + flags, folder_.path());
+  }
+
+  int port_ = free_port();
+};
+
+using Faults = Variables;
+using LaunchCommand = PlainSrunTest;
+
+void expect_world_of(int ranks, const Outcome& first) {
+  EXPECT_EQ(first.status, 0) << first;
+  EXPECT_EQ(occurrences(first.err, fmt::format(" of {}: host", ranks)), ranks) << first;
+}
+
+auto names_lost(int rank) {
+  return HasSubstr(fmt::format("lost rank {} on {}", rank, host_name()));
+}
+
+std::vector<pid_t> children_of(pid_t parent) {
+  std::vector<pid_t> children;
+  for (const auto& entry : fs::directory_iterator("/proc")) {
+    std::ifstream stat(entry.path() / "stat");
+    pid_t id = 0;
+    pid_t its_parent = 0;
+    std::string word;
+    if (stat >> id >> word >> word >> its_parent && its_parent == parent) children.push_back(id);
+  }
+  return children;
+}
+
+bool is_running(pid_t id) {
+  std::ifstream stat(fmt::format("/proc/{}/stat", id));
+  std::string state;
+  return stat >> state >> state >> state && state != "Z";
+}
+
+TEST_F(Variables, FormOneWorldByIpv4AndIpv6) {
+  const Words flags{"--global-batch-size", "16", "--epochs", "1", "--overwrite"};
+  const Tensors alone = train("run", flags);
+  for (const std::string host : {"127.0.0.1", "127.0.1.1", "localhost", "::1", "[::1]"}) {
+    const Words variables{"MASTER_ADDR=" + host};
+    const auto second = start(1, 2, flags, variables);
+    EXPECT_LE(largest_difference(train("run", flags, rank_variables(port_, 0, 2, host)), alone),
+              1e-6);
+    EXPECT_EQ(metrics("run").back()["world_size"], 2) << host;
+    EXPECT_EQ(second->wait().status, 0);
+  }
+}
+
+TEST_F(Variables, StaleOnesAreNamedAndIgnored) {
+  program_ = Words{"RANK=0", "WORLD_SIZE=2", "PMI_FD=77", "PMI_RANK=0", "PMI_SIZE=1"} + program_;
+  const Outcome first = run_ranks({{}, {}, {}})[0];
+  expect_world_of(3, first);
+  EXPECT_THAT(first.err, AllOf(HasSubstr("launcher: srun\n"),
+                               HasSubstr("warning: ignored RANK=0 WORLD_SIZE=2 PMI_RANK=0")));
+  expect_world_of(1, run({"--launcher", "none"}));
+}
+
+TEST_F(Variables, StrangersAndRanksWithoutTheTokenHarmNoJob) {
+  const Words token{"DDP_MNIST_TOKEN=a secret"};
+  const auto first = start(0, 2, {}, token);
+  const auto impostor = start(1, 2, {}, {"LOCAL_RANK=0"});
+  const auto other_job = start(1, 2, {"--port", std::to_string(port_), "--timeout", "1"},
+                               token + Words{"MASTER_PORT=1"});
+  std::vector<LineSocket> silent;
+  std::minstd_rand random;
+  while (silent.size() < 600) {
+    LineSocket stranger(connect_to("127.0.0.1", port_));
+    if (!stranger.read(60)) continue;
+    std::string garbage(silent.size() % 2 * 100000, '\0');
+    for (char& c : garbage) c = static_cast<char>(random() | 0x80);
+    if (!garbage.empty()) stranger.send(garbage);
+    silent.push_back(std::move(stranger));
+  }
+  // It holds on to few of them, so its memory is bounded.
+  EXPECT_LT(names_in(fmt::format("/proc/{}/fd", first->id())).size(), 290);
+  EXPECT_THAT(one_error({other_job->wait()}, 1), HasSubstr("found no meeting"));
+
+  const auto second = start(1, 2, {}, token);
+  expect_world_of(2, first->wait());
+  EXPECT_EQ(second->wait().status, 0);
+}
+
+TEST_F(Variables, ARankWithAnotherTokenIsToldSo) {
+  const auto first = start(0, 2, {}, {"DDP_MNIST_TOKEN=one"});
+  EXPECT_THAT(one_error({start(1, 2, {}, {"DDP_MNIST_TOKEN=two"})->wait()}, 2),
+              HasSubstr("another DDP_MNIST_TOKEN"));
+}
+
+TEST_F(Variables, DuplicateRanksAreRefusedWithoutWaitingForTheTimeOut) {
+  std::vector<std::unique_ptr<Process>> ranks;
+  for (const int rank : {0, 0, 1, 1}) ranks.push_back(start(rank, 3));
+
+  // One that comes when its job has started.
+  port_ = free_port();
+  const auto first = start(0, 2, kForEver);
+  const auto second = start(1, 2, kForEver);
+  first->wait_for_output("Epoch 1");
+  ranks.push_back(start(1, 2));
+
+  for (const auto& rank : ranks) {
+    EXPECT_THAT(one_error({rank->wait()}, 2),
+                AllOf(testing::ContainsRegex("duplicate|came twice"), HasSubstr("its own RANK")));
+  }
+  EXPECT_TRUE(is_running(first->id()));
+}
+
+TEST_F(Faults, AKilledRankIsNamedByEveryOther) {
+  for (const int lost : {0, 1}) {
+    const auto ranks = start_ranks({kForEver, kForEver, kForEver});
+    ranks[0]->wait_for_output("Epoch 1");
+    kill(ranks[lost]->id(), SIGKILL);
+    for (const int survivor : {1 - lost, 2}) {
+      EXPECT_THAT(one_error({ranks[survivor]->wait()}, 1), names_lost(lost));
+    }
+  }
+}
+
+TEST_F(Faults, AFrozenOrAbsentRankIsNamedByEveryOther) {
+  const Words flags = kForEver + Words{"--timeout", "5"};
+  const auto first = start(0, 3, flags);
+  const auto third = start(2, 3, flags);
+  const std::array jobs{start_ranks({flags, flags, flags}), start_ranks({flags, flags, flags})};
+  for (const int frozen : {0, 1}) {
+    jobs[frozen][0]->wait_for_output("Epoch 1");
+    kill(jobs[frozen][frozen]->id(), SIGSTOP);
+  }
+  for (const int frozen : {0, 1}) {
+    for (const int survivor : {1 - frozen, 2}) {
+      EXPECT_THAT(one_error({jobs[frozen][survivor]->wait()}, 1),
+                  AllOf(names_lost(frozen), HasSubstr("silent for 5 s")));
+    }
+  }
+  for (Process* rank : {first.get(), third.get()}) {
+    EXPECT_THAT(one_error({rank->wait()}, 1), HasSubstr("rank 1 did not come"));
+  }
+}
+
+TEST_F(Faults, AFrozenRankIsNamedUnderMpiexecToo) {
+  const Words second_freezes{"sh", "-c", R"(echo $$ > pid${PMI_RANK:-$PMIX_RANK}; exec "$0" "$@")"};
+  Process job(mpiexec(2) + second_freezes + program_ + kForEver + Words{"--timeout", "4"},
+              folder_.path());
+  job.wait_for_output("Epoch 1");
+  kill(std::stoi(read_file(folder_ / "pid1")), SIGSTOP);
+  const Outcome outcome = job.wait();
+  EXPECT_NE(outcome.status, 0);
+  EXPECT_THAT(outcome.err, names_lost(1));
+}
+
+TEST_F(Faults, AJobThatIsSuspendedAsAWholeGoesOn) {
+  const Words flags = kForEver + Words{"--timeout", "3"};
+  const auto ranks = start_ranks({flags, flags});
+  ranks[0]->wait_for_output("Epoch 1");
+  for (const auto& rank : ranks) kill(rank->id(), SIGSTOP);
+  std::this_thread::sleep_for(Seconds(4));
+  const size_t epochs = metrics("runs/" + names_in(folder_ / "runs")[0]).size();
+  for (const auto& rank : ranks) kill(rank->id(), SIGCONT);
+  ranks[0]->wait_for_output(fmt::format("Epoch {},", epochs + 50));
+  std::this_thread::sleep_for(Seconds(0.5));
+  EXPECT_TRUE(is_running(ranks[0]->id()) && is_running(ranks[1]->id()));
+}
+
+TEST_F(Faults, ARankThatDownloadsIsNotTakenForDead) {
+  const WebServer mirror([](const std::string& /*target*/) {
+    std::this_thread::sleep_for(Seconds(4));
+    return http_response(503, "");
+  });
+  const Words flags{"--data_dir", "new", "--mirror", mirror.url(), "--timeout", "3"};
+  EXPECT_THAT(one_error(run_ranks({flags, flags}), 2), HasSubstr("503"));
+}
+
+TEST_F(LaunchCommand, JoinsTwoNodesAndPassesTheStatusUp) {
+  const Words launch{"launch",
+                     "--nproc-per-node",
+                     "2",
+                     "--nnodes",
+                     "2",
+                     "--master-addr",
+                     "localhost",
+                     "--master-port",
+                     std::to_string(free_port())};
+  Process second(program_ + launch + Words{"--node-rank", "1"}, folder_.path());
+  const Outcome first = run(launch + Words{"--node-rank", "0"});
+  expect_world_of(4, first);
+  EXPECT_THAT(first.err, HasSubstr("launcher: launch"));
+  EXPECT_EQ(second.wait().status, 0);
+  EXPECT_THAT(one_error({run({"launch", "--nproc-per-node", "3", "--", "--init", "none"})}, 2),
+              HasSubstr("on rank 0: cannot read none"));
+}
+
+TEST_F(LaunchCommand, LeavesNoChildBehind) {
+  const struct {
+    bool to_launch;
+    int signal;
+    int status;
+  } cases[]{{true, SIGHUP, 128 + SIGHUP},
+            {true, SIGKILL, 128 + SIGKILL},
+            {false, SIGKILL, 128 + SIGKILL}};
+  for (const auto& [to_launch, signal, status] : cases) {
+    Process launch(program_ + Words{"launch", "--nproc-per-node", "3", "--"} + kForEver,
+                   folder_.path());
+    launch.wait_for_output("Epoch 1");
+    const std::vector<pid_t> ranks = children_of(launch.id());
+    ASSERT_EQ(ranks.size(), 3);
+    if (!to_launch) kill(ranks[2], SIGSTOP);  // so that it cannot end by itself
+    kill(to_launch ? launch.id() : ranks[1], signal);
+    EXPECT_EQ(launch.wait().status, status);
+    for (const Stopwatch waited; std::ranges::any_of(ranks, is_running) && waited.seconds() < 60;) {
+      std::this_thread::yield();
+    }
+    EXPECT_FALSE(std::ranges::any_of(ranks, is_running));
+  }
+}
+
+TEST_F(LaunchCommand, SixtyFourRanksStartAndFinish) {
+  expect_world_of(64, run({"launch", "--nproc-per-node", "64", "--", "--max-steps", "2"}));
+}
+
+}  // namespace
+}  // namespace ddp
