@@ -48,14 +48,17 @@ file(READ data/catalogue.json CATALOGUE_JSON)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS data/catalogue.json)
 configure_file(cmake/build_info.h.in generated/build_info.h @ONLY)
 
+add_library(all_but_mpi INTERFACE)
+target_include_directories(all_but_mpi INTERFACE src ${PROJECT_BINARY_DIR}/generated)
+target_link_libraries(all_but_mpi INTERFACE
+  CLI11::CLI11 CURL::libcurl OpenMP::OpenMP_CXX OpenSSL::Crypto Threads::Threads
+  fmt::fmt hwy::hwy nlohmann_json::nlohmann_json ${DEFLATE_LIBRARY} ${DNNL_LIBRARY})
+target_include_directories(all_but_mpi SYSTEM INTERFACE ${DEFLATE_INCLUDE_DIR} ${DNNL_INCLUDE_DIR})
+
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 list(FILTER sources EXCLUDE REGEX "/main\\.cpp$")
 add_library(ddp STATIC ${sources})
-target_include_directories(ddp PUBLIC src ${PROJECT_BINARY_DIR}/generated)
-target_link_libraries(ddp PUBLIC
-  CLI11::CLI11 CURL::libcurl MPI::MPI_CXX OpenMP::OpenMP_CXX OpenSSL::Crypto Threads::Threads
-  fmt::fmt hwy::hwy nlohmann_json::nlohmann_json ${DEFLATE_LIBRARY} ${DNNL_LIBRARY})
-target_include_directories(ddp SYSTEM PUBLIC ${DEFLATE_INCLUDE_DIR} ${DNNL_INCLUDE_DIR})
+target_link_libraries(ddp PUBLIC all_but_mpi MPI::MPI_CXX)
 
 add_subdirectory(cuda)
 

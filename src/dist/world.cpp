@@ -1,5 +1,7 @@
 #include "dist/world.h"
 
+#include <mpi.h>
+
 #include <algorithm>
 #include <climits>
 #include <cstring>
@@ -24,6 +26,25 @@ void check_mpi(int code) {
   int length = 0;
   MPI_Error_string(code, text.data(), &length);
   throw failure("MPI failed; `ddp_mnist check` tests the network. It says: {}", text.c_str());
+}
+
+// MPI_Wait would spin without yielding, which starves the very rank it waits for when ranks
+// outnumber cores.
+void wait_for(World& world, MPI_Request& request, const char* what) {
+  const auto done = [&request] {
+    int flag = 0;
+    check_mpi(MPI_Test(&request, &flag, MPI_STATUS_IGNORE));
+    return flag != 0;
+  };
+  world.wait_until(done, what);
+}
+
+void all_reduce(World& world, void* values, size_t count, MPI_Datatype type, MPI_Op op) {
+  if (world.size() == 1) return;
+  MPI_Request request = MPI_REQUEST_NULL;
+  check_mpi(MPI_Iallreduce(MPI_IN_PLACE, values, static_cast<int>(count), type, op, MPI_COMM_WORLD,
+                           &request));
+  wait_for(world, request, "an all-reduce");
 }
 
 }  // namespace
@@ -101,7 +122,10 @@ void World::meet_through_mpi() {
 void World::finish() {
   if (!watchdog_) return;
   guarded("ending MPI", [this] {
-    for (MPI_Win& window : windows_) MPI_Win_free(&window);
+    for (const int number : windows_) {
+      MPI_Win window = MPI_Win_f2c(number);
+      MPI_Win_free(&window);
+    }
     max(0);  // a barrier, after which no long message is on its way
     end_mpi(options_.timeout);
   });
@@ -112,26 +136,18 @@ void World::fail(const Error& error) {
   if (watchdog_) watchdog_->fail(error);
 }
 
-void World::all_reduce(void* values, size_t count, MPI_Datatype type, MPI_Op op) {
-  if (size_ == 1) return;
-  MPI_Request request = MPI_REQUEST_NULL;
-  check_mpi(MPI_Iallreduce(MPI_IN_PLACE, values, static_cast<int>(count), type, op, MPI_COMM_WORLD,
-                           &request));
-  wait(request, "an all-reduce");
-}
-
 void World::sum(std::span<float> values) {
   for (size_t i = 0; i < values.size(); i += kLargestMessage) {
-    all_reduce(&values[i], std::min(kLargestMessage, values.size() - i), MPI_FLOAT, MPI_SUM);
+    all_reduce(*this, &values[i], std::min(kLargestMessage, values.size() - i), MPI_FLOAT, MPI_SUM);
   }
 }
 
 void World::sum(std::span<double> values) {
-  all_reduce(values.data(), values.size(), MPI_DOUBLE, MPI_SUM);
+  all_reduce(*this, values.data(), values.size(), MPI_DOUBLE, MPI_SUM);
 }
 
 double World::max(double value) {
-  all_reduce(&value, 1, MPI_DOUBLE, MPI_MAX);
+  all_reduce(*this, &value, 1, MPI_DOUBLE, MPI_MAX);
   return value;
 }
 
@@ -142,7 +158,7 @@ void World::broadcast(std::string& bytes) {
     MPI_Request request = MPI_REQUEST_NULL;
     check_mpi(MPI_Ibcast(&bytes[i], static_cast<int>(std::min(kLargestMessage, bytes.size() - i)),
                          MPI_BYTE, 0, MPI_COMM_WORLD, &request));
-    wait(request, "a broadcast");
+    wait_for(*this, request, "a broadcast");
   }
 }
 
@@ -150,14 +166,14 @@ void World::send(std::span<const float> values, int to) {
   MPI_Request request = MPI_REQUEST_NULL;
   check_mpi(MPI_Isend(values.data(), static_cast<int>(values.size()), MPI_FLOAT, to, 0,
                       MPI_COMM_WORLD, &request));
-  wait(request, "a send");
+  wait_for(*this, request, "a send");
 }
 
 void World::receive(std::span<float> values, int from) {
   MPI_Request request = MPI_REQUEST_NULL;
   check_mpi(MPI_Irecv(values.data(), static_cast<int>(values.size()), MPI_FLOAT, from, 0,
                       MPI_COMM_WORLD, &request));
-  wait(request, "a receive");
+  wait_for(*this, request, "a receive");
 }
 
 std::vector<std::string> World::gather(const std::string& text) {
@@ -169,7 +185,7 @@ std::vector<std::string> World::gather(const std::string& text) {
   MPI_Request request = MPI_REQUEST_NULL;
   check_mpi(MPI_Iallgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, slots.data(), static_cast<int>(slot),
                            MPI_BYTE, MPI_COMM_WORLD, &request));
-  wait(request, "a gather");
+  wait_for(*this, request, "a gather");
   std::vector<std::string> texts;
   for (size_t i = 0; i < slots.size(); i += slot) texts.emplace_back(&slots[i]);
   return texts;
@@ -213,9 +229,10 @@ std::vector<std::byte*> World::share_memory(size_t bytes_per_rank) {
     MPI_Comm_size(node, &ranks_on_node);
     if (ranks_on_node == size_) {
       std::byte* block = nullptr;
-      MPI_Win& window = windows_.emplace_back();
+      MPI_Win window = MPI_WIN_NULL;
       check_mpi(MPI_Win_allocate_shared(static_cast<MPI_Aint>(bytes_per_rank), 1, MPI_INFO_NULL,
                                         node, &block, &window));
+      windows_.push_back(MPI_Win_c2f(window));
       std::memset(block, 0, bytes_per_rank);
       for (int rank = 0; rank < size_; ++rank) {
         MPI_Aint bytes = 0;
@@ -228,17 +245,6 @@ std::vector<std::byte*> World::share_memory(size_t bytes_per_rank) {
     MPI_Comm_free(&node);
   });
   return blocks;
-}
-
-// MPI_Wait would spin without yielding, which starves the very rank it waits for when ranks
-// outnumber cores.
-void World::wait(MPI_Request& request, const char* what) {
-  const auto done = [&request] {
-    int flag = 0;
-    check_mpi(MPI_Test(&request, &flag, MPI_STATUS_IGNORE));
-    return flag != 0;
-  };
-  wait_until(done, what);
 }
 
 void World::wait_until(const std::function<bool()>& done, const char* what) {

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <mpi.h>
-
 #include <functional>
 #include <optional>
 #include <span>
@@ -65,15 +63,13 @@ class World final : public Peers {
  private:
   void meet_for_mpi(const Launch& launch);
   void meet_through_mpi();
-  void all_reduce(void* values, size_t count, MPI_Datatype type, MPI_Op op);
-  void wait(MPI_Request& request, const char* what);
 
   MeetingOptions options_;
   Watchdog::Leave leave_;
   int rank_ = 0;
   int size_ = 1;
   std::optional<Watchdog> watchdog_;  // wherever MPI is used
-  std::vector<MPI_Win> windows_;
+  std::vector<int> windows_;          // by number, so that this class is the same for every MPI
 };
 
 }  // namespace ddp
