@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "dist/shared_memory.h"
 #include "dist/world.h"
 
 namespace ddp {
@@ -24,7 +25,7 @@ class MpiCommunicator final : public Communicator {
 // rank. Each rank sums its own part of everyone's array, and then copies the other parts' sums.
 class SharedMemoryCommunicator final : public Communicator {
  public:
-  // What one rank writes and all read. It is small, since containers allow little shared memory.
+  // What one rank writes and all read. It is small enough to stay in the cache.
   struct Board {
     static constexpr size_t kFloats = size_t{1} << 18;
     uint64_t barriers_reached;
@@ -32,10 +33,11 @@ class SharedMemoryCommunicator final : public Communicator {
     float slots[kFloats];  // slot r: this rank's values of part r; its own slot: that part's sum
   };
 
-  SharedMemoryCommunicator(World& world, const std::vector<std::byte*>& blocks)
-      : world_(world), slot_size_(Board::kFloats / world.size() / kLine * kLine) {
-    for (std::byte* block : blocks) boards_.push_back(reinterpret_cast<Board*>(block));
-  }
+  SharedMemoryCommunicator(World& world, std::shared_ptr<void> memory)
+      : world_(world),
+        slot_size_(Board::kFloats / world.size() / kLine * kLine),
+        memory_(std::move(memory)),
+        boards_(static_cast<Board*>(memory_.get()), world.size()) {}
 
   std::string name() const override { return "shared memory"; }
 
@@ -58,7 +60,7 @@ class SharedMemoryCommunicator final : public Communicator {
       return values.subspan(begin, values.size() * (rank + 1) / ranks - begin);
     };
     const auto slot = [&](size_t writer, size_t rank) {
-      return boards_[writer]->slots + rank * slot_size_;
+      return boards_[writer].slots + rank * slot_size_;
     };
 
     for (size_t other = 0; other < ranks; ++other) {
@@ -79,12 +81,11 @@ class SharedMemoryCommunicator final : public Communicator {
 
   void barrier() {
     ++barriers_;
-    std::atomic_ref(boards_[world_.rank()]->barriers_reached)
+    std::atomic_ref(boards_[world_.rank()].barriers_reached)
         .store(barriers_, std::memory_order_release);
-    for (Board* board : boards_) {
-      const auto arrived = [this, board] {
-        return std::atomic_ref(board->barriers_reached).load(std::memory_order_acquire) >=
-               barriers_;
+    for (Board& board : boards_) {
+      const auto arrived = [this, &board] {
+        return std::atomic_ref(board.barriers_reached).load(std::memory_order_acquire) >= barriers_;
       };
       if (!arrived()) world_.wait_until(arrived, "the sum of the gradients");
     }
@@ -92,7 +93,8 @@ class SharedMemoryCommunicator final : public Communicator {
 
   World& world_;
   size_t slot_size_;
-  std::vector<Board*> boards_;
+  std::shared_ptr<void> memory_;
+  std::span<Board> boards_;
   uint64_t barriers_ = 0;
 };
 
@@ -103,9 +105,9 @@ std::unique_ptr<Communicator> make_mpi_communicator(World& world) {
 }
 
 std::unique_ptr<Communicator> make_fast_communicator(World& world) {
-  const auto blocks = world.share_memory(sizeof(SharedMemoryCommunicator::Board));
-  if (blocks.empty()) return make_mpi_communicator(world);
-  return std::make_unique<SharedMemoryCommunicator>(world, blocks);
+  auto memory = share_memory(world, world.size() * sizeof(SharedMemoryCommunicator::Board));
+  if (!memory) return make_mpi_communicator(world);
+  return std::make_unique<SharedMemoryCommunicator>(world, std::move(memory));
 }
 
 }  // namespace ddp

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <climits>
-#include <cstring>
 #include <future>
 #include <sstream>
 
@@ -122,10 +121,6 @@ void World::meet_through_mpi() {
 void World::finish() {
   if (!watchdog_) return;
   guarded("ending MPI", [this] {
-    for (const int number : windows_) {
-      MPI_Win window = MPI_Win_f2c(number);
-      MPI_Win_free(&window);
-    }
     max(0);  // a barrier, after which no long message is on its way
     end_mpi(options_.timeout);
   });
@@ -217,34 +212,6 @@ void World::together_patiently(const std::function<void()>& work) {
   const auto busy = [&] { return result.wait_for(Seconds(0.02)) != std::future_status::ready; };
   while (max(busy() ? 1 : 0) != 0) std::this_thread::sleep_for(Seconds(0.02));
   together([&] { result.get(); });
-}
-
-std::vector<std::byte*> World::share_memory(size_t bytes_per_rank) {
-  std::vector<std::byte*> blocks;
-  if (size_ == 1) return blocks;
-  guarded("sharing memory", [&] {
-    MPI_Comm node = MPI_COMM_NULL;
-    int ranks_on_node = 0;
-    check_mpi(MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &node));
-    MPI_Comm_size(node, &ranks_on_node);
-    if (ranks_on_node == size_) {
-      std::byte* block = nullptr;
-      MPI_Win window = MPI_WIN_NULL;
-      check_mpi(MPI_Win_allocate_shared(static_cast<MPI_Aint>(bytes_per_rank), 1, MPI_INFO_NULL,
-                                        node, &block, &window));
-      windows_.push_back(MPI_Win_c2f(window));
-      std::memset(block, 0, bytes_per_rank);
-      for (int rank = 0; rank < size_; ++rank) {
-        MPI_Aint bytes = 0;
-        int unit = 0;
-        MPI_Win_shared_query(window, rank, &bytes, &unit, &block);
-        blocks.push_back(block);
-      }
-      check_mpi(MPI_Barrier(node));
-    }
-    MPI_Comm_free(&node);
-  });
-  return blocks;
 }
 
 void World::wait_until(const std::function<bool()>& done, const char* what) {

@@ -53,10 +53,6 @@ class World final : public Peers {
   // The same for long work, during which the other ranks should not spin.
   void together_patiently(const std::function<void()>& work);
 
-  // Each rank's zeroed block of memory that all can reach, until finish(). Empty unless there are
-  // several ranks, all on one node.
-  std::vector<std::byte*> share_memory(size_t bytes_per_rank);
-
   void wait_until(const std::function<bool()>& done, const char* what) override;
   void guarded(const char* what, const std::function<void()>& blocking_call) override;
 
@@ -69,7 +65,6 @@ class World final : public Peers {
   int rank_ = 0;
   int size_ = 1;
   std::optional<Watchdog> watchdog_;  // wherever MPI is used
-  std::vector<int> windows_;          // by number, so that this class is the same for every MPI
 };
 
 }  // namespace ddp
