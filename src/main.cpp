@@ -79,10 +79,22 @@ int run(const std::vector<std::string>& arguments) {
   }
 }
 
+// UCX, which MPI may bring in, takes SIGHUP for itself as it loads, and the ranks would outlive
+// their terminal. main() gives the signal back, but can no longer see whether nohup had it ignored.
+// So this runs before any library starts, and blocks it instead.
+void before_libraries(int /*argc*/, char** /*argv*/, char** /*environment*/) {
+  sigset_t blocked;
+  sigemptyset(&blocked);
+  if (std::signal(SIGHUP, SIG_IGN) == SIG_IGN) sigaddset(&blocked, SIGHUP);
+  sigprocmask(SIG_BLOCK, &blocked, nullptr);
+}
+[[gnu::used, gnu::section(".preinit_array")]] constexpr auto kFirstOfAll = before_libraries;
+
 }  // namespace
 }  // namespace ddp
 
 int main(int argc, char** argv) {
+  std::signal(SIGHUP, SIG_DFL);
   // A closed pipe or a file size limit must fail that one write, and not end the run unsaved.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);

@@ -237,6 +237,18 @@ TEST_F(LaunchCommand, LeavesNoChildBehind) {
   }
 }
 
+TEST_F(LaunchCommand, AHangUpEndsARankUnlessItIsUnderNohup) {
+  Process plain(program_ + kForEver, folder_.path());
+  Process under_nohup(Words{"nohup"} + program_ + Words{"launch", "--"} + kForEver, folder_.path());
+  for (Process* job : {&plain, &under_nohup}) {
+    job->wait_for_output("Epoch 1");
+    kill(-job->id(), SIGHUP);
+  }
+  EXPECT_EQ(plain.wait().status, 128 + SIGHUP);
+  kill(children_of(under_nohup.id()).at(0), SIGKILL);
+  EXPECT_EQ(under_nohup.wait().status, 128 + SIGKILL);
+}
+
 TEST_F(LaunchCommand, SixtyFourRanksStartAndFinish) {
   expect_world_of(64, run({"launch", "--nproc-per-node", "64", "--", "--max-steps", "2"}));
 }
