@@ -38,6 +38,23 @@ target_compile_definitions(program_tests PRIVATE DDP_FAULTY_MPI="$<TARGET_FILE:f
 add_dependencies(program_tests ddp_mnist faulty_mpi)
 add_dependencies(system_tests ddp_mnist)
 
+# The product once more, on Debian's Open MPI. Only two files include mpi.h, and the linker takes
+# these copies before the archive's. The glob notices when Open MPI is installed later.
+set(open_mpi /usr/lib/${CMAKE_LIBRARY_ARCHITECTURE}/openmpi)
+file(GLOB open_mpi_library CONFIGURE_DEPENDS ${open_mpi}/lib/libmpi.so)
+if(open_mpi_library AND MPI_CXX_COMPILER STREQUAL /usr/bin/mpicxx.mpich AND NOT DDP_SANITIZE)
+  add_executable(ddp_mnist_open_mpi
+    ../src/dist/mpi_library.cpp ../src/dist/world.cpp $<TARGET_OBJECTS:ddp_main>)
+  target_include_directories(ddp_mnist_open_mpi SYSTEM PRIVATE ${open_mpi}/include)
+  target_compile_options(ddp_mnist_open_mpi PRIVATE -O0 -DOMPI_SKIP_MPICXX)
+  target_link_libraries(ddp_mnist_open_mpi PRIVATE
+    ddp_no_cuda $<TARGET_FILE:ddp> all_but_mpi ${open_mpi_library})
+  set_target_properties(ddp_mnist_open_mpi PROPERTIES EXPORT_COMPILE_COMMANDS OFF)  # linted once
+  add_dependencies(system_tests ddp_mnist_open_mpi)
+endif()
+target_compile_definitions(system_tests PRIVATE
+  DDP_OPEN_MPI_PROGRAM="${CMAKE_CURRENT_BINARY_DIR}/ddp_mnist_open_mpi")
+
 if(DDP_HAS_CUDA AND DDP_NCCL_INCLUDE_DIR AND NOT DDP_SANITIZE)
   add_test_program(loader_tests quick loader_test.cpp ddp_cuda)
   target_include_directories(loader_tests SYSTEM PRIVATE ${DDP_NCCL_INCLUDE_DIR})
