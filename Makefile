@@ -6,7 +6,7 @@ export ARGS MNIST_DIR PYTHON
 MAKEOVERRIDES :=
 
 .NOTPARALLEL:
-.PHONY: all cpu emulated run test test-all sanitize lint bench gpu-stage gpu-check clean help
+.PHONY: all cpu emulated run test test-all test-system sanitize lint bench gpu-stage gpu-check clean help
 
 all: ## build ./ddp_mnist, with CUDA where the toolkit is found
 	@scripts/configure build/release
@@ -35,6 +35,10 @@ test-all: ## the same with all tests, which need root, SLURM and PyTorch
 	@scripts/build build/release all
 	@scripts/test build/release
 
+test-system: ## only the tests that test-all adds
+	@scripts/configure --install build/release -DDDP_TESTS=ON
+	@scripts/test build/release system
+
 sanitize: ## run the unit tests under AddressSanitizer and UndefinedBehaviorSanitizer
 	@scripts/configure --install build/sanitize -DDDP_TESTS=ON -DDDP_SANITIZE=ON -DDDP_CUDA=OFF
 	@scripts/build build/sanitize unit_tests
@@ -62,4 +66,4 @@ clean: ## remove what was built; data, runs and .deps stay
 	rm -rf build ddp_mnist ddp_mnist_emulated
 
 help: ## list these verbs
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-9s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-11s %s\n", $$1, $$2 }' Makefile

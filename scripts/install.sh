@@ -47,7 +47,7 @@ environment_packages() { sed -n 's/^  - \([^ ]*\).*/\1/p' environment.yml; }
 
 # python_install PREFIX 'CONDA PACKAGES' 'PYPI PACKAGES': does nothing the second time.
 python_install() {
-  [[ ! -e $1/complete ]] || return 0
+  [[ ! -e $1/complete || $(xargs <"$1/complete") != "$2" ]] || return 0
   local packages
   if has_conda && [[ $PWD != *[[:space:]]* ]]; then
     read -ra packages <<<"$2"
@@ -59,20 +59,22 @@ python_install() {
     read -ra packages <<<"$3"
     "$1/bin/python" -m pip install --quiet "${packages[@]}" >&2 ||
       die "pip could not install $3. Its message above says why."
-    touch "$1/complete"
+    echo "$2" >"$1/complete"
   fi
 }
 
-# Exports PYTHON, the absolute path of an interpreter that has PyTorch.
+# require_torch [MODULE]: exports PYTHON, the absolute path of an interpreter that has PyTorch. It
+# has MODULE too, unless it is the user's choice.
 require_torch() {
   local imports='import numpy, safetensors.torch, torch'
   if [[ -n ${PYTHON-} ]]; then
     "$PYTHON" -c "$imports" ||
       die "PYTHON=$PYTHON cannot $imports. Leave PYTHON out to have them installed."
-  elif python3 -c "$imports" 2>/dev/null; then
+  elif python3 -c "$imports${1:+, $1}" 2>/dev/null; then
     PYTHON=python3
   else
-    python_install .deps/torch 'pytorch-cpu safetensors numpy packaging' 'torch safetensors numpy packaging'
+    local others='safetensors numpy packaging submitit'
+    python_install .deps/torch "pytorch-cpu $others" "torch $others"
     PYTHON=.deps/torch/bin/python
   fi
   PYTHON=$(realpath --no-symlinks -- "$(command -v -- "$PYTHON")")
