@@ -127,12 +127,12 @@ class CudaBackend final : public GpuBackend {
   // After the kernel that set alpha and beta. dx comes first: the sink may change the weights.
   void products_backward(const LinearParams& layer, Matrix x, Matrix dy, Matrix dx,
                          GradientSink sink) {
+    const GradientPlace place(layer, sink);
     if (x.rows > 0) {
       if (dx.data != nullptr) blas_.input_gradient(dy, layer.weight, dx);
-      blas_.weight_gradient(dy, x, &scratch_->alpha, &scratch_->beta,
-                            sink.mode == GradientSink::descend ? layer.weight : layer.dweight);
-    } else if (sink.mode == GradientSink::overwrite) {
-      zero(layer.dweight.data, layer.dweight.size() * sizeof(float));
+      blas_.weight_gradient(dy, x, &scratch_->alpha, &scratch_->beta, place.weight);
+    } else if (!place.keep) {
+      zero(place.weight.data, place.weight.size() * sizeof(float));
     }
   }
 

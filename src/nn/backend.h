@@ -97,17 +97,24 @@ struct GradientSink {
   const StepState* state = nullptr;
 };
 
-// A sink as arithmetic: target = (keep ? target : 0) + scale * gradient.
-struct GradientTarget {
-  DDP_ANYWHERE GradientTarget(const LinearParams& layer, GradientSink sink)
+// The arrays that a sink writes. The host can work these out, since they do not need the state.
+struct GradientPlace {
+  DDP_ANYWHERE GradientPlace(const LinearParams& layer, GradientSink sink)
       : weight(sink.mode == GradientSink::descend ? layer.weight : layer.dweight),
         bias(sink.mode == GradientSink::descend ? layer.bias : layer.dbias),
-        keep(sink.mode != GradientSink::overwrite),
-        scale(sink.mode == GradientSink::descend ? -sink.state->lr : 1) {}
+        keep(sink.mode != GradientSink::overwrite) {}
 
   Matrix weight;
   Matrix bias;
   bool keep;
+};
+
+// A sink as arithmetic: target = (keep ? target : 0) + scale * gradient.
+struct GradientTarget : GradientPlace {
+  DDP_ANYWHERE GradientTarget(const LinearParams& layer, GradientSink sink)
+      : GradientPlace(layer, sink),
+        scale(sink.mode == GradientSink::descend ? -sink.state->lr : 1) {}
+
   float scale;
 };
 
