@@ -39,16 +39,25 @@ ModelDescription parse_description(const std::string& text) {
   return description;
 }
 
-// DistributedDataParallel and torch.compile each put a prefix before a model's names.
+// The length of what all names start with, up to a dot.
+size_t common_prefix(const Tensors& tensors) {
+  if (tensors.empty()) return 0;
+  const std::string& first = tensors.begin()->first;  // sorted, so the last differs from it soonest
+  const auto differs = std::ranges::mismatch(first, tensors.rbegin()->first).in1;
+  return std::string(first.begin(), differs).rfind('.') + 1;
+}
+
+// DistributedDataParallel, torch.compile and the user's own modules each put a prefix before the
+// names. What is left of a Linear's or a Sequential's, such as 0.weight, belongs to `net`.
 Tensors without_wrappers(Tensors weights) {
-  for (const std::string_view prefix : {"module.", "_orig_mod.", "module."}) {
-    const auto wrapped = [&](const auto& tensor) { return tensor.first.starts_with(prefix); };
-    if (!std::ranges::all_of(weights, wrapped)) continue;
-    Tensors bare;
-    for (auto& [name, tensor] : weights) bare[name.substr(prefix.size())] = std::move(tensor);
-    weights = std::move(bare);
+  const size_t prefix = common_prefix(weights);
+  Tensors bare;
+  for (auto& [full_name, tensor] : weights) {
+    const std::string name = full_name.substr(prefix);
+    const bool of_net = name == "weight" || name == "bias" || (name[0] >= '0' && name[0] <= '9');
+    bare[of_net ? "net." + name : name] = std::move(tensor);
   }
-  return weights;
+  return bare;
 }
 
 }  // namespace

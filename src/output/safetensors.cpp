@@ -32,24 +32,54 @@ std::string checksum(std::string_view bytes, size_t at) {
   return fmt::format("{:08x}", crc);
 }
 
+// A sign, five bits of exponent and ten of fraction.
+float from_fp16(uint16_t bits) {
+  const int exponent = bits >> 10 & 31;
+  const int fraction = bits & 1023;
+  float size = std::ldexp(exponent == 0 ? 2.0F * fraction : 1024.0F + fraction, exponent - 25);
+  if (exponent == 31) size = fraction == 0 ? INFINITY : NAN;
+  return bits >> 15 == 0 ? size : -size;
+}
+
+// The upper half of an fp32.
+float from_bf16(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
+
+template <class T>
+std::vector<T> elements_of(std::string_view bytes) {
+  std::vector<T> elements(bytes.size() / sizeof(T));
+  bytes.copy(reinterpret_cast<char*>(elements.data()), bytes.size());
+  return elements;
+}
+
+std::vector<float> as_floats(const std::string& type, std::string_view bytes) {
+  if (type == "F32") return elements_of<float>(bytes);
+  std::vector<float> values(bytes.size() / 2);
+  std::ranges::transform(elements_of<uint16_t>(bytes), values.begin(),
+                         type == "F16" ? from_fp16 : from_bf16);
+  return values;
+}
+
 Tensor decode_tensor(const std::string& name, const json& entry, std::string_view data) {
   const auto type = entry.at("dtype").get<std::string>();
-  if (type != "F32") {
-    throw bad_input("its {} is {}, not F32. Save the tensors with .float()", name, type);
+  if (type != "F32" && type != "F16" && type != "BF16") {
+    throw bad_input("its {} is {}, not F32, F16 or BF16. Save the tensors with .float()", name,
+                    type);
   }
   Tensor tensor{entry.at("shape").get<std::vector<int64_t>>(), {}};
   const auto begin = entry.at("data_offsets").at(0).get<uint64_t>();
   const auto end = entry.at("data_offsets").at(1).get<uint64_t>();
   if (end > data.size()) throw bad_input("it is cut short within {}. Copy it again", name);
-  double bytes = sizeof(float);  // a double cannot overflow
+  double bytes = type == "F32" ? 4 : 2;  // a double cannot overflow
   for (const int64_t extent : tensor.shape) bytes *= extent < 0 ? NAN : static_cast<double>(extent);
   if (begin > end || bytes != static_cast<double>(end - begin)) {
     throw bad_input("the size of {} does not fit its shape. Save the file again", name);
   }
-  tensor.values.resize((end - begin) / sizeof(float));
-  data.copy(reinterpret_cast<char*>(tensor.values.data()), end - begin, begin);
+  tensor.values = as_floats(type, data.substr(begin, end - begin));
   return tensor;
 }
+
+// The header opens right after its length.
+bool starts_as_safetensors(std::string_view bytes) { return bytes.size() > 8 && bytes[8] == '{'; }
 
 }  // namespace
 
@@ -77,9 +107,22 @@ std::string encode_safetensors(const TensorFile& file) {
   return bytes;
 }
 
+void refuse_pickle(std::string_view bytes, const fs::path& path) {
+  // torch.save writes a zip archive, and before PyTorch 1.6 a bare pickle.
+  const bool pickled = bytes.starts_with("PK\3\4") || bytes.starts_with("\x80\2");
+  if (!pickled || starts_as_safetensors(bytes)) return;
+  throw bad_input(
+      "cannot load {}: it is a pickle from torch.save, which only Python can read. Convert it:\n"
+      "python -c 'import sys, torch; from safetensors.torch import save_file; "
+      R"(w = torch.load(sys.argv[1], "cpu", weights_only=True); )"
+      R"(save_file(w.get("model") or w.get("state_dict") or w.get("model_state_dict") or w, )"
+      "sys.argv[2])' {} {}",
+      path.string(), shell_word(path), shell_word(path.string() + ".safetensors"));
+}
+
 TensorFile decode_safetensors(std::string_view bytes) {
   uint64_t length = 0;
-  if (bytes.size() <= sizeof length || bytes[sizeof length] != '{') {
+  if (!starts_as_safetensors(bytes)) {
     throw bad_input(
         "it is not a safetensors file. From PyTorch, write one with "
         "safetensors.torch.save_file(model.state_dict(), path)");

@@ -2,11 +2,12 @@
 
 #include <string_view>
 
+#include "util/files.h"
 #include "util/tensor.h"
 
 namespace ddp {
 
-// A safetensors file of fp32 tensors.
+// A safetensors file. It is written in fp32, and read from fp16 and bf16 too.
 struct TensorFile {
   Tensors tensors;
   std::map<std::string, std::string> metadata;
@@ -14,6 +15,9 @@ struct TensorFile {
 
 // Adds a checksum of the whole file to the metadata.
 std::string encode_safetensors(const TensorFile& file);
+
+// Throws, with the command that converts the file, if torch.save wrote these bytes.
+void refuse_pickle(std::string_view bytes, const fs::path& path);
 
 // Verifies the checksum where there is one. An error's message continues "cannot load FILE: ".
 TensorFile decode_safetensors(std::string_view bytes);

@@ -48,16 +48,41 @@ TEST(Safetensors, ReadsOtherProgramsFilesOrSaysWhyNot) {
   };
   EXPECT_EQ(decode_safetensors(file("F32", "[2]", 8)).tensors.at("w"), (Tensor{{2}, {0, 0}}));
   for (const auto& bad : std::map<std::string, std::string>{
-           {file("F16", "[4]", 8), "w is F16, not F32"},
+           {file("F64", "[1]", 8), "w is F64, not F32, F16 or BF16"},
+           {file("F16", "[2]", 8), "does not fit its shape"},
            {file("F32", "[3]", 8), "does not fit its shape"},
            {file("F32", "[-1,-2]", 8), "does not fit its shape"},
            {file("F32", "[4611686018427387906]", 8), "does not fit its shape"},
            {file("F32", "[3]", 12), "cut short within w"},
            {file("F32", "[1]", 4), "do not fill it exactly"},
            {file("F32", "null", 8), "header is damaged"},
-           {"PK\3\4 as torch.save writes", "safetensors.torch.save_file"}}) {
+           {"some other kind of file", "safetensors.torch.save_file"}}) {
     EXPECT_THAT(refusal([&] { decode_safetensors(bad.first); }), HasSubstr(bad.second));
   }
+}
+
+TEST(Safetensors, WidensHalfPrecisionExactly) {
+  const auto read = [](const char* type, const std::vector<uint16_t>& bits) {
+    std::string file =
+        foreign_file(fmt::format(R"({{"w":{{"dtype":"{}","shape":[{}],"data_offsets":[0,{}]}}}})",
+                                 type, bits.size(), 2 * bits.size()),
+                     0);
+    file.append(reinterpret_cast<const char*>(bits.data()), 2 * bits.size());
+    return decode_safetensors(file).tensors.at("w").values;
+  };
+  EXPECT_THAT(read("F16", {0, 1, 0x03ff, 0x0400, 0x3c01, 0xc000, 0x7bff, 0xfc00, 0x7e00}),
+              ElementsAre(0, 0x1p-24, 0x3ffp-24, 0x1p-14, 0x1.004p0, -2, 65504, -INFINITY,
+                          testing::IsNan()));
+  EXPECT_THAT(read("BF16", {0x3f81, 0xc000, 0x7f80}), ElementsAre(0x1.02p0, -2, INFINITY));
+}
+
+TEST(Safetensors, APickleGetsTheCommandThatConvertsIt) {
+  for (const char* start : {"PK\3\4 and so on", "\x80\2 and so on"}) {
+    EXPECT_THAT(refusal([&] { refuse_pickle(start, "my net.pt"); }),
+                testing::ContainsRegex("\npython -c '.*' 'my net.pt' 'my net.pt.safetensors'$"));
+  }
+  // A header of 640 bytes starts as a pickle does.
+  EXPECT_NO_THROW(refuse_pickle(std::string("\x80\2\0\0\0\0\0\0{", 9), "sound"));
 }
 
 TEST(Formats, ACheckpointServesAsAModelFile) {
@@ -70,11 +95,19 @@ TEST(Formats, ACheckpointServesAsAModelFile) {
   EXPECT_EQ(saved.description.value().classes, 2);
 }
 
-TEST(Formats, PyTorchsWrappersAreTakenOffTheNames) {
-  for (const std::string prefix : {"", "module.", "_orig_mod.module.", "module._orig_mod."}) {
-    EXPECT_THAT(read_model({{{prefix + "net.bias", {}}}, {}}).weights,
-                ElementsAre(testing::Key("net.bias")));
+TEST(Formats, AnyCommonPrefixIsTakenOffPyTorchsNames) {
+  using testing::Key;
+  const auto read = [](const std::string& a, const std::string& b) {
+    return read_model({{{a, {}}, {b, {}}}, {}}).weights;
+  };
+  for (const std::string prefix : {"net.", "module.net.", "_orig_mod.module.net.", "fc.", ""}) {
+    EXPECT_THAT(read(prefix + "bias", prefix + "weight"),
+                ElementsAre(Key("net.bias"), Key("net.weight")));
+    EXPECT_THAT(read(prefix + "2.bias", prefix + "20.bias"),
+                ElementsAre(Key("net.2.bias"), Key("net.20.bias")));
   }
+  EXPECT_THAT(read("module.extra", "module.net.bias"), ElementsAre(Key("extra"), Key("net.bias")));
+  EXPECT_THAT(read("a.net.bias", "b.net.bias"), ElementsAre(Key("a.net.bias"), Key("b.net.bias")));
 }
 
 TEST(Formats, ANewerVersionOrADamagedDescriptionIsRefused) {
