@@ -69,31 +69,40 @@ class CudaBackend final : public GpuBackend {
     products_backward(layer, x, dy, dx, sink);
   }
 
-  void cross_entropy(Matrix logits, const int32_t* labels, float scale, Matrix dlogits,
-                     float* loss) override {
-    cuda::cross_entropy(stream_.get(), logits, labels, scale, dlogits, loss, scratch_.get());
+  void dropout(const Dropout& dropout, const Batch& batch, Matrix x) override {
+    cuda::dropout(stream_.get(), dropout, batch, x);
   }
 
-  bool fused_head(const LinearParams& layer, Matrix x, const int32_t* labels, float scale,
-                  Matrix logits, Matrix dx, GradientSink sink, float* loss) override {
+  void loss_backward(Criterion criterion, Matrix logits, const int32_t* labels, float scale,
+                     Matrix dlogits, float* loss) override {
+    cuda::loss_backward(stream_.get(), criterion, logits, labels, scale, dlogits, loss,
+                        scratch_.get());
+  }
+
+  bool fused_head(Criterion criterion, const LinearParams& layer, Matrix x, const int32_t* labels,
+                  float scale, Matrix logits, Matrix dx, GradientSink sink, float* loss) override {
     constexpr size_t kMostForOneBlock = 1 << 13;  // logits
     if (!fuse_ || x.rows == 0 || logits.size() > kMostForOneBlock) return false;
     blas_.forward(x, layer.weight, logits);
-    head(stream_.get(), layer, logits, labels, scale, sink, loss, scratch_.get());
+    head(stream_.get(), criterion, layer, logits, labels, scale, sink, loss, scratch_.get());
     products_backward(layer, x, logits, dx, sink);
     return true;
   }
 
-  void score(Matrix logits, const int32_t* labels, Score* total) override {
-    cuda::score(stream_.get(), logits, labels, total, scratch_.get());
+  void score(Criterion criterion, Matrix logits, const int32_t* labels, Score* total) override {
+    cuda::score(stream_.get(), criterion, logits, labels, total, scratch_.get());
+  }
+
+  void clip(float* gradients, size_t size, float max_norm) override {
+    cuda::clip(stream_.get(), gradients, size, max_norm, scratch_.get());
   }
 
   void update(const UpdateRule& rule, const UpdateArrays& arrays, const StepState* state) override {
     cuda::update(stream_.get(), rule, arrays, state);
   }
 
-  void advance(StepState* state, int samples, float* loss) override {
-    cuda::advance(stream_.get(), state, samples, loss);
+  void advance(const Schedule& schedule, StepState* state, int samples, float* loss) override {
+    cuda::advance(stream_.get(), schedule, state, samples, loss);
   }
 
  private:

@@ -38,6 +38,13 @@ __global__ void add_bias_kernel(LinearParams layer, Matrix y) {
                          activate(z.w + b.w)};
 }
 
+// A block for each row of the batch.
+__global__ void dropout_kernel(Dropout dropout, Batch batch, Matrix x) {
+  const int row = blockIdx.x;
+  const DropoutMask mask(dropout, batch, row);
+  for (int i = threadIdx.x; i < x.cols; i += kThreads) x[row][i] *= mask[i];
+}
+
 // A thread for every four weights. The learning rate and the step come from device memory: a graph
 // replays its kernels with the arguments that they were captured with.
 __global__ void sgd_kernel(UpdateRule rule, UpdateArrays arrays, const StepState* state) {
@@ -45,8 +52,9 @@ __global__ void sgd_kernel(UpdateRule rule, UpdateArrays arrays, const StepState
   if (i >= arrays.size) return;
   const float lr = state->lr;
   const auto descend = [&](float& weight, float gradient, float& velocity) {
-    velocity = rule.momentum * velocity + (gradient + rule.weight_decay * weight);
-    weight -= lr * velocity;
+    gradient += rule.weight_decay * weight;
+    velocity = rule.momentum * velocity + gradient;
+    weight -= lr * (rule.nesterov ? gradient + rule.momentum * velocity : velocity);
   };
   const float4 g = four_at(arrays.gradients + i);
   float4 w = four_at(arrays.weights + i);
@@ -97,11 +105,8 @@ __global__ void adam_kernel(AdamRule rule, UpdateArrays arrays, const StepState*
 
 // A kernel of its own, because blocks run in any order: within the update, some would see the old
 // step and some the new.
-__global__ void advance_kernel(StepState* state, int samples, float* loss) {
-  state->step += 1;
-  state->position += samples;
-  state->loss_sum += *loss;
-  *loss = 0;
+__global__ void advance_kernel(Schedule schedule, StepState* state, int samples, float* loss) {
+  end_step(schedule, state, samples, loss);
 }
 
 __global__ void probe_kernel() {}
@@ -114,6 +119,10 @@ void gather(cudaStream_t stream, const Batch& batch, Matrix x, int32_t* labels) 
 
 void add_bias(cudaStream_t stream, const LinearParams& layer, Matrix y) {
   launch(add_bias_kernel, blocks_for(y.size() / 4, kThreads), kThreads, stream, layer, y);
+}
+
+void dropout(cudaStream_t stream, const Dropout& dropout, const Batch& batch, Matrix x) {
+  if (x.rows > 0) launch(dropout_kernel, x.rows, kThreads, stream, dropout, batch, x);
 }
 
 void update(cudaStream_t stream, const UpdateRule& rule, const UpdateArrays& arrays,
@@ -129,8 +138,9 @@ void update(cudaStream_t stream, const UpdateRule& rule, const UpdateArrays& arr
   launch(adam_kernel, blocks, kThreads, stream, adam, arrays, state);
 }
 
-void advance(cudaStream_t stream, StepState* state, int samples, float* loss) {
-  launch(advance_kernel, 1, 1, stream, state, samples, loss);
+void advance(cudaStream_t stream, const Schedule& schedule, StepState* state, int samples,
+             float* loss) {
+  launch(advance_kernel, 1, 1, stream, schedule, state, samples, loss);
 }
 
 cudaError_t probe(cudaStream_t stream) { return try_launch(probe_kernel, 1, 1, stream); }

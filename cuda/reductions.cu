@@ -1,5 +1,6 @@
-// Kernels that sum: along rows for the softmax, and down columns for the bias's gradient. A block
-// is 32 warps. A warp takes a row and its lanes take the columns, so that all accesses coalesce.
+// Kernels that sum: along rows for the loss, down columns for the bias's gradient, and over all
+// gradients for their norm. A block is 32 warps. A warp takes a row and its lanes take the columns,
+// so that all accesses coalesce.
 #include <climits>
 #include <cmath>
 
@@ -40,17 +41,41 @@ struct Softmax {
   }
 
   __device__ float probability(float z) const { return expf(z - largest) / sum; }
-  __device__ float loss(float z_of_label) const { return largest - z_of_label + logf(sum); }
+  __device__ float loss(float z) const { return largest - z + logf(sum); }
 };
 
-// One row's gradient; dz may be z. Returns the loss in the lane that has the label's column, and
-// zero in the others: no lane reads a column that another writes.
-__device__ float row_cross_entropy(const float* z, int classes, int label, float scale, float* dz) {
-  const Softmax softmax(z, classes);
+// A row's loss, as a sum over its columns.
+struct RowLoss {
+  Criterion criterion;
+  int classes;
+  int label;
+  Softmax softmax;
+
+  __device__ RowLoss(Criterion criterion, const float* z, int classes, int label)
+      : criterion(criterion), classes(classes), label(label), softmax(z, classes) {}
+
+  __device__ float part(int c, float z) const {
+    const float target = criterion.target(c == label, classes);
+    if (criterion.kind == Criterion::mse) return (z - target) * (z - target) / classes;
+    return target * softmax.loss(z);
+  }
+
+  __device__ float gradient(int c, float z) const {
+    const float target = criterion.target(c == label, classes);
+    if (criterion.kind == Criterion::mse) return 2 * (z - target) / classes;
+    return softmax.probability(z) - target;
+  }
+};
+
+// One row's gradient; dz may be z. Returns the part of the loss that lies in this lane's columns:
+// no lane reads a column that another writes.
+__device__ float row_backward(Criterion criterion, const float* z, int classes, int label,
+                              float scale, float* dz) {
+  const RowLoss row(criterion, z, classes, label);
   float loss = 0;
   for (int c = lane(); c < classes; c += kLanes) {
-    if (c == label) loss = softmax.loss(z[c]);
-    dz[c] = scale * (softmax.probability(z[c]) - (c == label ? 1 : 0));
+    loss += row.part(c, z[c]);
+    dz[c] = scale * row.gradient(c, z[c]);
   }
   return loss;
 }
@@ -93,32 +118,31 @@ __global__ void __launch_bounds__(kThreads)
   set_alpha_and_beta(target, scratch);
 }
 
-__global__ void __launch_bounds__(kThreads)
-    cross_entropy_kernel(Matrix logits, const int32_t* labels, float scale, Matrix dlogits,
-                         Scratch* scratch) {
+// The 1 asks room for only one block at a time. Made to fit two, a RowLoss would spill registers.
+__global__ void __launch_bounds__(kThreads, 1)
+    loss_kernel(Criterion criterion, Matrix logits, const int32_t* labels, float scale,
+                Matrix dlogits, Scratch* scratch) {
   float loss = 0;
   for (int r = blockIdx.x * kWarps + warp(); r < logits.rows; r += gridDim.x * kWarps) {
-    loss += row_cross_entropy(logits[r], logits.cols, labels[r], scale, dlogits[r]);
+    loss += row_backward(criterion, logits[r], logits.cols, labels[r], scale, dlogits[r]);
   }
   leave_block_score(loss, 0, scratch);
 }
 
-__global__ void __launch_bounds__(kThreads)
-    score_kernel(Matrix logits, const int32_t* labels, Scratch* scratch) {
+__global__ void __launch_bounds__(kThreads, 1)
+    score_kernel(Criterion criterion, Matrix logits, const int32_t* labels, Scratch* scratch) {
   double loss = 0;
   int correct = 0;
   for (int r = blockIdx.x * kWarps + warp(); r < logits.rows; r += gridDim.x * kWarps) {
     const float* z = logits[r];
-    const Softmax softmax(z, logits.cols);
+    const RowLoss row(criterion, z, logits.cols, labels[r]);
+    for (int c = lane(); c < logits.cols; c += kLanes) loss += row.part(c, z[c]);
     int answer = INT_MAX;  // the first of the largest, as PyTorch's argmax has it
     for (int c = lane(); c < logits.cols && answer == INT_MAX; c += kLanes) {
-      if (z[c] == softmax.largest) answer = c;
+      if (z[c] == row.softmax.largest) answer = c;
     }
     answer = across_warp(answer, [](int a, int b) { return a < b ? a : b; });
-    if (lane() == 0) {
-      loss += softmax.loss(z[labels[r]]);
-      correct += answer == labels[r] ? 1 : 0;
-    }
+    if (lane() == 0 && answer == labels[r]) correct += 1;
   }
   leave_block_score(loss, correct, scratch);
 }
@@ -137,13 +161,13 @@ __global__ void total_kernel(const Scratch* scratch, int blocks, float* loss, Sc
 }
 
 // One block.
-__global__ void __launch_bounds__(kThreads)
-    head_kernel(LinearParams layer, Matrix logits, const int32_t* labels, float scale,
-                GradientSink sink, float* loss, Scratch* scratch) {
+__global__ void __launch_bounds__(kThreads, 1)
+    head_kernel(Criterion criterion, LinearParams layer, Matrix logits, const int32_t* labels,
+                float scale, GradientSink sink, float* loss, Scratch* scratch) {
   float own_loss = 0;
   for (int r = warp(); r < logits.rows; r += kWarps) {
     for (int c = lane(); c < logits.cols; c += kLanes) logits[r][c] += layer.bias[0][c];
-    own_loss += row_cross_entropy(logits[r], logits.cols, labels[r], scale, logits[r]);
+    own_loss += row_backward(criterion, logits[r], logits.cols, labels[r], scale, logits[r]);
   }
   // Its barriers also keep the bias from changing while another warp still reads it.
   const float block_loss = warp_sum(sum_over_warps(own_loss));
@@ -156,6 +180,33 @@ __global__ void __launch_bounds__(kThreads)
   set_alpha_and_beta(target, scratch);
 }
 
+// Threads take four gradients at a time, and each block leaves its part of the squared norm.
+__global__ void __launch_bounds__(kThreads)
+    squares_kernel(const float* gradients, size_t size, Scratch* scratch) {
+  double sum = 0;
+  for (size_t i = 4 * (blockIdx.x * kThreads + threadIdx.x); i < size;
+       i += 4 * gridDim.x * kThreads) {
+    const float4 g = four_at(gradients + i);
+    sum += g.x * g.x + g.y * g.y + g.z * g.z + g.w * g.w;
+  }
+  sum = warp_sum(sum_over_warps(sum));
+  if (threadIdx.x == 0) scratch->block_squares[blockIdx.x] = sum;
+}
+
+// On the same grid. Every warp adds the parts up for itself, which saves a kernel in between.
+__global__ void __launch_bounds__(kThreads)
+    clip_kernel(float* gradients, size_t size, float max_norm, const Scratch* scratch) {
+  double sum = 0;
+  for (unsigned b = lane(); b < gridDim.x; b += kLanes) sum += scratch->block_squares[b];
+  const float factor = clip_factor(max_norm, warp_sum(sum));
+  if (factor >= 1) return;
+  for (size_t i = 4 * (blockIdx.x * kThreads + threadIdx.x); i < size;
+       i += 4 * gridDim.x * kThreads) {
+    float4& g = four_at(gradients + i);
+    g = {g.x * factor, g.y * factor, g.z * factor, g.w * factor};
+  }
+}
+
 }  // namespace
 
 void bias_backward(cudaStream_t stream, const LinearParams& layer, Matrix y, Matrix dy,
@@ -164,23 +215,30 @@ void bias_backward(cudaStream_t stream, const LinearParams& layer, Matrix y, Mat
          scratch);
 }
 
-void cross_entropy(cudaStream_t stream, Matrix logits, const int32_t* labels, float scale,
-                   Matrix dlogits, float* loss, Scratch* scratch) {
+void loss_backward(cudaStream_t stream, Criterion criterion, Matrix logits, const int32_t* labels,
+                   float scale, Matrix dlogits, float* loss, Scratch* scratch) {
   const unsigned blocks = blocks_for(logits.rows, kWarps, Scratch::kBlocks);
-  launch(cross_entropy_kernel, blocks, kThreads, stream, logits, labels, scale, dlogits, scratch);
+  launch(loss_kernel, blocks, kThreads, stream, criterion, logits, labels, scale, dlogits, scratch);
   launch(total_kernel, 1, kLanes, stream, scratch, blocks, loss, nullptr);
 }
 
-void score(cudaStream_t stream, Matrix logits, const int32_t* labels, Score* total,
-           Scratch* scratch) {
+void score(cudaStream_t stream, Criterion criterion, Matrix logits, const int32_t* labels,
+           Score* total, Scratch* scratch) {
   const unsigned blocks = blocks_for(logits.rows, kWarps, Scratch::kBlocks);
-  launch(score_kernel, blocks, kThreads, stream, logits, labels, scratch);
+  launch(score_kernel, blocks, kThreads, stream, criterion, logits, labels, scratch);
   launch(total_kernel, 1, kLanes, stream, scratch, blocks, nullptr, total);
 }
 
-void head(cudaStream_t stream, const LinearParams& layer, Matrix logits, const int32_t* labels,
-          float scale, GradientSink sink, float* loss, Scratch* scratch) {
-  launch(head_kernel, 1, kThreads, stream, layer, logits, labels, scale, sink, loss, scratch);
+void clip(cudaStream_t stream, float* gradients, size_t size, float max_norm, Scratch* scratch) {
+  const unsigned blocks = blocks_for(size / 4, kThreads, Scratch::kBlocks);
+  launch(squares_kernel, blocks, kThreads, stream, gradients, size, scratch);
+  launch(clip_kernel, blocks, kThreads, stream, gradients, size, max_norm, scratch);
+}
+
+void head(cudaStream_t stream, Criterion criterion, const LinearParams& layer, Matrix logits,
+          const int32_t* labels, float scale, GradientSink sink, float* loss, Scratch* scratch) {
+  launch(head_kernel, 1, kThreads, stream, criterion, layer, logits, labels, scale, sink, loss,
+         scratch);
 }
 
 }  // namespace ddp::cuda

@@ -29,18 +29,32 @@ PlacedData::PlacedData(Backend& backend, const Dataset& data, const ModelDescrip
     : backend_(backend),
       pixels_(backend.place(data.pixels, data.pixel_count())),
       labels_(backend.place(data.labels, data.count * sizeof(int32_t))),
-      order_(backend.make<int32_t>(data.count)),
       samples_{.pixels = static_cast<const uint8_t*>(pixels_.get()),
                .labels = static_cast<const int32_t*>(labels_.get()),
-               .order = order_.get(),
-               .count = data.count,
                .features = data.features(),
                .scale = static_cast<float>(1 / (255 * description.deviation[0])),
                .shift = static_cast<float>(-description.mean[0] / description.deviation[0])} {
-  set_order(file_order(data.count));
+  take(file_order(data.count));
 }
 
-void PlacedData::set_order(const std::vector<int32_t>& order) {
+PlacedData PlacedData::split_off(int count, uint64_t seed) {
+  Partition parts = hold_out(count, samples_.count, seed);
+  PlacedData held_out = *this;
+  held_out.take(std::move(parts.validation));
+  take(std::move(parts.train));
+  return held_out;
+}
+
+void PlacedData::take(std::vector<int32_t> members) {
+  members_ = std::move(members);
+  order_ = backend_.make<int32_t>(members_.size());
+  samples_.order = order_.get();
+  samples_.count = static_cast<int>(members_.size());
+  set_order(file_order(samples_.count));
+}
+
+void PlacedData::set_order(std::vector<int32_t> order) {
+  for (int32_t& sample : order) sample = members_[sample];
   backend_.upload(order_.get(), order.data(), order.size() * sizeof(int32_t));
 }
 
@@ -68,7 +82,7 @@ void Replica::step(const Samples& data, int slice, StepState* state, Communicato
   });
   communicator.finish_sums();
   if (!descend) optimizer.step(state);
-  backend.advance(state, slice, model.loss());
+  backend.advance(optimizer.schedule(), state, slice, model.loss());
 }
 
 Evaluation Replica::evaluate(const Samples& data) const {

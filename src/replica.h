@@ -13,13 +13,20 @@ class PlacedData {
  public:
   PlacedData(Backend& backend, const Dataset& data, const ModelDescription& description);
 
-  void set_order(const std::vector<int32_t>& order);
+  // Gives up `count` of the whole set's samples, which the seed picks, and returns them.
+  PlacedData split_off(int count, uint64_t seed);
+
+  // A permutation of 0 to samples().count - 1.
+  void set_order(std::vector<int32_t> order);
   const Samples& samples() const { return samples_; }
 
  private:
+  void take(std::vector<int32_t> members);
+
   Backend& backend_;
   std::shared_ptr<const void> pixels_;
   std::shared_ptr<const void> labels_;
+  std::vector<int32_t> members_;  // by their numbers in the file
   std::shared_ptr<int32_t> order_;
   Samples samples_;
 };
@@ -28,11 +35,6 @@ class PlacedData {
 struct StepPlan {
   bool fuse_update = false;
   size_t bucket_floats = SIZE_MAX;  // so many finished gradients are summed while backward goes on
-};
-
-struct Evaluation {
-  double loss;
-  double accuracy;
 };
 
 // One rank's copy of the model. Replicas start equal and apply the same summed gradients, so they

@@ -52,7 +52,7 @@ Trainer::Trainer(Replica replica, Communicator& communicator, const Splits& data
       record_(std::move(record)),
       options_(options),
       folder_(folder),
-      optimizer_(replica.backend, replica.model, update_rule(recipe_)),
+      optimizer_(replica.backend, replica.model, update_rule(recipe_), {.lr = recipe_.lr}),
       train_(replica.backend, data.train, record_.description),
       test_(replica.backend, data.test, record_.description),
       backend_state_(replica.backend.make<StepState>()) {

@@ -27,14 +27,14 @@ int posix_memalign(void** memory, size_t alignment, size_t size) noexcept {
 namespace ddp {
 namespace {
 
-int allocations_in_steps(const ModelSpec& spec, UpdateRule::Kind kind, int threads) {
+int allocations_in_steps(const ModelSpec& spec, const UpdateRule& rule, int threads) {
   const int at_start = allocations;
   World world({}, {}, nullptr);
   const auto backend = make_fast_backend(threads);
   const auto communicator = make_fast_communicator(world);
   Model model(*backend, spec, 64);
   model.load_state_dict(model.layout().random_tensors(0));
-  Optimizer optimizer(*backend, model, {.kind = kind});
+  Optimizer optimizer(*backend, model, rule, {Schedule::cosine, 0.01, 0, 2, 9});
   const PlacedData data(*backend, toy_dataset(400, 28, 28, 10, 0), {});
   const auto state = backend->make<StepState>();
   const auto step = [&](int slice) {
@@ -49,10 +49,14 @@ int allocations_in_steps(const ModelSpec& spec, UpdateRule::Kind kind, int threa
 }
 
 TEST(Step, AllocatesNothing) {
-  for (const ModelSpec& spec : {ModelSpec{784, {}, 10}, ModelSpec{784, {256, 128}, 10}}) {
+  for (const ModelSpec& spec :
+       {ModelSpec{784, {}, 10}, ModelSpec{784, {256, 128}, 10},
+        ModelSpec{784, {}, 10, {Criterion::mse}},
+        ModelSpec{784, {64}, 10, {.smoothing = 0.1F}, {.probability = 0.5F}}}) {
     for (const int threads : {1, 2}) {
-      EXPECT_EQ(allocations_in_steps(spec, UpdateRule::sgd, threads), 0);
-      EXPECT_EQ(allocations_in_steps(spec, UpdateRule::adamw, threads), 0);
+      EXPECT_EQ(allocations_in_steps(spec, {.kind = UpdateRule::sgd}, threads), 0);
+      EXPECT_EQ(allocations_in_steps(spec, {.kind = UpdateRule::adamw, .max_norm = 0.1F}, threads),
+                0);
     }
   }
 }

@@ -93,14 +93,35 @@ inline float softmax_cross_entropy(Matrix logits, const int32_t* labels, float s
   return static_cast<float>(loss) + sum_of(poison);
 }
 
+// The same with smoothed labels. Loss and gradient are linear in the target, so what smoothing
+// moves from the label to all classes is a correction to each.
+inline float smoothed_cross_entropy(float smoothing, Matrix logits, const int32_t* labels,
+                                    float scale, Matrix dlogits) {
+  const int classes = logits.cols;
+  double above_mean = 0;
+  for (int r = 0; r < logits.rows; ++r) {
+    Vec sum = splat(0);
+    for (int c = 0; c < classes; c += kLanes) sum = hn::Add(sum, load(logits[r] + c));
+    above_mean += logits[r][labels[r]] - sum_of(sum) / classes;
+  }
+  const float loss = softmax_cross_entropy(logits, labels, scale, dlogits);
+  const float moved = scale * smoothing;
+  for (int r = 0; r < logits.rows; ++r) {
+    for (int c = 0; c < classes; ++c) dlogits[r][c] -= moved / classes;
+    dlogits[r][labels[r]] += moved;
+  }
+  return static_cast<float>(loss + smoothing * above_mean);
+}
+
 inline void sgd_update(UpdateRule rule, UpdateArrays arrays, StepState state, size_t begin,
                        size_t end) {
   for (size_t i = begin; i < end; i += kLanes) {
     const Vec w = load(arrays.weights + i);
     Vec g = hn::MulAdd(splat(rule.weight_decay), w, load(arrays.gradients + i));
     if (rule.momentum != 0) {
-      g = flush_tiny(hn::MulAdd(splat(rule.momentum), load(arrays.first_moment + i), g));
-      store(g, arrays.first_moment + i);
+      const Vec m = flush_tiny(hn::MulAdd(splat(rule.momentum), load(arrays.first_moment + i), g));
+      store(m, arrays.first_moment + i);
+      g = rule.nesterov ? hn::MulAdd(splat(rule.momentum), m, g) : m;
     }
     store(flush_tiny(hn::NegMulAdd(splat(state.lr), g, w)), arrays.weights + i);
   }

@@ -81,13 +81,20 @@ class FastBackend final : public PlainBackend {
     bias_backward(dy, target);
   }
 
-  void cross_entropy(Matrix logits, const int32_t* labels, float scale, Matrix dlogits,
-                     float* loss) override {
-    *loss += softmax_cross_entropy(logits, labels, scale, dlogits);
+  void loss_backward(Criterion criterion, Matrix logits, const int32_t* labels, float scale,
+                     Matrix dlogits, float* loss) override {
+    if (criterion.kind == Criterion::mse) {
+      PlainBackend::loss_backward(criterion, logits, labels, scale, dlogits, loss);
+    } else if (criterion.smoothing != 0) {
+      *loss += smoothed_cross_entropy(criterion.smoothing, logits, labels, scale, dlogits);
+    } else {
+      *loss += softmax_cross_entropy(logits, labels, scale, dlogits);
+    }
   }
 
-  bool fused_classifier(const Batch& batch, const LinearParams& layer, Matrix logits,
-                        int32_t* labels, float scale, GradientSink sink, float* loss) override {
+  bool fused_classifier(Criterion criterion, const Batch& batch, const LinearParams& layer,
+                        Matrix logits, int32_t* labels, float scale, GradientSink sink,
+                        float* loss) override {
     // The data set's rows have no padding, so they must end where a vector does.
     const int features = batch.samples.features;
     if (features % kRowAlignment != 0 || logits.cols > kMaxClasses) return false;
@@ -95,7 +102,7 @@ class FastBackend final : public PlainBackend {
 
     team_.share(work(layer, batch.rows), batch.rows,
                 [&](int begin, int end) { classifier_forward(batch, layer, logits, begin, end); });
-    cross_entropy(logits, labels, scale, logits, loss);
+    loss_backward(criterion, logits, labels, scale, logits, loss);
     const GradientTarget target(layer, sink);
     team_.share(work(layer, batch.rows), features / kLanes, [&](int begin, int end) {
       classifier_backward(batch, logits, target, begin, end);

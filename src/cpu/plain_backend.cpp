@@ -1,9 +1,11 @@
 #include "cpu/plain_backend.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <new>
+#include <numeric>
 
 namespace ddp {
 namespace {
@@ -27,6 +29,23 @@ double log_sum_exp(const float* z, int n) {
   double sum = 0;
   for (int i = 0; i < n; ++i) sum += std::exp(z[i] - largest);
   return largest + std::log(sum);
+}
+
+// One row's loss. Unless dz is null, it becomes the gradient times `scale`; it may be z.
+double loss_of_row(Criterion criterion, const float* z, int classes, int label, float scale,
+                   float* dz) {
+  const bool mse = criterion.kind == Criterion::mse;
+  const double normaliser = mse ? 0 : log_sum_exp(z, classes);
+  double loss = 0;
+  for (int c = 0; c < classes; ++c) {
+    const double target = criterion.target(c == label, classes);
+    const double error = z[c] - target;
+    loss += mse ? error * error / classes : target * (normaliser - z[c]);
+    if (dz == nullptr) continue;
+    dz[c] = scale *
+            static_cast<float>(mse ? 2 * error / classes : std::exp(z[c] - normaliser) - target);
+  }
+  return loss;
 }
 
 }  // namespace
@@ -95,26 +114,40 @@ void PlainBackend::linear_backward(const LinearParams& layer, Matrix x, Matrix y
   }
 }
 
-void PlainBackend::cross_entropy(Matrix logits, const int32_t* labels, float scale, Matrix dlogits,
-                                 float* loss) {
+void PlainBackend::dropout(const Dropout& dropout, const Batch& batch, Matrix x) {
+  for (int r = 0; r < x.rows; ++r) {
+    const DropoutMask mask(dropout, batch, r);
+    for (int i = 0; i < x.cols; ++i) x[r][i] *= mask[i];
+  }
+}
+
+void PlainBackend::loss_backward(Criterion criterion, Matrix logits, const int32_t* labels,
+                                 float scale, Matrix dlogits, float* loss) {
   double loss_sum = 0;
   for (int r = 0; r < logits.rows; ++r) {
-    const double normaliser = log_sum_exp(logits[r], logits.cols);
-    loss_sum += normaliser - logits[r][labels[r]];
-    for (int c = 0; c < logits.cols; ++c) {
-      const double probability = std::exp(logits[r][c] - normaliser);
-      dlogits[r][c] = scale * static_cast<float>(probability - (c == labels[r] ? 1 : 0));
-    }
+    loss_sum += loss_of_row(criterion, logits[r], logits.cols, labels[r], scale, dlogits[r]);
   }
   *loss += static_cast<float>(loss_sum);
 }
 
-void PlainBackend::score(Matrix logits, const int32_t* labels, Score* total) {
+void PlainBackend::score(Criterion criterion, Matrix logits, const int32_t* labels, Score* total) {
   for (int r = 0; r < logits.rows; ++r) {
     const float* z = logits[r];
-    total->loss_sum += log_sum_exp(z, logits.cols) - z[labels[r]];
+    total->loss_sum += loss_of_row(criterion, z, logits.cols, labels[r], 0, nullptr);
     if (std::max_element(z, z + logits.cols) - z == labels[r]) total->correct += 1;
   }
+}
+
+// Each rank works the norm out for itself, and replicas stay equal only if all get the same bits.
+// Exact squares in a fixed order give them on any processor, and still vectorise.
+void PlainBackend::clip(float* gradients, std::size_t size, float max_norm) {
+  std::array<double, kRowAlignment> sums{};
+  for (size_t i = 0; i < size; i += sums.size()) {
+    for (size_t j = 0; j < sums.size(); ++j) sums[j] += double{gradients[i + j]} * gradients[i + j];
+  }
+  const float factor = clip_factor(max_norm, std::accumulate(sums.begin(), sums.end(), 0.0));
+  if (factor >= 1) return;
+  for (size_t i = 0; i < size; ++i) gradients[i] *= factor;
 }
 
 void PlainBackend::update(const UpdateRule& rule, const UpdateArrays& arrays,
@@ -137,17 +170,15 @@ void PlainBackend::update(const UpdateRule& rule, const UpdateArrays& arrays,
       v = static_cast<float>(rule.beta2 * v + (1 - rule.beta2) * g * g);
       g = static_cast<float>(m / correction1 / (std::sqrt(v / correction2) + rule.eps));
     } else if (rule.momentum != 0) {
-      g = arrays.first_moment[i] = rule.momentum * arrays.first_moment[i] + g;
+      const float velocity = arrays.first_moment[i] = rule.momentum * arrays.first_moment[i] + g;
+      g = rule.nesterov ? g + rule.momentum * velocity : velocity;
     }
     w -= state->lr * g;
   }
 }
 
-void PlainBackend::advance(StepState* state, int samples, float* loss) {
-  state->step += 1;
-  state->position += samples;
-  state->loss_sum += *loss;
-  *loss = 0;
+void PlainBackend::advance(const Schedule& schedule, StepState* state, int samples, float* loss) {
+  end_step(schedule, state, samples, loss);
 }
 
 }  // namespace ddp

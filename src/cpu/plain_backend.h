@@ -21,11 +21,13 @@ class PlainBackend : public Backend {
   void linear_forward(const LinearParams& layer, Matrix x, Matrix y) override;
   void linear_backward(const LinearParams& layer, Matrix x, Matrix y, Matrix dy, Matrix dx,
                        GradientSink sink) override;
-  void cross_entropy(Matrix logits, const int32_t* labels, float scale, Matrix dlogits,
-                     float* loss) override;
-  void score(Matrix logits, const int32_t* labels, Score* total) override;
+  void dropout(const Dropout& dropout, const Batch& batch, Matrix x) override;
+  void loss_backward(Criterion criterion, Matrix logits, const int32_t* labels, float scale,
+                     Matrix dlogits, float* loss) override;
+  void score(Criterion criterion, Matrix logits, const int32_t* labels, Score* total) override;
+  void clip(float* gradients, std::size_t size, float max_norm) override;
   void update(const UpdateRule& rule, const UpdateArrays& arrays, const StepState* state) override;
-  void advance(StepState* state, int samples, float* loss) override;
+  void advance(const Schedule& schedule, StepState* state, int samples, float* loss) override;
 };
 
 }  // namespace ddp

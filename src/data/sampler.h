@@ -18,12 +18,30 @@ inline std::vector<int32_t> file_order(int count) {
   return order;
 }
 
-// Fisher and Yates's shuffle. Every rank works out the same order for itself.
-inline std::vector<int32_t> shuffled_order(int count, uint64_t seed, int64_t epoch) {
-  const Random random(seed, Purpose::shuffle, epoch);
+// Fisher and Yates's shuffle.
+inline std::vector<int32_t> permutation(int count, const Random& random) {
   std::vector<int32_t> order = file_order(count);
   for (int i = count - 1; i > 0; --i) std::swap(order[i], order[random.below(i, i + 1)]);
   return order;
+}
+
+// Every rank works out the same order for itself.
+inline std::vector<int32_t> shuffled_order(int count, uint64_t seed, int64_t epoch) {
+  return permutation(count, Random(seed, Purpose::shuffle, epoch));
+}
+
+// The samples to train on and those held out, each in file order.
+struct Partition {
+  std::vector<int32_t> train;
+  std::vector<int32_t> validation;
+};
+
+inline Partition hold_out(int held_out, int count, uint64_t seed) {
+  const std::vector<int32_t> lots = permutation(count, Random(seed, Purpose::validation, 0));
+  Partition parts;
+  for (int i = 0; i < count; ++i)
+    (lots[i] < held_out ? parts.validation : parts.train).push_back(i);
+  return parts;
 }
 
 // How many samples of a slice fall to `rank`. Rank 0's share is the largest; others may be empty.

@@ -7,12 +7,8 @@
 #include <memory>
 #include <string>
 
-// Marks what GPU kernels may call too.
-#ifdef __CUDACC__
-#define DDP_ANYWHERE __host__ __device__
-#else
-#define DDP_ANYWHERE
-#endif
+#include "nn/schedule.h"
+#include "util/random.h"
 
 namespace ddp {
 
@@ -41,14 +37,26 @@ struct StepState {
   int64_t step = 0;      // optimizer steps done
   double loss_sum = 0;   // over this epoch's samples so far, on all ranks
   int32_t position = 0;  // samples done in this epoch
-  float lr = 0;
+  float lr = 0;          // of the next step
+  float step_loss = 0;   // the mean over the latest step's samples
 };
+
+// Counts a step, moves its *loss into the state, and sets the next one's learning rate.
+DDP_ANYWHERE inline void end_step(const Schedule& schedule, StepState* state, int samples,
+                                  float* loss) {
+  state->step += 1;
+  state->position += samples;
+  state->loss_sum += *loss;
+  state->lr = static_cast<float>(schedule.at(state->step));
+  state->step_loss = *loss / samples;
+  *loss = 0;
+}
 
 // A data set in backend memory. The model's input is pixel * scale + shift.
 struct Samples {
-  const uint8_t* pixels = nullptr;  // (count, features)
-  const int32_t* labels = nullptr;  // (count)
-  const int32_t* order = nullptr;   // (count): this epoch's permutation
+  const uint8_t* pixels = nullptr;  // (the whole set, features)
+  const int32_t* labels = nullptr;  // (the whole set)
+  const int32_t* order = nullptr;   // (count): those to take, in this epoch's order
   int count = 0;
   int features = 0;
   float scale = 1;
@@ -76,6 +84,46 @@ DDP_ANYWHERE inline const uint8_t* pixels_at(const Samples& samples, int64_t pos
 DDP_ANYWHERE inline int32_t label_at(const Samples& samples, int64_t position) {
   return samples.labels[samples.order[position]];
 }
+
+// Zeroes activations at random, and scales the others up to keep the mean.
+struct Dropout {
+  float probability = 0;
+  uint64_t seed = 0;
+  int first_unit = 0;  // hidden units are numbered through all layers
+};
+
+// Dropout's factors for one row of a batch. They are a function of seed, step, sample and unit, so
+// they need no memory, and neither the rank nor the micro-batch that takes a sample changes them.
+class DropoutMask {
+ public:
+  DDP_ANYWHERE DropoutMask(const Dropout& dropout, const Batch& batch, int row)
+      : random_(dropout.seed, Purpose::dropout, batch.state->step),
+        first_((int64_t{batch.samples.order[position_of(batch, row)]} << 32) + dropout.first_unit),
+        probability_(dropout.probability),
+        scale_(1 / (1 - dropout.probability)) {}
+
+  // A product, since the processor could never predict a branch.
+  DDP_ANYWHERE float operator[](int unit) const {
+    return scale_ * static_cast<float>(random_.uniform(first_ + unit) >= probability_);
+  }
+
+ private:
+  Random random_;
+  uint64_t first_;
+  float probability_;
+  float scale_;
+};
+
+// A sample's loss: PyTorch's CrossEntropyLoss, or its MSELoss against the one-hot label.
+struct Criterion {
+  enum Kind { cross_entropy, mse };
+  Kind kind = cross_entropy;
+  float smoothing = 0;  // the part of the label that is spread over all classes
+
+  DDP_ANYWHERE float target(bool is_label, int classes) const {
+    return smoothing / classes + (is_label ? 1 - smoothing : 0);
+  }
+};
 
 // y = x weight^T + bias, then ReLU if asked.
 struct LinearParams {
@@ -126,6 +174,8 @@ struct UpdateRule {
   double beta1 = 0.9;
   double beta2 = 0.999;
   float eps = 1e-8F;
+  bool nesterov = false;
+  float max_norm = 0;  // of the gradients; 0: no limit
 };
 
 // Flat arrays of `size` floats. A moment is null where the rule keeps none.
@@ -137,9 +187,20 @@ struct UpdateArrays {
   std::size_t size = 0;
 };
 
+// What clip_grad_norm_ multiplies gradients by, if it is below 1.
+DDP_ANYWHERE inline float clip_factor(float max_norm, double sum_of_squares) {
+  return max_norm / (static_cast<float>(std::sqrt(sum_of_squares)) + 1e-6F);
+}
+
 struct Score {
   double loss_sum = 0;
   double correct = 0;
+};
+
+// A score as means over the samples.
+struct Evaluation {
+  double loss = 0;
+  double accuracy = 0;
 };
 
 // Operations are queued and return nothing; only upload() and download() wait for them. Their
@@ -171,34 +232,42 @@ class Backend {
   virtual void linear_backward(const LinearParams& layer, Matrix x, Matrix y, Matrix dy, Matrix dx,
                                GradientSink sink) = 0;
 
-  // Adds each row's softmax cross-entropy to *loss. dlogits becomes its gradient, times `scale`.
-  virtual void cross_entropy(Matrix logits, const int32_t* labels, float scale, Matrix dlogits,
-                             float* loss) = 0;
+  // Multiplies x (rows, units) by the batch's masks: activations forward, and gradients backward.
+  virtual void dropout(const Dropout& dropout, const Batch& batch, Matrix x) = 0;
 
-  // linear_forward, cross_entropy and linear_backward of the last layer in one; logits is scratch.
+  // Adds each row's loss to *loss. dlogits, which may be logits, becomes its gradient times
+  // `scale`.
+  virtual void loss_backward(Criterion criterion, Matrix logits, const int32_t* labels, float scale,
+                             Matrix dlogits, float* loss) = 0;
+
+  // linear_forward, loss_backward and linear_backward of the last layer in one; logits is scratch.
   // Returns false, having done nothing, where the backend has no such kernel for this shape.
-  virtual bool fused_head(const LinearParams& /*layer*/, Matrix /*x*/, const int32_t* /*labels*/,
-                          float /*scale*/, Matrix /*logits*/, Matrix /*dx*/, GradientSink /*sink*/,
-                          float* /*loss*/) {
+  virtual bool fused_head(Criterion /*criterion*/, const LinearParams& /*layer*/, Matrix /*x*/,
+                          const int32_t* /*labels*/, float /*scale*/, Matrix /*logits*/,
+                          Matrix /*dx*/, GradientSink /*sink*/, float* /*loss*/) {
     return false;
   }
 
   // The same with gather too, for a model of one layer; labels is scratch as well.
-  virtual bool fused_classifier(const Batch& /*batch*/, const LinearParams& /*layer*/,
-                                Matrix /*logits*/, int32_t* /*labels*/, float /*scale*/,
-                                GradientSink /*sink*/, float* /*loss*/) {
+  virtual bool fused_classifier(Criterion /*criterion*/, const Batch& /*batch*/,
+                                const LinearParams& /*layer*/, Matrix /*logits*/,
+                                int32_t* /*labels*/, float /*scale*/, GradientSink /*sink*/,
+                                float* /*loss*/) {
     return false;
   }
 
   // Adds the rows' losses and right answers to *total.
-  virtual void score(Matrix logits, const int32_t* labels, Score* total) = 0;
+  virtual void score(Criterion criterion, Matrix logits, const int32_t* labels, Score* total) = 0;
+
+  // Scales `size` gradients, a multiple of kRowAlignment, down to a norm of at most `max_norm`.
+  virtual void clip(float* gradients, std::size_t size, float max_norm) = 0;
 
   // One optimizer step, in PyTorch's arithmetic.
   virtual void update(const UpdateRule& rule, const UpdateArrays& arrays,
                       const StepState* state) = 0;
 
-  // Ends a step of `samples` samples on all ranks: counts it, and moves *loss into the state.
-  virtual void advance(StepState* state, int samples, float* loss) = 0;
+  // Ends a step of `samples` samples on all ranks, as end_step() does.
+  virtual void advance(const Schedule& schedule, StepState* state, int samples, float* loss) = 0;
 
   template <class T>
   std::shared_ptr<T> make(std::size_t count = 1) {

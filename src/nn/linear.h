@@ -4,12 +4,13 @@
 
 namespace ddp {
 
-// Linear, bias and ReLU as one layer, with room for the activations of up to `max_rows` samples.
+// Linear, bias, ReLU and dropout as one layer, with room for up to `max_rows` samples.
 class Linear {
  public:
-  Linear(Backend& backend, LinearParams params, int max_rows)
+  Linear(Backend& backend, LinearParams params, Dropout dropout, int max_rows)
       : backend_(backend),
         params_(params),
+        dropout_(dropout),
         y_(backend, max_rows, params.weight.rows),
         dy_(backend, max_rows, params.weight.rows) {}
 
@@ -18,6 +19,11 @@ class Linear {
     x_ = x;
     backend_.linear_forward(params_, x, y_.top(x.rows));
     return y_.top(x.rows);
+  }
+
+  // While training: on y after forward, and on dy before backward.
+  void drop(const Batch& batch, Matrix m) {
+    if (dropout_.probability > 0) backend_.dropout(dropout_, batch, m);
   }
 
   // dy (rows, out) -> dx (rows, in), and the parameters' gradients into the sink.
@@ -33,6 +39,7 @@ class Linear {
  private:
   Backend& backend_;
   LinearParams params_;
+  Dropout dropout_;
   Matrix x_;
   MatrixBuffer y_;
   MatrixBuffer dy_;

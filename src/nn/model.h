@@ -11,6 +11,8 @@ struct ModelSpec {
   int features = 0;
   std::vector<int> hidden;  // none for the linear model
   int classes = 0;
+  Criterion criterion{};
+  Dropout dropout{};  // after each hidden layer
 
   // Of one sample's forward pass.
   double multiply_adds() const;
@@ -27,7 +29,7 @@ class Model {
   void backpropagate(const Batch& batch, float scale, GradientSink sink,
                      const std::function<void(size_t)>& finished);
 
-  // Forward alone, adding to *total.
+  // Forward alone, without dropout, adding to *total.
   void score(const Batch& batch, Score* total);
 
   const ParameterLayout& layout() const { return layout_; }
@@ -45,7 +47,7 @@ class Model {
 
  private:
   // Returns the last layer's input (rows, in).
-  Matrix features(const Batch& batch);
+  Matrix features(const Batch& batch, bool training);
 
   // Where a layer leaves the gradient of its input. The first has no need to.
   Matrix dx_of(size_t layer, int rows) const {
@@ -54,6 +56,7 @@ class Model {
 
   Backend& backend_;
   int max_rows_;
+  Criterion criterion_;
   ParameterLayout layout_;
   std::shared_ptr<float> weights_;
   std::shared_ptr<float> gradients_;

@@ -7,20 +7,32 @@ namespace ddp {
 // SGD, Adam or AdamW over all of a model's parameters.
 class Optimizer {
  public:
-  Optimizer(Backend& backend, const Model& model, UpdateRule rule);
+  Optimizer(Backend& backend, const Model& model, UpdateRule rule, Schedule schedule = {});
 
+  // Clips the gradients if the rule says so, and updates the weights.
   void step(const StepState* state);
 
   // Whether a step is just weights -= lr * gradients, which backward can do by itself.
-  bool is_plain_sgd() const { return !first_moment_ && rule_.weight_decay == 0; }
+  bool is_plain_sgd() const {
+    return !first_moment_ && rule_.weight_decay == 0 && rule_.max_norm == 0;
+  }
+
+  const Schedule& schedule() const { return schedule_; }
 
   // Named <moment>.<parameter>, with PyTorch's names for the moments.
   Tensors state_dict() const;
 
+  // Refuses tensors that are not exactly this rule's moments of this model.
+  void load_state_dict(Tensors tensors);
+
  private:
+  // The arrays that the rule keeps, by the prefix of their tensors' names.
+  std::map<std::string, float*> moments() const;
+
   Backend& backend_;
   const Model& model_;
   UpdateRule rule_;
+  Schedule schedule_;
   std::shared_ptr<float> first_moment_;
   std::shared_ptr<float> second_moment_;
 };

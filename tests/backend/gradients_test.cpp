@@ -23,6 +23,12 @@ void check_by_finite_differences(Backend& backend, const ModelSpec& spec) {
     Tensors nudged = weights;
     nudged[name].values[i] += nudge;
     model.load_state_dict(nudged);
+    if (spec.dropout.probability > 0) {  // which score() leaves out
+      const float zero = 0;
+      backend.upload(model.loss(), &zero, sizeof zero);
+      model.backpropagate(batch, 1, {GradientSink::overwrite, batch.state}, [](size_t) {});
+      return double{backend.read(model.loss())};
+    }
     Score* total = bench.put<Score>({{}});
     model.score(batch, total);
     return backend.read(total).loss_sum;
@@ -46,6 +52,11 @@ TEST_P(Gradients, OfTheLinearModel) {
 
 TEST_P(Gradients, OfTheMlp) {
   check_by_finite_differences(*backend_, {.features = 9, .hidden = {11, 6}, .classes = 4});
+}
+
+TEST_P(Gradients, OfOtherLossesAndOfDropout) {
+  check_by_finite_differences(*backend_, {16, {}, 3, {Criterion::cross_entropy, 0.2F}});
+  check_by_finite_differences(*backend_, {5, {7, 6}, 2, {Criterion::mse}, {.probability = 0.25F}});
 }
 
 }  // namespace

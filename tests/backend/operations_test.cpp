@@ -1,5 +1,7 @@
 // Each operation of a backend against the plain loops. gradients_test.cpp checks those by calculus,
 // and program/golden_test.cpp against PyTorch.
+#include <cfloat>
+
 #include "support/backend_test.h"
 
 namespace ddp {
@@ -20,6 +22,13 @@ constexpr Shape kShapes[]{{0, 16, 3},    {0, 5, 70},   {1, 1, 1},      {1, 16, 1
 constexpr GradientSink::Mode kModes[]{GradientSink::overwrite, GradientSink::accumulate,
                                       GradientSink::descend};
 
+constexpr Criterion kCriteria[]{{}, {Criterion::cross_entropy, 0.25F}, {Criterion::mse}};
+
+// Pairs the criteria with the modes in another way for each shape, since all pairs take too long.
+Criterion criterion_for(Shape shape, GradientSink::Mode mode) {
+  return kCriteria[(shape.rows + mode) % 3];
+}
+
 template <class Check>
 void for_each_shape(const Check& check) {
   for (const Shape& shape : kShapes) {
@@ -35,12 +44,12 @@ std::map<std::string, std::vector<float>> arrays_of(Bench& bench, const LinearPa
           {"dbias", bench.get(layer.dbias)}};
 }
 
-void head_by_parts(Bench& bench, const LinearParams& layer, Matrix x, const int32_t* labels,
-                   Matrix dx, GradientSink sink, float* loss) {
+void head_by_parts(Bench& bench, Criterion criterion, const LinearParams& layer, Matrix x,
+                   const int32_t* labels, Matrix dx, GradientSink sink, float* loss) {
   const Matrix y = bench.matrix(x.rows, layer.weight.rows);
   const Matrix dy = bench.matrix(x.rows, layer.weight.rows);
   bench.backend.linear_forward(layer, x, y);
-  bench.backend.cross_entropy(y, labels, 0.125F, dy, loss);
+  bench.backend.loss_backward(criterion, y, labels, 0.125F, dy, loss);
   bench.backend.linear_backward(layer, x, y, dy, dx, sink);
 }
 
@@ -118,34 +127,63 @@ TEST_P(Operations, LinearBackward) {
   });
 }
 
-TEST_P(Operations, CrossEntropyAndScore) {
+TEST_P(Operations, Dropout) {
   const auto check = [&](Shape shape) {
-    for (const float spread : {3.0F, 500.0F}) {  // exp(500) overflows
-      expect_plain_results(shape.rows + shape.out, [&](Bench& bench) -> Results {
-        const Matrix logits = bench.matrix(shape.rows, shape.out, spread);
-        const Matrix dlogits = bench.matrix(shape.rows, shape.out);
-        const int32_t* labels = bench.labels(shape.rows, shape.out);
-        float* loss = bench.put<float>({2});
-        Score* total = bench.put<Score>({{1, 1}});
-        bench.backend.score(logits, labels, total);
-        bench.backend.cross_entropy(logits, labels, 0.5F, dlogits, loss);
-        const Score score = bench.backend.read(total);
-        return {{"dlogits", bench.get(dlogits)},
-                {"loss", bench.get(loss, 1)},
-                {"test loss", {static_cast<float>(score.loss_sum)}},
-                {"correct", {static_cast<float>(score.correct)}}};
-      });
-    }
+    expect_plain_results(0, [&](Bench& bench) -> Results {
+      const Matrix x = bench.matrix(shape.rows, shape.out);
+      bench.backend.dropout({0.3F, /*seed=*/7, /*first_unit=*/5}, bench.batch(shape.rows, 1, 1), x);
+      return {{"x", bench.get(x)}};
+    });
   };
   for_each_shape(check);
-  check({8300, 1, 3});  // more rows than a GPU's grid takes at once
+  check({2, 1, 700});  // more than a GPU's block takes at once
+}
+
+TEST_P(Operations, ClipScalesOnlyANormAboveTheLimit) {
+  // The last has more gradients than a GPU's grid takes at once.
+  for (const auto& [rows, limit] : {std::pair(1, 0.5F), {300, 0.5F}, {300, 99}, {66000, 99}}) {
+    Bench bench(*backend_);
+    const Matrix gradients = bench.matrix(rows, 13);
+    std::vector<float> expected = bench.get(gradients);
+    double squares = 0;
+    for (const double g : expected) squares += g * g;
+    const double factor = std::min(1.0, limit / (std::sqrt(squares) + 1e-6));
+    for (float& g : expected) g = static_cast<float>(g * factor);
+    backend_->clip(gradients.data, gradients.size(), limit);
+    EXPECT_LE(largest_difference(bench.get(gradients), expected), 4 * FLT_EPSILON * factor) << rows;
+  }
+}
+
+TEST_P(Operations, LossAndScore) {
+  const auto check = [&](Shape shape, Criterion criterion, float spread) {
+    expect_plain_results(shape.rows + shape.out, [&](Bench& bench) -> Results {
+      const Matrix logits = bench.matrix(shape.rows, shape.out, spread);
+      const Matrix dlogits = bench.matrix(shape.rows, shape.out);
+      const int32_t* labels = bench.labels(shape.rows, shape.out);
+      float* loss = bench.put<float>({2});
+      Score* total = bench.put<Score>({{1, 1}});
+      bench.backend.score(criterion, logits, labels, total);
+      bench.backend.loss_backward(criterion, logits, labels, 0.5F, dlogits, loss);
+      const Score score = bench.backend.read(total);
+      return {{"dlogits", bench.get(dlogits)},
+              {"loss", bench.get(loss, 1)},
+              {"test loss", {static_cast<float>(score.loss_sum)}},
+              {"correct", {static_cast<float>(score.correct)}}};
+    });
+  };
+  for_each_shape([&](Shape shape) {
+    for (const Criterion criterion : kCriteria) check(shape, criterion, 3);
+    check(shape, {}, 500);  // exp(500) overflows
+  });
+  // More rows than a GPU's grid takes at once.
+  for (const float spread : {3.0F, 500.0F}) check({8300, 1, 3}, {}, spread);
 }
 
 TEST_P(Operations, ScoreTakesTheFirstOfEqualLogits) {
   Bench bench(*backend_);
   const Matrix logits = bench.matrix(3, 40, /*bound=*/0);
   Score* total = bench.put<Score>({{}});
-  backend_->score(logits, bench.put<int32_t>({0, 39, 0}), total);
+  backend_->score({}, logits, bench.put<int32_t>({0, 39, 0}), total);
   EXPECT_EQ(backend_->read(total).correct, 2);
   EXPECT_NEAR(backend_->read(total).loss_sum, 3 * std::log(40), 1e-5);
 }
@@ -156,10 +194,13 @@ TEST_P(Operations, NanPassesThroughReluIntoTheLoss) {
     const LinearParams layer = bench.layer(20, 19, /*relu=*/true);
     backend_->upload(layer.bias.data + 17, &bad, sizeof bad);
     const Matrix y = bench.matrix(2, 19);
-    float* loss = bench.put<float>({0});
     backend_->linear_forward(layer, bench.matrix(2, 20), y);
-    backend_->cross_entropy(y, bench.put<int32_t>({0, 1}), 1, bench.matrix(2, 19), loss);
-    EXPECT_FALSE(std::isfinite(backend_->read(loss))) << bad;
+    for (const Criterion criterion : kCriteria) {
+      float* loss = bench.put<float>({0});
+      backend_->loss_backward(criterion, y, bench.put<int32_t>({0, 1}), 1, bench.matrix(2, 19),
+                              loss);
+      EXPECT_FALSE(std::isfinite(backend_->read(loss))) << bad;
+    }
   }
 }
 
@@ -173,11 +214,12 @@ TEST_P(Operations, FusedClassifierEqualsItsParts) {
         const Matrix dy = bench.matrix(shape.rows, shape.out);
         int32_t* labels = bench.put(std::vector<int32_t>(shape.rows));
         float* loss = bench.put<float>({2});
+        const Criterion criterion = criterion_for(shape, mode);
         const GradientSink sink{mode, batch.state};
-        if (!backend.fused_classifier(batch, layer, dy, labels, 0.125F, sink, loss)) {
+        if (!backend.fused_classifier(criterion, batch, layer, dy, labels, 0.125F, sink, loss)) {
           const Matrix x = bench.matrix(shape.rows, shape.in);
           backend.gather(batch, x, labels);
-          head_by_parts(bench, layer, x, labels, /*dx=*/{}, sink, loss);
+          head_by_parts(bench, criterion, layer, x, labels, /*dx=*/{}, sink, loss);
         }
         Results results = arrays_of(bench, layer);
         results["loss"] = bench.get(loss, 1);
@@ -197,9 +239,10 @@ TEST_P(Operations, FusedHeadEqualsItsParts) {
         const Matrix dy = bench.matrix(shape.rows, shape.out);
         const int32_t* labels = bench.labels(shape.rows, shape.out);
         float* loss = bench.put<float>({2});
+        const Criterion criterion = criterion_for(shape, mode);
         const GradientSink sink{mode, bench.batch(0, 1, 1).state};
-        if (!bench.backend.fused_head(layer, x, labels, 0.125F, dy, dx, sink, loss)) {
-          head_by_parts(bench, layer, x, labels, dx, sink, loss);
+        if (!bench.backend.fused_head(criterion, layer, x, labels, 0.125F, dy, dx, sink, loss)) {
+          head_by_parts(bench, criterion, layer, x, labels, dx, sink, loss);
         }
         Results results = arrays_of(bench, layer);
         results["dx"] = bench.get(dx);
@@ -214,7 +257,8 @@ TEST_P(Operations, ARecordedStepFollowsWhatChangesInMemory) {
   expect_plain_results(40, [&](Bench& bench) {
     Backend& backend = bench.backend;
     Batch batch = bench.batch(20, 21, 5);
-    StepState* state = bench.put<StepState>({{}});
+    const Schedule schedule{Schedule::cosine, 0.1, 0.01, /*warmup_steps=*/2, /*total_steps=*/6};
+    StepState* state = bench.put<StepState>({{.lr = 0.05F}});
     batch.state = state;
     batch.rows = 3;
     const LinearParams layer = bench.layer(21, 5, /*relu=*/false);
@@ -227,17 +271,14 @@ TEST_P(Operations, ARecordedStepFollowsWhatChangesInMemory) {
     float* loss = bench.put<float>({0});
     const std::function<void()> step = backend.record([&] {
       backend.gather(batch, x, labels);
+      backend.dropout({.probability = 0.25F}, batch, x);
       backend.linear_forward(layer, x, y);
-      backend.cross_entropy(y, labels, 1, y, loss);
+      backend.loss_backward({}, y, labels, 1, y, loss);
       backend.linear_backward(layer, x, y, y, /*dx=*/{}, {GradientSink::descend, state});
       backend.update({.kind = UpdateRule::adam}, arrays, state);
-      backend.advance(state, 9, loss);
+      backend.advance(schedule, state, 9, loss);
     });
-    for (const float lr : {0.1F, 0.02F, 0.05F}) {
-      backend.upload(&state->lr, &lr, sizeof lr);
-      step();
-      step();
-    }
+    for (int i = 0; i < 6; ++i) step();
     EXPECT_EQ(backend.read(state).step, 6);
     Results results = arrays_of(bench, layer);
     results["Adam's weights"] = bench.get(weights);
@@ -247,10 +288,13 @@ TEST_P(Operations, ARecordedStepFollowsWhatChangesInMemory) {
 }
 
 TEST_P(Operations, Update) {
-  const UpdateRule rules[]{{.kind = UpdateRule::sgd},
-                           {.kind = UpdateRule::sgd, .momentum = 0.9F, .weight_decay = 0.1F},
-                           {.kind = UpdateRule::adam, .weight_decay = 0.1F},
-                           {.kind = UpdateRule::adamw, .weight_decay = 0.1F}};
+  const UpdateRule rules[]{
+      {.kind = UpdateRule::sgd},
+      {.kind = UpdateRule::sgd, .momentum = 0.9F, .weight_decay = 0.1F},
+      {.kind = UpdateRule::sgd, .momentum = 0.9F, .weight_decay = 0.1F, .nesterov = true},
+      {.kind = UpdateRule::adam, .beta1 = 0, .beta2 = 0.5, .eps = 0.1F},
+      {.kind = UpdateRule::adam, .weight_decay = 0.1F},
+      {.kind = UpdateRule::adamw, .weight_decay = 0.1F}};
   for (const UpdateRule& rule : rules) {
     for (const int rows : {4, 6300}) {
       expect_plain_results(3, [&](Bench& bench) -> Results {
@@ -269,12 +313,12 @@ TEST_P(Operations, Update) {
   }
 }
 
-TEST_P(Operations, AdvanceCountsTheStepAndTakesItsLoss) {
+TEST_P(Operations, AdvanceCountsTheStepTakesItsLossAndFollowsTheSchedule) {
   Bench bench(*backend_);
   StepState* state = bench.put<StepState>({{.step = 7, .loss_sum = 10, .position = 64, .lr = 1}});
   float* loss = bench.put<float>({2.5F});
-  backend_->advance(state, 3, loss);
-  EXPECT_THAT(backend_->read(state), testing::FieldsAre(8, 12.5, 67, 1));
+  backend_->advance({.lr = 2, .warmup_steps = 12}, state, 4, loss);
+  EXPECT_THAT(backend_->read(state), testing::FieldsAre(8, 12.5, 68, 1.5, 0.625));
   EXPECT_EQ(backend_->read(loss), 0);
 }
 

@@ -1,7 +1,8 @@
 #include "nn/model.h"
 
 #include "cpu/plain_backend.h"
-#include "support/scratch.h"
+#include "replica.h"
+#include "support/backend_test.h"
 
 namespace ddp {
 namespace {
@@ -42,6 +43,87 @@ TEST(Model, RefusesWeightsOfAnotherModel) {
                 t["net.weight"].shape = {4, 3};
               }),
               HasSubstr("shape [4, 3] where the model's has [3, 4]"));
+}
+
+TEST(Optimizer, GoesOnFromItsStateDictBitForBit) {
+  PlainBackend backend;
+  Bench bench(backend);
+  const Batch batch = bench.batch(4, 5, 3);
+  for (const UpdateRule& rule : {UpdateRule{.momentum = 0.9F}, {.kind = UpdateRule::adam}}) {
+    Model model(backend, {5, {4}, 3}, 4);
+    const auto step_from = [&](const Tensors& weights, Optimizer& optimizer) {
+      model.load_state_dict(weights);
+      model.backpropagate(batch, 1, {}, [](size_t) {});
+      optimizer.step(batch.state);
+      return model.state_dict();
+    };
+    Optimizer unbroken(backend, model, rule, {});
+    const Tensors weights = step_from(model.layout().random_tensors(0), unbroken);
+    Optimizer fresh(backend, model, rule, {});
+    Optimizer loaded(backend, model, rule, {});
+    loaded.load_state_dict(unbroken.state_dict());
+    const Tensors expected = step_from(weights, unbroken);
+    EXPECT_EQ(step_from(weights, loaded), expected);
+    EXPECT_NE(step_from(weights, fresh), expected);
+  }
+}
+
+TEST(Optimizer, RefusesTheStateOfAnother) {
+  PlainBackend backend;
+  const Model model(backend, {4, {}, 3}, 1);
+  Optimizer sgd(backend, model, {}, {});
+  Optimizer adam(backend, model, {.kind = UpdateRule::adam}, {});
+  EXPECT_THAT(refusal([&] { sgd.load_state_dict(adam.state_dict()); }),
+              HasSubstr("exp_avg.net.bias has no place"));
+  EXPECT_THAT(refusal([&] { adam.load_state_dict(sgd.state_dict()); }), HasSubstr("no exp_avg.*"));
+}
+
+TEST(Step, SumsTheGradientsOnceHoweverManyBatchesItAccumulates) {
+  struct : Communicator {
+    std::string name() const override { return {}; }
+    void start_sum(float* /*gradients*/, size_t count) override { sums.push_back(count); }
+    std::vector<size_t> sums;
+  } communicator;
+  World world({}, {}, nullptr);
+  PlainBackend backend;
+  Model model(backend, {6, {4}, 3}, /*max_rows=*/2);
+  Optimizer optimizer(backend, model, {.max_norm = 1}, {});
+  const PlacedData data(backend, toy_dataset(9, 2, 3, 3, 0), {});
+  StepState state;
+  Replica{world, backend, model}.step(data.samples(), /*slice=*/7, &state, communicator, optimizer,
+                                      {});
+  EXPECT_THAT(communicator.sums, ElementsAre(model.gradients_and_loss().size()));
+}
+
+TEST(Schedule, WarmsUpAndThenDecays) {
+  const auto rates = [](Schedule::Kind kind, int64_t warmup_steps) {
+    std::vector<float> all(6);
+    for (int step = 0; step < 6; ++step) all[step] = Schedule{kind, 8, 2, warmup_steps, 5}.at(step);
+    return all;
+  };
+  EXPECT_THAT(rates(Schedule::constant, 2), ElementsAre(4, 8, 8, 8, 8, 8));
+  EXPECT_THAT(rates(Schedule::linear, 2), ElementsAre(4, 8, 8, 6, 4, 2));
+  EXPECT_THAT(rates(Schedule::cosine, 2), ElementsAre(4, 8, 8, 6.5, 3.5, 2));
+  EXPECT_THAT(rates(Schedule::cosine, 5), ElementsAre(1.6F, 3.2F, 4.8F, 6.4F, 8, 2));
+}
+
+TEST(Dropout, DropsItsShareAndAnotherForEachSeedStepSampleAndLayer) {
+  constexpr int kUnits = 10000;
+  const auto dropped = [](uint64_t seed, int64_t step, int32_t sample, int first_unit) {
+    const StepState state{.step = step};
+    const DropoutMask mask({0.25F, seed, first_unit}, {{.order = &sample}, &state}, 0);
+    std::vector<bool> units(kUnits);
+    for (int i = 0; i < kUnits; ++i) units[i] = mask[i] == 0;
+    return units;
+  };
+  const std::vector<bool> first = dropped(0, 0, 0, 0);
+  EXPECT_NEAR(std::count(first.begin(), first.end(), true), kUnits / 4.0, 175);  // four deviations
+  for (const auto& other :
+       {dropped(1, 0, 0, 0), dropped(0, 1, 0, 0), dropped(0, 0, 1, 0), dropped(0, 0, 0, kUnits)}) {
+    int both = 0;
+    for (int i = 0; i < kUnits; ++i) both += first[i] && other[i] ? 1 : 0;
+    EXPECT_NEAR(both, kUnits / 16.0, 100);
+  }
 }
 
 }  // namespace

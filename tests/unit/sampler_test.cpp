@@ -30,6 +30,14 @@ TEST(Sampler, EveryOrderIsAsLikely) {
   for (const auto& [order, times] : seen) EXPECT_NEAR(times, 1000, 125);  // four deviations
 }
 
+TEST(Sampler, TheSeedAloneDecidesWhatIsHeldOut) {
+  const Partition parts = hold_out(3, 8, 0);
+  EXPECT_THAT(parts.validation, testing::ElementsAre(1, 4, 5));
+  EXPECT_THAT(parts.train, testing::ElementsAre(0, 2, 3, 6, 7));
+  EXPECT_NE(hold_out(3, 8, 1).validation, parts.validation);
+  EXPECT_EQ(hold_out(0, 8, 0).train, file_order(8));
+}
+
 TEST(Sampler, SharesAreThePositionsThatFallToEachRank) {
   for (int ranks = 1; ranks < 8; ++ranks) {
     std::vector<int> counted(ranks);
