@@ -1,8 +1,11 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <vector>
+
+#include "nn/backend.h"
 
 namespace ddp {
 
@@ -17,7 +20,8 @@ struct ModelDescription {
   std::vector<double> deviation{0.5};
 };
 
-// All else that decides what a run learns. Checkpoints carry it.
+// All else that decides what a run learns. Checkpoints carry it, and one that lacks a field means
+// its default: so a default must never change.
 struct Recipe {
   std::string optimizer = "sgd";
   double lr = 0.001;
@@ -30,6 +34,42 @@ struct Recipe {
   uint64_t seed = 0;
   bool shuffle = true;
   std::string precision = "fp32";
+
+  bool nesterov = false;
+  std::array<double, 2> betas{0.9, 0.999};
+  double eps = 1e-8;
+  double clip_grad = 0;  // 0: off
+
+  std::string schedule = "constant";
+  int64_t warmup_steps = 0;
+  double warmup_epochs = 0;  // at most one of the two is not 0
+  double min_lr = 0;
+
+  std::string loss = "cross-entropy";
+  double label_smoothing = 0;
+  double dropout = 0;
+  bool drop_last = false;
+  double val_split = 0;
+
+  bool operator==(const Recipe&) const = default;
+};
+
+// A recipe in a backend's terms.
+UpdateRule update_rule_of(const Recipe& recipe);
+Criterion criterion_of(const Recipe& recipe);
+
+// Gives the global batch its default for a training set of `count` samples, and refuses a recipe
+// that would leave nothing to train or to validate on.
+void settle_global_batch(Recipe& recipe, int ranks, int count);
+
+// What a recipe, with its global batch settled, makes of that set.
+struct RunPlan {
+  RunPlan(const Recipe& recipe, int count);
+
+  int held_out;       // for validation
+  int epoch_samples;  // without those held out or dropped
+  int epoch_steps;
+  Schedule schedule;
 };
 
 }  // namespace ddp

@@ -12,13 +12,13 @@ namespace {
 
 constexpr double kBurstSeconds = 0.1;
 
-UpdateRule update_rule(const Recipe& recipe) {
-  UpdateRule rule;
-  if (recipe.optimizer == "adam") rule.kind = UpdateRule::adam;
-  if (recipe.optimizer == "adamw") rule.kind = UpdateRule::adamw;
-  rule.momentum = static_cast<float>(recipe.momentum);
-  rule.weight_decay = static_cast<float>(recipe.weight_decay);
-  return rule;
+std::string epoch_line(const EpochMetrics& metrics) {
+  const auto& validation = metrics.validation;
+  return fmt::format(
+      "Epoch {}, Loss: {:.4f}, Test accuracy: {:.4f}{}, {:.0f} samples/s", metrics.epoch,
+      metrics.train_loss, metrics.test_accuracy,
+      validation ? fmt::format(", Validation accuracy: {:.4f}", validation->accuracy) : "",
+      metrics.samples_per_second);
 }
 
 }  // namespace
@@ -32,9 +32,9 @@ void Trainer::run() {
     while (epoch_goes_on()) {
       train_seconds += train_burst();
       if (!std::isfinite(state_.loss_sum)) throw SharedError(diverged("the loss"));
-      if (folder_ != nullptr) progress.show(state_.position, train_.samples().count);
-      const int64_t every = options_.checkpoint_every;
-      if (every != 0 && state_.step % every == 0 && epoch_goes_on()) {
+      if (folder_ != nullptr) progress.show(state_.position, plan_.epoch_samples);
+      if (is_due(options_.log_every) || is_due(options_.eval_every)) log_step();
+      if (is_due(options_.checkpoint_every) && epoch_goes_on()) {
         replica_.world.on_root([&] { save_checkpoint(); });
       }
     }
@@ -52,10 +52,12 @@ Trainer::Trainer(Replica replica, Communicator& communicator, const Splits& data
       record_(std::move(record)),
       options_(options),
       folder_(folder),
-      optimizer_(replica.backend, replica.model, update_rule(recipe_), {.lr = recipe_.lr}),
+      plan_(recipe_, data.train.count),
+      optimizer_(replica.backend, replica.model, update_rule_of(recipe_), plan_.schedule),
       train_(replica.backend, data.train, record_.description),
       test_(replica.backend, data.test, record_.description),
       backend_state_(replica.backend.make<StepState>()) {
+  if (plan_.held_out != 0) validation_.emplace(train_.split_off(plan_.held_out, recipe_.seed));
   full_step_ = [this] { step(recipe_.global_batch_size); };
   if (!options.reference) full_step_ = replica.backend.record(full_step_);
 }
@@ -64,8 +66,7 @@ void Trainer::start_epoch() {
   if (recipe_.shuffle) {
     train_.set_order(shuffled_order(train_.samples().count, recipe_.seed, epoch_));
   }
-  state_ = {
-      .step = state_.step, .loss_sum = 0, .position = 0, .lr = static_cast<float>(recipe_.lr)};
+  state_ = {.step = state_.step, .lr = static_cast<float>(plan_.schedule.at(state_.step))};
   replica_.backend.upload(backend_state_.get(), &state_, sizeof state_);
 }
 
@@ -74,8 +75,10 @@ bool Trainer::out_of_steps() const {
 }
 
 bool Trainer::epoch_goes_on() const {
-  return state_.position < train_.samples().count && !out_of_steps();
+  return state_.position < plan_.epoch_samples && !out_of_steps();
 }
+
+bool Trainer::is_due(int64_t period) const { return period != 0 && state_.step % period == 0; }
 
 void Trainer::step(int slice) {
   StepPlan plan;
@@ -90,9 +93,10 @@ void Trainer::step(int slice) {
 // the seconds that they took.
 double Trainer::train_burst() {
   const Stopwatch stopwatch;
-  const int left = train_.samples().count - state_.position;
+  const int left = plan_.epoch_samples - state_.position;
   int64_t steps = std::min<int64_t>(burst_steps_, left / recipe_.global_batch_size);
-  for (const int64_t period : {recipe_.max_steps, options_.checkpoint_every}) {
+  for (const int64_t period :
+       {recipe_.max_steps, options_.checkpoint_every, options_.log_every, options_.eval_every}) {
     if (period != 0) steps = std::min(steps, period - state_.step % period);
   }
   communicator_.watch([&] {
@@ -109,31 +113,47 @@ double Trainer::train_burst() {
   return stopwatch.seconds();
 }
 
+Evaluation Trainer::evaluate(const PlacedData& data) const {
+  const Evaluation result = replica_.evaluate(data.samples());
+  if (!std::isfinite(result.loss)) throw SharedError(diverged("the test loss"));
+  return result;
+}
+
+std::optional<Evaluation> Trainer::validate() const {
+  return validation_ ? std::optional(evaluate(*validation_)) : std::nullopt;
+}
+
+void Trainer::log_step() {
+  StepMetrics metrics{epoch_, state_.step, state_.step_loss, plan_.schedule.at(state_.step - 1)};
+  if (is_due(options_.eval_every)) {
+    metrics.test = evaluate(test_);
+    metrics.validation = validate();
+  }
+  replica_.world.on_root([&] { folder_->append_step(step_line(metrics)); });
+}
+
 void Trainer::finish_epoch(double train_seconds) {
-  const Evaluation test = replica_.evaluate(test_.samples());
-  if (!std::isfinite(test.loss)) throw SharedError(diverged("the test loss"));
-  const bool is_best = std::ranges::all_of(record_.metrics, [&](const EpochMetrics& earlier) {
-    return earlier.test_accuracy < test.accuracy;
-  });
+  const Evaluation test = evaluate(test_);
   const EpochMetrics metrics{.epoch = epoch_,
                              .step = state_.step,
                              .train_loss = state_.loss_sum / state_.position,
                              .test_loss = test.loss,
                              .test_accuracy = test.accuracy,
-                             .lr = recipe_.lr,
+                             .lr = plan_.schedule.at(state_.step - 1),
                              .world_size = replica_.world.size(),
                              .device = replica_.backend.device(),
                              .samples_per_second = state_.position / train_seconds,
-                             .train_seconds = train_seconds};
+                             .train_seconds = train_seconds,
+                             .validation = validate()};
+  const bool is_best = std::ranges::all_of(record_.metrics, [&](const EpochMetrics& earlier) {
+    return earlier.accuracy() < metrics.accuracy();
+  });
   record_.metrics.push_back(metrics);
   replica_.world.on_root([&] {
     if (is_best) folder_->save_best(model_file(finite_weights(), record_.description));
     save_checkpoint();
     folder_->save_metrics(metrics_lines(record_.metrics));
-    print_line(
-        stdout,
-        fmt::format("Epoch {}, Loss: {:.4f}, Test accuracy: {:.4f}, {:.0f} samples/s", epoch_,
-                    metrics.train_loss, metrics.test_accuracy, metrics.samples_per_second));
+    print_line(stdout, epoch_line(metrics));
   });
 }
 

@@ -2,6 +2,7 @@
 
 #include "build_info.h"
 #include "cli/check.h"
+#include "cli/config.h"
 #include "cli/device.h"
 #include "cli/inputs.h"
 #include "util/log.h"
@@ -10,21 +11,38 @@ namespace ddp {
 namespace {
 
 void describe_run(const World& world, const Options& options, const RunRecord& record,
-                  const Model& model, const Communicator& communicator, int samples) {
+                  const Model& model, const Communicator& communicator, const RunPlan& plan) {
   const Recipe& recipe = record.recipe;
   note("model: {} with {} parameters; {}, lr {}", record.description.model,
        model.layout().parameter_count(), recipe.optimizer, recipe.lr);
   note("global batch {}, {} an epoch{}", recipe.global_batch_size,
-       count_of((samples - 1) / recipe.global_batch_size + 1, "step"),
+       count_of(plan.epoch_steps, "step"),
        world.size() > 1 ? "; gradients are summed through " + communicator.name() : "");
+  if (plan.held_out != 0) note("{} held out for validation", count_of(plan.held_out, "image"));
   if (world.size() > 1 && options.recipe.global_batch_size == 0) {
     note("--global-batch-size {} would give the result of one rank", recipe.batch_size);
   }
   if (options.given.contains("--num-workers")) {
     note("--num-workers is not needed: the data is in memory");
   }
-  if (options.given.contains("--hidden") && record.description.model == "linear") {
-    note("warning: --hidden has no effect without --model mlp");
+}
+
+void warn_of_idle_flags(const Options& options, const RunRecord& record, const Schedule& schedule) {
+  const auto warn = [](bool idle, const char* flag, const char* need) {
+    if (idle) note("warning: {} has no effect without {}", flag, need);
+  };
+  const Recipe& recipe = record.recipe;
+  const bool linear = record.description.model == "linear";
+  const bool sgd = recipe.optimizer == "sgd";
+  warn(linear && options.given.contains("--hidden"), "--hidden", "--model mlp");
+  warn(linear && recipe.dropout != 0, "--dropout", "--model mlp");
+  warn(sgd && recipe.betas != Recipe().betas, "--betas", "--optimizer adam or adamw");
+  warn(sgd && recipe.eps != Recipe().eps, "--eps", "--optimizer adam or adamw");
+  warn(schedule.kind == Schedule::constant && recipe.min_lr != 0, "--min-lr",
+       "--schedule cosine or linear");
+  if (schedule.warmup_steps > schedule.total_steps) {
+    note("warning: the run ends after {} of the warm-up's {} steps", schedule.total_steps,
+         schedule.warmup_steps);
   }
 }
 
@@ -48,11 +66,12 @@ std::string conduct_text(const Options& options) {
   constexpr std::array kCommands{"train", "eval", "download", "check"};
   return fmt::format(
       "version {}\nthe command {}\n--init: {}\n--reference: {}\n--checkpoint-every {}\n--bucket-mb "
-      "{}\n--device {}\n--dataset {}\n--seconds {}\n--min-bandwidth {}",
+      "{}\n--device {}\n--dataset {}\n--seconds {}\n--min-bandwidth {}\n--log-every "
+      "{}\n--eval-every {}",
       kVersion, kCommands.at(static_cast<int>(options.command)), !options.init.empty(),
       options.train.reference, options.train.checkpoint_every, options.train.bucket_mb,
       options.device, options.description.dataset, options.check.seconds,
-      options.check.min_bandwidth);
+      options.check.min_bandwidth, options.train.log_every, options.train.eval_every);
 }
 
 void train(World& world, const Options& options) {
@@ -61,12 +80,11 @@ void train(World& world, const Options& options) {
   const Splits data = load_data(world, options);
   RunRecord record{describe(saved, options), options.recipe, fingerprint(data), {}};
   Recipe& recipe = record.recipe;
-  if (recipe.global_batch_size == 0) {
-    recipe.global_batch_size = static_cast<int>(
-        std::min<int64_t>(int64_t{recipe.batch_size} * world.size(), data.train.count));
-  }
   ModelSpec spec;
-  world.together([&] { spec = fit_to_data(record.description, data); });
+  world.together([&] {
+    spec = fit_to_data(record.description, recipe, data);
+    settle_global_batch(recipe, world.size(), data.train.count);
+  });
   require_same_on_all_ranks(world, record.data + "\n" + settings_text(record.description, recipe));
 
   Device device(world, options, spec, std::min(recipe.global_batch_size, data.train.count));
@@ -81,8 +99,11 @@ void train(World& world, const Options& options) {
 
   std::optional<RunFolder> folder;
   world.on_root([&] {
-    describe_run(world, options, record, model, communicator, data.train.count);
+    const RunPlan plan(recipe, data.train.count);
+    describe_run(world, options, record, model, communicator, plan);
+    warn_of_idle_flags(options, record, plan.schedule);
     folder.emplace(options.output_dir, options.overwrite);
+    folder->save_recipe(config_text(options, record, world.size()));
     note("output: {}", folder->path().string());
   });
   std::optional<Trainer> trainer;
@@ -100,7 +121,7 @@ void eval(World& world, Options options) {
   require_same_on_all_ranks(
       world, fingerprint(data) + "\n" + settings_text(options.description, options.recipe));
   ModelSpec spec;
-  world.together([&] { spec = fit_to_data(options.description, data); });
+  world.together([&] { spec = fit_to_data(options.description, options.recipe, data); });
 
   Device device(world, options, spec, data.test.count);
   device.announce();

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <sstream>
 
+#include "data/synthetic.h"
 #include "util/log.h"
 
 namespace ddp {
@@ -44,6 +45,10 @@ DataSource data_source(const Options& options) {
 }
 
 Splits load_data(World& world, const Options& options) {
+  if (options.description.dataset == kSynthetic) {
+    if (world.is_root()) note("data: synthetic, of MNIST's shape");
+    return synthetic_data();
+  }
   const DataSource source = data_source(options);
   download_where_missing(world, source);
 
@@ -66,7 +71,10 @@ std::string fingerprint(const Splits& data) {
 
 SavedModel load_model_file(World& world, const std::string& path) {
   std::string bytes;
-  world.on_root([&] { bytes = read_file(path); });
+  world.on_root([&] {
+    bytes = read_file(path);
+    refuse_pickle(bytes, path);
+  });
   world.broadcast(bytes);
   SavedModel saved;
   world.together([&] {
@@ -93,7 +101,7 @@ void load_weights(Model& model, const SavedModel& saved, const std::string& path
   }
 }
 
-ModelSpec fit_to_data(ModelDescription& description, const Splits& data) {
+ModelSpec fit_to_data(ModelDescription& description, const Recipe& recipe, const Splits& data) {
   const std::vector<int> input{1, data.train.height, data.train.width};
   if (!description.input.empty() && description.input != input) {
     throw bad_input("the model takes images of {} and the data has {}. Check --data_dir.",
@@ -108,7 +116,8 @@ ModelSpec fit_to_data(ModelDescription& description, const Splits& data) {
         description.classes, classes - 1);
   }
   if (description.model == "linear") description.hidden.clear();
-  return {data.train.features(), description.hidden, description.classes};
+  return {data.train.features(), description.hidden, description.classes, criterion_of(recipe),
+          Dropout{static_cast<float>(recipe.dropout), recipe.seed}};
 }
 
 void require_same_on_all_ranks(World& world, const std::string& lines) {

@@ -21,7 +21,7 @@ SavedModel load_model_file(World& world, const std::string& path);
 void load_weights(Model& model, const SavedModel& saved, const std::string& path);
 
 // Takes from the data what the flags left open, and checks the rest against it.
-ModelSpec fit_to_data(ModelDescription& description, const Splits& data);
+ModelSpec fit_to_data(ModelDescription& description, const Recipe& recipe, const Splits& data);
 
 // Ranks that differed would sum gradients of different models, or wait for each other for ever.
 void require_same_on_all_ranks(World& world, const std::string& lines);

@@ -7,7 +7,9 @@
 #include <sstream>
 
 #include "build_info.h"
+#include "cli/config.h"
 #include "data/catalogue.h"
+#include "data/synthetic.h"
 #include "nn/gpu.h"
 
 namespace ddp {
@@ -18,19 +20,36 @@ constexpr const char* kLaunchGroup = "For launch";
 
 // Checks a decimal number, and rewrites it so that CLI11 cannot take "010" for octal.
 template <class T>
-CLI::Validator within(T lowest, T highest) {
+CLI::Validator within(T lowest, T highest, bool or_highest = true) {
   const auto check = [=](std::string& text) {
+    std::erase(text, '_');  // as in 10_000, which TOML and Python allow
     T value{};
     const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
     if (error != std::errc() || end != text.data() + text.size() ||
-        !(value >= lowest && value <= highest)) {
-      return fmt::format("'{}' is not a {} from {} to {}", text,
-                         std::is_integral_v<T> ? "whole number" : "number", lowest, highest);
+        !(value >= lowest && (value < highest || (or_highest && value == highest)))) {
+      return fmt::format("'{}' is not a {} from {} to {}{}", text,
+                         std::is_integral_v<T> ? "whole number" : "number", lowest,
+                         or_highest ? "" : "below ", highest);
     }
     text = fmt::format("{}", value);
     return std::string();
   };
   return {check, ""};
+}
+
+CLI::Validator fraction() { return within(0.0, 1.0, /*or_highest=*/false); }
+
+// The numbers of a list such as 256,128.
+template <class T>
+std::vector<T> numbers_in(const std::string& list, const char* flag, const CLI::Validator& range) {
+  std::vector<T> numbers;
+  std::istringstream items(list + ",");
+  for (std::string item; std::getline(items, item, ',');) {
+    const std::string error = range(CLI::detail::trim(item));
+    if (!error.empty()) throw CLI::ValidationError(flag, error);
+    std::from_chars(item.data(), item.data() + item.size(), numbers.emplace_back());
+  }
+  return numbers;
 }
 
 CLI::Validator not_empty() {
@@ -42,8 +61,11 @@ void add_data_flags(CLI::App& app, Options& options) {
   app.option_defaults()->group("Data");
   app.add_option("--data-dir,--data-path", options.data_dir, "Where the data is, or is to go")
       ->check(not_empty());
-  app.add_option("--dataset", description.dataset, "What to download if it is not there")
-      ->check(CLI::IsMember(catalogue()));
+  std::set<std::string> datasets{kSynthetic};
+  for (const auto& entry : catalogue()) datasets.insert(entry.first);
+  app.add_option("--dataset", description.dataset,
+                 "What to download if it is not there, or to make up")
+      ->check(CLI::IsMember(datasets));
   app.add_option("--mirror", options.mirrors, "Download from this URL instead; may be repeated")
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)
       ->allow_extra_args(false)
@@ -51,6 +73,9 @@ void add_data_flags(CLI::App& app, Options& options) {
   app.add_option("--mean", description.mean[0], "The input is (pixel/255 - mean)/std")
       ->transform(within(-1e6, 1e6));
   app.add_option("--std", description.deviation[0])->transform(within(1e-6, 1e6));
+  app.add_option("--val-split", options.recipe.val_split,
+                 "Hold out this part of the training set, to pick the best model")
+      ->transform(fraction());
   app.add_option("--num-workers", "Accepted and not needed")->group("");
 }
 
@@ -59,19 +84,15 @@ void add_model_flags(CLI::App& app, Options& options) {
   app.option_defaults()->group("Model");
   app.add_option("--model", description.model)->check(CLI::IsMember({"linear", "mlp"}));
   const auto set_hidden = [&description](const std::string& list) {
-    description.hidden.clear();
-    std::istringstream widths(list + ",");
-    for (std::string width; std::getline(widths, width, ',');) {
-      const std::string error = within(1, kWidest)(CLI::detail::trim(width));
-      if (!error.empty()) throw CLI::ValidationError("--hidden", error);
-      description.hidden.push_back(std::stoi(width));
-    }
+    description.hidden = numbers_in<int>(list, "--hidden", within(1, kWidest));
   };
   app.add_option_function<std::string>("--hidden", set_hidden, "The mlp's hidden widths")
       ->default_str(fmt::format("{}", fmt::join(description.hidden, ",")));
   app.add_option("--classes", description.classes, "By default, as many as the labels have")
       ->transform(within(1, kWidest))
       ->default_str("");
+  app.add_option("--dropout", options.recipe.dropout, "After each hidden layer")
+      ->transform(fraction());
   app.add_option("--init", options.init, "Start from the weights in this safetensors file")
       ->check(not_empty());
 }
@@ -88,15 +109,46 @@ void add_training_flags(CLI::App& app, Recipe& recipe) {
                  "Samples a step; by default ranks x batch size")
       ->transform(within(1, INT_MAX))
       ->default_str("");
+  app.add_flag("--drop-last", recipe.drop_last, "Leave out an epoch's last, short batch");
+  app.add_option("--seed", recipe.seed, "For the first weights, the shuffle, dropout and the split")
+      ->transform(within<uint64_t>(0, UINT64_MAX));
+  app.add_flag_callback(
+      "--no-shuffle", [&recipe] { recipe.shuffle = false; }, "Take the samples in file order");
+  app.add_option("--loss", recipe.loss)->check(CLI::IsMember({"cross-entropy", "mse"}));
+  app.add_option("--label-smoothing", recipe.label_smoothing, "For cross-entropy")
+      ->transform(within(0.0, 1.0));
+}
+
+void add_optimizer_flags(CLI::App& app, Recipe& recipe) {
+  app.option_defaults()->group("Optimizer");
   app.add_option("--optimizer,--opt", recipe.optimizer)
       ->check(CLI::IsMember({"sgd", "adam", "adamw"}));
   app.add_option("--lr", recipe.lr, "Learning rate")->transform(within(0.0, 3e38));
   app.add_option("--momentum", recipe.momentum, "For sgd")->transform(within(0.0, 1.0));
+  app.add_flag("--nesterov", recipe.nesterov, "For sgd with momentum");
+  const auto set_betas = [&recipe](const std::string& list) {
+    const auto betas = numbers_in<double>(list, "--betas", fraction());
+    if (betas.size() != 2) {
+      throw CLI::ValidationError("--betas", "'" + list + "' is not two numbers, such as 0.9,0.999");
+    }
+    recipe.betas = {betas[0], betas[1]};
+  };
+  app.add_option_function<std::string>("--betas", set_betas, "For adam and adamw")
+      ->default_str(fmt::format("{}", fmt::join(recipe.betas, ",")));
+  // With less, a weight whose gradient is zero or underflows would be divided by nothing.
+  app.add_option("--eps", recipe.eps, "For adam and adamw")->transform(within(1e-16, 1e6));
   app.add_option("--weight-decay", recipe.weight_decay)->transform(within(0.0, 1e6));
-  app.add_option("--seed", recipe.seed, "For the first weights and the shuffle")
-      ->transform(within<uint64_t>(0, UINT64_MAX));
-  app.add_flag_callback(
-      "--no-shuffle", [&recipe] { recipe.shuffle = false; }, "Take the samples in file order");
+  app.add_option("--clip-grad", recipe.clip_grad,
+                 "The largest norm of the gradients; 0 is no limit")
+      ->transform(within(0.0, 3e38));
+  app.add_option("--schedule,--sched", recipe.schedule, "Of the learning rate, after the warm-up")
+      ->check(CLI::IsMember({"constant", "cosine", "linear"}));
+  app.add_option("--warmup-steps", recipe.warmup_steps, "Rise to --lr over so many steps")
+      ->transform(within<int64_t>(0, INT64_MAX));
+  app.add_option("--warmup-epochs", recipe.warmup_epochs, "Or over so many epochs")
+      ->transform(within(0.0, 1e9));
+  app.add_option("--min-lr", recipe.min_lr, "Where the schedule ends")
+      ->transform(within(0.0, 3e38));
 }
 
 void add_run_flags(CLI::App& app, Options& options) {
@@ -106,6 +158,14 @@ void add_run_flags(CLI::App& app, Options& options) {
   app.add_flag("--overwrite", options.overwrite, "Replace a run that is in that folder");
   app.add_option("--checkpoint-every", options.train.checkpoint_every,
                  "Save every so many steps, as well as each epoch")
+      ->transform(within<int64_t>(1, INT64_MAX))
+      ->default_str("");
+  app.add_option("--log-every", options.train.log_every,
+                 "Write the loss to steps.jsonl every so many steps")
+      ->transform(within<int64_t>(1, INT64_MAX))
+      ->default_str("");
+  app.add_option("--eval-every", options.train.eval_every,
+                 "The same, with the test and validation scores")
       ->transform(within<int64_t>(1, INT64_MAX))
       ->default_str("");
 
@@ -198,6 +258,53 @@ void dash_flag_names(std::vector<std::string>& arguments) {
   }
 }
 
+// One statement of a config file, as its flag and the values to give it.
+std::pair<CLI::Option*, std::vector<std::string>> parse_statement(CLI::App& app,
+                                                                  const std::string& text) {
+  CLI::ConfigTOML toml;
+  toml.comment('\0');  // comments are gone, and a # that is left belongs to a string
+  std::istringstream stream(text);
+  const std::vector<CLI::ConfigItem> items = toml.from_config(stream);
+  if (text.find('=') == std::string::npos || items.size() != 1) {
+    throw bad_input("'{}' is not key = value. Use the flags' names as keys, without tables",
+                    CLI::detail::trim_copy(text));
+  }
+  const std::string key = items[0].fullname();
+  CLI::Option* flag = app.get_option_no_throw("--" + CLI::detail::find_and_replace(key, "_", "-"));
+  if (flag == nullptr || !flag->get_configurable()) {
+    throw bad_input("{} is no flag that a file can give. See ddp_mnist --help", key);
+  }
+
+  const std::vector<std::string>& values = items[0].inputs;
+  const std::string name = flag->get_single_name();
+  const std::string joined = CLI::detail::join(values, ",");
+  if (name == "mirror") return {flag, values};
+  if (name == "hidden" || name == "betas") return {flag, {joined}};
+  if (values.size() != 1) {
+    throw bad_input("{} takes one value. Put text in quotes, and write 0.5 for 0,5", key);
+  }
+  if (flag->get_expected_min() == 0 && joined != "true" && joined != "false") {
+    throw bad_input("{} is '{}'. Write true or false", key, joined);
+  }
+  return {flag, values};
+}
+
+// After the command line: the file gives the flags that were not there.
+void apply_config(CLI::App& app, const std::string& path) {
+  std::set<const CLI::Option*> seen;
+  for (const Statement& statement : read_statements(path)) {
+    try {
+      const auto [flag, values] = parse_statement(app, statement.text);
+      if (!seen.insert(flag).second) {
+        throw bad_input("{} is there twice. Keep one", flag->get_single_name());
+      }
+      if (flag->count() == 0 && !values.empty()) flag->add_result(values)->run_callback();
+    } catch (const std::runtime_error& error) {  // CLI11's too
+      throw bad_input("{}: {}.", statement.place, error.what());
+    }
+  }
+}
+
 std::string version_text() {
   const GpuReport gpus = inspect_gpus(/*local_rank=*/0, /*ranks=*/1);
   return fmt::format(
@@ -213,6 +320,20 @@ void check_combinations(Options& options) {
     throw bad_input("--momentum is for sgd, and {} has its own. Leave it out.",
                     options.recipe.optimizer);
   }
+  const Recipe& recipe = options.recipe;
+  if (recipe.nesterov && recipe.momentum == 0) {
+    throw bad_input("--nesterov is for sgd with momentum. Give a --momentum above 0, up to 1.");
+  }
+  if (recipe.warmup_steps != 0 && recipe.warmup_epochs != 0) {
+    throw bad_input("--warmup-steps and --warmup-epochs both set the warm-up. Make one of them 0.");
+  }
+  if (recipe.min_lr > recipe.lr) {
+    throw bad_input("--min-lr {} is above --lr. Give a number from 0 to {}.", recipe.min_lr,
+                    recipe.lr);
+  }
+  if (recipe.label_smoothing != 0 && recipe.loss == "mse") {
+    throw bad_input("--label-smoothing is for cross-entropy, not mse. Leave it out.");
+  }
 }
 
 }  // namespace
@@ -224,9 +345,14 @@ Options parse_options(std::vector<std::string> arguments) {
   app.set_version_flag("--version", version_text, "Print the version and count the GPUs");
   app.option_defaults()->always_capture_default()->multi_option_policy(
       CLI::MultiOptionPolicy::TakeLast);
+  std::string config;
+  app.add_option("--config", config, "A TOML file of flag = value; the command line beats it")
+      ->check(not_empty())
+      ->configurable(false);
   add_data_flags(app, options);
   add_model_flags(app, options);
   add_training_flags(app, options.recipe);
+  add_optimizer_flags(app, options.recipe);
   add_run_flags(app, options);
   add_meeting_flags(app, options);
   app.option_defaults()->group("For eval");
@@ -264,6 +390,7 @@ Options parse_options(std::vector<std::string> arguments) {
   if (const auto extras = app.remaining(/*recurse=*/true); !extras.empty()) {
     throw bad_input("{} is no flag or command. See ddp_mnist --help.", extras.front());
   }
+  if (!config.empty()) apply_config(app, config);
   for (const CLI::Option* option : app.get_options()) {
     if (option->count() > 0) options.given.insert("--" + option->get_single_name());
   }

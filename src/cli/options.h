@@ -39,7 +39,7 @@ struct Options {
   std::string device = "auto";
   int threads = 0;  // 0: as many as help
 
-  std::set<std::string> given;  // the flags that the user typed, such as "--data-dir"
+  std::set<std::string> given;  // the flags of the command line and --config, such as "--data-dir"
 };
 
 // `arguments` leaves out the program's name.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <sstream>
 
 #include "util/error.h"
 
@@ -12,7 +13,10 @@ using nlohmann::json;
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ModelDescription, model, hidden, classes, input, dataset, mean,
                                    deviation)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Recipe, optimizer, lr, momentum, weight_decay, batch_size,
-                                   global_batch_size, epochs, max_steps, seed, shuffle, precision)
+                                   global_batch_size, epochs, max_steps, seed, shuffle, precision,
+                                   nesterov, betas, eps, clip_grad, schedule, warmup_steps,
+                                   warmup_epochs, min_lr, loss, label_smoothing, dropout, drop_last,
+                                   val_split)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(EpochMetrics, epoch, step, train_loss, test_loss, test_accuracy,
                                    lr, world_size, device, samples_per_second, train_seconds)
 
@@ -37,6 +41,30 @@ ModelDescription parse_description(const std::string& text) {
     throw damaged();
   }
   return description;
+}
+
+void add_evaluation(json& line, const std::string& name, const std::optional<Evaluation>& result) {
+  if (result) line.update({{name + "_loss", result->loss}, {name + "_accuracy", result->accuracy}});
+}
+
+// Earlier releases wrote fewer fields.
+Recipe parse_recipe(const std::string& text) {
+  json fields = Recipe();
+  fields.update(json::parse(text));
+  return fields.get<Recipe>();
+}
+
+std::vector<EpochMetrics> parse_metrics(const std::string& text) {
+  std::vector<EpochMetrics> metrics;
+  std::istringstream lines(text);
+  for (std::string line; std::getline(lines, line);) {
+    const json fields = json::parse(line);
+    metrics.push_back(fields.get<EpochMetrics>());
+    if (!fields.contains("val_loss")) continue;
+    metrics.back().validation = {fields.at("val_loss").get<double>(),
+                                 fields.at("val_accuracy").get<double>()};
+  }
+  return metrics;
 }
 
 // The length of what all names start with, up to a dot.
@@ -64,8 +92,22 @@ Tensors without_wrappers(Tensors weights) {
 
 std::string metrics_lines(const std::vector<EpochMetrics>& metrics) {
   std::string lines;
-  for (const EpochMetrics& epoch : metrics) lines += json(epoch).dump() + '\n';
+  for (const EpochMetrics& epoch : metrics) {
+    json line = epoch;
+    add_evaluation(line, "val", epoch.validation);
+    lines += line.dump() + '\n';
+  }
   return lines;
+}
+
+std::string step_line(const StepMetrics& metrics) {
+  json line{{"epoch", metrics.epoch},
+            {"step", metrics.step},
+            {"train_loss", metrics.train_loss},
+            {"lr", metrics.lr}};
+  add_evaluation(line, "test", metrics.test);
+  add_evaluation(line, "val", metrics.validation);
+  return line.dump() + '\n';
 }
 
 std::string settings_text(const ModelDescription& description, const Recipe& recipe) {
@@ -108,6 +150,19 @@ SavedModel read_model(TensorFile file) {
   std::erase_if(saved.weights,
                 [](const auto& tensor) { return tensor.first.starts_with(kOptimizerPrefix); });
   return saved;
+}
+
+RunRecord read_record(const TensorFile& file) {
+  const auto text = [&](const char* key) {
+    if (!file.metadata.contains(key)) throw bad_input("it has no {}. Use a checkpoint", key);
+    return file.metadata.at(key);
+  };
+  try {
+    return {parse_description(text("description")), parse_recipe(text("recipe")), text("data"),
+            parse_metrics(text("metrics"))};
+  } catch (const json::exception&) {
+    throw bad_input("its recipe or its metrics are damaged. Use a sound copy");
+  }
 }
 
 }  // namespace ddp

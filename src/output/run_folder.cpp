@@ -2,6 +2,7 @@
 
 #include <array>
 #include <ctime>
+#include <fstream>
 #include <regex>
 #include <utility>
 
@@ -27,7 +28,7 @@ fs::path claim_new_folder() {
 RunFolder::RunFolder(fs::path path, bool overwrite)
     : path_(path.empty() ? claim_new_folder() : std::move(path)) {
   prepare_folder(path_, "--output-dir");
-  const std::regex of_a_run(R"(metrics\.jsonl|(model|best|checkpoint-\d+)\.safetensors)");
+  const std::regex of_a_run(R"((metrics|steps)\.jsonl|(model|best|checkpoint-\d+)\.safetensors)");
   for (const fs::path& file : fs::directory_iterator(path_)) {
     if (std::regex_match(file.filename().string(), of_a_run)) earlier_run_.push_back(file);
   }
@@ -41,6 +42,22 @@ void RunFolder::save(const std::string& name, std::string_view bytes) {
   write_file(path_ / name, bytes);
   for (const fs::path& file : std::exchange(earlier_run_, {})) {
     if (file.filename() != name) fs::remove(file);
+  }
+  if (!waiting_recipe_.empty()) save_recipe(std::exchange(waiting_recipe_, {}));
+}
+
+void RunFolder::save_recipe(std::string text) {
+  if (earlier_run_.empty()) return write_file(path_ / "recipe.toml", text);
+  waiting_recipe_ = std::move(text);
+}
+
+// Not synced, since that could take far longer than the steps between two lines.
+void RunFolder::append_step(std::string_view line) {
+  if (!earlier_run_.empty()) return save("steps.jsonl", line);
+  const fs::path path = path_ / "steps.jsonl";
+  if (!(std::ofstream(path, std::ios::app) << line).flush()) {
+    throw failure("cannot write {}: {}. Check the disk's space, quota and permissions.",
+                  path.string(), errno_text());
   }
 }
 

@@ -21,6 +21,12 @@ class RunFolder {
   void save_model(const TensorFile& file) { save("model.safetensors", encode_safetensors(file)); }
   void save_best(const TensorFile& file) { save("best.safetensors", encode_safetensors(file)); }
 
+  // The recipe alone does not replace an earlier run: it waits for the first other file.
+  void save_recipe(std::string text);
+
+  // Adds a line to steps.jsonl.
+  void append_step(std::string_view line);
+
   // Keeps the newest two.
   void save_checkpoint(int64_t step, const TensorFile& file);
   std::optional<fs::path> newest_checkpoint() const;
@@ -30,6 +36,7 @@ class RunFolder {
 
   fs::path path_;
   std::vector<fs::path> earlier_run_;
+  std::string waiting_recipe_;
   std::deque<fs::path> checkpoints_;
 };
 

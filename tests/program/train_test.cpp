@@ -1,5 +1,6 @@
 // One process: what it prints and writes, and how it fails.
 #include <csignal>
+#include <sstream>
 
 #include "output/safetensors.h"
 #include "support/program.h"
@@ -16,6 +17,38 @@ using testing::Not;
 using Train = ProgramTest;
 using Eval = ProgramTest;
 
+std::vector<nlohmann::json> steps_in(const fs::path& folder) {
+  std::istringstream lines(read_file(folder / "steps.jsonl"));
+  std::vector<nlohmann::json> steps;
+  for (std::string line; std::getline(lines, line);) steps.push_back(nlohmann::json::parse(line));
+  return steps;
+}
+
+// Shuffled, held out, dropped and accumulated.
+const Words kBusyRecipe{"--model",
+                        "mlp",
+                        "--hidden",
+                        "9,7",
+                        "--epochs",
+                        "3",
+                        "--lr",
+                        "0.1",
+                        "--batch_size",
+                        "5",
+                        "--dropout",
+                        "0.2",
+                        "--val-split",
+                        "0.2",
+                        "--drop-last",
+                        "--clip-grad",
+                        "0.5",
+                        "--sched",
+                        "cosine",
+                        "--warmup-epochs",
+                        "0.5",
+                        "--seed",
+                        "3"};
+
 TEST_F(Train, PrintsAndWritesWhatTheInterfacePromises) {
   const Outcome outcome = run({"--epochs", "3", "--batch_size", "10", "--lr", "0.1"});
   ASSERT_EQ(outcome.status, 0) << outcome;
@@ -27,9 +60,10 @@ TEST_F(Train, PrintsAndWritesWhatTheInterfacePromises) {
                                  HasSubstr("global batch 10, 11 steps an epoch")));
 
   const std::string output = "runs/" + names_in(folder_ / "runs").at(0);
-  EXPECT_THAT(names_in(folder_ / output),
-              ElementsAre("best.safetensors", "checkpoint-22.safetensors",
-                          "checkpoint-33.safetensors", "metrics.jsonl", "model.safetensors"));
+  EXPECT_THAT(
+      names_in(folder_ / output),
+      ElementsAre("best.safetensors", "checkpoint-22.safetensors", "checkpoint-33.safetensors",
+                  "metrics.jsonl", "model.safetensors", "recipe.toml"));
   const auto epochs = metrics(output);
   ASSERT_EQ(epochs.size(), 3);
   nlohmann::json last = epochs[2];
@@ -80,12 +114,102 @@ TEST_F(Train, BestIsTheEarliestOfTheMostAccurate) {
             train("short", flags + Words{"--max-steps", (*best)["step"].dump()}));
 }
 
+TEST_F(Train, TheValidationSetPicksTheBest) {
+  // Unrelated test labels, so that the two sets favour different epochs.
+  write_dataset(folder_ / "data", {toy_dataset(103, 4, 8, 5, 1), toy_dataset(41, 4, 8, 4, 2)});
+  const Words flags{"--lr", "0.05", "--batch_size", "8", "--val-split", "0.3"};
+  train("long", flags);
+  const auto epochs = metrics("long");
+  const auto best_step = [&](const char* name) {
+    const auto less = [&](auto& a, auto& b) { return a.at(name) < b.at(name); };
+    return std::max_element(epochs.begin(), epochs.end(), less)->at("step").dump();
+  };
+  ASSERT_NE(best_step("val_accuracy"), best_step("test_accuracy"));
+  EXPECT_EQ(read_tensors(folder_ / "long/best.safetensors"),
+            train("short", flags + Words{"--max-steps", best_step("val_accuracy")}));
+}
+
+TEST_F(Train, EachSampleIsEitherTrainedOnOrHeldOut) {
+  const Dataset data = toy_dataset(103, 4, 8, 5, 1);
+  write_dataset(folder_ / "data", {data, data});
+  train("run", {"--epochs", "2", "--lr", "0", "--val-split", "0.3"}, mpiexec(2));
+  for (const nlohmann::json& epoch : metrics("run")) {
+    const double sum =
+        72 * epoch["train_loss"].get<double>() + 31 * epoch["val_loss"].get<double>();
+    EXPECT_NEAR(sum / 103, epoch["test_loss"], 1e-6);
+  }
+}
+
+TEST_F(Train, DropoutIsForTrainingAlone) {
+  const Words flags{"--model", "mlp", "--epochs", "1", "--lr", "0", "--dropout"};
+  train("with", flags + Words{"0.5"});
+  train("without", flags + Words{"0"});
+  EXPECT_NE(metrics("with")[0]["train_loss"], metrics("without")[0]["train_loss"]);
+  EXPECT_EQ(metrics("with")[0]["test_loss"], metrics("without")[0]["test_loss"]);
+}
+
+TEST_F(Train, ClippingLimitsAStepOfPlainSgd) {
+  const Words flags{"--max-steps", "1", "--clip-grad", "0.01", "--lr"};
+  const Tensors before = train("before", flags + Words{"0"});
+  double squares = 0;
+  for (const auto& [name, after] : train("after", flags + Words{"1"})) {
+    for (size_t i = 0; i < after.values.size(); ++i)
+      squares += std::pow(after.values[i] - before.at(name).values[i], 2);
+  }
+  EXPECT_NEAR(std::sqrt(squares), 0.01, 1e-6);
+}
+
+TEST_F(Train, ARecipeLearnsTheSameOnAnyNumberOfRanks) {
+  const Words flags = kBusyRecipe + Words{"--global-batch-size", "17"};
+  const Tensors plain = train("plain", flags + Words{"--reference"});
+  for (const int ranks : {1, 2, 3}) {
+    EXPECT_LE(largest_difference(train("run", flags + Words{"--overwrite"}, mpiexec(ranks)), plain),
+              1e-6);
+    EXPECT_EQ(metrics("run").back()["step"], 12);
+    EXPECT_NEAR(metrics("run").back()["val_loss"], metrics("plain").back()["val_loss"], 1e-6);
+  }
+}
+
+TEST_F(Train, ItsRecipeFileRepeatsARun) {
+  const Tensors first = train("first", kBusyRecipe, mpiexec(2));
+  const Words again{"--config", "first/recipe.toml"};
+  EXPECT_EQ(train("second", again, mpiexec(2)), first);
+  EXPECT_EQ(read_file(folder_ / "second/recipe.toml"), read_file(folder_ / "first/recipe.toml"));
+  EXPECT_LE(largest_difference(train("alone", again), first), 1e-6);
+}
+
+TEST_F(Train, StepsAreLoggedWithoutChangingTheRun) {
+  // Five steps an epoch: two of warm-up, and eight on the way from 0.5 to 0.1.
+  const Words flags{"--epochs", "2",   "--batch_size", "20",     "--drop-last",     "--lr", "0.5",
+                    "--min-lr", "0.1", "--sched",      "linear", "--warmup-epochs", "0.4"};
+  EXPECT_EQ(train("run", flags + Words{"--log-every", "3", "--eval-every", "5"}),
+            train("quiet", flags));
+  const auto steps = steps_in(folder_ / "run");
+  const std::vector<int> due{3, 5, 6, 9, 10};
+  ASSERT_EQ(steps.size(), due.size());
+  for (size_t i = 0; i < due.size(); ++i) {
+    EXPECT_EQ(steps[i]["step"], due[i]);
+    EXPECT_EQ(steps[i]["epoch"], (due[i] - 1) / 5);
+    EXPECT_DOUBLE_EQ(steps[i]["lr"], 0.5 - 0.05 * (due[i] - 3));
+    EXPECT_EQ(steps[i].contains("test_accuracy"), due[i] % 5 == 0);
+  }
+  for (const char* name : {"lr", "test_loss"})
+    EXPECT_EQ(steps.back()[name], metrics("run").back()[name]);
+}
+
+TEST_F(Train, SyntheticDataNeedsNoFilesAndCanBeLearnt) {
+  train("run", {"--dataset", "synthetic", "--data_dir", "absent", "--epochs", "1"});
+  EXPECT_GT(metrics("run").back()["test_accuracy"], 0.8);
+  EXPECT_EQ(metrics("run").back()["step"], 938);
+  EXPECT_FALSE(fs::exists(folder_ / "absent"));
+}
+
 TEST_F(Train, NanStopsTheRunAndLeavesTheLastGoodCheckpoint) {
   // Weight decay multiplies the weights by -9 each step, until they overflow.
   const Outcome outcome = run({"--lr", "1", "--weight-decay", "10", "--epochs", "99",
                                "--checkpoint-every", "1", "--output-dir", "run"});
   const Words files = names_in(folder_ / "run");
-  ASSERT_EQ(files.size(), 4) << outcome;  // best, two checkpoints, metrics; no model
+  ASSERT_EQ(files.size(), 5) << outcome;  // best, two checkpoints, metrics, recipe; no model
   EXPECT_THAT(
       one_error({outcome}, 1),
       AllOf(HasSubstr("NaN"), HasSubstr("checkpoint is run/" + files[2]), HasSubstr("--lr")));
@@ -107,6 +231,7 @@ TEST_F(Train, AFailedWriteKeepsTheEarlierFiles) {
 TEST_F(Train, BadInputIsFoundBeforeTraining) {
   train("taken", {"--epochs", "1"});
   write_file(folder_ / "file", "text");
+  write_file(folder_ / "pickle", "PK\3\4");
   for (const auto& [flags, cause] : std::map<Words, std::string>{
            {{"--output-dir", "taken"}, "already holds a run"},
            {{"--output-dir", "file/run"}, "cannot write into file/run"},
@@ -114,6 +239,11 @@ TEST_F(Train, BadInputIsFoundBeforeTraining) {
            {{"--init", "file"}, "cannot load file: it is not a safetensors file"},
            {{"--init", "taken/model.safetensors", "--model", "mlp"}, "no tensor net.0.weight"},
            {{"--data_dir", "file"}, "cannot look into file: Not a directory"},
+           {{"--init", "pickle"}, "Convert it:\npython -c"},
+           {{"--config", "file"}, "file:1: 'text' is not key = value"},
+           {{"--val-split", "0.001"}, "holds out 0 of the 103"},
+           {{"--val-split", "0.999"}, "holds out 103 of the 103"},
+           {{"--drop-last", "--global-batch-size", "104"}, "from 1 to 103"},
            {{"--classes", "4"}, "labels go up to 4"}}) {
     const Outcome outcome = run(flags);
     EXPECT_THAT(one_error({outcome}, 2), HasSubstr(cause));
@@ -158,6 +288,14 @@ TEST_F(Eval, GivesTheRunsOwnResultWithoutItsFlags) {
 
   write_dataset(folder_ / "data", {toy_dataset(5, 8, 4, 5, 1), toy_dataset(5, 8, 4, 5, 1)});
   EXPECT_THAT(one_error({run(eval)}, 2), HasSubstr("images of 1x4x8 and the data has 1x8x4"));
+}
+
+TEST_F(Eval, ScoresByTheLossOfTheRecipe) {
+  train("run", {"--loss", "mse", "--epochs", "1"});
+  EXPECT_THAT(
+      run({"eval", "--checkpoint", "run/model.safetensors", "--config", "run/recipe.toml"}).out,
+      testing::StartsWith(
+          fmt::format("Test loss: {:.4f}", metrics("run")[0]["test_loss"].get<double>())));
 }
 
 TEST_F(Eval, TakesFlagsForAFileWithoutADescription) {

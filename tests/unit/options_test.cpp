@@ -1,5 +1,6 @@
 #include "cli/options.h"
 
+#include "cli/config.h"
 #include "support/process.h"
 
 namespace ddp {
@@ -12,8 +13,30 @@ TEST(Options, DefaultsAreTheTutorials) {
   const Options options = parse_options({});
   EXPECT_EQ(options.command, Command::train);
   EXPECT_EQ(options.data_dir, "./data");
-  EXPECT_THAT(options.recipe,
-              testing::FieldsAre("sgd", 0.001, 0, 0, 64, 0, 10, 0, 0, true, "fp32"));
+  EXPECT_EQ(options.recipe, (Recipe{"sgd",
+                                    0.001,
+                                    0,
+                                    0,
+                                    64,
+                                    0,
+                                    10,
+                                    0,
+                                    0,
+                                    true,
+                                    "fp32",
+                                    false,
+                                    {0.9, 0.999},
+                                    1e-8,
+                                    0,
+                                    "constant",
+                                    0,
+                                    0,
+                                    0,
+                                    "cross-entropy",
+                                    0,
+                                    0,
+                                    false,
+                                    0}));
   EXPECT_EQ(options.description.model, "linear");
 }
 
@@ -21,8 +44,7 @@ TEST(Options, TakeDashesUnderscoresAndAliases) {
   const Options options = parse_options({"--batch_size", "010", "--data-path=my_data", "--opt",
                                          "adam", "--weight_decay=1e-2", "--hidden", "30, 20",
                                          "--no_shuffle", "--lr", "1", "--lr", ".5"});
-  EXPECT_THAT(options.recipe,
-              testing::FieldsAre("adam", 0.5, 0, 0.01, 10, 0, 10, 0, 0, false, "fp32"));
+  EXPECT_EQ(options.recipe, (Recipe{"adam", 0.5, 0, 0.01, 10, 0, 10, 0, 0, false}));
   EXPECT_EQ(options.data_dir, "my_data");
   EXPECT_THAT(options.description.hidden, ElementsAre(30, 20));
 }
@@ -82,6 +104,99 @@ TEST(Options, ABadValueIsNamed) {
                                     {{"eval"}, "--checkpoint"},
                                     {{"--checkpoint", "f"}, "use --init"}}) {
     EXPECT_THAT(refusal([&] { parse_options(bad.first); }), HasSubstr(bad.second));
+  }
+}
+
+TEST(Options, ABadRecipeIsRefusedWithTheRange) {
+  for (const auto& bad : std::map<Words, std::string>{
+           {{"--dropout", "1"}, "--dropout: '1' is not a number from 0 to below 1"},
+           {{"--val-split", "1"}, "from 0 to below 1"},
+           {{"--betas", "0.9,1"}, "--betas: '1' is not a number from 0 to below 1"},
+           {{"--betas", "0.9"}, "two numbers"},
+           {{"--eps", "0"}, "from 1e-16 to"},
+           {{"--clip-grad", "-1"}, "from 0 to"},
+           {{"--label-smoothing", "1.1"}, "from 0 to 1"},
+           {{"--warmup-steps", "0.5"}, "whole number from 0"},
+           {{"--warmup-epochs", "-1"}, "from 0 to"},
+           {{"--log-every", "0"}, "from 1 to"},
+           {{"--eval-every", "0"}, "from 1 to"},
+           {{"--sched", "step"}, "{constant,cosine,linear}"},
+           {{"--loss", "l1"}, "{cross-entropy,mse}"},
+           {{"--min-lr", "0.01"}, "from 0 to 0.001"},
+           {{"--nesterov"}, "--momentum above 0"},
+           {{"--warmup-steps", "1", "--warmup-epochs", "1"}, "Make one of them 0"},
+           {{"--loss", "mse", "--label-smoothing", "0.1"}, "is for cross-entropy"}}) {
+    EXPECT_THAT(refusal([&] { parse_options(bad.first); }), HasSubstr(bad.second));
+  }
+}
+
+Options parse_with_config(const std::string& text, const Words& flags = {}) {
+  const Scratch scratch;
+  write_file(scratch / "my.toml", text);
+  return parse_options(flags + Words{"--config", scratch / "my.toml"});
+}
+
+TEST(Config, GivesWhatTheCommandLineDoesNot) {
+  const Options options = parse_with_config(
+      "\xef\xbb\xbf"
+      "batch_size = 32  # it's small\r\n\r\n"
+      "max-steps=10_000\r\nsched = \"cosine\"\r\nlr = 0.5\r\ndrop_last = true\r\nno-shuffle = "
+      "true\r\n"
+      "hidden = [\r\n  30,  # [\r\n  20,\r\n]\r\nbetas = '0.5,0.75'\r\n"
+      "mirror = ['a', 'b']\r\ndata_path = \"run #1, [a] = b\"",
+      {"--lr", "0.25", "--drop-last=false"});
+  EXPECT_EQ(options.recipe, (Recipe{.lr = 0.25,
+                                    .batch_size = 32,
+                                    .epochs = 0,
+                                    .max_steps = 10000,
+                                    .shuffle = false,
+                                    .betas = {0.5, 0.75},
+                                    .schedule = "cosine"}));
+  EXPECT_THAT(options.description.hidden, ElementsAre(30, 20));
+  EXPECT_THAT(options.mirrors, ElementsAre("a", "b"));
+  EXPECT_EQ(options.data_dir, "run #1, [a] = b");
+}
+
+TEST(Config, AMistakeIsNamedWithItsLine) {
+  for (const auto& bad : std::map<std::string, std::string>{
+           {"epoch = 3", ":2: epoch is no flag"},
+           {"config = 'other.toml'", ":2: config is no flag"},
+           {"lr = -1", ":2: --lr: '-1' is not a number from 0"},
+           {"lr =", ":2: --lr: '' is not a number"},
+           {"lr = 0,1", ":2: lr takes one value"},
+           {"lr: 0.1", ":2: 'lr: 0.1' is not key = value"},
+           {"[train]", ":2: '[train]' is not key = value"},
+           {"nesterov = 2", ":2: nesterov is '2'. Write true or false"},
+           {"hidden = [8]\nhidden = [4]", ":3: hidden is there twice"},
+           {"hidden = [8,\nlr = 1", ":2: a [ is not closed"},
+           {"# note\rlr = 1", ":2: a line ends in CR alone"},
+           {"init = 'a", ":2: a ' is not closed"},
+           {std::string("l\0r\0", 4), " is not UTF-8"}}) {
+    EXPECT_THAT(refusal([&] { parse_with_config("seed = 1\n" + bad.first); }),
+                HasSubstr("my.toml" + bad.second));
+  }
+}
+
+TEST(Config, WhatARunWritesGivesItsSettingsBack) {
+  const Recipe sgd{"sgd", 1.0 / 3,         0.2,  0.3,        4,    5,   0,        7, UINT64_MAX,
+                   false, "tf32",          true, {0.4, 0.5}, 0.6,  0.7, "cosine", 9, 0,
+                   0.01,  "cross-entropy", 0.02, 0.03,       true, 0.04};
+  const Recipe adam{
+      .optimizer = "adam", .global_batch_size = 1, .warmup_epochs = 1.5, .loss = "mse"};
+  const ModelDescription description{"mlp", {3, 2}, 7, {}, "synthetic", {0.1}, {0.2}};
+  const Options typed =
+      parse_options({"--data-dir", "/it's \"#1\"", "--init", "a\\b", "--reference", "--threads",
+                     "3", "--log-every", "5", "--output-dir", "run", "--overwrite"});
+  for (const Recipe& recipe : {sgd, adam}) {
+    const Options read = parse_with_config(config_text(typed, {description, recipe, {}, {}}, 1));
+    EXPECT_EQ(read.recipe, recipe);
+    EXPECT_EQ(settings_text(read.description, {}), settings_text(description, {}));
+    EXPECT_EQ(read.data_dir, typed.data_dir);
+    EXPECT_EQ(read.init, fs::current_path() / "a\\b");
+    EXPECT_THAT(read.train, testing::FieldsAre(true, 25, 0, 5, 0));
+    EXPECT_EQ(read.threads, 3);
+    EXPECT_EQ(read.output_dir, "");
+    EXPECT_FALSE(read.overwrite);
   }
 }
 

@@ -118,6 +118,55 @@ TEST(Formats, ANewerVersionOrADamagedDescriptionIsRefused) {
   EXPECT_THAT(refusal([&] { read_model(file); }), HasSubstr("Use a newer ddp_mnist"));
 }
 
+TEST(Formats, ACheckpointKeepsItsRecord) {
+  RunRecord record{read_model(small_model()).description.value(), {}, "some data", {{}, {}}};
+  record.recipe = {"adam",     0.1, 0.2, 0.3,      4, 5,   6,    7,     8,    false, "tf32", true,
+                   {0.4, 0.5}, 0.6, 0.7, "cosine", 9, 1.5, 0.01, "mse", 0.02, 0.03,  true,   0.04};
+  record.metrics[1].validation = {0.25, 0.75};
+  const RunRecord read = read_record(checkpoint_file({}, {}, record, 0, {}));
+  EXPECT_EQ(read.recipe, record.recipe);
+  EXPECT_EQ(metrics_lines(read.metrics), metrics_lines(record.metrics));
+  EXPECT_EQ(read.metrics.at(1).accuracy(), 0.75);
+  EXPECT_THAT(refusal([] { read_record(small_model()); }), HasSubstr("Use a checkpoint"));
+}
+
+TEST(Formats, WhatTheFirstReleaseDidNotWriteHasItsDefault) {
+  TensorFile file = small_model();
+  file.metadata["data"] = "some data";
+  file.metadata["recipe"] =
+      R"({"batch_size":64,"epochs":10,"global_batch_size":128,"lr":0.5,"max_steps":0,)"
+      R"("momentum":0.0,"optimizer":"sgd","precision":"fp32","seed":0,"shuffle":true,)"
+      R"("weight_decay":0.0})";
+  file.metadata["metrics"] =
+      R"({"device":"cpu","epoch":0,"lr":0.5,"samples_per_second":1.0,"step":2,)"
+      R"("test_accuracy":0.5,"test_loss":1.0,"train_loss":2.0,"train_seconds":3.0,"world_size":2})"
+      "\n";
+  const RunRecord record = read_record(file);
+  EXPECT_EQ(record.recipe, (Recipe{.lr = 0.5, .global_batch_size = 128}));
+  EXPECT_EQ(metrics_lines(record.metrics), file.metadata["metrics"]);
+}
+
+TEST(RunFolder, AppendsStepsButNotToAnEarlierRuns) {
+  const Scratch scratch;
+  RunFolder first(scratch.path(), /*overwrite=*/false);
+  first.save_recipe("first");
+  first.append_step("1\n");
+  fs::create_hard_link(scratch / "steps.jsonl", scratch / "reader");
+  first.append_step("2\n");
+  EXPECT_EQ(read_file(scratch / "reader"), "1\n2\n");
+
+  RunFolder second(scratch.path(), /*overwrite=*/true);
+  second.save_recipe("second");
+  EXPECT_EQ(read_file(scratch / "recipe.toml"), "first");
+  for (const char* line : {"3\n", "4\n"}) second.append_step(line);
+  EXPECT_EQ(read_file(scratch / "steps.jsonl"), "3\n4\n");
+  EXPECT_EQ(read_file(scratch / "recipe.toml"), "second");
+
+  fs::remove(scratch / "steps.jsonl");
+  fs::create_symlink("/dev/full", scratch / "steps.jsonl");
+  EXPECT_THROW(second.append_step("5\n"), Error);
+}
+
 TEST(RunFolder, KeepsTheNewestTwoCheckpoints) {
   const Scratch scratch;
   RunFolder folder(scratch.path(), /*overwrite=*/false);
