@@ -76,9 +76,9 @@ TEST_F(Training, ABatchTooLargeForTheFusedHeadMatchesTheCpu) {
 
 TEST_F(Training, TwentyStepsMatchPyTorch) {
   write_golden_dataset(folder_ / "data");
-  int turn = 0;
   for (const std::string model : {"linear", "mlp"}) {
-    for (const std::string recipe : {"sgd", "momentum", "adam", "adamw"}) {
+    int turn = 0;
+    for (const std::string& recipe : kGoldenRecipes) {
       const GoldenRun golden(DDP_TESTS_DIR "/golden", model, recipe);
       const Words flags = golden.flags() + kOnCuda + Words{"--overwrite"};
       SCOPED_TRACE(fmt::format("{}", flags));
@@ -113,6 +113,15 @@ TEST_F(Training, ADefaultStepTakesFewLaunches) {
     EXPECT_EQ(mlp.second > 0, ranks > 1);
   }
   EXPECT_EQ(graph_of(kSmallMlp + Words{"--batch_size", "8", "--bucket-mb", "0"}, 2).second, 3);
+}
+
+TEST_F(Training, AWholeRecipeIsOneGraphWithOneAllReduce) {
+  const Words flags =
+      kSmallMlp + Words{"--global-batch-size", "17",     "--batch_size",   "4",  "--lr",      "0.1",
+                        "--schedule",          "cosine", "--warmup-steps", "2",  "--dropout", "0.3",
+                        "--clip-grad",         "0.5",    "--val-split",    "0.2"};
+  expect_cpu_results(flags + Words{"--epochs", "2", "--eval-every", "3"}, {{2, {}}});
+  EXPECT_EQ(graph_of(flags, 2).second, 1);
 }
 
 // A capture refuses to allocate, copy or wait, so a graph has none of that.

@@ -17,6 +17,9 @@ inline void write_golden_dataset(const fs::path& folder) {
   write_dataset(folder, {data, data});
 }
 
+// The keys of RECIPES in golden/make_golden.py.
+inline const Words kGoldenRecipes{"sgd", "momentum", "adam", "adamw", "cosine", "clipped", "mse"};
+
 // A run of PyTorch's that golden/make_golden.py saved in `folder`.
 class GoldenRun {
  public:
@@ -28,6 +31,9 @@ class GoldenRun {
   Words flags() const {
     return nlohmann::json::parse(end_.metadata.at("flags")).get<Words>() + Words{"--init", start_};
   }
+
+  // Of the twentieth step.
+  double last_loss() const { return std::stod(end_.metadata.at("last_loss")); }
 
   void expect_same(const Tensors& weights) const {
     constexpr double kTolerance = 1e-5;

@@ -8,6 +8,7 @@ namespace {
 
 using testing::AllOf;
 using testing::Ge;
+using testing::HasSubstr;
 using testing::Le;
 using testing::SizeIs;
 
@@ -83,7 +84,7 @@ TEST_F(Mnist, AfterDownloadNothingNeedsTheNetwork) {
 TEST_F(MnistAndPyTorch, TwentyStepsMatch) {
   python({DDP_TESTS_DIR "/golden/make_golden.py", "data", "."});
   for (const char* model : {"linear", "mlp"}) {
-    for (const char* recipe : {"sgd", "momentum", "adam", "adamw"}) {
+    for (const std::string& recipe : kGoldenRecipes) {
       SCOPED_TRACE(fmt::format("{}, {}", model, recipe));
       const GoldenRun golden(folder_.path(), model, recipe);
       golden.expect_same(train("run", golden.flags() + Words{"--overwrite"}));
@@ -91,10 +92,39 @@ TEST_F(MnistAndPyTorch, TwentyStepsMatch) {
   }
 }
 
-TEST_F(MnistAndPyTorch, TheTwinLoadsTheModelAndScoresTheSame) {
+TEST_F(MnistAndPyTorch, WeightsGoBothWays) {
   train("run", {"--model", "mlp", "--epochs", "1", "--lr", "0.05"}, mpiexec(2));
-  const std::string loss = python({DDP_TESTS_DIR "/system/score_mlp.py", "run/model.safetensors"});
-  EXPECT_NEAR(std::stod(loss), metrics("run").back()["test_loss"], 1e-6);
+  const auto scores =
+      nlohmann::json::parse(python({DDP_TESTS_DIR "/system/exchange.py", "run/model.safetensors"}));
+  const auto expect_score = [&](const std::string& run, const nlohmann::json& score) {
+    EXPECT_NEAR(metrics(run).back()["test_loss"], score["loss"], 1e-6);
+    EXPECT_EQ(metrics(run).back()["test_accuracy"], score["correct"].get<int>() / 1e4);
+  };
+  expect_score("run", scores.at("fp32.safetensors"));
+  // Labelled with PyTorch's predictions, the test set has no wrong answer.
+  EXPECT_THAT(run({"eval", "--checkpoint", "run/model.safetensors", "--data_dir", "predicted"}).out,
+              HasSubstr("(10000 of 10000)"));
+
+  const std::string error = one_error({run({"--init", "saved.pt"})}, 2);
+  const Outcome conversion =
+      Process(
+          {"sh", "-c", R"(python() { "$PYTHON" "$@"; }; )" + error.substr(error.find("python -c"))},
+          folder_.path())
+          .wait();
+  ASSERT_EQ(conversion.status, 0) << conversion;
+
+  ASSERT_EQ(scores.size(), 4);
+  for (const auto& [file, score] : scores.items()) {
+    SCOPED_TRACE(file);
+    train("init",
+          {"--model", "mlp", "--init", file, "--lr", "0", "--max-steps", "1", "--overwrite"});
+    expect_score("init", score);
+  }
+  EXPECT_THAT(run({"eval", "--model", "mlp", "--checkpoint", "fp16.safetensors"}).out,
+              HasSubstr("(" + scores["fp16.safetensors"]["correct"].dump() + " of"));
+  EXPECT_THAT(
+      one_error({run({"--model", "mlp", "--hidden", "9,128", "--init", "bf16.safetensors"})}, 2),
+      HasSubstr("net.0.weight has shape [256, 784] where the model's has [9, 784]"));
 }
 
 }  // namespace
