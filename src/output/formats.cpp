@@ -80,10 +80,10 @@ size_t common_prefix(const Tensors& tensors) {
 Tensors without_wrappers(Tensors weights) {
   const size_t prefix = common_prefix(weights);
   Tensors bare;
-  for (auto& [full_name, tensor] : weights) {
-    const std::string name = full_name.substr(prefix);
+  for (auto& tensor : weights) {
+    const std::string name = tensor.first.substr(prefix);
     const bool of_net = name == "weight" || name == "bias" || (name[0] >= '0' && name[0] <= '9');
-    bare[of_net ? "net." + name : name] = std::move(tensor);
+    bare[of_net ? "net." + name : name] = std::move(tensor.second);
   }
   return bare;
 }
