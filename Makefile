@@ -6,7 +6,7 @@ export ARGS MNIST_DIR PYTHON
 MAKEOVERRIDES :=
 
 .NOTPARALLEL:
-.PHONY: all cpu emulated run test test-all test-system sanitize lint bench gpu-stage gpu-check clean help
+.PHONY: all cpu emulated run test test-all test-system test-kills sanitize lint bench gpu-stage gpu-check clean help
 
 all: ## build ./ddp_mnist, with CUDA where the toolkit is found
 	@scripts/configure build/release
@@ -38,6 +38,11 @@ test-all: ## the same with all tests, which need root, SLURM and PyTorch
 test-system: ## only the tests that test-all adds
 	@scripts/configure --install build/release -DDDP_TESTS=ON
 	@scripts/test build/release system
+
+test-kills: ## kill runs at 200 random moments, and compare what their resumes learn
+	@scripts/configure --install build/release -DDDP_TESTS=ON
+	@scripts/build build/release program_tests
+	@KILLS=200 build/release/tests/program_tests --gtest_filter='Resume.Kills*'
 
 sanitize: ## run the unit tests under AddressSanitizer and UndefinedBehaviorSanitizer
 	@scripts/configure --install build/sanitize -DDDP_TESTS=ON -DDDP_SANITIZE=ON -DDDP_CUDA=OFF

@@ -13,8 +13,12 @@ namespace {
 [[noreturn]] void leave(Status status) { std::_Exit(static_cast<int>(status)); }
 
 [[noreturn]] void leave_alone(const Launch& launch, const Error& error) {
-  note("error{}: {}", launch.size == 1 ? "" : fmt::format(" on rank {}", launch.rank),
-       error.what());
+  if (error.status == Status::stopped) {
+    note("rank {}: {}", launch.rank, error.what());
+  } else {
+    note("error{}: {}", launch.size == 1 ? "" : fmt::format(" on rank {}", launch.rank),
+         error.what());
+  }
   leave(error.status);
 }
 
@@ -39,7 +43,8 @@ Status run_in_world(const Launch& launch, const Options& options,
     });
     run_command(world, options);
   } catch (const SharedError& error) {
-    if (world.is_root()) note("error: {}", error.what());
+    if (world.is_root())
+      note("{}{}", error.status == Status::stopped ? "" : "error: ", error.what());
     status = error.status;
   } catch (const std::exception& exception) {
     world.fail(as_error(exception));
@@ -60,6 +65,11 @@ int run(const std::vector<std::string>& arguments) {
     options = parse_meeting_flags(arguments);
   }
   options.meeting.token = text_of(environment, "DDP_MNIST_TOKEN");
+  options.train.time_limit = TimeLimit(options.time_limit, environment);
+  if (options.command != Command::train && options.command != Command::launch) {
+    const sigset_t signals = stop_signals();  // with nothing to save, they may just end it
+    sigprocmask(SIG_UNBLOCK, &signals, nullptr);
+  }
 
   Launch launch;
   try {
@@ -79,12 +89,11 @@ int run(const std::vector<std::string>& arguments) {
   }
 }
 
-// UCX, which MPI may bring in, takes SIGHUP for itself as it loads, and the ranks would outlive
-// their terminal. main() gives the signal back, but can no longer see whether nohup had it ignored.
-// So this runs before any library starts, and blocks it instead.
+// Runs before any library starts a thread, so that all threads block the stop signals.
 void before_libraries(int /*argc*/, char** /*argv*/, char** /*environment*/) {
-  sigset_t blocked;
-  sigemptyset(&blocked);
+  sigset_t blocked = stop_signals();
+  // UCX, which MPI may bring in, takes SIGHUP for itself as it loads, and the ranks would outlive
+  // their terminal. main() gives it back, but can no longer see whether nohup had it ignored.
   if (std::signal(SIGHUP, SIG_IGN) == SIG_IGN) sigaddset(&blocked, SIGHUP);
   sigprocmask(SIG_BLOCK, &blocked, nullptr);
 }

@@ -58,10 +58,14 @@ RunPlan::RunPlan(const Recipe& recipe, int count)
       .lr = recipe.lr,
       .min_lr = recipe.min_lr,
       .warmup_steps = recipe.warmup_steps + std::llround(recipe.warmup_epochs * epoch_steps),
-      .total_steps = std::min(recipe.epochs == 0 ? INT64_MAX : recipe.epochs * epoch_steps,
-                              recipe.max_steps == 0 ? INT64_MAX : recipe.max_steps)};
+      .total_steps = steps_of(recipe)};
   if (recipe.schedule == "cosine") schedule.kind = Schedule::cosine;
   if (recipe.schedule == "linear") schedule.kind = Schedule::linear;
+}
+
+int64_t RunPlan::steps_of(const Recipe& recipe) const {
+  return std::min(recipe.epochs == 0 ? INT64_MAX : recipe.epochs * epoch_steps,
+                  recipe.max_steps == 0 ? INT64_MAX : recipe.max_steps);
 }
 
 }  // namespace ddp

@@ -66,6 +66,9 @@ void settle_global_batch(Recipe& recipe, int ranks, int count);
 struct RunPlan {
   RunPlan(const Recipe& recipe, int count);
 
+  // Those that its epochs and max_steps allow.
+  int64_t steps_of(const Recipe& recipe) const;
+
   int held_out;       // for validation
   int epoch_samples;  // without those held out or dropped
   int epoch_steps;

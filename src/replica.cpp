@@ -85,13 +85,22 @@ void Replica::step(const Samples& data, int slice, StepState* state, Communicato
   backend.advance(optimizer.schedule(), state, slice, model.loss());
 }
 
-Evaluation Replica::evaluate(const Samples& data) const {
+Evaluation Replica::evaluate(const Samples& data, int64_t burst,
+                             const std::function<void()>& pause) const {
   const auto start = backend.make<StepState>();
   const auto total = backend.make<Score>();
-  for_each_batch(world, data, start.get(), data.count, model.max_rows(),
-                 [&](const Batch& batch, bool /*last*/) { model.score(batch, total.get()); });
+  const int64_t slice = std::min<int64_t>(burst * model.max_rows(), data.count) * world.size();
+  Score own;
+  for (Samples rest = data; rest.count > 0;) {
+    if (rest.count < data.count) pause();
+    const auto taken = static_cast<int>(std::min<int64_t>(slice, rest.count));
+    for_each_batch(world, rest, start.get(), taken, model.max_rows(),
+                   [&](const Batch& batch, bool /*last*/) { model.score(batch, total.get()); });
+    own = backend.read(total.get());
+    rest.order += taken;
+    rest.count -= taken;
+  }
   // Ranks add up counts, not averages, since their shares differ.
-  const Score own = backend.read(total.get());
   std::array<double, 2> sums{own.loss_sum, own.correct};
   world.sum(sums);
   return {sums[0] / data.count, sums[1] / data.count};

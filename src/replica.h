@@ -48,8 +48,9 @@ struct Replica {
   void step(const Samples& data, int slice, StepState* state, Communicator& communicator,
             Optimizer& optimizer, StepPlan plan) const;
 
-  // Each rank scores its share of the samples.
-  Evaluation evaluate(const Samples& data) const;
+  // Each rank scores its share of the samples. After every `burst` batches, all call `pause`.
+  Evaluation evaluate(const Samples& data, int64_t burst = INT_MAX,
+                      const std::function<void()>& pause = {}) const;
 };
 
 }  // namespace ddp

@@ -24,25 +24,25 @@ std::string epoch_line(const EpochMetrics& metrics) {
 }  // namespace
 
 void Trainer::run() {
-  for (; (recipe_.epochs == 0 || epoch_ < recipe_.epochs) && !out_of_steps(); ++epoch_) {
-    Progress progress(fmt::format("Epoch {}", epoch_));
-    const Stopwatch shuffling;
+  world_.defer_signals();
+  if (progress_.line_is_due) log_step();
+  while (!out_of_steps() || !epoch_is_recorded()) {
     start_epoch();
-    double train_seconds = shuffling.seconds();
+    Progress bar(fmt::format("Epoch {}", progress_.epoch));
     while (epoch_goes_on()) {
-      train_seconds += train_burst();
+      stop_if_asked();
+      train_burst();
       if (!std::isfinite(state_.loss_sum)) throw SharedError(diverged("the loss"));
-      if (folder_ != nullptr) progress.show(state_.position, plan_.epoch_samples);
+      if (world_.is_root()) bar.show(state_.position, plan_.epoch_samples);
       if (is_due(options_.log_every) || is_due(options_.eval_every)) log_step();
       if (is_due(options_.checkpoint_every) && epoch_goes_on()) {
-        replica_.world.on_root([&] { save_checkpoint(); });
+        world_.on_root([&] { save_checkpoint(); });
       }
     }
-    progress.erase();
-    finish_epoch(train_seconds);
+    bar.erase();
+    finish_epoch();
   }
-  replica_.world.on_root(
-      [&] { folder_->save_model(model_file(finite_weights(), record_.description)); });
+  world_.on_root([&] { folder_->save_model(model_file(finite_weights(), record_.description)); });
 }
 
 Trainer::Trainer(Replica replica, Communicator& communicator, const Splits& data, RunRecord record,
@@ -62,23 +62,25 @@ Trainer::Trainer(Replica replica, Communicator& communicator, const Splits& data
   if (!options.reference) full_step_ = replica.backend.record(full_step_);
 }
 
-void Trainer::start_epoch() {
-  if (recipe_.shuffle) {
-    train_.set_order(shuffled_order(train_.samples().count, recipe_.seed, epoch_));
-  }
-  state_ = {.step = state_.step, .lr = static_cast<float>(plan_.schedule.at(state_.step))};
-  replica_.backend.upload(backend_state_.get(), &state_, sizeof state_);
-}
-
-bool Trainer::out_of_steps() const {
-  return recipe_.max_steps != 0 && state_.step >= recipe_.max_steps;
+bool Trainer::epoch_is_recorded() const {
+  return !record_.metrics.empty() && record_.metrics.back().step == state_.step;
 }
 
 bool Trainer::epoch_goes_on() const {
   return state_.position < plan_.epoch_samples && !out_of_steps();
 }
 
-bool Trainer::is_due(int64_t period) const { return period != 0 && state_.step % period == 0; }
+// The next epoch, or the rest of the one in which a checkpoint stands.
+void Trainer::start_epoch() {
+  const Stopwatch stopwatch;
+  if (epoch_is_recorded()) progress_ = {.epoch = progress_.epoch + 1, .state = {state_.step}};
+  if (recipe_.shuffle) {
+    train_.set_order(shuffled_order(train_.samples().count, recipe_.seed, progress_.epoch));
+  }
+  state_.lr = static_cast<float>(plan_.schedule.at(state_.step));
+  replica_.backend.upload(backend_state_.get(), &state_, sizeof state_);
+  progress_.train_seconds += stopwatch.seconds();
+}
 
 void Trainer::step(int slice) {
   StepPlan plan;
@@ -89,9 +91,8 @@ void Trainer::step(int slice) {
   replica_.step(train_.samples(), slice, backend_state_.get(), communicator_, optimizer_, plan);
 }
 
-// Queues steps for a moment without looking at their results, up to whatever is due next. Returns
-// the seconds that they took.
-double Trainer::train_burst() {
+// Queues steps for a moment without looking at their results, up to whatever is due next.
+void Trainer::train_burst() {
   const Stopwatch stopwatch;
   const int left = plan_.epoch_samples - state_.position;
   int64_t steps = std::min<int64_t>(burst_steps_, left / recipe_.global_batch_size);
@@ -106,75 +107,53 @@ double Trainer::train_burst() {
   state_ = replica_.backend.read(backend_state_.get());
 
   // All ranks must queue the same number of steps, so all go by the slowest one's clock.
-  const double slowest = replica_.world.max(stopwatch.seconds());
+  burst_seconds_ = world_.max(stopwatch.seconds()) + 1e-6;
   if (steps > 0) {
-    burst_steps_ = 1 + std::llround(kBurstSeconds * static_cast<double>(steps) / (slowest + 1e-6));
+    burst_steps_ = 1 + std::llround(kBurstSeconds * static_cast<double>(steps) / burst_seconds_);
   }
-  return stopwatch.seconds();
+  progress_.train_seconds += stopwatch.seconds();
 }
 
-Evaluation Trainer::evaluate(const PlacedData& data) const {
-  const Evaluation result = replica_.evaluate(data.samples());
+Evaluation Trainer::evaluate(const PlacedData& data) {
+  const Evaluation result =
+      replica_.evaluate(data.samples(), burst_steps_, [this] { stop_if_asked(); });
   if (!std::isfinite(result.loss)) throw SharedError(diverged("the test loss"));
   return result;
 }
 
-std::optional<Evaluation> Trainer::validate() const {
+std::optional<Evaluation> Trainer::validate() {
   return validation_ ? std::optional(evaluate(*validation_)) : std::nullopt;
 }
 
 void Trainer::log_step() {
-  StepMetrics metrics{epoch_, state_.step, state_.step_loss, plan_.schedule.at(state_.step - 1)};
+  StepMetrics metrics{progress_.epoch, state_.step, state_.step_loss,
+                      plan_.schedule.at(state_.step - 1)};
+  progress_.line_is_due = true;  // should the run stop while it evaluates
   if (is_due(options_.eval_every)) {
     metrics.test = evaluate(test_);
     metrics.validation = validate();
   }
-  replica_.world.on_root([&] { folder_->append_step(step_line(metrics)); });
+  world_.on_root([&] { folder_->append_step(step_line(metrics)); });
+  progress_.line_is_due = false;
 }
 
-void Trainer::finish_epoch(double train_seconds) {
+void Trainer::finish_epoch() {
   const Evaluation test = evaluate(test_);
-  const EpochMetrics metrics{.epoch = epoch_,
+  record_.metrics.push_back({.epoch = progress_.epoch,
                              .step = state_.step,
                              .train_loss = state_.loss_sum / state_.position,
                              .test_loss = test.loss,
                              .test_accuracy = test.accuracy,
                              .lr = plan_.schedule.at(state_.step - 1),
-                             .world_size = replica_.world.size(),
+                             .world_size = world_.size(),
                              .device = replica_.backend.device(),
-                             .samples_per_second = state_.position / train_seconds,
-                             .train_seconds = train_seconds,
-                             .validation = validate()};
-  const bool is_best = std::ranges::all_of(record_.metrics, [&](const EpochMetrics& earlier) {
-    return earlier.accuracy() < metrics.accuracy();
+                             .samples_per_second = state_.position / progress_.train_seconds,
+                             .train_seconds = progress_.train_seconds,
+                             .validation = validate()});
+  world_.on_root([&] {
+    save_epoch();
+    print_line(stdout, epoch_line(record_.metrics.back()));
   });
-  record_.metrics.push_back(metrics);
-  replica_.world.on_root([&] {
-    if (is_best) folder_->save_best(model_file(finite_weights(), record_.description));
-    save_checkpoint();
-    folder_->save_metrics(metrics_lines(record_.metrics));
-    print_line(stdout, epoch_line(metrics));
-  });
-}
-
-void Trainer::save_checkpoint() {
-  folder_->save_checkpoint(state_.step, checkpoint_file(finite_weights(), optimizer_.state_dict(),
-                                                        record_, epoch_, state_));
-}
-
-Tensors Trainer::finite_weights() const {
-  Tensors weights = replica_.model.state_dict();
-  if (const auto name = first_not_finite(weights)) throw diverged(*name);
-  return weights;
-}
-
-Error Trainer::diverged(std::string_view what) const {
-  const auto checkpoint = folder_ != nullptr ? folder_->newest_checkpoint() : std::nullopt;
-  return failure("{} became NaN or infinite by step {}, in epoch {}. {} Try a lower --lr than {}.",
-                 what, state_.step, epoch_,
-                 checkpoint ? fmt::format("The last good checkpoint is {}.", checkpoint->string())
-                            : "No checkpoint was written before that.",
-                 recipe_.lr);
 }
 
 }  // namespace ddp

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "dist/stop.h"
 #include "output/formats.h"
 #include "output/run_folder.h"
 #include "replica.h"
@@ -12,6 +13,7 @@ struct TrainOptions {
   int64_t checkpoint_every = 0;  // steps; 0: after each epoch only
   int64_t log_every = 0;         // steps; 0: never
   int64_t eval_every = 0;
+  TimeLimit time_limit;
 };
 
 class Trainer {
@@ -20,24 +22,35 @@ class Trainer {
   Trainer(Replica replica, Communicator& communicator, const Splits& data, RunRecord record,
           TrainOptions options, RunFolder* folder);
 
+  // Goes back to a checkpoint of this run, and puts the folder's files as they were then.
+  void resume(Checkpoint checkpoint);
+
   void run();
 
  private:
-  void start_epoch();
+  // The loop, in train.cpp:
+  bool epoch_is_recorded() const;
   bool epoch_goes_on() const;
-  bool out_of_steps() const;
-  bool is_due(int64_t period) const;
+  bool out_of_steps() const { return state_.step >= plan_.schedule.total_steps; }
+  bool is_due(int64_t period) const { return period != 0 && state_.step % period == 0; }
+  void start_epoch();
   void step(int slice);
-  double train_burst();
-  Evaluation evaluate(const PlacedData& data) const;
-  std::optional<Evaluation> validate() const;
+  void train_burst();
+  Evaluation evaluate(const PlacedData& data);
+  std::optional<Evaluation> validate();
   void log_step();
-  void finish_epoch(double train_seconds);
+  void finish_epoch();
+
+  // Saving and stopping, in train_saving.cpp:
+  void stop_if_asked();
+  void save_epoch();
   void save_checkpoint();
+  bool latest_is_best() const;
   Tensors finite_weights() const;
   Error diverged(std::string_view what) const;
 
   Replica replica_;
+  World& world_ = replica_.world;
   Communicator& communicator_;
   RunRecord record_;
   const Recipe& recipe_ = record_.recipe;
@@ -49,10 +62,13 @@ class Trainer {
   PlacedData test_;
   std::optional<PlacedData> validation_;
   std::shared_ptr<StepState> backend_state_;
-  StepState state_;  // its copy on the host, up to date between bursts
+  RunProgress progress_;
+  StepState& state_ = progress_.state;  // the copy on the host, up to date between bursts
   std::function<void()> full_step_;
-  int64_t epoch_ = 0;
+  Tensors best_;  // of the whole epochs, on rank 0
   int64_t burst_steps_ = 1;
+  double burst_seconds_ = 0;  // the latest's; 0 until this process has trained
+  double save_seconds_ = 0;   // the longest's
 };
 
 }  // namespace ddp

@@ -7,6 +7,7 @@
 #include "check/trial_step.h"
 #include "cli/device.h"
 #include "cli/inputs.h"
+#include "data/synthetic.h"
 #include "dist/cores.h"
 #include "dist/host.h"
 #include "dist/mpi_library.h"
@@ -111,6 +112,10 @@ class Checker {
     std::string print;
     attempt([&] {
       world_.together([&] {
+        if (options_.description.dataset == kSynthetic) {
+          state = "readable";
+          return;
+        }
         const DataSource source = data_source(options_);
         const bool absent = source.needs_download();
         if (!absent) print = fingerprint(source.load());

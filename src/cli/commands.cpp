@@ -5,13 +5,15 @@
 #include "cli/config.h"
 #include "cli/device.h"
 #include "cli/inputs.h"
+#include "cli/resume.h"
 #include "util/log.h"
 
 namespace ddp {
 namespace {
 
 void describe_run(const World& world, const Options& options, const RunRecord& record,
-                  const Model& model, const Communicator& communicator, const RunPlan& plan) {
+                  const Model& model, const Communicator& communicator, const RunPlan& plan,
+                  bool resumes) {
   const Recipe& recipe = record.recipe;
   note("model: {} with {} parameters; {}, lr {}", record.description.model,
        model.layout().parameter_count(), recipe.optimizer, recipe.lr);
@@ -21,6 +23,10 @@ void describe_run(const World& world, const Options& options, const RunRecord& r
   if (plan.held_out != 0) note("{} held out for validation", count_of(plan.held_out, "image"));
   if (world.size() > 1 && options.recipe.global_batch_size == 0) {
     note("--global-batch-size {} would give the result of one rank", recipe.batch_size);
+  }
+  if (resumes && recipe.global_batch_size != int64_t{recipe.batch_size} * world.size()) {
+    note("the checkpoint's global batch of {} is kept, on {} with --batch_size {}",
+         recipe.global_batch_size, count_of(world.size(), "rank"), recipe.batch_size);
   }
   if (options.given.contains("--num-workers")) {
     note("--num-workers is not needed: the data is in memory");
@@ -74,14 +80,17 @@ std::string conduct_text(const Options& options) {
       options.check.min_bandwidth, options.train.log_every, options.train.eval_every);
 }
 
-void train(World& world, const Options& options) {
+void train(World& world, Options options) {
+  RunStart start(world, options);
   const SavedModel saved =
       options.init.empty() ? SavedModel() : load_model_file(world, options.init);
+  options.description = describe(saved, options);
   const Splits data = load_data(world, options);
-  RunRecord record{describe(saved, options), options.recipe, fingerprint(data), {}};
+  RunRecord record;
   Recipe& recipe = record.recipe;
   ModelSpec spec;
   world.together([&] {
+    record = start.record(options, fingerprint(data));
     spec = fit_to_data(record.description, recipe, data);
     settle_global_batch(recipe, world.size(), data.train.count);
   });
@@ -97,20 +106,20 @@ void train(World& world, const Options& options) {
   }
   Communicator& communicator = device.connect();
 
-  std::optional<RunFolder> folder;
+  RunFolder* folder = nullptr;
   world.on_root([&] {
     const RunPlan plan(recipe, data.train.count);
-    describe_run(world, options, record, model, communicator, plan);
+    describe_run(world, options, record, model, communicator, plan, start.resumes());
     warn_of_idle_flags(options, record, plan.schedule);
-    folder.emplace(options.output_dir, options.overwrite);
+    folder = &start.folder(options);
     folder->save_recipe(config_text(options, record, world.size()));
     note("output: {}", folder->path().string());
   });
   std::optional<Trainer> trainer;
   world.together([&] {
-    trainer.emplace(device.replica(), communicator, data, record, options.train,
-                    folder ? &*folder : nullptr);
+    trainer.emplace(device.replica(), communicator, data, record, options.train, folder);
   });
+  start.restore(*trainer);
   trainer->run();
 }
 

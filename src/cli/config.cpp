@@ -85,10 +85,9 @@ std::string config_text(const Options& options, const RunRecord& record, int ran
   const auto put_if_given = [&](const char* key, const auto& value) {
     if (options.given.contains(std::string("--") + key)) put(key, value);
   };
-  const auto absolute = [](const fs::path& path) { return fs::absolute(path).string(); };
 
   put("dataset", description.dataset);
-  put("data-dir", absolute(options.data_dir));
+  put("data-dir", fs::absolute(options.data_dir).string());
   put("mean", description.mean[0]);
   put("std", description.deviation[0]);
   put("val-split", recipe.val_split);
@@ -96,7 +95,7 @@ std::string config_text(const Options& options, const RunRecord& record, int ran
   if (!description.hidden.empty()) put("hidden", description.hidden);
   put("classes", description.classes);
   put("dropout", recipe.dropout);
-  if (!options.init.empty()) put("init", absolute(options.init));
+  if (!record.init.empty()) put("init", record.init);
   if (recipe.epochs != 0) put("epochs", recipe.epochs);
   if (recipe.max_steps != 0) put("max-steps", recipe.max_steps);
   put("batch-size", recipe.batch_size);

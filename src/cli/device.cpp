@@ -57,9 +57,10 @@ Device::Device(World& world, const Options& options, const ModelSpec& spec, int 
     const std::string& precision = options.recipe.precision;
     if (gpu) {
       backend_ = make_gpu_backend(*gpu, precision_named(precision), /*fuse=*/!reference_);
-    } else if (precision != "fp32") {
+    } else if (precision != "fp32" && options.given.contains("--precision")) {
       throw bad_input("--precision {} needs a GPU. Leave it out to train on the CPU.", precision);
     } else {
+      if (precision != "fp32" && world.is_root()) note("on the CPU, {} becomes fp32", precision);
       backend_ = reference_ ? std::make_unique<PlainBackend>() : make_fast_backend(threads_);
     }
     model_ = std::make_unique<Model>(*backend_, spec, rows);

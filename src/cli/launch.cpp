@@ -8,6 +8,7 @@
 
 #include "dist/host.h"
 #include "dist/meeting.h"
+#include "dist/stop.h"
 #include "nn/gpu.h"
 #include "util/error.h"
 #include "util/files.h"
@@ -29,17 +30,14 @@ std::vector<char*> as_pointers(std::vector<std::string>& words) {
 // Blocked signals wait for sigtimedwait().
 sigset_t block_signals() {
   std::signal(SIGCHLD, SIG_DFL);  // if it were ignored, the ranks' statuses would be lost
-  sigset_t signals;
-  sigemptyset(&signals);
-  for (const int signal : {SIGCHLD, SIGTERM, SIGINT, SIGUSR1, SIGUSR2}) {
-    sigaddset(&signals, signal);
-  }
+  sigset_t signals = stop_signals();
+  sigaddset(&signals, SIGCHLD);
   sigprocmask(SIG_BLOCK, &signals, nullptr);
   return signals;
 }
 
-pid_t start_rank(std::vector<std::string> command, const Environment& environment,
-                 const sigset_t& blocked) {
+// The rank inherits the blocked signals, so none that comes while it loads can kill it.
+pid_t start_rank(std::vector<std::string> command, const Environment& environment) {
   std::vector<std::string> variables;
   for (const auto& [name, value] : environment)
     variables.push_back(fmt::format("{}={}", name, value));
@@ -52,7 +50,6 @@ pid_t start_rank(std::vector<std::string> command, const Environment& environmen
 
   // However this process ends, the kernel takes its ranks with it.
   prctl(PR_SET_PDEATHSIG, SIGKILL);
-  sigprocmask(SIG_UNBLOCK, &blocked, nullptr);
   if (getppid() == parent) execve(argv[0], argv.data(), envp.data());
   std::perror("error: cannot start a rank");
   _exit(1);
@@ -71,8 +68,10 @@ int supervise(std::map<pid_t, std::string> ranks, const sigset_t& signals) {
     int status = 0;
     for (pid_t id = 0; (id = waitpid(-1, &status, WNOHANG)) > 0;) {
       const auto ended = ranks.extract(id);
-      if (!ended || result != 0) continue;
-      result = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+      const int own = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+      const bool has_failed = result != 0 && result != static_cast<int>(Status::stopped);
+      if (!ended || own == 0 || has_failed) continue;
+      result = own;
       since_failure = {};
       if (WIFSIGNALED(status)) {
         note("launch: rank {} on {} ended by signal {} ({})", ended.mapped(), host_name(),
@@ -100,7 +99,7 @@ int launch_ranks(LaunchOptions options, const Environment& environment) {
   command.insert(command.end(), options.flags.begin(), options.flags.end());
   std::map<pid_t, std::string> ranks;
   for (const Environment& rank : plan.ranks) {
-    ranks[start_rank(command, rank, signals)] = rank.at("RANK");
+    ranks[start_rank(command, rank)] = rank.at("RANK");
   }
   return supervise(std::move(ranks), signals);
 }

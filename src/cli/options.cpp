@@ -156,6 +156,13 @@ void add_run_flags(CLI::App& app, Options& options) {
   app.add_option("--output-dir", options.output_dir, "By default, a new folder under runs/")
       ->check(not_empty());
   app.add_flag("--overwrite", options.overwrite, "Replace a run that is in that folder");
+  app.add_option("--resume", options.resume,
+                 "Go on from a checkpoint file, or with auto from that folder's newest")
+      ->check(not_empty());
+  app.add_option("--time-limit", options.time_limit,
+                 "Save and stop within so many seconds; by default the SLURM job's")
+      ->transform(within(1e-6, 1e9))
+      ->default_str("");
   app.add_option("--checkpoint-every", options.train.checkpoint_every,
                  "Save every so many steps, as well as each epoch")
       ->transform(within<int64_t>(1, INT64_MAX))
@@ -403,7 +410,9 @@ Options parse_options(std::vector<std::string> arguments) {
     throw bad_input("eval needs a model. Name its file with --checkpoint.");
   }
   if (options.command == Command::train && !options.checkpoint.empty()) {
-    throw bad_input("--checkpoint is for eval. To train on from those weights, use --init.");
+    throw bad_input(
+        "--checkpoint is for eval. For a new run from those weights, use --init; to go on with "
+        "their run, --resume.");
   }
   check_combinations(options);
   return options;

@@ -36,6 +36,8 @@ struct Options {
   std::string checkpoint;
   std::string output_dir;
   bool overwrite = false;
+  std::string resume;            // "auto", or a file
+  double time_limit = INFINITY;  // seconds
   std::string device = "auto";
   int threads = 0;  // 0: as many as help
 

@@ -129,6 +129,8 @@ void Hub::hear(size_t i, const std::string& line) {
     link.socket.send("beat");
   } else if (line.starts_with("failed ")) {
     end_with(fmt::format("{} {} {}", line, link.rank, link.name()));
+  } else if (line == "signal") {
+    end_with(line);
   } else if (line == "bye") {
     if (++byes_ == links_.size()) end_with("bye");
   } else {

@@ -4,6 +4,8 @@
 //   hub:  beat
 //   rank: failed <status>         it has an error of its own
 //   hub:  failed <status> <rank> <name>, or stop <why>     to all, which then end at once
+//   rank: signal                  it was asked to stop before training
+//   hub:  signal                  to all, which then end at once
 //   rank: bye                     it is done
 //   hub:  bye                     all are
 //

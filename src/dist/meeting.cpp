@@ -6,6 +6,7 @@
 
 #include "dist/greeting.h"
 #include "dist/host.h"
+#include "dist/stop.h"
 #include "util/error.h"
 #include "util/log.h"
 #include "util/stopwatch.h"
@@ -86,10 +87,22 @@ Knock knock_at(const std::vector<std::string>& addresses, const Launch& launch,
   return knock;
 }
 
+std::string next_line(LineSocket& server, double seconds) {
+  EarlySignal signal;
+  bool told = false;
+  for (const Stopwatch waited; waited.seconds() < seconds && !server.closed();) {
+    if (auto line = server.read(0.1)) return std::move(*line);
+    if (pending_stop_signal() != 0 && !std::exchange(told, true)) server.send("signal");
+    if (signal.is_due()) throw stopped_early();
+  }
+  return "";
+}
+
 Meeting await_start(Link server, const MeetingOptions& options) {
   // The server began before it answered, so its own time-out, with the names, comes first.
-  const std::string line = server.socket.read(options.timeout + 1).value_or("");
+  const std::string line = next_line(server.socket, options.timeout + 1);
   if (line == "start") return {std::move(server), {}, {}};
+  if (line.starts_with("stop 75 ")) throw stopped_early();
   if (line.starts_with("stop ") && line.size() > 7) {
     throw Error(line[5] == '2' ? Status::bad_input : Status::failed, line.substr(7));
   }
@@ -146,6 +159,7 @@ Meeting meet(const Launch& launch, const MeetingOptions& options) {
   const std::string name = "ddp_mnist " + proof(options.token, banner(launch));
   const Stopwatch waited;
   Stopwatch shut_out;
+  EarlySignal signal;
   for (bool may_serve = launch.may_serve && launch.rank == 0, told = false;; pause_after(waited)) {
     const bool here = launch.on_meeting_host || is_this_host(launch.meeting_host);
     if (Descriptor claimed = here && may_serve ? claim(name) : Descriptor()) {
@@ -157,6 +171,7 @@ Meeting meet(const Launch& launch, const MeetingOptions& options) {
     if (knock.server) return await_start(std::move(*knock.server), options);
     may_serve = launch.may_serve && (launch.rank == 0 || !knock.other_token);
 
+    if (signal.is_due()) throw stopped_early();
     const bool is_over = here && !knock.silent && is_claimed(name);
     if (!is_over && !knock.other_token) shut_out = {};
     if (shut_out.seconds() > kGrace && is_over) {

@@ -6,6 +6,7 @@
 #include "dist/greeting.h"
 #include "dist/host.h"
 #include "dist/meeting.h"
+#include "dist/stop.h"
 #include "util/error.h"
 #include "util/log.h"
 #include "util/stopwatch.h"
@@ -39,6 +40,7 @@ class MeetingServer {
     auto [own_end, servers_end] = socket_pair();
     present_[launch_.rank] = {launch_.rank, host_, LineSocket(std::move(servers_end))};
     for (bool told = false; std::ssize(present_) < launch_.size;) {
+      if (pending_stop_signal() != 0) doubt(-1, stopped_early(), kSignalPatience);
       if (doubt_ && waited_.seconds() > doubt_until_) stop(*doubt_);
       if (waited_.seconds() > options_.timeout) stop(doubt_.value_or(timed_out()));
       if (waited_.seconds() > kQuietWait && !std::exchange(told, true)) {
@@ -81,9 +83,12 @@ class MeetingServer {
 
   // A rank that gave up on a slow answer, or was restarted, may come again.
   void forget_those_who_left() {
+    for (auto& [rank, link] : present_) {
+      if (link.socket.read() == "signal") doubt(-1, stopped_early(), kSignalPatience);
+    }
     std::erase_if(present_, [this](auto& entry) {
       const Link& link = entry.second;
-      if (wait_readable({link.socket.descriptor()}, 0).empty()) return false;
+      if (!link.socket.closed()) return false;
       doubt(link.rank, failure("lost {}: it ended before all ranks had come. Its log or the "
                                "launcher's says why.",
                                link.name()));
@@ -121,11 +126,11 @@ class MeetingServer {
   }
 
   // Ends the meeting soon, unless `rank` comes, or all do.
-  void doubt(int rank, const Error& error) {
+  void doubt(int rank, const Error& error, double seconds = kGrace) {
     if (doubt_) return;
     doubt_ = error;
     doubted_rank_ = rank;
-    doubt_until_ = waited_.seconds() + kGrace;
+    doubt_until_ = waited_.seconds() + seconds;
   }
 
   [[noreturn]] void stop(const Error& error) {

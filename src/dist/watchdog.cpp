@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "dist/host.h"
+#include "dist/stop.h"
 #include "util/log.h"
 #include "util/stopwatch.h"
 
@@ -44,6 +45,7 @@ void Watchdog::run(const std::stop_token& stop) {
   double silent = 0;
   double waited = 0;
   uint64_t wait_seen = 0;
+  EarlySignal signal;
   for (bool told = false; !stop.stop_requested() && !leaving_;) {
     if (since_beat >= period) {
       const char* wait = wait_;
@@ -53,6 +55,7 @@ void Watchdog::run(const std::stop_token& stop) {
       hub_socket_.send(wait != nullptr ? fmt::format("beat {:.2f} {}", waited, wait) : "beat");
       since_beat = 0;
     }
+    if (signal.is_due() && !defers_signals_) hub_socket_.send("signal");
     while (const auto request = pmi_.read()) hub_socket_.send(*request);
     while (const auto line = hub_socket_.read()) {
       if (*line == "bye") return;
@@ -77,6 +80,9 @@ void Watchdog::run(const std::stop_token& stop) {
 void Watchdog::obey(const std::string& line) {
   if (line.starts_with("cmd=")) pmi_.send(line);
   if (line.starts_with("stop ")) leave(failure("{}", line.substr(5)));
+  if (line == "signal") {
+    leave(Status::stopped, fmt::format("rank {}: {}", rank_, stopped_early().what()));
+  }
   if (!line.starts_with("failed ")) return;
   int status = 1;
   int rank = 0;

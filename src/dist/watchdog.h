@@ -42,6 +42,9 @@ class Watchdog {
   // Ends the job for an error of this rank alone. Of several at once, one is printed.
   void fail(const Error& error);
 
+  // From now on the main thread answers a stop signal. Until then, one ends the job from here.
+  void defer_signals() { defers_signals_ = true; }
+
   // Returns once all ranks have called it.
   void finish();
 
@@ -62,6 +65,7 @@ class Watchdog {
   std::atomic<uint64_t> waits_begun_ = 0;
   std::atomic<const Error*> own_error_ = nullptr;
   std::atomic<bool> leaving_ = false;
+  std::atomic<bool> defers_signals_ = false;
   std::optional<Hub> hub_;
   std::jthread thread_;
 };

@@ -4,12 +4,14 @@
 
 #include <algorithm>
 #include <climits>
+#include <condition_variable>
 #include <future>
 #include <sstream>
 
 #include "dist/greeting.h"
 #include "dist/host.h"
 #include "dist/mpi_library.h"
+#include "dist/stop.h"
 #include "util/log.h"
 #include "util/stopwatch.h"
 
@@ -50,7 +52,10 @@ void all_reduce(World& world, void* values, size_t count, MPI_Datatype type, MPI
 
 World::World(const Launch& launch, MeetingOptions options, Watchdog::Leave leave)
     : options_(std::move(options)), leave_(std::move(leave)), rank_(launch.rank) {
-  if (launch.kind == Launch::alone) return;
+  if (launch.kind == Launch::alone) {
+    if (leave_) watch_for_signal();
+    return;
+  }
   const bool meets = launch.kind == Launch::meeting && !mpi_library().starts_with("Open MPI");
   if (meets) {
     meet_for_mpi(launch);
@@ -77,6 +82,25 @@ World::World(const Launch& launch, MeetingOptions options, Watchdog::Leave leave
   }
   MPI_Comm_rank(MPI_COMM_WORLD, &rank_);
   if (!meets && size_ > 1) meet_through_mpi();
+}
+
+void World::watch_for_signal() {
+  signal_watch_ = std::jthread([this](const std::stop_token& deferred) {
+    std::mutex mutex;
+    std::unique_lock lock(mutex);
+    std::condition_variable_any pause;
+    for (EarlySignal signal; !signal.is_due();) {
+      pause.wait_for(lock, deferred, std::chrono::milliseconds(100), [] { return false; });
+      if (deferred.stop_requested()) return;
+    }
+    note("{}", stopped_early().what());
+    leave_(Status::stopped);
+  });
+}
+
+void World::defer_signals() {
+  signal_watch_ = {};
+  if (watchdog_) watchdog_->defer_signals();
 }
 
 // Does for MPICH what mpiexec would: gives it a socket to a PMI server, a rank and a size.

@@ -27,6 +27,9 @@ class World final : public Peers {
   // Returns only where there are none.
   void fail(const Error& error);
 
+  // From now on the caller answers a stop signal. Until then, one ends the job without saving.
+  void defer_signals();
+
   int rank() const override { return rank_; }
   int size() const override { return size_; }
   bool is_root() const { return rank_ == 0; }
@@ -57,6 +60,7 @@ class World final : public Peers {
   void guarded(const char* what, const std::function<void()>& blocking_call) override;
 
  private:
+  void watch_for_signal();
   void meet_for_mpi(const Launch& launch);
   void meet_through_mpi();
 
@@ -65,6 +69,7 @@ class World final : public Peers {
   int rank_ = 0;
   int size_ = 1;
   std::optional<Watchdog> watchdog_;  // wherever MPI is used
+  std::jthread signal_watch_;         // in a lone process
 };
 
 }  // namespace ddp

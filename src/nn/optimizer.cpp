@@ -33,21 +33,14 @@ std::map<std::string, float*> Optimizer::moments() const {
 Tensors Optimizer::state_dict() const {
   Tensors tensors;
   for (const auto& [prefix, moment] : moments()) {
-    for (auto& [name, tensor] : model_.layout().export_tensors(backend_, moment)) {
-      tensors[prefix + name] = std::move(tensor);
-    }
+    put_under(prefix, model_.layout().export_tensors(backend_, moment), tensors);
   }
   return tensors;
 }
 
 void Optimizer::load_state_dict(Tensors tensors) {
   for (const auto& [prefix, moment] : moments()) {
-    Tensors own;
-    for (auto i = tensors.lower_bound(prefix);
-         i != tensors.end() && i->first.starts_with(prefix);) {
-      own[i->first.substr(prefix.size())] = std::move(i->second);
-      i = tensors.erase(i);
-    }
+    const Tensors own = take_under(prefix, tensors);
     if (own.empty()) throw bad_input("it has no {}* for the optimizer", prefix);
     model_.layout().import_tensors(backend_, own, moment);
   }

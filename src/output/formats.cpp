@@ -24,6 +24,7 @@ namespace {
 
 constexpr const char* kFormatVersion = "1";
 constexpr const char* kOptimizerPrefix = "optimizer.";
+constexpr const char* kBestPrefix = "best.";
 
 ModelDescription parse_description(const std::string& text) {
   const auto damaged = [] { return bad_input("its description is damaged. Use a sound copy"); };
@@ -52,6 +53,17 @@ Recipe parse_recipe(const std::string& text) {
   json fields = Recipe();
   fields.update(json::parse(text));
   return fields.get<Recipe>();
+}
+
+RunProgress parse_progress(const std::string& text) {
+  const json fields = json::parse(text);
+  return {.epoch = fields.at("epoch"),
+          .state = {.step = fields.at("step"),
+                    .loss_sum = fields.at("loss_sum"),
+                    .position = fields.at("position"),
+                    .step_loss = fields.value("step_loss", 0.0F)},
+          .train_seconds = fields.value("train_seconds", 0.0),
+          .line_is_due = fields.value("line_is_due", false)};
 }
 
 std::vector<EpochMetrics> parse_metrics(const std::string& text) {
@@ -110,6 +122,30 @@ std::string step_line(const StepMetrics& metrics) {
   return line.dump() + '\n';
 }
 
+std::string step_lines_until(const std::string& lines, int64_t step) {
+  size_t kept = 0;
+  for (size_t end = 0; (end = lines.find('\n', kept)) != std::string::npos; kept = end + 1) {
+    const json line = json::parse(lines.substr(kept, end - kept), nullptr, false);
+    if (!line.contains("step") || line["step"] > step) break;
+  }
+  return lines.substr(0, kept);
+}
+
+std::map<std::string, std::string> settings_by_flag(const ModelDescription& description,
+                                                    const Recipe& recipe) {
+  json settings = description;
+  settings.update(json(recipe));
+  settings.update({{"std", description.deviation}, {"no_shuffle", !recipe.shuffle}});
+  for (const char* no_flag : {"deviation", "shuffle", "input"}) settings.erase(no_flag);
+  std::map<std::string, std::string> by_flag;
+  for (const auto& [key, value] : settings.items()) {
+    std::string flag = "--" + key;
+    std::ranges::replace(flag, '_', '-');
+    by_flag[flag] = value.dump();
+  }
+  return by_flag;
+}
+
 std::string settings_text(const ModelDescription& description, const Recipe& recipe) {
   json settings = description;
   settings.update(json(recipe));
@@ -123,17 +159,24 @@ TensorFile model_file(Tensors weights, const ModelDescription& description) {
            {"description", json(description).dump()}}};
 }
 
-TensorFile checkpoint_file(Tensors weights, const Tensors& optimizer, const RunRecord& record,
-                           int64_t epoch, const StepState& state) {
+TensorFile checkpoint_file(Checkpoint checkpoint) {
+  auto& [record, progress, weights, optimizer, best] = checkpoint;
+  const bool best_is_latest = best == weights;
   TensorFile file = model_file(std::move(weights), record.description);
-  for (const auto& [name, tensor] : optimizer) file.tensors[kOptimizerPrefix + name] = tensor;
-  const json progress{{"epoch", epoch},
-                      {"step", state.step},
-                      {"position", state.position},
-                      {"loss_sum", state.loss_sum}};
+  put_under(kOptimizerPrefix, std::move(optimizer), file.tensors);
+  if (best && !best_is_latest) put_under(kBestPrefix, std::move(*best), file.tensors);
+  const json fields{{"epoch", progress.epoch},
+                    {"step", progress.state.step},
+                    {"position", progress.state.position},
+                    {"loss_sum", progress.state.loss_sum},
+                    {"step_loss", progress.state.step_loss},
+                    {"train_seconds", progress.train_seconds},
+                    {"line_is_due", progress.line_is_due}};
+  if (best) file.metadata["best"] = best_is_latest ? "latest" : "apart";
   file.metadata["recipe"] = json(record.recipe).dump();
   file.metadata["data"] = record.data;
-  file.metadata["progress"] = progress.dump();
+  file.metadata["init"] = record.init;
+  file.metadata["progress"] = fields.dump();
   file.metadata["metrics"] = metrics_lines(record.metrics);
   return file;
 }
@@ -147,22 +190,45 @@ SavedModel read_model(TensorFile file) {
                     version->second, kFormatVersion);
   }
   saved.description = parse_description(file.metadata["description"]);
-  std::erase_if(saved.weights,
-                [](const auto& tensor) { return tensor.first.starts_with(kOptimizerPrefix); });
+  for (const char* prefix : {kOptimizerPrefix, kBestPrefix}) take_under(prefix, saved.weights);
   return saved;
 }
 
-RunRecord read_record(const TensorFile& file) {
-  const auto text = [&](const char* key) {
-    if (!file.metadata.contains(key)) throw bad_input("it has no {}. Use a checkpoint", key);
-    return file.metadata.at(key);
-  };
-  try {
-    return {parse_description(text("description")), parse_recipe(text("recipe")), text("data"),
-            parse_metrics(text("metrics"))};
-  } catch (const json::exception&) {
-    throw bad_input("its recipe or its metrics are damaged. Use a sound copy");
+Checkpoint read_checkpoint(TensorFile file) {
+  std::map<std::string, std::string> metadata = file.metadata;
+  for (const char* key : {"format_version", "recipe", "progress", "metrics", "data"}) {
+    if (!metadata.contains(key)) {
+      throw bad_input("it is no checkpoint. Name one, or use --init to start from these weights");
+    }
   }
+  Checkpoint checkpoint;
+  checkpoint.optimizer = take_under(kOptimizerPrefix, file.tensors);
+  if (metadata["best"] == "apart") checkpoint.best = take_under(kBestPrefix, file.tensors);
+  checkpoint.weights = read_model(std::move(file)).weights;
+  if (metadata["best"] == "latest") checkpoint.best = checkpoint.weights;
+
+  const auto damaged = [] { return bad_input("its record is damaged. Use a sound copy"); };
+  try {
+    checkpoint.record = {parse_description(metadata["description"]),
+                         parse_recipe(metadata["recipe"]), metadata["data"],
+                         parse_metrics(metadata["metrics"]), metadata["init"]};
+    checkpoint.progress = parse_progress(metadata["progress"]);
+  } catch (const json::exception&) {
+    throw damaged();
+  }
+  const Recipe& recipe = checkpoint.record.recipe;
+  const StepState& state = checkpoint.progress.state;
+  if (std::min(recipe.batch_size, recipe.global_batch_size) < 1 || state.step < 1 ||
+      state.position < 0 || !(recipe.val_split >= 0 && recipe.val_split < 1)) {
+    throw damaged();
+  }
+  if (checkpoint.record.metrics.empty()) checkpoint.best.emplace();
+  return checkpoint;
+}
+
+bool is_newer_format(std::string_view bytes) {
+  const std::string version = peek_metadata(bytes, "format_version");
+  return std::strtol(version.c_str(), nullptr, 10) > std::stol(kFormatVersion);
 }
 
 }  // namespace ddp

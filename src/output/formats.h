@@ -35,26 +35,47 @@ struct StepMetrics {
   std::optional<Evaluation> validation{};
 };
 
-// What a checkpoint holds besides tensors.
+// What a run is, and how it has done.
 struct RunRecord {
-  ModelDescription description;
-  Recipe recipe;
-  std::string data;  // a fingerprint
-  std::vector<EpochMetrics> metrics;
+  ModelDescription description{};
+  Recipe recipe{};
+  std::string data{};  // a fingerprint
+  std::vector<EpochMetrics> metrics{};
+  std::string init{};  // the file of its first weights, if any
+};
+
+// Where a run stands. No part of it is a rank's own.
+struct RunProgress {
+  int64_t epoch = 0;
+  StepState state;           // within that epoch, or at its end
+  double train_seconds = 0;  // of that epoch
+  bool line_is_due = false;  // steps.jsonl has yet to get this step's
+};
+
+struct Checkpoint {
+  RunRecord record;
+  RunProgress progress;
+  Tensors weights;
+  Tensors optimizer;
+  std::optional<Tensors> best;  // of the whole epochs so far, if any. Version 0.1.0 left it out
 };
 
 std::string metrics_lines(const std::vector<EpochMetrics>& metrics);
 std::string step_line(const StepMetrics& metrics);
+
+// The lines of steps.jsonl up to that step's, without one that is cut short.
+std::string step_lines_until(const std::string& lines, int64_t step);
+
+// Each flag of the description and the recipe, with its value as JSON.
+std::map<std::string, std::string> settings_by_flag(const ModelDescription& description,
+                                                    const Recipe& recipe);
 
 // The description and the recipe as JSON; equal for runs that learn the same.
 std::string settings_text(const ModelDescription& description, const Recipe& recipe);
 
 TensorFile model_file(Tensors weights, const ModelDescription& description);
 
-// `state` stands within `epoch`; its position is the epoch's sample count once that epoch is
-// trained.
-TensorFile checkpoint_file(Tensors weights, const Tensors& optimizer, const RunRecord& record,
-                           int64_t epoch, const StepState& state);
+TensorFile checkpoint_file(Checkpoint checkpoint);
 
 struct SavedModel {
   Tensors weights;
@@ -64,7 +85,10 @@ struct SavedModel {
 // From a model file or a checkpoint. An error's message continues "cannot load FILE: ".
 SavedModel read_model(TensorFile file);
 
-// From a checkpoint, with the same kind of message.
-RunRecord read_record(const TensorFile& file);
+// With the same kind of message.
+Checkpoint read_checkpoint(TensorFile file);
+
+// By the header alone, since a later format may have other tensors and checksums.
+bool is_newer_format(std::string_view bytes);
 
 }  // namespace ddp

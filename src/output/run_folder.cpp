@@ -1,11 +1,14 @@
 #include "output/run_folder.h"
 
+#include <fcntl.h>
+
 #include <array>
 #include <ctime>
 #include <fstream>
 #include <regex>
 #include <utility>
 
+#include "output/formats.h"
 #include "util/error.h"
 
 namespace ddp {
@@ -23,19 +26,43 @@ fs::path claim_new_folder() {
   return path;
 }
 
+fs::path prepared(fs::path path) {
+  if (path.empty()) return claim_new_folder();
+  prepare_folder(path, "--output-dir");
+  return path;
+}
+
+std::vector<fs::path> files_named(const fs::path& folder, const std::string& pattern) {
+  const std::regex names(pattern);
+  std::vector<fs::path> files;
+  for (const fs::path& file : fs::directory_iterator(folder)) {
+    if (std::regex_match(file.filename().string(), names)) files.push_back(file);
+  }
+  return files;
+}
+
+constexpr const char* kCheckpointNames = R"(checkpoint-\d+\.safetensors)";
+constexpr const char* kResultNames =
+    R"((metrics|steps)\.jsonl|(model|best|checkpoint-\d+)\.safetensors)";
+
 }  // namespace
 
-RunFolder::RunFolder(fs::path path, bool overwrite)
-    : path_(path.empty() ? claim_new_folder() : std::move(path)) {
-  prepare_folder(path_, "--output-dir");
-  const std::regex of_a_run(R"((metrics|steps)\.jsonl|(model|best|checkpoint-\d+)\.safetensors)");
-  for (const fs::path& file : fs::directory_iterator(path_)) {
-    if (std::regex_match(file.filename().string(), of_a_run)) earlier_run_.push_back(file);
+RunFolder::RunFolder(fs::path path, const Claimant& claimant)
+    : path_(prepared(std::move(path))),
+      lock_(path_, claimant),
+      earlier_run_(files_named(path_, kResultNames)) {
+  // What a killed run was writing.
+  for (const fs::path& file :
+       files_named(path_, fmt::format(R"(\.({}|recipe\.toml)\.\w{{8}}\.tmp)", kResultNames))) {
+    fs::remove(file);
   }
-  if (!earlier_run_.empty() && !overwrite) {
-    throw bad_input("{} already holds a run. Choose another --output-dir, or add --overwrite.",
-                    path_.string());
-  }
+}
+
+void RunFolder::adopt_run(const fs::path& checkpoint) {
+  earlier_run_.clear();
+  std::error_code absent;
+  const fs::path own = path_ / checkpoint.filename();
+  if (fs::equivalent(own, checkpoint, absent)) last_good_ = own;
 }
 
 void RunFolder::save(const std::string& name, std::string_view bytes) {
@@ -61,19 +88,36 @@ void RunFolder::append_step(std::string_view line) {
   }
 }
 
-void RunFolder::save_checkpoint(int64_t step, const TensorFile& file) {
-  const std::string name = fmt::format("checkpoint-{}.safetensors", step);
-  save(name, encode_safetensors(file));
-  checkpoints_.push_back(path_ / name);
-  if (checkpoints_.size() > 2) {
-    fs::remove(checkpoints_.front());
-    checkpoints_.pop_front();
-  }
+void RunFolder::rewind_steps(int64_t step) {
+  const fs::path path = path_ / "steps.jsonl";
+  if (!earlier_run_.empty() || !fs::exists(path)) return;
+  fs::resize_file(path, step_lines_until(read_file(path), step).size());
 }
 
-std::optional<fs::path> RunFolder::newest_checkpoint() const {
-  if (checkpoints_.empty()) return std::nullopt;
-  return checkpoints_.back();
+void RunFolder::save_checkpoint(int64_t step, const TensorFile& file) {
+  // A resume will not write the lines so far again.
+  const Descriptor steps(open((path_ / "steps.jsonl").c_str(), O_WRONLY | O_CLOEXEC));
+  if (steps) fsync(steps.get());
+
+  const fs::path path = checkpoint_path(step);
+  save(path.filename(), encode_safetensors(file));
+  if (path == last_good_) return;
+  for (const fs::path& other : checkpoints()) {
+    if (other != path && other != last_good_) fs::remove(other);
+  }
+  last_good_ = path;
+}
+
+fs::path RunFolder::checkpoint_path(int64_t step) const {
+  return path_ / fmt::format("checkpoint-{}.safetensors", step);
+}
+
+std::vector<fs::path> RunFolder::checkpoints() const {
+  std::vector<fs::path> paths = files_named(path_, kCheckpointNames);
+  // Of two numbers, the longer is the larger.
+  std::ranges::sort(paths, std::greater(),
+                    [](const fs::path& path) { return std::pair(path.native().size(), path); });
+  return paths;
 }
 
 }  // namespace ddp

@@ -91,7 +91,8 @@ std::string encode_safetensors(const TensorFile& file) {
     const size_t begin = std::exchange(size, size + tensor.values.size() * sizeof(float));
     header[name] = {{"dtype", "F32"}, {"shape", tensor.shape}, {"data_offsets", {begin, size}}};
   }
-  std::string text = header.dump();
+  // A path in the metadata may be no UTF-8.
+  std::string text = header.dump(-1, ' ', false, json::error_handler_t::replace);
   text.resize((text.size() + 7) / 8 * 8, ' ');  // aligns the tensors
 
   const uint64_t length = text.size();
@@ -118,6 +119,16 @@ void refuse_pickle(std::string_view bytes, const fs::path& path) {
       R"(save_file(w.get("model") or w.get("state_dict") or w.get("model_state_dict") or w, )"
       "sys.argv[2])' {} {}",
       path.string(), shell_word(path), shell_word(path.string() + ".safetensors"));
+}
+
+std::string peek_metadata(std::string_view bytes, const std::string& key) {
+  if (!starts_as_safetensors(bytes)) return "";
+  try {
+    const std::string_view header = bytes.substr(8, elements_of<uint64_t>(bytes.substr(0, 8))[0]);
+    return json::parse(header).at("__metadata__").at(key);
+  } catch (const json::exception&) {
+    return "";
+  }
 }
 
 TensorFile decode_safetensors(std::string_view bytes) {

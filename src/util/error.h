@@ -10,7 +10,7 @@
 namespace ddp {
 
 // The process's exit status.
-enum class Status { done = 0, failed = 1, bad_input = 2 };
+enum class Status { done = 0, failed = 1, bad_input = 2, stopped = 75 };
 
 // The message is for the user: it gives the cause and the cure.
 struct Error : std::runtime_error {

@@ -21,6 +21,20 @@ struct Tensor {
 // By name, as in a state_dict.
 using Tensors = std::map<std::string, Tensor>;
 
+inline void put_under(const std::string& prefix, Tensors part, Tensors& all) {
+  for (auto& tensor : part) all[prefix + tensor.first] = std::move(tensor.second);
+}
+
+// Removes the tensors whose names start with `prefix`, and returns them without it.
+inline Tensors take_under(const std::string& prefix, Tensors& all) {
+  Tensors part;
+  for (auto i = all.lower_bound(prefix); i != all.end() && i->first.starts_with(prefix);) {
+    part[i->first.substr(prefix.size())] = std::move(i->second);
+    i = all.erase(i);
+  }
+  return part;
+}
+
 // The name of a tensor that holds a NaN or an infinity.
 inline std::optional<std::string> first_not_finite(const Tensors& tensors) {
   for (const auto& [name, tensor] : tensors) {

@@ -67,6 +67,23 @@ TEST_F(Training, MlpMatchesTheCpu) {
                       {3, {"--batch_size", "5", "--bucket-mb", "0"}}});
 }
 
+TEST_F(Training, ResumesBitForBitAndOnTheOtherDevice) {
+  const Words flags = kBusyRecipe + words("--momentum 0.9 --global-batch-size 17 --epochs 2");
+  const Tensors unbroken = train("unbroken", flags + kOnCuda);
+  EXPECT_GE(train_stepwise("run", flags + kOnCuda, {}), 7);
+  expect_same_run("run", "unbroken");
+
+  const Words mixed = flags + words("--resume auto --output-dir mixed --device");
+  for (const char* device : {"cuda", "cpu"}) {
+    EXPECT_EQ(run(mixed + Words{device, "--time-limit", "1e-6"}).status, 75);
+  }
+  EXPECT_LE(largest_difference(train("mixed", mixed + Words{"cuda"}, mpiexec(2)), unbroken), 1e-6);
+
+  train("tf32", kOnCuda + words("--precision tf32 --epochs 1"));
+  EXPECT_THAT(run(words("--resume auto --output-dir tf32 --epochs 2 --device cpu")),
+              testing::FieldsAre(0, HasSubstr("Epoch 1"), HasSubstr("becomes fp32"), testing::_));
+}
+
 TEST_F(Training, ABatchTooLargeForTheFusedHeadMatchesTheCpu) {
   write_dataset(folder_ / "data", {toy_dataset(1300, 3, 5, 5, 1), toy_dataset(41, 3, 5, 5, 2)});
   const Words large{"--batch_size", "600", "--epochs", "1", "--lr", "0.1"};

@@ -1,6 +1,5 @@
 // One process: what it prints and writes, and how it fails.
 #include <csignal>
-#include <sstream>
 
 #include "output/safetensors.h"
 #include "support/program.h"
@@ -16,38 +15,6 @@ using testing::Not;
 
 using Train = ProgramTest;
 using Eval = ProgramTest;
-
-std::vector<nlohmann::json> steps_in(const fs::path& folder) {
-  std::istringstream lines(read_file(folder / "steps.jsonl"));
-  std::vector<nlohmann::json> steps;
-  for (std::string line; std::getline(lines, line);) steps.push_back(nlohmann::json::parse(line));
-  return steps;
-}
-
-// Shuffled, held out, dropped and accumulated.
-const Words kBusyRecipe{"--model",
-                        "mlp",
-                        "--hidden",
-                        "9,7",
-                        "--epochs",
-                        "3",
-                        "--lr",
-                        "0.1",
-                        "--batch_size",
-                        "5",
-                        "--dropout",
-                        "0.2",
-                        "--val-split",
-                        "0.2",
-                        "--drop-last",
-                        "--clip-grad",
-                        "0.5",
-                        "--sched",
-                        "cosine",
-                        "--warmup-epochs",
-                        "0.5",
-                        "--seed",
-                        "3"};
 
 TEST_F(Train, PrintsAndWritesWhatTheInterfacePromises) {
   const Outcome outcome = run({"--epochs", "3", "--batch_size", "10", "--lr", "0.1"});
@@ -184,7 +151,7 @@ TEST_F(Train, StepsAreLoggedWithoutChangingTheRun) {
                     "--min-lr", "0.1", "--sched",      "linear", "--warmup-epochs", "0.4"};
   EXPECT_EQ(train("run", flags + Words{"--log-every", "3", "--eval-every", "5"}),
             train("quiet", flags));
-  const auto steps = steps_in(folder_ / "run");
+  const auto steps = metrics("run", "steps.jsonl");
   const std::vector<int> due{3, 5, 6, 9, 10};
   ASSERT_EQ(steps.size(), due.size());
   for (size_t i = 0; i < due.size(); ++i) {
@@ -223,7 +190,7 @@ TEST_F(Train, AFailedWriteKeepsTheEarlierFiles) {
   const Outcome outcome =
       run({"--model", "mlp", "--seed", "1", "--output-dir", "run", "--overwrite"},
           {"prlimit", "--fsize=9000"});
-  EXPECT_THAT(one_error({outcome}, 1), HasSubstr("cannot write run/best.safetensors"));
+  EXPECT_THAT(one_error({outcome}, 1), HasSubstr("cannot write run/checkpoint-2.safetensors"));
   EXPECT_EQ(names_in(folder_ / "run"), files);
   EXPECT_EQ(read_tensors(folder_ / "run/model.safetensors"), earlier);
 }

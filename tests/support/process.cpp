@@ -6,6 +6,7 @@
 #include <sys/wait.h>
 
 #include <csignal>
+#include <sstream>
 #include <thread>
 
 #include "dist/environment.h"
@@ -45,6 +46,11 @@ void poll_until(const std::function<bool()>& done, const fs::path& err) {
 Words operator+(Words a, const Words& b) {
   a.insert(a.end(), b.begin(), b.end());
   return a;
+}
+
+Words words(const std::string& text) {
+  std::istringstream stream(text);
+  return {std::istream_iterator<std::string>(stream), {}};
 }
 
 std::ostream& operator<<(std::ostream& stream, const Outcome& outcome) {

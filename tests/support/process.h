@@ -10,6 +10,9 @@ using Words = std::vector<std::string>;
 
 Words operator+(Words a, const Words& b);
 
+// Splits at spaces.
+Words words(const std::string& text);
+
 struct Outcome {
   int status = 0;  // 128 + the signal, if one ended it
   std::string out;

@@ -22,6 +22,17 @@ Tensors ProgramTest::train(const std::string& output, const Words& flags,
   return read_tensors(folder_ / output / "model.safetensors");
 }
 
+int ProgramTest::train_stepwise(const std::string& output, const Words& flags,
+                                const Words& launcher) const {
+  for (int stops = 0;; ++stops) {
+    const Outcome outcome =
+        run(flags + words("--resume auto --time-limit 1e-6 --output-dir " + output), launcher);
+    if (outcome.status == 75 && stops < 100) continue;
+    EXPECT_EQ(outcome.status, 0) << outcome;
+    return stops;
+  }
+}
+
 std::vector<std::unique_ptr<Process>> ProgramTest::start_ranks(const std::vector<Words>& flags) {
   const int step = steps_started_++;
   const auto size = static_cast<int>(flags.size());
@@ -39,11 +50,27 @@ std::vector<Outcome> ProgramTest::run_ranks(const std::vector<Words>& flags) {
   return outcomes;
 }
 
-std::vector<nlohmann::json> ProgramTest::metrics(const std::string& output) const {
-  std::istringstream lines(read_file(folder_ / output / "metrics.jsonl"));
+std::vector<nlohmann::json> ProgramTest::metrics(const std::string& output,
+                                                 const char* file) const {
+  std::istringstream lines(read_file(folder_ / output / file));
   std::vector<nlohmann::json> epochs;
   for (std::string line; std::getline(lines, line);) epochs.push_back(nlohmann::json::parse(line));
   return epochs;
+}
+
+void ProgramTest::expect_same_run(const std::string& output, const std::string& unbroken) const {
+  for (const char* file : {"model.safetensors", "best.safetensors"}) {
+    EXPECT_TRUE(read_file(folder_ / output / file) == read_file(folder_ / unbroken / file)) << file;
+  }
+  const auto untimed = [this](const std::string& run) {
+    auto epochs = metrics(run);
+    for (auto& epoch : epochs) epoch["train_seconds"] = epoch["samples_per_second"] = 0;
+    return epochs;
+  };
+  EXPECT_EQ(untimed(output), untimed(unbroken));
+  if (fs::exists(folder_ / unbroken / "steps.jsonl")) {
+    EXPECT_EQ(metrics(output, "steps.jsonl"), metrics(unbroken, "steps.jsonl"));
+  }
 }
 
 void PlainSrunTest::SetUp() {

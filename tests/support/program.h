@@ -18,12 +18,20 @@ class ProgramTest : public testing::Test {
   // The same for a run that must succeed. Returns its model's weights.
   Tensors train(const std::string& output, const Words& flags, const Words& launcher = {}) const;
 
+  // The same with a time limit so short that each process stops after one step, or in the
+  // evaluation that follows it, and is resumed. Returns the number of stops.
+  int train_stepwise(const std::string& output, const Words& flags, const Words& launcher) const;
+
   // Starts the ranks as a plain srun would, so that each one's status and output can be seen.
   // `flags` has a list for each rank. A build with Open MPI cannot start so.
   std::vector<std::unique_ptr<Process>> start_ranks(const std::vector<Words>& flags);
   std::vector<Outcome> run_ranks(const std::vector<Words>& flags);
 
-  std::vector<nlohmann::json> metrics(const std::string& output) const;
+  std::vector<nlohmann::json> metrics(const std::string& output,
+                                      const char* file = "metrics.jsonl") const;
+
+  // Of a resumed run: its models bit for bit, and its logs but for the times.
+  void expect_same_run(const std::string& output, const std::string& unbroken) const;
 
   Scratch folder_;
   Words program_{DDP_PROGRAM};
@@ -37,6 +45,11 @@ class PlainSrunTest : public ProgramTest {
  protected:
   void SetUp() override;
 };
+
+// Shuffled, held out, dropped and accumulated.
+inline const Words kBusyRecipe = words(
+    "--model mlp --hidden 9,7 --epochs 3 --lr 0.1 --batch_size 5 --dropout 0.2 --val-split 0.2 "
+    "--drop-last --clip-grad 0.5 --sched cosine --warmup-epochs 0.5 --seed 3");
 
 Words mpiexec(int ranks);
 

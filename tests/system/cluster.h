@@ -1,7 +1,5 @@
 #pragma once
 
-#include <sstream>
-
 #include "support/program.h"
 
 namespace ddp {
@@ -54,18 +52,8 @@ class ClusterTest : public PlainSrunTest {
   // Starts them all at once. Each must form one world, which trains the model that one rank would.
   // Returns what each printed.
   std::vector<std::string> expect_one_model(const std::vector<Way>& ways) {
-    const Words flags{"--device",
-                      "cpu",
-                      "--model",
-                      "mlp",
-                      "--hidden",
-                      "16",
-                      "--lr",
-                      "0.05",
-                      "--epochs",
-                      "2",
-                      "--global-batch-size",
-                      "17"};
+    const Words flags =
+        words("--device cpu --model mlp --hidden 16 --lr 0.05 --epochs 2 --global-batch-size 17");
     const int first = lines_started_;
     std::vector<std::unique_ptr<Process>> jobs(ways.size());
     for (size_t i = 0; i < ways.size(); ++i) jobs[i] = start(ways[i].line, flags);
@@ -88,12 +76,14 @@ class ClusterTest : public PlainSrunTest {
     return logs;
   }
 
+  // Where the n-th line runs.
+  fs::path root_of(size_t line) const { return folder_ / std::to_string(line); }
+
   std::string tools_;  // goes before the PATH
 
  private:
   static void expect_one_world(const std::string& log, const Way& way) {
-    std::istringstream words(way.hosts);
-    const Words hosts{std::istream_iterator<std::string>(words), {}};
+    const Words hosts = words(way.hosts);
     for (size_t rank = 0; rank < hosts.size(); ++rank) {
       const std::string row =
           fmt::format("rank {} of {}: host {},", rank, hosts.size(), hosts[rank]);
@@ -102,8 +92,6 @@ class ClusterTest : public PlainSrunTest {
     EXPECT_EQ(occurrences(log, "Epoch "), 2 * way.runs);
     EXPECT_THAT(log, testing::HasSubstr("launcher: " + way.launcher));
   }
-
-  fs::path root_of(size_t line) const { return folder_ / std::to_string(line); }
 
   std::optional<Process> cluster_;
   int lines_started_ = 0;

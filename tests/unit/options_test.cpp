@@ -188,12 +188,13 @@ TEST(Config, WhatARunWritesGivesItsSettingsBack) {
       parse_options({"--data-dir", "/it's \"#1\"", "--init", "a\\b", "--reference", "--threads",
                      "3", "--log-every", "5", "--output-dir", "run", "--overwrite"});
   for (const Recipe& recipe : {sgd, adam}) {
-    const Options read = parse_with_config(config_text(typed, {description, recipe, {}, {}}, 1));
+    const Options read =
+        parse_with_config(config_text(typed, {description, recipe, {}, {}, typed.init}, 1));
     EXPECT_EQ(read.recipe, recipe);
     EXPECT_EQ(settings_text(read.description, {}), settings_text(description, {}));
     EXPECT_EQ(read.data_dir, typed.data_dir);
-    EXPECT_EQ(read.init, fs::current_path() / "a\\b");
-    EXPECT_THAT(read.train, testing::FieldsAre(true, 25, 0, 5, 0));
+    EXPECT_EQ(read.init, "a\\b");
+    EXPECT_THAT(read.train, testing::FieldsAre(true, 25, 0, 5, 0, testing::_));
     EXPECT_EQ(read.threads, 3);
     EXPECT_EQ(read.output_dir, "");
     EXPECT_FALSE(read.overwrite);

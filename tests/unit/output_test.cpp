@@ -89,8 +89,8 @@ TEST(Formats, ACheckpointServesAsAModelFile) {
   const SavedModel model = read_model(small_model());
   RunRecord record;
   record.description = model.description.value();
-  const SavedModel saved =
-      read_model(checkpoint_file(model.weights, {{"exp_avg.b", {{1}, {0}}}}, record, 0, {}));
+  const Tensors other{{"b", {{1}, {0}}}};
+  const SavedModel saved = read_model(checkpoint_file({record, {}, model.weights, other, other}));
   EXPECT_EQ(saved.weights, small_model().tensors);
   EXPECT_EQ(saved.description.value().classes, 2);
 }
@@ -123,11 +123,27 @@ TEST(Formats, ACheckpointKeepsItsRecord) {
   record.recipe = {"adam",     0.1, 0.2, 0.3,      4, 5,   6,    7,     8,    false, "tf32", true,
                    {0.4, 0.5}, 0.6, 0.7, "cosine", 9, 1.5, 0.01, "mse", 0.02, 0.03,  true,   0.04};
   record.metrics[1].validation = {0.25, 0.75};
-  const RunRecord read = read_record(checkpoint_file({}, {}, record, 0, {}));
+  const RunProgress progress{3, {7, 0.1, 9, 0, 0.3F}, 2.5, true};
+  const Tensors weights = small_model().tensors;
+  const Tensors other{{"b", {{1}, {0}}}};
+  for (const Tensors& best : {weights, other, Tensors()}) {
+    const TensorFile file = checkpoint_file({record, progress, weights, other, best});
+    EXPECT_EQ(file.tensors.size(), best == other ? 4 : 3);
+    using testing::FieldsAre;
+    EXPECT_THAT(read_checkpoint(file),
+                FieldsAre(testing::_, FieldsAre(3, FieldsAre(7, 0.1, 9, 0, 0.3F), 2.5, true),
+                          weights, other, best));
+  }
+  const RunRecord read = read_checkpoint(checkpoint_file({record, progress, {}, {}, {}})).record;
   EXPECT_EQ(read.recipe, record.recipe);
   EXPECT_EQ(metrics_lines(read.metrics), metrics_lines(record.metrics));
   EXPECT_EQ(read.metrics.at(1).accuracy(), 0.75);
-  EXPECT_THAT(refusal([] { read_record(small_model()); }), HasSubstr("Use a checkpoint"));
+  EXPECT_THAT(refusal([] { read_checkpoint(small_model()); }), HasSubstr("no checkpoint"));
+  record.recipe.global_batch_size = 0;
+  EXPECT_THAT(refusal([&] {
+                read_checkpoint(checkpoint_file({record, progress, {}, {}, {}}));
+              }),
+              HasSubstr("damaged"));
 }
 
 TEST(Formats, WhatTheFirstReleaseDidNotWriteHasItsDefault) {
@@ -141,21 +157,23 @@ TEST(Formats, WhatTheFirstReleaseDidNotWriteHasItsDefault) {
       R"({"device":"cpu","epoch":0,"lr":0.5,"samples_per_second":1.0,"step":2,)"
       R"("test_accuracy":0.5,"test_loss":1.0,"train_loss":2.0,"train_seconds":3.0,"world_size":2})"
       "\n";
-  const RunRecord record = read_record(file);
+  file.metadata["progress"] = R"({"epoch":0,"loss_sum":1.0,"position":3,"step":2})";
+  const RunRecord record = read_checkpoint(file).record;
   EXPECT_EQ(record.recipe, (Recipe{.lr = 0.5, .global_batch_size = 128}));
   EXPECT_EQ(metrics_lines(record.metrics), file.metadata["metrics"]);
 }
 
 TEST(RunFolder, AppendsStepsButNotToAnEarlierRuns) {
   const Scratch scratch;
-  RunFolder first(scratch.path(), /*overwrite=*/false);
-  first.save_recipe("first");
-  first.append_step("1\n");
-  fs::create_hard_link(scratch / "steps.jsonl", scratch / "reader");
-  first.append_step("2\n");
-  EXPECT_EQ(read_file(scratch / "reader"), "1\n2\n");
-
-  RunFolder second(scratch.path(), /*overwrite=*/true);
+  {
+    RunFolder first(scratch.path(), {});
+    first.save_recipe("first");
+    first.append_step("1\n");
+    fs::create_hard_link(scratch / "steps.jsonl", scratch / "reader");
+    first.append_step("2\n");
+    EXPECT_EQ(read_file(scratch / "reader"), "1\n2\n");
+  }
+  RunFolder second(scratch.path(), {});
   second.save_recipe("second");
   EXPECT_EQ(read_file(scratch / "recipe.toml"), "first");
   for (const char* line : {"3\n", "4\n"}) second.append_step(line);
@@ -167,23 +185,44 @@ TEST(RunFolder, AppendsStepsButNotToAnEarlierRuns) {
   EXPECT_THROW(second.append_step("5\n"), Error);
 }
 
-TEST(RunFolder, KeepsTheNewestTwoCheckpoints) {
-  const Scratch scratch;
-  RunFolder folder(scratch.path(), /*overwrite=*/false);
-  for (const int step : {8, 9, 10}) folder.save_checkpoint(step, small_model());
-  EXPECT_THAT(names_in(scratch.path()),
-              ElementsAre("checkpoint-10.safetensors", "checkpoint-9.safetensors"));
+TEST(Formats, StepLinesEndAtTheStepOrWhereTheyAreCut) {
+  const std::string two = step_line({0, 3, 1, 1}) + step_line({0, 6, 1, 1});
+  EXPECT_EQ(step_lines_until(two + step_line({0, 9, 1, 1}), 8), two);
+  EXPECT_EQ(step_lines_until(two + R"({"epoch":0,"step":7)", 8), two);
+  EXPECT_EQ(step_lines_until(two + std::string(9, '\0') + "\n", 8), two);
+  EXPECT_EQ(step_lines_until(two, 2), "");
 }
 
-TEST(RunFolder, ReplacesARunOnlyOnRequestAndOnlyOnceThereIsANewOne) {
+TEST(RunFolder, KeepsTheNewestTwoCheckpoints) {
+  const Scratch scratch;
+  for (RunFolder folder(scratch.path(), {}); const int step : {8, 9, 10, 10}) {
+    folder.save_checkpoint(step, small_model());
+  }
+  EXPECT_THAT(
+      RunFolder(scratch.path(), {}).checkpoints(),
+      ElementsAre(scratch / "checkpoint-10.safetensors", scratch / "checkpoint-9.safetensors"));
+}
+
+TEST(RunFolder, ReplacesARunOnlyOnceThereIsANewOne) {
   const Scratch scratch;
   write_file(scratch / "notes.txt", "");
-  RunFolder(scratch.path(), /*overwrite=*/false).save_checkpoint(99, small_model());
-  EXPECT_THAT(refusal([&] { RunFolder(scratch.path(), false); }), HasSubstr("--overwrite"));
-  RunFolder folder(scratch.path(), /*overwrite=*/true);
+  write_file(scratch / ".best.safetensors.0123abcd.tmp", "");
+  RunFolder(scratch.path(), {}).save_checkpoint(99, small_model());
+  EXPECT_TRUE(RunFolder(scratch.path(), {}).holds_earlier_run());
   EXPECT_THAT(names_in(scratch.path()), ElementsAre("checkpoint-99.safetensors", "notes.txt"));
-  folder.save_best(small_model());
+  RunFolder(scratch.path(), {}).save_best(small_model());
   EXPECT_THAT(names_in(scratch.path()), ElementsAre("best.safetensors", "notes.txt"));
+}
+
+TEST(FolderLock, GivesWayOnlyToALaterStartOfItsJob) {
+  const Scratch scratch;
+  std::optional<FolderLock> first(std::in_place, scratch.path(), Claimant{"the first", 7, 1});
+  for (const Claimant& other : {Claimant{}, Claimant{"", 7, 1}, Claimant{"", 8, 2}}) {
+    EXPECT_THAT(refusal([&] { FolderLock(scratch.path(), other); }), HasSubstr("run: the first."));
+  }
+  const FolderLock requeued(scratch.path(), {"the second", 7, 2});
+  first.reset();
+  EXPECT_THAT(refusal([&] { FolderLock(scratch.path(), {}); }), HasSubstr("the second"));
 }
 
 TEST(Files, AWriteReplacesTheFileAndLeavesItsOldContentWhole) {

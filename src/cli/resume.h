@@ -1,0 +1,40 @@
+// Where a run writes, and from which checkpoint it goes on.
+#pragma once
+
+#include "cli/options.h"
+
+namespace ddp {
+
+// All ranks make one, and call it together.
+class RunStart {
+ public:
+  // Rank 0 looks for a checkpoint, if the flags or a restart ask for one, and sends it to the
+  // others. `options` then takes from it what no flag gave.
+  RunStart(World& world, Options& options);
+
+  bool resumes() const { return checkpoint_.has_value(); }
+
+  // The checkpoint's, or a new one. Refuses other data than the checkpoint's.
+  RunRecord record(const Options& options, const std::string& data) const;
+
+  // Puts the trainer where the checkpoint stands.
+  void restore(Trainer& trainer);
+
+  // On rank 0 alone. A new run makes it only now, so that bad input leaves nothing behind.
+  RunFolder& folder(const Options& options);
+
+ private:
+  std::string find(const Options& options, bool restarted);
+  std::string newest_sound_checkpoint();
+  void refuse_another_run(const Options& options, const RunRecord& named);
+
+  World& world_;
+  std::optional<RunFolder> folder_;
+  fs::path path_;  // of the checkpoint, on rank 0
+  std::optional<Checkpoint> checkpoint_;
+};
+
+// Gives `options` the checkpoint's settings, and refuses flags that would change what is learnt.
+void inherit_settings(Options& options, const RunRecord& saved);
+
+}  // namespace ddp

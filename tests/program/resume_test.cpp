@@ -1,0 +1,258 @@
+// Going on from a checkpoint.
+#include <csignal>
+#include <thread>
+
+#include "output/safetensors.h"
+#include "support/program.h"
+#include "util/random.h"
+#include "util/stopwatch.h"
+
+namespace ddp {
+namespace {
+
+using testing::AllOf;
+using testing::HasSubstr;
+using testing::Not;
+
+const Words kGoOn = words("--resume auto --output-dir run");
+
+class Resume : public ProgramTest {
+ protected:
+  void damage(const std::string& name, const std::function<void(std::string&)>& edit) const {
+    std::string bytes = read_file(folder_ / "run" / name);
+    edit(bytes);
+    write_file(folder_ / "run" / name, bytes);
+  }
+
+  std::string refused(const std::string& flags) const { return one_error({run(words(flags))}, 2); }
+};
+
+TEST_F(Resume, AfterEveryStepGivesTheUnbrokenRun) {
+  for (const auto& [ranks, more] :
+       std::vector<std::pair<int, std::string>>{{1, "--sched constant --clip-grad 0"},
+                                                {1, "--sched linear --momentum 0.9 --nesterov"},
+                                                {1, "--opt adam --max-steps 10"},
+                                                {2, "--opt adamw --weight-decay 0.1"}}) {
+    SCOPED_TRACE(more);
+    const Words flags =
+        kBusyRecipe + words(more + " --global-batch-size 17 --log-every 2 --eval-every 3");
+    train("unbroken", flags + Words{"--overwrite"}, mpiexec(ranks));
+    fs::remove_all(folder_ / "run");
+    EXPECT_GE(train_stepwise("run", flags, mpiexec(ranks)), 9);
+    expect_same_run("run", "unbroken");
+  }
+}
+
+TEST_F(Resume, KeepsTheGlobalBatchOnOtherRanks) {
+  const Words flags = words("--model mlp --lr 0.03 --momentum 0.9 --epochs 2 --batch_size 9");
+  const Tensors unbroken = train("unbroken", flags, mpiexec(2));
+  for (const auto& [ranks, more] :
+       std::vector<std::pair<int, Words>>{{1, {}}, {3, {"--batch_size", "4"}}}) {
+    train("run", flags + words("--max-steps 8 --overwrite"), mpiexec(2));
+    const Outcome outcome = run(kGoOn + more + words("--epochs 2"), mpiexec(ranks));
+    EXPECT_THAT(outcome.err, HasSubstr("the checkpoint's global batch of 18 is kept"));
+    EXPECT_LE(largest_difference(read_tensors(folder_ / "run/model.safetensors"), unbroken), 1e-6);
+    ASSERT_EQ(metrics("run").size(), 2);
+    EXPECT_NEAR(metrics("run")[1]["train_loss"], metrics("unbroken")[1]["train_loss"], 1e-6);
+  }
+}
+
+TEST_F(Resume, AFinishedRunEndsAtOnceAndCanBeExtended) {
+  const Words flags = words("--lr 0.3 --batch_size 4 --log-every 7");
+  train("unbroken", flags + words("--epochs 40"));
+  // The best comes before the break, which is within an epoch.
+  train("run", flags + words("--max-steps 1000"));
+  ASSERT_EQ(read_file(folder_ / "run/best.safetensors"),
+            read_file(folder_ / "unbroken/best.safetensors"));
+  EXPECT_THAT(run(kGoOn), testing::FieldsAre(0, "", HasSubstr("has done its 1000"), testing::_));
+
+  for (const char* file : {"best.safetensors", "metrics.jsonl"}) fs::remove(folder_ / "run" / file);
+  EXPECT_THAT(run(kGoOn + words("--epochs 40 --log-every 7")).err, Not(HasSubstr("warning")));
+  expect_same_run("run", "unbroken");
+}
+
+TEST_F(Resume, AnEpochThatWasCutShortIsTakenBack) {
+  train("run", words("--batch_size 10 --lr 0.1 --max-steps 3"));
+  train("run", words("--resume auto --epochs 1"));
+  train("unbroken", words("--batch_size 10 --lr 0.1 --epochs 1"));
+  expect_same_run("run", "unbroken");
+}
+
+TEST_F(Resume, RefusesAChangeByNameAndWarnsOfAMovedSchedule) {
+  train("run", words("--model mlp --epochs 1 --sched cosine"));
+  const Words files = names_in(folder_ / "run");
+  for (const std::string change : {"--lr 0.5",
+                                   "--model linear",
+                                   "--hidden 3",
+                                   "--classes 9",
+                                   "--seed 1",
+                                   "--no-shuffle",
+                                   "--mean 0",
+                                   "--std 1",
+                                   "--optimizer adam",
+                                   "--global-batch-size 5",
+                                   "--drop-last",
+                                   "--val-split 0.1",
+                                   "--dropout 0.1",
+                                   "--loss mse",
+                                   "--schedule linear",
+                                   "--warmup-steps 1",
+                                   "--dataset synthetic",
+                                   "--betas 0.5,0.5",
+                                   "--precision tf32",
+                                   "--clip-grad 1"}) {
+    EXPECT_THAT(refused("--resume auto --output-dir run " + change),
+                HasSubstr("cannot change " + words(change)[0] + " from"));
+  }
+  write_dataset(folder_ / "other", {toy_dataset(103, 4, 8, 5, 3), toy_dataset(41, 4, 8, 5, 2)});
+  EXPECT_THAT(refused("--resume auto --output-dir run --data_dir other"), HasSubstr("the data"));
+  EXPECT_EQ(names_in(folder_ / "run"), files);
+
+  fs::rename(folder_ / "data", folder_ / "moved");
+  const Outcome outcome = run(kGoOn + words("--config run/recipe.toml --epochs 2 --threads 2 "
+                                            "--device cpu --data_dir moved --init absent"));
+  EXPECT_EQ(outcome.status, 0) << outcome;
+  EXPECT_THAT(outcome.err, HasSubstr("warning: the cosine schedule now ends at step 4, not 2"));
+}
+
+TEST_F(Resume, ARestartImpliesIt) {
+  train("run", words("--epochs 1"));
+  for (const std::string name : {"SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"}) {
+    const Words flags = words("--epochs 2 --output-dir run");
+    EXPECT_THAT(one_error({run(flags, {name + "=0"})}, 2), HasSubstr("already holds a run"));
+    EXPECT_THAT(run(flags + Words{"--overwrite"}, {name + "=1"}).err, HasSubstr("resuming from"));
+  }
+  EXPECT_EQ(metrics("run").size(), 2);
+}
+
+TEST_F(Resume, AutoTakesTheJobsFolder) {
+  EXPECT_THAT(refused("--resume auto"), HasSubstr("--output-dir"));
+  const Words flags = words("--resume auto --epochs 1");
+  EXPECT_THAT(run(flags, {"SLURM_JOB_ID=7"}).err, HasSubstr("no checkpoint in runs/job-7 yet"));
+  EXPECT_THAT(run(flags, {"SLURM_JOB_ID=7"}).err, HasSubstr("from runs/job-7/checkpoint-2."));
+}
+
+TEST_F(Resume, FromAFileIntoAnyFolderButAnotherRuns) {
+  train("unbroken", words("--opt adam --epochs 4"));
+  train("run", words("--opt adam --epochs 3"));
+  train("another", words("--seed 1"));
+  const std::string from = "--resume run/checkpoint-4.safetensors --epochs 4";
+  EXPECT_THAT(refused(from + " --output-dir another"), HasSubstr("holds another run"));
+  for (const std::string output : {"new", "another", "run"}) {
+    train(output, words(from + (output == "another" ? " --overwrite" : "")));
+    expect_same_run(output, "unbroken");
+    EXPECT_EQ(names_in(folder_ / output), names_in(folder_ / "unbroken"));
+  }
+  EXPECT_THAT(refused("--resume run"), HasSubstr("--resume auto --output-dir run"));
+  EXPECT_THAT(refused("--resume run/model.safetensors"), HasSubstr("--init"));
+  EXPECT_THAT(refused("--resume absent"), HasSubstr("cannot read absent"));
+}
+
+TEST_F(Resume, PassesOverADamagedCheckpointButNeverStartsAgain) {
+  const Words flags = words("--opt adam --log-every 1");
+  train("unbroken", flags + words("--epochs 4"));
+  for (const auto& edit : std::vector<std::function<void(std::string&)>>{
+           [](std::string& bytes) { bytes.resize(bytes.size() / 2); },
+           [](std::string& bytes) { bytes.clear(); }, [](std::string& bytes) { bytes.back() ^= 1; },
+           [](std::string& bytes) { bytes[bytes.find("position") + 11] ^= 1; }}) {
+    train("run", flags + words("--epochs 3 --overwrite"));
+    damage("checkpoint-6.safetensors", edit);
+    EXPECT_THAT(run(kGoOn + flags + words("--epochs 4")).err,
+                AllOf(HasSubstr("warning: cannot resume from run/checkpoint-6.safetensors"),
+                      HasSubstr("resuming from run/checkpoint-4.safetensors")));
+    expect_same_run("run", "unbroken");
+
+    for (const char* name : {"checkpoint-6.safetensors", "checkpoint-8.safetensors"})
+      damage(name, edit);
+    EXPECT_THAT(refused("--resume auto --output-dir run --overwrite"), HasSubstr("is sound"));
+  }
+  for (const char* name : {"checkpoint-6.safetensors", "checkpoint-8.safetensors"})
+    ASSERT_TRUE(fs::remove(folder_ / "run" / name));
+  EXPECT_THAT(refused("--resume auto --output-dir run"), HasSubstr("holds a trained model"));
+}
+
+TEST_F(Resume, ANewerFormatIsRefusedAndNotPassedOver) {
+  train("run", words("--epochs 2"));
+  damage("checkpoint-4.safetensors", [](std::string& bytes) {
+    TensorFile file = decode_safetensors(bytes);
+    file.metadata["format_version"] = "2";
+    bytes = encode_safetensors(file);
+  });
+  EXPECT_THAT(refused("--resume auto --output-dir run"), HasSubstr("Use a newer ddp_mnist"));
+}
+
+// Each folder of tests/version-1 was written by the release that it is named for, and never
+// changes. Its checkpoint stands within epoch 2 of 4, and its model is that release's end of the
+// same run.
+TEST_F(Resume, CheckpointsOfVersionOneStayUsable) {
+  for (const std::string part : {"train", "t10k"}) {
+    std::string pixels;
+    std::string labels;
+    for (int i = 0; i < 40; ++i) pixels += static_cast<char>(i * i * 37 % 251);
+    for (int i = 0; i < 10; ++i) labels += static_cast<char>(i % 3);
+    fs::create_directory(folder_ / "tiny");
+    write_file(folder_ / "tiny" / (part + "-images-idx3-ubyte"), idx_file({10, 2, 2}, pixels));
+    write_file(folder_ / "tiny" / (part + "-labels-idx1-ubyte"), idx_file({10}, labels));
+  }
+  for (const std::string release : {"0.1.0", "0.2.0"}) {
+    const fs::path stored = DDP_TESTS_DIR "/version-1/" + release;
+    fs::copy(stored, folder_ / release);
+    fs::remove(folder_ / release / "model.safetensors");
+    const Tensors resumed = train(release, words("--resume auto --data_dir tiny"));
+    EXPECT_LE(largest_difference(resumed, read_tensors(stored / "model.safetensors")), 1e-6);
+    EXPECT_EQ(metrics(release).size(), 4);
+    EXPECT_EQ(read_tensors(folder_ / release / "best.safetensors"),
+              read_tensors(stored / "best.safetensors"));
+  }
+}
+
+TEST_F(Resume, AFolderTakesOneRunAtATime) {
+  Process first(program_ + words("--output-dir run --epochs 999999"), folder_.path());
+  first.wait_for_output("Epoch 1");
+  for (const std::string flags : {"--overwrite", "--resume auto"}) {
+    EXPECT_THAT(refused("--output-dir run " + flags),
+                HasSubstr(fmt::format("in use by another run: process {} on", first.id())));
+  }
+  kill(first.id(), SIGKILL);
+  first.wait();
+  ASSERT_TRUE(fs::exists(folder_ / "run/.lock"));
+  EXPECT_EQ(run(kGoOn + words("--epochs 1")).status, 0);
+}
+
+// `make test-kills` raises KILLS.
+TEST_F(Resume, KillsAtRandomMomentsEndInTheUnbrokenRun) {
+  const char* wanted = std::getenv("KILLS");
+  const int most = wanted != nullptr ? std::stoi(wanted) : 8;
+  const Words flags = kBusyRecipe + words(
+                                        "--opt adamw --lr 0.01 --hidden 200,100 --epochs 8 "
+                                        "--checkpoint-every 1 --log-every 2 --resume auto");
+  const Random random(0, Purpose::shuffle, 0);
+  int kills = 0;
+  int in_a_write = 0;
+  for (uint64_t round = 0, draw = 0; kills < most; ++round) {
+    const Words ranks = round % 2 == 0 ? Words{} : words("launch --nproc-per-node 2 --");
+    for (const char* output : {"run", "unbroken"}) fs::remove_all(folder_ / output);
+    const Stopwatch stopwatch;
+    train("unbroken", ranks + flags);
+    const double seconds = stopwatch.seconds();
+    for (int tries = 0; tries < 4 && kills < most; ++tries) {
+      Process process(program_ + ranks + flags + kGoOn, folder_.path());
+      std::this_thread::sleep_for(Seconds(seconds / 2 * random.uniform(draw++)));
+      kill(-process.id(), SIGKILL);
+      const Outcome outcome = process.wait();
+      ASSERT_THAT(outcome.status, testing::AnyOf(0, 128 + SIGKILL)) << outcome;
+      ASSERT_THAT(outcome.err, Not(HasSubstr("warning")));
+      kills += static_cast<int>(outcome.status != 0);
+      if (!fs::exists(folder_ / "run")) continue;
+      for (const std::string& name : names_in(folder_ / "run"))
+        in_a_write += static_cast<int>(name.ends_with(".tmp"));
+    }
+    train("run", ranks + flags);
+    expect_same_run("run", "unbroken");
+    ASSERT_EQ(names_in(folder_ / "run"), names_in(folder_ / "unbroken"));
+  }
+  fmt::print("{} kills, after {} of which a file was half written\n", kills, in_a_write);
+}
+
+}  // namespace
+}  // namespace ddp

@@ -1,0 +1,82 @@
+// Requeues on a real SLURM, and disks that really fill.
+#include "system/cluster.h"
+
+namespace ddp {
+namespace {
+
+using testing::HasSubstr;
+
+using Preemption = ClusterTest;
+
+// The job is warned and requeues itself, and is then requeued from outside, as on pre-emption. Only
+// its third start is given an end.
+TEST_F(Preemption, TheRequeueScriptRunsToItsEnd) {
+  const Words flags = words("--device cpu --global-batch-size 17 --lr 0.01");
+  const auto job = start(R"sh(
+      echo 'epochs = 999999' >end.toml
+      job=$(sbatch --parsable --ntasks-per-node=1 jobs/requeue.sbatch --config end.toml "$@")
+      log=slurm-$job.out
+      trap 'grep -v ^Epoch $log' EXIT
+      until_start_trains() {
+        until awk '/^launcher/ { n++ } /^Epoch/ { e = n } END { exit e != '$1' }' $log; do
+          if [ "$(squeue --noheader --format=%t)" = PD ]; then scontrol update job=$job StartTime=now; fi
+          [ $SECONDS -lt 200 ]
+          sleep 0.1
+        done 2>/dev/null
+      }
+      until_start_trains 1
+      scancel --signal=USR2 $job
+      until_start_trains 2
+      scontrol requeue $job
+      until [ "$(squeue --noheader --format=%t)" = PD ]; do sleep 0.1; done
+      echo "epochs = $(($(wc -l <runs/job-$job/metrics.jsonl) + 3))" >end.toml
+      until_start_trains 3
+      while [ "$(squeue --noheader)" ]; do sleep 0.2; done
+      ln -s runs/job-$job run
+      scontrol show job $job)sh",
+                         flags);
+  const Outcome outcome = job->wait();
+  ASSERT_EQ(outcome.status, 0) << outcome;
+  std::cout << outcome;
+  EXPECT_THAT(outcome.out, testing::AllOf(HasSubstr("JobState=COMPLETED"), HasSubstr("Restarts=2"),
+                                          HasSubstr("stopped by SIGUSR2")));
+  EXPECT_EQ(occurrences(outcome.out, "resuming from"), 2);
+  train("unbroken", flags + words("--config 0/end.toml"), mpiexec(2));
+  expect_same_run("0/run", "unbroken");
+}
+
+TEST_F(Preemption, TheSweepTrainsEachRate) {
+  const auto job = start(R"sh(
+      job=$(sbatch --parsable jobs/sweep.sbatch --device cpu)
+      while [ "$(squeue --noheader)" ]; do sleep 0.2; done
+      cat slurm-${job}_[012].out
+      ln -s runs/sweep-$job sweep)sh");
+  const Outcome outcome = job->wait();
+  ASSERT_EQ(outcome.status, 0) << outcome;
+  for (const std::string lr : {"0.001", "0.01", "0.1"}) {
+    EXPECT_EQ(read_tensors(root_of(0) / "sweep" / ("lr-" + lr) / "model.safetensors"),
+              train(lr, {"--lr", lr}));
+  }
+}
+
+TEST_F(Preemption, AFullOrReadOnlyDiskKeepsTheCheckpoints) {
+  // Two checkpoints of 170 kB fit, and a third does not.
+  const Words flags = words("--model mlp --epochs 2 --batch_size 20");
+  const Outcome outcome =
+      run(flags + words("--output-dir disk --resume auto"), {"unshare", "--mount", "sh", "-c", R"sh(
+      mkdir disk && mount -t tmpfs -o size=400k tmpfs disk
+      "$0" "$@" --checkpoint-every 1; echo $? $(ls -A disk)
+      mount -o remount,ro,size=9m disk
+      "$0" "$@"; echo $?
+      mount -o remount,rw disk
+      "$0" "$@" >/dev/null && cp -r disk run)sh"});
+  EXPECT_EQ(outcome.out, "1 checkpoint-1.safetensors checkpoint-2.safetensors recipe.toml\n2\n");
+  EXPECT_THAT(outcome.err, testing::AllOf(HasSubstr("No space left on device. Check the disk"),
+                                          HasSubstr("into disk: Read-only file system"),
+                                          HasSubstr("resuming from")));
+  train("unbroken", flags);
+  expect_same_run("run", "unbroken");
+}
+
+}  // namespace
+}  // namespace ddp
