@@ -27,17 +27,17 @@ void Trainer::run() {
   world_.defer_signals();
   if (progress_.line_is_due) log_step();
   while (!out_of_steps() || !epoch_is_recorded()) {
+    stop_if_asked();
     start_epoch();
     Progress bar(fmt::format("Epoch {}", progress_.epoch));
     while (epoch_goes_on()) {
-      stop_if_asked();
       train_burst();
       if (!std::isfinite(state_.loss_sum)) throw SharedError(diverged("the loss"));
       if (world_.is_root()) bar.show(state_.position, plan_.epoch_samples);
       if (is_due(options_.log_every) || is_due(options_.eval_every)) log_step();
-      if (is_due(options_.checkpoint_every) && epoch_goes_on()) {
-        world_.on_root([&] { save_checkpoint(); });
-      }
+      if (!epoch_goes_on()) break;
+      if (is_due(options_.checkpoint_every)) world_.on_root([&] { save_checkpoint(); });
+      stop_if_asked();
     }
     bar.erase();
     finish_epoch();

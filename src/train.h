@@ -65,7 +65,8 @@ class Trainer {
   RunProgress progress_;
   StepState& state_ = progress_.state;  // the copy on the host, up to date between bursts
   std::function<void()> full_step_;
-  Tensors best_;  // of the whole epochs, on rank 0
+  Tensors best_;            // of the whole epochs, on rank 0
+  int64_t saved_step_ = 0;  // by this process
   int64_t burst_steps_ = 1;
   double burst_seconds_ = 0;  // the latest's; 0 until this process has trained
   double save_seconds_ = 0;   // the longest's

@@ -19,11 +19,11 @@ void Trainer::stop_if_asked() {
 
   std::string message;
   world_.on_root([&] {
-    const fs::path path = folder_->checkpoint_path(state_.step);
-    if (path != folder_->last_good_checkpoint()) save_checkpoint();
-    message = fmt::format("stopped by {}; saved {}. Go on with --resume auto --output-dir {}",
-                          reason == kOutOfTime ? "the time limit" : signal_name(reason),
-                          path.string(), shell_word(folder_->path()));
+    if (saved_step_ != state_.step) save_checkpoint();
+    message = fmt::format(
+        "stopped by {}; saved {}. To go on, repeat the command with --resume auto --output-dir {}",
+        reason == kOutOfTime ? "the time limit" : signal_name(reason),
+        folder_->last_good_checkpoint().string(), shell_word(folder_->path()));
   });
   throw SharedError({Status::stopped, message});
 }
@@ -41,6 +41,7 @@ void Trainer::save_checkpoint() {
   const Stopwatch stopwatch;
   folder_->save_checkpoint(state_.step, checkpoint_file({record_, progress_, finite_weights(),
                                                          optimizer_.state_dict(), best_}));
+  saved_step_ = state_.step;
   save_seconds_ = std::max(save_seconds_, stopwatch.seconds());
 }
 
@@ -53,7 +54,8 @@ void Trainer::resume(Checkpoint checkpoint) {
   } catch (const Error& error) {
     throw bad_input("cannot resume from the checkpoint: {}. Use a sound copy.", error.what());
   }
-  if (epoch_is_recorded() && epoch_goes_on()) record_.metrics.pop_back();
+  const bool extends_an_epoch = epoch_is_recorded() && epoch_goes_on();
+  if (extends_an_epoch) record_.metrics.pop_back();
   if (folder_ == nullptr) return;
 
   const Schedule& schedule = plan_.schedule;

@@ -112,7 +112,9 @@ void train(World& world, Options options) {
     describe_run(world, options, record, model, communicator, plan, start.resumes());
     warn_of_idle_flags(options, record, plan.schedule);
     folder = &start.folder(options);
-    folder->save_recipe(config_text(options, record, world.size()));
+    if (!start.has_done(plan.schedule.total_steps)) {
+      folder->save_recipe(config_text(options, record, world.size()));
+    }
     note("output: {}", folder->path().string());
   });
   std::optional<Trainer> trainer;

@@ -60,7 +60,7 @@ std::vector<Statement> read_statements(const fs::path& path) {
       throw bad_input("{}: a line ends in CR alone. Save the file with LF or CRLF.", place);
     }
     if (open_arrays <= 0) statements.push_back({place, ""});
-    statements.back().text += without_comment(line, place, open_arrays);
+    statements.back().text += without_comment(line, place, open_arrays) + ' ';
   }
   if (open_arrays > 0)
     throw bad_input("{}: a [ is not closed. Add its ].", statements.back().place);

@@ -23,6 +23,7 @@ template <class T>
 CLI::Validator within(T lowest, T highest, bool or_highest = true) {
   const auto check = [=](std::string& text) {
     std::erase(text, '_');  // as in 10_000, which TOML and Python allow
+    if (text.starts_with('+')) text.erase(0, 1);
     T value{};
     const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
     if (error != std::errc() || end != text.data() + text.size() ||
@@ -319,15 +320,12 @@ std::string version_text() {
       gpus.problem.empty() ? std::to_string(gpus.uuids.size()) : "0, because " + gpus.problem);
 }
 
-void check_combinations(Options& options) {
-  if (options.given.contains("--max-steps") && !options.given.contains("--epochs")) {
-    options.recipe.epochs = 0;
+}  // namespace
+
+void check_recipe(const Recipe& recipe) {
+  if (recipe.momentum != 0 && recipe.optimizer != "sgd") {
+    throw bad_input("--momentum is for sgd, and {} has its own. Leave it out.", recipe.optimizer);
   }
-  if (options.recipe.momentum != 0 && options.recipe.optimizer != "sgd") {
-    throw bad_input("--momentum is for sgd, and {} has its own. Leave it out.",
-                    options.recipe.optimizer);
-  }
-  const Recipe& recipe = options.recipe;
   if (recipe.nesterov && recipe.momentum == 0) {
     throw bad_input("--nesterov is for sgd with momentum. Give a --momentum above 0, up to 1.");
   }
@@ -342,8 +340,6 @@ void check_combinations(Options& options) {
     throw bad_input("--label-smoothing is for cross-entropy, not mse. Leave it out.");
   }
 }
-
-}  // namespace
 
 Options parse_options(std::vector<std::string> arguments) {
   Options options;
@@ -414,7 +410,10 @@ Options parse_options(std::vector<std::string> arguments) {
         "--checkpoint is for eval. For a new run from those weights, use --init; to go on with "
         "their run, --resume.");
   }
-  check_combinations(options);
+  if (options.given.contains("--max-steps") && !options.given.contains("--epochs")) {
+    options.recipe.epochs = 0;
+  }
+  if (options.resume.empty()) check_recipe(options.recipe);  // else a checkpoint may complete it
   return options;
 }
 

@@ -44,6 +44,9 @@ struct Options {
   std::set<std::string> given;  // the flags of the command line and --config, such as "--data-dir"
 };
 
+// Refuses settings that contradict each other.
+void check_recipe(const Recipe& recipe);
+
 // `arguments` leaves out the program's name.
 Options parse_options(std::vector<std::string> arguments);
 

@@ -17,6 +17,13 @@ Claimant this_process(double patience) {
           job, count_in("SLURM_RESTART_COUNT"), patience};
 }
 
+// What a restart leaves as it was.
+std::string this_job() {
+  const Environment environment = current_environment();
+  const std::string slurms = text_of(environment, "SLURM_JOB_ID");
+  return slurms.empty() ? text_of(environment, "TORCHELASTIC_RUN_ID") : slurms;
+}
+
 fs::path folder_of_job() {
   const int64_t job = count_in("SLURM_JOB_ID");
   if (job != 0) return fmt::format("runs/job-{}", job);
@@ -45,6 +52,19 @@ std::map<std::string, std::string> fixed_settings(const ModelDescription& descri
   for (const char* flag : {"--epochs", "--max-steps", "--batch-size"}) settings.erase(flag);
   if (description.model != "mlp") settings.erase("--hidden");
   return settings;
+}
+
+bool are_of_one_run(const RunRecord& a, const RunRecord& b) {
+  const auto agree = [](const EpochMetrics& x, const EpochMetrics& y) {
+    return x.step != y.step || x.train_loss == y.train_loss;
+  };
+  const auto [own, other] = std::ranges::mismatch(a.metrics, b.metrics, agree);
+  const bool same_end =
+      a.recipe.epochs == b.recipe.epochs && a.recipe.max_steps == b.recipe.max_steps;
+  return a.data == b.data && a.init == b.init &&
+         fixed_settings(a.description, a.recipe) == fixed_settings(b.description, b.recipe) &&
+         (a.recipe.schedule == "constant" || same_end) &&
+         (own == a.metrics.end() || other == b.metrics.end());
 }
 
 // Version 0.1.0 kept the best weights only in a file of their own.
@@ -94,53 +114,47 @@ RunStart::RunStart(World& world, Options& options) : world_(world) {
   std::string bytes;
   world.on_root([&] { bytes = find(options, restarted); });
   world.broadcast(bytes);
-  if (bytes.empty()) return;
   world.together([&] {
+    if (bytes.empty()) return check_recipe(options.recipe);
     checkpoint_ = parse_checkpoint(bytes, path_);
     inherit_settings(options, checkpoint_->record);
   });
 }
 
-// Returns the checkpoint's bytes, or none for a new run.
 std::string RunStart::find(const Options& options, bool restarted) {
-  const bool automatic = options.resume == "auto" || (restarted && !options.output_dir.empty());
-  const bool named = !options.resume.empty() && options.resume != "auto";
-  if (automatic || (named && !options.output_dir.empty())) {
-    folder_.emplace(options.output_dir.empty() ? folder_of_job() : fs::path(options.output_dir),
+  const bool automatic = options.resume == "auto";
+  const bool has_folder = !options.output_dir.empty();
+  if (automatic || (has_folder && (restarted || !options.resume.empty()))) {
+    folder_.emplace(has_folder ? fs::path(options.output_dir) : folder_of_job(),
                     this_process(/*patience=*/kGrace));
   }
-  std::string bytes = automatic ? newest_sound_checkpoint() : "";
-  if (bytes.empty() && named) {
-    if (std::error_code unreadable; fs::is_directory(options.resume, unreadable)) {
-      throw bad_input(
-          "{} is a folder. To go on with the run in it, give --resume auto --output-dir {}",
-          options.resume, shell_word(options.resume));
-    }
-    bytes = read_file(options.resume);
-    path_ = options.resume;
-    const RunRecord record = parse_checkpoint(bytes, path_).record;
-    if (folder_) refuse_another_run(options, record);
-  } else if (!bytes.empty()) {
-    folder_->adopt_run(path_);
-  } else if (automatic) {
-    if (fs::exists(folder_->path() / "model.safetensors") && !options.overwrite) {
-      throw bad_input(
-          "{} holds a trained model, but no checkpoint to resume. Choose another --output-dir, or "
-          "add --overwrite to start again.",
-          folder_->path().string());
-    }
-    note("no checkpoint in {} yet: starting anew", folder_->path().string());
+  std::string bytes = folder_ && (automatic || restarted) ? find_in_folder(!automatic) : "";
+  if (!bytes.empty()) return bytes;
+  if (!automatic && !options.resume.empty()) return read_named(options);
+  if (!folder_) return "";
+
+  // What a start left before its first checkpoint is worth nothing.
+  const bool holds_work =
+      !folder_->checkpoints().empty() || fs::exists(folder_->path() / "model.safetensors");
+  if (holds_work && !options.overwrite) {
+    throw bad_input(
+        "{} holds a trained model, but no checkpoint of this job. Choose another --output-dir, or "
+        "add --overwrite to start again.",
+        folder_->path().string());
   }
-  return bytes;
+  note("no checkpoint in {} yet: starting anew", folder_->path().string());
+  return "";
 }
 
-std::string RunStart::newest_sound_checkpoint() {
+std::string RunStart::find_in_folder(bool of_this_job) {
   const std::vector<fs::path> paths = folder_->checkpoints();
   for (const fs::path& path : paths) {
     std::string bytes = read_file(path);
     try {
-      parse_checkpoint(bytes, path);
+      const std::string job = parse_checkpoint(bytes, path).record.job;
+      if (of_this_job && !job.empty() && !this_job().empty() && job != this_job()) return "";
       path_ = path;
+      folder_->adopt_run(path);
       return bytes;
     } catch (const Error& error) {
       if (is_newer_format(bytes)) throw;
@@ -154,29 +168,39 @@ std::string RunStart::newest_sound_checkpoint() {
       folder_->path().string());
 }
 
-// The folder's run goes on if it is the checkpoint's, or if nothing sound in it says otherwise.
-void RunStart::refuse_another_run(const Options& options, const RunRecord& named) {
-  const std::vector<fs::path> paths = folder_->checkpoints();
-  bool same = !paths.empty() || !fs::exists(folder_->path() / "model.safetensors");
-  for (const fs::path& path : paths) {
-    const std::string own_bytes = read_file(path);
-    try {
-      const RunRecord own = parse_checkpoint(own_bytes, path).record;
-      same = own.data == named.data && own.init == named.init &&
-             fixed_settings(own.description, own.recipe) ==
-                 fixed_settings(named.description, named.recipe);
-      break;
-    } catch (const Error&) {
-      same = !is_newer_format(own_bytes);
-      if (!same) break;
-    }
+std::string RunStart::read_named(const Options& options) {
+  path_ = options.resume;
+  if (std::error_code unreadable; fs::is_directory(path_, unreadable)) {
+    throw bad_input(
+        "{} is a folder. To go on with the run in it, give --resume auto --output-dir {}",
+        options.resume, shell_word(path_));
   }
-  if (same) return folder_->adopt_run(path_);
-  if (!options.overwrite) {
+  std::string bytes = read_file(path_);
+  refuse_pickle(bytes, path_);
+  const RunRecord record = parse_checkpoint(bytes, path_).record;
+  if (folder_ && folder_has_the_run_of(record)) {
+    folder_->adopt_run(path_);
+  } else if (folder_ && !options.overwrite) {
     throw bad_input(
         "{} holds another run than {}. Choose another --output-dir, or add --overwrite.",
-        folder_->path().string(), path_.string());
+        folder_->path().string(), options.resume);
   }
+  return bytes;
+}
+
+// Also true where nothing sound says otherwise: the named file may be a copy, brought for a repair.
+bool RunStart::folder_has_the_run_of(const RunRecord& named) const {
+  if (fs::equivalent(path_.parent_path() / ".", folder_->path())) return true;
+  const std::vector<fs::path> paths = folder_->checkpoints();
+  for (const fs::path& path : paths) {
+    const std::string bytes = read_file(path);
+    try {
+      return are_of_one_run(parse_checkpoint(bytes, path).record, named);
+    } catch (const Error&) {
+      if (is_newer_format(bytes)) return false;
+    }
+  }
+  return !paths.empty() || !fs::exists(folder_->path() / "model.safetensors");
 }
 
 RunRecord RunStart::record(const Options& options, const std::string& data) const {
@@ -190,6 +214,7 @@ RunRecord RunStart::record(const Options& options, const std::string& data) cons
   }
   record.description = options.description;
   record.recipe = options.recipe;
+  record.job = this_job();
   return record;
 }
 

@@ -14,6 +14,11 @@ class RunStart {
 
   bool resumes() const { return checkpoint_.has_value(); }
 
+  // Whether the run had taken so many steps already.
+  bool has_done(int64_t steps) const {
+    return checkpoint_ && checkpoint_->progress.state.step >= steps;
+  }
+
   // The checkpoint's, or a new one. Refuses other data than the checkpoint's.
   RunRecord record(const Options& options, const std::string& data) const;
 
@@ -24,9 +29,12 @@ class RunStart {
   RunFolder& folder(const Options& options);
 
  private:
+  // Each returns a checkpoint's bytes, or none for a new run.
   std::string find(const Options& options, bool restarted);
-  std::string newest_sound_checkpoint();
-  void refuse_another_run(const Options& options, const RunRecord& named);
+  std::string find_in_folder(bool of_this_job);
+  std::string read_named(const Options& options);
+
+  bool folder_has_the_run_of(const RunRecord& named) const;
 
   World& world_;
   std::optional<RunFolder> folder_;

@@ -147,9 +147,11 @@ std::map<std::string, std::string> settings_by_flag(const ModelDescription& desc
 }
 
 std::string settings_text(const ModelDescription& description, const Recipe& recipe) {
-  json settings = description;
-  settings.update(json(recipe));
-  return settings.dump(/*indent=*/0);
+  std::string text = fmt::format("images of {}", fmt::join(description.input, "x"));
+  for (const auto& [flag, value] : settings_by_flag(description, recipe)) {
+    text += fmt::format("\n{} {}", flag, value);
+  }
+  return text;
 }
 
 TensorFile model_file(Tensors weights, const ModelDescription& description) {
@@ -176,6 +178,7 @@ TensorFile checkpoint_file(Checkpoint checkpoint) {
   file.metadata["recipe"] = json(record.recipe).dump();
   file.metadata["data"] = record.data;
   file.metadata["init"] = record.init;
+  file.metadata["job"] = record.job;
   file.metadata["progress"] = fields.dump();
   file.metadata["metrics"] = metrics_lines(record.metrics);
   return file;
@@ -210,8 +213,11 @@ Checkpoint read_checkpoint(TensorFile file) {
   const auto damaged = [] { return bad_input("its record is damaged. Use a sound copy"); };
   try {
     checkpoint.record = {parse_description(metadata["description"]),
-                         parse_recipe(metadata["recipe"]), metadata["data"],
-                         parse_metrics(metadata["metrics"]), metadata["init"]};
+                         parse_recipe(metadata["recipe"]),
+                         metadata["data"],
+                         parse_metrics(metadata["metrics"]),
+                         metadata["init"],
+                         metadata["job"]};
     checkpoint.progress = parse_progress(metadata["progress"]);
   } catch (const json::exception&) {
     throw damaged();

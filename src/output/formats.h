@@ -42,6 +42,7 @@ struct RunRecord {
   std::string data{};  // a fingerprint
   std::vector<EpochMetrics> metrics{};
   std::string init{};  // the file of its first weights, if any
+  std::string job{};   // the launcher's name for the job that last trained it, if any
 };
 
 // Where a run stands. No part of it is a rank's own.
@@ -70,7 +71,7 @@ std::string step_lines_until(const std::string& lines, int64_t step);
 std::map<std::string, std::string> settings_by_flag(const ModelDescription& description,
                                                     const Recipe& recipe);
 
-// The description and the recipe as JSON; equal for runs that learn the same.
+// The same as lines; equal for runs that learn the same.
 std::string settings_text(const ModelDescription& description, const Recipe& recipe);
 
 TensorFile model_file(Tensors weights, const ModelDescription& description);

@@ -99,17 +99,13 @@ void RunFolder::save_checkpoint(int64_t step, const TensorFile& file) {
   const Descriptor steps(open((path_ / "steps.jsonl").c_str(), O_WRONLY | O_CLOEXEC));
   if (steps) fsync(steps.get());
 
-  const fs::path path = checkpoint_path(step);
+  const fs::path path = path_ / fmt::format("checkpoint-{}.safetensors", step);
   save(path.filename(), encode_safetensors(file));
   if (path == last_good_) return;
   for (const fs::path& other : checkpoints()) {
     if (other != path && other != last_good_) fs::remove(other);
   }
   last_good_ = path;
-}
-
-fs::path RunFolder::checkpoint_path(int64_t step) const {
-  return path_ / fmt::format("checkpoint-{}.safetensors", step);
 }
 
 std::vector<fs::path> RunFolder::checkpoints() const {

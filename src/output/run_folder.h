@@ -34,7 +34,6 @@ class RunFolder {
 
   // Keeps the last good one too, and no other.
   void save_checkpoint(int64_t step, const TensorFile& file);
-  fs::path checkpoint_path(int64_t step) const;
 
   // The one last saved or resumed from; empty if there is none.
   const fs::path& last_good_checkpoint() const { return last_good_; }

@@ -133,6 +133,7 @@ std::string peek_metadata(std::string_view bytes, const std::string& key) {
 
 TensorFile decode_safetensors(std::string_view bytes) {
   uint64_t length = 0;
+  if (bytes.empty()) throw bad_input("it is empty. Copy it again");
   if (!starts_as_safetensors(bytes)) {
     throw bad_input(
         "it is not a safetensors file. From PyTorch, write one with "

@@ -40,7 +40,7 @@ class Recipe:
 
 
 def mse(logits, labels):
-    return nn.MSELoss()(logits, nn.functional.one_hot(labels, logits.shape[1]).float())
+    return nn.MSELoss()(logits, nn.functional.one_hot(labels, logits.shape[1]).to(logits))
 
 
 def after_warmup(steps, decay):
@@ -143,11 +143,12 @@ def save_runs(folder, images, labels, batch_size, hidden):
             net = twin([images.shape[1], *widths, int(labels.max()) + 1])
             model = nn.ModuleDict({"net": net})
             save_file(model.state_dict(), folder / f"{name}.safetensors")
-            last_loss = train(net, recipe, images, labels, batch_size)
+            last_loss = train(net.to(images), recipe, images, labels, batch_size)
             words = f"--model {name} --hidden {','.join(map(str, hidden))} {recipe.flags} "
             words += f"--global-batch-size {batch_size} --no-shuffle --max-steps {STEPS}"
             metadata = {"flags": json.dumps(words.split()), "last_loss": str(last_loss)}
-            save_file(model.state_dict(), folder / f"{name}-{recipe_name}.safetensors", metadata)
+            weights = model.float().state_dict()
+            save_file(weights, folder / f"{name}-{recipe_name}.safetensors", metadata)
 
 
 def toy_data():
@@ -159,6 +160,9 @@ def toy_data():
 
 if __name__ == "__main__":
     if len(sys.argv) == 3:
-        save_runs(Path(sys.argv[2]), *load(Path(sys.argv[1]), "train"), 64, [256, 128])
+        # Among so many weights, a few have gradients near Adam's eps, which magnifies rounding.
+        # In fp32, PyTorch itself ends 1.3e-5 from the exact result.
+        images, labels = load(Path(sys.argv[1]), "train")
+        save_runs(Path(sys.argv[2]), images.double(), labels, 64, [256, 128])
     else:
         save_runs(Path(__file__).parent, *toy_data(), 8, [19, 12])

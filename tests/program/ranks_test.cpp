@@ -84,7 +84,8 @@ TEST_F(PlainSrun, BadFlagsGetOneMessage) {
 }
 
 TEST_F(PlainSrun, RanksThatDifferDoNotTrain) {
-  EXPECT_THAT(one_error(run_ranks({{}, {"--lr", "0.5"}}), 2), HasSubstr("\"lr\": 0.5"));
+  EXPECT_THAT(one_error(run_ranks({{}, {"--lr", "0.5"}}), 2),
+              HasSubstr("has --lr 0.5 where rank 0 has --lr 0.001."));
   for (const Words& one : {Words{"--reference"}, Words{"--checkpoint-every", "1"},
                            Words{"--init", "f"}, Words{"--device", "cpu"}, Words{"check"}}) {
     EXPECT_THAT(one_error(run_ranks({{}, one}), 2), HasSubstr(one[0]));

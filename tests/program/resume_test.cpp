@@ -125,6 +125,24 @@ TEST_F(Resume, ARestartImpliesIt) {
   EXPECT_EQ(metrics("run").size(), 2);
 }
 
+TEST_F(Resume, ARestartDoesNotTakeAnotherJobsRunForItsOwn) {
+  train("run", words("--epochs 1"), {"SLURM_JOB_ID=6"});
+  const Words restart = words("SLURM_JOB_ID=7 SLURM_RESTART_COUNT=1");
+  const Words flags = words("--model mlp --epochs 2 --output-dir run");
+  EXPECT_THAT(one_error({run(flags, restart)}, 2), HasSubstr("no checkpoint of this job"));
+  EXPECT_THAT(run(flags + Words{"--overwrite"}, restart).out, HasSubstr("Epoch 0"));
+  EXPECT_THAT(run(flags + Words{"--overwrite"}, restart).err, HasSubstr("resuming from"));
+}
+
+TEST_F(Resume, FlagsAreJudgedTogetherWithTheCheckpoints) {
+  const std::string part = "--resume auto --output-dir run --nesterov --min-lr 0.01";
+  EXPECT_THAT(refused(part), HasSubstr("--nesterov is for"));
+  train("run", words(part + " --momentum 0.9 --lr 0.1"));
+  const std::string recipe = read_file(folder_ / "run/recipe.toml");
+  train("run", words(part + " --epochs 1"));
+  EXPECT_EQ(read_file(folder_ / "run/recipe.toml"), recipe);
+}
+
 TEST_F(Resume, AutoTakesTheJobsFolder) {
   EXPECT_THAT(refused("--resume auto"), HasSubstr("--output-dir"));
   const Words flags = words("--resume auto --epochs 1");
@@ -143,6 +161,10 @@ TEST_F(Resume, FromAFileIntoAnyFolderButAnotherRuns) {
     expect_same_run(output, "unbroken");
     EXPECT_EQ(names_in(folder_ / output), names_in(folder_ / "unbroken"));
   }
+  train("short", words("--sched cosine --epochs 2"));
+  train("long", words("--sched cosine --epochs 5"));
+  EXPECT_THAT(refused("--resume short/checkpoint-2.safetensors --output-dir long"),
+              HasSubstr("holds another run"));
   EXPECT_THAT(refused("--resume run"), HasSubstr("--resume auto --output-dir run"));
   EXPECT_THAT(refused("--resume run/model.safetensors"), HasSubstr("--init"));
   EXPECT_THAT(refused("--resume absent"), HasSubstr("cannot read absent"));

@@ -128,6 +128,21 @@ TEST_F(Stop, ASignalBeforeMpiStartsIsNotLost) {
   expect_nothing_saved({&first, &second});
 }
 
+TEST_F(Stop, BeforeAnExtensionsFirstStepKeepsItsEpochsAndItsEnd) {
+  train("unbroken", words("--epochs 4"));
+  train("short", words("--epochs 2"));
+  fs::copy(folder_ / "short", folder_ / "copy");
+  for (const auto& [from, output] :
+       {std::pair("short/checkpoint-4.safetensors", "new"), std::pair("auto", "copy")}) {
+    const Words signalled{"env", "--block-signal=TERM", "bash", "-c", R"(kill $$; exec "$0" "$@")"};
+    const Outcome outcome =
+        run({"--epochs", "4", "--resume", from, "--output-dir", output}, signalled);
+    EXPECT_THAT(outcome, testing::FieldsAre(75, "", HasSubstr("; saved"), testing::_));
+    train(output, words("--resume auto"));
+    expect_same_run(output, "unbroken");
+  }
+}
+
 TEST_F(Stop, ALostPeerOutranksIt) {
   const auto ranks = start_ranks({kEndless, kEndless});
   ranks[0]->wait_for_output("Epoch 0,");

@@ -19,17 +19,23 @@ TEST_F(Preemption, TheRequeueScriptRunsToItsEnd) {
       trap 'grep -v ^Epoch $log' EXIT
       until_start_trains() {
         until awk '/^launcher/ { n++ } /^Epoch/ { e = n } END { exit e != '$1' }' $log; do
-          if [ "$(squeue --noheader --format=%t)" = PD ]; then scontrol update job=$job StartTime=now; fi
           [ $SECONDS -lt 200 ]
           sleep 0.1
         done 2>/dev/null
       }
+      # A requeued job would wait two minutes. Started within the same second, it is refused.
+      hurry() {
+        until [ "$(squeue --noheader --format=%t)" = PD ]; do [ $SECONDS -lt 200 ]; sleep 0.1; done
+        sleep 2
+        eval "$1"
+        scontrol update job=$job StartTime=now
+      }
       until_start_trains 1
       scancel --signal=USR2 $job
+      hurry
       until_start_trains 2
       scontrol requeue $job
-      until [ "$(squeue --noheader --format=%t)" = PD ]; do sleep 0.1; done
-      echo "epochs = $(($(wc -l <runs/job-$job/metrics.jsonl) + 3))" >end.toml
+      hurry 'echo epochs = $(($(wc -l <runs/job-$job/metrics.jsonl) + 3)) >end.toml'
       until_start_trains 3
       while [ "$(squeue --noheader)" ]; do sleep 0.2; done
       ln -s runs/job-$job run
@@ -37,9 +43,9 @@ TEST_F(Preemption, TheRequeueScriptRunsToItsEnd) {
                          flags);
   const Outcome outcome = job->wait();
   ASSERT_EQ(outcome.status, 0) << outcome;
-  std::cout << outcome;
-  EXPECT_THAT(outcome.out, testing::AllOf(HasSubstr("JobState=COMPLETED"), HasSubstr("Restarts=2"),
-                                          HasSubstr("stopped by SIGUSR2")));
+  EXPECT_THAT(outcome.out,
+              testing::AllOf(HasSubstr("JobState=COMPLETED"), HasSubstr("Restarts=2"),
+                             HasSubstr("stopped by SIGUSR2"), HasSubstr("stopped by SIGTERM")));
   EXPECT_EQ(occurrences(outcome.out, "resuming from"), 2);
   train("unbroken", flags + words("--config 0/end.toml"), mpiexec(2));
   expect_same_run("0/run", "unbroken");

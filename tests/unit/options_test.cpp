@@ -177,6 +177,12 @@ TEST(Config, AMistakeIsNamedWithItsLine) {
   }
 }
 
+TEST(Config, LinesOfAnArrayDoNotRunTogether) {
+  EXPECT_THAT(refusal([] { parse_with_config("hidden = [\n16\n8\n]"); }),
+              HasSubstr("'16 8' is not"));
+  EXPECT_EQ(parse_with_config("lr = +0.5").recipe.lr, 0.5);
+}
+
 TEST(Config, WhatARunWritesGivesItsSettingsBack) {
   const Recipe sgd{"sgd", 1.0 / 3,         0.2,  0.3,        4,    5,   0,        7, UINT64_MAX,
                    false, "tf32",          true, {0.4, 0.5}, 0.6,  0.7, "cosine", 9, 0,
