@@ -7,7 +7,7 @@
 namespace ddp {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(CatalogueEntry, credit, torchvision_folder, mirrors, digest,
-                                   files)
+                                   files, format, mean, deviation)
 
 std::map<std::string, CatalogueEntry> catalogue() {
   return nlohmann::json::parse(kCatalogueJson).get<std::map<std::string, CatalogueEntry>>();

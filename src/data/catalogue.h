@@ -13,6 +13,9 @@ struct CatalogueEntry {
   std::vector<std::string> mirrors;
   std::string digest;                        // sha256 or md5
   std::map<std::string, std::string> files;  // name -> digest in hex
+  std::string format{};                      // idx or cifar
+  std::vector<double> mean{};                // the usual normalisation
+  std::vector<double> deviation{};
 };
 
 // data/catalogue.json, which the build puts into the executable.

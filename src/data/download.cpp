@@ -7,7 +7,7 @@
 #include <array>
 #include <memory>
 
-#include "data/idx.h"
+#include "data/unpack.h"
 #include "util/error.h"
 #include "util/log.h"
 #include "util/progress.h"

@@ -2,14 +2,11 @@
 // big-endian bytes, and then the elements.
 #include "data/idx.h"
 
-#include <libdeflate.h>
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <climits>
 #include <vector>
 
-#include "util/error.h"
+#include "data/unpack.h"
 
 namespace ddp {
 namespace {
@@ -17,64 +14,10 @@ namespace {
 constexpr uint8_t kUnsignedByte = 0x08;
 constexpr int64_t kMaxFeatures = 1 << 24;
 
-// Bytes and what keeps them alive.
-struct Bytes {
-  std::shared_ptr<const void> owner;
-  std::string_view view;
-};
-
 struct IdxArray {
   std::shared_ptr<const uint8_t> elements;
   std::vector<int> shape;
 };
-
-Error bad_file(const fs::path& path, const std::string& cause) {
-  return bad_input(
-      "{} {}. Put a sound copy in its place; or, if it was downloaded, delete it and run "
-      "`ddp_mnist download` with the same flags.",
-      path.string(), cause);
-}
-
-bool is_gzip(std::string_view bytes) { return bytes.starts_with("\x1f\x8b"); }
-
-// Shuffled batches read all over the data set, and huge pages spare them most TLB misses.
-std::shared_ptr<char> allocate_pages(size_t size) {
-  void* pages = mmap(nullptr, size, PROT_READ | PROT_WRITE,
-                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (pages == MAP_FAILED) throw std::bad_alloc();
-  madvise(pages, size, MADV_HUGEPAGE);
-  return {static_cast<char*>(pages), [size](char* first) { munmap(first, size); }};
-}
-
-// Unpacks every member of a gzip file. What follows them is ignored, as gzip itself does.
-Bytes gunzip(std::string_view packed, const fs::path& path) {
-  const std::unique_ptr<libdeflate_decompressor, decltype(&libdeflate_free_decompressor)> inflater(
-      libdeflate_alloc_decompressor(), libdeflate_free_decompressor);
-  // No size in the file can be trusted. Guessing high is free: untouched pages take no memory.
-  for (size_t capacity = 8 * packed.size();; capacity *= 4) {
-    const std::shared_ptr<char> buffer = allocate_pages(capacity);
-    size_t size = 0;
-    libdeflate_result result = LIBDEFLATE_SUCCESS;
-    for (std::string_view rest = packed; is_gzip(rest) && result == LIBDEFLATE_SUCCESS;) {
-      size_t consumed = 0;
-      size_t produced = 0;
-      result =
-          libdeflate_gzip_decompress_ex(inflater.get(), rest.data(), rest.size(),
-                                        buffer.get() + size, capacity - size, &consumed, &produced);
-      rest.remove_prefix(consumed);
-      size += produced;
-    }
-    if (result == LIBDEFLATE_SUCCESS) return {buffer, {buffer.get(), size}};
-    if (result != LIBDEFLATE_INSUFFICIENT_SPACE) {
-      throw bad_file(path, "is a gzip file that is cut short or damaged");
-    }
-  }
-}
-
-Bytes read_unpacked(const fs::path& path) {
-  const auto file = std::make_shared<const std::string>(read_file(path));
-  return is_gzip(*file) ? gunzip(*file, path) : Bytes{file, *file};
-}
 
 IdxArray read_array(const fs::path& path, int dimensions, std::string_view role) {
   const Bytes bytes = read_unpacked(path);
@@ -112,11 +55,6 @@ IdxArray read_array(const fs::path& path, int dimensions, std::string_view role)
 }
 
 }  // namespace
-
-bool is_web_page(std::string_view bytes) {
-  const size_t first = bytes.find_first_not_of(" \t\r\n\xef\xbb\xbf");  // blanks and a BOM
-  return first != std::string_view::npos && bytes[first] == '<';
-}
 
 Dataset read_idx(const fs::path& images, const fs::path& labels) {
   const IdxArray pixels = read_array(images, 3, "images");

@@ -6,6 +6,7 @@
 #include <array>
 #include <optional>
 
+#include "data/cifar.h"
 #include "data/download.h"
 #include "data/idx.h"
 #include "util/error.h"
@@ -46,14 +47,35 @@ DataSource::DataSource(fs::path data_dir, std::string dataset, CatalogueEntry en
     : data_dir_(std::move(data_dir)), dataset_(std::move(dataset)), entry_(std::move(entry)) {}
 
 std::vector<fs::path> DataSource::candidates() const {
-  return {own_folder(), data_dir_, data_dir_ / entry_.torchvision_folder / "raw",
-          data_dir_ / "raw"};
+  if (!is_cifar()) {
+    return {own_folder(), data_dir_, data_dir_ / entry_.torchvision_folder / "raw",
+            data_dir_ / "raw"};
+  }
+  std::vector<fs::path> places;
+  for (const fs::path& base : {own_folder(), data_dir_}) {
+    places.insert(places.end(),
+                  {base, base / "cifar-10-batches-bin", base / entry_.torchvision_folder,
+                   base / "cifar-10-binary.tar.gz", base / "cifar-10-python.tar.gz"});
+  }
+  return places;
+}
+
+size_t DataSource::file_count() const { return is_cifar() ? kCifarBatches.size() : kFiles.size(); }
+
+size_t DataSource::count_missing(const fs::path& place) const {
+  if (!is_cifar()) return missing_in(place).size();
+  std::error_code unreadable;
+  if (fs::is_regular_file(place, unreadable)) return 0;
+  return std::ranges::count_if(kCifarBatches, [&](std::string_view name) {
+    return !fs::exists(place / name, unreadable) &&
+           !fs::exists(place / fmt::format("{}.bin", name), unreadable);
+  });
 }
 
 fs::path DataSource::folder() const {
-  for (const size_t most_missing : {size_t{0}, kFiles.size() - 1}) {
+  for (const size_t most_missing : {size_t{0}, file_count() - 1}) {
     for (const fs::path& candidate : candidates()) {
-      if (missing_in(candidate).size() <= most_missing) return candidate;
+      if (count_missing(candidate) <= most_missing) return candidate;
     }
   }
   return own_folder();
@@ -61,13 +83,15 @@ fs::path DataSource::folder() const {
 
 std::vector<fs::path> DataSource::passed_over() const {
   std::vector<fs::path> others = candidates();
-  std::erase_if(others, [used = folder()](const fs::path& other) {
-    return other == used || !missing_in(other).empty();
+  std::erase_if(others, [this, used = folder()](const fs::path& other) {
+    // An archive beside a folder is what that was unpacked from.
+    return other == used || count_missing(other) != 0 || !fs::is_directory(other);
   });
   return others;
 }
 
 bool DataSource::needs_download() const {
+  if (is_cifar()) return count_missing(folder()) == file_count();
   if (folder() != own_folder() || missing_in(own_folder()).empty()) return false;
   return std::ranges::all_of(kFiles, [this](std::string_view name) {
     const std::optional<fs::path> file = find_file(own_folder(), name);
@@ -87,19 +111,22 @@ void DataSource::download() const {
   note("{} ({}) is not in {}", dataset_, entry_.credit, fmt::join(tried, ", "));
   prepare_folder(own_folder(), "--data_dir");
   try {
-    ddp::download(entry_, missing_in(own_folder()), own_folder());
+    ddp::download(entry_,
+                  is_cifar() ? std::vector{entry_.files.begin()->first} : missing_in(own_folder()),
+                  own_folder());
   } catch (const Error& error) {
     if (error.status != Status::bad_input) throw;
     throw bad_input(
         "cannot download {0}: {1}\nWhere the internet can be reached, such as on a login node, run "
         "`ddp_mnist download --dataset {0} --data_dir {2}`. Or set https_proxy, name a --mirror, "
-        "or copy the four files into {3}.",
+        "or copy its files into {3}.",
         dataset_, error.what(), shell_word(data_dir_), own_folder().string());
   }
 }
 
 Splits DataSource::load() const {
   const fs::path from = folder();
+  if (is_cifar()) return read_cifar(from);
   std::vector<fs::path> paths;
   for (const std::string_view name : kFiles) {
     const std::optional<fs::path> path = find_file(from, name);

@@ -8,12 +8,13 @@
 
 namespace ddp {
 
-// Finds one data set's four files at or below --data_dir, and downloads them if they are not there.
+// Finds one data set's files at or below --data_dir, and downloads them if they are not there.
 class DataSource {
  public:
   DataSource(fs::path data_dir, std::string dataset, CatalogueEntry entry);
 
   // The first folder that has all the files, else the first that has some, else where they go.
+  // An archive counts as a folder that has all.
   fs::path folder() const;
 
   // Other folders that have all the files.
@@ -28,7 +29,10 @@ class DataSource {
 
  private:
   fs::path own_folder() const { return data_dir_ / dataset_; }
+  bool is_cifar() const { return entry_.format == "cifar"; }
   std::vector<fs::path> candidates() const;
+  size_t file_count() const;
+  size_t count_missing(const fs::path& place) const;
 
   fs::path data_dir_;
   std::string dataset_;

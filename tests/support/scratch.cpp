@@ -71,6 +71,31 @@ void write_dataset(const fs::path& folder, const Splits& data) {
   }
 }
 
+Dataset toy_cifar(int count, uint64_t seed) {
+  Dataset data = toy_dataset(count, 3 * 32, 32, 10, seed);
+  data.channels = 3;
+  data.height = 32;
+  return data;
+}
+
+void write_cifar(const fs::path& folder, const Splits& data) {
+  const auto records = [](const Dataset& set, int begin, int end) {
+    std::string bytes;
+    for (int i = begin; i < end; ++i) {
+      bytes += static_cast<char>(set.labels.get()[i]);
+      bytes.append(set.pixels.get() + i * set.features(),
+                   set.pixels.get() + (i + 1) * set.features());
+    }
+    return bytes;
+  };
+  fs::create_directories(folder);
+  for (int i = 0; i < 5; ++i) {
+    write_file(folder / fmt::format("data_batch_{}.bin", i + 1),
+               records(data.train, data.train.count * i / 5, data.train.count * (i + 1) / 5));
+  }
+  write_file(folder / "test_batch.bin", records(data.test, 0, data.test.count));
+}
+
 Tensors read_tensors(const fs::path& file) { return decode_safetensors(read_file(file)).tensors; }
 
 double largest_difference(const std::vector<float>& a, const std::vector<float>& b) {

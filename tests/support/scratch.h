@@ -40,6 +40,10 @@ Dataset toy_dataset(int count, int height, int width, int classes, uint64_t seed
 // The four files of a data set, under MNIST's names.
 void write_dataset(const fs::path& folder, const Splits& data);
 
+// The same in colour, of 32x32 and in ten classes, and the six files of CIFAR-10's binary version.
+Dataset toy_cifar(int count, uint64_t seed);
+void write_cifar(const fs::path& folder, const Splits& data);
+
 Tensors read_tensors(const fs::path& file);
 
 // Infinite where names or shapes differ, or a value is NaN.
