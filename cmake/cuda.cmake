@@ -1,4 +1,5 @@
-# Looks for the CUDA toolkit, cuBLAS and NCCL. Sets DDP_HAS_CUDA, and DDP_NCCL_INCLUDE_DIR if NCCL is there.
+# Looks for the CUDA toolkit, cuBLAS, cuDNN and NCCL. Sets DDP_HAS_CUDA, and DDP_CUDNN_INCLUDE_DIR and
+# DDP_NCCL_INCLUDE_DIR if those are there.
 set(DDP_HAS_CUDA OFF)
 if(NOT DDP_CUDA)
   return()
@@ -40,6 +41,11 @@ find_library(DDP_CUBLAS_LIBRARY NAMES cublas libcublas.so.${CUDAToolkit_VERSION_
 if(DDP_CUBLAS_INCLUDE_DIR)
   set(DDP_HAS_CUDA ON)
 endif()
+
+set(cudnn_homes ENV CUDNN_HOME ENV CUDNN_ROOT ENV CUDNN_PATH ${toolkit})
+find_path(DDP_CUDNN_INCLUDE_DIR cudnn.h HINTS ${cudnn_homes} PATH_SUFFIXES include)
+find_library(DDP_CUDNN_LIBRARY NAMES cudnn libcudnn.so.9 libcudnn.so.8 HINTS ${cudnn_homes}
+  PATH_SUFFIXES lib lib64)
 
 set(nccl_homes ENV NCCL_HOME ENV NCCL_ROOT ${toolkit})
 find_path(DDP_NCCL_INCLUDE_DIR nccl.h HINTS ${nccl_homes} PATH_SUFFIXES include)

@@ -1,5 +1,5 @@
 // The backend's operations, from kernels and cuBLAS, all on one stream.
-#include "cuda/blas.h"
+#include "cuda/image_ops.h"
 #include "cuda/kernels.h"
 #include "cuda/nccl_communicator.h"
 #include "util/error.h"
@@ -13,7 +13,8 @@ class CudaBackend final : public GpuBackend {
       : details_(std::move(details)),
         fuse_(fuse),
         scratch_(make<Scratch>()),
-        blas_(stream_, precision, allocate(Blas::kWorkspaceBytes)) {}
+        blas_(stream_, precision, allocate(Blas::kWorkspaceBytes)),
+        images_(*this, stream_, blas_, precision) {}
 
   std::string device() const override { return "cuda"; }
   std::string details() const override { return details_; }
@@ -25,7 +26,7 @@ class CudaBackend final : public GpuBackend {
 
   std::shared_ptr<void> allocate(size_t bytes) override {
     auto memory = reserve(bytes, "Lower --batch_size or --hidden");
-    zero(memory.get(), bytes);
+    stream_.zero(memory.get(), bytes);
     return memory;
   }
 
@@ -53,13 +54,15 @@ class CudaBackend final : public GpuBackend {
     };
   }
 
+  ImageOps& image_ops() override { return images_; }
+
   void gather(const Batch& batch, Matrix x, int32_t* labels) override {
     cuda::gather(stream_.get(), batch, x, labels);
   }
 
   void linear_forward(const LinearParams& layer, Matrix x, Matrix y) override {
     if (x.rows == 0) return;
-    blas_.forward(x, layer.weight, y);
+    product_forward(layer, x, y);
     add_bias(stream_.get(), layer, y);
   }
 
@@ -83,7 +86,7 @@ class CudaBackend final : public GpuBackend {
                   float scale, Matrix logits, Matrix dx, GradientSink sink, float* loss) override {
     constexpr size_t kMostForOneBlock = 1 << 13;  // logits
     if (!fuse_ || x.rows == 0 || logits.size() > kMostForOneBlock) return false;
-    blas_.forward(x, layer.weight, logits);
+    product_forward(layer, x, logits);
     head(stream_.get(), criterion, layer, logits, labels, scale, sink, loss, scratch_.get());
     products_backward(layer, x, logits, dx, sink);
     return true;
@@ -121,10 +124,6 @@ class CudaBackend final : public GpuBackend {
     return {memory, Release<cudaFree>()};
   }
 
-  void zero(void* memory, size_t bytes) {
-    check(cudaMemsetAsync(memory, 0, bytes, stream_.get()), "clearing memory");
-  }
-
   // A copy of ordinary host memory blocks until the stream gets to it, and nothing ends that wait.
   // So the stream is drained first.
   void copy(void* to, const void* from, size_t bytes, cudaMemcpyKind direction) {
@@ -133,15 +132,22 @@ class CudaBackend final : public GpuBackend {
     check(cudaStreamSynchronize(stream_.get()), "running queued work");
   }
 
+  void product_forward(const LinearParams& layer, Matrix x, Matrix y) {
+    blas_.multiply(columns_of(x), columns_of(layer.weight).t(), /*keep=*/false, columns_of(y));
+  }
+
   // After the kernel that set alpha and beta. dx comes first: the sink may change the weights.
   void products_backward(const LinearParams& layer, Matrix x, Matrix dy, Matrix dx,
                          GradientSink sink) {
     const GradientPlace place(layer, sink);
     if (x.rows > 0) {
-      if (dx.data != nullptr) blas_.input_gradient(dy, layer.weight, dx);
-      blas_.weight_gradient(dy, x, &scratch_->alpha, &scratch_->beta, place.weight);
+      if (dx.data != nullptr) {
+        blas_.multiply(columns_of(dy), columns_of(layer.weight), /*keep=*/false, columns_of(dx));
+      }
+      blas_.multiply(&scratch_->alpha, columns_of(dy).t(), columns_of(x), &scratch_->beta,
+                     columns_of(place.weight));
     } else if (!place.keep) {
-      zero(place.weight.data, place.weight.size() * sizeof(float));
+      stream_.zero(place.weight.data, place.weight.size() * sizeof(float));
     }
   }
 
@@ -150,6 +156,7 @@ class CudaBackend final : public GpuBackend {
   Stream stream_;
   std::shared_ptr<Scratch> scratch_;
   Blas blas_;
+  CudaImageOps images_;
   std::unique_ptr<NcclCommunicator> nccl_;
 };
 
@@ -161,8 +168,7 @@ namespace ddp {
 std::unique_ptr<GpuBackend> make_gpu_backend(int ordinal, Precision precision, bool fuse) {
   // First, since streams and handles belong to the GPU that is current when they are made.
   cuda::check(cudaSetDevice(ordinal), "choosing the GPU");
-  cudaDeviceProp gpu{};
-  cuda::check(cudaGetDeviceProperties(&gpu, ordinal), "asking about the GPU");
+  const cudaDeviceProp gpu = cuda::properties_of(ordinal);
   if (precision != Precision::fp32 && gpu.major < 8) {
     throw bad_input(
         "tf32 and bf16 need compute capability 8.0, and the {} has {}.{}. Use --precision fp32.",

@@ -33,29 +33,25 @@ Blas::Blas(const Stream& stream, Precision precision, std::shared_ptr<void> work
   check(cublasSetWorkspace(handle, workspace_.get(), kWorkspaceBytes), "taking its workspace");
 }
 
-void Blas::forward(Matrix x, Matrix weight, Matrix y) {
-  multiply(x, CUBLAS_OP_N, weight, CUBLAS_OP_T, y, CUBLAS_POINTER_MODE_HOST, &kOne, &kZero);
+void Blas::multiply(Columns a, Columns b, bool keep, Columns c) {
+  gemm(CUBLAS_POINTER_MODE_HOST, &kOne, a, b, keep ? &kOne : &kZero, c);
 }
 
-void Blas::input_gradient(Matrix dy, Matrix weight, Matrix dx) {
-  multiply(dy, CUBLAS_OP_N, weight, CUBLAS_OP_N, dx, CUBLAS_POINTER_MODE_HOST, &kOne, &kZero);
+void Blas::multiply(const float* alpha, Columns a, Columns b, const float* beta, Columns c) {
+  gemm(CUBLAS_POINTER_MODE_DEVICE, alpha, a, b, beta, c);
 }
 
-void Blas::weight_gradient(Matrix dy, Matrix x, const float* alpha, const float* beta,
-                           Matrix target) {
-  multiply(dy, CUBLAS_OP_T, x, CUBLAS_OP_N, target, CUBLAS_POINTER_MODE_DEVICE, alpha, beta);
-}
-
-// c = alpha a b + beta c. cuBLAS is column-major and sees each of our matrices transposed, so it is
-// asked for c^T = b^T a^T: the same product with the factors swapped.
-void Blas::multiply(Matrix a, cublasOperation_t on_a, Matrix b, cublasOperation_t on_b, Matrix c,
-                    cublasPointerMode_t where, const float* alpha, const float* beta) {
-  const int terms = on_a == CUBLAS_OP_N ? a.cols : a.rows;
+// cuBLAS is column-major and sees each of our matrices transposed, so it is asked for
+// c^T = b^T a^T: the same product with the factors swapped.
+void Blas::gemm(cublasPointerMode_t where, const float* alpha, Columns a, Columns b,
+                const float* beta, Columns c) {
+  const auto on = [](Columns m) { return m.transposed ? CUBLAS_OP_T : CUBLAS_OP_N; };
   check(cublasSetPointerMode(handle_.get(), where), "choosing its pointer mode");
-  check(cublasGemmEx(handle_.get(), on_b, on_a, c.cols, c.rows, terms, alpha,  //
-                     b.data, CUDA_R_32F, row_stride(b.cols),                   //
-                     a.data, CUDA_R_32F, row_stride(a.cols), beta,             //
-                     c.data, CUDA_R_32F, row_stride(c.cols), arithmetic_, CUBLAS_GEMM_DEFAULT),
+  check(cublasGemmEx(handle_.get(), on(b), on(a), c.cols, c.rows, a.inner(), alpha,  //
+                     b.data, CUDA_R_32F, static_cast<int>(b.stride),                 //
+                     a.data, CUDA_R_32F, static_cast<int>(a.stride), beta,           //
+                     c.data, CUDA_R_32F, static_cast<int>(c.stride), arithmetic_,
+                     CUBLAS_GEMM_DEFAULT),
         "multiplying");
 }
 

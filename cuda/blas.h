@@ -3,12 +3,12 @@
 #include <cublas_v2.h>
 
 #include "cuda/runtime.h"
-#include "nn/backend.h"
 #include "nn/gpu.h"
+#include "nn/small_conv.h"
 
 namespace ddp::cuda {
 
-// A linear layer's three matrix products, by cuBLAS. Each takes at least one row.
+// Matrix products by cuBLAS. Each takes at least one row.
 class Blas {
  public:
   // Without a workspace of its own, cuBLAS may allocate within a step.
@@ -16,18 +16,15 @@ class Blas {
 
   Blas(const Stream& stream, Precision precision, std::shared_ptr<void> workspace);
 
-  // y (rows, out) = x (rows, in) weight^T
-  void forward(Matrix x, Matrix weight, Matrix y);
+  // c = a b + (keep ? c : 0)
+  void multiply(Columns a, Columns b, bool keep, Columns c);
 
-  // dx (rows, in) = dy (rows, out) weight
-  void input_gradient(Matrix dy, Matrix weight, Matrix dx);
-
-  // target (out, in) = *alpha dy^T x + *beta target, with alpha and beta in device memory
-  void weight_gradient(Matrix dy, Matrix x, const float* alpha, const float* beta, Matrix target);
+  // c = *alpha a b + *beta c, with alpha and beta in device memory
+  void multiply(const float* alpha, Columns a, Columns b, const float* beta, Columns c);
 
  private:
-  void multiply(Matrix a, cublasOperation_t on_a, Matrix b, cublasOperation_t on_b, Matrix c,
-                cublasPointerMode_t where, const float* alpha, const float* beta);
+  void gemm(cublasPointerMode_t where, const float* alpha, Columns a, Columns b, const float* beta,
+            Columns c);
 
   std::shared_ptr<void> workspace_;
   Owned<cublasHandle_t, cublasDestroy> handle_;

@@ -13,18 +13,12 @@ std::string cuda_version(int number) {
   return fmt::format("{}.{}", number / 1000, number % 1000 / 10);
 }
 
-cudaDeviceProp properties_of(int ordinal) {
-  cudaDeviceProp gpu{};
-  cuda::check(cudaGetDeviceProperties(&gpu, ordinal), "asking about a GPU");
-  return gpu;
-}
-
 void try_a_kernel(int ordinal) {
   cuda::check(cudaSetDevice(ordinal), "opening the GPU");
   const cuda::Stream stream;
   const cudaError_t status = cuda::probe(stream.get());
   if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorUnsupportedPtxVersion) {
-    const cudaDeviceProp gpu = properties_of(ordinal);
+    const cudaDeviceProp gpu = cuda::properties_of(ordinal);
     throw failure(
         "this build has no code that the {0} can run. Run `make CUDAARCHS={1}{2}` with a CUDA "
         "toolkit that knows compute capability {1}.{2} and is no newer than the driver.",
@@ -70,7 +64,7 @@ GpuReport inspect_gpus(int local_rank, int ranks) {
     const int count = count_gpus();
     for (int ordinal = 0; ordinal < count; ++ordinal) {
       std::string& uuid = report.uuids.emplace_back();
-      const cudaUUID_t raw = properties_of(ordinal).uuid;
+      const cudaUUID_t raw = cuda::properties_of(ordinal).uuid;
       for (const unsigned char byte : raw.bytes) uuid += fmt::format("{:02x}", byte);
     }
     // A rank that its launcher has bound to one GPU sees that one as number 0.

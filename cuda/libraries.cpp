@@ -1,7 +1,10 @@
-// cuBLAS and NCCL are not linked. These functions of the same names load them at first use, so the
-// executable starts, and trains on the CPU, where NVIDIA's libraries are absent.
+// cuBLAS, cuDNN and NCCL are not linked. These functions of the same names load them at first use,
+// so the executable starts, and trains on the CPU, where NVIDIA's libraries are absent.
 #include <cublas_v2.h>
 #include <dlfcn.h>
+#ifdef DDP_CUDNN_DIR
+#include <cudnn.h>
+#endif
 #ifdef DDP_NCCL_DIR
 #include <nccl.h>
 #endif
@@ -36,6 +39,7 @@ void* find(const std::string& library, const std::string& built_with, const char
 
 #define CUBLAS(...) \
   FORWARD(fmt::format("libcublas.so.{}", CUBLAS_VER_MAJOR), DDP_CUBLAS_DIR, __VA_ARGS__)
+#define CUDNN(...) FORWARD(fmt::format("libcudnn.so.{}", CUDNN_MAJOR), DDP_CUDNN_DIR, __VA_ARGS__)
 #define NCCL(...) FORWARD("libnccl.so.2", DDP_NCCL_DIR, __VA_ARGS__)
 
 // clang-format off
@@ -56,6 +60,58 @@ CUBLAS(cublasStatus_t, cublasGemmEx,
         cublasComputeType_t arithmetic, cublasGemmAlgo_t algorithm),
        (handle, on_a, on_b, m, n, k, alpha, a, a_type, lda, b, b_type, ldb, beta, c, c_type, ldc,
         arithmetic, algorithm))
+
+#ifdef DDP_CUDNN_DIR
+using TensorInfo = cudnnTensorDescriptor_t;
+using FilterInfo = cudnnFilterDescriptor_t;
+using WindowInfo = cudnnConvolutionDescriptor_t;
+CUDNN(const char*, cudnnGetErrorString, (cudnnStatus_t status), (status))
+CUDNN(cudnnStatus_t, cudnnCreate, (cudnnHandle_t* handle), (handle))
+CUDNN(cudnnStatus_t, cudnnDestroy, (cudnnHandle_t handle), (handle))
+CUDNN(cudnnStatus_t, cudnnSetStream, (cudnnHandle_t handle, cudaStream_t stream), (handle, stream))
+CUDNN(cudnnStatus_t, cudnnCreateTensorDescriptor, (TensorInfo* info), (info))
+CUDNN(cudnnStatus_t, cudnnDestroyTensorDescriptor, (TensorInfo info), (info))
+CUDNN(cudnnStatus_t, cudnnCreateFilterDescriptor, (FilterInfo* info), (info))
+CUDNN(cudnnStatus_t, cudnnDestroyFilterDescriptor, (FilterInfo info), (info))
+CUDNN(cudnnStatus_t, cudnnCreateConvolutionDescriptor, (WindowInfo* info), (info))
+CUDNN(cudnnStatus_t, cudnnDestroyConvolutionDescriptor, (WindowInfo info), (info))
+CUDNN(cudnnStatus_t, cudnnSetTensor4dDescriptor,
+      (TensorInfo info, cudnnTensorFormat_t format, cudnnDataType_t type, int n, int c, int h,
+       int w),
+      (info, format, type, n, c, h, w))
+CUDNN(cudnnStatus_t, cudnnSetFilter4dDescriptor,
+      (FilterInfo info, cudnnDataType_t type, cudnnTensorFormat_t format, int n, int c, int h,
+       int w),
+      (info, type, format, n, c, h, w))
+CUDNN(cudnnStatus_t, cudnnSetConvolution2dDescriptor,
+      (WindowInfo info, int pad_h, int pad_w, int u, int v, int gap_h, int gap_w,
+       cudnnConvolutionMode_t mode, cudnnDataType_t sums),
+      (info, pad_h, pad_w, u, v, gap_h, gap_w, mode, sums))
+CUDNN(cudnnStatus_t, cudnnSetConvolutionMathType,
+      (WindowInfo info, cudnnMathType_t math),
+      (info, math))
+
+// Each direction makes an array C from two others, A and B.
+#define CUDNN_DIRECTION(Direction, Algorithm, Ranked, A, B, C)                                     \
+  CUDNN(cudnnStatus_t, cudnnGetConvolution##Direction##Algorithm_v7,                               \
+        (cudnnHandle_t handle, A a, B b, WindowInfo window, C c, int most, int* count,             \
+         Ranked* ranking),                                                                         \
+        (handle, a, b, window, c, most, count, ranking))                                           \
+  CUDNN(cudnnStatus_t, cudnnGetConvolution##Direction##WorkspaceSize,                              \
+        (cudnnHandle_t handle, A a, B b, WindowInfo window, C c, Algorithm how, size_t* bytes),    \
+        (handle, a, b, window, c, how, bytes))                                                     \
+  CUDNN(cudnnStatus_t, cudnnConvolution##Direction,                                                \
+        (cudnnHandle_t handle, const void* alpha, A a, const void* as, B b, const void* bs,        \
+         WindowInfo window, Algorithm how, void* memory, size_t bytes, const void* beta, C c,      \
+         void* cs),                                                                                \
+        (handle, alpha, a, as, b, bs, window, how, memory, bytes, beta, c, cs))
+CUDNN_DIRECTION(Forward, cudnnConvolutionFwdAlgo_t, cudnnConvolutionFwdAlgoPerf_t,
+                TensorInfo, FilterInfo, TensorInfo)
+CUDNN_DIRECTION(BackwardData, cudnnConvolutionBwdDataAlgo_t, cudnnConvolutionBwdDataAlgoPerf_t,
+                FilterInfo, TensorInfo, TensorInfo)
+CUDNN_DIRECTION(BackwardFilter, cudnnConvolutionBwdFilterAlgo_t,
+                cudnnConvolutionBwdFilterAlgoPerf_t, TensorInfo, TensorInfo, FilterInfo)
+#endif
 
 #ifdef DDP_NCCL_DIR
 NCCL(ncclResult_t, ncclGetVersion, (int* version), (version))

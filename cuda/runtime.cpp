@@ -10,6 +10,12 @@ void check(cudaError_t status, const char* doing) {
                 cudaGetErrorString(status), static_cast<int>(status));
 }
 
+cudaDeviceProp properties_of(int ordinal) {
+  cudaDeviceProp gpu{};
+  check(cudaGetDeviceProperties(&gpu, ordinal), "asking about a GPU");
+  return gpu;
+}
+
 Stream::Stream() {
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "making a stream");
@@ -22,6 +28,10 @@ Stream::Stream() {
 void Stream::follow(const Stream& other) {
   check(cudaEventRecord(marker_.get(), other.get()), "recording an event");
   check(cudaStreamWaitEvent(get(), marker_.get(), 0), "ordering two streams");
+}
+
+void Stream::zero(void* memory, size_t bytes) const {
+  check(cudaMemsetAsync(memory, 0, bytes, get()), "clearing memory");
 }
 
 bool Stream::idle() const {

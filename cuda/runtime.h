@@ -13,6 +13,8 @@ namespace ddp::cuda {
 // Throws, unless the call succeeded. `doing` continues "CUDA failed while".
 void check(cudaError_t status, const char* doing);
 
+cudaDeviceProp properties_of(int ordinal);
+
 // Freeing waits for the GPU, which after an error may be stuck in a collective for good. So what
 // an exception passes is left to the end of the process.
 template <auto Destroy>
@@ -35,6 +37,8 @@ class Stream {
 
   // What is queued here from now on starts after what `other` holds now. The host does not wait.
   void follow(const Stream& other);
+
+  void zero(void* memory, size_t bytes) const;
 
   // Whether all that was queued is done.
   bool idle() const;

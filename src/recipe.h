@@ -5,9 +5,11 @@
 #include <string>
 #include <vector>
 
-#include "nn/backend.h"
+#include "nn/model.h"
 
 namespace ddp {
+
+inline constexpr std::array kModels{"linear", "mlp", "cnn", "resnet18"};
 
 // What a model is and what it expects. Model files carry it, so that they need no flags.
 struct ModelDescription {
@@ -16,8 +18,10 @@ struct ModelDescription {
   int classes = 0;                    // 0: as the labels have it
   std::vector<int> input;             // channels, height, width; from the data
   std::string dataset = "mnist";
-  std::vector<double> mean{0.5};  // for each channel; the input is (pixel / 255 - mean) / deviation
+  // For all channels, or for each. The input is (pixel / 255 - mean) / deviation.
+  std::vector<double> mean{0.5};
   std::vector<double> deviation{0.5};
+  bool small_stem = false;  // of resnet18
 };
 
 // All else that decides what a run learns. Checkpoints carry it, and one that lacks a field means
@@ -50,13 +54,14 @@ struct Recipe {
   double dropout = 0;
   bool drop_last = false;
   double val_split = 0;
+  std::string augment = "none";  // or crop, flip, or "crop,flip"
 
   bool operator==(const Recipe&) const = default;
 };
 
 // A recipe in a backend's terms.
 UpdateRule update_rule_of(const Recipe& recipe);
-Criterion criterion_of(const Recipe& recipe);
+ModelSpec model_spec_of(const ModelDescription& description, const Recipe& recipe);
 
 // Gives the global batch its default for a training set of `count` samples, and refuses a recipe
 // that would leave nothing to train or to validate on.

@@ -29,11 +29,20 @@ PlacedData::PlacedData(Backend& backend, const Dataset& data, const ModelDescrip
     : backend_(backend),
       pixels_(backend.place(data.pixels, data.pixel_count())),
       labels_(backend.place(data.labels, data.count * sizeof(int32_t))),
-      samples_{.pixels = static_cast<const uint8_t*>(pixels_.get()),
-               .labels = static_cast<const int32_t*>(labels_.get()),
-               .features = data.features(),
-               .scale = static_cast<float>(1 / (255 * description.deviation[0])),
-               .shift = static_cast<float>(-description.mean[0] / description.deviation[0])} {
+      affine_(backend.make<Affine>(data.channels)) {
+  std::vector<Affine> affine(data.channels);
+  for (size_t c = 0; c < affine.size(); ++c) {
+    const double mean = description.mean[c % description.mean.size()];
+    const double deviation = description.deviation[c % description.deviation.size()];
+    affine[c] = {static_cast<float>(1 / (255 * deviation)), static_cast<float>(-mean / deviation)};
+  }
+  backend.upload(affine_.get(), affine.data(), affine.size() * sizeof(Affine));
+  samples_ = {.pixels = static_cast<const uint8_t*>(pixels_.get()),
+              .labels = static_cast<const int32_t*>(labels_.get()),
+              .features = data.features(),
+              .scale = affine[0].scale,
+              .shift = affine[0].shift,
+              .affine = affine_.get()};
   take(file_order(data.count));
 }
 
@@ -62,14 +71,15 @@ void Replica::step(const Samples& data, int slice, StepState* state, Communicato
                    Optimizer& optimizer, StepPlan plan) const {
   // With nothing to add to its gradients, plain SGD can update the weights during backward.
   const bool descend = plan.fuse_update && world.size() == 1 && slice <= model.max_rows() &&
-                       optimizer.is_plain_sgd();
+                       optimizer.is_plain_sgd() && !model.has_image_layers();
   GradientSink sink{descend ? GradientSink::descend : GradientSink::overwrite, state};
 
   // Gradients from `offset` on are finished. Once they fill a bucket, their sum can start.
   std::span<float> unsent = model.gradients_and_loss();
   const auto send_bucket = [&](size_t offset) {
-    if (offset > 0 && unsent.size() - offset < plan.bucket_floats) return;
-    communicator.start_sum(&unsent[offset], unsent.size() - offset);
+    const size_t ready = unsent.size() - offset;
+    if (ready == 0 || (offset > 0 && ready < plan.bucket_floats)) return;
+    communicator.start_sum(&unsent[offset], ready);
     unsent = unsent.first(offset);
   };
   const std::function<void(size_t)> send = std::ref(send_bucket);
@@ -85,8 +95,18 @@ void Replica::step(const Samples& data, int slice, StepState* state, Communicato
   backend.advance(optimizer.schedule(), state, slice, model.loss());
 }
 
+void Replica::share_buffers() const {
+  const std::span<float> buffers = model.buffers();
+  if (buffers.empty() || world.size() == 1) return;
+  std::string bytes(buffers.size_bytes(), '\0');
+  backend.download(bytes.data(), buffers.data(), bytes.size());
+  world.broadcast(bytes);
+  backend.upload(buffers.data(), bytes.data(), bytes.size());
+}
+
 Evaluation Replica::evaluate(const Samples& data, int64_t burst,
                              const std::function<void()>& pause) const {
+  share_buffers();
   const auto start = backend.make<StepState>();
   const auto total = backend.make<Score>();
   const int64_t slice = std::min<int64_t>(burst * model.max_rows(), data.count) * world.size();

@@ -26,6 +26,7 @@ class PlacedData {
   Backend& backend_;
   std::shared_ptr<const void> pixels_;
   std::shared_ptr<const void> labels_;
+  std::shared_ptr<Affine> affine_;
   std::vector<int32_t> members_;  // by their numbers in the file
   std::shared_ptr<int32_t> order_;
   Samples samples_;
@@ -47,6 +48,9 @@ struct Replica {
   // Queues one optimizer step on the `slice` samples at the state's position.
   void step(const Samples& data, int slice, StepState* state, Communicator& communicator,
             Optimizer& optimizer, StepPlan plan) const;
+
+  // Batch norm's running statistics are the one thing in which replicas differ. Rank 0's count.
+  void share_buffers() const;
 
   // Each rank scores its share of the samples. After every `burst` batches, all call `pause`.
   Evaluation evaluate(const Samples& data, int64_t burst = INT_MAX,

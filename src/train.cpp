@@ -83,11 +83,7 @@ void Trainer::start_epoch() {
 }
 
 void Trainer::step(int slice) {
-  StepPlan plan;
-  if (!options_.reference) {
-    plan = {.fuse_update = true,
-            .bucket_floats = static_cast<size_t>(options_.bucket_mb * (1 << 20) / sizeof(float))};
-  }
+  const StepPlan plan = options_.reference ? StepPlan{} : StepPlan{true, options_.bucket_floats()};
   replica_.step(train_.samples(), slice, backend_state_.get(), communicator_, optimizer_, plan);
 }
 

@@ -14,6 +14,10 @@ struct TrainOptions {
   int64_t log_every = 0;         // steps; 0: never
   int64_t eval_every = 0;
   TimeLimit time_limit;
+
+  size_t bucket_floats() const {
+    return static_cast<size_t>(bucket_mb * (1 << 20) / sizeof(float));
+  }
 };
 
 class Trainer {

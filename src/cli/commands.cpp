@@ -38,10 +38,11 @@ void warn_of_idle_flags(const Options& options, const RunRecord& record, const S
     if (idle) note("warning: {} has no effect without {}", flag, need);
   };
   const Recipe& recipe = record.recipe;
-  const bool linear = record.description.model == "linear";
+  const std::string& model = record.description.model;
   const bool sgd = recipe.optimizer == "sgd";
-  warn(linear && options.given.contains("--hidden"), "--hidden", "--model mlp");
-  warn(linear && recipe.dropout != 0, "--dropout", "--model mlp");
+  warn(model != "mlp" && options.given.contains("--hidden"), "--hidden", "--model mlp");
+  warn(model != "mlp" && model != "cnn" && recipe.dropout != 0, "--dropout", "--model mlp or cnn");
+  warn(model != "resnet18" && options.description.small_stem, "--small-stem", "--model resnet18");
   warn(sgd && recipe.betas != Recipe().betas, "--betas", "--optimizer adam or adamw");
   warn(sgd && recipe.eps != Recipe().eps, "--eps", "--optimizer adam or adamw");
   warn(schedule.kind == Schedule::constant && recipe.min_lr != 0, "--min-lr",
@@ -60,6 +61,7 @@ ModelDescription describe(const SavedModel& saved, const Options& options) {
   const auto given = [&](const char* flag) { return options.given.contains(flag); };
   if (given("--model")) merged.model = typed.model;
   if (given("--hidden") || merged.hidden.empty()) merged.hidden = typed.hidden;
+  if (given("--small-stem")) merged.small_stem = typed.small_stem;
   if (given("--classes")) merged.classes = typed.classes;
   if (given("--dataset") || options.command == Command::train) merged.dataset = typed.dataset;
   if (given("--mean")) merged.mean = typed.mean;
@@ -82,8 +84,7 @@ std::string conduct_text(const Options& options) {
 
 void train(World& world, Options options) {
   RunStart start(world, options);
-  const SavedModel saved =
-      options.init.empty() ? SavedModel() : load_model_file(world, options.init);
+  SavedModel saved = options.init.empty() ? SavedModel() : load_model_file(world, options.init);
   options.description = describe(saved, options);
   const Splits data = load_data(world, options);
   RunRecord record;
@@ -99,11 +100,10 @@ void train(World& world, Options options) {
   Device device(world, options, spec, std::min(recipe.global_batch_size, data.train.count));
   device.announce();
   Model& model = device.replica().model;
-  if (options.init.empty()) {
-    model.load_state_dict(model.layout().random_tensors(recipe.seed));
-  } else {
-    world.together([&] { load_weights(model, saved, options.init); });
-  }
+  world.together([&] {
+    if (!options.init.empty()) return load_weights(model, std::move(saved.weights), options.init);
+    if (!start.resumes()) model.load_state_dict(model.random_state_dict(recipe.seed));
+  });
   Communicator& communicator = device.connect();
 
   RunFolder* folder = nullptr;
@@ -126,7 +126,7 @@ void train(World& world, Options options) {
 }
 
 void eval(World& world, Options options) {
-  const SavedModel saved = load_model_file(world, options.checkpoint);
+  SavedModel saved = load_model_file(world, options.checkpoint);
   options.description = describe(saved, options);
   const Splits data = load_data(world, options);
   require_same_on_all_ranks(
@@ -137,7 +137,8 @@ void eval(World& world, Options options) {
   Device device(world, options, spec, data.test.count);
   device.announce();
   const Replica replica = device.replica();
-  world.together([&] { load_weights(replica.model, saved, options.checkpoint); });
+  world.together(
+      [&] { load_weights(replica.model, std::move(saved.weights), options.checkpoint); });
   const PlacedData test(replica.backend, data.test, options.description);
   const Evaluation result = replica.evaluate(test.samples());
   world.on_root([&] {

@@ -88,11 +88,13 @@ std::string config_text(const Options& options, const RunRecord& record, int ran
 
   put("dataset", description.dataset);
   put("data-dir", fs::absolute(options.data_dir).string());
-  put("mean", description.mean[0]);
-  put("std", description.deviation[0]);
+  put("mean", description.mean);
+  put("std", description.deviation);
+  put("augment", recipe.augment);
   put("val-split", recipe.val_split);
   put("model", description.model);
   if (!description.hidden.empty()) put("hidden", description.hidden);
+  if (description.small_stem) put("small-stem", true);
   put("classes", description.classes);
   put("dropout", recipe.dropout);
   if (!record.init.empty()) put("init", record.init);

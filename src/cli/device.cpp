@@ -46,7 +46,9 @@ Precision precision_named(const std::string& name) {
 }  // namespace
 
 Device::Device(World& world, const Options& options, const ModelSpec& spec, int slice)
-    : world_(world), reference_(options.train.reference) {
+    : world_(world),
+      reference_(options.train.reference),
+      bucket_floats_(options.train.bucket_floats()) {
   const std::optional<int> gpu = agree_on_gpu(world, options);
   const int rows = std::min(options.recipe.batch_size, share_of(slice, 0, world.size()));
   threads_ = std::min(usable_cores(world), useful_threads(spec.multiply_adds() * rows));
@@ -84,6 +86,10 @@ Communicator& Device::connect() {
   auto* gpu = dynamic_cast<GpuBackend*>(backend_.get());
   if (gpu != nullptr && world_.size() > 1) return gpu->connect(world_);
   on_host_ = reference_ ? make_mpi_communicator(world_) : make_fast_communicator(world_);
+  // With one bucket, backward has ended when its sum starts.
+  if (!reference_ && world_.size() > 1 && model_->layout().size() > bucket_floats_) {
+    on_host_ = in_background(world_, std::move(on_host_));
+  }
   return *on_host_;
 }
 

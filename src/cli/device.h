@@ -24,6 +24,7 @@ class Device {
  private:
   World& world_;
   bool reference_;
+  size_t bucket_floats_;
   int threads_ = 1;
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Model> model_;

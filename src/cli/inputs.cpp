@@ -55,8 +55,9 @@ Splits load_data(World& world, const Options& options) {
   Splits data;
   world.together([&] { data = source.load(); });
   if (world.is_root()) {
-    note("data: {} training and {} test images of {}x{}, from {}", data.train.count,
-         data.test.count, data.train.height, data.train.width, source.folder().string());
+    note("data: {} training and {} test images of {}x{}{}, from {}", data.train.count,
+         data.test.count, data.train.height, data.train.width,
+         data.train.channels == 1 ? "" : " in colour", source.folder().string());
     for (const fs::path& other : source.passed_over()) {
       note("warning: {} holds a data set too, which is not used", other.string());
     }
@@ -90,22 +91,24 @@ SavedModel load_model_file(World& world, const std::string& path) {
   return saved;
 }
 
-void load_weights(Model& model, const SavedModel& saved, const std::string& path) {
+void load_weights(Model& model, Tensors weights, const std::string& path) {
   try {
-    model.load_state_dict(saved.weights);
+    model.load_state_dict(std::move(weights));
   } catch (const Error& error) {
     throw bad_input(
-        "cannot load {}: {}. Give the --model, --hidden and --classes that it was made with; "
+        "cannot load {}: {}. Give the --model, --hidden, --small-stem and --classes that it was "
+        "made with; "
         "docs/files.md has the names and shapes.",
         path, error.what());
   }
 }
 
 ModelSpec fit_to_data(ModelDescription& description, const Recipe& recipe, const Splits& data) {
-  const std::vector<int> input{1, data.train.height, data.train.width};
+  const std::vector<int> input{data.train.channels, data.train.height, data.train.width};
   if (!description.input.empty() && description.input != input) {
-    throw bad_input("the model takes images of {} and the data has {}. Check --data_dir.",
-                    fmt::join(description.input, "x"), fmt::join(input, "x"));
+    throw bad_input(
+        "the model takes images of {} and the data has {}. Check --dataset and --data_dir.",
+        fmt::join(description.input, "x"), fmt::join(input, "x"));
   }
   description.input = input;
   const int classes = std::max(data.train.classes, data.test.classes);
@@ -115,9 +118,15 @@ ModelSpec fit_to_data(ModelDescription& description, const Recipe& recipe, const
         "the model has {} classes and the labels go up to {}. Check --classes and --data_dir.",
         description.classes, classes - 1);
   }
-  if (description.model == "linear") description.hidden.clear();
-  return {data.train.features(), description.hidden, description.classes, criterion_of(recipe),
-          Dropout{static_cast<float>(recipe.dropout), recipe.seed}};
+  for (const auto& [flag, values] :
+       {std::pair("--mean", description.mean), std::pair("--std", description.deviation)}) {
+    if (values.size() == 1 || std::ssize(values) == input[0]) continue;
+    throw bad_input("{} has {} numbers and the images have {}. Give one, or one for each channel.",
+                    flag, values.size(), count_of(input[0], "channel"));
+  }
+  if (description.model != "mlp") description.hidden.clear();
+  if (description.model != "resnet18") description.small_stem = false;
+  return model_spec_of(description, recipe);
 }
 
 void require_same_on_all_ranks(World& world, const std::string& lines) {

@@ -18,7 +18,7 @@ std::string fingerprint(const Splits& data);
 SavedModel load_model_file(World& world, const std::string& path);
 
 // Copies the file's weights into the model, which must have their shapes.
-void load_weights(Model& model, const SavedModel& saved, const std::string& path);
+void load_weights(Model& model, Tensors weights, const std::string& path);
 
 // Takes from the data what the flags left open, and checks the rest against it.
 ModelSpec fit_to_data(ModelDescription& description, const Recipe& recipe, const Splits& data);

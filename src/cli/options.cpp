@@ -71,9 +71,27 @@ void add_data_flags(CLI::App& app, Options& options) {
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)
       ->allow_extra_args(false)
       ->default_str("");
-  app.add_option("--mean", description.mean[0], "The input is (pixel/255 - mean)/std")
-      ->transform(within(-1e6, 1e6));
-  app.add_option("--std", description.deviation[0])->transform(within(1e-6, 1e6));
+  const auto set_mean = [&description](const std::string& list) {
+    description.mean = numbers_in<double>(list, "--mean", within(-1e6, 1e6));
+  };
+  const auto set_deviation = [&description](const std::string& list) {
+    description.deviation = numbers_in<double>(list, "--std", within(1e-6, 1e6));
+  };
+  app.add_option_function<std::string>(
+      "--mean", set_mean, "The input is (pixel/255 - mean)/std; by default the data set's");
+  app.add_option_function<std::string>("--std", set_deviation,
+                                       "Each is one number, or one a channel");
+  const auto set_augment = [&options](std::string list) {
+    std::erase(list, ' ');
+    if (list == "flip,crop") list = "crop,flip";
+    if (list != "none" && list != "crop" && list != "flip" && list != "crop,flip") {
+      throw CLI::ValidationError("--augment",
+                                 "'" + list + "' is not crop, flip, crop,flip or none");
+    }
+    options.recipe.augment = list;
+  };
+  app.add_option_function<std::string>("--augment", set_augment,
+                                       "crop (after padding by 4), flip, or crop,flip");
   app.add_option("--val-split", options.recipe.val_split,
                  "Hold out this part of the training set, to pick the best model")
       ->transform(fraction());
@@ -83,7 +101,10 @@ void add_data_flags(CLI::App& app, Options& options) {
 void add_model_flags(CLI::App& app, Options& options) {
   ModelDescription& description = options.description;
   app.option_defaults()->group("Model");
-  app.add_option("--model", description.model)->check(CLI::IsMember({"linear", "mlp"}));
+  app.add_option("--model", description.model)
+      ->check(CLI::IsMember(std::vector<std::string>(kModels.begin(), kModels.end())));
+  app.add_flag("--small-stem", description.small_stem,
+               "For resnet18: a 3x3 stem that keeps the image whole");
   const auto set_hidden = [&description](const std::string& list) {
     description.hidden = numbers_in<int>(list, "--hidden", within(1, kWidest));
   };
@@ -287,7 +308,12 @@ std::pair<CLI::Option*, std::vector<std::string>> parse_statement(CLI::App& app,
   const std::string name = flag->get_single_name();
   const std::string joined = CLI::detail::join(values, ",");
   if (name == "mirror") return {flag, values};
-  if (name == "hidden" || name == "betas") return {flag, {joined}};
+  if (std::set<std::string>{"hidden", "betas", "mean", "std", "augment"}.contains(name)) {
+    // A bare 0,5 would be a list, and is more likely a half.
+    if (values.size() == 1 || text.find('[') != std::string::npos || name == "hidden" ||
+        name == "betas")
+      return {flag, {joined}};
+  }
   if (values.size() != 1) {
     throw bad_input("{} takes one value. Put text in quotes, and write 0.5 for 0,5", key);
   }
@@ -318,6 +344,14 @@ std::string version_text() {
   return fmt::format(
       "ddp_mnist {}\nGPUs: {}", kVersion,
       gpus.problem.empty() ? std::to_string(gpus.uuids.size()) : "0, because " + gpus.problem);
+}
+
+void take_normalisation_of_dataset(Options& options) {
+  ModelDescription& description = options.description;
+  if (description.dataset == kSynthetic) return;
+  const CatalogueEntry entry = catalogue().at(description.dataset);
+  if (!options.given.contains("--mean")) description.mean = entry.mean;
+  if (!options.given.contains("--std")) description.deviation = entry.deviation;
 }
 
 }  // namespace
@@ -410,6 +444,7 @@ Options parse_options(std::vector<std::string> arguments) {
         "--checkpoint is for eval. For a new run from those weights, use --init; to go on with "
         "their run, --resume.");
   }
+  take_normalisation_of_dataset(options);
   if (options.given.contains("--max-steps") && !options.given.contains("--epochs")) {
     options.recipe.epochs = 0;
   }

@@ -51,6 +51,7 @@ std::map<std::string, std::string> fixed_settings(const ModelDescription& descri
   std::map<std::string, std::string> settings = settings_by_flag(description, recipe);
   for (const char* flag : {"--epochs", "--max-steps", "--batch-size"}) settings.erase(flag);
   if (description.model != "mlp") settings.erase("--hidden");
+  if (description.model != "resnet18") settings.erase("--small-stem");
   return settings;
 }
 

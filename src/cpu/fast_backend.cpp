@@ -4,7 +4,7 @@
 #include <bit>
 #include <cmath>
 
-#include "cpu/large_gemm.h"
+#include "cpu/onednn.h"
 #include "cpu/plain_backend.h"
 #include "cpu/team.h"
 
@@ -24,6 +24,7 @@
 #include "cpu/simd-inl.h"
 
 #include "cpu/elementwise-inl.h"
+#include "cpu/images-inl.h"
 #include "cpu/matmul-inl.h"
 
 #include "cpu/classifier-inl.h"
@@ -33,13 +34,15 @@ namespace ddp::HWY_NAMESPACE {
 
 class FastBackend final : public PlainBackend {
  public:
-  explicit FastBackend(int threads) : team_(threads) {}
+  explicit FastBackend(int threads) : team_(threads), onednn_(threads) {}
 
   std::string details() const override {
     if (HWY_TARGET == HWY_AVX3) return "AVX-512";
     if (HWY_TARGET == HWY_AVX2) return "AVX2";
     return HWY_TARGET == HWY_NEON ? "NEON" : "portable";
   }
+
+  ImageOps& image_ops() override { return images_; }
 
   void gather(const Batch& batch, Matrix x, int32_t* labels) override {
     const Samples& samples = batch.samples;
@@ -56,7 +59,7 @@ class FastBackend final : public PlainBackend {
   // Here and in backward a thread takes the same rows of the weights, which stay in its cache.
   void linear_forward(const LinearParams& layer, Matrix x, Matrix y) override {
     if (work(layer, x.rows) >= kLargeGemm) {
-      large_gemm(x, layer.weight, y, team_.size());
+      onednn_.multiply(columns_of(x), columns_of(layer.weight).t(), /*keep=*/false, columns_of(y));
       return add_bias(layer, y);
     }
     team_.share(work(layer, x.rows), y.cols, [&](int begin, int end) {
@@ -126,6 +129,8 @@ class FastBackend final : public PlainBackend {
   }
 
   Team team_;
+  OneDnn onednn_;
+  FastImageOps images_{*this, team_, onednn_};
 };
 
 std::unique_ptr<Backend> make_backend(int threads) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "nn/backend.h"
+#include "cpu/plain_image_ops.h"
 
 namespace ddp {
 
@@ -16,6 +16,7 @@ class PlainBackend : public Backend {
   void upload(void* to, const void* host, std::size_t bytes) override;
   void download(void* host, const void* from, std::size_t bytes) override;
   std::function<void()> record(std::function<void()> step) override { return step; }
+  ImageOps& image_ops() override { return image_ops_; }
 
   void gather(const Batch& batch, Matrix x, int32_t* labels) override;
   void linear_forward(const LinearParams& layer, Matrix x, Matrix y) override;
@@ -28,6 +29,9 @@ class PlainBackend : public Backend {
   void clip(float* gradients, std::size_t size, float max_norm) override;
   void update(const UpdateRule& rule, const UpdateArrays& arrays, const StepState* state) override;
   void advance(const Schedule& schedule, StepState* state, int samples, float* loss) override;
+
+ private:
+  PlainImageOps image_ops_;
 };
 
 }  // namespace ddp

@@ -20,6 +20,7 @@ constexpr int vectors_in(int cols) { return (cols + kLanes - 1) / kLanes; }
 HWY_INLINE Vec splat(float value) { return hn::Set(kFloats, value); }
 HWY_INLINE Vec load(const float* from) { return hn::Load(kFloats, from); }
 HWY_INLINE void store(Vec v, float* to) { hn::Store(v, kFloats, to); }
+HWY_INLINE void add_to(float* sum, Vec v) { store(hn::Add(load(sum), v), sum); }
 HWY_INLINE float sum_of(Vec v) { return hn::GetLane(hn::SumOfLanes(kFloats, v)); }
 
 // Pixels become floats in registers.

@@ -18,8 +18,6 @@ class Team {
  public:
   explicit Team(int size) : size_(size) {}
 
-  int size() const { return size_; }
-
   // Calls body(begin, end) on parts of [0, count). The parts do not depend on who does them, so
   // neither does the result. All threads take part or one, since OpenMP destroys those that a
   // smaller team leaves out.

@@ -30,4 +30,7 @@ std::unique_ptr<Communicator> make_mpi_communicator(World& world);
 // Through shared memory where all ranks are on one node, and else the plain one.
 std::unique_ptr<Communicator> make_fast_communicator(World& world);
 
+// Leaves the sums of one of those two to a thread, so that backward goes on meanwhile.
+std::unique_ptr<Communicator> in_background(World& world, std::unique_ptr<Communicator> inner);
+
 }  // namespace ddp

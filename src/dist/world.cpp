@@ -69,7 +69,7 @@ World::World(const Launch& launch, MeetingOptions options, Watchdog::Leave leave
   }
   guarded("starting MPI", [] {
     int provided = 0;
-    MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided);
+    MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided);
   });
   MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
   MPI_Comm_size(MPI_COMM_WORLD, &size_);
@@ -244,7 +244,11 @@ void World::wait_until(const std::function<bool()>& done, const char* what) {
   const Stopwatch stopwatch;
   for (double next_probe = 0.1; watchdog_->is_leaving() || !done();) {
     const double waited = stopwatch.seconds();
-    if (waited > kSpinSeconds) std::this_thread::yield();
+    if (naps_.load(std::memory_order_relaxed) && waited > 10 * kSpinSeconds) {
+      std::this_thread::sleep_for(Seconds(1e-4));
+    } else if (waited > kSpinSeconds) {
+      std::this_thread::yield();
+    }
     if (waited < next_probe || watchdog_->is_leaving()) continue;
     next_probe += 0.1;
     // The rank that is waited for may itself be in an MPI call that needs this one to enter MPI.

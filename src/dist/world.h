@@ -56,6 +56,9 @@ class World final : public Peers {
   // The same for long work, during which the other ranks should not spin.
   void together_patiently(const std::function<void()>& work);
 
+  // A wait then sleeps between its looks, and does not spin.
+  void nap_while_waiting(bool nap) { naps_.store(nap, std::memory_order_relaxed); }
+
   void wait_until(const std::function<bool()>& done, const char* what) override;
   void guarded(const char* what, const std::function<void()>& blocking_call) override;
 
@@ -68,6 +71,7 @@ class World final : public Peers {
   Watchdog::Leave leave_;
   int rank_ = 0;
   int size_ = 1;
+  std::atomic<bool> naps_ = false;
   std::optional<Watchdog> watchdog_;  // wherever MPI is used
   std::jthread signal_watch_;         // in a lone process
 };

@@ -52,15 +52,22 @@ DDP_ANYWHERE inline void end_step(const Schedule& schedule, StepState* state, in
   *loss = 0;
 }
 
-// A data set in backend memory. The model's input is pixel * scale + shift.
+// The model's input is pixel * scale + shift.
+struct Affine {
+  float scale = 1;
+  float shift = 0;
+};
+
+// A data set in backend memory. An image's features are its channels, one after the other.
 struct Samples {
   const uint8_t* pixels = nullptr;  // (the whole set, features)
   const int32_t* labels = nullptr;  // (the whole set)
   const int32_t* order = nullptr;   // (count): those to take, in this epoch's order
   int count = 0;
   int features = 0;
-  float scale = 1;
+  float scale = 1;  // of the first channel, at hand for the kernels of grey images
   float shift = 0;
+  const Affine* affine = nullptr;  // (channels)
 };
 
 // Some of a rank's samples: row r is samples.order[state->position + first + r * stride].
@@ -203,6 +210,8 @@ struct Evaluation {
   double accuracy = 0;
 };
 
+class ImageOps;
+
 // Operations are queued and return nothing; only upload() and download() wait for them. Their
 // pointers are to backend memory, and each accepts a batch of no rows.
 class Backend {
@@ -222,7 +231,9 @@ class Backend {
   // Returns a function that queues the same operations as `step`, at less cost if it can.
   virtual std::function<void()> record(std::function<void()> step) = 0;
 
-  // Copies the batch's samples, normalised, into x (rows, features) and labels (rows).
+  virtual ImageOps& image_ops() = 0;
+
+  // Copies the batch's grey samples, normalised, into x (rows, features) and labels (rows).
   virtual void gather(const Batch& batch, Matrix x, int32_t* labels) = 0;
 
   // x (rows, in) -> y (rows, out).

@@ -11,12 +11,12 @@ namespace ddp {
 using nlohmann::json;
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ModelDescription, model, hidden, classes, input, dataset, mean,
-                                   deviation)
+                                   deviation, small_stem)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Recipe, optimizer, lr, momentum, weight_decay, batch_size,
                                    global_batch_size, epochs, max_steps, seed, shuffle, precision,
                                    nesterov, betas, eps, clip_grad, schedule, warmup_steps,
                                    warmup_epochs, min_lr, loss, label_smoothing, dropout, drop_last,
-                                   val_split)
+                                   val_split, augment)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(EpochMetrics, epoch, step, train_loss, test_loss, test_accuracy,
                                    lr, world_size, device, samples_per_second, train_seconds)
 
@@ -30,15 +30,20 @@ ModelDescription parse_description(const std::string& text) {
   const auto damaged = [] { return bad_input("its description is damaged. Use a sound copy"); };
   ModelDescription description;
   try {
-    json::parse(text).get_to(description);
+    json fields = json::parse(text);
+    fields.emplace("small_stem", false);  // which the first release did not write
+    fields.get_to(description);
   } catch (const json::exception&) {
     throw damaged();
   }
   const auto positive = [](auto value) { return value > 0; };
-  if ((description.model != "linear" && description.model != "mlp") || description.classes < 1 ||
+  const auto per_channel = [&](const std::vector<double>& values) {
+    return values.size() == 1 || (!values.empty() && std::ssize(values) == description.input[0]);
+  };
+  if (std::ranges::count(kModels, description.model) == 0 || description.classes < 1 ||
       !std::ranges::all_of(description.hidden, positive) || description.input.size() != 3 ||
-      description.mean.size() != 1 || description.deviation.size() != 1 ||
-      !positive(description.deviation[0])) {
+      !per_channel(description.mean) || !per_channel(description.deviation) ||
+      !std::ranges::all_of(description.deviation, positive)) {
     throw damaged();
   }
   return description;

@@ -51,8 +51,17 @@ std::vector<T> elements_of(std::string_view bytes) {
   return elements;
 }
 
+template <class T>
+void append_elements(const std::vector<T>& elements, std::string& bytes) {
+  bytes.append(reinterpret_cast<const char*>(elements.data()), elements.size() * sizeof(T));
+}
+
 std::vector<float> as_floats(const std::string& type, std::string_view bytes) {
   if (type == "F32") return elements_of<float>(bytes);
+  if (type == "I64") {
+    const auto counts = elements_of<int64_t>(bytes);
+    return {counts.begin(), counts.end()};
+  }
   std::vector<float> values(bytes.size() / 2);
   std::ranges::transform(elements_of<uint16_t>(bytes), values.begin(),
                          type == "F16" ? from_fp16 : from_bf16);
@@ -61,15 +70,17 @@ std::vector<float> as_floats(const std::string& type, std::string_view bytes) {
 
 Tensor decode_tensor(const std::string& name, const json& entry, std::string_view data) {
   const auto type = entry.at("dtype").get<std::string>();
-  if (type != "F32" && type != "F16" && type != "BF16") {
+  Tensor tensor{entry.at("shape").get<std::vector<int64_t>>(), {}};
+  tensor.is_count = type == "I64" && tensor.shape.empty();
+  if (type != "F32" && type != "F16" && type != "BF16" && !tensor.is_count) {
     throw bad_input("its {} is {}, not F32, F16 or BF16. Save the tensors with .float()", name,
                     type);
   }
-  Tensor tensor{entry.at("shape").get<std::vector<int64_t>>(), {}};
   const auto begin = entry.at("data_offsets").at(0).get<uint64_t>();
   const auto end = entry.at("data_offsets").at(1).get<uint64_t>();
   if (end > data.size()) throw bad_input("it is cut short within {}. Copy it again", name);
   double bytes = type == "F32" ? 4 : 2;  // a double cannot overflow
+  if (tensor.is_count) bytes = 8;
   for (const int64_t extent : tensor.shape) bytes *= extent < 0 ? NAN : static_cast<double>(extent);
   if (begin > end || bytes != static_cast<double>(end - begin)) {
     throw bad_input("the size of {} does not fit its shape. Save the file again", name);
@@ -86,10 +97,18 @@ bool starts_as_safetensors(std::string_view bytes) { return bytes.size() > 8 && 
 std::string encode_safetensors(const TensorFile& file) {
   json header{{"__metadata__", file.metadata}};
   header["__metadata__"]["crc32"] = kBlankChecksum;
+  // The wider type comes first, so that every tensor is aligned.
+  std::vector<const Tensors::value_type*> order;
+  for (const auto& entry : file.tensors) order.push_back(&entry);
+  std::ranges::stable_partition(order, [](const auto* entry) { return entry->second.is_count; });
   size_t size = 0;
-  for (const auto& [name, tensor] : file.tensors) {
-    const size_t begin = std::exchange(size, size + tensor.values.size() * sizeof(float));
-    header[name] = {{"dtype", "F32"}, {"shape", tensor.shape}, {"data_offsets", {begin, size}}};
+  for (const auto* entry : order) {
+    const auto& [name, tensor] = *entry;
+    const size_t begin =
+        std::exchange(size, size + tensor.values.size() * (tensor.is_count ? 8 : 4));
+    header[name] = {{"dtype", tensor.is_count ? "I64" : "F32"},
+                    {"shape", tensor.shape},
+                    {"data_offsets", {begin, size}}};
   }
   // A path in the metadata may be no UTF-8.
   std::string text = header.dump(-1, ' ', false, json::error_handler_t::replace);
@@ -99,9 +118,13 @@ std::string encode_safetensors(const TensorFile& file) {
   std::string bytes(reinterpret_cast<const char*>(&length), sizeof length);
   bytes.reserve(sizeof length + length + size);
   bytes += text;
-  for (const auto& [name, tensor] : file.tensors) {
-    bytes.append(reinterpret_cast<const char*>(tensor.values.data()),
-                 tensor.values.size() * sizeof(float));
+  for (const auto* entry : order) {
+    const Tensor& tensor = entry->second;
+    if (tensor.is_count) {
+      append_elements(std::vector<int64_t>(tensor.values.begin(), tensor.values.end()), bytes);
+    } else {
+      append_elements(tensor.values, bytes);
+    }
   }
   const size_t at = bytes.find(kChecksumField) + kChecksumField.size();
   bytes.replace(at, kBlankChecksum.size(), checksum(bytes, at));

@@ -7,7 +7,7 @@
 
 namespace ddp {
 
-// A safetensors file. It is written in fp32, and read from fp16 and bf16 too.
+// A safetensors file. It is written in fp32, but for counts, and read from fp16 and bf16 too.
 struct TensorFile {
   Tensors tensors;
   std::map<std::string, std::string> metadata;

@@ -11,7 +11,8 @@ enum class Purpose : uint64_t {
   shuffle = 2,
   dropout = 3,
   validation = 4,
-  synthetic = 5
+  synthetic = 5,
+  augment = 6
 };
 
 // Counter-based random numbers (SplitMix64). Number n is a function of the key and n alone, so
@@ -29,7 +30,9 @@ class Random {
   }
 
   // In [0, bound). From 63 bits, the remainder's bias is at most 2^-32.
-  int below(uint64_t n, int bound) const { return static_cast<int>((bits(n) >> 1) % bound); }
+  DDP_ANYWHERE int below(uint64_t n, int bound) const {
+    return static_cast<int>((bits(n) >> 1) % bound);
+  }
 
  private:
   DDP_ANYWHERE static uint64_t mix(uint64_t x) {

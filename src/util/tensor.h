@@ -14,6 +14,7 @@ namespace ddp {
 struct Tensor {
   std::vector<int64_t> shape;
   std::vector<float> values;
+  bool is_count = false;  // int64 in a file
 
   bool operator==(const Tensor&) const = default;
 };

@@ -3,6 +3,15 @@
 add_compile_options(-O3)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB host_code CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/cuda/*.cpp)
+list(FILTER host_code EXCLUDE REGEX "/(libraries|no_cuda|no_nccl)\\.cpp$")
+if(DDP_CUDNN_INCLUDE_DIR)
+  include_directories(SYSTEM ${DDP_CUDNN_INCLUDE_DIR})
+  list(FILTER host_code EXCLUDE REGEX "/no_cudnn\\.cpp$")
+else()
+  list(FILTER host_code EXCLUDE REGEX "/cudnn\\.cpp$")
+  list(FILTER sources EXCLUDE REGEX "/cudnn\\.cpp$")
+endif()
 add_library(emulator STATIC ${sources})
 target_include_directories(emulator PUBLIC ..)
 target_include_directories(emulator SYSTEM PUBLIC
@@ -13,8 +22,6 @@ target_link_options(emulator INTERFACE LINKER:--wrap=gethostname)
 set_source_files_properties(fiber.cpp PROPERTIES COMPILE_OPTIONS -Wp,-U_FORTIFY_SOURCE)
 
 file(GLOB kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/cuda/*.cu)
-file(GLOB host_code CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/cuda/*.cpp)
-list(FILTER host_code EXCLUDE REGEX "/(libraries|no_[a-z]+)\\.cpp$")
 add_library(emulated_cuda OBJECT ${kernels} ${host_code})
 # This folder comes first, so that its cuda/launch.cuh hides the real one.
 target_include_directories(emulated_cuda PRIVATE . ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/src)

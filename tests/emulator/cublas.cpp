@@ -1,8 +1,6 @@
 // cuBLAS's matrix product, column-major as it is there.
 #include <cublas_v2.h>
 
-#include <bit>
-#include <cmath>
 #include <vector>
 
 #include "emulator/machine.h"
@@ -49,15 +47,10 @@ int bits_dropped(cublasComputeType_t arithmetic) {
 // Column after column, with no gaps.
 std::vector<float> rounded_copy(const Operand& m, int dropped) {
   m.open();
-  const uint32_t unit = 1U << dropped;
   std::vector<float> copy(static_cast<size_t>(m.rows) * m.cols);
   float* next = copy.data();
   for (int c = 0; c < m.cols; ++c) {
-    for (int r = 0; r < m.rows; ++r) *next++ = m.at(r, c);
-  }
-  for (float& value : copy) {
-    if (!std::isnan(value))
-      value = std::bit_cast<float>((std::bit_cast<uint32_t>(value) + unit / 2) & -unit);
+    for (int r = 0; r < m.rows; ++r) *next++ = rounded(m.at(r, c), dropped);
   }
   return copy;
 }

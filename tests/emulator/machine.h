@@ -12,6 +12,8 @@
 
 #include <cuda_runtime_api.h>
 
+#include <bit>
+#include <cmath>
 #include <random>
 #include <string_view>
 
@@ -23,6 +25,14 @@ bool has_defect(std::string_view name);
 
 // The current GPU's number in the machine, which is not its ordinal.
 int current_gpu();
+
+// Without its last `dropped` bits, as tensor cores take a factor.
+inline float rounded(float value, int dropped) {
+  const uint32_t unit = 1U << dropped;
+  return std::isnan(value)
+             ? value
+             : std::bit_cast<float>((std::bit_cast<uint32_t>(value) + unit / 2) & -unit);
+}
 
 std::minstd_rand& chance();
 

@@ -18,6 +18,9 @@
 #define blockDim (ddp::emulator::block_size())
 #define gridDim (ddp::emulator::grid_size())
 
+inline uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }
+inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
+
 inline void __syncthreads(int line = __builtin_LINE()) { ddp::emulator::barrier(line); }
 
 template <class T>
