@@ -1,12 +1,12 @@
 # The user's verbs. CMake does the building; docs/building.md has the details.
 
 # The user's words reach the scripts through the environment, expanded by neither make nor a shell.
-$(foreach name,ARGS MNIST_DIR PYTHON,$(if $(value $(name)),$(eval override $(name) := $$(value $(name)))))
-export ARGS MNIST_DIR PYTHON
+$(foreach name,ARGS CIFAR10_DIR MNIST_DIR PYTHON,$(if $(value $(name)),$(eval override $(name) := $$(value $(name)))))
+export ARGS CIFAR10_DIR MNIST_DIR PYTHON
 MAKEOVERRIDES :=
 
 .NOTPARALLEL:
-.PHONY: all cpu emulated run test test-all test-system test-kills sanitize lint bench gpu-stage gpu-check clean help
+.PHONY: all cpu emulated run test test-all test-system test-kills sanitize lint bench bench-images gpu-stage gpu-check clean help
 
 all: ## build ./ddp_mnist, with CUDA where the toolkit is found
 	@scripts/configure build/release
@@ -58,6 +58,11 @@ bench: ## time ./ddp_mnist beside PyTorch; ARGS goes to bench/run.py
 	@scripts/configure --install build/release
 	@scripts/build build/release ddp_mnist
 	@scripts/bench build/release
+
+bench-images: ## the same for cnn and resnet18; ARGS goes to bench/images.py
+	@scripts/configure --install build/release
+	@scripts/build build/release ddp_mnist
+	@scripts/bench build/release images
 
 gpu-stage: ## pack the libraries and MNIST that gpu-check needs on a host with no network
 	@scripts/configure --install build/release

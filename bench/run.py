@@ -77,6 +77,21 @@ def execute(command: list[str]) -> str:
     return process.stderr
 
 
+def find_data(program: str, flags: list[str]) -> str:
+    """Downloads the data set if need be, and returns its folder."""
+    found = execute([program, "download", *flags])
+    return str(re.findall(r"^data: .*?, from (.*)$", found, re.MULTILINE)[0])
+
+
+def machine() -> str:
+    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return f"{names[0] if names else os.uname().machine}; PyTorch {version('torch')}"
+
+
+def row(*cells: str) -> None:
+    print("| " + " | ".join(cells) + " |")
+
+
 def take_turn(contestant: Contestant, model: str, common: list[str], result: Result) -> None:
     cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[: contestant.cores]))
     with tempfile.TemporaryDirectory() as output:
@@ -90,9 +105,6 @@ def take_turn(contestant: Contestant, model: str, common: list[str], result: Res
 
 
 def report(names: list[str], aims: Targets, results: dict[tuple[str, str], Result]) -> None:
-    def row(*cells: str) -> None:
-        print("| " + " | ".join(cells) + " |")
-
     def median(name: str, model: str) -> float:
         return statistics.median(results[name, model].seconds)
 
@@ -125,8 +137,7 @@ def main() -> None:
     args, data_flags = parser.parse_known_args()
     if len(os.sched_getaffinity(0)) < 2:
         sys.exit("The benchmark needs two cores.")
-    found = execute([args.program, "download", *data_flags])
-    data = re.findall(r"^data: .*?, from (.*)$", found, re.MULTILINE)[0]
+    data = find_data(args.program, data_flags)
 
     entries = contestants(args.program, args.mpiexec, args.device)
     common = ["--data_dir", data, "--device", args.device]
@@ -137,9 +148,7 @@ def main() -> None:
             for name, contestant in entries.items():
                 take_turn(contestant, model, common, results[name, model])
 
-    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    processor = names[0] if names else os.uname().machine
-    print(f"{processor}; PyTorch {version('torch')}; data from {data}\n")
+    print(f"{machine()}; data from {data}\n")
     report(list(entries), TARGETS[args.device], results)
 
 

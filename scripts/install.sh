@@ -63,8 +63,8 @@ python_install() {
   fi
 }
 
-# require_torch [MODULE]: exports PYTHON, the absolute path of an interpreter that has PyTorch. It
-# has MODULE too, unless it is the user's choice.
+# require_torch [MODULES]: exports PYTHON, the absolute path of an interpreter that has PyTorch. It
+# has MODULES too, unless it is the user's choice.
 require_torch() {
   local imports='import numpy, safetensors.torch, torch'
   if [[ -n ${PYTHON-} ]]; then
@@ -73,7 +73,7 @@ require_torch() {
   elif python3 -c "$imports${1:+, $1}" 2>/dev/null; then
     PYTHON=python3
   else
-    local others='safetensors numpy packaging submitit'
+    local others='safetensors numpy packaging submitit torchvision'
     python_install .deps/torch "pytorch-cpu $others" "torch $others"
     PYTHON=.deps/torch/bin/python
   fi

@@ -1,6 +1,9 @@
 // cuda/libraries.cpp against NVIDIA's real libraries, with the calls that need no GPU.
 #include <cublas_v2.h>
 #include <dlfcn.h>
+#ifdef DDP_CUDNN_DIR
+#include <cudnn.h>
+#endif
 #include <nccl.h>
 
 #include "support/process.h"
@@ -15,7 +18,7 @@ bool is_loaded(const std::string& library) {
 TEST(Loader, TheExecutableNeedsNoneOfNvidiasLibraries) {
   const std::string needed = Process({"ldd", DDP_PROGRAM}, ".").wait().out;
   EXPECT_THAT(needed, testing::HasSubstr("libc.so"));
-  EXPECT_THAT(needed, testing::Not(testing::ContainsRegex("lib(cuda|cublas|nccl)")));
+  EXPECT_THAT(needed, testing::Not(testing::ContainsRegex("lib(cuda|cublas|cudnn|nccl)")));
 }
 
 TEST(Loader, FindsCublasAtFirstUse) {
@@ -35,6 +38,29 @@ TEST(Loader, FindsCublasAtFirstUse) {
                    CUBLAS_GEMM_DEFAULT)};
   EXPECT_THAT(without_a_handle, testing::Each(CUBLAS_STATUS_NOT_INITIALIZED));
 }
+
+#ifdef DDP_CUDNN_DIR
+TEST(Loader, FindsCudnnAtFirstUse) {
+  EXPECT_FALSE(is_loaded(fmt::format("libcudnn.so.{}", CUDNN_MAJOR)));
+  cudnnTensorDescriptor_t x = nullptr;
+  cudnnFilterDescriptor_t filters = nullptr;
+  cudnnConvolutionDescriptor_t window = nullptr;
+  const std::vector statuses{
+      cudnnCreateTensorDescriptor(&x),
+      cudnnCreateFilterDescriptor(&filters),
+      cudnnCreateConvolutionDescriptor(&window),
+      cudnnSetTensor4dDescriptor(x, CUDNN_TENSOR_NHWC, CUDNN_DATA_BFLOAT16, 2, 16, 5, 6),
+      cudnnSetFilter4dDescriptor(filters, CUDNN_DATA_BFLOAT16, CUDNN_TENSOR_NHWC, 32, 16, 3, 3),
+      cudnnSetConvolution2dDescriptor(window, 1, 1, 2, 2, 1, 1, CUDNN_CROSS_CORRELATION,
+                                      CUDNN_DATA_FLOAT),
+      cudnnSetConvolutionMathType(window, CUDNN_FMA_MATH),
+      cudnnDestroyTensorDescriptor(x),
+      cudnnDestroyFilterDescriptor(filters),
+      cudnnDestroyConvolutionDescriptor(window)};
+  EXPECT_THAT(statuses, testing::Each(CUDNN_STATUS_SUCCESS));
+  EXPECT_THAT(cudnnGetErrorString(CUDNN_STATUS_BAD_PARAM), testing::HasSubstr("BAD_PARAM"));
+}
+#endif
 
 TEST(Loader, FindsNcclAtFirstUse) {
   EXPECT_FALSE(is_loaded("libnccl.so.2"));

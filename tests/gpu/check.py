@@ -3,16 +3,18 @@
 import argparse
 import json
 import os
+import random
 import re
 import shutil
 import signal
+import struct
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 BUDGET_SECONDS = 470
 TOLERANCE = 1e-5  # as against PyTorch, after the same 20 steps
@@ -22,6 +24,15 @@ RECIPES = [
     "--model mlp --lr 0.05",
     "--model mlp --optimizer adam --weight-decay 0.1 --bucket-mb 0",
 ]
+
+
+def write_small_data(folder):
+    folder.mkdir()
+    for split, count in [("train", 24), ("t10k", 4)]:
+        images = struct.pack(">4I", 0x803, count, 12, 12) + random.Random(0).randbytes(count * 144)
+        labels = struct.pack(">2I", 0x801, count) + bytes(i % 4 for i in range(count))
+        (folder / f"{split}-images-idx3-ubyte").write_bytes(images)
+        (folder / f"{split}-labels-idx1-ubyte").write_bytes(labels)
 
 
 class Failed(Exception):
@@ -64,9 +75,12 @@ class Checks:
             raise Failed(f"{' '.join(words)}\nstatus {process.returncode}", out + err)
         return out
 
-    def train(self, flags, launcher=()):
+    def train(self, flags, launcher=(), small=False):
         """Returns the weights, and the best epoch's accuracy."""
-        words = ["--data_dir", self.args.data, "--output-dir", self.scratch, "--overwrite"]
+        data = self.scratch / "small" if small else self.args.data
+        if small and not data.exists():
+            write_small_data(data)
+        words = ["--data_dir", data, "--output-dir", self.scratch, "--overwrite"]
         self.run(*launcher, self.args.program, *words, "--timeout", "60", *flags.split())
         epochs = map(json.loads, (self.scratch / "metrics.jsonl").read_text().splitlines())
         return load_file(self.scratch / "model.safetensors"), max(
@@ -133,18 +147,48 @@ class Checks:
         eager, _ = self.train(f"{flags} --device cuda --reference")
         yield self.compare("the same with `--reference`", eager, cpu, TOLERANCE)
 
+    def steady_resnet(self):
+        """Weights that keep every ReLU far from zero, where rounding could switch it."""
+        weights, _ = self.train("--model resnet18 --device cpu --lr 0 --max-steps 1", small=True)
+        for name in [name for name in weights if name.endswith("running_mean")]:
+            weights[name.replace("running_mean", "weight")][:] = 0.05
+            bias = weights[name.replace("running_mean", "bias")]
+            bias[0::2], bias[1::2] = 0.4, -0.4
+        save_file(weights, self.scratch / "steady.st")
+        return self.scratch / "steady.st"
+
+    def convolutions_against_the_cpu(self):
+        for model, more in [
+            ("cnn", "--augment crop,flip"),
+            ("resnet18", f"--init {self.steady_resnet()}"),
+        ]:
+            flags = f"--model {model} {more} --batch_size 8 --max-steps 3"
+            cpu, _ = self.train(f"{flags} --device cpu", small=True)
+            try:
+                graph, _ = self.train(f"{flags} --device cuda", small=True)
+            except Failed as failure:
+                if "has no cuDNN" in str(failure):
+                    raise Skipped("this build has no cuDNN") from None
+                raise
+            yield self.compare(model, graph, cpu, TOLERANCE)
+            again, _ = self.train(f"{flags} --device cuda", small=True)
+            yield self.compare("the same run again", again, graph, 0)
+
     def accuracy(self):
         if self.args.rehearse:
             raise Skipped("whole epochs take too long in emulation")
         mlp = "--model mlp --optimizer adamw --precision"
-        runs = [("--model linear", 0.89), (f"{mlp} fp32", 0.973)]
-        for flags, least in runs + [(f"{mlp} tf32", 0.97), (f"{mlp} bf16", 0.97)]:
+        cnn = "--model cnn --optimizer adamw --epochs 3 --precision"
+        runs = [("--model linear", 0.89), (f"{mlp} fp32", 0.973), (f"{cnn} fp32", 0.984)]
+        for precision in ["tf32", "bf16"]:
+            runs += [(f"{mlp} {precision}", 0.97), (f"{cnn} {precision}", 0.98)]
+        for flags, least in runs:
             try:
                 _, best = self.train(f"{flags} --device cuda")
             except Failed as failure:
-                if "need compute capability" not in str(failure):
+                if not re.search("need compute capability|has no cuDNN", str(failure)):
                     raise
-                yield f"`{flags}`: NOT RUN, since this GPU lacks it"
+                yield f"`{flags}`: NOT RUN, since this GPU or build lacks it"
                 continue
             line = f"`{flags}`: {best:.4f} in the best epoch (at least {least})"
             if best < least:
@@ -162,15 +206,18 @@ class Checks:
             weights, _ = self.train(f"{flags} --device cuda {more}", launcher)
             yield self.compare(f"{ranks} ranks, `{more}`", weights, cpu, TOLERANCE)
 
-    def benchmark(self):
+    def benchmark(self, name="run.py", rounds=2):
         if self.args.rehearse:
             raise Skipped("emulation says nothing about speed")
-        script = Path(__file__).parents[2] / "bench" / "run.py"
-        flags = ["--program", self.args.program, "--data_dir", self.args.data, "--rounds", "2"]
+        script = Path(__file__).parents[2] / "bench" / name
+        flags = ["--program", self.args.program, "--data_dir", self.args.data, "--rounds", rounds]
         tables = self.run(sys.executable, script, "--device", "cuda", *flags, limit=200)
         yield "\n" + tables
         if "missed" in tables:
             raise Failed("A speed target was missed.")
+
+    def benchmark_of_convolutions(self):
+        return self.benchmark("images.py", rounds=1)
 
 
 def main():
@@ -196,9 +243,11 @@ def main():
             checks.memcheck,
             checks.racecheck,
             checks.training_against_the_cpu,
+            checks.convolutions_against_the_cpu,
             checks.accuracy,
             checks.several_gpus,
             checks.benchmark,
+            checks.benchmark_of_convolutions,
         ]:
             say(f"\n## {check.__name__.replace('_', ' ').capitalize()}\n")
             try:

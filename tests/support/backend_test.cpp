@@ -7,6 +7,12 @@
 
 namespace ddp {
 
+float* Bench::floats(size_t count, float bound) {
+  std::vector<float> values(count);
+  for (float& value : values) value = std::uniform_real_distribution<float>(-bound, bound)(random_);
+  return put(values);
+}
+
 Matrix Bench::matrix(int rows, int cols, float bound) {
   std::vector<float> values(Matrix{nullptr, rows, cols}.size());
   std::uniform_real_distribution<float> uniform(-bound, bound);

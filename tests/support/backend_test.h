@@ -41,6 +41,7 @@ class Bench {
   std::vector<float> get(Matrix m) { return get(m.data, m.size()); }
 
   // Uniform within `bound` of zero.
+  float* floats(size_t count, float bound = 1);
   Matrix matrix(int rows, int cols, float bound = 1);
   LinearParams layer(int in, int out, bool relu);
   const int32_t* labels(int rows, int classes);

@@ -55,6 +55,11 @@ TEST_F(Mnist, TheMlpReachesPyTorchsAccuracyWithin120Megabytes) {
   EXPECT_THAT(outcome.peak_bytes, AllOf(Ge(70000 * 784), Le(120'000'000)));
 }
 
+TEST_F(Mnist, TheCnnReachesPyTorchsAccuracy) {
+  train("run", words("--model cnn --optimizer adamw --epochs 3"));
+  EXPECT_GE(metrics("run").back()["test_accuracy"], 0.984);
+}
+
 TEST_F(Mnist, RanksThatShareAFolderDownloadOnce) {
   const WebServer mirror(serve_files());
   train("run", {"--data_dir", "new", "--mirror", mirror.url(), "--epochs", "1"}, mpiexec(3));

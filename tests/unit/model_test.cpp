@@ -1,5 +1,8 @@
 #include "nn/model.h"
 
+#include <future>
+#include <set>
+
 #include "cpu/plain_backend.h"
 #include "replica.h"
 #include "support/backend_test.h"
@@ -93,6 +96,64 @@ TEST(Step, SumsTheGradientsOnceHoweverManyBatchesItAccumulates) {
   Replica{world, backend, model}.step(data.samples(), /*slice=*/7, &state, communicator, optimizer,
                                       {});
   EXPECT_THAT(communicator.sums, ElementsAre(model.gradients_and_loss().size()));
+}
+
+TEST(Step, BackgroundSumsRunMeanwhileInOrderAndPassOnAFailure) {
+  struct Gated : Communicator {
+    std::string name() const override { return {}; }
+    void start_sum(float* gradients, size_t count) override {
+      gate.wait();
+      if (count == 0) throw failure("lost");
+      *gradients = *gradients * 10 + static_cast<float>(count);
+    }
+    std::future<void> gate;
+  };
+  std::promise<void> gate;
+  auto inner = std::make_unique<Gated>();
+  inner->gate = gate.get_future();
+  World world({}, {}, nullptr);
+  const auto sums = in_background(world, std::move(inner));
+  float digits = 0;
+  for (const size_t count : {1, 2, 3}) sums->start_sum(&digits, count);
+  gate.set_value();
+  sums->finish_sums();
+  EXPECT_EQ(digits, 123);
+  sums->start_sum(&digits, 0);
+  EXPECT_THROW(sums->finish_sums(), Error);
+}
+
+TEST(Augment, ShiftsByUpToFourOverBlackAndFlips) {
+  // Each pixel is its own number, from 1.
+  std::vector<uint8_t> pixels(9 * 9);
+  std::iota(pixels.begin(), pixels.end(), 1);
+  const int32_t sample = 0;
+  const Affine affine{1, -100};
+  std::set<std::pair<int, bool>> seen;
+  for (StepState state; state.step < 3000; ++state.step) {
+    const Batch batch{{.pixels = pixels.data(), .order = &sample, .affine = &affine}, &state};
+    const InputImage image(batch, 0, {.crop = true, .flip = true}, {9, 9, 1});
+    const auto at = [&](int row, int col) { return static_cast<int>(image.at(row, col, 0)) + 99; };
+    const int centre = at(4, 4);
+    const bool flipped = centre % 9 == 8 ? at(4, 5) == centre - 1 : at(4, 3) == centre + 1;
+    seen.emplace(centre, flipped);
+    const int row = centre / 9 - 4;
+    const int col = centre % 9 + (flipped ? 4 : -4);
+    ASSERT_EQ(at(0, 0), row < 0 || col < 0 || col > 8 ? -1 : 9 * row + col);
+  }
+  EXPECT_EQ(seen.size(), 2 * 9 * 9);
+}
+
+TEST(Model, ResNetsConvolutionsStartAsTorchvisionsDo) {
+  PlainBackend backend;
+  ModelArrays arrays;
+  const Conv conv({backend, arrays, 1, {1, 1, 32}}, "conv", 64, {3, 1, 1});
+  const std::vector<float> values = arrays.layout.random_tensors(0).at("conv.weight").values;
+  const auto within = [&](double deviations) {
+    const auto near = [&](float w) { return std::abs(w) < deviations * std::sqrt(2.0 / (64 * 9)); };
+    return static_cast<double>(std::ranges::count_if(values, near)) / values.size();
+  };
+  EXPECT_NEAR(within(1), 0.683, 0.012);
+  EXPECT_NEAR(within(2), 0.954, 0.006);
 }
 
 TEST(Schedule, WarmsUpAndThenDecays) {

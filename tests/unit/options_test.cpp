@@ -95,7 +95,7 @@ TEST(Options, ABadValueIsNamed) {
                                     {{"--std", "0"}, "--std"},
                                     {{"--hidden", "8,,4"}, "--hidden"},
                                     {{"--hidden", ""}, "--hidden"},
-                                    {{"--model", "gpt"}, "{linear,mlp}"},
+                                    {{"--model", "gpt"}, "{linear,mlp,cnn,resnet18}"},
                                     {{"--output-dir", ""}, "empty"},
                                     {{"--epoch", "3"}, "--epoch is no flag"},
                                     {{"download", "--epoch", "3"}, "--epoch is no flag"},

@@ -1,0 +1,60 @@
+// cnn and resnet18 through the files of cuda/, on the emulator.
+#include "emulated/emulated_test.h"
+#include "output/safetensors.h"
+
+namespace ddp {
+namespace {
+
+class Convolutions : public OnEmulator<ProgramTest> {
+ protected:
+  void SetUp() override {
+#ifndef DDP_CUDNN_DIR
+    EXPECT_THAT(one_error({run(kOnCuda + words("--model cnn"))}, 2),
+                testing::HasSubstr("no cuDNN"));
+    GTEST_SKIP() << "this build has no cuDNN";
+#endif
+    write_dataset(folder_ / "data", {toy_dataset(25, 6, 8, 5, 1), toy_dataset(5, 6, 8, 5, 2)});
+  }
+};
+
+TEST_F(Convolutions, TheCnnMatchesTheCpuFromWithinTheGraph) {
+  const Words flags = words(
+      "--model cnn --lr 0.05 --global-batch-size 8 --epochs 1 --augment crop,flip --overwrite");
+  const Tensors cpu = train("cpu", flags + words("--device cpu --reference"));
+  const Words split = words("--bucket-mb 0 --batch_size 3");
+  EXPECT_LE(largest_difference(train("cuda", flags + kOnCuda + split, mpiexec(2)), cpu), 1e-6);
+  EXPECT_THAT(trace(1), testing::HasSubstr("launches, 4 all"));
+  const Tensors alone = train("cuda", flags + kOnCuda);
+  EXPECT_LE(largest_difference(alone, cpu), 1e-6);
+  EXPECT_EQ(occurrences(trace(0), "bf16"), 0);
+
+  const Tensors rounded = train("cuda", flags + kOnCuda + words("--precision bf16"));
+  EXPECT_THAT(largest_difference(rounded, alone),
+              testing::AllOf(testing::Gt(1e-6), testing::Lt(3e-3)));
+  EXPECT_GT(occurrences(trace(0), "bf16 convolution"), 0);
+}
+
+TEST_F(Convolutions, ResNetMatchesTheCpuOnTwoRanks) {
+  // Every ReLU is well on or well off, so that rounding switches none.
+  TensorFile steady{train("first", words("--model resnet18 --lr 0 --max-steps 1 --device cpu")),
+                    {}};
+  for (auto& [name, tensor] : steady.tensors) {
+    if (name.starts_with("fc.") || tensor.shape.size() != 1) continue;
+    for (size_t c = 0; c < tensor.values.size(); ++c) {
+      if (name.ends_with("weight")) tensor.values[c] = 0.05F;
+      if (name.ends_with("bias")) tensor.values[c] = c % 2 == 0 ? 0.4F : -0.4F;
+    }
+  }
+  write_file(folder_ / "steady", encode_safetensors(steady));
+  const Words flags = words("--model resnet18 --init steady --batch_size 6 --epochs 1");
+  const Tensors cpu = train("cpu", flags + words("--device cpu"), mpiexec(2));
+  EXPECT_LE(largest_difference(train("cuda", flags + kOnCuda, mpiexec(2)), cpu), 1e-5);
+  EXPECT_GE(
+      largest_difference(cpu.at("conv1.weight").values, steady.tensors["conv1.weight"].values),
+      1e-4);
+  EXPECT_NEAR(metrics("cuda")[0]["test_loss"], metrics("cpu")[0]["test_loss"], 1e-5);
+  EXPECT_THAT(trace(1), testing::HasSubstr("launches, 2 all"));
+}
+
+}  // namespace
+}  // namespace ddp
