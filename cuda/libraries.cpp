@@ -91,6 +91,7 @@ CUDNN(cudnnStatus_t, cudnnSetConvolutionMathType,
       (WindowInfo info, cudnnMathType_t math),
       (info, math))
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types
 // Each direction makes an array C from two others, A and B.
 #define CUDNN_DIRECTION(Direction, Algorithm, Ranked, A, B, C)                                     \
   CUDNN(cudnnStatus_t, cudnnGetConvolution##Direction##Algorithm_v7,                               \
@@ -105,6 +106,7 @@ CUDNN(cudnnStatus_t, cudnnSetConvolutionMathType,
          WindowInfo window, Algorithm how, void* memory, size_t bytes, const void* beta, C c,      \
          void* cs),                                                                                \
         (handle, alpha, a, as, b, bs, window, how, memory, bytes, beta, c, cs))
+// NOLINTEND(bugprone-macro-parentheses)
 CUDNN_DIRECTION(Forward, cudnnConvolutionFwdAlgo_t, cudnnConvolutionFwdAlgoPerf_t,
                 TensorInfo, FilterInfo, TensorInfo)
 CUDNN_DIRECTION(BackwardData, cudnnConvolutionBwdDataAlgo_t, cudnnConvolutionBwdDataAlgoPerf_t,

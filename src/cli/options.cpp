@@ -267,6 +267,7 @@ std::vector<std::string> split_off_flags(std::vector<std::string>& arguments) {
   return flags;
 }
 
+// NOLINTNEXTLINE(misc-no-recursion): the ranks' flags are parsed too
 void check_launch_flags(const CLI::App& app, const Options& options) {
   const bool launching = options.command == Command::launch;
   for (const CLI::Option* option : app.get_options()) {
@@ -375,6 +376,7 @@ void check_recipe(const Recipe& recipe) {
   }
 }
 
+// NOLINTNEXTLINE(misc-no-recursion)
 Options parse_options(std::vector<std::string> arguments) {
   Options options;
   CLI::App app("Data-parallel training on MNIST: alone, or under any launcher.", "ddp_mnist");

@@ -167,10 +167,12 @@ TensorFile model_file(Tensors weights, const ModelDescription& description) {
 }
 
 TensorFile checkpoint_file(Checkpoint checkpoint) {
-  auto& [record, progress, weights, optimizer, best] = checkpoint;
-  const bool best_is_latest = best == weights;
-  TensorFile file = model_file(std::move(weights), record.description);
-  put_under(kOptimizerPrefix, std::move(optimizer), file.tensors);
+  const RunRecord& record = checkpoint.record;
+  const RunProgress& progress = checkpoint.progress;
+  std::optional<Tensors>& best = checkpoint.best;
+  const bool best_is_latest = best == checkpoint.weights;
+  TensorFile file = model_file(std::move(checkpoint.weights), record.description);
+  put_under(kOptimizerPrefix, std::move(checkpoint.optimizer), file.tensors);
   if (best && !best_is_latest) put_under(kBestPrefix, std::move(*best), file.tensors);
   const json fields{{"epoch", progress.epoch},
                     {"step", progress.state.step},

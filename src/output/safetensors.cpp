@@ -100,7 +100,8 @@ std::string encode_safetensors(const TensorFile& file) {
   // The wider type comes first, so that every tensor is aligned.
   std::vector<const Tensors::value_type*> order;
   for (const auto& entry : file.tensors) order.push_back(&entry);
-  std::ranges::stable_partition(order, [](const auto* entry) { return entry->second.is_count; });
+  std::stable_partition(order.begin(), order.end(),
+                        [](const auto* entry) { return entry->second.is_count; });
   size_t size = 0;
   for (const auto* entry : order) {
     const auto& [name, tensor] = *entry;

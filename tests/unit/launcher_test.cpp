@@ -122,6 +122,7 @@ TEST(Launcher, WarnsOfWhatItIgnoresAndOfNothingElse) {
   for (const auto& [variables, warning] : std::map<std::string, std::string>{
            {kSrun + first + "RANK=0 WORLD_SIZE=2", "ignored RANK=0 WORLD_SIZE=2"},
            {kSrun + first + "PMI_SIZE=1", "ignored PMI_SIZE=1"},
+           // NOLINTNEXTLINE(performance-inefficient-string-concatenation)
            {kSrun + first + kOpenMpi, "ignored OMPI_COMM_WORLD_RANK=4"},
            {"WORLD_SIZE=2", "ignored WORLD_SIZE=2"},
            {kSrun + first + "SLURM_PTY_PORT=1", "srun --overlap"},
