@@ -12,8 +12,11 @@ dependencies:
   - libcurl
   - libdeflate
   - libhwy>=1.0.3
+  - libjpeg-turbo
+  - libpng
   - mpich>=4
   - ninja
   - nlohmann_json>=3.9
   - onednn=*=omp*  # the other builds bring a thread pool of their own, or SYCL
   - openssl
+  - zlib  # libpng's headers ask for it

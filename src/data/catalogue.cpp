@@ -6,8 +6,8 @@
 
 namespace ddp {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(CatalogueEntry, credit, torchvision_folder, mirrors, digest,
-                                   files, format, mean, deviation)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(CatalogueEntry, credit, folders, mirrors, digest, files, mean,
+                                   deviation)
 
 std::map<std::string, CatalogueEntry> catalogue() {
   return nlohmann::json::parse(kCatalogueJson).get<std::map<std::string, CatalogueEntry>>();

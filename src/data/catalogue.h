@@ -9,11 +9,10 @@ namespace ddp {
 // A data set that can be downloaded.
 struct CatalogueEntry {
   std::string credit;
-  std::string torchvision_folder;
+  std::vector<std::string> folders;  // where torchvision, Kaggle and unpackers leave it
   std::vector<std::string> mirrors;
   std::string digest;                        // sha256 or md5
   std::map<std::string, std::string> files;  // name -> digest in hex
-  std::string format{};                      // idx or cifar
   std::vector<double> mean{};                // the usual normalisation
   std::vector<double> deviation{};
 };

@@ -8,6 +8,7 @@
 
 #include "data/pickle.h"
 #include "data/unpack.h"
+#include "util/memory.h"
 
 namespace ddp {
 namespace {
@@ -96,23 +97,20 @@ class CifarReader {
 
   Dataset read(std::span<const std::string_view> names) const {
     std::vector<CifarBatch> batches;
-    const auto labels = std::make_shared<std::vector<int32_t>>();
+    std::vector<int32_t> labels;
     for (const std::string_view name : names) {
       const CifarBatch& batch = batches.emplace_back(read_batch(std::string(name)));
-      labels->insert(labels->end(), batch.labels.begin(), batch.labels.end());
+      labels.insert(labels.end(), batch.labels.begin(), batch.labels.end());
+      require_memory(static_cast<double>(labels.size() * kImageBytes), place_);
     }
-    const std::shared_ptr<char> pixels = allocate_pages(labels->size() * kImageBytes);
-    for (char* next = pixels.get(); CifarBatch & batch : batches) {
+    Dataset data{
+        .pixels = {}, .labels = {}, .height = kCifarSide, .width = kCifarSide, .channels = 3};
+    data.set_labels(std::move(labels));
+    for (uint8_t* next = data.allocate_pixels(); CifarBatch & batch : batches) {
       const std::string moved = std::move(batch.pixels);  // freed as soon as it is copied
-      next += moved.copy(next, moved.size());
+      next = std::ranges::copy(moved, next).out;
     }
-    return {.pixels = {pixels, reinterpret_cast<const uint8_t*>(pixels.get())},
-            .labels = {labels, labels->data()},
-            .count = static_cast<int>(labels->size()),
-            .height = kCifarSide,
-            .width = kCifarSide,
-            .classes = std::ranges::max(*labels) + 1,
-            .channels = 3};
+    return data;
   }
 
  private:

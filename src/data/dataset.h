@@ -2,8 +2,13 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
+#include <vector>
 
 namespace ddp {
+
+constexpr int64_t kMostFeatures = 1 << 24;  // of an image
+constexpr int kMostClasses = 1 << 20;
 
 // Labelled images on the host, read-only.
 struct Dataset {
@@ -14,14 +19,51 @@ struct Dataset {
   int width = 0;
   int classes = 0;  // the highest label + 1
   int channels = 1;
+  bool from_fractions = false;  // its file had pixels from 0 to 1
 
   int features() const { return channels * height * width; }
   size_t pixel_count() const { return static_cast<size_t>(count) * features(); }
+  const uint8_t* image(size_t i) const { return pixels.get() + i * features(); }
+
+  // These set the count, and the classes, too.
+  void set_labels(std::vector<int32_t> values);
+  Dataset subset(const std::vector<int32_t>& members) const;
+
+  // Returns the new pixels, zeroed, to be filled.
+  uint8_t* allocate_pixels();
 };
 
 struct Splits {
   Dataset train;
-  Dataset test;
+  Dataset test;                            // empty if the files have none with labels
+  std::vector<std::string> class_names{};  // empty where the labels are numbers
+  std::vector<std::string> remarks{};      // on how the files were read, for the user
+};
+
+// What the user says of the files.
+struct ReadOptions {
+  std::vector<int> image_size{};  // height and width, or empty
+  std::string label_column{};
+  std::string subset{};
+  bool testing = false;  // then a test set alone will do
+};
+
+// Turns a file's numbers into bytes: whole ones from 0 to 255 as they are, and fractions from 0 to
+// 1 times 255.
+class PixelBuffer {
+ public:
+  explicit PixelBuffer(size_t capacity);
+
+  // An error's message continues "it has".
+  void add(double value);
+
+  void give_to(Dataset& data) const;
+
+ private:
+  std::shared_ptr<uint8_t> bytes_;
+  size_t size_ = 0;
+  double largest_ = 0;
+  bool fractions_ = false;
 };
 
 }  // namespace ddp

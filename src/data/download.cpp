@@ -2,6 +2,7 @@
 
 #include <curl/curl.h>
 #include <openssl/evp.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -43,6 +44,13 @@ std::string fetch(const std::string& url, const std::string& label) {
   Progress progress(label);
   curl_easy_setopt(curl, CURLOPT_URL, url.c_str());
   curl_easy_setopt(curl, CURLOPT_USERAGENT, "ddp_mnist");
+  // A packaged libcurl looks where the system that built it had its certificates.
+  for (const char* bundle : {"/etc/ssl/ca-bundle.pem", "/etc/pki/tls/certs/ca-bundle.crt",
+                             "/etc/ssl/certs/ca-certificates.crt"}) {
+    if (access(bundle, R_OK) == 0) curl_easy_setopt(curl, CURLOPT_CAINFO, bundle);
+  }
+  if (const char* bundle = std::getenv("SSL_CERT_FILE"))
+    curl_easy_setopt(curl, CURLOPT_CAINFO, bundle);
   curl_easy_setopt(curl, CURLOPT_FOLLOWLOCATION, 1L);
   curl_easy_setopt(curl, CURLOPT_MAXREDIRS, 10L);
   curl_easy_setopt(curl, CURLOPT_FAILONERROR, 1L);

@@ -3,102 +3,63 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
-#include <optional>
 
-#include "data/cifar.h"
 #include "data/download.h"
-#include "data/idx.h"
 #include "util/error.h"
 #include "util/log.h"
 
 namespace ddp {
-namespace {
 
-constexpr std::array<std::string_view, 4> kFiles{
-    "train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte",
-    "t10k-labels-idx1-ubyte"};
-
-// Some unpackers turn the dash before "idx" into a dot.
-std::optional<fs::path> find_file(const fs::path& folder, std::string_view name) {
-  std::string dotted(name);
-  dotted[dotted.find("-idx")] = '.';
-  for (const std::string& stem : {std::string(name), dotted}) {
-    for (const char* suffix : {"", ".gz"}) {
-      std::error_code unreadable;
-      const fs::path path = folder / (stem + suffix);
-      if (fs::is_regular_file(path, unreadable)) return path;
-    }
-  }
-  return std::nullopt;
-}
-
-std::vector<std::string> missing_in(const fs::path& folder) {
-  std::vector<std::string> missing;
-  for (const std::string_view name : kFiles) {
-    if (!find_file(folder, name)) missing.push_back(fmt::format("{}.gz", name));
-  }
-  return missing;
-}
-
-}  // namespace
-
-DataSource::DataSource(fs::path data_dir, std::string dataset, CatalogueEntry entry)
-    : data_dir_(std::move(data_dir)), dataset_(std::move(dataset)), entry_(std::move(entry)) {}
+DataSource::DataSource(fs::path data_dir, std::string dataset, CatalogueEntry entry,
+                       ReadOptions options)
+    : data_dir_(std::move(data_dir)),
+      dataset_(std::move(dataset)),
+      entry_(std::move(entry)),
+      options_(std::move(options)) {}
 
 std::vector<fs::path> DataSource::candidates() const {
-  if (!is_cifar()) {
-    return {own_folder(), data_dir_, data_dir_ / entry_.torchvision_folder / "raw",
-            data_dir_ / "raw"};
-  }
-  std::vector<fs::path> places;
-  for (const fs::path& base : {own_folder(), data_dir_}) {
-    places.insert(places.end(),
-                  {base, base / "cifar-10-batches-bin", base / entry_.torchvision_folder,
-                   base / "cifar-10-binary.tar.gz", base / "cifar-10-python.tar.gz"});
-  }
+  std::vector<fs::path> places{own_folder(), data_dir_};
+  for (const std::string& folder : entry_.folders) places.push_back(data_dir_ / folder);
   return places;
 }
 
-size_t DataSource::file_count() const { return is_cifar() ? kCifarBatches.size() : kFiles.size(); }
-
-size_t DataSource::count_missing(const fs::path& place) const {
-  if (!is_cifar()) return missing_in(place).size();
-  std::error_code unreadable;
-  if (fs::is_regular_file(place, unreadable)) return 0;
-  return std::ranges::count_if(kCifarBatches, [&](std::string_view name) {
-    return !fs::exists(place / name, unreadable) &&
-           !fs::exists(place / fmt::format("{}.bin", name), unreadable);
-  });
-}
-
-fs::path DataSource::folder() const {
-  for (const size_t most_missing : {size_t{0}, file_count() - 1}) {
-    for (const fs::path& candidate : candidates()) {
-      if (count_missing(candidate) <= most_missing) return candidate;
-    }
+std::vector<DataFiles> DataSource::find() const {
+  std::vector<DataFiles> found;
+  for (const fs::path& place : candidates()) {
+    DataFiles files = look_into(place, options_);
+    // MNIST's files may well lie in the same --data_dir as a set in colour.
+    const bool of_another = entry_.mean.size() > 1 && place != own_folder() &&
+                            (files.kind == DataFiles::idx || files.kind == DataFiles::csv);
+    if (files.kind != DataFiles::none && !of_another) found.push_back(std::move(files));
   }
-  return own_folder();
+  std::ranges::stable_sort(
+      found, {}, [](const DataFiles& files) { return std::pair(!files.complete, files.kind); });
+  return found;
 }
 
-std::vector<fs::path> DataSource::passed_over() const {
-  std::vector<fs::path> others = candidates();
-  std::erase_if(others, [this, used = folder()](const fs::path& other) {
-    // An archive beside a folder is what that was unpacked from.
-    return other == used || count_missing(other) != 0 || !fs::is_directory(other);
-  });
-  return others;
+std::string DataSource::warning_of_lookalike() const {
+  const fs::path seen = lookalike_in(data_dir_);
+  if (seen.empty()) return "";
+  return fmt::format(
+      "warning: {} is not used, and the data is {}. For your own, --data_dir needs train.csv, or "
+      "train/<class>/ with pictures, or names the table itself; CIFAR-10 needs --dataset cifar10",
+      seen.string(), dataset_);
 }
 
 bool DataSource::needs_download() const {
-  if (is_cifar()) return count_missing(folder()) == file_count();
-  if (folder() != own_folder() || missing_in(own_folder()).empty()) return false;
-  return std::ranges::all_of(kFiles, [this](std::string_view name) {
-    const std::optional<fs::path> file = find_file(own_folder(), name);
-    return !file ||
-           (access(file->c_str(), R_OK) == 0 && hex_digest(entry_.digest, read_file(*file)) ==
-                                                    entry_.files.at(fmt::format("{}.gz", name)));
-  });
+  const std::vector<DataFiles> found = find();
+  if (found.empty()) return options_.subset.empty();
+  const DataFiles& best = found[0];
+  if (best.complete || best.kind != DataFiles::idx || best.place != own_folder()) return false;
+  for (size_t i = 0; i < kIdxNames.size(); ++i) {
+    const fs::path& file = best.paths[i];
+    const auto digest = entry_.files.find(fmt::format("{}.gz", kIdxNames[i]));
+    if (!file.empty() && (access(file.c_str(), R_OK) != 0 || digest == entry_.files.end() ||
+                          hex_digest(entry_.digest, read_file(file)) != digest->second)) {
+      return false;
+    }
+  }
+  return true;
 }
 
 void DataSource::download() const {
@@ -109,11 +70,16 @@ void DataSource::download() const {
   std::vector<std::string> tried;
   for (const fs::path& candidate : candidates()) tried.push_back(candidate.string());
   note("{} ({}) is not in {}", dataset_, entry_.credit, fmt::join(tried, ", "));
+  if (const std::string warning = warning_of_lookalike(); !warning.empty()) note("{}", warning);
   prepare_folder(own_folder(), "--data_dir");
+  std::vector<std::string> names;
+  for (const auto& [name, digest] : entry_.files) {
+    if (!fs::exists(own_folder() / name)) names.push_back(name);
+  }
+  std::stable_partition(names.begin(), names.end(),
+                        [](const std::string& name) { return name.starts_with("train"); });
   try {
-    ddp::download(entry_,
-                  is_cifar() ? std::vector{entry_.files.begin()->first} : missing_in(own_folder()),
-                  own_folder());
+    ddp::download(entry_, names, own_folder());
   } catch (const Error& error) {
     if (error.status != Status::bad_input) throw;
     throw bad_input(
@@ -125,25 +91,27 @@ void DataSource::download() const {
 }
 
 Splits DataSource::load() const {
-  const fs::path from = folder();
-  if (is_cifar()) return read_cifar(from);
-  std::vector<fs::path> paths;
-  for (const std::string_view name : kFiles) {
-    const std::optional<fs::path> path = find_file(from, name);
-    if (!path) {
-      throw bad_input(
-          "{} is missing (with or without .gz). Copy it there, or download all of {} into another "
-          "--data_dir.",
-          (from / name).string(), dataset_);
-    }
-    paths.push_back(*path);
-  }
-  Splits data{read_idx(paths[0], paths[1]), read_idx(paths[2], paths[3])};
-  if (data.train.height != data.test.height || data.train.width != data.test.width) {
+  const std::vector<DataFiles> found = find();
+  if (found.empty()) {
     throw bad_input(
-        "{} has images of {}x{} and {} of {}x{}. Take all four files from one data set.",
-        paths[0].string(), data.train.height, data.train.width, paths[2].string(), data.test.height,
-        data.test.width);
+        "there are no files of the --subset '{}' in {}. Check both that and --data_dir.",
+        options_.subset, data_dir_.string());
+  }
+  Splits data = found[0].read(options_);
+  const Dataset& train = data.train;
+  data.remarks.insert(
+      data.remarks.begin(),
+      fmt::format("data: {} training and {} test images of {}x{}{}, from {}", train.count,
+                  data.test.count, train.height, train.width,
+                  train.channels == 1 ? "" : " in colour", found[0].place.string()));
+  if (found.size() == 1 && found[0].place == own_folder() && !warning_of_lookalike().empty()) {
+    data.remarks.push_back(warning_of_lookalike());
+  }
+  for (size_t i = 1; i < found.size(); ++i) {
+    // An archive beside a folder is what that was unpacked from.
+    if (!found[i].complete || !fs::is_directory(found[i].place)) continue;
+    data.remarks.push_back(fmt::format("warning: {} holds a data set too, which is not used",
+                                       found[i].place.string()));
   }
   return data;
 }

@@ -1,38 +1,40 @@
 #include "data/unpack.h"
 
 #include <libdeflate.h>
-#include <sys/mman.h>
 
 #include <charconv>
+
+#include "util/memory.h"
 
 namespace ddp {
 namespace {
 
 bool is_gzip(std::string_view bytes) { return bytes.starts_with("\x1f\x8b"); }
 
-// Unpacks every member of a gzip file. What follows them is ignored, as gzip itself does.
-Bytes gunzip(std::string_view packed, const fs::path& path) {
+// Unpacks every member of a gzip file; what follows them is ignored, as gzip itself does. Returns
+// whether all fit. If not, `content` is the start.
+bool gunzip(std::string_view packed, double capacity, const fs::path& path, Bytes& content) {
   const std::unique_ptr<libdeflate_decompressor, decltype(&libdeflate_free_decompressor)> inflater(
       libdeflate_alloc_decompressor(), libdeflate_free_decompressor);
-  // No size in the file can be trusted. Guessing high is free: untouched pages take no memory.
-  for (size_t capacity = 8 * packed.size();; capacity *= 4) {
-    const std::shared_ptr<char> buffer = allocate_pages(capacity);
-    size_t size = 0;
-    libdeflate_result result = LIBDEFLATE_SUCCESS;
-    for (std::string_view rest = packed; is_gzip(rest) && result == LIBDEFLATE_SUCCESS;) {
-      size_t consumed = 0;
-      size_t produced = 0;
-      result =
-          libdeflate_gzip_decompress_ex(inflater.get(), rest.data(), rest.size(),
-                                        buffer.get() + size, capacity - size, &consumed, &produced);
-      rest.remove_prefix(consumed);
-      size += produced;
-    }
-    if (result == LIBDEFLATE_SUCCESS) return {buffer, {buffer.get(), size}};
-    if (result != LIBDEFLATE_INSUFFICIENT_SPACE) {
-      throw bad_file(path, "is a gzip file that is cut short or damaged");
-    }
+  const auto room = static_cast<size_t>(capacity);
+  content = {};
+  const std::shared_ptr<char> buffer = allocate_pages(room);
+  size_t size = 0;
+  libdeflate_result result = LIBDEFLATE_SUCCESS;
+  while (is_gzip(packed) && result == LIBDEFLATE_SUCCESS) {
+    size_t consumed = 0;
+    size_t produced = 0;
+    result = libdeflate_gzip_decompress_ex(inflater.get(), packed.data(), packed.size(),
+                                           buffer.get() + size, room - size, &consumed, &produced);
+    packed.remove_prefix(consumed);
+    size += produced;
   }
+  const bool fits = result == LIBDEFLATE_SUCCESS;
+  if (!fits && result != LIBDEFLATE_INSUFFICIENT_SPACE) {
+    throw bad_file(path, "is a gzip file that is cut short or damaged");
+  }
+  content = {buffer, {buffer.get(), fits ? size : room}};
+  return fits;
 }
 
 }  // namespace
@@ -44,9 +46,28 @@ Error bad_file(const fs::path& path, const std::string& cause) {
       path.string(), cause);
 }
 
-Bytes read_unpacked(const fs::path& path) {
+Bytes read_unpacked(const fs::path& path, const ExpectedSize& expected) {
+  std::error_code unreadable;  // read_file() will say why
+  const uintmax_t file_size = fs::file_size(path, unreadable);
+  if (!unreadable) require_memory(static_cast<double>(file_size), path);
   const auto file = std::make_shared<const std::string>(read_file(path));
-  return is_gzip(*file) ? gunzip(*file, path) : Bytes{file, *file};
+  if (file->starts_with("PK\3\4"))
+    throw bad_input("{} is a zip archive. Unpack it first.", path.string());
+  if (!is_gzip(*file)) return {file, *file};
+
+  // No size in a gzip file can be trusted. Guessing high is free: untouched pages take no memory.
+  const auto packed = static_cast<double>(file->size());
+  const double allowed = memory_limit() / 2;
+  Bytes content;
+  if (gunzip(*file, std::min(8 * packed + 0x1p17, allowed), path, content)) return content;
+  constexpr double kBestRatio = 1032;  // of deflate
+  const double most =
+      expected ? expected(content.view, kBestRatio * packed) : 200 * packed + 0x1p26;
+  if (gunzip(*file, std::min(most, allowed), path, content)) return content;
+  if (expected) throw bad_file(path, "is too long: it unpacks to more than its header promises");
+  require_memory(std::min(most, allowed + 1), path);
+  throw bad_input("{} unpacks to over 200 times its size. If it is sound, unpack it yourself.",
+                  path.string());
 }
 
 // Each member is a header of 512 bytes, and then its content, padded to a multiple of that.
@@ -70,15 +91,6 @@ std::map<std::string, Bytes> tar_members(const Bytes& archive, const fs::path& p
     rest.remove_prefix(std::min(rest.size(), (size + 2 * kTarBlock - 1) / kTarBlock * kTarBlock));
   }
   return members;
-}
-
-// Shuffled batches read all over the data set, and huge pages spare them most TLB misses.
-std::shared_ptr<char> allocate_pages(size_t size) {
-  void* pages = mmap(nullptr, size, PROT_READ | PROT_WRITE,
-                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (pages == MAP_FAILED) throw std::bad_alloc();
-  madvise(pages, size, MADV_HUGEPAGE);
-  return {static_cast<char*>(pages), [size](char* first) { munmap(first, size); }};
 }
 
 bool is_web_page(std::string_view bytes) {

@@ -12,27 +12,37 @@
 
 namespace ddp {
 
-// Rank 0 makes a file in memory, and the others open it through /proc. It is in no folder, so
-// nothing is left when they die, and a container's small /dev/shm does not limit it.
-std::shared_ptr<void> share_memory(World& world, size_t bytes) {
-  if (world.size() == 1) return nullptr;
-  std::string name = random_word();
-  Descriptor made(world.is_root() ? memfd_create(name.c_str(), MFD_CLOEXEC) : -1);
-  if (made && ftruncate(made.get(), static_cast<off_t>(bytes)) != 0) made = {};
-  std::string offer = fmt::format("{} /proc/{}/fd/{} {}", name, getpid(), made.get(), host_name());
-  world.broadcast(offer);
-  std::string path;
-  std::string host;
-  std::istringstream(offer) >> name >> path >> host;
+MemoryFile::MemoryFile(size_t bytes)
+    : name_(random_word()), bytes_(bytes), file_(memfd_create(name_.c_str(), MFD_CLOEXEC)) {
+  if (file_ && ftruncate(file_.get(), static_cast<off_t>(bytes)) != 0) file_ = {};
+}
 
+std::string MemoryFile::offer() const {
+  return fmt::format("{} /proc/{}/fd/{} {} {}", name_, getpid(), file_.get(), bytes_, host_name());
+}
+
+std::shared_ptr<void> MemoryFile::map(const std::string& offer) {
+  std::string name;
+  std::string path;
+  size_t bytes = 0;
+  std::string host;
+  std::istringstream(offer) >> name >> path >> bytes >> host;
   // In another container, that path may lead to anything.
   std::error_code elsewhere;
   const bool found = host == host_name() &&
                      fs::read_symlink(path, elsewhere).string().starts_with("/memfd:" + name);
   const Descriptor file(found ? open(path.c_str(), O_RDWR | O_CLOEXEC) : -1);
-  std::shared_ptr<void> memory;
   void* mapped = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
-  if (mapped != MAP_FAILED) memory.reset(mapped, [bytes](void* start) { munmap(start, bytes); });
+  if (mapped == MAP_FAILED) return nullptr;
+  return {mapped, [bytes](void* start) { munmap(start, bytes); }};
+}
+
+std::shared_ptr<void> share_memory(World& world, size_t bytes) {
+  if (world.size() == 1) return nullptr;
+  const MemoryFile file(world.is_root() ? bytes : 0);
+  std::string offer = file.offer();
+  world.broadcast(offer);
+  const std::shared_ptr<void> memory = MemoryFile::map(offer);
   return world.max(memory ? 0 : 1) == 0 ? memory : nullptr;
 }
 

@@ -107,9 +107,9 @@ TEST_F(Cifar, ABadBatchIsNamed) {
   EXPECT_FALSE(source("data").needs_download());
   EXPECT_THAT(refusal([&] { source("data").load(); }), HasSubstr("has no data_batch_3"));
   for (const std::string& archive : {pack(), pack().substr(0, 999), gzip(std::string(999, 'x'))}) {
-    write_file(folder_ / "archive", archive);
-    EXPECT_THAT(refusal([&] { source("archive").load(); }),
-                testing::ContainsRegex("archive (has no|is)"));
+    write_file(folder_ / "archive.tar", archive);
+    EXPECT_THAT(refusal([&] { source("archive.tar").load(); }),
+                testing::ContainsRegex("archive.tar (has no|is)"));
   }
 }
 

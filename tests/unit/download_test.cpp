@@ -17,7 +17,7 @@ class Download : public testing::Test {
 
   void fetch(const std::vector<std::string>& mirrors) const {
     const std::string digest = hex_digest("sha256", "content");
-    download({"", "", mirrors, "sha256", {{"a.gz", digest}, {"b.gz", digest}}}, {"a.gz", "b.gz"},
+    download({"", {}, mirrors, "sha256", {{"a.gz", digest}, {"b.gz", digest}}}, {"a.gz", "b.gz"},
              folder_.path());
   }
 

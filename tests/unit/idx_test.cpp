@@ -46,14 +46,14 @@ TEST_F(Idx, UnpacksFilesThatPackVeryWell) {
 TEST_F(Idx, ABadFileIsNamedWithCauseAndCure) {
   std::string flipped = gzip(images_);
   flipped[flipped.size() - 6] ^= 1;
-  std::string floats = images_;
-  floats[2] = 0x0d;
+  std::string odd_type = images_;
+  odd_type[2] = 0x0a;
   for (const auto& bad : std::map<std::string, std::string>{
            {"", "is empty"},
            {"\n<!DOCTYPE html>", "is a web page"},
            {"label,1x1,1x2\n", "is not an IDX file"},
            {labels_, "does not hold images"},
-           {floats, "IDX type 0x0d"},
+           {odd_type, "IDX type 0x0a"},
            {flipped, "cut short or damaged"},
            {images_.substr(0, 20), "promises 12 bytes of images, and 4 follow"},
            {images_ + "x", "is too long"},
@@ -103,7 +103,8 @@ TEST_F(Source, FindsTorchvisionsFolderFromEveryLevel) {
 TEST_F(Source, OneDataSetsFolderNeverServesForAnother) {
   write_dataset(folder_ / "data/mnist", data_);
   write_dataset(folder_ / "data/MNIST/raw", data_);
-  EXPECT_THAT(source("data").passed_over(), ElementsAre(folder_ / "data/MNIST/raw"));
+  EXPECT_THAT(source("data").load().remarks,
+              testing::Contains(HasSubstr("data/MNIST/raw holds a data set too")));
   EXPECT_TRUE(source("data", "fashion-mnist").needs_download());
 }
 

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "data/dataset.h"
+#include "dist/world.h"
+
+namespace ddp {
+
+// The ranks of a node that give the same `source` get one copy of the data: the first of them calls
+// `load`, and the others map its memory. All ranks call this together.
+Splits load_once_a_node(World& world, const std::string& source,
+                        const std::function<Splits()>& load);
+
+}  // namespace ddp

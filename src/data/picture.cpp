@@ -1,0 +1,62 @@
+#include "data/picture.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+
+namespace ddp {
+namespace {
+
+// `from` is (outer, extent, inner), and the result (outer, size, inner).
+std::vector<uint8_t> resample(const std::vector<uint8_t>& from, size_t extent, size_t size,
+                              size_t inner) {
+  const size_t outer = from.size() / extent / inner;
+  std::vector<uint8_t> to(outer * size * inner);
+  const double step = static_cast<double>(extent) / static_cast<double>(size);
+  const double reach = std::max(step, 1.0);
+  std::vector<double> weights;
+  for (size_t i = 0; i < size; ++i) {
+    const double centre = (static_cast<double>(i) + 0.5) * step;
+    const auto first = static_cast<size_t>(std::max(centre - reach + 0.5, 0.0));
+    weights.resize(std::min(static_cast<size_t>(centre + reach + 0.5), extent) - first);
+    double total = 0;
+    for (size_t k = 0; k < weights.size(); ++k) {
+      total += weights[k] =
+          std::max(0.0, 1 - std::abs(static_cast<double>(first + k) + 0.5 - centre) / reach);
+    }
+    for (size_t o = 0; o < outer; ++o) {
+      for (size_t j = 0; j < inner; ++j) {
+        double sum = 0;
+        for (size_t k = 0; k < weights.size(); ++k)
+          sum += weights[k] * from[(o * extent + first + k) * inner + j];
+        to[(o * size + i) * inner + j] = static_cast<uint8_t>(std::lround(sum / total));
+      }
+    }
+  }
+  return to;
+}
+
+}  // namespace
+
+Picture with_channels(Picture picture, int channels) {
+  const size_t area = picture.area();
+  std::vector<uint8_t>& pixels = picture.pixels;
+  if (picture.channels == channels) return picture;
+  for (size_t i = 0; picture.channels == 3 && i < area; ++i) {
+    pixels[i] =
+        (299 * pixels[i] + 587 * pixels[area + i] + 114 * pixels[2 * area + i] + 500) / 1000;
+  }
+  pixels.resize(channels * area);
+  for (int c = 1; c < channels; ++c) std::copy_n(pixels.begin(), area, &pixels[c * area]);
+  picture.channels = channels;
+  return picture;
+}
+
+Picture resized(Picture picture, int height, int width) {
+  if (width != picture.width) picture.pixels = resample(picture.pixels, picture.width, width, 1);
+  if (height != picture.height)
+    picture.pixels = resample(picture.pixels, picture.height, height, width);
+  return {picture.channels, height, width, std::move(picture.pixels)};
+}
+
+}  // namespace ddp

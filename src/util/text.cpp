@@ -1,0 +1,54 @@
+#include "util/text.h"
+
+#include <algorithm>
+#include <cstring>
+#include <nlohmann/json.hpp>
+#include <numeric>
+#include <utility>
+
+namespace ddp {
+namespace {
+
+// Levenshtein's: how many letters must be added, dropped or changed.
+size_t edit_distance(const std::string& a, const std::string& b) {
+  std::vector<size_t> row(b.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : a) {
+    size_t diagonal = row[0]++;
+    for (size_t j = 1; j < row.size(); ++j) {
+      const size_t changed = diagonal + (letter == b[j - 1] ? 0 : 1);
+      diagonal = std::exchange(row[j], std::min({changed, row[j] + 1, row[j - 1] + 1}));
+    }
+  }
+  return row.back();
+}
+
+}  // namespace
+
+std::string lower_case(std::string_view text) {
+  std::string lower(text);
+  for (char& c : lower) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return lower;
+}
+
+std::string valid_utf8(const std::string& text) {
+  using nlohmann::json;
+  return json::parse(json(text).dump(-1, ' ', false, json::error_handler_t::replace));
+}
+
+bool in_natural_order(const std::string& a, const std::string& b) {
+  return strverscmp(a.c_str(), b.c_str()) < 0;
+}
+
+std::string nearest_word(const std::string& typed, const std::vector<std::string>& candidates) {
+  std::string nearest;
+  size_t least = 2 + typed.size() / 5;
+  for (const std::string& word : candidates) {
+    const bool begun = typed.size() > 4 && word.starts_with(typed);
+    const size_t distance = begun ? 1 : edit_distance(typed, word);
+    if (distance < least) std::tie(least, nearest) = std::pair(distance, word);
+  }
+  return nearest;
+}
+
+}  // namespace ddp

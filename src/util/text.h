@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace ddp {
+
+std::string lower_case(std::string_view text);
+
+// With U+FFFD for bytes that are not UTF-8, as in names from older systems.
+std::string valid_utf8(const std::string& text);
+
+// As people count: "img2" comes before "img10".
+bool in_natural_order(const std::string& a, const std::string& b);
+
+// The candidate that `typed` is a slip for; empty if none is close.
+std::string nearest_word(const std::string& typed, const std::vector<std::string>& candidates);
+
+}  // namespace ddp

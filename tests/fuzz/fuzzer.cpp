@@ -1,0 +1,26 @@
+// libFuzzer's way into the parser that PARSER names. scripts/fuzz builds and runs it.
+#include "fuzz/parsers.h"
+#include "util/error.h"
+#include "util/files.h"
+
+extern "C" int LLVMFuzzerInitialize(int* /*argc*/, char*** /*argv*/) {
+  if (std::getenv("PARSER") != nullptr) return 0;
+  for (const auto& [name, parser] : ddp::parsers()) {
+    ddp::fs::create_directory(name);
+    for (int i = 0; const std::string& input : parser.sound_inputs) {
+      ddp::write_file(fmt::format("{}/sound-{}", name, i++), input);
+    }
+    fmt::print("{}\n", name);
+  }
+  std::exit(0);
+}
+
+extern "C" int LLVMFuzzerTestOneInput(const char* bytes, size_t size) {
+  static const ddp::Parser parser = ddp::parsers().at(std::getenv("PARSER"));
+  try {
+    parser.parse({bytes, size});
+  } catch (const ddp::Error& error) {
+    if (error.status != ddp::Status::bad_input) throw;
+  }
+  return 0;
+}
