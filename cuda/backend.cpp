@@ -1,4 +1,6 @@
 // The backend's operations, from kernels and cuBLAS, all on one stream.
+#include <nvtx3/nvToolsExt.h>
+
 #include "cuda/image_ops.h"
 #include "cuda/kernels.h"
 #include "cuda/nccl_communicator.h"
@@ -53,6 +55,10 @@ class CudaBackend final : public GpuBackend {
       replay = stream_.capture(step);
     };
   }
+
+  Stamp stamp(Timeline& timeline) override { return stream_.stamp(timeline); }
+  void open_range(const char* name) override { nvtxRangePushA(name); }
+  void close_range() override { nvtxRangePop(); }
 
   ImageOps& image_ops() override { return images_; }
 

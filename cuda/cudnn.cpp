@@ -38,36 +38,24 @@ auto describe(Images x, cudnnDataType_t type) {
   return tensor;
 }
 
-// The first of cuDNN's ranking that gives the same bits in every run. The ranking is a heuristic:
-// timing the algorithms would let runs and ranks differ. `workspace` grows to what it needs.
-template <class Ranked, class Rank, class Measure, class... Descriptors>
-auto choose(Rank rank, Measure measure, size_t& workspace, Descriptors... descriptors) {
-  std::array<Ranked, 16> ranking{};
-  int count = 0;
-  check(rank(descriptors..., static_cast<int>(ranking.size()), &count, ranking.data()),
-        "ranking its algorithms");
-  for (int i = 0; i < count; ++i) {
-    size_t bytes = 0;
-    if (ranking[i].status == CUDNN_STATUS_SUCCESS &&
-        ranking[i].determinism == CUDNN_DETERMINISTIC &&
-        measure(descriptors..., ranking[i].algo, &bytes) == CUDNN_STATUS_SUCCESS &&
-        bytes <= kLargestWorkspace) {
-      workspace = std::max(workspace, bytes);
-      return ranking[i].algo;
-    }
-  }
-  throw failure("cuDNN has no deterministic algorithm for a layer. Try a lower --batch_size.");
-}
+// An algorithm, and the arithmetic with which cuDNN ranked it.
+template <class Algorithm>
+struct Choice {
+  Algorithm algorithm{};
+  cudnnMathType_t math{};
+};
 
-// All that one shape needs.
+enum Pass { kForward, kToWeights, kToWeightsAndInput };
+
+// All that one pass needs for one shape.
 struct Plan {
   Owned<cudnnTensorDescriptor_t, cudnnDestroyTensorDescriptor> x;
   Owned<cudnnTensorDescriptor_t, cudnnDestroyTensorDescriptor> y;
   Owned<cudnnFilterDescriptor_t, cudnnDestroyFilterDescriptor> filters;
   Owned<cudnnConvolutionDescriptor_t, cudnnDestroyConvolutionDescriptor> window;
-  cudnnConvolutionFwdAlgo_t forward{};
-  cudnnConvolutionBwdDataAlgo_t to_input{};
-  cudnnConvolutionBwdFilterAlgo_t to_weights{};
+  Choice<cudnnConvolutionFwdAlgo_t> forward;
+  Choice<cudnnConvolutionBwdDataAlgo_t> to_input;
+  Choice<cudnnConvolutionBwdFilterAlgo_t> to_weights;
 
   std::shared_ptr<void> memory;  // a graph keeps its address, so the plan keeps it alive
   size_t workspace_bytes = 0;    // at its start
@@ -75,6 +63,17 @@ struct Plan {
   Bf16* x_copy = nullptr;
   Bf16* y_copy = nullptr;
   Bf16* filters_copy = nullptr;
+
+  void set_math(cudnnMathType_t math) const {
+    check(cudnnSetConvolutionMathType(window.get(), math), "choosing its arithmetic");
+  }
+
+  // Sets the choice's arithmetic, for the call that gets its algorithm.
+  template <class Algorithm>
+  Algorithm use(Choice<Algorithm> choice) const {
+    set_math(choice.math);
+    return choice.algorithm;
+  }
 };
 
 class Cudnn final : public Convolver {
@@ -88,33 +87,34 @@ class Cudnn final : public Convolver {
   }
 
   void forward(const ConvParams& layer, Images x, Images y) override {
-    const Plan& plan = plan_for(layer, x, y);
+    const Plan& plan = plan_for(kForward, layer, x, y);
     const void* input = narrowed(x.data, x.size(), plan.x_copy);
     const void* filters = narrowed(layer.weight, layer.weight_count(x, y), plan.filters_copy);
     write(y.data, y.size(), plan.y_copy, /*keep=*/false, [&](const float* beta, void* out) {
-      return cudnnConvolutionForward(handle_.get(), &kOne, plan.x.get(), input, plan.filters.get(),
-                                     filters, plan.window.get(), plan.forward, plan.memory.get(),
-                                     plan.workspace_bytes, beta, plan.y.get(), out);
+      return cudnnConvolutionForward(
+          handle_.get(), &kOne, plan.x.get(), input, plan.filters.get(), filters, plan.window.get(),
+          plan.use(plan.forward), plan.memory.get(), plan.workspace_bytes, beta, plan.y.get(), out);
     });
   }
 
   void backward(const ConvParams& layer, Images x, Images dy, Images dx, bool accumulate) override {
-    const Plan& plan = plan_for(layer, x, dy);
+    const Plan& plan = plan_for(dx.data != nullptr ? kToWeightsAndInput : kToWeights, layer, x, dy);
     const size_t weights = layer.weight_count(x, dy);
     const void* input = narrowed(x.data, x.size(), plan.x_copy);
     const void* gradient = narrowed(dy.data, dy.size(), plan.y_copy);
     write(layer.dweight, weights, plan.filters_copy, accumulate, [&](const float* beta, void* out) {
-      return cudnnConvolutionBackwardFilter(
-          handle_.get(), &kOne, plan.x.get(), input, plan.y.get(), gradient, plan.window.get(),
-          plan.to_weights, plan.memory.get(), plan.workspace_bytes, beta, plan.filters.get(), out);
+      return cudnnConvolutionBackwardFilter(handle_.get(), &kOne, plan.x.get(), input, plan.y.get(),
+                                            gradient, plan.window.get(), plan.use(plan.to_weights),
+                                            plan.memory.get(), plan.workspace_bytes, beta,
+                                            plan.filters.get(), out);
     });
     if (dx.data == nullptr) return;
     const void* filters = narrowed(layer.weight, weights, plan.filters_copy);
     write(dx.data, dx.size(), plan.x_copy, /*keep=*/false, [&](const float* beta, void* out) {
       return cudnnConvolutionBackwardData(handle_.get(), &kOne, plan.filters.get(), filters,
-                                          plan.y.get(), gradient, plan.window.get(), plan.to_input,
-                                          plan.memory.get(), plan.workspace_bytes, beta,
-                                          plan.x.get(), out);
+                                          plan.y.get(), gradient, plan.window.get(),
+                                          plan.use(plan.to_input), plan.memory.get(),
+                                          plan.workspace_bytes, beta, plan.x.get(), out);
     });
   }
 
@@ -135,16 +135,17 @@ class Cudnn final : public Convolver {
   }
 
   // A step runs eagerly before it is captured, so no plan is made within a capture.
-  const Plan& plan_for(const ConvParams& layer, Images x, Images y) {
+  const Plan& plan_for(Pass pass, const ConvParams& layer, Images x, Images y) {
     const Window window = layer.window;
-    const std::array key{x.count,    x.height,    x.width,       x.channels,
-                         y.channels, window.size, window.stride, window.pad};
+    const std::array key{x.count,       x.height,   x.width,
+                         x.channels,    y.channels, window.size,
+                         window.stride, window.pad, static_cast<int>(pass)};
     if (const auto found = plans_.find(key); found != plans_.end()) return found->second;
 
     // Tensor cores take bf16 eight channels at a time. A first layer has too few, and gets TF32.
     const bool bf16 = precision_ == Precision::bf16 && x.channels % 8 == 0;
     Plan plan = describe_all(window, x, y, bf16 ? CUDNN_DATA_BFLOAT16 : CUDNN_DATA_FLOAT);
-    choose_algorithms(plan);
+    choose_algorithms(pass, plan);
 
     size_t bytes = plan.workspace_bytes;
     const auto place = [&](size_t count) {
@@ -179,35 +180,63 @@ class Cudnn final : public Convolver {
                                           window.stride, 1, 1, CUDNN_CROSS_CORRELATION,
                                           CUDNN_DATA_FLOAT),
           "describing a convolution");
-    // Unlike cuBLAS, cuDNN rounds to TF32 unless it is told not to.
-    check(cudnnSetConvolutionMathType(plan.window.get(), precision_ == Precision::fp32
-                                                             ? CUDNN_FMA_MATH
-                                                             : CUDNN_TENSOR_OP_MATH),
-          "choosing its arithmetic");
     return plan;
   }
 
-  void choose_algorithms(Plan& plan) const {
-    cudnnHandle_t handle = handle_.get();
-    plan.forward = choose<cudnnConvolutionFwdAlgoPerf_t>(
-        cudnnGetConvolutionForwardAlgorithm_v7, cudnnGetConvolutionForwardWorkspaceSize,
-        plan.workspace_bytes, handle, plan.x.get(), plan.filters.get(), plan.window.get(),
-        plan.y.get());
-    plan.to_input = choose<cudnnConvolutionBwdDataAlgoPerf_t>(
-        cudnnGetConvolutionBackwardDataAlgorithm_v7, cudnnGetConvolutionBackwardDataWorkspaceSize,
-        plan.workspace_bytes, handle, plan.filters.get(), plan.y.get(), plan.window.get(),
-        plan.x.get());
+  void choose_algorithms(Pass pass, Plan& plan) const {
+    if (pass == kForward) {
+      plan.forward = choose<cudnnConvolutionFwdAlgoPerf_t>(
+          plan, cudnnGetConvolutionForwardAlgorithm_v7, cudnnGetConvolutionForwardWorkspaceSize,
+          plan.x.get(), plan.filters.get(), plan.y.get());
+      return;
+    }
     plan.to_weights = choose<cudnnConvolutionBwdFilterAlgoPerf_t>(
-        cudnnGetConvolutionBackwardFilterAlgorithm_v7,
-        cudnnGetConvolutionBackwardFilterWorkspaceSize, plan.workspace_bytes, handle, plan.x.get(),
-        plan.y.get(), plan.window.get(), plan.filters.get());
+        plan, cudnnGetConvolutionBackwardFilterAlgorithm_v7,
+        cudnnGetConvolutionBackwardFilterWorkspaceSize, plan.x.get(), plan.y.get(),
+        plan.filters.get());
+    if (pass == kToWeights) return;
+    plan.to_input =
+        choose<cudnnConvolutionBwdDataAlgoPerf_t>(plan, cudnnGetConvolutionBackwardDataAlgorithm_v7,
+                                                  cudnnGetConvolutionBackwardDataWorkspaceSize,
+                                                  plan.filters.get(), plan.y.get(), plan.x.get());
+  }
+
+  // The first of cuDNN's ranking, for making c from a and b, that gives the same bits in every run.
+  // The ranking is a heuristic: timing the algorithms would let runs and ranks differ.
+  template <class Ranked, class Rank, class Measure, class A, class B, class C>
+  Choice<decltype(Ranked::algo)> choose(Plan& plan, Rank rank, Measure measure, A a, B b,
+                                        C c) const {
+    // Unlike cuBLAS, cuDNN rounds to TF32 unless it is told not to.
+    const bool exact = precision_ == Precision::fp32;
+    plan.set_math(exact ? CUDNN_FMA_MATH : CUDNN_TENSOR_OP_MATH);
+    std::array<Ranked, 16> ranking{};
+    int count = 0;
+    check(rank(handle_.get(), a, b, plan.window.get(), c, static_cast<int>(ranking.size()), &count,
+               ranking.data()),
+          "ranking its algorithms");
+    for (int i = 0; i < count; ++i) {
+      const Ranked& one = ranking[i];
+      const bool too_coarse = one.mathType == CUDNN_TENSOR_OP_MATH_ALLOW_CONVERSION ||  // to fp16
+                              (exact && one.mathType == CUDNN_TENSOR_OP_MATH);
+      if (one.status != CUDNN_STATUS_SUCCESS || one.determinism != CUDNN_DETERMINISTIC ||
+          too_coarse)
+        continue;
+      const Choice<decltype(Ranked::algo)> choice{one.algo, exact ? CUDNN_FMA_MATH : one.mathType};
+      size_t bytes = 0;
+      const cudnnStatus_t status =
+          measure(handle_.get(), a, b, plan.window.get(), c, plan.use(choice), &bytes);
+      if (status != CUDNN_STATUS_SUCCESS || bytes > kLargestWorkspace) continue;
+      plan.workspace_bytes = std::max(plan.workspace_bytes, bytes);
+      return choice;
+    }
+    throw failure("cuDNN has no deterministic algorithm for a layer. Try a lower --batch_size.");
   }
 
   Backend& backend_;
   cudaStream_t stream_;
   Precision precision_;
   Owned<cudnnHandle_t, cudnnDestroy> handle_;
-  std::map<std::array<int, 8>, Plan> plans_;
+  std::map<std::array<int, 9>, Plan> plans_;
   std::shared_ptr<void> memory_;  // the largest so far, which later plans share
   size_t memory_bytes_ = 0;
 };

@@ -1,5 +1,11 @@
 // Finds out whether a rank can train on a GPU, and if not, why.
 #include <cublas_v2.h>
+#ifdef DDP_CUDNN_DIR
+#include <cudnn.h>
+#endif
+#ifdef DDP_NCCL_DIR
+#include <nccl.h>
+#endif
 
 #include "cuda/kernels.h"
 #include "cuda/nccl_communicator.h"
@@ -76,6 +82,18 @@ GpuReport inspect_gpus(int local_rank, int ranks) {
     report.problem = error.what();
   }
   return report;
+}
+
+std::string gpu_build() {
+  std::string text = fmt::format("CUDA {}, cuBLAS {}.{}", cuda_version(CUDART_VERSION),
+                                 CUBLAS_VER_MAJOR, CUBLAS_VER_MINOR);
+#ifdef DDP_CUDNN_DIR
+  text += fmt::format(", cuDNN {}.{}", CUDNN_MAJOR, CUDNN_MINOR);
+#endif
+#ifdef DDP_NCCL_DIR
+  text += fmt::format(", NCCL {}.{}", NCCL_MAJOR, NCCL_MINOR);
+#endif
+  return text;
 }
 
 std::string gpu_libraries(int ranks) {

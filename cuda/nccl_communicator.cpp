@@ -56,8 +56,11 @@ class Nccl final : public NcclCommunicator {
 
   void start_sum(float* gradients, size_t count) override {
     sums_.follow(compute_);
-    check(ncclAllReduce(gradients, gradients, count, ncclFloat, ncclSum, comm_, sums_.get()),
-          "queueing an all-reduce");
+    const auto sum = [&] {
+      check(ncclAllReduce(gradients, gradients, count, ncclFloat, ncclSum, comm_, sums_.get()),
+            "queueing an all-reduce");
+    };
+    traced(sum, [this](Timeline& timeline) { return sums_.stamp(timeline); });
   }
 
   void finish_sums() override { compute_.follow(sums_); }

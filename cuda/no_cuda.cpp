@@ -10,6 +10,8 @@ GpuReport inspect_gpus(int /*local_rank*/, int /*ranks*/) {
 
 int count_gpus() { throw bad_input("{}", inspect_gpus(0, 1).problem); }
 
+std::string gpu_build() { return ""; }
+
 std::string gpu_libraries(int /*ranks*/) { return ""; }
 
 std::unique_ptr<GpuBackend> make_gpu_backend(int /*ordinal*/, Precision /*precision*/,

@@ -34,6 +34,20 @@ void Stream::zero(void* memory, size_t bytes) const {
   check(cudaMemsetAsync(memory, 0, bytes, get()), "clearing memory");
 }
 
+Stamp Stream::stamp(Timeline& timeline) const {
+  cudaEvent_t made = nullptr;
+  check(cudaEventCreateWithFlags(&made, cudaEventDefault), "making an event");
+  const std::shared_ptr<CUevent_st> event(made, Release<cudaEventDestroy>());
+  check(cudaEventRecord(made, get()), "recording an event");
+  if (!timeline.device_origin) timeline.device_origin = event;
+  return [event, origin = timeline.device_origin] {
+    float milliseconds = 0;
+    check(cudaEventElapsedTime(&milliseconds, static_cast<cudaEvent_t>(origin.get()), event.get()),
+          "reading an event's time");
+    return milliseconds / 1e3;
+  };
+}
+
 bool Stream::idle() const {
   const cudaError_t status = cudaStreamQuery(get());
   if (status == cudaErrorNotReady) {

@@ -8,6 +8,8 @@
 #include <memory>
 #include <type_traits>
 
+#include "util/timeline.h"
+
 namespace ddp::cuda {
 
 // Throws, unless the call succeeded. `doing` continues "CUDA failed while".
@@ -39,6 +41,9 @@ class Stream {
   void follow(const Stream& other);
 
   void zero(void* memory, size_t bytes) const;
+
+  // The time at which what is queued here now is done.
+  Stamp stamp(Timeline& timeline) const;
 
   // Whether all that was queued is done.
   bool idle() const;

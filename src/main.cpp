@@ -79,8 +79,9 @@ int run(const std::vector<std::string>& arguments) {
       return 0;
     }
     launch = detect_launch(environment, options.launcher);
-    const bool lone_download = launch.size == 1 && options.command == Command::download;
-    if (!bad_flags && !lone_download) announce(launch);
+    const bool needs_no_ranks =
+        options.command == Command::download || options.command == Command::predict;
+    if (!bad_flags && !(needs_no_ranks && launch.size == 1)) announce(launch);
     return static_cast<int>(run_in_world(launch, options, bad_flags));
   } catch (const std::exception& exception) {
     Error error = bad_flags.value_or(as_error(exception));

@@ -21,7 +21,14 @@ struct ModelDescription {
   // For all channels, or for each. The input is (pixel / 255 - mean) / deviation.
   std::vector<double> mean{0.5};
   std::vector<double> deviation{0.5};
-  bool small_stem = false;  // of resnet18
+  bool small_stem = false;                 // of resnet18
+  std::vector<int> image_size{};           // height and width, if the data was resized
+  std::vector<std::string> class_names{};  // empty where the labels are numbers
+  double figure_size = 0;                  // see data/figure.h
+
+  std::string name_of(int label) const {
+    return label < std::ssize(class_names) ? class_names[label] : std::to_string(label);
+  }
 };
 
 // All else that decides what a run learns. Checkpoints carry it, and one that lacks a field means

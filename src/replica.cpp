@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "data/sampler.h"
 
@@ -21,6 +22,34 @@ void for_each_batch(const World& world, const Samples& data, const StepState* st
           done + rows == share);
     done += rows;
   } while (done < share);
+}
+
+// Cuts a step into phases, if there is a timeline for them.
+class Phases {
+ public:
+  Phases(Backend& backend, Timeline* timeline) : backend_(backend), timeline_(timeline) {
+    if (timeline != nullptr) last_ = backend.stamp(*timeline);
+  }
+
+  void end(const char* name) {
+    if (timeline_ == nullptr) return;
+    const Stamp now = backend_.stamp(*timeline_);
+    timeline_->add({name, Timeline::compute, std::exchange(last_, now), now});
+  }
+
+ private:
+  Backend& backend_;
+  Timeline* timeline_;
+  Stamp last_;
+};
+
+std::vector<float> softmax(const float* logits, int classes) {
+  std::vector<float> powers(logits, logits + classes);
+  const float largest = std::ranges::max(powers);
+  double sum = 0;
+  for (float& power : powers) sum += power = std::exp(power - largest);
+  for (float& power : powers) power = static_cast<float>(power / sum);
+  return powers;
 }
 
 }  // namespace
@@ -73,26 +102,31 @@ void Replica::step(const Samples& data, int slice, StepState* state, Communicato
   const bool descend = plan.fuse_update && world.size() == 1 && slice <= model.max_rows() &&
                        optimizer.is_plain_sgd() && !model.has_image_layers();
   GradientSink sink{descend ? GradientSink::descend : GradientSink::overwrite, state};
-
-  // Gradients from `offset` on are finished. Once they fill a bucket, their sum can start.
-  std::span<float> unsent = model.gradients_and_loss();
-  const auto send_bucket = [&](size_t offset) {
-    const size_t ready = unsent.size() - offset;
-    if (ready == 0 || (offset > 0 && ready < plan.bucket_floats)) return;
-    communicator.start_sum(&unsent[offset], ready);
-    unsent = unsent.first(offset);
-  };
-  const std::function<void(size_t)> send = std::ref(send_bucket);
-  const std::function<void(size_t)> hold = [](size_t /*offset*/) {};
+  Phases phases(backend, plan.timeline);
 
   // Each sample weighs 1 / slice, so the sum over all ranks is the gradient of the mean loss.
+  std::span<float> unsent = model.gradients_and_loss();
   for_each_batch(world, data, state, slice, model.max_rows(), [&](const Batch& batch, bool last) {
-    model.backpropagate(batch, 1.0F / static_cast<float>(slice), sink, last ? send : hold);
+    const ProfilerRange range(backend, "forward and backward");
+    const char* phase = "forward, loss and last layer";
+    // Gradients from `offset` on are finished. Once they fill a bucket, their sum can start.
+    const auto finished = [&](size_t offset) {
+      phases.end(std::exchange(phase, "backward"));
+      const size_t ready = unsent.size() - offset;
+      if (!last || ready == 0 || (offset > 0 && ready < plan.bucket_floats)) return;
+      communicator.start_sum(&unsent[offset], ready);
+      unsent = unsent.first(offset);
+    };
+    model.backpropagate(batch, 1.0F / static_cast<float>(slice), sink, std::ref(finished));
     sink.mode = GradientSink::accumulate;
   });
   communicator.finish_sums();
+  phases.end(kWaitingForSums);
+
+  const ProfilerRange range(backend, "update");
   if (!descend) optimizer.step(state);
   backend.advance(optimizer.schedule(), state, slice, model.loss());
+  phases.end("update");
 }
 
 void Replica::share_buffers() const {
@@ -104,18 +138,27 @@ void Replica::share_buffers() const {
   backend.upload(buffers.data(), bytes.data(), bytes.size());
 }
 
-Evaluation Replica::evaluate(const Samples& data, int64_t burst,
-                             const std::function<void()>& pause) const {
+Evaluation Replica::evaluate(const Samples& data, const EvaluationPlan& plan) const {
+  const ProfilerRange range(backend, "evaluation");
   share_buffers();
   const auto start = backend.make<StepState>();
   const auto total = backend.make<Score>();
-  const int64_t slice = std::min<int64_t>(burst * model.max_rows(), data.count) * world.size();
+  const int64_t slice = std::min<int64_t>(plan.burst * model.max_rows(), data.count) * world.size();
   Score own;
   for (Samples rest = data; rest.count > 0;) {
-    if (rest.count < data.count) pause();
+    if (rest.count < data.count) plan.pause();
     const auto taken = static_cast<int>(std::min<int64_t>(slice, rest.count));
     for_each_batch(world, rest, start.get(), taken, model.max_rows(),
-                   [&](const Batch& batch, bool /*last*/) { model.score(batch, total.get()); });
+                   [&](const Batch& batch, bool /*last*/) {
+                     const Matrix logits = model.score(batch, total.get());
+                     if (!plan.observe || batch.rows == 0) return;
+                     std::vector<float> host(logits.size());
+                     backend.download(host.data(), logits.data, host.size() * sizeof(float));
+                     for (int r = 0; r < batch.rows; ++r) {
+                       plan.observe(data.count - rest.count + batch.first + r * batch.stride,
+                                    softmax(&host[r * logits.stride()], logits.cols));
+                     }
+                   });
     own = backend.read(total.get());
     rest.order += taken;
     rest.count -= taken;

@@ -36,6 +36,16 @@ class PlacedData {
 struct StepPlan {
   bool fuse_update = false;
   size_t bucket_floats = SIZE_MAX;  // so many finished gradients are summed while backward goes on
+  Timeline* timeline = nullptr;     // gets the step's phases
+};
+
+constexpr const char* kWaitingForSums = "waiting for the sums";
+
+struct EvaluationPlan {
+  int64_t burst = INT_MAX;  // batches, after which all ranks call `pause`
+  std::function<void()> pause{};
+  // Gets each of this rank's samples, by its position, with the probability of each class.
+  std::function<void(int, const std::vector<float>&)> observe{};
 };
 
 // One rank's copy of the model. Replicas start equal and apply the same summed gradients, so they
@@ -52,9 +62,8 @@ struct Replica {
   // Batch norm's running statistics are the one thing in which replicas differ. Rank 0's count.
   void share_buffers() const;
 
-  // Each rank scores its share of the samples. After every `burst` batches, all call `pause`.
-  Evaluation evaluate(const Samples& data, int64_t burst = INT_MAX,
-                      const std::function<void()>& pause = {}) const;
+  // Each rank scores its share of the samples.
+  Evaluation evaluate(const Samples& data, const EvaluationPlan& plan = {}) const;
 };
 
 }  // namespace ddp

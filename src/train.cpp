@@ -42,24 +42,25 @@ void Trainer::run() {
     bar.erase();
     finish_epoch();
   }
-  world_.on_root([&] { folder_->save_model(model_file(finite_weights(), record_.description)); });
+  save_end();
 }
 
 Trainer::Trainer(Replica replica, Communicator& communicator, const Splits& data, RunRecord record,
                  TrainOptions options, RunFolder* folder)
     : replica_(replica),
-      communicator_(communicator),
+      profiler_(replica, communicator, options.trace),
       record_(std::move(record)),
-      options_(options),
+      options_(std::move(options)),
       folder_(folder),
       plan_(recipe_, data.train.count),
       optimizer_(replica.backend, replica.model, update_rule_of(recipe_), plan_.schedule),
       train_(replica.backend, data.train, record_.description),
+      test_images_(data.test),
       test_(replica.backend, data.test, record_.description),
       backend_state_(replica.backend.make<StepState>()) {
   if (plan_.held_out != 0) validation_.emplace(train_.split_off(plan_.held_out, recipe_.seed));
   full_step_ = [this] { step(recipe_.global_batch_size); };
-  if (!options.reference) full_step_ = replica.backend.record(full_step_);
+  if (!options_.reference) full_step_ = replica.backend.record(full_step_);
 }
 
 bool Trainer::epoch_is_recorded() const {
@@ -82,38 +83,62 @@ void Trainer::start_epoch() {
   progress_.train_seconds += stopwatch.seconds();
 }
 
-void Trainer::step(int slice) {
-  const StepPlan plan = options_.reference ? StepPlan{} : StepPlan{true, options_.bucket_floats()};
-  replica_.step(train_.samples(), slice, backend_state_.get(), communicator_, optimizer_, plan);
+void Trainer::step(int slice, Timeline* timeline) {
+  const StepPlan plan{!options_.reference, options_.reference ? SIZE_MAX : options_.bucket_floats(),
+                      timeline};
+  replica_.step(train_.samples(), slice, backend_state_.get(), profiler_, optimizer_, plan);
 }
 
 // Queues steps for a moment without looking at their results, up to whatever is due next.
 void Trainer::train_burst() {
   const Stopwatch stopwatch;
+  const ProfilerRange range(replica_.backend, "training steps");
   const int left = plan_.epoch_samples - state_.position;
   int64_t steps = std::min<int64_t>(burst_steps_, left / recipe_.global_batch_size);
   for (const int64_t period :
        {recipe_.max_steps, options_.checkpoint_every, options_.log_every, options_.eval_every}) {
     if (period != 0) steps = std::min(steps, period - state_.step % period);
   }
-  communicator_.watch([&] {
-    for (int64_t i = 0; i < steps; ++i) full_step_();
-    if (steps == 0) step(left);  // the epoch's last, short slice
+  steps = profiler_.start_burst(steps, plan_.schedule.total_steps - state_.step);
+  profiler_.watch([&] {
+    for (int64_t i = 0; i < steps; ++i) {
+      Timeline* timeline = profiler_.timeline_for(i);
+      timeline == nullptr ? full_step_() : step(recipe_.global_batch_size, timeline);
+    }
+    if (steps == 0) step(left, profiler_.timeline_for(0));  // the epoch's last, short slice
   });
   state_ = replica_.backend.read(backend_state_.get());
 
   // All ranks must queue the same number of steps, so all go by the slowest one's clock.
-  burst_seconds_ = world_.max(stopwatch.seconds()) + 1e-6;
+  const double own_seconds = stopwatch.seconds();
+  burst_seconds_ = world_.max(own_seconds) + 1e-6;
   if (steps > 0) {
     burst_steps_ = 1 + std::llround(kBurstSeconds * static_cast<double>(steps) / burst_seconds_);
   }
   progress_.train_seconds += stopwatch.seconds();
+  profiler_.end_burst(own_seconds, burst_seconds_);
 }
 
-Evaluation Trainer::evaluate(const PlacedData& data) {
-  const Evaluation result =
-      replica_.evaluate(data.samples(), burst_steps_, [this] { stop_if_asked(); });
+Evaluation Trainer::evaluate(const PlacedData& data, EvaluationPlan plan) {
+  plan.burst = burst_steps_;
+  plan.pause = [this] { stop_if_asked(); };
+  const Evaluation result = replica_.evaluate(data.samples(), plan);
   if (!std::isfinite(result.loss)) throw SharedError(diverged("the test loss"));
+  return result;
+}
+
+// Tests, and keeps each answer. A rank fills in its own samples, so the sum has all.
+Evaluation Trainer::evaluate_for_report() {
+  std::vector<float> table(2 * static_cast<size_t>(test_images_.count));
+  const auto keep = [&](size_t i, const std::vector<float>& probabilities) {
+    const auto likeliest = std::ranges::max_element(probabilities);
+    table[2 * i] = static_cast<float>(likeliest - probabilities.begin());
+    table[2 * i + 1] = *likeliest;
+  };
+  const Evaluation result = evaluate(test_, {.observe = keep});
+  world_.sum(table);
+  for (size_t i = 0; i < table.size(); i += 2)
+    answers_.push_back({static_cast<int32_t>(table[i]), table[i + 1]});
   return result;
 }
 
@@ -134,7 +159,8 @@ void Trainer::log_step() {
 }
 
 void Trainer::finish_epoch() {
-  const Evaluation test = evaluate(test_);
+  const std::optional<Evaluation> validation = validate();
+  const Evaluation test = out_of_steps() ? evaluate_for_report() : evaluate(test_);
   record_.metrics.push_back({.epoch = progress_.epoch,
                              .step = state_.step,
                              .train_loss = state_.loss_sum / state_.position,
@@ -145,7 +171,7 @@ void Trainer::finish_epoch() {
                              .device = replica_.backend.device(),
                              .samples_per_second = state_.position / progress_.train_seconds,
                              .train_seconds = progress_.train_seconds,
-                             .validation = validate()});
+                             .validation = validation});
   world_.on_root([&] {
     save_epoch();
     print_line(stdout, epoch_line(record_.metrics.back()));

@@ -25,6 +25,7 @@ void Trainer::stop_if_asked() {
         reason == kOutOfTime ? "the time limit" : signal_name(reason),
         folder_->last_good_checkpoint().string(), shell_word(folder_->path()));
   });
+  save_report();
   throw SharedError({Status::stopped, message});
 }
 
@@ -37,7 +38,32 @@ void Trainer::save_epoch() {
   folder_->save_metrics(metrics_lines(record_.metrics));
 }
 
+void Trainer::save_end() {
+  bool reported = false;
+  world_.on_root([&] {
+    folder_->save_model(model_file(finite_weights(), record_.description));
+    reported = reports_end_at(folder_->report(), state_.step);
+  });
+  if (answers_.empty()) {  // the run had finished before
+    if (world_.max(reported ? 1 : 0) != 0) return;
+    evaluate_for_report();
+  }
+  save_report();
+}
+
+// The run's work is saved by now, so a report that cannot be is no failure.
+void Trainer::save_report() {
+  const Report report{record_,      state_.step, options_.command, profiler_.gather_times(),
+                      test_images_, answers_};
+  try {
+    if (folder_ != nullptr) folder_->save_report(report_page(report));
+  } catch (const Error& error) {
+    note("warning: {}", error.what());
+  }
+}
+
 void Trainer::save_checkpoint() {
+  const ProfilerRange range(replica_.backend, "checkpoint");
   const Stopwatch stopwatch;
   folder_->save_checkpoint(state_.step, checkpoint_file({record_, progress_, finite_weights(),
                                                          optimizer_.state_dict(), best_}));
@@ -70,8 +96,8 @@ void Trainer::resume(Checkpoint checkpoint) {
   best_ = std::move(checkpoint.best).value_or(Tensors());
   const Tensors& best = epoch_is_recorded() && latest_is_best() ? checkpoint.weights : best_;
   if (!best.empty()) folder_->save_best(model_file(best, record_.description));
-  folder_->save_metrics(metrics_lines(record_.metrics));
   folder_->rewind_steps(state_.step - (progress_.line_is_due ? 1 : 0));
+  folder_->save_metrics(metrics_lines(record_.metrics));
 }
 
 // The earliest wins a tie.

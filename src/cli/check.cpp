@@ -260,7 +260,7 @@ void check_cluster(World& world, const Options& options) {
     throw SharedError(failure("{}", error.what()));
   }
   if (world.is_root()) {
-    print_line(stdout, options.check.json ? findings_json(findings) : findings_text(findings));
+    print_line(stdout, options.json ? findings_json(findings) : findings_text(findings));
   }
   if (!findings.failures.empty()) {
     throw SharedError(failure("{}", fmt::join(findings.failures, "\nerror: ")));

@@ -5,6 +5,7 @@
 #include "cli/config.h"
 #include "cli/device.h"
 #include "cli/inputs.h"
+#include "cli/predict.h"
 #include "cli/resume.h"
 #include "util/log.h"
 
@@ -64,6 +65,8 @@ ModelDescription describe(const SavedModel& saved, const Options& options) {
   if (given("--small-stem")) merged.small_stem = typed.small_stem;
   if (given("--classes")) merged.classes = typed.classes;
   if (given("--dataset") || options.command == Command::train) merged.dataset = typed.dataset;
+  if (options.command == Command::train) merged.class_names.clear();
+  if (given("--image-size")) merged.image_size = typed.image_size;
   if (given("--mean")) merged.mean = typed.mean;
   if (given("--std")) merged.deviation = typed.deviation;
   return merged;
@@ -71,15 +74,32 @@ ModelDescription describe(const SavedModel& saved, const Options& options) {
 
 // What decides which calls to the world a rank makes.
 std::string conduct_text(const Options& options) {
-  constexpr std::array kCommands{"train", "eval", "download", "check"};
-  return fmt::format(
-      "version {}\nthe command {}\n--init: {}\n--reference: {}\n--checkpoint-every {}\n--bucket-mb "
-      "{}\n--device {}\n--dataset {}\n--seconds {}\n--min-bandwidth {}\n--log-every "
-      "{}\n--eval-every {}",
-      kVersion, kCommands.at(static_cast<int>(options.command)), !options.init.empty(),
-      options.train.reference, options.train.checkpoint_every, options.train.bucket_mb,
-      options.device, options.description.dataset, options.check.seconds,
-      options.check.min_bandwidth, options.train.log_every, options.train.eval_every);
+  constexpr std::array kCommands{"train", "eval", "download", "check", "predict"};
+  const TrainOptions& train = options.train;
+  std::string text = fmt::format("version {}\nthe command {}", kVersion,
+                                 kCommands.at(static_cast<int>(options.command)));
+  const auto add = [&text](const char* flag, const auto& value) {
+    text += fmt::format("\n{} {}", flag, value);
+  };
+  add("--init:", !options.init.empty());
+  add("--reference:", train.reference);
+  add("--trace:", !train.trace.empty());
+  add("--checkpoint-every", train.checkpoint_every);
+  add("--log-every", train.log_every);
+  add("--eval-every", train.eval_every);
+  add("--bucket-mb", train.bucket_mb);
+  add("--device", options.device);
+  add("--dataset", options.description.dataset);
+  add("--seconds", options.check.seconds);
+  add("--min-bandwidth", options.check.min_bandwidth);
+  return text;
+}
+
+void print_result(const std::string& text) {
+  print_line(stdout, text);
+  if (std::ferror(stdout) != 0) {
+    throw failure("cannot print the result: {}. Check where stdout leads.", errno_text());
+  }
 }
 
 void train(World& world, Options options) {
@@ -112,6 +132,7 @@ void train(World& world, Options options) {
     describe_run(world, options, record, model, communicator, plan, start.resumes());
     warn_of_idle_flags(options, record, plan.schedule);
     folder = &start.folder(options);
+    if (options.tensorboard) folder->use_tensorboard();
     if (!start.has_done(plan.schedule.total_steps)) {
       folder->save_recipe(config_text(options, record, world.size()));
     }
@@ -128,7 +149,8 @@ void train(World& world, Options options) {
 void eval(World& world, Options options) {
   SavedModel saved = load_model_file(world, options.checkpoint);
   options.description = describe(saved, options);
-  const Splits data = load_data(world, options);
+  Splits data = load_data(world, options);
+  renumber_classes(data, options.description);
   require_same_on_all_ranks(
       world, fingerprint(data) + "\n" + settings_text(options.description, options.recipe));
   ModelSpec spec;
@@ -142,13 +164,15 @@ void eval(World& world, Options options) {
   const PlacedData test(replica.backend, data.test, options.description);
   const Evaluation result = replica.evaluate(test.samples());
   world.on_root([&] {
-    print_line(stdout,
-               fmt::format("Test loss: {:.4f}, Test accuracy: {:.4f} ({:.0f} of {})", result.loss,
-                           result.accuracy, result.accuracy * data.test.count, data.test.count));
-    if (std::ferror(stdout) != 0) {
-      throw failure("cannot print the result: {}. Check where stdout leads.", errno_text());
-    }
+    print_result(fmt::format("Test loss: {:.4f}, Test accuracy: {:.4f} ({:.0f} of {})", result.loss,
+                             result.accuracy, result.accuracy * data.test.count, data.test.count));
   });
+}
+
+void classify(World& world, Options options) {
+  SavedModel saved = load_model_file(world, options.checkpoint);
+  options.description = describe(saved, options);
+  world.on_root([&] { print_result(predict(options, std::move(saved.weights))); });
 }
 
 }  // namespace
@@ -157,6 +181,7 @@ void run_command(World& world, const Options& options) {
   require_same_on_all_ranks(world, conduct_text(options));
   if (options.command == Command::train) train(world, options);
   if (options.command == Command::eval) eval(world, options);
+  if (options.command == Command::predict) classify(world, options);
   if (options.command == Command::download) load_data(world, options);
   if (options.command == Command::check) check_cluster(world, options);
 }

@@ -88,6 +88,9 @@ std::string config_text(const Options& options, const RunRecord& record, int ran
 
   put("dataset", description.dataset);
   put("data-dir", fs::absolute(options.data_dir).string());
+  put_if_given("subset", options.subset);
+  put_if_given("label-column", options.label_column);
+  if (!description.image_size.empty()) put("image-size", description.image_size);
   put("mean", description.mean);
   put("std", description.deviation);
   put("augment", recipe.augment);
@@ -127,6 +130,7 @@ std::string config_text(const Options& options, const RunRecord& record, int ran
   put_if_given("reference", options.train.reference);
   put_if_given("bucket-mb", options.train.bucket_mb);
   put_if_given("checkpoint-every", options.train.checkpoint_every);
+  put_if_given("tensorboard", options.tensorboard);
   put_if_given("log-every", options.train.log_every);
   put_if_given("eval-every", options.train.eval_every);
   return text;

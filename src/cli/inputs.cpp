@@ -1,10 +1,13 @@
 #include "cli/inputs.h"
 
 #include <libdeflate.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 #include <sstream>
 
+#include "cli/node_data.h"
+#include "data/figure.h"
 #include "data/synthetic.h"
 #include "util/log.h"
 
@@ -41,26 +44,31 @@ DataSource data_source(const Options& options) {
   }
   CatalogueEntry entry = known.at(name);
   if (!options.mirrors.empty()) entry.mirrors = options.mirrors;
-  return {options.data_dir, name, entry};
+  return {options.data_dir,
+          name,
+          entry,
+          {options.description.image_size, options.label_column, options.subset,
+           options.command == Command::eval}};
 }
 
 Splits load_data(World& world, const Options& options) {
-  if (options.description.dataset == kSynthetic) {
-    if (world.is_root()) note("data: synthetic, of MNIST's shape");
-    return synthetic_data();
-  }
-  const DataSource source = data_source(options);
-  download_where_missing(world, source);
-
+  const ModelDescription& description = options.description;
   Splits data;
-  world.together([&] { data = source.load(); });
-  if (world.is_root()) {
-    note("data: {} training and {} test images of {}x{}{}, from {}", data.train.count,
-         data.test.count, data.train.height, data.train.width,
-         data.train.channels == 1 ? "" : " in colour", source.folder().string());
-    for (const fs::path& other : source.passed_over()) {
-      note("warning: {} holds a data set too, which is not used", other.string());
-    }
+  if (description.dataset == kSynthetic) {
+    data = load_once_a_node(world, kSynthetic, synthetic_data);
+    data.remarks = {"data: synthetic, of MNIST's shape"};
+  } else {
+    const DataSource source = data_source(options);
+    download_where_missing(world, source);
+    struct stat folder {};
+    stat(options.data_dir.c_str(), &folder);
+    const std::string identity =
+        fmt::format("{} {} {} {} {}", folder.st_dev, folder.st_ino, description.image_size,
+                    options.label_column, options.subset);
+    data = load_once_a_node(world, identity, [&] { return source.load(); });
+  }
+  for (const std::string& remark : data.remarks) {
+    if (world.is_root()) note("{}", remark);
   }
   return data;
 }
@@ -103,11 +111,24 @@ void load_weights(Model& model, Tensors weights, const std::string& path) {
   }
 }
 
+void renumber_classes(Splits& data, const ModelDescription& description) {
+  std::map<std::string, int32_t> numbers;
+  for (int c = 0; c < description.classes && !data.class_names.empty(); ++c)
+    numbers[description.name_of(c)] = c;
+  const auto is_known = [&](const std::string& name) { return numbers.contains(name); };
+  if (numbers.empty() || !std::ranges::all_of(data.class_names, is_known)) return;
+  std::vector<int32_t> labels(data.test.labels.get(), data.test.labels.get() + data.test.count);
+  for (int32_t& label : labels) label = numbers[data.class_names[label]];
+  data.test.set_labels(std::move(labels));
+  data.class_names = description.class_names;
+}
+
 ModelSpec fit_to_data(ModelDescription& description, const Recipe& recipe, const Splits& data) {
   const std::vector<int> input{data.train.channels, data.train.height, data.train.width};
   if (!description.input.empty() && description.input != input) {
     throw bad_input(
-        "the model takes images of {} and the data has {}. Check --dataset and --data_dir.",
+        "the model takes images of {} and the data has {}. Check --dataset, --data_dir and "
+        "--image-size.",
         fmt::join(description.input, "x"), fmt::join(input, "x"));
   }
   description.input = input;
@@ -118,6 +139,12 @@ ModelSpec fit_to_data(ModelDescription& description, const Recipe& recipe, const
         "the model has {} classes and the labels go up to {}. Check --classes and --data_dir.",
         description.classes, classes - 1);
   }
+  if (description.class_names.empty()) description.class_names = data.class_names;
+  if (!data.class_names.empty() && description.class_names != data.class_names) {
+    throw bad_input("the model's classes are {} and the data's are {}. Check --data_dir.",
+                    description.class_names, data.class_names);
+  }
+  description.figure_size = figure_size(data.train);
   for (const auto& [flag, values] :
        {std::pair("--mean", description.mean), std::pair("--std", description.deviation)}) {
     if (values.size() == 1 || std::ssize(values) == input[0]) continue;

@@ -20,6 +20,9 @@ SavedModel load_model_file(World& world, const std::string& path);
 // Copies the file's weights into the model, which must have their shapes.
 void load_weights(Model& model, Tensors weights, const std::string& path);
 
+// Numbers the test set's classes as the model does, where their names tell how.
+void renumber_classes(Splits& data, const ModelDescription& description);
+
 // Takes from the data what the flags left open, and checks the rest against it.
 ModelSpec fit_to_data(ModelDescription& description, const Recipe& recipe, const Splits& data);
 

@@ -6,11 +6,11 @@
 #include <climits>
 #include <sstream>
 
-#include "build_info.h"
 #include "cli/config.h"
+#include "cli/version.h"
 #include "data/catalogue.h"
 #include "data/synthetic.h"
-#include "nn/gpu.h"
+#include "util/text.h"
 
 namespace ddp {
 namespace {
@@ -71,6 +71,19 @@ void add_data_flags(CLI::App& app, Options& options) {
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)
       ->allow_extra_args(false)
       ->default_str("");
+  app.add_option("--subset", options.subset,
+                 "Of several data sets in one folder, such as emnist-letters");
+  app.add_option("--label-column", options.label_column, "Of a CSV file: a name, first or last");
+  const auto set_size = [&description](std::string size) {
+    std::ranges::replace(size, 'x', ',');
+    description.image_size = numbers_in<int>(size, "--image-size", within(1, 2048));
+    if (description.image_size.size() > 2) {
+      throw CLI::ValidationError("--image-size", "give one number, or HEIGHTxWIDTH");
+    }
+    description.image_size.resize(2, int{description.image_size[0]});
+  };
+  app.add_option_function<std::string>("--image-size", set_size,
+                                       "Resize the images: N, or HEIGHTxWIDTH");
   const auto set_mean = [&description](const std::string& list) {
     description.mean = numbers_in<double>(list, "--mean", within(-1e6, 1e6));
   };
@@ -189,6 +202,10 @@ void add_run_flags(CLI::App& app, Options& options) {
                  "Save every so many steps, as well as each epoch")
       ->transform(within<int64_t>(1, INT64_MAX))
       ->default_str("");
+  app.add_flag("--tensorboard", options.tensorboard, "Write scalars for TensorBoard too");
+  app.add_option("--trace", options.train.trace,
+                 "Write a few steps of every rank to this file, for Perfetto")
+      ->check(not_empty());
   app.add_option("--log-every", options.train.log_every,
                  "Write the loss to steps.jsonl every so many steps")
       ->transform(within<int64_t>(1, INT64_MAX))
@@ -231,7 +248,6 @@ void add_check_flags(CLI::App& app, CheckOptions& check) {
       ->transform(within(0.0, 1e9));
   app.add_option("--seconds", check.seconds, "Repeat the checks for so long")
       ->transform(within(0.0, 1e9));
-  app.add_flag("--json", check.json, "Print one JSON object");
 }
 
 void add_launch_flags(CLI::App& app, LaunchOptions& launch) {
@@ -309,7 +325,8 @@ std::pair<CLI::Option*, std::vector<std::string>> parse_statement(CLI::App& app,
   const std::string name = flag->get_single_name();
   const std::string joined = CLI::detail::join(values, ",");
   if (name == "mirror") return {flag, values};
-  if (std::set<std::string>{"hidden", "betas", "mean", "std", "augment"}.contains(name)) {
+  if (std::set<std::string>{"hidden", "betas", "mean", "std", "augment", "image-size"}.contains(
+          name)) {
     // A bare 0,5 would be a list, and is more likely a half.
     if (values.size() == 1 || text.find('[') != std::string::npos || name == "hidden" ||
         name == "betas")
@@ -340,11 +357,15 @@ void apply_config(CLI::App& app, const std::string& path) {
   }
 }
 
-std::string version_text() {
-  const GpuReport gpus = inspect_gpus(/*local_rank=*/0, /*ranks=*/1);
-  return fmt::format(
-      "ddp_mnist {}\nGPUs: {}", kVersion,
-      gpus.problem.empty() ? std::to_string(gpus.uuids.size()) : "0, because " + gpus.problem);
+Error unknown_word(const CLI::App& app, const std::string& word) {
+  std::vector<std::string> known;
+  for (const CLI::Option* option : app.get_options()) {
+    for (const std::string& name : option->get_lnames()) known.push_back("--" + name);
+  }
+  for (const CLI::App* command : app.get_subcommands({})) known.push_back(command->get_name());
+  const std::string nearest = nearest_word(word.substr(0, word.find('=')), known);
+  return bad_input("{} is no flag or command. {}", word,
+                   nearest.empty() ? "See ddp_mnist --help." : "Did you mean " + nearest + "?");
 }
 
 void take_normalisation_of_dataset(Options& options) {
@@ -380,8 +401,15 @@ void check_recipe(const Recipe& recipe) {
 Options parse_options(std::vector<std::string> arguments) {
   Options options;
   CLI::App app("Data-parallel training on MNIST: alone, or under any launcher.", "ddp_mnist");
-  app.footer("Flags take - or _ between words. Example: srun ./ddp_mnist --model mlp --epochs 10");
-  app.set_version_flag("--version", version_text, "Print the version and count the GPUs");
+  app.footer(R"(Flags take - or _ between words. Examples:
+  ddp_mnist --model cnn --optimizer adamw --epochs 3 --output-dir runs/cnn
+  srun ddp_mnist --model resnet18 --dataset cifar10 --augment crop,flip --resume auto
+  ddp_mnist launch --nproc-per-node 2 -- --data_dir photos --image-size 64
+  ddp_mnist predict --checkpoint runs/cnn/best.safetensors digit.png
+  srun ddp_mnist check)");
+  app.get_formatter()->column_width(36);
+  app.set_version_flag("--version", version_text,
+                       "Print the version, the backends, the GPUs and the libraries");
   app.option_defaults()->always_capture_default()->multi_option_policy(
       CLI::MultiOptionPolicy::TakeLast);
   std::string config;
@@ -394,8 +422,11 @@ Options parse_options(std::vector<std::string> arguments) {
   add_optimizer_flags(app, options.recipe);
   add_run_flags(app, options);
   add_meeting_flags(app, options);
-  app.option_defaults()->group("For eval");
+  app.option_defaults()->group("For eval and predict");
   app.add_option("--checkpoint", options.checkpoint, "A model file or a checkpoint");
+  app.add_flag("--as-is", options.predict.as_is,
+               "Only resize a picture: do not find and redraw its figure");
+  app.add_flag("--json", options.json, "Print JSON, from predict and check");
   add_check_flags(app, options.check);
   add_launch_flags(app, options.launch);
 
@@ -403,12 +434,18 @@ Options parse_options(std::vector<std::string> arguments) {
   app.allow_extras()->fallthrough()->require_subcommand(0, 1);
   app.add_subcommand("train", "Train a model (the default)");
   const CLI::App* eval = app.add_subcommand("eval", "Test the model in --checkpoint");
+  CLI::App* predict =
+      app.add_subcommand("predict", "Classify PNG and JPEG files: predict --checkpoint F IMAGE...");
+  predict->add_option("images", options.predict.images)
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
   const CLI::App* download = app.add_subcommand("download", "Get the data set, on a login node");
   const CLI::App* check = app.add_subcommand("check", "Test the cluster, in place of training");
   const CLI::App* launch =
       app.add_subcommand("launch", "Start this node's ranks: launch --nproc-per-node N -- FLAGS");
   for (CLI::App* command : app.get_subcommands({})) command->set_help_flag();
 
+  options.train.command = "ddp_mnist";
+  for (const std::string& word : arguments) options.train.command += " " + shell_word(word);
   options.launch.flags = split_off_flags(arguments);
   dash_flag_names(arguments);
   std::ranges::reverse(arguments);  // as CLI11 wants them
@@ -427,7 +464,7 @@ Options parse_options(std::vector<std::string> arguments) {
   }
 
   if (const auto extras = app.remaining(/*recurse=*/true); !extras.empty()) {
-    throw bad_input("{} is no flag or command. See ddp_mnist --help.", extras.front());
+    throw unknown_word(app, extras.front());
   }
   if (!config.empty()) apply_config(app, config);
   for (const CLI::Option* option : app.get_options()) {
@@ -436,10 +473,15 @@ Options parse_options(std::vector<std::string> arguments) {
   if (eval->parsed()) options.command = Command::eval;
   if (download->parsed()) options.command = Command::download;
   if (check->parsed()) options.command = Command::check;
+  if (predict->parsed()) options.command = Command::predict;
   if (launch->parsed()) options.command = Command::launch;
   check_launch_flags(app, options);
-  if (eval->parsed() && options.checkpoint.empty()) {
-    throw bad_input("eval needs a model. Name its file with --checkpoint.");
+  if ((eval->parsed() || predict->parsed()) && options.checkpoint.empty()) {
+    throw bad_input("{} needs a model. Name its file with --checkpoint.",
+                    eval->parsed() ? "eval" : "predict");
+  }
+  if (predict->parsed() && options.predict.images.empty()) {
+    throw bad_input("predict needs pictures. Name PNG or JPEG files after the flags.");
   }
   if (options.command == Command::train && !options.checkpoint.empty()) {
     throw bad_input(

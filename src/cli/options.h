@@ -10,12 +10,16 @@
 
 namespace ddp {
 
-enum class Command { train, eval, download, check, launch, help };
+enum class Command { train, eval, download, check, predict, launch, help };
 
 struct CheckOptions {
   double min_bandwidth = 0;  // GB/s
   double seconds = 0;
-  bool json = false;
+};
+
+struct PredictOptions {
+  std::vector<std::string> images;
+  bool as_is = false;
 };
 
 struct Options {
@@ -28,14 +32,19 @@ struct Options {
   MeetingOptions meeting;
   std::string launcher = "auto";
   CheckOptions check;
+  PredictOptions predict;
   LaunchOptions launch;
+  bool json = false;
 
   std::string data_dir = "./data";
+  std::string subset;
+  std::string label_column;
   std::vector<std::string> mirrors;
   std::string init;
   std::string checkpoint;
   std::string output_dir;
   bool overwrite = false;
+  bool tensorboard = false;
   std::string resume;            // "auto", or a file
   double time_limit = INFINITY;  // seconds
   std::string device = "auto";

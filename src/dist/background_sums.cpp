@@ -18,6 +18,7 @@ class BackgroundSums final : public Communicator {
         thread_([this](const std::stop_token& stop) { work(stop); }) {}
 
   std::string name() const override { return inner_->name() + ", beside backward"; }
+  void trace_into(Timeline* timeline) override { inner_->trace_into(timeline); }
 
   void start_sum(float* gradients, size_t count) override {
     world_.nap_while_waiting(true);  // backward needs the core

@@ -14,7 +14,7 @@ class MpiCommunicator final : public Communicator {
   explicit MpiCommunicator(World& world) : world_(world) {}
   std::string name() const override { return "MPI"; }
   void start_sum(float* gradients, size_t count) override {
-    world_.sum(std::span(gradients, count));
+    traced([&] { world_.sum(std::span(gradients, count)); }, &Timeline::now);
   }
 
  private:
@@ -43,9 +43,11 @@ class SharedMemoryCommunicator final : public Communicator {
 
   void start_sum(float* gradients, size_t count) override {
     const size_t most = slot_size_ * boards_.size();
-    for (size_t i = 0; i < count; i += most) {
-      sum_piece({gradients + i, std::min(most, count - i)});
-    }
+    const auto sum = [&] {
+      for (size_t i = 0; i < count; i += most)
+        sum_piece({gradients + i, std::min(most, count - i)});
+    };
+    traced(sum, &Timeline::now);
   }
 
  private:

@@ -4,6 +4,8 @@
 #include <memory>
 #include <string>
 
+#include "util/timeline.h"
+
 namespace ddp {
 
 class World;
@@ -22,6 +24,22 @@ class Communicator {
 
   // Runs `steps`. A communicator whose waits can happen anywhere in them tells the watchdog here.
   virtual void watch(const std::function<void()>& steps) { steps(); }
+
+  // Each sum then goes on that timeline, unless it is null.
+  virtual void trace_into(Timeline* timeline) { timeline_ = timeline; }
+
+ protected:
+  // Runs `sum` between two calls of stamp(timeline).
+  template <class Sum, class Clock>
+  void traced(const Sum& sum, const Clock& stamp) {
+    if (timeline_ == nullptr) return sum();
+    const Stamp begin = std::invoke(stamp, *timeline_);
+    sum();
+    timeline_->add({"all-reduce", Timeline::sums, begin, std::invoke(stamp, *timeline_)});
+  }
+
+ private:
+  Timeline* timeline_ = nullptr;
 };
 
 // One plain MPI all-reduce.

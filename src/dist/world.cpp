@@ -232,9 +232,10 @@ void World::on_root(const std::function<void()>& work) {
 }
 
 void World::together_patiently(const std::function<void()>& work) {
+  if (size_ == 1) return together(work);
   std::future<void> result = std::async(std::launch::async, work);
-  const auto busy = [&] { return result.wait_for(Seconds(0.02)) != std::future_status::ready; };
-  while (max(busy() ? 1 : 0) != 0) std::this_thread::sleep_for(Seconds(0.02));
+  const auto busy = [&] { return result.wait_for(Seconds(0.005)) != std::future_status::ready; };
+  while (max(busy() ? 1 : 0) != 0) std::this_thread::sleep_for(Seconds(0.005));
   together([&] { result.get(); });
 }
 

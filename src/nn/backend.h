@@ -9,6 +9,7 @@
 
 #include "nn/schedule.h"
 #include "util/random.h"
+#include "util/timeline.h"
 
 namespace ddp {
 
@@ -231,6 +232,13 @@ class Backend {
   // Returns a function that queues the same operations as `step`, at less cost if it can.
   virtual std::function<void()> record(std::function<void()> step) = 0;
 
+  // The time at which the operations queued so far are done. Not within a recording.
+  virtual Stamp stamp(Timeline& timeline) { return timeline.now(); }
+
+  // Names what the host does between the two, for the device's profiler.
+  virtual void open_range(const char* /*name*/) {}
+  virtual void close_range() {}
+
   virtual ImageOps& image_ops() = 0;
 
   // Copies the batch's grey samples, normalised, into x (rows, features) and labels (rows).
@@ -291,6 +299,19 @@ class Backend {
     download(&value, from, sizeof value);
     return value;
   }
+};
+
+class ProfilerRange {
+ public:
+  ProfilerRange(Backend& backend, const char* name) : backend_(backend) {
+    backend.open_range(name);
+  }
+  ProfilerRange(const ProfilerRange&) = delete;
+  ProfilerRange& operator=(const ProfilerRange&) = delete;
+  ~ProfilerRange() { backend_.close_range(); }
+
+ private:
+  Backend& backend_;
 };
 
 // A matrix with memory of its own.

@@ -24,6 +24,9 @@ GpuReport inspect_gpus(int local_rank, int ranks);
 // Throws, with the cure, where there is none.
 int count_gpus();
 
+// The versions that the build was made against; empty without CUDA.
+std::string gpu_build();
+
 // The versions of those that so many ranks use, once inspect_gpus() has found no problem.
 std::string gpu_libraries(int ranks);
 

@@ -101,9 +101,10 @@ void Model::backpropagate(const Batch& batch, float scale, GradientSink sink,
   }
 }
 
-void Model::score(const Batch& batch, Score* total) {
+Matrix Model::score(const Batch& batch, Score* total) {
   const Matrix logits = layers_.back().forward(features(batch, /*training=*/false));
   backend_.score(criterion_, logits, labels_.get(), total);
+  return logits;
 }
 
 Tensors Model::random_state_dict(uint64_t seed) const {

@@ -38,8 +38,8 @@ class Model {
                      const std::function<void(size_t)>& finished);
 
   // Forward alone, without dropout or augmentation and with the running statistics, adding to
-  // *total.
-  void score(const Batch& batch, Score* total);
+  // *total. Returns the logits.
+  Matrix score(const Batch& batch, Score* total);
 
   const ParameterLayout& layout() const { return arrays_.layout; }
   int max_rows() const { return max_rows_; }

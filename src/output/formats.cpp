@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <numeric>
 #include <sstream>
 
+#include "data/figure.h"
 #include "util/error.h"
 
 namespace ddp {
@@ -11,7 +13,7 @@ namespace ddp {
 using nlohmann::json;
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ModelDescription, model, hidden, classes, input, dataset, mean,
-                                   deviation, small_stem)
+                                   deviation, small_stem, image_size, class_names, figure_size)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Recipe, optimizer, lr, momentum, weight_decay, batch_size,
                                    global_batch_size, epochs, max_steps, seed, shuffle, precision,
                                    nesterov, betas, eps, clip_grad, schedule, warmup_steps,
@@ -31,17 +33,29 @@ ModelDescription parse_description(const std::string& text) {
   ModelDescription description;
   try {
     json fields = json::parse(text);
-    fields.emplace("small_stem", false);  // which the first release did not write
+    // The first release did not write these.
+    const bool of_mnist = fields.at("dataset") == "mnist" && fields.at("input") == json{1, 28, 28};
+    fields.emplace("small_stem", false);
+    fields.emplace("image_size", json::array());
+    fields.emplace("class_names", json::array());
+    fields.emplace("figure_size", of_mnist ? kMnistFigureSize : 0);
     fields.get_to(description);
   } catch (const json::exception&) {
     throw damaged();
   }
   const auto positive = [](auto value) { return value > 0; };
+  const auto is_size = [&](const std::vector<int>& extents) {
+    return std::ranges::all_of(extents, positive) &&
+           std::accumulate(extents.begin(), extents.end(), 1.0, std::multiplies()) <= kMostFeatures;
+  };
   const auto per_channel = [&](const std::vector<double>& values) {
     return values.size() == 1 || (!values.empty() && std::ssize(values) == description.input[0]);
   };
   if (std::ranges::count(kModels, description.model) == 0 || description.classes < 1 ||
       !std::ranges::all_of(description.hidden, positive) || description.input.size() != 3 ||
+      !is_size(description.input) || !is_size(description.image_size) ||
+      (!description.image_size.empty() && description.image_size.size() != 2) ||
+      !(description.figure_size >= 0 && description.figure_size <= 1) ||
       !per_channel(description.mean) || !per_channel(description.deviation) ||
       !std::ranges::all_of(description.deviation, positive)) {
     throw damaged();
@@ -141,7 +155,8 @@ std::map<std::string, std::string> settings_by_flag(const ModelDescription& desc
   json settings = description;
   settings.update(json(recipe));
   settings.update({{"std", description.deviation}, {"no_shuffle", !recipe.shuffle}});
-  for (const char* no_flag : {"deviation", "shuffle", "input"}) settings.erase(no_flag);
+  for (const char* no_flag : {"deviation", "shuffle", "input", "class_names", "figure_size"})
+    settings.erase(no_flag);
   std::map<std::string, std::string> by_flag;
   for (const auto& [key, value] : settings.items()) {
     std::string flag = "--" + key;

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "output/formats.h"
+#include "output/tensorboard.h"
 #include "util/error.h"
 
 namespace ddp {
@@ -41,6 +42,15 @@ std::vector<fs::path> files_named(const fs::path& folder, const std::string& pat
   return files;
 }
 
+// Not synced, since that could take far longer than the steps between two lines.
+void append_to(const fs::path& path, const std::string& bytes) {
+  if (!(std::ofstream(path, std::ios::app) << bytes).flush()) {
+    throw failure("cannot write {}: {}. Check the disk's space, quota and permissions.",
+                  path.string(), errno_text());
+  }
+}
+
+constexpr const char* kEventNames = R"(events\.out\.tfevents\.\d+\.ddp_mnist)";
 constexpr const char* kCheckpointNames = R"(checkpoint-\d+\.safetensors)";
 constexpr const char* kResultNames =
     R"((metrics|steps)\.jsonl|(model|best|checkpoint-\d+)\.safetensors)";
@@ -53,7 +63,8 @@ RunFolder::RunFolder(fs::path path, const Claimant& claimant)
       earlier_run_(files_named(path_, kResultNames)) {
   // What a killed run was writing.
   for (const fs::path& file :
-       files_named(path_, fmt::format(R"(\.({}|recipe\.toml)\.\w{{8}}\.tmp)", kResultNames))) {
+       files_named(path_, fmt::format(R"(\.({}|{}|recipe\.toml|report\.html)\.\w{{8}}\.tmp)",
+                                      kResultNames, kEventNames))) {
     fs::remove(file);
   }
 }
@@ -67,6 +78,10 @@ void RunFolder::adopt_run(const fs::path& checkpoint) {
 
 void RunFolder::save(const std::string& name, std::string_view bytes) {
   write_file(path_ / name, bytes);
+  if (!earlier_run_.empty()) {
+    std::ranges::copy(files_named(path_, fmt::format(R"({}|report\.html)", kEventNames)),
+                      std::back_inserter(earlier_run_));
+  }
   for (const fs::path& file : std::exchange(earlier_run_, {})) {
     if (file.filename() != name) fs::remove(file);
   }
@@ -78,14 +93,33 @@ void RunFolder::save_recipe(std::string text) {
   waiting_recipe_ = std::move(text);
 }
 
-// Not synced, since that could take far longer than the steps between two lines.
-void RunFolder::append_step(std::string_view line) {
-  if (!earlier_run_.empty()) return save("steps.jsonl", line);
-  const fs::path path = path_ / "steps.jsonl";
-  if (!(std::ofstream(path, std::ios::app) << line).flush()) {
-    throw failure("cannot write {}: {}. Check the disk's space, quota and permissions.",
-                  path.string(), errno_text());
+void RunFolder::save_metrics(const std::string& lines) {
+  save("metrics.jsonl", lines);
+  add_events(lines.substr(std::exchange(metrics_logged_, lines.size())), "");
+}
+
+std::string RunFolder::report() const {
+  return fs::is_regular_file(path_ / "report.html") ? read_file(path_ / "report.html") : "";
+}
+
+void RunFolder::append_step(const std::string& line) {
+  if (!earlier_run_.empty()) save("steps.jsonl", "");
+  add_events(line, "step/");
+  append_to(path_ / "steps.jsonl", line);
+}
+
+// TensorBoard reads on from where it was, and files in the order of their names. So each start of a
+// run makes a new one, which tells the run from its beginning.
+void RunFolder::add_events(const std::string& lines, const char* prefix) {
+  if (!wants_events_) return;
+  if (events_.empty()) {
+    for (const fs::path& file : files_named(path_, kEventNames)) fs::remove(file);
+    const fs::path steps = path_ / "steps.jsonl";
+    events_ = path_ / fmt::format("events.out.tfevents.{}.ddp_mnist", std::time(nullptr));
+    write_file(events_,
+               events_header() + events_of(fs::exists(steps) ? read_file(steps) : "", "step/"));
   }
+  append_to(events_, events_of(lines, prefix));
 }
 
 void RunFolder::rewind_steps(int64_t step) {

@@ -19,7 +19,12 @@ class RunFolder {
   // The earlier run is this one, which goes on from that checkpoint.
   void adopt_run(const fs::path& checkpoint);
 
-  void save_metrics(std::string_view lines) { save("metrics.jsonl", lines); }
+  // Metrics and steps then go to an event file too.
+  void use_tensorboard() { wants_events_ = true; }
+
+  void save_metrics(const std::string& lines);
+  void save_report(std::string_view page) { save("report.html", page); }
+  std::string report() const;  // empty if there is none
   void save_model(const TensorFile& file) { save("model.safetensors", encode_safetensors(file)); }
   void save_best(const TensorFile& file) { save("best.safetensors", encode_safetensors(file)); }
 
@@ -27,7 +32,7 @@ class RunFolder {
   void save_recipe(std::string text);
 
   // Adds a line to steps.jsonl.
-  void append_step(std::string_view line);
+  void append_step(const std::string& line);
 
   // Drops its lines after that step, which a resumed run will write again.
   void rewind_steps(int64_t step);
@@ -43,12 +48,16 @@ class RunFolder {
 
  private:
   void save(const std::string& name, std::string_view bytes);
+  void add_events(const std::string& lines, const char* prefix);
 
   fs::path path_;
   FolderLock lock_;
   std::vector<fs::path> earlier_run_;
   std::string waiting_recipe_;
   fs::path last_good_;
+  bool wants_events_ = false;
+  fs::path events_;            // once it is made
+  size_t metrics_logged_ = 0;  // bytes of metrics.jsonl that it has
 };
 
 }  // namespace ddp

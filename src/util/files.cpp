@@ -83,9 +83,10 @@ void prepare_folder(const fs::path& folder, std::string_view flag) {
 std::string shell_word(const fs::path& path) {
   const std::string& text = path.native();
   const auto is_plain = [](unsigned char c) {
-    return std::isalnum(c) != 0 || c == '/' || c == '.' || c == '_' || c == '-';
+    return std::isalnum(c) != 0 || c == '/' || c == '.' || c == '_' || c == '-' || c == ',' ||
+           c == '=';
   };
-  if (std::ranges::all_of(text, is_plain)) return text;
+  if (!text.empty() && std::ranges::all_of(text, is_plain)) return text;
   std::string word = "'";
   for (const char c : text) word += c == '\'' ? "'\\''" : std::string(1, c);
   return word + "'";

@@ -84,6 +84,19 @@ TEST_F(Training, ResumesBitForBitAndOnTheOtherDevice) {
               testing::FieldsAre(0, HasSubstr("Epoch 1"), HasSubstr("becomes fp32"), testing::_));
 }
 
+TEST_F(Training, IsTracedByEventsAndNamedForNsight) {
+  const Words flags = kSmallMlp + kOnCuda + words("--batch_size 5 --epochs 1 --bucket-mb 0");
+  EXPECT_EQ(train("traced", flags + words("--trace trace.json"), mpiexec(2)),
+            train("plain", flags, mpiexec(2)));
+  expect_trace("trace.json", /*ranks=*/2, /*steps=*/5, /*sums=*/3);
+  train("timed", kOnCuda + words("--batch_size 2 --epochs 1"), mpiexec(2));
+  EXPECT_GT(occurrences(trace(0), "stamp"), 0);
+  EXPECT_THAT(
+      run(kOnCuda + words("--max-steps 1 --reference"), {"NVTX_INJECTION64_PATH=" DDP_NVTX_TOOL})
+          .err,
+      HasSubstr("[training steps[forward and backward][update]][evaluation][checkpoint]"));
+}
+
 TEST_F(Training, ABatchTooLargeForTheFusedHeadMatchesTheCpu) {
   write_dataset(folder_ / "data", {toy_dataset(1300, 3, 5, 5, 1), toy_dataset(41, 3, 5, 5, 2)});
   const Words large{"--batch_size", "600", "--epochs", "1", "--lr", "0.1"};

@@ -16,7 +16,7 @@ add_library(emulator STATIC ${sources})
 target_include_directories(emulator PUBLIC ..)
 target_include_directories(emulator SYSTEM PUBLIC
   ${CUDAToolkit_INCLUDE_DIRS} ${DDP_CUBLAS_INCLUDE_DIR} ${DDP_NCCL_INCLUDE_DIR})
-target_link_libraries(emulator PUBLIC MPI::MPI_CXX fmt::fmt)
+target_link_libraries(emulator PUBLIC MPI::MPI_CXX fmt::fmt ${CMAKE_DL_LIBS})
 target_link_options(emulator INTERFACE LINKER:--wrap=gethostname)
 # A fortified longjmp refuses to change stacks.
 set_source_files_properties(fiber.cpp PROPERTIES COMPILE_OPTIONS -Wp,-U_FORTIFY_SOURCE)

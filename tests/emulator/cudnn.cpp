@@ -47,7 +47,7 @@ namespace {
 using Layout = cudnnTensorStruct;
 
 // The same numbers serve all three directions.
-enum Algorithm { kRacy = 0, kSound = 1, kUnsupported = 2, kGreedy = 3 };
+enum Algorithm { kRacy = 0, kSound = 1, kUnsupported = 2, kGreedy = 3, kTensorCoresOnly = 4 };
 
 cudnnStatus_t set_layout(Layout& layout, cudnnTensorFormat_t format, const Layout& wanted) {
   if (std::min({wanted.n, wanted.c, wanted.h, wanted.w}) < 1) return CUDNN_STATUS_BAD_PARAM;
@@ -103,13 +103,13 @@ struct Problem {
   template <class Ranked>
   cudnnStatus_t rank(int most, int* count, Ranked* ranking) const {
     *count = 0;
-    for (const int algorithm : {kRacy, kUnsupported, kGreedy, kSound}) {
+    for (const int algorithm : {kRacy, kUnsupported, kGreedy, kTensorCoresOnly, kSound}) {
       if (*count == most) break;
       Ranked& entry = ranking[(*count)++];
       entry.algo = static_cast<decltype(entry.algo)>(algorithm);
       entry.status = workspace(algorithm, &entry.memory);
       entry.determinism = algorithm == kRacy ? CUDNN_NON_DETERMINISTIC : CUDNN_DETERMINISTIC;
-      entry.mathType = window.math;
+      entry.mathType = algorithm == kTensorCoresOnly ? CUDNN_TENSOR_OP_MATH : CUDNN_DEFAULT_MATH;
     }
     return valid() ? CUDNN_STATUS_SUCCESS : CUDNN_STATUS_BAD_PARAM;
   }
@@ -140,6 +140,8 @@ struct Problem {
                     const void* beta) const {
     size_t needed = 0;
     if (const auto status = workspace(algorithm, &needed)) return status;
+    if (algorithm == kTensorCoresOnly && window.math != CUDNN_TENSOR_OP_MATH)
+      return CUDNN_STATUS_NOT_SUPPORTED;
     if (scratch_bytes < needed) return CUDNN_STATUS_BAD_PARAM;
     if (handle->gpu != current_gpu()) return CUDNN_STATUS_EXECUTION_FAILED;
     const int dropped = window.math == CUDNN_FMA_MATH || capability() < 80 ? 0 : 13;

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <chrono>
 #include <map>
 #include <memory>
 #include <set>
@@ -36,6 +37,8 @@ struct CUevent_st {
   int gpu = 0;
   Tasks last;
   int capture = 0;  // the number of the one in which it was recorded
+  std::shared_ptr<double>
+      time{};  // in milliseconds; null without timing, and NaN until it is reached
 };
 
 struct CUgraph_st {
@@ -171,8 +174,9 @@ cudaError_t cudaStreamQuery(cudaStream_t stream) {
   return busy ? cudaErrorNotReady : cudaSuccess;
 }
 
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
   *event = new CUevent_st{current_gpu(), {}};
+  if ((flags & cudaEventDisableTiming) == 0) (*event)->time = std::make_shared<double>(NAN);
   return cudaSuccess;
 }
 
@@ -183,9 +187,23 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   if (event->gpu != stream_or_zero(stream).gpu) return cudaErrorInvalidResourceHandle;
+  if (event->time) {
+    if (is_captured(stream)) fault("a captured event has no time");
+    enqueue(stream, "stamp", [time = event->time] {
+      const auto now = std::chrono::steady_clock::now().time_since_epoch();
+      *time = std::chrono::duration<double, std::milli>(now).count();
+      return true;
+    });
+  }
   event->last = last_of(stream);
   event->capture = is_captured(stream) ? capture->number : 0;
   return cudaSuccess;
+}
+
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  if (!start->time || !end->time) return cudaErrorInvalidResourceHandle;
+  *milliseconds = static_cast<float>(*end->time - *start->time);
+  return std::isnan(*milliseconds) ? cudaErrorNotReady : cudaSuccess;
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {

@@ -30,7 +30,7 @@ TEST_F(Train, PrintsAndWritesWhatTheInterfacePromises) {
   EXPECT_THAT(
       names_in(folder_ / output),
       ElementsAre("best.safetensors", "checkpoint-22.safetensors", "checkpoint-33.safetensors",
-                  "metrics.jsonl", "model.safetensors", "recipe.toml"));
+                  "metrics.jsonl", "model.safetensors", "recipe.toml", "report.html"));
   const auto epochs = metrics(output);
   ASSERT_EQ(epochs.size(), 3);
   nlohmann::json last = epochs[2];

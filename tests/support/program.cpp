@@ -73,6 +73,24 @@ void ProgramTest::expect_same_run(const std::string& output, const std::string& 
   }
 }
 
+void ProgramTest::expect_trace(const std::string& file, int ranks, int steps, int sums) const {
+  const auto trace = nlohmann::json::parse(read_file(folder_ / file));
+  for (int rank = 0; rank < ranks; ++rank) {
+    std::map<std::string, std::vector<double>> ends;
+    for (const auto& event : trace.at("traceEvents")) {
+      if (event["ph"] != "X" || event["pid"] != rank + 1) continue;
+      EXPECT_GE(event["dur"], 0);
+      ends[event["name"]].push_back(event["ts"].get<double>() + event["dur"].get<double>());
+    }
+    ASSERT_EQ(ends["update"].size(), steps);
+    ASSERT_EQ(ends["all-reduce"].size(), steps * sums);
+    for (int i = 0; i < steps * sums; ++i) {
+      EXPECT_GT(ends["all-reduce"][i], ends["forward, loss and last layer"].at(i / sums));
+      EXPECT_LT(ends["all-reduce"][i], ends["update"][i / sums]);
+    }
+  }
+}
+
 void PlainSrunTest::SetUp() {
   if (mpi_library().starts_with("Open MPI")) GTEST_SKIP() << "a plain srun needs MPICH";
 }

@@ -1,0 +1,97 @@
+#include "cli/predict.h"
+
+#include <nlohmann/json.hpp>
+#include <numeric>
+
+#include "cli/device.h"
+#include "cli/inputs.h"
+#include "data/figure.h"
+#include "nn/architectures.h"
+#include "util/text.h"
+
+namespace ddp {
+namespace {
+
+// A file from PyTorch says nothing of its input, so it is taken to be the data set's.
+void complete_description(ModelDescription& description, const Tensors& weights) {
+  if (description.input.empty()) {
+    const bool cifar = description.dataset == "cifar10";
+    description.input = cifar ? std::vector{3, 32, 32} : std::vector{1, 28, 28};
+    std::ranges::copy(description.image_size, &description.input[1]);
+    description.figure_size = description.dataset == "mnist" ? kMnistFigureSize : 0;
+  }
+  if (description.model != "mlp") description.hidden.clear();
+  if (description.classes != 0) return;
+  description.classes = 1;
+  const auto head =
+      weights.find(dense_layers(model_spec_of(description, {})).back().name + ".bias");
+  if (head != weights.end()) description.classes = std::max<int>(head->second.values.size(), 1);
+}
+
+Picture as_input(Picture picture, const ModelDescription& description, bool as_is) {
+  const auto [channels, height, width] =
+      std::tie(description.input[0], description.input[1], description.input[2]);
+  if (channels != 1 && channels != 3) {
+    throw bad_input("the model takes {} channels, which no picture has. Use `eval` on IDX files.",
+                    channels);
+  }
+  picture = with_channels(std::move(picture), channels);
+  const bool like_the_data =
+      picture.height == height && picture.width == width && !is_on_paper(picture);
+  if (as_is || description.figure_size == 0 || channels != 1 || like_the_data)
+    return resized(std::move(picture), height, width);
+  return as_figure(std::move(picture), height, width, description.figure_size);
+}
+
+Dataset read_inputs(const Options& options, const ModelDescription& description) {
+  Dataset data{.pixels = {},
+               .labels = {},
+               .height = description.input[1],
+               .width = description.input[2],
+               .channels = description.input[0]};
+  data.set_labels(std::vector<int32_t>(options.predict.images.size()));
+  for (uint8_t* next = data.allocate_pixels(); const std::string& file : options.predict.images) {
+    next = std::ranges::copy(
+               as_input(read_picture(file), description, options.predict.as_is).pixels, next)
+               .out;
+  }
+  return data;
+}
+
+}  // namespace
+
+std::string predict(const Options& given, Tensors weights) {
+  Options options = given;
+  if (!options.given.contains("--device")) options.device = "cpu";
+  ModelDescription& description = options.description;
+  complete_description(description, weights);
+  const Dataset data = read_inputs(options, description);
+  World alone({}, {}, nullptr);
+  Device device(alone, options, model_spec_of(description, {}), data.count);
+  load_weights(device.replica().model, std::move(weights), options.checkpoint);
+
+  nlohmann::json results = nlohmann::json::array();
+  std::vector<std::string> lines;
+  const auto report = [&](int i, const std::vector<float>& probabilities) {
+    std::vector<int> ranking(probabilities.size());
+    std::iota(ranking.begin(), ranking.end(), 0);
+    std::ranges::stable_sort(ranking, std::greater(), [&](int c) { return probabilities[c]; });
+    const std::string& file = options.predict.images[i];
+    results.push_back({{"file", valid_utf8(file)},
+                       {"class", ranking[0]},
+                       {"name", description.name_of(ranking[0])},
+                       {"probability", probabilities[ranking[0]]},
+                       {"probabilities", probabilities}});
+    std::vector<std::string> likeliest;
+    for (size_t k = 0; k < std::min<size_t>(ranking.size(), 3); ++k) {
+      likeliest.push_back(
+          fmt::format("{} ({:.4f})", description.name_of(ranking[k]), probabilities[ranking[k]]));
+    }
+    lines.push_back(fmt::format("{}: {}", file, fmt::join(likeliest, ", ")));
+  };
+  const PlacedData placed(device.replica().backend, data, description);
+  device.replica().evaluate(placed.samples(), {.observe = report});
+  return options.json ? results.dump() : fmt::format("{}", fmt::join(lines, "\n"));
+}
+
+}  // namespace ddp

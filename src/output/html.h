@@ -1,0 +1,24 @@
+// The parts of which the report is made.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace ddp {
+
+// Text that stays text, in an element or a quoted attribute.
+std::string escaped(const std::string& text);
+
+// A PNG file as an element that needs no other file.
+std::string inline_image(const std::string& png, const std::string& description);
+
+struct Curve {
+  std::string name;
+  int colour;                  // from 0 to 2, which the style sheet defines
+  std::vector<double> values;  // one an epoch
+};
+
+// As SVG. Curves without values are left out.
+std::string line_chart(const std::string& title, std::vector<Curve> curves);
+
+}  // namespace ddp

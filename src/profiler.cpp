@@ -1,0 +1,129 @@
+#include "profiler.h"
+
+#include <nlohmann/json.hpp>
+
+#include "dist/host.h"
+#include "util/log.h"
+#include "util/text.h"
+
+namespace ddp {
+
+Profiler::Profiler(Replica replica, Communicator& communicator, std::string trace_file)
+    : replica_(replica),
+      inner_(communicator),
+      trace_file_(std::move(trace_file)),
+      queues_sums_(replica.backend.device() == "cuda" && replica.world.size() > 1),
+      to_trace_(trace_file_.empty() ? 0 : 5) {
+  if (trace_file_.empty() || !replica.world.is_root()) return;
+  prepare_folder(fs::path(trace_file_).parent_path() / ".", "--trace");
+  if (fs::exists(trace_file_) && !fs::is_regular_file(trace_file_)) {
+    throw bad_input("--trace {} is no plain file. Name one, such as trace.json.", trace_file_);
+  }
+}
+
+void Profiler::start_sum(float* gradients, size_t count) {
+  if (replica_.world.size() == 1) return;
+  const Stopwatch stopwatch;
+  inner_.start_sum(gradients, count);
+  in_sums_ += stopwatch.seconds();
+}
+
+void Profiler::finish_sums() {
+  if (replica_.world.size() == 1) return;
+  const Stopwatch stopwatch;
+  inner_.finish_sums();
+  in_sums_ += stopwatch.seconds();
+}
+
+int64_t Profiler::start_burst(int64_t steps, int64_t steps_left) {
+  if (steps_left <= to_trace_) untraced_ = 0;
+  tracing_ = to_trace_ > 0 && untraced_ == 0;
+  if (to_trace_ > 0) steps = std::min(steps, tracing_ ? to_trace_ : untraced_);
+  steps_ = std::max<int64_t>(steps, 1);
+  if (tracing_) {
+    if (!trace_) {
+      replica_.world.max(0);  // a barrier, so that the ranks' clocks start together
+      trace_.emplace();
+    }
+    to_trace_ = steps_ >= steps_left ? 0 : to_trace_ - steps_;
+    inner_.trace_into(&*trace_);
+  } else {
+    untraced_ = std::max<int64_t>(untraced_ - steps_, 0);
+  }
+  return steps;
+}
+
+Timeline* Profiler::timeline_for(int64_t i) {
+  if (tracing_) return &*trace_;
+  // A burst's last step, since its first also waits for the ranks to fall into step.
+  if (!queues_sums_ || --until_sample_ > 0 || i + 1 < steps_) return nullptr;
+  until_sample_ = 200;
+  return &sample_.emplace();
+}
+
+// The rank that comes last to the sums waits for nobody, so its time in them is communication. What
+// another has more is waiting.
+void Profiler::end_burst(double seconds, double slowest) {
+  for (size_t i = 0; sample_ && i < sample_->spans().size(); ++i) {
+    const Timeline::Span& span = sample_->spans()[i];
+    if (span.name == std::string_view(kWaitingForSums)) sampled_sums_ = span.end() - span.begin();
+  }
+  sample_.reset();
+  if (queues_sums_) in_sums_ = sampled_sums_ * static_cast<double>(steps_);
+  const double own = std::min(std::exchange(in_sums_, 0), seconds);
+  const double least = -replica_.world.max(-own);
+  times_.compute += seconds - own;
+  times_.communication += least;
+  times_.waiting += own - least + std::max(slowest - seconds, 0.0);
+
+  if (!tracing_) return;
+  inner_.trace_into(nullptr);
+  if (to_trace_ == 0) write_trace();
+}
+
+// Chrome's format: a rank is a process, a lane a thread, and times are in microseconds.
+void Profiler::write_trace() const {
+  using nlohmann::json;
+  World& world = replica_.world;
+  std::vector<std::string> events;
+  const auto add = [&](const char* kind, const char* name, int lane, json event) {
+    event.update({{"ph", kind},
+                  {"name", name},
+                  {"pid", world.rank() + 1},
+                  {"tid", 2 * world.rank() + 1 + lane}});
+    events.push_back(event.dump());
+  };
+  const auto named = [](const std::string& name) {
+    return json{{"args", {{"name", valid_utf8(name)}}}};
+  };
+  add("M", "process_name", 0, named(fmt::format("rank {} on {}", world.rank(), host_name())));
+  add("M", "thread_name", Timeline::compute, named("compute"));
+  add("M", "thread_name", Timeline::sums, named("communication"));
+  for (const Timeline::Span& span : trace_->spans()) {
+    const auto begin = std::llround(1e9 * span.begin());
+    add("X", span.name, span.lane,
+        {{"ts", begin / 1e3}, {"dur", (std::llround(1e9 * span.end()) - begin) / 1e3}});
+  }
+  const std::vector<std::string> ranks = world.gather(fmt::format("{}", fmt::join(events, ",\n")));
+  world.on_root([&] {
+    write_file(trace_file_,
+               fmt::format("{{\"traceEvents\": [\n{}\n]}}\n", fmt::join(ranks, ",\n")));
+    note("trace: {}, for ui.perfetto.dev", trace_file_);
+  });
+}
+
+std::vector<RankTimes> Profiler::gather_times() const {
+  World& world = replica_.world;
+  std::vector<double> all(3 * world.size());
+  std::ranges::copy(std::array{times_.compute, times_.communication, times_.waiting},
+                    &all[3 * world.rank()]);
+  world.sum(all);
+  std::vector<RankTimes> ranks;
+  for (const std::string& host : world.gather(host_name())) {
+    const double* own = &all[3 * ranks.size()];
+    ranks.push_back({host, own[0], own[1], own[2]});
+  }
+  return ranks;
+}
+
+}  // namespace ddp
