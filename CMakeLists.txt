@@ -54,7 +54,7 @@ configure_file(cmake/build_info.h.in generated/build_info.h @ONLY)
 add_library(all_but_mpi INTERFACE)
 target_include_directories(all_but_mpi INTERFACE src ${PROJECT_BINARY_DIR}/generated)
 target_link_libraries(all_but_mpi INTERFACE
-  CLI11::CLI11 CURL::libcurl OpenMP::OpenMP_CXX OpenSSL::Crypto Threads::Threads
+  CLI11::CLI11 CURL::libcurl JPEG::JPEG OpenMP::OpenMP_CXX OpenSSL::Crypto PNG::PNG Threads::Threads
   fmt::fmt hwy::hwy nlohmann_json::nlohmann_json ${DEFLATE_LIBRARY} ${DNNL_LIBRARY})
 target_include_directories(all_but_mpi SYSTEM INTERFACE ${DEFLATE_INCLUDE_DIR} ${DNNL_INCLUDE_DIR})
 
@@ -69,6 +69,14 @@ add_library(ddp_main OBJECT src/main.cpp)
 target_link_libraries(ddp_main PUBLIC ddp)
 add_executable(ddp_mnist)
 target_link_libraries(ddp_mnist PRIVATE ddp_main ${gpu_library})
+
+# The same for scripts/bundle. It looks for libraries beside itself, and never in this checkout. The
+# older kind of search path serves the libraries' own needs too.
+add_executable(ddp_mnist_installed EXCLUDE_FROM_ALL)
+target_link_libraries(ddp_mnist_installed PRIVATE ddp_main ${gpu_library})
+target_link_options(ddp_mnist_installed PRIVATE LINKER:--disable-new-dtags)
+set_target_properties(ddp_mnist_installed PROPERTIES BUILD_WITH_INSTALL_RPATH ON
+  INSTALL_RPATH $ORIGIN/../lib/ddp_mnist INSTALL_RPATH_USE_LINK_PATH ON)
 
 if(DDP_TESTS)
   enable_testing()

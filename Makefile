@@ -1,12 +1,13 @@
 # The user's verbs. CMake does the building; docs/building.md has the details.
 
 # The user's words reach the scripts through the environment, expanded by neither make nor a shell.
-$(foreach name,ARGS CIFAR10_DIR MNIST_DIR PYTHON,$(if $(value $(name)),$(eval override $(name) := $$(value $(name)))))
-export ARGS CIFAR10_DIR MNIST_DIR PYTHON
+$(foreach name,ARGS CIFAR10_DIR MNIST_DIR PREFIX PYTHON,$(if $(value $(name)),$(eval override $(name) := $$(value $(name)))))
+export ARGS CIFAR10_DIR MNIST_DIR PREFIX PYTHON
 MAKEOVERRIDES :=
 
 .NOTPARALLEL:
-.PHONY: all cpu emulated run test test-all test-system test-kills sanitize lint bench bench-images gpu-stage gpu-check clean help
+.PHONY: all cpu emulated run install package test test-all test-system test-kills test-conda \
+  sanitize fuzz lint bench bench-images gpu-stage gpu-check clean help
 
 all: ## build ./ddp_mnist, with CUDA where the toolkit is found
 	@scripts/configure build/release
@@ -24,6 +25,18 @@ run: ## install what is missing, build, get the data, train with ARGS on two ran
 	@scripts/configure --install build/release
 	@scripts/build build/release ddp_mnist
 	@scripts/run build/release
+
+install: ## install what is missing, build, and put bin/ddp_mnist under PREFIX, or /usr/local
+	@scripts/configure --install build/release
+	@scripts/build build/release ddp_mnist
+	@scripts/build build/release ddp_mnist_installed
+	@scripts/bundle build/release "$${PREFIX:-/usr/local}" own
+
+package: ## the same into a .tar.gz with its libraries, which runs wherever it is unpacked
+	@scripts/configure --install build/release
+	@scripts/build build/release ddp_mnist
+	@scripts/build build/release ddp_mnist_installed
+	@scripts/package build/release
 
 test: ## install what is missing, build, run the quick tests
 	@scripts/configure --install build/release -DDDP_TESTS=ON
@@ -43,6 +56,13 @@ test-kills: ## kill runs at 200 random moments, and compare what their resumes l
 	@scripts/configure --install build/release -DDDP_TESTS=ON
 	@scripts/build build/release program_tests
 	@KILLS=200 build/release/tests/program_tests --gtest_filter='Resume.Kills*'
+
+test-conda: ## build, test and install a clone from conda-forge alone, as a user without root
+	@tests/install/by_conda
+
+fuzz: ## run libFuzzer on each parser, for FUZZ_SECONDS or 60
+	@scripts/configure --install build/release
+	@scripts/fuzz build/release
 
 sanitize: ## run the unit tests under AddressSanitizer and UndefinedBehaviorSanitizer
 	@scripts/configure --install build/sanitize -DDDP_TESTS=ON -DDDP_SANITIZE=ON -DDDP_CUDA=OFF
@@ -76,4 +96,4 @@ clean: ## remove what was built; data, runs and .deps stay
 	rm -rf build ddp_mnist ddp_mnist_emulated
 
 help: ## list these verbs
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-11s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile

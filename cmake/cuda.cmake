@@ -4,7 +4,7 @@ set(DDP_HAS_CUDA OFF)
 if(NOT DDP_CUDA)
   return()
 endif()
-find_program(DDP_NVCC NAMES $ENV{CUDACXX} nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH
+find_program(DDP_NVCC NAMES $ENV{CUDACXX} nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH ENV CUDA_ROOT
   PATHS /usr/local/cuda PATH_SUFFIXES bin)
 if(NOT DDP_NVCC)
   return()
@@ -34,7 +34,9 @@ set(CMAKE_CUDA_STANDARD 17)
 enable_language(CUDA)
 find_package(CUDAToolkit REQUIRED)
 
-set(toolkit ${CUDAToolkit_INCLUDE_DIRS} ${CUDAToolkit_LIBRARY_DIR})
+# `module load` tells of a library by its own variable, by CMAKE_PREFIX_PATH, or by the compiler's.
+set(toolkit ENV CPATH ENV LIBRARY_PATH ENV LD_LIBRARY_PATH
+  ${CUDAToolkit_INCLUDE_DIRS} ${CUDAToolkit_LIBRARY_DIR})
 find_path(DDP_CUBLAS_INCLUDE_DIR cublas_v2.h HINTS ${toolkit} ENV CUBLAS_HOME PATH_SUFFIXES include)
 find_library(DDP_CUBLAS_LIBRARY NAMES cublas libcublas.so.${CUDAToolkit_VERSION_MAJOR}
   HINTS ${toolkit} ENV CUBLAS_HOME PATH_SUFFIXES lib lib64)
@@ -42,11 +44,11 @@ if(DDP_CUBLAS_INCLUDE_DIR)
   set(DDP_HAS_CUDA ON)
 endif()
 
-set(cudnn_homes ENV CUDNN_HOME ENV CUDNN_ROOT ENV CUDNN_PATH ${toolkit})
+set(cudnn_homes ENV CUDNN_HOME ENV CUDNN_ROOT ENV CUDNN_PATH ENV CUDNN_DIR ${toolkit})
 find_path(DDP_CUDNN_INCLUDE_DIR cudnn.h HINTS ${cudnn_homes} PATH_SUFFIXES include)
 find_library(DDP_CUDNN_LIBRARY NAMES cudnn libcudnn.so.9 libcudnn.so.8 HINTS ${cudnn_homes}
   PATH_SUFFIXES lib lib64)
 
-set(nccl_homes ENV NCCL_HOME ENV NCCL_ROOT ${toolkit})
+set(nccl_homes ENV NCCL_HOME ENV NCCL_ROOT ENV NCCL_DIR ${toolkit})
 find_path(DDP_NCCL_INCLUDE_DIR nccl.h HINTS ${nccl_homes} PATH_SUFFIXES include)
 find_library(DDP_NCCL_LIBRARY NAMES nccl libnccl.so.2 HINTS ${nccl_homes} PATH_SUFFIXES lib lib64)

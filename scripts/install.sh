@@ -73,7 +73,7 @@ require_torch() {
   elif python3 -c "$imports${1:+, $1}" 2>/dev/null; then
     PYTHON=python3
   else
-    local others='safetensors numpy packaging submitit torchvision'
+    local others='safetensors numpy packaging submitit tensorboard torchvision'
     python_install .deps/torch "pytorch-cpu $others" "torch $others"
     PYTHON=.deps/torch/bin/python
   fi

@@ -28,6 +28,7 @@ function(add_test_program name label pattern)
 endfunction()
 
 add_test_program(unit_tests quick-unit unit/*.cpp backend_tests ddp_no_cuda)
+target_sources(unit_tests PRIVATE fuzz/parsers.cpp)
 add_test_program(gpu_tests quick gpu/*.cpp backend_tests ${gpu_library})
 add_test_program(allocation_tests quick allocation_test.cpp)
 add_test_program(program_tests quick program/*.cpp)
@@ -40,7 +41,7 @@ add_library(faulty_mpi MODULE faulty_mpi.cpp)
 target_link_libraries(faulty_mpi PRIVATE MPI::MPI_CXX)
 target_compile_definitions(program_tests PRIVATE DDP_FAULTY_MPI="$<TARGET_FILE:faulty_mpi>")
 add_dependencies(program_tests ddp_mnist faulty_mpi)
-add_dependencies(system_tests ddp_mnist)
+add_dependencies(system_tests ddp_mnist ddp_mnist_installed)
 
 # The product once more, on Debian's Open MPI. Only two files include mpi.h, and the linker takes
 # these copies before the archive's. The glob notices when Open MPI is installed later.
@@ -69,10 +70,13 @@ if(DDP_HAS_CUDA AND DDP_NCCL_INCLUDE_DIR AND NOT DDP_SANITIZE)
   add_test_program(emulated_tests quick emulated/*.cpp PREFIX Emulated.)
   target_compile_definitions(emulated_tests PRIVATE
     DDP_EMULATED_PROGRAM="$<TARGET_FILE:ddp_mnist_emulated>")
+  add_library(nvtx_tool MODULE nvtx_tool.cpp)
+  target_include_directories(nvtx_tool SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  target_compile_definitions(emulated_tests PRIVATE DDP_NVTX_TOOL="$<TARGET_FILE:nvtx_tool>")
   if(DDP_CUDNN_INCLUDE_DIR)
     target_compile_definitions(emulated_tests PRIVATE DDP_CUDNN_DIR)
   endif()
-  add_dependencies(emulated_tests ddp_mnist ddp_mnist_emulated)
+  add_dependencies(emulated_tests ddp_mnist ddp_mnist_emulated nvtx_tool)
 else()
   add_test(NAME Emulated.NothingInCudaIsTestedWithoutTheToolkitAndNccl COMMAND sh -c "exit 77")
   set_tests_properties(Emulated.NothingInCudaIsTestedWithoutTheToolkitAndNccl
@@ -81,3 +85,8 @@ endif()
 
 add_test(NAME Make.ScriptsDecideRightly COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/make/run)
 set_tests_properties(Make.ScriptsDecideRightly PROPERTIES LABELS quick TIMEOUT 600)
+
+foreach(way from_a_clone in_a_bare_root)
+  add_test(NAME Install.${way} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/install/${way} ${PROJECT_BINARY_DIR})
+  set_tests_properties(Install.${way} PROPERTIES LABELS system SKIP_RETURN_CODE 77 TIMEOUT 900)
+endforeach()

@@ -1,0 +1,15 @@
+# shellcheck shell=bash
+set -euo pipefail
+source=$(realpath "${0%/*}/../..")
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+cd "$scratch"
+
+skip() { echo "SKIPPED: $1" && exit 77; }
+
+# trains COMMAND...: that command, which ends in the program, trains on two ranks.
+trains() {
+  "$@" launch --nproc-per-node 2 -- --dataset synthetic --model cnn --max-steps 3 --device cpu 2>&1 | tee log
+  grep -q 'rank 1 of 2' log
+  grep -q '^Epoch 0, Loss' log
+}
