@@ -113,13 +113,14 @@ void Replica::step(const Samples& data, int slice, StepState* state, Communicato
     const auto finished = [&](size_t offset) {
       phases.end(std::exchange(phase, "backward"));
       const size_t ready = unsent.size() - offset;
-      if (!last || ready == 0 || (offset > 0 && ready < plan.bucket_floats)) return;
+      if (!last || !plan.sync || ready == 0 || (offset > 0 && ready < plan.bucket_floats)) return;
       communicator.start_sum(&unsent[offset], ready);
       unsent = unsent.first(offset);
     };
     model.backpropagate(batch, 1.0F / static_cast<float>(slice), sink, std::ref(finished));
     sink.mode = GradientSink::accumulate;
   });
+  if (!plan.sync) communicator.start_sum(model.loss(), 1);
   communicator.finish_sums();
   phases.end(kWaitingForSums);
 
@@ -127,6 +128,16 @@ void Replica::step(const Samples& data, int slice, StepState* state, Communicato
   if (!descend) optimizer.step(state);
   backend.advance(optimizer.schedule(), state, slice, model.loss());
   phases.end("update");
+}
+
+double Replica::drift() const {
+  std::vector<float> own(model.layout().size());
+  backend.download(own.data(), model.weights(), own.size() * sizeof(float));
+  std::vector<float> roots = world.is_root() ? own : std::vector<float>(own.size());
+  world.sum(roots);
+  float largest = 0;
+  for (size_t i = 0; i < own.size(); ++i) largest = std::max(largest, std::abs(own[i] - roots[i]));
+  return world.max(largest);
 }
 
 void Replica::share_buffers() const {

@@ -36,6 +36,7 @@ class PlacedData {
 struct StepPlan {
   bool fuse_update = false;
   size_t bucket_floats = SIZE_MAX;  // so many finished gradients are summed while backward goes on
+  bool sync = true;  // the exception: without it, only the loss is summed
   Timeline* timeline = nullptr;     // gets the step's phases
 };
 
@@ -61,6 +62,9 @@ struct Replica {
 
   // Batch norm's running statistics are the one thing in which replicas differ. Rank 0's count.
   void share_buffers() const;
+
+  // The largest difference between a weight of any rank and rank 0's.
+  double drift() const;
 
   // Each rank scores its share of the samples.
   Evaluation evaluate(const Samples& data, const EvaluationPlan& plan = {}) const;

@@ -84,8 +84,10 @@ void Trainer::start_epoch() {
 }
 
 void Trainer::step(int slice, Timeline* timeline) {
-  const StepPlan plan{!options_.reference, options_.reference ? SIZE_MAX : options_.bucket_floats(),
-                      timeline};
+  const StepPlan plan{.fuse_update = !options_.reference,
+                      .bucket_floats = options_.reference ? SIZE_MAX : options_.bucket_floats(),
+                      .sync = !options_.no_sync,
+                      .timeline = timeline};
   replica_.step(train_.samples(), slice, backend_state_.get(), profiler_, optimizer_, plan);
 }
 
@@ -172,9 +174,10 @@ void Trainer::finish_epoch() {
                              .samples_per_second = state_.position / progress_.train_seconds,
                              .train_seconds = progress_.train_seconds,
                              .validation = validation});
+  const std::string drift = options_.no_sync ? fmt::format(", Drift: {:.4f}", replica_.drift()) : "";
   world_.on_root([&] {
     save_epoch();
-    print_line(stdout, epoch_line(record_.metrics.back()));
+    print_line(stdout, epoch_line(record_.metrics.back()) + drift);
   });
 }
 

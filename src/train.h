@@ -15,6 +15,7 @@ struct TrainOptions {
   int64_t eval_every = 0;
   TimeLimit time_limit;
   std::string trace;    // a file
+  bool no_sync = false;
   std::string command;  // as the user typed it
 
   size_t bucket_floats() const {

@@ -83,6 +83,7 @@ std::string conduct_text(const Options& options) {
   };
   add("--init:", !options.init.empty());
   add("--reference:", train.reference);
+  add("--no-sync:", train.no_sync);
   add("--trace:", !train.trace.empty());
   add("--checkpoint-every", train.checkpoint_every);
   add("--log-every", train.log_every);

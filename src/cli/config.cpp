@@ -128,6 +128,7 @@ std::string config_text(const Options& options, const RunRecord& record, int ran
   put_if_given("device", options.device);
   put_if_given("threads", options.threads);
   put_if_given("reference", options.train.reference);
+  put_if_given("no-sync", options.train.no_sync);
   put_if_given("bucket-mb", options.train.bucket_mb);
   put_if_given("checkpoint-every", options.train.checkpoint_every);
   put_if_given("tensorboard", options.tensorboard);

@@ -36,6 +36,7 @@ struct Options {
   LaunchOptions launch;
   bool json = false;
 
+  std::string config;
   std::string data_dir = "./data";
   std::string subset;
   std::string label_column;

@@ -39,6 +39,18 @@ TEST_F(Ranks, AnyNumberTrainsTheSameModel) {
   }
 }
 
+TEST_F(Ranks, DriftApartWithoutTheirSums) {
+  const auto drift = [this](const std::string& flags, int ranks) {
+    const std::string line = run(words("--no-sync --epochs 1 --batch_size 5 " + flags), mpiexec(ranks)).out;
+    return std::stod(line.substr(line.find("Drift: ") + 7));
+  };
+  EXPECT_GT(drift("--lr 0.1", 2), 0.01);
+  EXPECT_EQ(drift("--lr 0.1", 1), 0);
+  EXPECT_EQ(drift("--lr 0 --output-dir apart", 2), 0);
+  train("together", words("--lr 0 --epochs 1 --batch_size 5"), mpiexec(2));
+  EXPECT_EQ(metrics("apart")[0]["train_loss"], metrics("together")[0]["train_loss"]);
+}
+
 TEST_F(Ranks, MayOutnumberTheSamples) {
   write_dataset(folder_ / "data", {toy_dataset(2, 4, 8, 2, 1), toy_dataset(1, 4, 8, 2, 2)});
   EXPECT_LE(largest_difference(train("three", {}, mpiexec(3)), train("one", {})), 1e-6);
