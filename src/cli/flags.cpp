@@ -129,7 +129,8 @@ void add_model_flags(CLI::App& app, Options& options) {
 
 void add_training_flags(CLI::App& app, Recipe& recipe) {
   app.option_defaults()->group("Training");
-  app.add_option("--epochs", recipe.epochs, "Passes over the training set")->transform(within(1, INT_MAX));
+  app.add_option("--epochs", recipe.epochs, "Passes over the training set")
+      ->transform(within(1, INT_MAX));
   app.add_option("--max-steps", recipe.max_steps, "End after this many optimizer steps")
       ->transform(within<int64_t>(1, INT64_MAX))
       ->default_str("");
@@ -167,7 +168,8 @@ void add_optimizer_flags(CLI::App& app, Recipe& recipe) {
       ->default_str(fmt::format("{}", fmt::join(recipe.betas, ",")));
   // With less, a weight whose gradient is zero or underflows would be divided by nothing.
   app.add_option("--eps", recipe.eps, "For adam and adamw")->transform(within(1e-16, 1e6));
-  app.add_option("--weight-decay", recipe.weight_decay, "On all parameters")->transform(within(0.0, 1e6));
+  app.add_option("--weight-decay", recipe.weight_decay, "On all parameters")
+      ->transform(within(0.0, 1e6));
   app.add_option("--clip-grad", recipe.clip_grad,
                  "The largest norm of the gradients; 0 is no limit")
       ->transform(within(0.0, 3e38));
@@ -220,7 +222,8 @@ void add_run_flags(CLI::App& app, Options& options) {
   app.add_option("--threads", options.threads, "For each rank; by default as many as help")
       ->transform(within(1, 1024))
       ->default_str("");
-  app.add_flag("--no-sync", options.train.no_sync, "Skip the sum of the gradients, to watch the replicas drift");
+  app.add_flag("--no-sync", options.train.no_sync,
+               "Skip the sum of the gradients, to watch the replicas drift");
   app.add_flag("--reference", options.train.reference, "Use the plain, slow path");
 }
 
@@ -272,7 +275,8 @@ void add_meeting_flags(CLI::App& app, Options& options) {
 }
 
 void add_flags(CLI::App& app, Options& options) {
-  app.add_option("--config", options.config, "A TOML file of flag = value; the command line beats it")
+  app.add_option("--config", options.config,
+                 "A TOML file of flag = value; the command line beats it")
       ->check(not_empty())
       ->configurable(false);
   add_data_flags(app, options);

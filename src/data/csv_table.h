@@ -12,7 +12,9 @@
 
 namespace ddp::csv {
 
-inline std::string shown(std::string_view cell) { return valid_utf8(std::string(cell.substr(0, 40))); }
+inline std::string shown(std::string_view cell) {
+  return valid_utf8(std::string(cell.substr(0, 40)));
+}
 
 inline bool is_label_name(const std::string& name) {
   return std::set<std::string>{"label", "labels", "class", "target", "y", "digit", "category"}
