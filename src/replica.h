@@ -36,7 +36,7 @@ class PlacedData {
 struct StepPlan {
   bool fuse_update = false;
   size_t bucket_floats = SIZE_MAX;  // so many finished gradients are summed while backward goes on
-  bool sync = true;  // the exception: without it, only the loss is summed
+  bool sync = true;                 // the exception: without it, only the loss is summed
   Timeline* timeline = nullptr;     // gets the step's phases
 };
 

@@ -174,7 +174,8 @@ void Trainer::finish_epoch() {
                              .samples_per_second = state_.position / progress_.train_seconds,
                              .train_seconds = progress_.train_seconds,
                              .validation = validation});
-  const std::string drift = options_.no_sync ? fmt::format(", Drift: {:.4f}", replica_.drift()) : "";
+  const std::string drift =
+      options_.no_sync ? fmt::format(", Drift: {:.4f}", replica_.drift()) : "";
   world_.on_root([&] {
     save_epoch();
     print_line(stdout, epoch_line(record_.metrics.back()) + drift);

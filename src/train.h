@@ -14,7 +14,7 @@ struct TrainOptions {
   int64_t log_every = 0;         // steps; 0: never
   int64_t eval_every = 0;
   TimeLimit time_limit;
-  std::string trace;    // a file
+  std::string trace;  // a file
   bool no_sync = false;
   std::string command;  // as the user typed it
 

@@ -41,7 +41,8 @@ TEST_F(Ranks, AnyNumberTrainsTheSameModel) {
 
 TEST_F(Ranks, DriftApartWithoutTheirSums) {
   const auto drift = [this](const std::string& flags, int ranks) {
-    const std::string line = run(words("--no-sync --epochs 1 --batch_size 5 " + flags), mpiexec(ranks)).out;
+    const std::string line =
+        run(words("--no-sync --epochs 1 --batch_size 5 " + flags), mpiexec(ranks)).out;
     return std::stod(line.substr(line.find("Drift: ") + 7));
   };
   EXPECT_GT(drift("--lr 0.1", 2), 0.01);

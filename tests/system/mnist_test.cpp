@@ -62,11 +62,15 @@ TEST_F(Mnist, TheCnnReachesPyTorchsAccuracy) {
 
 TEST_F(Mnist, TheGuidesCommandsRun) {
   fs::create_symlink(DDP_PROGRAM, folder_ / "ddp_mnist");
-  const Outcome outcome = Process({"sh", "-c", R"(sed -n '/^```sh/,/^```/{/^```/!p}' "$0" | sh -e)", DDP_TESTS_DIR "/../docs/guide.md"},
-                                  folder_.path()).wait();
+  const Outcome outcome = Process({"sh", "-c", R"(sed -n '/^```sh/,/^```/{/^```/!p}' "$0" | sh -e)",
+                                   DDP_TESTS_DIR "/../docs/guide.md"},
+                                  folder_.path())
+                              .wait();
   EXPECT_EQ(outcome.status, 0) << outcome;
   EXPECT_THAT(outcome.out, HasSubstr("Drift: "));
-  EXPECT_LE(largest_difference(read_tensors(folder_ / "runs/one/model.safetensors"), read_tensors(folder_ / "runs/three/model.safetensors")), 1e-6);
+  EXPECT_LE(largest_difference(read_tensors(folder_ / "runs/one/model.safetensors"),
+                               read_tensors(folder_ / "runs/three/model.safetensors")),
+            1e-6);
 }
 
 TEST_F(Mnist, RanksThatShareAFolderDownloadOnce) {

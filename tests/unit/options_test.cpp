@@ -200,7 +200,8 @@ TEST(Config, WhatARunWritesGivesItsSettingsBack) {
     EXPECT_EQ(settings_text(read.description, {}), settings_text(description, {}));
     EXPECT_EQ(read.data_dir, typed.data_dir);
     EXPECT_EQ(read.init, "a\\b");
-    EXPECT_THAT(read.train, testing::FieldsAre(true, 25, 0, 5, 0, testing::_, "", false, testing::_));
+    EXPECT_THAT(read.train,
+                testing::FieldsAre(true, 25, 0, 5, 0, testing::_, "", false, testing::_));
     EXPECT_EQ(read.threads, 3);
     EXPECT_EQ(read.output_dir, "");
     EXPECT_FALSE(read.overwrite);
