@@ -29,6 +29,8 @@ endfunction()
 
 add_test_program(unit_tests quick-unit unit/*.cpp backend_tests ddp_no_cuda)
 target_sources(unit_tests PRIVATE fuzz/parsers.cpp)
+add_library(fuzzer OBJECT fuzz/fuzzer.cpp)  # scripts/fuzz links it; here it is compiled and linted
+target_link_libraries(fuzzer PRIVATE test_support)
 add_test_program(gpu_tests quick gpu/*.cpp backend_tests ${gpu_library})
 add_test_program(allocation_tests quick allocation_test.cpp)
 add_test_program(program_tests quick program/*.cpp)
@@ -65,6 +67,9 @@ if(DDP_HAS_CUDA AND DDP_NCCL_INCLUDE_DIR AND NOT DDP_SANITIZE)
   target_include_directories(loader_tests SYSTEM PRIVATE ${DDP_NCCL_INCLUDE_DIR})
   add_dependencies(loader_tests ddp_mnist)
   add_subdirectory(emulator)
+  add_library(stubs OBJECT ../cuda/no_cudnn.cpp ../cuda/no_nccl.cpp)  # which this build leaves out
+  target_include_directories(stubs PRIVATE ..)
+  target_link_libraries(stubs PRIVATE all_but_mpi CUDA::toolkit)
   add_test_program(emulated_operations quick gpu/*.cpp backend_tests emulated_cuda PREFIX Emulated.)
   set_target_properties(emulated_operations PROPERTIES EXPORT_COMPILE_COMMANDS OFF)  # linted once
   add_test_program(emulated_tests quick emulated/*.cpp PREFIX Emulated.)

@@ -17,9 +17,9 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Findings, ranks, links, all_reduce, communica
 
 namespace {
 
-using Table = std::vector<std::vector<std::string>>;
+using TextRows = std::vector<std::vector<std::string>>;
 
-std::string aligned(const Table& rows) {
+std::string aligned(const TextRows& rows) {
   std::vector<size_t> widths(rows[0].size());
   for (const auto& row : rows) {
     for (size_t i = 0; i + 1 < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size() + 2);
@@ -38,8 +38,8 @@ std::string gigabytes(double rate) { return fmt::format("{:.3f} GB/s", rate); }
 std::string mark(bool verified) { return verified ? "right" : "WRONG"; }
 
 std::string ranks_table(const Findings& findings) {
-  Table rows{{"rank", "host", "local", "CPUs", "device", "step", "off plain CPU by", "data",
-              "libraries", "NCCL settings"}};
+  TextRows rows{{"rank", "host", "local", "CPUs", "device", "step", "off plain CPU by", "data",
+                 "libraries", "NCCL settings"}};
   for (const RankFacts& rank : findings.ranks) {
     rows.push_back({std::to_string(rank.rank), rank.host, std::to_string(rank.local_rank),
                     rank.cpus, rank.device, microseconds(rank.step_seconds),
@@ -55,12 +55,12 @@ std::string name_link(const Findings& findings, const LinkSpeed& link) {
 }
 
 std::string network_tables(const Findings& findings) {
-  Table links{{"ring, by MPI", "latency", "bandwidth", "values"}};
+  TextRows links{{"ring, by MPI", "latency", "bandwidth", "values"}};
   for (const LinkSpeed& link : findings.links) {
     links.push_back({name_link(findings, link), microseconds(link.latency_seconds),
                      gigabytes(link.bandwidth), mark(link.verified)});
   }
-  Table sums{{"all-reduce, by " + findings.communicator, "latency", "bus bandwidth", "sums"}};
+  TextRows sums{{"all-reduce, by " + findings.communicator, "latency", "bus bandwidth", "sums"}};
   for (const SumSpeed& sum : findings.all_reduce) {
     sums.push_back({fmt::format("{} bytes", sum.bytes), microseconds(sum.seconds),
                     gigabytes(sum.bus_bandwidth), mark(sum.verified)});

@@ -18,7 +18,7 @@ std::vector<uint8_t> resample(const std::vector<uint8_t>& from, size_t extent, s
   for (size_t i = 0; i < size; ++i) {
     const double centre = (static_cast<double>(i) + 0.5) * step;
     const auto first = static_cast<size_t>(std::max(centre - reach + 0.5, 0.0));
-    weights.resize(std::min(static_cast<size_t>(centre + reach + 0.5), extent) - first);
+    weights.resize(std::min(static_cast<size_t>(std::lround(centre + reach)), extent) - first);
     double total = 0;
     for (size_t k = 0; k < weights.size(); ++k) {
       total += weights[k] =

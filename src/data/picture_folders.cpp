@@ -44,15 +44,16 @@ void in_parallel(size_t count, const std::function<void(size_t)>& work) {
 }
 
 // Stops once visit(file) returns true. The depth is limited, since links can make a loop.
+// NOLINTBEGIN(misc-no-recursion)
 bool visit_files(const fs::path& folder, const std::function<bool(const fs::path&)>& visit,
                  int depth = 3) {
-  return std::ranges::any_of(
-      entries_of(folder), [&](const fs::path& entry) {  // NOLINT(misc-no-recursion)
-        std::error_code unreadable;
-        if (has_picture_suffix(entry) || !fs::is_directory(entry, unreadable)) return visit(entry);
-        return depth > 0 && visit_files(entry, visit, depth - 1);
-      });
+  return std::ranges::any_of(entries_of(folder), [&](const fs::path& entry) {
+    std::error_code unreadable;
+    if (has_picture_suffix(entry) || !fs::is_directory(entry, unreadable)) return visit(entry);
+    return depth > 0 && visit_files(entry, visit, depth - 1);
+  });
 }
+// NOLINTEND(misc-no-recursion)
 
 struct Listing {
   std::vector<fs::path> files;

@@ -1,5 +1,6 @@
 # shellcheck shell=bash
 set -euo pipefail
+# shellcheck disable=SC2034 # the scripts that read this one use it
 source=$(realpath "${0%/*}/../..")
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
