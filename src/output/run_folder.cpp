@@ -63,7 +63,7 @@ RunFolder::RunFolder(fs::path path, const Claimant& claimant)
       earlier_run_(files_named(path_, kResultNames)) {
   // What a killed run was writing.
   for (const fs::path& file :
-       files_named(path_, fmt::format(R"(\.({}|{}|recipe\.toml|report\.html)\.\w{{8}}\.tmp)",
+       files_named(path_, fmt::format(R"(\.({}|{}|probe|recipe\.toml|report\.html)\.\w{{8}}\.tmp)",
                                       kResultNames, kEventNames))) {
     fs::remove(file);
   }

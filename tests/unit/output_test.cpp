@@ -207,6 +207,7 @@ TEST(RunFolder, ReplacesARunOnlyOnceThereIsANewOne) {
   const Scratch scratch;
   write_file(scratch / "notes.txt", "");
   write_file(scratch / ".best.safetensors.0123abcd.tmp", "");
+  write_file(scratch / ".probe.0123abcd.tmp", "");
   RunFolder(scratch.path(), {}).save_checkpoint(99, small_model());
   EXPECT_TRUE(RunFolder(scratch.path(), {}).holds_earlier_run());
   EXPECT_THAT(names_in(scratch.path()), ElementsAre("checkpoint-99.safetensors", "notes.txt"));
