@@ -42,7 +42,7 @@ void Trainer::save_end() {
   bool reported = false;
   world_.on_root([&] {
     folder_->save_model(model_file(finite_weights(), record_.description));
-    reported = reports_end_at(folder_->report(), state_.step);
+    reported = answers_.empty() && reports_end_at(folder_->report(), state_.step);
   });
   if (answers_.empty()) {  // the run had finished before
     if (world_.max(reported ? 1 : 0) != 0) return;

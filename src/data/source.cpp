@@ -104,8 +104,9 @@ Splits DataSource::load() const {
       fmt::format("data: {} training and {} test images of {}x{}{}, from {}", train.count,
                   data.test.count, train.height, train.width,
                   train.channels == 1 ? "" : " in colour", found[0].place.string()));
-  if (found.size() == 1 && found[0].place == own_folder() && !warning_of_lookalike().empty()) {
-    data.remarks.push_back(warning_of_lookalike());
+  if (found.size() == 1 && found[0].place == own_folder()) {
+    if (std::string warning = warning_of_lookalike(); !warning.empty())
+      data.remarks.push_back(std::move(warning));
   }
   for (size_t i = 1; i < found.size(); ++i) {
     // An archive beside a folder is what that was unpacked from.

@@ -2,6 +2,7 @@
 // has torch and safetensors.
 #include "support/golden.h"
 #include "support/web_server.h"
+#include "system/python.h"
 
 namespace ddp {
 namespace {
@@ -35,12 +36,7 @@ class MnistAndPyTorch : public Mnist {
     Mnist::SetUp();
   }
 
-  std::string python(const Words& arguments) const {
-    const Outcome outcome =
-        Process(Words{std::getenv("PYTHON")} + arguments, folder_.path()).wait();
-    EXPECT_EQ(outcome.status, 0) << outcome;
-    return outcome.out;
-  }
+  std::string python(const Words& arguments) const { return run_python(arguments, folder_.path()); }
 };
 
 TEST_F(Mnist, TheDefaultsReachPyTorchsAccuracy) {

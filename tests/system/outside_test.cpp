@@ -3,6 +3,7 @@
 #include "data/picture.h"
 #include "data/picture_folders.h"
 #include "support/program.h"
+#include "system/python.h"
 
 namespace ddp {
 namespace {
@@ -16,12 +17,7 @@ class Outside : public ProgramTest {
     return python != nullptr && Process({python, "-c", "import " + module}, ".").wait().status == 0;
   }
 
-  std::string python(const Words& arguments) const {
-    const Outcome outcome =
-        Process(Words{std::getenv("PYTHON")} + arguments, folder_.path()).wait();
-    EXPECT_EQ(outcome.status, 0) << outcome;
-    return outcome.out;
-  }
+  std::string python(const Words& arguments) const { return run_python(arguments, folder_.path()); }
 };
 
 TEST_F(Outside, PicturesAreDecodedTurnedAndResizedAsByPillow) {

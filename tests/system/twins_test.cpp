@@ -1,5 +1,6 @@
 // cnn and resnet18 against the PyTorch that PYTHON names, and on the real CIFAR-10 in CIFAR10_DIR.
 #include "support/program.h"
+#include "system/python.h"
 
 namespace ddp {
 namespace {
@@ -19,12 +20,8 @@ class Twins : public ProgramTest {
   }
 
   std::string twins(const std::string& arguments, const std::string& options = "") const {
-    const Outcome outcome = Process(Words{std::getenv("PYTHON")} + words(options) +
-                                        Words{DDP_TESTS_DIR "/system/twins.py"} + words(arguments),
-                                    folder_.path())
-                                .wait();
-    EXPECT_EQ(outcome.status, 0) << outcome;
-    return outcome.out;
+    return run_python(words(options) + Words{DDP_TESTS_DIR "/system/twins.py"} + words(arguments),
+                      folder_.path());
   }
 
   void expect_same_steps(const std::string& name, int ranks) const {
