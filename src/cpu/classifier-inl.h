@@ -2,38 +2,63 @@
 // floats would cost as much as a product. Normalisation, x = scale * pixel + shift, is folded in:
 //   logits  = scale * pixels weight^T + shift * (the sum of each weight row) + bias
 //   dweight = scale * dlogits^T pixels + shift * dbias
+// The last class needs no products. Softmax ignores what all logits have in common, so they are
+// taken relative to that class's; and for the same reason the classes' gradients sum to zero.
 
 HWY_BEFORE_NAMESPACE();
 namespace ddp::HWY_NAMESPACE {
 
 constexpr int kMaxClasses = 16;
-constexpr int kClassTile = kRegisters == 32 ? 10 : 5;
 
-// The logits of the batch's rows [begin, end).
-inline void classifier_forward(const Batch& batch, const LinearParams& layer, Matrix logits,
-                               int begin, int end) {
-  const Samples& samples = batch.samples;
+// A tile is as large as the registers allow: classes, by samples or by vectors of pixels.
+constexpr int kClassTile = kRegisters == 32 ? 9 : 5;
+constexpr int kPixelTile = kRegisters == 32 ? 3 : 2;
+
+// The other classes' weights and biases, less the last one's.
+struct RelativeLayer {
+  Matrix weight;  // (classes - 1, features)
   float bias[kMaxClasses];
-  for_each_tile<kClassTile>(0, logits.cols, [&]<int Classes>(int first) HWY_ATTR {
+};
+
+inline RelativeLayer relative_to_last(const LinearParams& layer, float shift, float* room) {
+  const int last = layer.weight.rows - 1;
+  RelativeLayer relative{{room, last, layer.weight.cols}, {}};
+  for_each_tile<kClassTile>(0, last, [&]<int Classes>(int first) HWY_ATTR {
+    const Matrix from = layer.weight;
+    const Matrix to = relative.weight;
     Vec sums[Classes];
     for (Vec& sum : sums) sum = splat(0);
-    const Matrix weight = layer.weight.slice(first, Classes);
-    for (int i = 0; i < samples.features; i += kLanes) {
-      DDP_UNROLL for (int c = 0; c < Classes; ++c) sums[c] = hn::Add(sums[c], load(weight[c] + i));
+    for (int i = 0; i < from.cols; i += kLanes) {
+      const Vec lasts = load(from[last] + i);
+      DDP_UNROLL for (int c = 0; c < Classes; ++c) {
+        const Vec difference = hn::Sub(load(from[first + c] + i), lasts);
+        store(difference, to[first + c] + i);
+        sums[c] = hn::Add(sums[c], difference);
+      }
     }
+    const float* bias = layer.bias.data;
     for (int c = 0; c < Classes; ++c) {
-      bias[first + c] = samples.shift * sum_of(sums[c]) + layer.bias[0][first + c];
+      relative.bias[first + c] = shift * sum_of(sums[c]) + (bias[first + c] - bias[last]);
     }
   });
-  const auto pixels = [&](int r) { return pixels_at(samples, position_of(batch, begin + r)); };
-  dot_rows<2, kClassTile>(pixels, layer.weight, samples.scale, bias, /*relu=*/false,
-                          logits.slice(begin, end - begin), 0, logits.cols);
+  return relative;
+}
+
+inline void classifier_forward(const Batch& batch, const RelativeLayer& layer, Matrix logits,
+                               Range rows) {
+  const auto pixels = [&](int r) {
+    return pixels_at(batch.samples, position_of(batch, rows.begin + r));
+  };
+  const int last = layer.weight.rows;
+  for (int r = rows.begin; r < rows.end; ++r) logits[r][last] = 0;
+  dot_rows<kPixelTile, kClassTile>(pixels, layer.weight, batch.samples.scale, layer.bias,
+                                   /*relu=*/false, rows_of(logits, rows), 0, last);
 }
 
 // One block of samples on its way into the weight gradient.
 struct PixelBlock {
   const uint8_t* pixels[kBlock];
-  const uint8_t* upcoming[kBlock];  // the next step's samples, to prefetch
+  const uint8_t* upcoming[kBlock];  // the next step's samples, which lie anywhere in memory
   Matrix dlogits;                   // (rows, classes)
   float shift[kMaxClasses];         // added to each row of the gradient
   float scale;
@@ -46,6 +71,7 @@ HWY_NOINLINE void pixel_tile(const PixelBlock& block, int first_class, ptrdiff_t
   DDP_UNROLL for (auto& row : sums) std::fill_n(row, Width, splat(0));
   const float* dlogits = block.dlogits.data + first_class;
   for (int r = 0; r < block.dlogits.rows; ++r, dlogits += row_stride(kMaxClasses)) {
+    __builtin_prefetch(block.upcoming[r] + col + (Width * kLanes - 1), 0, 2);
     Vec inputs[Width];
     DDP_UNROLL for (int v = 0; v < Width; ++v) inputs[v] = load(block.pixels[r] + col + v * kLanes);
     DDP_UNROLL for (int c = 0; c < Classes; ++c) {
@@ -55,52 +81,46 @@ HWY_NOINLINE void pixel_tile(const PixelBlock& block, int first_class, ptrdiff_t
       }
     }
   }
-  DDP_UNROLL for (int c = 0; c < Classes; ++c) {
-    DDP_UNROLL for (int v = 0; v < Width; ++v) {
-      float* to = out[first_class + c] + col + v * kLanes;
-      const Vec change =
-          hn::MulAdd(splat(block.scale), sums[c][v], splat(block.shift[first_class + c]));
-      store(block.keep ? hn::Add(load(to), change) : change, to);
+  const bool keep = block.keep;
+  const Vec scale = splat(block.scale);
+  DDP_UNROLL for (int v = 0; v < Width; ++v, col += kLanes) {
+    Vec total = splat(0);
+    DDP_UNROLL for (int c = 0; c < Classes; ++c) {
+      float* to = out[first_class + c] + col;
+      const Vec change = hn::MulAdd(scale, sums[c][v], splat(block.shift[first_class + c]));
+      store(keep ? hn::Add(load(to), change) : change, to);
+      total = hn::Add(total, change);
     }
+    float* last = out[out.rows - 1] + col;
+    store(hn::Sub(keep || first_class > 0 ? load(last) : splat(0), total), last);
   }
 }
 
-// Vectors [begin, end) of each row of the weight gradient.
+// Those vectors of each row of the weight gradient.
 inline void classifier_backward(const Batch& batch, Matrix dlogits, const GradientTarget& target,
-                                int begin, int end) {
+                                Range vectors) {
   const Samples& samples = batch.samples;
-  for (int first = 0; first == 0 || first < batch.rows; first += kBlock) {
+  for_each_block({0, batch.rows}, [&](Range rows) HWY_ATTR {
     PixelBlock block;
-    const int rows = std::min(kBlock, batch.rows - first);
-    block.dlogits = dlogits.slice(first, rows);
+    block.dlogits = rows_of(dlogits, rows);
     block.scale = target.scale * samples.scale;
-    block.keep = target.keep || first > 0;
+    block.keep = target.keep || rows.begin > 0;
     for (int c = 0; c < dlogits.cols; c += kLanes) {
       const Vec shift = hn::Mul(splat(target.scale * samples.shift), column_sums(block.dlogits, c));
       hn::StoreU(shift, kFloats, block.shift + c);
     }
-    for (int r = 0; r < rows; ++r) {
-      block.pixels[r] = pixels_at(samples, position_of(batch, first + r));
-      const int64_t next = position_of(batch, first + r + batch.rows);
+    for (int r = 0; r < rows.size(); ++r) {
+      block.pixels[r] = pixels_at(samples, position_of(batch, rows.begin + r));
+      const int64_t next = position_of(batch, rows.begin + r + batch.rows);
       block.upcoming[r] = pixels_at(samples, std::min<int64_t>(next, samples.count - 1));
     }
-
-    // The next samples lie anywhere in memory. Asking for a few of their cache lines before each
-    // tile hides the wait.
-    int prefetched = 0;
-    for_each_tile<2>(begin, end, [&]<int Width>(int v) HWY_ATTR {
-      for_each_tile<kClassTile>(0, dlogits.cols, [&]<int Classes>(int c) HWY_ATTR {
-        const int64_t done = int64_t{v - begin} * dlogits.cols + Width * (c + Classes);
-        for (; int64_t{prefetched} * (end - begin) * dlogits.cols < rows * done; ++prefetched) {
-          for (int i = 0; i < samples.features + 63; i += 64) {
-            __builtin_prefetch(block.upcoming[prefetched] + std::min(i, samples.features - 1), 0,
-                               2);
-          }
-        }
+    for_each_tile<kPixelTile>(vectors.begin, vectors.end, [&]<int Width>(int v) HWY_ATTR {
+      for_each_tile<kClassTile>(0, dlogits.cols - 1, [&]<int Classes>(int c) HWY_ATTR {
         pixel_tile<Classes, Width>(block, c, v * kLanes, target.weight);
       });
     });
-  }
+    for (int r = 0; r < rows.size(); ++r) __builtin_prefetch(block.upcoming[r], 0, 2);
+  });
 }
 
 }  // namespace ddp::HWY_NAMESPACE

@@ -3,13 +3,16 @@
 HWY_BEFORE_NAMESPACE();
 namespace ddp::HWY_NAMESPACE {
 
-inline void normalise(const uint8_t* pixels, const Samples& samples, float* x) {
+// With `for_others`, x goes past the caches. To overwrite a line that another core has read, a core
+// must first take it away from that one, which can cost more than the arithmetic on it.
+inline void normalise(const uint8_t* pixels, const Samples& samples, float* x, bool for_others) {
   const int features = samples.features;
   const Vec scale = splat(samples.scale);
   const Vec shift = splat(samples.shift);
   int i = 0;
   for (; i + kLanes <= features; i += kLanes) {
-    store(hn::MulAdd(load(pixels + i), scale, shift), x + i);
+    const Vec values = hn::MulAdd(load(pixels + i), scale, shift);
+    for_others ? hn::Stream(values, kFloats, x + i) : store(values, x + i);
   }
   for (; i < features; ++i) x[i] = pixels[i] * samples.scale + samples.shift;
 }
@@ -29,20 +32,6 @@ HWY_INLINE Vec column_sums(Matrix m, int col) {
   Vec sums = splat(0);
   for (int r = 0; r < m.rows; ++r) sums = hn::Add(sums, load(m[r] + col));
   return sums;
-}
-
-inline void bias_backward(Matrix dy, const GradientTarget& target) {
-  for (int c = 0; c < dy.cols; c += kLanes) {
-    float* to = target.bias.data + c;
-    store(hn::MulAdd(splat(target.scale), column_sums(dy, c), target.keep ? load(to) : splat(0)),
-          to);
-  }
-}
-
-inline void relu_backward(Matrix y, Matrix dy) {
-  for (size_t i = 0; i < y.size(); i += kLanes) {
-    store(hn::IfThenElseZero(hn::Gt(load(y.data + i), splat(0)), load(dy.data + i)), dy.data + i);
-  }
 }
 
 // Returns the sum of the rows' losses. dlogits may be logits itself. Each stage runs over a block
@@ -81,14 +70,17 @@ inline float softmax_cross_entropy(Matrix logits, const int32_t* labels, float s
       }
       sums[r] = sum_of(sum);
     }
+    double product = 1;  // of sums from 1 to `classes`, so that few logarithms are needed
     for (int r = 0; r < rows; ++r) {
       float* dz = dlogits[first + r];
       for (int c = 0; c < classes; c += kLanes) {
         store(hn::Mul(load(dz + c), splat(scale / sums[r])), dz + c);
       }
       dz[labels[first + r]] -= scale;
-      loss += std::log(sums[r]);
+      product *= sums[r];
+      if (product > 1e290) loss += std::log(std::exchange(product, 1));
     }
+    loss += std::log(product);
   }
   return static_cast<float>(loss) + sum_of(poison);
 }

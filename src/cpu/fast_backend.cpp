@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <utility>
 
 #include "cpu/onednn.h"
 #include "cpu/plain_backend.h"
@@ -15,6 +16,7 @@
 #define HWY_TARGET_INCLUDE "cpu/fast_backend.cpp"
 #include <hwy/foreach_target.h>
 
+#include <hwy/cache_control.h>
 #include <hwy/contrib/math/math-inl.h>
 #include <hwy/highway.h>
 
@@ -23,9 +25,10 @@
 
 #include "cpu/simd-inl.h"
 
+#include "cpu/backward-inl.h"
 #include "cpu/elementwise-inl.h"
+#include "cpu/forward-inl.h"
 #include "cpu/images-inl.h"
-#include "cpu/matmul-inl.h"
 
 #include "cpu/classifier-inl.h"
 
@@ -46,14 +49,19 @@ class FastBackend final : public PlainBackend {
 
   void gather(const Batch& batch, Matrix x, int32_t* labels) override {
     const Samples& samples = batch.samples;
-    constexpr int kAhead = 4;
-    for (int r = 0; r < batch.rows; ++r) {
-      const uint8_t* upcoming =
-          pixels_at(samples, position_of(batch, std::min(r + kAhead, batch.rows - 1)));
-      for (int i = 0; i < samples.features; i += 64) __builtin_prefetch(upcoming + i);
-      normalise(pixels_at(samples, position_of(batch, r)), samples, x[r]);
-      labels[r] = label_at(samples, position_of(batch, r));
-    }
+    constexpr int kAhead = 8;
+    constexpr double kWorkPerPixel = 32;  // it is memory that a gather waits for
+    team_.share(kWorkPerPixel * x.size(), batch.rows, [&](int begin, int end) {
+      const bool shared = end - begin < batch.rows;
+      for (int r = begin; r < end; ++r) {
+        const int ahead = r + kAhead < end ? r + kAhead : r + kAhead - (end - begin) + batch.rows;
+        const int64_t next = std::min<int64_t>(position_of(batch, ahead), samples.count - 1);
+        prefetch(pixels_at(samples, next), samples.features);
+        normalise(pixels_at(samples, position_of(batch, r)), samples, x[r], shared);
+        labels[r] = label_at(samples, position_of(batch, r));
+      }
+      if (shared) hwy::FlushStream();
+    });
   }
 
   // Here and in backward a thread takes the same rows of the weights, which stay in its cache.
@@ -63,7 +71,7 @@ class FastBackend final : public PlainBackend {
       return add_bias(layer, y);
     }
     team_.share(work(layer, x.rows), y.cols, [&](int begin, int end) {
-      dot_rows<kRegisters == 32 ? 6 : 3, 4>([&](int r) -> const float* { return x[r]; },
+      dot_rows<3, kRegisters / 4>([&](int r) -> const float* { return x[r]; },
                                             layer.weight, /*scale=*/1, layer.bias.data, layer.relu,
                                             y, begin, end);
     });
@@ -71,17 +79,22 @@ class FastBackend final : public PlainBackend {
 
   void linear_backward(const LinearParams& layer, Matrix x, Matrix y, Matrix dy, Matrix dx,
                        GradientSink sink) override {
-    if (layer.relu) relu_backward(y, dy);
-    if (dx.data != nullptr) {
-      team_.share(work(layer, x.rows), dx.rows, [&](int begin, int end) {
-        sum_rows({dy.data, dy.stride(), 1}, layer.weight, /*keep=*/false, 1, dx, begin, end);
+    const LinearBackward backward{layer, x, y, dy, {layer, sink}};
+    const Range units{0, dy.cols};
+    const Range vectors{0, vectors_in(x.cols)};
+    if (dx.data == nullptr) {
+      return team_.share(work(layer, x.rows), units.end, [&](int begin, int end) {
+        backward.weights({begin, end}, vectors);
+        backward.biases({begin, end});
       });
     }
-    const GradientTarget target(layer, sink);
-    team_.share(work(layer, x.rows), dy.cols, [&](int begin, int end) {
-      sum_rows({dy.data, 1, dy.stride()}, x, target.keep, target.scale, target.weight, begin, end);
+    // By columns, dx reads no weight that another thread may be updating.
+    team_.share(2 * work(layer, x.rows), vectors.end, [&](int begin, int end) {
+      backward.inputs(dx, {begin, end});
+      backward.weights(units, {begin, end});
+      const auto unit_at = [&](int64_t v) { return static_cast<int>(v * units.end / vectors.end); };
+      backward.biases({unit_at(begin), unit_at(end)});
     });
-    bias_backward(dy, target);
   }
 
   void loss_backward(Criterion criterion, Matrix logits, const int32_t* labels, float scale,
@@ -100,17 +113,23 @@ class FastBackend final : public PlainBackend {
                         float* loss) override {
     // The data set's rows have no padding, so they must end where a vector does.
     const int features = batch.samples.features;
-    if (features % kRowAlignment != 0 || logits.cols > kMaxClasses) return false;
+    if (features % kRowAlignment != 0 || logits.cols < 2 || logits.cols > kMaxClasses ||
+        criterion.kind != Criterion::cross_entropy) {
+      return false;
+    }
     for (int r = 0; r < batch.rows; ++r) labels[r] = label_at(batch.samples, position_of(batch, r));
 
-    team_.share(work(layer, batch.rows), batch.rows,
-                [&](int begin, int end) { classifier_forward(batch, layer, logits, begin, end); });
+    const RelativeLayer relative =
+        relative_to_last(layer, batch.samples.shift, scratch(layer.weight.size()));
+    team_.share(work(layer, batch.rows), batch.rows, [&](int begin, int end) {
+      classifier_forward(batch, relative, logits, {begin, end});
+    });
     loss_backward(criterion, logits, labels, scale, logits, loss);
     const GradientTarget target(layer, sink);
     team_.share(work(layer, batch.rows), features / kLanes, [&](int begin, int end) {
-      classifier_backward(batch, logits, target, begin, end);
+      classifier_backward(batch, logits, target, {begin, end});
     });
-    bias_backward(logits, target);
+    LinearBackward{layer, {}, logits, logits, target}.biases({0, logits.cols});
     return true;
   }
 
@@ -128,6 +147,13 @@ class FastBackend final : public PlainBackend {
     return static_cast<double>(layer.weight.size()) * rows;
   }
 
+  float* scratch(size_t floats) {
+    if (floats > scratch_floats_) scratch_ = make<float>(scratch_floats_ = floats);
+    return scratch_.get();
+  }
+
+  std::shared_ptr<float> scratch_;
+  size_t scratch_floats_ = 0;
   Team team_;
   OneDnn onednn_;
   FastImageOps images_{*this, team_, onednn_};

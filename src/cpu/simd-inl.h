@@ -17,11 +17,42 @@ constexpr int kBlock = 64;
 
 constexpr int vectors_in(int cols) { return (cols + kLanes - 1) / kLanes; }
 
+struct Range {
+  int begin;
+  int end;
+
+  int size() const { return end - begin; }
+};
+
+inline Matrix rows_of(Matrix m, Range rows) { return m.slice(rows.begin, rows.size()); }
+
+// An empty range is one empty block, so that a sum over no samples still writes its zeros.
+template <class Visit>
+HWY_INLINE void for_each_block(Range range, const Visit& visit) {
+  do {
+    visit(Range{range.begin, std::min(range.begin + kBlock, range.end)});
+  } while ((range.begin += kBlock) < range.end);
+}
+
+template <class T>
+HWY_INLINE void prefetch(const T* from, ptrdiff_t count) {
+  for (ptrdiff_t i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(from + i);
+}
+
 HWY_INLINE Vec splat(float value) { return hn::Set(kFloats, value); }
 HWY_INLINE Vec load(const float* from) { return hn::Load(kFloats, from); }
 HWY_INLINE void store(Vec v, float* to) { hn::Store(v, kFloats, to); }
 HWY_INLINE void add_to(float* sum, Vec v) { store(hn::Add(load(sum), v), sum); }
 HWY_INLINE float sum_of(Vec v) { return hn::GetLane(hn::SumOfLanes(kFloats, v)); }
+
+// For a vector with several uses. GCC would load it again for each.
+HWY_INLINE Vec load_once(const float* from) {
+  Vec v = load(from);
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+  asm("" : "+v"(v.raw));
+#endif
+  return v;
+}
 
 // Pixels become floats in registers.
 HWY_INLINE Vec load(const uint8_t* from) {
@@ -35,10 +66,15 @@ HWY_INLINE Vec flush_tiny(Vec v) {
   return hn::IfThenZeroElse(hn::Lt(hn::Abs(v), splat(1e-30F)), v);
 }
 
-// Sums the lanes of four vectors, with half the shuffles that four sum_of() take.
-HWY_INLINE void sum_of_four(const Vec* v, float* sums) {
+// Four floats; or one, in portable code without vectors.
+using Quads = hn::CappedTag<float, 4>;
+constexpr Quads kQuads;
+constexpr int kQuad = hn::MaxLanes(kQuads);
+
+// Sums the lanes of kQuad vectors, with half the shuffles that sum_of() takes for them.
+HWY_INLINE hn::Vec<Quads> sums_of(const Vec* v) {
 #if HWY_TARGET == HWY_SCALAR
-  for (int i = 0; i < 4; ++i) sums[i] = sum_of(v[i]);
+  return *v;
 #else
   const auto zip = [](Vec a, Vec b) HWY_ATTR {
     return hn::Add(hn::InterleaveLower(kFloats, a, b), hn::InterleaveUpper(kFloats, a, b));
@@ -46,10 +82,9 @@ HWY_INLINE void sum_of_four(const Vec* v, float* sums) {
   // Each group of four lanes now holds a part of each of the four sums.
   HWY_ALIGN float parts[kLanes];
   store(zip(zip(v[0], v[2]), zip(v[1], v[3])), parts);
-  const hn::FixedTag<float, 4> four;
-  auto total = hn::Load(four, parts);
-  for (int i = 4; i < kLanes; i += 4) total = hn::Add(total, hn::Load(four, parts + i));
-  hn::StoreU(total, four, sums);
+  auto total = hn::Load(kQuads, parts);
+  for (int i = 4; i < kLanes; i += 4) total = hn::Add(total, hn::Load(kQuads, parts + i));
+  return total;
 #endif
 }
 

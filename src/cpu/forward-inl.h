@@ -1,0 +1,59 @@
+// A linear layer's forward. Weights stay in PyTorch's (out, in) layout and the lanes run along `in`,
+// so it is dot products of rows, and nothing is transposed or packed.
+
+HWY_BEFORE_NAMESPACE();
+namespace ddp::HWY_NAMESPACE {
+
+// y[r][c] = x[r] . weight[c] + bias[c], for one tile.
+template <int Rows, int Cols, class T>
+HWY_NOINLINE void dot_tile(const T* const* x,  // Rows rows of floats, or of pixels
+                           Matrix weight,      // (Cols, in)
+                           float scale, const float* bias, bool relu, float* y,
+                           ptrdiff_t y_stride) {
+  Vec sums[Rows][Cols];
+  DDP_UNROLL for (auto& row : sums) std::fill_n(row, Cols, splat(0));
+  const ptrdiff_t stride = weight.stride();
+  for (ptrdiff_t i = 0; i < weight.cols; i += kLanes) {
+    Vec inputs[Rows];
+    DDP_UNROLL for (int r = 0; r < Rows; ++r) inputs[r] = load(x[r] + i);
+    DDP_UNROLL for (int c = 0; c < Cols; ++c) {
+      const Vec w = load_once(weight.data + c * stride + i);
+      DDP_UNROLL for (int r = 0; r < Rows; ++r) sums[r][c] = hn::MulAdd(inputs[r], w, sums[r][c]);
+    }
+  }
+  // Neither way of taking the maximum hides a NaN, so a run that diverges shows it in the loss.
+  const float floor = relu ? 0 : -INFINITY;
+  const auto floors = hn::Set(kQuads, floor);
+  constexpr int kWhole = Cols / kQuad * kQuad;
+  DDP_UNROLL for (int r = 0; r < Rows; ++r, y += y_stride) {
+    DDP_UNROLL for (int c = 0; c < kWhole; c += kQuad) {
+      const auto out =
+          hn::MulAdd(hn::Set(kQuads, scale), sums_of(sums[r] + c), hn::LoadU(kQuads, bias + c));
+      hn::StoreU(hn::IfThenElse(hn::Lt(out, floors), floors, out), kQuads, y + c);
+    }
+    DDP_UNROLL for (int c = kWhole; c < Cols; ++c) {
+      y[c] = std::max(scale * sum_of(sums[r][c]) + bias[c], floor);
+    }
+  }
+}
+
+// Columns [begin, end) of y = scale * x weight^T + bias. A tile of weights stays in the L1 cache
+// while a block of samples streams past it.
+template <int Rows, int Cols, class RowOf>
+void dot_rows(const RowOf& row_of_x, Matrix weight, float scale, const float* bias, bool relu,
+              Matrix y, int begin, int end) {
+  for (int first = 0; first < y.rows; first += kBlock) {
+    const int rows = std::min(kBlock, y.rows - first);
+    decltype(row_of_x(0)) x[kBlock];
+    for (int r = 0; r < rows; ++r) x[r] = row_of_x(first + r);
+    for_each_tile<Cols>(begin, end, [&]<int C>(int c) HWY_ATTR {
+      for_each_tile<Rows>(0, rows, [&]<int R>(int r) HWY_ATTR {
+        dot_tile<R, C>(x + r, weight.slice(c, C), scale, bias + c, relu, y[first + r] + c,
+                       y.stride());
+      });
+    });
+  }
+}
+
+}  // namespace ddp::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
