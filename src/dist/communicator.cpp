@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <utility>
 
 #include "dist/shared_memory.h"
 #include "dist/world.h"
@@ -22,15 +23,15 @@ class MpiCommunicator final : public Communicator {
 };
 
 // An all-reduce is a reduce-scatter and then an all-gather. The array is cut into one part for each
-// rank. Each rank sums its own part of everyone's array, and then copies the other parts' sums.
+// rank. Every rank posts the parts to their owners, who add them up and post the sums back.
 class SharedMemoryCommunicator final : public Communicator {
  public:
-  // What one rank writes and all read. It is small enough to stay in the cache.
+  // A rank's, and small enough to stay in the cache.
   struct Board {
     static constexpr size_t kFloats = size_t{1} << 18;
     uint64_t barriers_reached;
     uint64_t padding[15];  // keeps the counter's cache line to itself
-    float slots[kFloats];  // slot r: this rank's values of part r; its own slot: that part's sum
+    float slots[kFloats];  // slot r: this rank's values of part r, and later that part's sum
   };
 
   SharedMemoryCommunicator(World& world, std::shared_ptr<void> memory)
@@ -53,7 +54,8 @@ class SharedMemoryCommunicator final : public Communicator {
  private:
   static constexpr size_t kLine = 16;  // floats in a cache line
 
-  // Two barriers are enough: no rank writes a slot again before the barrier after its last reading.
+  // Whoever reads a slot writes to it at once. That moves its cache lines to the reader whole; to
+  // overwrite lines that another core still shares can take seven times as long.
   void sum_piece(std::span<float> values) {
     const size_t me = world_.rank();
     const size_t ranks = boards_.size();
@@ -61,23 +63,24 @@ class SharedMemoryCommunicator final : public Communicator {
       const size_t begin = values.size() * rank / ranks;
       return values.subspan(begin, values.size() * (rank + 1) / ranks - begin);
     };
-    const auto slot = [&](size_t writer, size_t rank) {
-      return boards_[writer].slots + rank * slot_size_;
+    const auto slot = [&](size_t sender, size_t owner) {
+      return boards_[sender].slots + owner * slot_size_;
     };
+    const auto other = [&](size_t n) { return (me + n) % ranks; };
 
-    for (size_t other = 0; other < ranks; ++other) {
-      if (other != me) std::ranges::copy(part(other), slot(me, other));
-    }
+    for (size_t n = 1; n < ranks; ++n) std::ranges::copy(part(other(n)), slot(me, other(n)));
     barrier();
     const std::span<float> mine = part(me);
-    for (size_t other = 0; other < ranks; ++other) {
-      if (other == me) continue;
-      std::transform(mine.begin(), mine.end(), slot(other, me), mine.begin(), std::plus());
+    for (size_t n = 1; n < ranks; ++n) {
+      float* theirs = slot(other(n), me);
+      for (size_t i = 0; i < mine.size(); ++i) theirs[i] = mine[i] += theirs[i];
     }
-    std::ranges::copy(mine, slot(me, me));
+    // The last of them has the whole sum already.
+    for (size_t n = 1; n + 1 < ranks; ++n) std::ranges::copy(mine, slot(other(n), me));
     barrier();
-    for (size_t other = 0; other < ranks; ++other) {
-      if (other != me) std::copy_n(slot(other, other), part(other).size(), part(other).begin());
+    for (size_t n = 1; n < ranks; ++n) {
+      float* sums = slot(me, other(n));
+      for (float& value : part(other(n))) value = std::exchange(*sums++, -1.0F);
     }
   }
 
