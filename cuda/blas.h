@@ -4,7 +4,7 @@
 
 #include "cuda/runtime.h"
 #include "nn/gpu.h"
-#include "nn/small_conv.h"
+#include "nn/images/small_conv.h"
 
 namespace ddp::cuda {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/runtime.h"
-#include "nn/image_ops.h"
+#include "nn/images/ops.h"
 
 namespace ddp::cuda {
 

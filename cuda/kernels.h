@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cuda/runtime.h"
-#include "nn/backend.h"
+#include "nn/arithmetic.h"
 
 namespace ddp::cuda {
 

@@ -28,19 +28,17 @@ UpdateRule update_rule_of(const Recipe& recipe) {
 
 ModelSpec model_spec_of(const ModelDescription& description, const Recipe& recipe) {
   const ImageShape image{description.input[1], description.input[2], description.input[0]};
-  ModelSpec spec{.features = static_cast<int>(image.features()),
-                 .hidden = description.hidden,
-                 .classes = description.classes,
-                 .criterion = {recipe.loss == "mse" ? Criterion::mse : Criterion::cross_entropy,
-                               static_cast<float>(recipe.label_smoothing)},
-                 .dropout = {static_cast<float>(recipe.dropout), recipe.seed},
-                 .image = image,
-                 .small_stem = description.small_stem,
-                 .augment = {recipe.augment.starts_with("crop"), recipe.augment.ends_with("flip"),
-                             recipe.seed}};
-  if (description.model == "cnn") spec.body = ModelSpec::cnn;
-  if (description.model == "resnet18") spec.body = ModelSpec::resnet18;
-  return spec;
+  return {.features = static_cast<int>(image.features()),
+          .hidden = description.hidden,
+          .classes = description.classes,
+          .criterion = {recipe.loss == "mse" ? Criterion::mse : Criterion::cross_entropy,
+                        static_cast<float>(recipe.label_smoothing)},
+          .dropout = {static_cast<float>(recipe.dropout), recipe.seed},
+          .name = description.model,
+          .image = image,
+          .small_stem = description.small_stem,
+          .augment = {recipe.augment.starts_with("crop"), recipe.augment.ends_with("flip"),
+                      recipe.seed}};
 }
 
 void settle_global_batch(Recipe& recipe, int ranks, int count) {

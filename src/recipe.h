@@ -5,11 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "nn/model.h"
+#include "nn/architectures.h"
 
 namespace ddp {
-
-inline constexpr std::array kModels{"linear", "mlp", "cnn", "resnet18"};
 
 // What a model is and what it expects. Model files carry it, so that they need no flags.
 struct ModelDescription {

@@ -2,8 +2,9 @@
 #include <atomic>
 
 #include "cpu/fast_backend.h"
-#include "replica.h"
 #include "support/scratch.h"
+#include "train/placed_data.h"
+#include "train/profiler.h"
 
 namespace {
 std::atomic<int> allocations;
@@ -34,12 +35,16 @@ int allocations_in_steps(const ModelSpec& spec, const UpdateRule& rule, int thre
   const auto communicator = make_fast_communicator(world);
   Model model(*backend, spec, 64);
   model.load_state_dict(model.layout().random_tensors(0));
-  Optimizer optimizer(*backend, model, rule, {Schedule::cosine, 0.01, 0, 2, 9});
+  Optimizer optimizer(*backend, model, rule);
+  const Replica replica{world, *backend, model};
+  const PlainReducer plain(model, *communicator, optimizer);
+  std::unique_ptr<Reducer> reducer = std::make_unique<OverlappingReducer>(plain, 0);
+  if (optimizer.is_plain_sgd()) reducer = std::make_unique<DescendingReducer>(plain);
+  Profiler profiler(std::move(reducer), replica, *communicator, "");
   const PlacedData data(*backend, toy_dataset(400, 28, 28, 10, 0), {});
   const auto state = backend->make<StepState>();
   const auto step = [&](int slice) {
-    Replica{world, *backend, model}.step(data.samples(), slice, state.get(), *communicator,
-                                         optimizer, {.fuse_update = true});
+    replica.step(data.samples(), slice, state.get(), profiler, {Schedule::cosine, 0.01, 0, 2, 9});
   };
   step(64);  // starts the threads
   const int before = allocations;

@@ -1,7 +1,8 @@
 #include "check/trial_step.h"
 
 #include "cpu/plain_backend.h"
-#include "replica.h"
+#include "train/placed_data.h"
+#include "train/replica.h"
 #include "util/random.h"
 #include "util/stopwatch.h"
 
@@ -43,7 +44,7 @@ class Trial {
   void step(float lr) {
     const StepState start{.lr = lr};
     replica_.backend.upload(state_.get(), &start, sizeof start);
-    replica_.step(data_.samples(), kTrialBatch, state_.get(), *nobody_, optimizer_, {});
+    replica_.step(data_.samples(), kTrialBatch, state_.get(), reducer_, {});
     replica_.backend.read(state_.get());
   }
 
@@ -53,6 +54,7 @@ class Trial {
   Replica replica_;
   PlacedData data_;
   Optimizer optimizer_;
+  PlainReducer reducer_{replica_.model, *nobody_, optimizer_};
   std::shared_ptr<StepState> state_;
 };
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cli/options.h"
+#include "dist/world.h"
 
 namespace ddp {
 

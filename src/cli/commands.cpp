@@ -163,7 +163,7 @@ void eval(World& world, Options options) {
   world.together(
       [&] { load_weights(replica.model, std::move(saved.weights), options.checkpoint); });
   const PlacedData test(replica.backend, data.test, options.description);
-  const Evaluation result = replica.evaluate(test.samples());
+  const Evaluation result = evaluate(replica, test.samples());
   world.on_root([&] {
     print_result(fmt::format("Test loss: {:.4f}, Test accuracy: {:.4f} ({:.0f} of {})", result.loss,
                              result.accuracy, result.accuracy * data.test.count, data.test.count));

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "cli/options.h"
+#include "output/formats.h"
+#include "util/files.h"
 
 namespace ddp {
 

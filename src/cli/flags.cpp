@@ -109,8 +109,7 @@ void add_data_flags(CLI::App& app, Options& options) {
 void add_model_flags(CLI::App& app, Options& options) {
   ModelDescription& description = options.description;
   app.option_defaults()->group("Model");
-  app.add_option("--model", description.model)
-      ->check(CLI::IsMember(std::vector<std::string>(kModels.begin(), kModels.end())));
+  app.add_option("--model", description.model)->check(CLI::IsMember(model_names()));
   app.add_flag("--small-stem", description.small_stem,
                "For resnet18: a 3x3 stem that keeps the image whole");
   const auto set_hidden = [&description](const std::string& list) {

@@ -3,6 +3,9 @@
 
 #include "cli/options.h"
 #include "data/source.h"
+#include "dist/world.h"
+#include "nn/model.h"
+#include "output/formats.h"
 
 namespace ddp {
 

@@ -6,7 +6,7 @@
 #include "dist/meeting.h"
 #include "dist/node_plan.h"
 #include "recipe.h"
-#include "train.h"
+#include "train/options.h"
 
 namespace ddp {
 

@@ -7,6 +7,8 @@
 #include "cli/inputs.h"
 #include "data/figure.h"
 #include "nn/architectures.h"
+#include "train/evaluation.h"
+#include "train/placed_data.h"
 #include "util/text.h"
 
 namespace ddp {
@@ -90,7 +92,7 @@ std::string predict(const Options& given, Tensors weights) {
     lines.push_back(fmt::format("{}: {}", file, fmt::join(likeliest, ", ")));
   };
   const PlacedData placed(device.replica().backend, data, description);
-  device.replica().evaluate(placed.samples(), {.observe = report});
+  evaluate(device.replica(), placed.samples(), {.observe = report});
   return options.json ? results.dump() : fmt::format("{}", fmt::join(lines, "\n"));
 }
 

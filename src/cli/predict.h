@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cli/options.h"
+#include "util/tensor.h"
 
 namespace ddp {
 

@@ -79,8 +79,7 @@ Tensors best_beside(const fs::path& checkpoint) {
   }
 }
 
-}  // namespace
-
+// Gives `options` the checkpoint's settings, and refuses flags that would change what is learnt.
 void inherit_settings(Options& options, const RunRecord& saved) {
   const auto given = [&](const std::string& flag) { return options.given.contains(flag); };
   const Recipe typed = std::exchange(options.recipe, saved.recipe);
@@ -106,6 +105,8 @@ void inherit_settings(Options& options, const RunRecord& saved) {
   options.description = saved.description;
   options.init.clear();
 }
+
+}  // namespace
 
 RunStart::RunStart(World& world, Options& options) : world_(world) {
   // The agents of one torchrun job can differ in their counts.
@@ -227,7 +228,7 @@ void RunStart::restore(Trainer& trainer) {
          checkpoint.progress.epoch);
     if (!checkpoint.best) checkpoint.best = best_beside(path_);
   });
-  world_.together([&] { trainer.resume(std::move(checkpoint)); });
+  trainer.resume(std::move(checkpoint));
 }
 
 RunFolder& RunStart::folder(const Options& options) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cli/options.h"
+#include "train/trainer.h"
 
 namespace ddp {
 
@@ -41,8 +42,5 @@ class RunStart {
   fs::path path_;  // of the checkpoint, on rank 0
   std::optional<Checkpoint> checkpoint_;
 };
-
-// Gives `options` the checkpoint's settings, and refuses flags that would change what is learnt.
-void inherit_settings(Options& options, const RunRecord& saved);
 
 }  // namespace ddp

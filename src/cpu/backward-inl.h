@@ -1,6 +1,6 @@
-// A linear layer's backward. A row of dx = dy weight is a weighted sum of rows of the weights, and a
-// row of dweight = dy^T x one of rows of x. ReLU's backward is the choice of terms: those of a unit
-// that was off are left out, which is exact.
+// A linear layer's backward. A row of dx = dy weight is a weighted sum of rows of the weights, and
+// a row of dweight = dy^T x one of rows of x. ReLU's backward is the choice of terms: those of a
+// unit that was off are left out, which is exact.
 
 HWY_BEFORE_NAMESPACE();
 namespace ddp::HWY_NAMESPACE {
@@ -88,8 +88,14 @@ struct LinearBackward {
   void inputs(Matrix dx, Range vectors) const {
     for_each_block({0, dy.rows}, [&](Range samples) HWY_ATTR {
       for_each_block({0, dy.cols}, [&](Range units) HWY_ATTR {
-        RowSums job{{}, dy[samples.begin] + units.begin, dy.stride(), 1,
-                    rows_of(layer.weight, units), rows_of(dx, samples), 1, units.begin > 0};
+        RowSums job{{},
+                    dy[samples.begin] + units.begin,
+                    dy.stride(),
+                    1,
+                    rows_of(layer.weight, units),
+                    rows_of(dx, samples),
+                    1,
+                    units.begin > 0};
         for (int r = 0; r < samples.size(); ++r) {
           const float* outputs = y[samples.begin + r] + units.begin;
           uint64_t terms = 0;
@@ -105,8 +111,13 @@ struct LinearBackward {
   void weights(Range all_units, Range vectors) const {
     for_each_block({0, dy.rows}, [&](Range samples) HWY_ATTR {
       for_each_block(all_units, [&](Range units) HWY_ATTR {
-        RowSums job{{}, dy[samples.begin] + units.begin, 1, dy.stride(),
-                    rows_of(x, samples), rows_of(target.weight, units), target.scale,
+        RowSums job{{},
+                    dy[samples.begin] + units.begin,
+                    1,
+                    dy.stride(),
+                    rows_of(x, samples),
+                    rows_of(target.weight, units),
+                    target.scale,
                     target.keep || samples.begin > 0};
         for (int r = 0; r < samples.size(); ++r) {
           const float* outputs = y[samples.begin + r] + units.begin;

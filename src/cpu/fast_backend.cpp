@@ -71,9 +71,8 @@ class FastBackend final : public PlainBackend {
       return add_bias(layer, y);
     }
     team_.share(work(layer, x.rows), y.cols, [&](int begin, int end) {
-      dot_rows<3, kRegisters / 4>([&](int r) -> const float* { return x[r]; },
-                                            layer.weight, /*scale=*/1, layer.bias.data, layer.relu,
-                                            y, begin, end);
+      dot_rows<3, kRegisters / 4>([&](int r) -> const float* { return x[r]; }, layer.weight,
+                                  /*scale=*/1, layer.bias.data, layer.relu, y, begin, end);
     });
   }
 

@@ -1,5 +1,5 @@
-// A linear layer's forward. Weights stay in PyTorch's (out, in) layout and the lanes run along `in`,
-// so it is dot products of rows, and nothing is transposed or packed.
+// A linear layer's forward. Weights stay in PyTorch's (out, in) layout and the lanes run along
+// `in`, so it is dot products of rows, and nothing is transposed or packed.
 
 HWY_BEFORE_NAMESPACE();
 namespace ddp::HWY_NAMESPACE {

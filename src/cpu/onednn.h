@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "nn/small_conv.h"
+#include "nn/images/small_conv.h"
 
 namespace ddp {
 

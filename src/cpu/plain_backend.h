@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cpu/plain_image_ops.h"
+#include "nn/arithmetic.h"
 
 namespace ddp {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "nn/image_ops.h"
+#include "nn/images/ops.h"
 
 namespace ddp {
 

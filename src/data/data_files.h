@@ -20,9 +20,10 @@ struct DataFiles {
   std::vector<fs::path> paths{};
   bool complete = true;
   std::vector<std::string> subsets{};  // its name; or several, if the user has yet to pick one
-
-  Splits read(const ReadOptions& options) const;
 };
+
+// By its name.
+bool is_for_testing(const fs::path& path);
 
 // `place` may also be an archive or a table.
 DataFiles look_into(const fs::path& place, const ReadOptions& options);

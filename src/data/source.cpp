@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "data/download.h"
+#include "data/read_splits.h"
 #include "util/error.h"
 #include "util/log.h"
 
@@ -97,7 +98,7 @@ Splits DataSource::load() const {
         "there are no files of the --subset '{}' in {}. Check both that and --data_dir.",
         options_.subset, data_dir_.string());
   }
-  Splits data = found[0].read(options_);
+  Splits data = read_splits(found[0], options_);
   const Dataset& train = data.train;
   data.remarks.insert(
       data.remarks.begin(),

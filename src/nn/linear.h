@@ -1,24 +1,36 @@
 #pragma once
 
-#include "nn/backend.h"
+#include "nn/parameters.h"
 
 namespace ddp {
 
 // Linear, bias, ReLU and dropout as one layer, with room for up to `max_rows` samples.
 class Linear {
  public:
-  Linear(Backend& backend, LinearParams params, Dropout dropout, int max_rows)
+  // Adds its tensors to the arrays' layout.
+  Linear(Backend& backend, ModelArrays& arrays, int max_rows, const std::string& name, int in,
+         int out, bool relu, Dropout dropout)
       : backend_(backend),
-        params_(params),
+        arrays_(arrays),
+        weight_(arrays.layout.add(name + ".weight", {out, in}, Init::for_fan_in(in))),
+        bias_(arrays.layout.add(name + ".bias", {out}, Init::for_fan_in(in))),
+        in_(in),
+        out_(out),
+        relu_(relu),
         dropout_(dropout),
-        y_(backend, max_rows, params.weight.rows),
-        dy_(backend, max_rows, params.weight.rows) {}
+        y_(backend.make<float>(Matrix{nullptr, max_rows, out}.size())),
+        dy_(backend.make<float>(Matrix{nullptr, max_rows, out}.size())) {}
 
   // x (rows, in) -> y (rows, out).
   Matrix forward(Matrix x) {
     x_ = x;
-    backend_.linear_forward(params_, x, y_.top(x.rows));
-    return y_.top(x.rows);
+    backend_.linear_forward(params(), x, y());
+    return y();
+  }
+
+  // dy (rows, out) -> dx (rows, in), and the parameters' gradients into the sink.
+  void backward(Matrix dx, GradientSink sink) {
+    backend_.linear_backward(params(), x_, y(), dy(x_.rows), dx, sink);
   }
 
   // While training: on y after forward, and on dy before backward.
@@ -26,23 +38,33 @@ class Linear {
     if (dropout_.probability > 0) backend_.dropout(dropout_, batch, m);
   }
 
-  // dy (rows, out) -> dx (rows, in), and the parameters' gradients into the sink.
-  void backward(Matrix dx, GradientSink sink) {
-    backend_.linear_backward(params_, x_, y_.top(x_.rows), dy(x_.rows), dx, sink);
+  // Where the layer after this one, or the loss, leaves the gradient of y.
+  Matrix dy(int rows) const { return {dy_.get(), rows, out_}; }
+
+  size_t first_gradient() const { return weight_; }
+
+  LinearParams params() const {
+    return {.weight = {arrays_.weights.get() + weight_, out_, in_},
+            .bias = {arrays_.weights.get() + bias_, 1, out_},
+            .dweight = {arrays_.gradients.get() + weight_, out_, in_},
+            .dbias = {arrays_.gradients.get() + bias_, 1, out_},
+            .relu = relu_};
   }
 
-  // Where the layer after this one, or the loss, leaves the gradient of y.
-  Matrix dy(int rows) const { return dy_.top(rows); }
-
-  const LinearParams& params() const { return params_; }
-
  private:
+  Matrix y() const { return {y_.get(), x_.rows, out_}; }
+
   Backend& backend_;
-  LinearParams params_;
+  const ModelArrays& arrays_;
+  size_t weight_;  // offsets in the arrays
+  size_t bias_;
+  int in_;
+  int out_;
+  bool relu_;
   Dropout dropout_;
   Matrix x_;
-  MatrixBuffer y_;
-  MatrixBuffer dy_;
+  std::shared_ptr<float> y_;
+  std::shared_ptr<float> dy_;
 };
 
 }  // namespace ddp

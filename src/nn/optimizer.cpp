@@ -4,8 +4,8 @@
 
 namespace ddp {
 
-Optimizer::Optimizer(Backend& backend, const Model& model, UpdateRule rule, Schedule schedule)
-    : backend_(backend), model_(model), rule_(rule), schedule_(schedule) {
+Optimizer::Optimizer(Backend& backend, const Model& model, UpdateRule rule)
+    : backend_(backend), model_(model), rule_(rule) {
   const bool adam = rule.kind != UpdateRule::sgd;
   if (adam || rule.momentum != 0) first_moment_ = backend.make<float>(model.layout().size());
   if (adam) second_moment_ = backend.make<float>(model.layout().size());

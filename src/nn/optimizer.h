@@ -7,7 +7,7 @@ namespace ddp {
 // SGD, Adam or AdamW over all of a model's parameters.
 class Optimizer {
  public:
-  Optimizer(Backend& backend, const Model& model, UpdateRule rule, Schedule schedule = {});
+  Optimizer(Backend& backend, const Model& model, UpdateRule rule);
 
   // Clips the gradients if the rule says so, and updates the weights.
   void step(const StepState* state);
@@ -16,8 +16,6 @@ class Optimizer {
   bool is_plain_sgd() const {
     return !first_moment_ && rule_.weight_decay == 0 && rule_.max_norm == 0;
   }
-
-  const Schedule& schedule() const { return schedule_; }
 
   // Named <moment>.<parameter>, with PyTorch's names for the moments.
   Tensors state_dict() const;
@@ -32,7 +30,6 @@ class Optimizer {
   Backend& backend_;
   const Model& model_;
   UpdateRule rule_;
-  Schedule schedule_;
   std::shared_ptr<float> first_moment_;
   std::shared_ptr<float> second_moment_;
 };

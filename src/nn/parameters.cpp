@@ -7,12 +7,6 @@
 #include "util/random.h"
 
 namespace ddp {
-
-Matrix ParameterLayout::Parameter::in(float* array) const {
-  return {array + offset, static_cast<int>(shape.size() == 1 ? 1 : shape[0]),
-          static_cast<int>(shape.back())};
-}
-
 namespace {
 
 int64_t element_count(const std::vector<int64_t>& shape) {
@@ -62,13 +56,12 @@ Tensor blank_tensor(const std::vector<int64_t>& shape) {
 
 }  // namespace
 
-ParameterLayout::Parameter ParameterLayout::add(std::string name, std::vector<int64_t> shape,
-                                                Init init) {
+size_t ParameterLayout::add(std::string name, std::vector<int64_t> shape, Init init) {
   constexpr size_t kAlignment = 256 / sizeof(float);
   const Extents extents(shape);
   parameters_.push_back({std::move(name), std::move(shape), init, size_});
   size_ += (extents.rows * extents.stride + kAlignment - 1) / kAlignment * kAlignment;
-  return parameters_.back();
+  return parameters_.back().offset;
 }
 
 int64_t ParameterLayout::parameter_count() const {

@@ -28,11 +28,10 @@ class ParameterLayout {
     std::vector<int64_t> shape;
     Init init;
     size_t offset;
-
-    Matrix in(float* array) const;
   };
 
-  Parameter add(std::string name, std::vector<int64_t> shape, Init init);
+  // Returns the tensor's offset.
+  size_t add(std::string name, std::vector<int64_t> shape, Init init);
 
   // In floats, padding included.
   size_t size() const { return size_; }

@@ -51,7 +51,7 @@ ModelDescription parse_description(const std::string& text) {
   const auto per_channel = [&](const std::vector<double>& values) {
     return values.size() == 1 || (!values.empty() && std::ssize(values) == description.input[0]);
   };
-  if (std::ranges::count(kModels, description.model) == 0 || description.classes < 1 ||
+  if (std::ranges::count(model_names(), description.model) == 0 || description.classes < 1 ||
       !std::ranges::all_of(description.hidden, positive) || description.input.size() != 3 ||
       !is_size(description.input) || !is_size(description.image_size) ||
       (!description.image_size.empty() && description.image_size.size() != 2) ||
@@ -129,6 +129,15 @@ std::string metrics_lines(const std::vector<EpochMetrics>& metrics) {
     lines += line.dump() + '\n';
   }
   return lines;
+}
+
+std::string epoch_line(const EpochMetrics& metrics) {
+  const auto& validation = metrics.validation;
+  return fmt::format(
+      "Epoch {}, Loss: {:.4f}, Test accuracy: {:.4f}{}, {:.0f} samples/s", metrics.epoch,
+      metrics.train_loss, metrics.test_accuracy,
+      validation ? fmt::format(", Validation accuracy: {:.4f}", validation->accuracy) : "",
+      metrics.samples_per_second);
 }
 
 std::string step_line(const StepMetrics& metrics) {

@@ -62,6 +62,7 @@ struct Checkpoint {
 };
 
 std::string metrics_lines(const std::vector<EpochMetrics>& metrics);
+std::string epoch_line(const EpochMetrics& metrics);  // for stdout
 std::string step_line(const StepMetrics& metrics);
 
 // The lines of steps.jsonl up to that step's, without one that is cut short.

@@ -1,5 +1,5 @@
 // Each operation on images against the plain loops, which system/twins_test.cpp holds to PyTorch.
-#include "nn/image_ops.h"
+#include "nn/images/ops.h"
 #include "support/backend_test.h"
 
 namespace ddp {

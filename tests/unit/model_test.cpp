@@ -4,8 +4,10 @@
 #include <set>
 
 #include "cpu/plain_backend.h"
-#include "replica.h"
+#include "nn/images/layers.h"
 #include "support/backend_test.h"
+#include "train/placed_data.h"
+#include "train/replica.h"
 
 namespace ddp {
 namespace {
@@ -60,10 +62,10 @@ TEST(Optimizer, GoesOnFromItsStateDictBitForBit) {
       optimizer.step(batch.state);
       return model.state_dict();
     };
-    Optimizer unbroken(backend, model, rule, {});
+    Optimizer unbroken(backend, model, rule);
     const Tensors weights = step_from(model.layout().random_tensors(0), unbroken);
-    Optimizer fresh(backend, model, rule, {});
-    Optimizer loaded(backend, model, rule, {});
+    Optimizer fresh(backend, model, rule);
+    Optimizer loaded(backend, model, rule);
     loaded.load_state_dict(unbroken.state_dict());
     const Tensors expected = step_from(weights, unbroken);
     EXPECT_EQ(step_from(weights, loaded), expected);
@@ -74,8 +76,8 @@ TEST(Optimizer, GoesOnFromItsStateDictBitForBit) {
 TEST(Optimizer, RefusesTheStateOfAnother) {
   PlainBackend backend;
   const Model model(backend, {4, {}, 3}, 1);
-  Optimizer sgd(backend, model, {}, {});
-  Optimizer adam(backend, model, {.kind = UpdateRule::adam}, {});
+  Optimizer sgd(backend, model, {});
+  Optimizer adam(backend, model, {.kind = UpdateRule::adam});
   EXPECT_THAT(refusal([&] { sgd.load_state_dict(adam.state_dict()); }),
               HasSubstr("exp_avg.net.bias has no place"));
   EXPECT_THAT(refusal([&] { adam.load_state_dict(sgd.state_dict()); }), HasSubstr("no exp_avg.*"));
@@ -90,12 +92,19 @@ TEST(Step, SumsTheGradientsOnceHoweverManyBatchesItAccumulates) {
   World world({}, {}, nullptr);
   PlainBackend backend;
   Model model(backend, {6, {4}, 3}, /*max_rows=*/2);
-  Optimizer optimizer(backend, model, {.max_norm = 1}, {});
+  Optimizer optimizer(backend, model, {.max_norm = 1});
   const PlacedData data(backend, toy_dataset(9, 2, 3, 3, 0), {});
-  StepState state;
-  Replica{world, backend, model}.step(data.samples(), /*slice=*/7, &state, communicator, optimizer,
-                                      {});
-  EXPECT_THAT(communicator.sums, ElementsAre(model.gradients_and_loss().size()));
+  const auto sums_of = [&](Reducer&& reducer) {
+    StepState state;
+    Replica{world, backend, model}.step(data.samples(), /*slice=*/7, &state, reducer, {});
+    return std::exchange(communicator.sums, {});
+  };
+  const PlainReducer plain(model, communicator, optimizer);
+  // Each tensor takes 64 floats, and the loss one.
+  EXPECT_THAT(sums_of(PlainReducer(plain)), ElementsAre(257));
+  EXPECT_THAT(sums_of(OverlappingReducer(plain, 130)), ElementsAre(257));
+  EXPECT_THAT(sums_of(OverlappingReducer(plain, 129)), ElementsAre(129, 128));
+  EXPECT_THAT(sums_of(UnsyncedReducer(plain)), ElementsAre(1));
 }
 
 TEST(Step, BackgroundSumsRunMeanwhileInOrderAndPassOnAFailure) {

@@ -1,4 +1,4 @@
-#include "profiler.h"
+#include "train/profiler.h"
 
 #include <nlohmann/json.hpp>
 
@@ -8,9 +8,13 @@
 
 namespace ddp {
 
-Profiler::Profiler(Replica replica, Communicator& communicator, std::string trace_file)
-    : replica_(replica),
-      inner_(communicator),
+constexpr const char* kWaitingForSums = "waiting for the sums";
+
+Profiler::Profiler(std::unique_ptr<Reducer> inner, Replica replica, Communicator& communicator,
+                   std::string trace_file)
+    : inner_(std::move(inner)),
+      replica_(replica),
+      communicator_(communicator),
       trace_file_(std::move(trace_file)),
       queues_sums_(replica.backend.device() == "cuda" && replica.world.size() > 1),
       to_trace_(trace_file_.empty() ? 0 : 5) {
@@ -21,49 +25,76 @@ Profiler::Profiler(Replica replica, Communicator& communicator, std::string trac
   }
 }
 
-void Profiler::start_sum(float* gradients, size_t count) {
-  if (replica_.world.size() == 1) return;
+GradientSink::Mode Profiler::start_batch(bool is_first, bool is_last) {
+  batch_range_.emplace(replica_.backend, "forward and backward");
+  if (is_first && timeline_ != nullptr) phase_start_ = replica_.backend.stamp(*timeline_);
+  in_backward_ = false;
+  return inner_->start_batch(is_first, is_last);
+}
+
+void Profiler::finished(size_t offset) {
+  end_phase(std::exchange(in_backward_, true) ? "backward" : "forward, loss and last layer");
+  if (replica_.world.size() == 1) return;  // it has nothing to sum
   const Stopwatch stopwatch;
-  inner_.start_sum(gradients, count);
+  inner_->finished(offset);
   in_sums_ += stopwatch.seconds();
 }
 
-void Profiler::finish_sums() {
-  if (replica_.world.size() == 1) return;
-  const Stopwatch stopwatch;
-  inner_.finish_sums();
-  in_sums_ += stopwatch.seconds();
+void Profiler::sum() {
+  batch_range_.reset();
+  if (replica_.world.size() > 1) {
+    const Stopwatch stopwatch;
+    inner_->sum();
+    in_sums_ += stopwatch.seconds();
+  }
+  end_phase(kWaitingForSums);
+}
+
+void Profiler::update(const StepState* state) {
+  const ProfilerRange range(replica_.backend, "update");
+  inner_->update(state);
+  end_phase("update");
+}
+
+void Profiler::end_phase(const char* name) {
+  if (timeline_ == nullptr) return;
+  const Stamp now = replica_.backend.stamp(*timeline_);
+  timeline_->add({name, Timeline::compute, std::exchange(phase_start_, now), now});
 }
 
 int64_t Profiler::start_burst(int64_t steps, int64_t steps_left) {
+  burst_range_.emplace(replica_.backend, "training steps");
   if (steps_left <= to_trace_) untraced_ = 0;
   tracing_ = to_trace_ > 0 && untraced_ == 0;
   if (to_trace_ > 0) steps = std::min(steps, tracing_ ? to_trace_ : untraced_);
-  steps_ = std::max<int64_t>(steps, 1);
+  steps_ = steps;
   if (tracing_) {
     if (!trace_) {
       replica_.world.max(0);  // a barrier, so that the ranks' clocks start together
       trace_.emplace();
     }
     to_trace_ = steps_ >= steps_left ? 0 : to_trace_ - steps_;
-    inner_.trace_into(&*trace_);
+    communicator_.trace_into(&*trace_);
   } else {
     untraced_ = std::max<int64_t>(untraced_ - steps_, 0);
   }
   return steps;
 }
 
-Timeline* Profiler::timeline_for(int64_t i) {
-  if (tracing_) return &*trace_;
+bool Profiler::times_step(int64_t i) {
+  timeline_ = tracing_ ? &*trace_ : nullptr;
   // A burst's last step, since its first also waits for the ranks to fall into step.
-  if (!queues_sums_ || --until_sample_ > 0 || i + 1 < steps_) return nullptr;
-  until_sample_ = 200;
-  return &sample_.emplace();
+  if (!tracing_ && queues_sums_ && --until_sample_ <= 0 && i + 1 == steps_) {
+    until_sample_ = 200;
+    timeline_ = &sample_.emplace();
+  }
+  return timeline_ != nullptr;
 }
 
 // The rank that comes last to the sums waits for nobody, so its time in them is communication. What
 // another has more is waiting.
 void Profiler::end_burst(double seconds, double slowest) {
+  burst_range_.reset();
   for (size_t i = 0; sample_ && i < sample_->spans().size(); ++i) {
     const Timeline::Span& span = sample_->spans()[i];
     if (span.name == std::string_view(kWaitingForSums)) sampled_sums_ = span.end() - span.begin();
@@ -77,7 +108,7 @@ void Profiler::end_burst(double seconds, double slowest) {
   times_.waiting += own - least + std::max(slowest - seconds, 0.0);
 
   if (!tracing_) return;
-  inner_.trace_into(nullptr);
+  communicator_.trace_into(nullptr);
   if (to_trace_ == 0) write_trace();
 }
 

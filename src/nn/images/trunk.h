@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "nn/image_layers.h"
+#include "nn/images/layers.h"
 
 namespace ddp {
 
@@ -23,7 +23,6 @@ class Trunk {
   ImageShape output() const {
     return stages_.empty() ? place_.input : stages_.back().layer->output();
   }
-  bool has_layers() const { return !stages_.empty(); }
 
   void forward(const Batch& batch, bool training, Matrix features, int32_t* labels);
 

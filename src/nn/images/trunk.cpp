@@ -1,4 +1,4 @@
-#include "nn/trunk.h"
+#include "nn/images/trunk.h"
 
 namespace ddp {
 
@@ -7,7 +7,7 @@ Trunk::Trunk(const LayerPlace& place, Augment augment, const std::function<void(
       augment_(augment),
       input_(place.backend.make<float>(place.max_rows * place.input.features())) {
   define(*this);
-  std::ptrdiff_t largest = has_layers() ? output().features() : 0;
+  std::ptrdiff_t largest = stages_.empty() ? 0 : output().features();
   for (size_t i = 1; i < stages_.size(); ++i) {
     if (stages_[i].layer->needs_room())
       largest = std::max(largest, stages_[i - 1].layer->output().features());

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "nn/image_ops.h"
+#include "nn/images/ops.h"
 #include "nn/parameters.h"
 #include "util/error.h"
 
@@ -73,8 +73,8 @@ class Conv final : public SimpleLayer {
     const Init init = bias ? Init::for_fan_in(place.input.channels * taps)
                            : Init{Init::normal, std::sqrt(2.0F / (channels * taps))};
     const std::vector<int64_t> shape{channels, place.input.channels, window.size, window.size};
-    weight_ = arrays_.layout.add(name + ".weight", shape, init).offset;
-    if (bias) bias_ = arrays_.layout.add(name + ".bias", {channels}, init).offset;
+    weight_ = arrays_.layout.add(name + ".weight", shape, init);
+    if (bias) bias_ = arrays_.layout.add(name + ".bias", {channels}, init);
   }
 
   Images forward(Images x, bool /*training*/) override {
@@ -111,7 +111,7 @@ class BatchNorm final : public SimpleLayer {
         bias_(add(arrays_.layout, name + ".bias", 0)),
         running_mean_(add(arrays_.buffer_layout, name + ".running_mean", 0)),
         running_var_(add(arrays_.buffer_layout, name + ".running_var", 1)),
-        batches_(arrays_.buffer_layout.add(name + ".num_batches_tracked", {}, {}).offset) {}
+        batches_(arrays_.buffer_layout.add(name + ".num_batches_tracked", {}, {})) {}
 
   Images forward(Images x, bool training) override { return forward(x, nullptr, training); }
 
@@ -131,7 +131,7 @@ class BatchNorm final : public SimpleLayer {
 
  private:
   size_t add(ParameterLayout& layout, const std::string& name, float value) const {
-    return layout.add(name, {output().channels}, {Init::constant, value}).offset;
+    return layout.add(name, {output().channels}, {Init::constant, value});
   }
 
   NormParams params() const {

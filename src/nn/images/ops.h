@@ -2,17 +2,9 @@
 #pragma once
 
 #include "nn/backend.h"
+#include "util/random.h"
 
 namespace ddp {
-
-struct ImageShape {
-  int height = 0;
-  int width = 0;
-  int channels = 0;
-
-  DDP_ANYWHERE int area() const { return height * width; }
-  DDP_ANYWHERE std::ptrdiff_t features() const { return std::ptrdiff_t{area()} * channels; }
-};
 
 // A view of backend memory: (count, height, width, channels), with no padding.
 struct Images : ImageShape {
@@ -110,13 +102,6 @@ struct NormParams {
     means[c] = static_cast<float>(sum / x.pixels());
     means[x.channels + c] = static_cast<float>(products * scale[c] * scale[c] / x.pixels());
   }
-};
-
-// torchvision's RandomCrop(size, padding=4) and RandomHorizontalFlip.
-struct Augment {
-  bool crop = false;
-  bool flip = false;
-  uint64_t seed = 0;
 };
 
 // One row of a batch as the model sees it. Its crop and flip are a function of seed, step and

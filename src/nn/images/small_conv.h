@@ -3,7 +3,7 @@
 // out.
 #pragma once
 
-#include "nn/image_ops.h"
+#include "nn/images/ops.h"
 
 namespace ddp {
 

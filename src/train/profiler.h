@@ -1,0 +1,60 @@
+#pragma once
+
+#include "output/report.h"
+#include "train/profiler_range.h"
+#include "train/replica.h"
+
+namespace ddp {
+
+// Finds where a rank's time goes, and traces a few steps. It stands between the step and its
+// reducer, and so sees every phase end. All ranks make the same calls.
+class Profiler final : public Reducer {
+ public:
+  // `trace_file` is empty if none is wanted.
+  Profiler(std::unique_ptr<Reducer> inner, Replica replica, Communicator& communicator,
+           std::string trace_file);
+
+  GradientSink::Mode start_batch(bool is_first, bool is_last) override;
+  void finished(size_t offset) override;
+  void sum() override;
+  void update(const StepState* state) override;
+
+  // Returns how many of the steps to take: a burst is traced whole or not at all.
+  int64_t start_burst(int64_t steps, int64_t steps_left);
+
+  // Before the burst's step `i`. One that is timed must run as it is, and not from a recording.
+  bool times_step(int64_t i);
+
+  // Once the queued work has run.
+  void end_burst(double seconds, double slowest);
+
+  std::vector<RankTimes> gather_times() const;
+
+ private:
+  void end_phase(const char* name);
+  void write_trace() const;
+
+  std::unique_ptr<Reducer> inner_;
+  Replica replica_;
+  Communicator& communicator_;
+  std::string trace_file_;
+  bool queues_sums_;  // as a GPU does, so that the host's clock says nothing of them
+  int64_t steps_ = 0;
+  int64_t untraced_ = 2;  // steps to go before the trace; the first are slower
+  int64_t to_trace_;
+  bool tracing_ = false;
+  std::optional<Timeline> trace_;
+  std::optional<Timeline> sample_;
+  int64_t until_sample_ = 16;  // steps
+  double sampled_sums_ = 0;    // seconds a step
+  double in_sums_ = 0;         // seconds of this burst
+  RankTimes times_;
+
+  std::optional<ProfilerRange> burst_range_;
+  std::optional<ProfilerRange> batch_range_;
+  Timeline* timeline_ = nullptr;  // of this step, if it is timed
+  Stamp phase_start_;
+  bool in_backward_ = false;
+};
+
+}  // namespace ddp

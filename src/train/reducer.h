@@ -1,0 +1,99 @@
+// The way from a rank's gradients to the update. PyTorch's DDP has a class of the same name.
+#pragma once
+
+#include "dist/communicator.h"
+#include "nn/optimizer.h"
+
+namespace ddp {
+
+// A step makes these calls in this order.
+class Reducer {
+ public:
+  virtual ~Reducer() = default;
+
+  // Before each of the rank's batches: what backward is to do with its gradients.
+  virtual GradientSink::Mode start_batch(bool is_first, bool is_last) = 0;
+
+  // After each layer's backward: the batch's gradients from `offset` on are finished.
+  virtual void finished(size_t /*offset*/) {}
+
+  virtual void sum() = 0;
+  virtual void update(const StepState* state) = 0;
+};
+
+// One all-reduce after backward, and then the update. --reference trains with it.
+class PlainReducer : public Reducer {
+ public:
+  PlainReducer(const Model& model, Communicator& communicator, Optimizer& optimizer)
+      : gradients_(model.gradients_and_loss()),
+        communicator_(communicator),
+        optimizer_(optimizer) {}
+
+  GradientSink::Mode start_batch(bool is_first, bool /*is_last*/) override {
+    return is_first ? GradientSink::overwrite : GradientSink::accumulate;
+  }
+
+  void sum() override {
+    communicator_.start_sum(gradients_.data(), gradients_.size());
+    communicator_.finish_sums();
+  }
+
+  void update(const StepState* state) override { optimizer_.step(state); }
+
+ protected:
+  std::span<float> gradients_;  // and the loss, last
+  Communicator& communicator_;
+  Optimizer& optimizer_;
+};
+
+// Starts the sum of each bucket as soon as backward has filled it.
+class OverlappingReducer final : public PlainReducer {
+ public:
+  OverlappingReducer(const PlainReducer& plain, size_t bucket_floats)
+      : PlainReducer(plain), bucket_floats_(bucket_floats) {}
+
+  GradientSink::Mode start_batch(bool is_first, bool is_last) override {
+    unsent_ = is_last ? gradients_.size() : 0;  // earlier batches only accumulate
+    return PlainReducer::start_batch(is_first, is_last);
+  }
+
+  void finished(size_t offset) override {
+    if (offset >= unsent_ || (offset > 0 && unsent_ - offset < bucket_floats_)) return;
+    communicator_.start_sum(&gradients_[offset], unsent_ - offset);
+    unsent_ = offset;
+  }
+
+  void sum() override { communicator_.finish_sums(); }
+
+ private:
+  size_t bucket_floats_;
+  size_t unsent_ = 0;  // the gradients before this offset
+};
+
+// For plain SGD on a lone rank. With nothing to add to its gradients, backward updates the weights.
+class DescendingReducer final : public PlainReducer {
+ public:
+  explicit DescendingReducer(const PlainReducer& plain) : PlainReducer(plain) {}
+
+  GradientSink::Mode start_batch(bool is_first, bool is_last) override {
+    descends_ = is_first && is_last;
+    return descends_ ? GradientSink::descend : PlainReducer::start_batch(is_first, is_last);
+  }
+
+  void update(const StepState* state) override {
+    if (!descends_) optimizer_.step(state);
+  }
+
+ private:
+  bool descends_ = false;
+};
+
+// --no-sync: only the loss is summed, so the replicas drift apart.
+class UnsyncedReducer final : public PlainReducer {
+ public:
+  explicit UnsyncedReducer(const PlainReducer& plain) : PlainReducer(plain) {
+    gradients_ = gradients_.last(1);
+  }
+};
+
+}  // namespace ddp

@@ -1,0 +1,127 @@
+#include "train/saver.h"
+
+#include <algorithm>
+
+#include "train/profiler_range.h"
+#include "util/log.h"
+
+namespace ddp {
+
+void Saver::save_checkpoint() {
+  world_.on_root([&] {
+    if (saved_step_ != run_.step()) write_checkpoint(finite_weights());
+  });
+}
+
+void Saver::write_checkpoint(Tensors weights) {
+  const ProfilerRange range(replica_.backend, "checkpoint");
+  const Stopwatch stopwatch;
+  folder_->save_checkpoint(run_.step(),
+                           checkpoint_file({run_.record, run_.progress, std::move(weights),
+                                            optimizer_.state_dict(), best_}));
+  saved_step_ = run_.step();
+  longest_save_ = std::max(longest_save_, stopwatch.seconds());
+}
+
+void Saver::save_step(const StepMetrics& metrics) {
+  world_.on_root([&] { folder_->append_step(step_line(metrics)); });
+}
+
+// The checkpoint comes first, since a resume can make the other files from it.
+void Saver::save_epoch() {
+  world_.on_root([&] {
+    Tensors weights = finite_weights();
+    const bool is_best = latest_is_best();
+    // An epoch that --max-steps cut short is taken back if the run is extended.
+    if (is_best && run_.samples_left() == 0) best_ = weights;
+    write_checkpoint(weights);
+    if (is_best) folder_->save_best(model_file(std::move(weights), run_.record.description));
+    folder_->save_metrics(metrics_lines(run_.record.metrics));
+  });
+}
+
+void Saver::save_model() {
+  world_.on_root(
+      [&] { folder_->save_model(model_file(finite_weights(), run_.record.description)); });
+}
+
+bool Saver::has_final_report() const {
+  bool has = false;
+  world_.on_root([&] { has = reports_end_at(folder_->report(), run_.step()); });
+  return world_.max(has ? 1 : 0) != 0;
+}
+
+// The run's work is saved by now, so a report that cannot be is no failure.
+void Saver::save_report(const Report& report) const {
+  try {
+    if (folder_ != nullptr) folder_->save_report(report_page(report));
+  } catch (const Error& error) {
+    note("warning: {}", error.what());
+  }
+}
+
+SharedError Saver::stopped(std::string_view reason) const {
+  if (folder_ == nullptr) return SharedError({Status::stopped, ""});
+  return SharedError(
+      {Status::stopped,
+       fmt::format("stopped by {}; saved {}. To go on, repeat the command with --resume auto "
+                   "--output-dir {}",
+                   reason, folder_->last_good_checkpoint().string(), shell_word(folder_->path()))});
+}
+
+SharedError Saver::diverged(std::string_view what) const {
+  const std::string checkpoint = folder_ != nullptr ? folder_->last_good_checkpoint() : "";
+  return SharedError(
+      failure("{} became NaN or infinite by step {}, in epoch {}. {} Try a lower --lr than {}.",
+              what, run_.step(), run_.progress.epoch,
+              checkpoint.empty() ? "No checkpoint was written before that."
+                                 : fmt::format("The last good checkpoint is {}.", checkpoint),
+              run_.record.recipe.lr));
+}
+
+void Saver::resume(Checkpoint checkpoint) {
+  RunRecord& record = run_.record;
+  run_.progress = checkpoint.progress;
+  world_.together([&] {
+    try {
+      if (run_.samples_left() < 0) throw bad_input("it stands past its epoch's end");
+      replica_.model.load_state_dict(checkpoint.weights);
+      optimizer_.load_state_dict(std::move(checkpoint.optimizer));
+    } catch (const Error& error) {
+      throw bad_input("cannot resume from the checkpoint: {}. Use a sound copy.", error.what());
+    }
+  });
+  const bool extends_an_epoch = run_.epoch_is_recorded() && run_.epoch_goes_on();
+  if (extends_an_epoch) record.metrics.pop_back();
+
+  world_.on_root([&] {
+    const Schedule& schedule = run_.plan.schedule;
+    const int64_t planned = run_.plan.steps_of(checkpoint.record.recipe);
+    if (run_.steps_left() <= 0) {
+      note("the run has done its {}; more --epochs would extend it", count_of(run_.step(), "step"));
+    } else if (schedule.kind != Schedule::constant && planned != schedule.total_steps) {
+      note("warning: the {} schedule now ends at step {}, not {}, which moves the learning rate",
+           record.recipe.schedule, schedule.total_steps, planned);
+    }
+
+    best_ = std::move(checkpoint.best).value_or(Tensors());
+    const Tensors& best = run_.epoch_is_recorded() && latest_is_best() ? checkpoint.weights : best_;
+    if (!best.empty()) folder_->save_best(model_file(best, record.description));
+    folder_->rewind_steps(run_.step() - (run_.progress.line_is_due ? 1 : 0));
+    folder_->save_metrics(metrics_lines(record.metrics));
+  });
+}
+
+// The earliest wins a tie.
+bool Saver::latest_is_best() const {
+  const std::vector<EpochMetrics>& metrics = run_.record.metrics;
+  return std::ranges::max_element(metrics, {}, &EpochMetrics::accuracy) + 1 == metrics.end();
+}
+
+Tensors Saver::finite_weights() const {
+  Tensors weights = replica_.model.state_dict();
+  if (const auto name = first_not_finite(weights)) throw diverged(*name);
+  return weights;
+}
+
+}  // namespace ddp

@@ -1,0 +1,51 @@
+#pragma once
+
+#include "output/report.h"
+#include "output/run_folder.h"
+#include "train/replica.h"
+#include "train/run.h"
+
+namespace ddp {
+
+// Keeps a run in its folder, and brings it back. All ranks make these calls together, and rank 0
+// alone writes: the replicas are equal, so its own is the run.
+class Saver {
+ public:
+  // `folder` is null on all ranks but 0.
+  Saver(Replica replica, Optimizer& optimizer, Run& run, RunFolder* folder)
+      : replica_(replica), optimizer_(optimizer), run_(run), folder_(folder) {}
+
+  // Goes back to a checkpoint of this run, and puts the folder's files as they were then.
+  void resume(Checkpoint checkpoint);
+
+  void save_checkpoint();
+  void save_step(const StepMetrics& metrics);
+  void save_epoch();
+  void save_model();
+
+  // Whether the report is of the finished run already.
+  bool has_final_report() const;
+  void save_report(const Report& report) const;
+
+  // The ways in which a run ends early, with where to go on from.
+  SharedError stopped(std::string_view reason) const;
+  SharedError diverged(std::string_view what) const;
+
+  double longest_save() const { return longest_save_; }  // seconds
+
+ private:
+  void write_checkpoint(Tensors weights);
+  bool latest_is_best() const;
+  Tensors finite_weights() const;
+
+  Replica replica_;
+  World& world_ = replica_.world;
+  Optimizer& optimizer_;
+  Run& run_;
+  RunFolder* folder_;
+  Tensors best_;            // of the whole epochs
+  int64_t saved_step_ = 0;  // by this process
+  double longest_save_ = 0;
+};
+
+}  // namespace ddp

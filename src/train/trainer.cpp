@@ -1,0 +1,190 @@
+#include "train/trainer.h"
+
+#include "util/log.h"
+#include "util/progress.h"
+
+namespace ddp {
+namespace {
+
+std::unique_ptr<Reducer> choose_reducer(const Replica& replica, Communicator& communicator,
+                                        Optimizer& optimizer, const TrainOptions& options) {
+  const PlainReducer plain(replica.model, communicator, optimizer);
+  if (options.no_sync) return std::make_unique<UnsyncedReducer>(plain);
+  if (options.reference) return std::make_unique<PlainReducer>(plain);
+  if (replica.world.size() == 1 && optimizer.is_plain_sgd() && !replica.model.has_image_layers()) {
+    return std::make_unique<DescendingReducer>(plain);
+  }
+  return std::make_unique<OverlappingReducer>(plain, options.bucket_floats());
+}
+
+}  // namespace
+
+void Trainer::run() {
+  world_.defer_signals();
+  if (run_.progress.line_is_due) log_step();
+  while (!run_.is_over()) {
+    stop_if_asked();
+    start_epoch();
+    Progress bar(fmt::format("Epoch {}", run_.progress.epoch));
+    while (run_.epoch_goes_on()) {
+      train_burst();
+      if (!std::isfinite(state_.loss_sum)) throw saver_.diverged("the loss");
+      if (world_.is_root()) bar.show(state_.position, run_.plan.epoch_samples);
+      if (run_.is_due(options_.log_every) || run_.is_due(options_.eval_every)) log_step();
+      if (!run_.epoch_goes_on()) break;
+      if (run_.is_due(options_.checkpoint_every)) saver_.save_checkpoint();
+      stop_if_asked();
+    }
+    bar.erase();
+    finish_epoch();
+  }
+  saver_.save_model();
+  if (answers_.empty()) {  // the run had finished before
+    if (saver_.has_final_report()) return;
+    test_keeping_answers();
+  }
+  save_report();
+}
+
+// The next epoch, or the rest of the one in which a checkpoint stands.
+void Trainer::start_epoch() {
+  const Stopwatch stopwatch;
+  RunProgress& progress = run_.progress;
+  if (run_.epoch_is_recorded()) progress = {.epoch = progress.epoch + 1, .state = {state_.step}};
+  if (recipe_.shuffle) {
+    train_.set_order(shuffled_order(train_.samples().count, recipe_.seed, progress.epoch));
+  }
+  state_.lr = static_cast<float>(run_.plan.schedule.at(state_.step));
+  replica_.backend.upload(backend_state_.get(), &state_, sizeof state_);
+  progress.train_seconds += stopwatch.seconds();
+}
+
+// Queues steps for a moment without looking at their results, up to whatever is due next.
+void Trainer::train_burst() {
+  constexpr double kBurstSeconds = 0.1;
+  const Stopwatch stopwatch;
+  const int slice = std::min(recipe_.global_batch_size, run_.samples_left());
+  const bool is_full = slice == recipe_.global_batch_size;  // an epoch's last may be short
+  int64_t steps = std::min<int64_t>(burst_steps_, run_.samples_left() / slice);
+  for (const int64_t period :
+       {recipe_.max_steps, options_.checkpoint_every, options_.log_every, options_.eval_every}) {
+    if (period != 0) steps = std::min(steps, period - state_.step % period);
+  }
+  steps = profiler_.start_burst(steps, run_.steps_left());
+  communicator_.watch([&] {
+    for (int64_t i = 0; i < steps; ++i) {
+      const bool timed = profiler_.times_step(i);
+      is_full && !timed ? full_step_() : step(slice);
+    }
+  });
+  state_ = replica_.backend.read(backend_state_.get());
+
+  // All ranks must queue the same number of steps, so all go by the slowest one's clock.
+  const double own_seconds = stopwatch.seconds();
+  burst_seconds_ = world_.max(own_seconds) + 1e-6;
+  if (is_full) burst_steps_ = 1 + std::llround(kBurstSeconds * steps / burst_seconds_);
+  run_.progress.train_seconds += stopwatch.seconds();
+  profiler_.end_burst(own_seconds, burst_seconds_);
+}
+
+void Trainer::step(int slice) {
+  replica_.step(train_.samples(), slice, backend_state_.get(), profiler_, run_.plan.schedule);
+}
+
+void Trainer::log_step() {
+  StepMetrics metrics{run_.progress.epoch, state_.step, state_.step_loss,
+                      run_.plan.schedule.at(state_.step - 1)};
+  run_.progress.line_is_due = true;  // should the run stop while it evaluates
+  if (run_.is_due(options_.eval_every)) {
+    metrics.test = test(test_);
+    if (validation_) metrics.validation = test(*validation_);
+  }
+  saver_.save_step(metrics);
+  run_.progress.line_is_due = false;
+}
+
+void Trainer::finish_epoch() {
+  const auto validation = validation_ ? std::optional(test(*validation_)) : std::nullopt;
+  const Evaluation result = run_.steps_left() > 0 ? test(test_) : test_keeping_answers();
+  const double seconds = run_.progress.train_seconds;
+  run_.record.metrics.push_back({.epoch = run_.progress.epoch,
+                                 .step = state_.step,
+                                 .train_loss = state_.loss_sum / state_.position,
+                                 .test_loss = result.loss,
+                                 .test_accuracy = result.accuracy,
+                                 .lr = run_.plan.schedule.at(state_.step - 1),
+                                 .world_size = world_.size(),
+                                 .device = replica_.backend.device(),
+                                 .samples_per_second = state_.position / seconds,
+                                 .train_seconds = seconds,
+                                 .validation = validation});
+  std::string line = epoch_line(run_.record.metrics.back());
+  if (options_.no_sync) line += fmt::format(", Drift: {:.4f}", drift(replica_));
+  saver_.save_epoch();
+  world_.on_root([&] { print_line(stdout, line); });
+}
+
+// A signal reaches one rank, and clocks differ. So all ranks ask each other at the same step.
+void Trainer::stop_if_asked() {
+  constexpr int kOutOfTime = 1;  // below every stop signal's number
+  // A process that has not yet trained goes on, or a short limit would requeue the job for ever.
+  const bool late =
+      burst_seconds_ > 0 && options_.time_limit.is_near(burst_seconds_ + 2 * saver_.longest_save());
+  const auto reason =
+      static_cast<int>(world_.max(std::max(pending_stop_signal(), late ? kOutOfTime : 0)));
+  if (reason == 0) return;
+  if (state_.step == 0) throw SharedError(stopped_early());
+  saver_.save_checkpoint();
+  save_report();
+  throw saver_.stopped(reason == kOutOfTime ? "the time limit" : signal_name(reason));
+}
+
+void Trainer::save_report() {
+  saver_.save_report({run_.record, state_.step, options_.command, profiler_.gather_times(),
+                      test_images_, answers_});
+}
+
+Evaluation Trainer::test(const PlacedData& data, EvaluationPlan plan) {
+  plan.burst = burst_steps_;
+  plan.pause = [this] { stop_if_asked(); };
+  const Evaluation result = evaluate(replica_, data.samples(), plan);
+  if (!std::isfinite(result.loss)) throw saver_.diverged("the test loss");
+  return result;
+}
+
+// A rank fills in the answers for its own samples, so the sum has all.
+Evaluation Trainer::test_keeping_answers() {
+  std::vector<float> table(2 * static_cast<size_t>(test_images_.count));
+  const auto keep = [&](size_t i, const std::vector<float>& probabilities) {
+    const auto likeliest = std::ranges::max_element(probabilities);
+    table[2 * i] = static_cast<float>(likeliest - probabilities.begin());
+    table[2 * i + 1] = *likeliest;
+  };
+  const Evaluation result = test(test_, {.observe = keep});
+  world_.sum(table);
+  for (size_t i = 0; i < table.size(); i += 2)
+    answers_.push_back({static_cast<int32_t>(table[i]), table[i + 1]});
+  return result;
+}
+
+Trainer::Trainer(Replica replica, Communicator& communicator, const Splits& data,
+                 const RunRecord& record, TrainOptions options, RunFolder* folder)
+    : replica_(replica),
+      communicator_(communicator),
+      options_(std::move(options)),
+      run_{record, RunPlan(record.recipe, data.train.count)},
+      backend_state_(replica.backend.make<StepState>()),
+      optimizer_(replica.backend, replica.model, update_rule_of(recipe_)),
+      profiler_(choose_reducer(replica, communicator, optimizer_, options_), replica, communicator,
+                options_.trace),
+      saver_(replica, optimizer_, run_, folder),
+      train_(replica.backend, data.train, record.description),
+      test_(replica.backend, data.test, record.description),
+      test_images_(data.test) {
+  const int held_out = run_.plan.held_out;
+  if (held_out != 0) validation_.emplace(train_.split_off(held_out, recipe_.seed));
+  full_step_ = [this] { step(recipe_.global_batch_size); };
+  if (!options_.reference) full_step_ = replica.backend.record(full_step_);
+}
+
+}  // namespace ddp

@@ -1,0 +1,53 @@
+#pragma once
+
+#include "train/evaluation.h"
+#include "train/options.h"
+#include "train/placed_data.h"
+#include "train/profiler.h"
+#include "train/saver.h"
+
+namespace ddp {
+
+// The training loop. Every rank runs it, and takes the same turns in it.
+class Trainer {
+ public:
+  // `folder` is null on all ranks but 0.
+  Trainer(Replica replica, Communicator& communicator, const Splits& data, const RunRecord& record,
+          TrainOptions options, RunFolder* folder);
+
+  void resume(Checkpoint checkpoint) { saver_.resume(std::move(checkpoint)); }
+  void run();
+
+ private:
+  void start_epoch();
+  void train_burst();
+  void step(int slice);
+  void log_step();
+  void finish_epoch();
+  void stop_if_asked();
+  void save_report();
+  Evaluation test(const PlacedData& data, EvaluationPlan plan = {});
+  Evaluation test_keeping_answers();
+
+  Replica replica_;
+  World& world_ = replica_.world;
+  Communicator& communicator_;
+  TrainOptions options_;
+  Run run_;
+  const Recipe& recipe_ = run_.record.recipe;
+  StepState& state_ = run_.progress.state;
+  std::shared_ptr<StepState> backend_state_;
+  Optimizer optimizer_;
+  Profiler profiler_;  // with the reducer inside
+  Saver saver_;
+  PlacedData train_;
+  PlacedData test_;
+  std::optional<PlacedData> validation_;
+  Dataset test_images_;
+  std::vector<Answer> answers_;  // of the final model
+  std::function<void()> full_step_;
+  int64_t burst_steps_ = 1;
+  double burst_seconds_ = 0;  // the latest's; 0 until this process has trained
+};
+
+}  // namespace ddp
