@@ -78,6 +78,10 @@ target_link_options(ddp_mnist_installed PRIVATE LINKER:--disable-new-dtags)
 set_target_properties(ddp_mnist_installed PROPERTIES BUILD_WITH_INSTALL_RPATH ON
   INSTALL_RPATH $ORIGIN/../lib/ddp_mnist INSTALL_RPATH_USE_LINK_PATH ON)
 
+add_executable(fma_peak EXCLUDE_FROM_ALL bench/fma_peak.cpp)
+target_include_directories(fma_peak PRIVATE . src)
+target_link_libraries(fma_peak PRIVATE hwy::hwy)
+
 if(DDP_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -74,15 +74,15 @@ lint: ## build with warnings as errors, and check all C++, shell and Python
 	@scripts/build build/release all
 	@scripts/lint build/release
 
-bench: ## time ./ddp_mnist beside PyTorch; ARGS goes to bench/run.py
+bench: ## install PyTorch and JAX, and time ./ddp_mnist beside them; ARGS goes to bench/run.py
 	@scripts/configure --install build/release
 	@scripts/build build/release ddp_mnist
 	@scripts/bench build/release
 
-bench-images: ## the same for cnn and resnet18; ARGS goes to bench/images.py
+bench-images: ## the same for cnn and resnet18
 	@scripts/configure --install build/release
 	@scripts/build build/release ddp_mnist
-	@scripts/bench build/release images
+	@scripts/bench build/release --workloads cnn resnet18
 
 gpu-stage: ## pack the libraries and MNIST that gpu-check needs on a host with no network
 	@scripts/configure --install build/release

@@ -1,41 +1,72 @@
-"""PyTorch with its tensors in memory: on one device, or as DDP on gloo under torchrun.
+"""PyTorch at its best: the data in memory, and a fused optimizer.
 
-Takes ddp_mnist's flags and writes the same metrics.jsonl, so that one harness times both.
+With RANK and WORLD_SIZE, as from torchrun, it is DDP: on gloo, or on GPUs NCCL.
 """
 
-import argparse
-import gzip
-import json
 import os
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from peer import flags, load, record_epoch, widths
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch_models import convolutional, dense, normalise
+
+parser = flags(__doc__)
+parser.add_argument("--compile", action="store_true")
+parser.add_argument("--graph", action="store_true", help="replay the step as a CUDA graph")
+args = parser.parse_args()
+on_gpu, is_dense = args.device == "cuda", args.model in ("linear", "mlp")
+rank, ranks = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+if on_gpu:
+    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
+torch.backends.cudnn.benchmark = True
+torch.backends.cudnn.allow_tf32 = False  # fp32, as on the other side
+torch.manual_seed(0)
 
 
-def read_idx(folder: Path, pattern: str, header_bytes: int) -> Tensor:
-    data = next(folder.glob(pattern)).read_bytes()
-    if data.startswith(b"\x1f\x8b"):
-        data = gzip.decompress(data)
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8, offset=header_bytes)
+def on_device(train: bool) -> tuple[Tensor, Tensor]:
+    arrays = load(args.data_dir, args.dataset, train)
+    pixels, labels = (torch.from_numpy(array).to(args.device) for array in arrays)
+    # Beside a convolution, normalising each batch costs nothing and saves memory.
+    return normalise(pixels).flatten(1) if is_dense else pixels, labels
 
 
-def load(folder: Path, split: str) -> tuple[Tensor, Tensor]:
-    labels = read_idx(folder, f"{split}-labels?idx1-ubyte*", 8).long()
-    pixels = read_idx(folder, f"{split}-images?idx3-ubyte*", 16).view(len(labels), -1)
-    return (pixels / 255 - 0.5) / 0.5, labels
+images, labels = on_device(train=True)
+test_images, test_labels = on_device(train=False)
+if is_dense:
+    net = dense(widths(args, images.shape[1]))
+else:
+    net = convolutional(args.model, *images.shape[1:3])
+    net.to(memory_format=torch.channels_last)  # type: ignore[call-overload, unused-ignore]
+model = net.to(args.device)
+if ranks > 1:
+    dist.init_process_group("nccl" if on_gpu else "gloo")
+    model = nn.parallel.DistributedDataParallel(
+        net, gradient_as_bucket_view=True, broadcast_buffers=False, static_graph=True
+    )
+kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
+options = {"capturable": True} if args.graph and args.optimizer != "sgd" else {}
+optimizer = kind[args.optimizer](
+    net.parameters(), lr=args.lr, weight_decay=args.weight_decay, fused=True, **options
+)
 
 
-def twin(widths: list[int]) -> nn.Module:
-    """The `net` of ddp_mnist's model with these widths, from pixels to classes."""
-    layers: list[nn.Module] = []
-    for fan_in, fan_out in zip(widths, widths[1:], strict=False):
-        layers += [nn.Linear(fan_in, fan_out), nn.ReLU()]
-    return layers[0] if len(widths) == 2 else nn.Sequential(*layers[:-1])
+def loss_of(batch: Tensor) -> Tensor:
+    x = images.index_select(0, batch)
+    logits = model(x if is_dense else normalise(x))
+    return nn.functional.cross_entropy(logits, labels.index_select(0, batch))
+
+
+mode = "reduce-overhead" if on_gpu else None
+loss = torch.compile(loss_of, mode=mode, dynamic=False) if args.compile else loss_of
+
+
+def eager_step(batch: Tensor) -> None:
+    optimizer.zero_grad()
+    loss(batch).backward()
+    optimizer.step()
 
 
 def as_graph(step: Callable[[Tensor], None], batch_size: int) -> Callable[[Tensor], None]:
@@ -61,54 +92,23 @@ def as_graph(step: Callable[[Tensor], None], batch_size: int) -> Callable[[Tenso
     return replay
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data_dir", type=Path, required=True)
-    parser.add_argument("--output-dir", type=Path, required=True)
-    parser.add_argument("--model", choices=["linear", "mlp"], default="linear")
-    parser.add_argument("--batch_size", type=int, default=64)
-    parser.add_argument("--epochs", type=int, default=10)
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--graph", action="store_true")
-    args = parser.parse_args()
+step = as_graph(eager_step, args.batch_size) if args.graph else eager_step
+for _ in range(args.epochs):
+    start = time.perf_counter()
+    net.train()
+    for batch in torch.randperm(len(labels))[rank::ranks].to(args.device).split(args.batch_size):
+        step(batch)
+    if on_gpu:
+        torch.cuda.synchronize()
+    seconds = time.perf_counter() - start
 
-    torch.set_num_threads(1)
-    torch.manual_seed(0)
-    images, labels = (t.to(args.device) for t in load(args.data_dir, "train"))
-    test_images, test_labels = (t.to(args.device) for t in load(args.data_dir, "t10k"))
-    hidden = [256, 128] if args.model == "mlp" else []
-    model = net = twin([images.shape[1], *hidden, 10]).to(args.device)
-    rank, ranks = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
-    if ranks > 1:
-        dist.init_process_group("gloo")
-        model = DistributedDataParallel(net, gradient_as_bucket_view=True)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.001, fused=True)
-
-    def eager_step(batch: Tensor) -> None:
-        optimizer.zero_grad()
-        logits = model(images.index_select(0, batch))
-        nn.functional.cross_entropy(logits, labels.index_select(0, batch)).backward()
-        optimizer.step()
-
-    step = as_graph(eager_step, args.batch_size) if args.graph else eager_step
-    lines = []
-    for _ in range(args.epochs):
-        start = time.perf_counter()
-        order = torch.randperm(len(labels), device=args.device)
-        for batch in order[rank::ranks].split(args.batch_size):
-            step(batch)
-        if args.device == "cuda":
-            torch.cuda.synchronize()
-        seconds = time.perf_counter() - start
-        with torch.no_grad():
-            accuracy = (net(test_images).argmax(1) == test_labels).float().mean().item()
-        lines.append(json.dumps({"train_seconds": seconds, "test_accuracy": accuracy}) + "\n")
-
+    net.eval()
+    with torch.no_grad():
+        parts = test_images.split(args.batch_size)
+        answers = torch.cat([net(x if is_dense else normalise(x)).argmax(1) for x in parts])
     if rank == 0:
-        (args.output_dir / "metrics.jsonl").write_text("".join(lines))
+        record_epoch(args, seconds, (answers == test_labels).float().mean().item())
     if ranks > 1:
-        dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main()
+        dist.barrier()  # so that no rank's clock runs while another tests
+if ranks > 1:
+    dist.destroy_process_group()

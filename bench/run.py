@@ -1,155 +1,227 @@
-"""Times ddp_mnist beside PyTorch on this machine, and prints the ratios as Markdown tables.
+"""Times ddp_mnist beside PyTorch and JAX on this machine: on its GPU, if it has one.
 
 Contestants take turns, so that a busy moment slows all alike. Flags that are not listed here, such
 as --data_dir and --dataset, go to `ddp_mnist download`.
 """
 
 import argparse
+import gzip
 import json
 import os
 import re
-import statistics
-import subprocess
+import shutil
 import sys
 import tempfile
 from collections import defaultdict
-from dataclasses import dataclass, field
-from importlib.metadata import version
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
-MODELS = ["linear", "mlp"]
+import contest
+from contest import Contestant, Workload
+from harness import (
+    Result,
+    at_least,
+    caption_of,
+    count_gpus,
+    describe_machine,
+    make_folder,
+    output_of,
+    print_table,
+    version_of,
+    write_noise,
+)
 
-# The slower, the faster, and the least ratio of their times that each model aims for.
-Targets = list[tuple[str, str, list[float]]]
-TARGETS: dict[str, Targets] = {
-    "cpu": [
-        ("PyTorch, one core", "one core", [10, 2]),
-        ("PyTorch DDP, two ranks", "two ranks", [20, 6]),
-        ("one core", "two cores, one rank", [1, 1]),
-        ("one core", "two ranks", [1, 1]),
-        ("two ranks", "four ranks on two cores", [0.2, 0.2]),
-    ],
-    "cuda": [
-        ("PyTorch, eager", "one GPU", [10, 10]),
-        ("PyTorch, CUDA graph", "one GPU", [1.5, 1.5]),
-    ],
-}
+Results = dict[str, dict[str, Result]]  # by workload and contestant
 
-
-@dataclass
-class Contestant:
-    cores: int
-    command: list[str]
-    epochs: dict[str, int]  # in a turn, by model
-
-
-@dataclass
-class Result:
-    seconds: list[float] = field(default_factory=list)
-    accuracy: float = 0
+GPU_PEAK = """
+import torch
+from torch.utils.benchmark import Timer
+a = torch.rand(8192, 8192, device="cuda")
+print(2 * 8192**3 / Timer("a @ a", globals={"a": a}).timeit(10).median)"""
 
 
-def contestants(program: str, mpiexec: str, device: str) -> dict[str, Contestant]:
-    peer = str(Path(__file__).with_name("pytorch_peer.py"))
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    few, many = {"linear": 3, "mlp": 3}, {"linear": 20, "mlp": 3}
-    if device == "cuda":
-        return {
-            "PyTorch, eager": Contestant(2, [sys.executable, peer], few),
-            "PyTorch, CUDA graph": Contestant(2, [sys.executable, peer, "--graph"], many),
-            "one GPU": Contestant(2, [program], many),
-        }
+def parse_flags() -> tuple[argparse.Namespace, list[str]]:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--program", default="./ddp_mnist")
+    parser.add_argument("--mpiexec", default="mpiexec")
+    parser.add_argument("--fma-peak", default="build/release/fma_peak", metavar="PROGRAM")
+    parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
+    parser.add_argument("--rounds", type=at_least(1), default=3)
+    parser.add_argument("--output-dir", type=Path, default=Path("runs/bench"))
+    workloads = [*contest.DENSE, *contest.convolutional(on_gpu=False)]
+    parser.add_argument("--workloads", nargs="+", choices=workloads, default=list(contest.DENSE))
+    names = contest.contestants("", "", on_gpu=False) | contest.contestants("", "", on_gpu=True)
+    parser.add_argument("--contestants", nargs="+", choices=list(names), default=list(names))
+    return parser.parse_known_args()
+
+
+def physical_cores() -> list[int]:
+    """One hardware thread of each core that this process may use."""
+    threads: dict[str, int] = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        threads.setdefault(siblings.read_text() if siblings.exists() else str(cpu), cpu)
+    return list(threads.values())
+
+
+def able(entries: dict[str, Contestant], devices: int) -> dict[str, Contestant]:
+    """Says who cannot take part."""
+    for name, entry in list(entries.items()):
+        lacking = [f"the package {need}" for need in entry.needs if not version_of(need)]
+        lacking += ["a second core or GPU"] if entry.devices > devices else []
+        if lacking:
+            print(f"NOT RUN: {entries.pop(name).title} needs {lacking[0]}.\n")
+    return entries
+
+
+def unpack_for_torchvision(data: Path, root: Path) -> None:
+    """As its own download leaves the files. The others read them as they are."""
+    raw = root / "MNIST/raw"
+    raw.mkdir(parents=True)
+    for file in data.glob("*idx?-ubyte*"):
+        name = file.name.removesuffix(".gz").replace(".idx", "-idx")
+        source = gzip.open(file) if file.suffix == ".gz" else file.open("rb")
+        with source, (raw / name).open("wb") as unpacked:
+            shutil.copyfileobj(source, unpacked)
+
+
+def compete(
+    args: argparse.Namespace,
+    workloads: dict[str, Workload],
+    entries: dict[str, Contestant],
+    data: Path,
+) -> tuple[Results, float]:
+    """Also returns the peak FLOP/s of one core or GPU."""
+    on_gpu, cores = args.device == "cuda", physical_cores()
+
+    def pinned(devices: int) -> list[str]:
+        return [] if on_gpu else ["taskset", "--cpu-list", ",".join(map(str, cores[:devices]))]
+
+    results: Results = {name: defaultdict(Result) for name in workloads}
+    peak = 0.0
+    with tempfile.TemporaryDirectory(dir=args.output_dir) as folder:
+        scratch = Path(folder)
+        unpack_for_torchvision(data, scratch)
+        if "resnet18" in workloads:
+            write_noise(scratch / "resnet18", "cifar10", 51200 if on_gpu else 5120)
+        for done in range(args.rounds):
+            probe = [sys.executable, "-c", GPU_PEAK] if on_gpu else [*pinned(1), args.fma_peak]
+            peak = max(peak, float(output_of(*probe).split()[-1]))
+            for name, workload in workloads.items():
+                print(f"round {done + 1} of {args.rounds}: {name}", file=sys.stderr)
+                for key in filter(entries.__contains__, workload.entrants.split()):
+                    files = scratch if key == "tutorial" else data
+                    files = scratch / name if name == "resnet18" else files
+                    command = [*pinned(entries[key].devices), *entries[key].command]
+                    command += [
+                        *workload.flags(),
+                        "--device",
+                        args.device,
+                        "--data_dir",
+                        str(files),
+                    ]
+                    results[name][key].take_turn(command, scratch)
+    return results, peak
+
+
+def table_row(row: dict[str, Any]) -> list[object]:
+    ratio, share = row["times_ours"], row["share_of_peak"]
+    return [
+        *(row["workload"], row["contestant"], row["devices"]),
+        "{:.3g} ({:.3g} to {:.3g})".format(row["median"], *row["quartiles"]),
+        f"{ratio:.2f}" if ratio else "",
+        f"{row['accuracy']:.3f}",
+        f"{row['command_median']:.3g}",
+        f"{row['megabytes']:.0f}",
+        f"{share:.0%}" if share else "",
+    ]
+
+
+def judge(target: contest.Target, results: Results, entries: dict[str, Contestant]) -> Any:
+    """None where its contestants did not run."""
+    ran = results.get(target.workload, {})
+    seconds = {key: run.command if target.whole_command else run.epoch for key, run in ran.items()}
+    rivals = [key for key in target.slower.split() if key in ran]
+    if target.faster not in ran or not rivals:
+        return None
+    rival = min(rivals, key=seconds.__getitem__)
+    ratio = seconds[rival] / seconds[target.faster]
     return {
-        "PyTorch, one core": Contestant(1, [sys.executable, peer], few),
-        "one core": Contestant(1, [program], many),
-        "two cores, one rank": Contestant(2, [program], many),
-        "PyTorch DDP, two ranks": Contestant(2, [*torchrun, peer], few),
-        "two ranks": Contestant(2, [mpiexec, "-n", "2", program], many),
-        "four ranks on two cores": Contestant(2, [mpiexec, "-n", "4", program], many),
+        "workload": target.workload + ", command to exit" * target.whole_command,
+        "speed of": entries[target.faster].title,
+        "against": entries[rival].title,
+        "ratio": round(ratio, 2),
+        "target": target.least,
+        "verdict": "met" if ratio >= target.least else "missed",
     }
 
 
-def execute(command: list[str]) -> str:
-    """Returns the command's stderr, or ends the benchmark with it."""
-    process = subprocess.run(command, capture_output=True, text=True, check=False)
-    if process.returncode != 0:
-        sys.exit(f"{command[0]} failed:\n{process.stderr}")
-    return process.stderr
-
-
-def find_data(program: str, flags: list[str]) -> str:
-    """Downloads the data set if need be, and returns its folder."""
-    found = execute([program, "download", *flags])
-    return str(re.findall(r"^data: .*?, from (.*)$", found, re.MULTILINE)[0])
-
-
-def machine() -> str:
-    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return f"{names[0] if names else os.uname().machine}; PyTorch {version('torch')}"
-
-
-def row(*cells: str) -> None:
-    print("| " + " | ".join(cells) + " |")
-
-
-def take_turn(contestant: Contestant, model: str, common: list[str], result: Result) -> None:
-    cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[: contestant.cores]))
-    with tempfile.TemporaryDirectory() as output:
-        flags = ["--model", model, "--epochs", str(contestant.epochs[model])]
-        flags += [*common, "--output-dir", output]
-        execute(["taskset", "--cpu-list", cores, *contestant.command, *flags])
-        lines = Path(output, "metrics.jsonl").read_text().splitlines()
-    epochs = [json.loads(line) for line in lines]
-    result.seconds += [epoch["train_seconds"] for epoch in epochs[1:]]  # the first warms up
-    result.accuracy = epochs[2]["test_accuracy"]
-
-
-def report(names: list[str], aims: Targets, results: dict[tuple[str, str], Result]) -> None:
-    def median(name: str, model: str) -> float:
-        return statistics.median(results[name, model].seconds)
-
-    row("", *(f"{model}: seconds an epoch (quartiles) | accuracy" for model in MODELS))
-    row(*["---"] * (1 + 2 * len(MODELS)))
-    for name in names:
-        cells = []
-        for result in (results[name, model] for model in MODELS):
-            low, middle, high = statistics.quantiles(result.seconds, method="inclusive")
-            cells += [f"{middle:.3g} ({low:.3g} to {high:.3g})", f"{result.accuracy:.3f}"]
-        row(name, *cells)
-
-    print()
-    row("speed of", "against", *(f"{model} (target)" for model in MODELS))
-    row(*["---"] * (2 + len(MODELS)))
-    for slower, faster, targets in aims:
-        cells = []
-        for model, target in zip(MODELS, targets, strict=True):
-            ratio = median(slower, model) / median(faster, model)
-            cells.append(f"{ratio:.2f}× ({target}{', missed' if round(ratio, 2) < target else ''})")
-        row(faster, slower, *cells)
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--program", default="./ddp_mnist")
-    parser.add_argument("--mpiexec", default="mpiexec")
-    parser.add_argument("--device", choices=list(TARGETS), default="cpu")
-    parser.add_argument("--rounds", type=int, default=5, choices=range(1, 100), metavar="N")
-    args, data_flags = parser.parse_known_args()
-    if len(os.sched_getaffinity(0)) < 2:
-        sys.exit("The benchmark needs two cores.")
-    data = find_data(args.program, data_flags)
+    args, data_flags = parse_flags()
+    gpus = count_gpus(args.program)
+    if args.device == "auto":
+        args.device = "cuda" if gpus else "cpu"
+    on_gpu = args.device == "cuda"
+    if on_gpu and not gpus:
+        sys.exit(f"{args.program} sees no GPU. Leave --device out to measure the CPU.")
+    found = output_of(args.program, "download", *data_flags)
+    shape = re.search(r"^data: (\d+) training .* of 28x28, from (.*)$", found, re.MULTILINE)
+    if not shape or not any(Path(shape[2]).glob("t10k-images?idx3-ubyte*")):
+        sys.exit(f"{found}The peers read IDX files like MNIST's. Give --data_dir such a folder.")
+    samples, data = int(shape[1]), Path(shape[2])
+    make_folder(args.output_dir)
 
-    entries = contestants(args.program, args.mpiexec, args.device)
-    common = ["--data_dir", data, "--device", args.device]
-    results: dict[tuple[str, str], Result] = defaultdict(Result)
-    for done in range(args.rounds):
-        print(f"round {done + 1} of {args.rounds}", file=sys.stderr)
-        for model in MODELS:
-            for name, contestant in entries.items():
-                take_turn(contestant, model, common, results[name, model])
+    known = contest.DENSE | contest.convolutional(on_gpu)
+    workloads = {name: known[name] for name in args.workloads}
+    wanted = {key for load in workloads.values() for key in load.entrants.split()}
+    entries = contest.contestants(args.program, args.mpiexec, on_gpu)
+    entries = {key: entries[key] for key in entries if key in wanted and key in args.contestants}
+    entries = able(entries, gpus if on_gpu else len(physical_cores()))
+    if not entries:
+        sys.exit("No contestant is left for these workloads. Leave --contestants out.")
+    results, peak = compete(args, workloads, entries, data)
 
-    print(f"{machine()}; data from {data}\n")
-    report(list(entries), TARGETS[args.device], results)
+    rows = []
+    for name, runs in results.items():
+        for key, run in runs.items():
+            entry, ours = entries[key], runs.get(entries[key].rival)
+            flops = samples * workloads[name].flops(28 * 28)
+            rows.append(
+                {"workload": name, "contestant": entry.title, "devices": entry.devices}
+                | {"median": run.epoch, "quartiles": run.quartiles, "command_median": run.command}
+                | {"times_ours": run.epoch / ours.epoch if ours and ours is not run else None}
+                | {"share_of_peak": flops / run.epoch / (peak * entry.devices) or None}
+                | asdict(run)
+            )
+    targets = contest.GPU_TARGETS if on_gpu else contest.CPU_TARGETS
+    verdicts = [verdict for target in targets if (verdict := judge(target, results, entries))]
+    machine = describe_machine(args.program, args.device, ["torch", "jax"])
+    machine["measured peak"] = f"{peak / 1e9:.0f} GFLOP/s a {'GPU' if on_gpu else 'core'}"
+    caption = caption_of(machine)
+
+    print(f"{caption}; {args.rounds} rounds\n")
+    heads = ["workload", "contestant", "GPUs" if on_gpu else "cores"]
+    heads += ["seconds an epoch (quartiles)", "times ours", "accuracy", "seconds to exit", "MB"]
+    print_table([*heads, "of peak"], map(table_row, rows))
+    if verdicts:
+        print()
+        print_table(list(verdicts[0]), (list(verdict.values()) for verdict in verdicts))
+    report = {"machine": machine, "data": str(data), "results": rows, "targets": verdicts}
+    (args.output_dir / "bench.json").write_text(json.dumps(report, indent=1) + "\n")
+
+    if version_of("matplotlib"):
+        from plot import draw  # only now: a child's peak memory starts from its parent's size
+
+        panels = {
+            name: {entries[key].title: run.epoch for key, run in runs.items() if key != "crowd"}
+            for name, runs in list(results.items())[:2]
+        }
+        panels = {name: bars for name, bars in panels.items() if bars}
+        draw(panels, caption, args.output_dir / "bench.svg")
+    else:
+        print("\nNOT DRAWN: the plot needs the package matplotlib.")
+    print(f"results: {args.output_dir}", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -45,36 +45,49 @@ conda_install() {
 # Read here, since `env create` has no way to shut out the user's channels that all condas share.
 environment_packages() { sed -n 's/^  - \([^ ]*\).*/\1/p' environment.yml; }
 
-# python_install PREFIX 'CONDA PACKAGES' 'PYPI PACKAGES': does nothing the second time.
+# is_complete PREFIX PACKAGE...: whether just those were installed there, and to the end.
+is_complete() { [[ -e $1/complete && $(xargs <"$1/complete") == "${*:2}" ]]; }
+
+has_venv() { python3 -c 'import ensurepip' 2>/dev/null; }
+
+# pip_install PREFIX PACKAGE...: does nothing the second time.
+pip_install() {
+  ! is_complete "$@" || return 0
+  has_venv || apt_install python3-venv
+  say "Installing ${*:2} into $1 with pip"
+  python3 -m venv --clear "$1"
+  "$1/bin/python" -m pip install --quiet "${@:2}" >&2 ||
+    die "pip could not install ${*:2}. Its message above says why."
+  echo "${*:2}" >"$1/complete"
+}
+
+# python_install PREFIX 'CONDA PACKAGES' 'PYPI PACKAGES': the same, but by conda where there is one.
 python_install() {
-  [[ ! -e $1/complete || $(xargs <"$1/complete") != "$2" ]] || return 0
-  local packages
-  if has_conda && [[ $PWD != *[[:space:]]* ]]; then
-    read -ra packages <<<"$2"
-    conda_install "$1" "${packages[@]}"
+  local from_conda from_pypi
+  read -ra from_conda <<<"$2"
+  read -ra from_pypi <<<"$3"
+  if is_complete "$1" "$2" || is_complete "$1" "$3"; then
+    return 0
+  elif has_conda && [[ $PWD != *[[:space:]]* ]]; then
+    conda_install "$1" "${from_conda[@]}"
   else
-    python3 -c 'import ensurepip' 2>/dev/null || apt_install python3-venv
-    say "Installing $3 into $1 with pip"
-    python3 -m venv --clear "$1"
-    read -ra packages <<<"$3"
-    "$1/bin/python" -m pip install --quiet "${packages[@]}" >&2 ||
-      die "pip could not install $3. Its message above says why."
-    echo "$2" >"$1/complete"
+    pip_install "$1" "${from_pypi[@]}"
   fi
 }
 
-# require_torch [MODULES]: exports PYTHON, the absolute path of an interpreter that has PyTorch. It
-# has MODULES too, unless it is the user's choice.
+# require_torch [MODULES]: exports PYTHON, the absolute path of an interpreter that has PyTorch.
+# Unless it is the user's choice, it also has MODULES, or else all that the tests use.
 require_torch() {
   local imports='import numpy, safetensors.torch, torch'
+  local others='safetensors numpy packaging submitit tensorboard torchvision jax optax'
+  local all="matplotlib, ${others// /, }"
   if [[ -n ${PYTHON-} ]]; then
     "$PYTHON" -c "$imports" ||
       die "PYTHON=$PYTHON cannot $imports. Leave PYTHON out to have them installed."
-  elif python3 -c "$imports${1:+, $1}" 2>/dev/null; then
+  elif python3 -c "$imports, ${1:-$all}" 2>/dev/null; then
     PYTHON=python3
   else
-    local others='safetensors numpy packaging submitit tensorboard torchvision'
-    python_install .deps/torch "pytorch-cpu $others" "torch $others"
+    python_install .deps/torch "pytorch-cpu matplotlib-base $others" "torch matplotlib $others"
     PYTHON=.deps/torch/bin/python
   fi
   PYTHON=$(realpath --no-symlinks -- "$(command -v -- "$PYTHON")")

@@ -43,7 +43,7 @@ add_library(faulty_mpi MODULE faulty_mpi.cpp)
 target_link_libraries(faulty_mpi PRIVATE MPI::MPI_CXX)
 target_compile_definitions(program_tests PRIVATE DDP_FAULTY_MPI="$<TARGET_FILE:faulty_mpi>")
 add_dependencies(program_tests ddp_mnist faulty_mpi)
-add_dependencies(system_tests ddp_mnist ddp_mnist_installed)
+add_dependencies(system_tests ddp_mnist ddp_mnist_installed fma_peak)
 
 # The product once more, on Debian's Open MPI. Only two files include mpi.h, and the linker takes
 # these copies before the archive's. The glob notices when Open MPI is installed later.
@@ -59,7 +59,7 @@ if(open_mpi_library AND MPI_CXX_COMPILER STREQUAL /usr/bin/mpicxx.mpich AND NOT 
   set_target_properties(ddp_mnist_open_mpi PROPERTIES EXPORT_COMPILE_COMMANDS OFF)  # linted once
   add_dependencies(system_tests ddp_mnist_open_mpi)
 endif()
-target_compile_definitions(system_tests PRIVATE
+target_compile_definitions(system_tests PRIVATE DDP_FMA_PEAK="$<TARGET_FILE:fma_peak>"
   DDP_OPEN_MPI_PROGRAM="${CMAKE_CURRENT_BINARY_DIR}/ddp_mnist_open_mpi")
 
 if(DDP_HAS_CUDA AND DDP_NCCL_INCLUDE_DIR AND NOT DDP_SANITIZE)
@@ -89,9 +89,10 @@ else()
 endif()
 
 add_test(NAME Make.ScriptsDecideRightly COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/make/run)
-set_tests_properties(Make.ScriptsDecideRightly PROPERTIES LABELS quick TIMEOUT 600)
+add_test(NAME Source.IncludesPointOneWay COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/includes_point_down)
+set_tests_properties(Make.ScriptsDecideRightly Source.IncludesPointOneWay PROPERTIES LABELS quick TIMEOUT 600)
 
-foreach(way from_a_clone in_a_bare_root)
+foreach(way from_a_clone in_a_bare_root with_a_new_layer)
   add_test(NAME Install.${way} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/install/${way} ${PROJECT_BINARY_DIR})
   set_tests_properties(Install.${way} PROPERTIES LABELS system SKIP_RETURN_CODE 77 TIMEOUT 900)
 endforeach()

@@ -19,7 +19,8 @@ from torch.optim import SGD, Adam, AdamW
 from torch.optim.lr_scheduler import CosineAnnealingLR, LinearLR, SequentialLR
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "bench"))
-from pytorch_peer import load, twin
+from peer import load
+from torch_models import dense, normalise
 
 STEPS = 20
 DROPOUT, VALIDATION = 3, 4  # purposes in src/util/random.h
@@ -140,7 +141,7 @@ def save_runs(folder, images, labels, batch_size, hidden):
     for name, widths in {"linear": [], "mlp": hidden}.items():
         for recipe_name, recipe in RECIPES.items():
             torch.manual_seed(0)
-            net = twin([images.shape[1], *widths, int(labels.max()) + 1])
+            net = dense([images.shape[1], *widths, int(labels.max()) + 1])
             model = nn.ModuleDict({"net": net})
             save_file(model.state_dict(), folder / f"{name}.safetensors")
             last_loss = train(net.to(images), recipe, images, labels, batch_size)
@@ -162,7 +163,8 @@ if __name__ == "__main__":
     if len(sys.argv) == 3:
         # Among so many weights, a few have gradients near Adam's eps, which magnifies rounding.
         # In fp32, PyTorch itself ends 1.3e-5 from the exact result.
-        images, labels = load(Path(sys.argv[1]), "train")
+        pixels, labels = map(torch.from_numpy, load(Path(sys.argv[1]), "mnist", train=True))
+        images = normalise(pixels).flatten(1)
         save_runs(Path(sys.argv[2]), images.double(), labels, 64, [256, 128])
     else:
         save_runs(Path(__file__).parent, *toy_data(), 8, [19, 12])

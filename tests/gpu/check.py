@@ -206,18 +206,20 @@ class Checks:
             weights, _ = self.train(f"{flags} --device cuda {more}", launcher)
             yield self.compare(f"{ranks} ranks, `{more}`", weights, cpu, TOLERANCE)
 
-    def benchmark(self, name="run.py", rounds=2):
+    def benchmark(self, workloads="linear mlp", rounds=2):
         if self.args.rehearse:
             raise Skipped("emulation says nothing about speed")
-        script = Path(__file__).parents[2] / "bench" / name
+        script = Path(__file__).parents[2] / "bench/run.py"
         flags = ["--program", self.args.program, "--data_dir", self.args.data, "--rounds", rounds]
+        flags += ["--output-dir", self.scratch, "--workloads", *workloads.split()]
+        flags += ["--contestants", "ours", "pytorch", "graph", "inductor"]
         tables = self.run(sys.executable, script, "--device", "cuda", *flags, limit=200)
         yield "\n" + tables
         if "missed" in tables:
             raise Failed("A speed target was missed.")
 
     def benchmark_of_convolutions(self):
-        return self.benchmark("images.py", rounds=1)
+        return self.benchmark("cnn resnet18", rounds=1)
 
 
 def main():

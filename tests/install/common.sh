@@ -8,6 +8,13 @@ cd "$scratch"
 
 skip() { echo "SKIPPED: $1" && exit 77; }
 
+# Makes ./clone from the committed files. It builds for the CPU, from what ccache has.
+clone() {
+  git -C "$source" rev-parse HEAD >/dev/null || skip "this is no git clone"
+  git clone --quiet "file://$source" clone
+  export CCACHE_BASEDIR=$scratch/clone WITH_CUDA=0
+}
+
 # trains COMMAND...: that command, which ends in the program, trains on two ranks.
 trains() {
   "$@" launch --nproc-per-node 2 -- --dataset synthetic --model cnn --max-steps 3 --device cpu 2>&1 | tee log

@@ -37,7 +37,8 @@ class ClusterTest : public PlainSrunTest {
     fs::create_directory(root);
     fs::create_symlink(program_[0], root / "ddp_mnist");
     fs::create_symlink(folder_ / "data", root / "data");
-    fs::create_symlink(DDP_TESTS_DIR "/../jobs", root / "jobs");
+    for (const char* name : {"bench", "jobs"})
+      fs::create_symlink(fs::path(DDP_TESTS_DIR) / ".." / name, root / name);
     const std::string id = std::to_string(cluster_->id());
     const Words enter{"nsenter", "--target", id,      "--mount",
                       "--net",   "--uts",    "--ipc", "--pid=/proc/" + id + "/ns/pid_for_children"};

@@ -13,11 +13,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "bench"))
-from pytorch_peer import load, twin
+from peer import load
+from torch_models import dense, normalise
 
-model = torch.nn.ModuleDict({"net": twin([784, 256, 128, 10])})
+model = torch.nn.ModuleDict({"net": dense([784, 256, 128, 10])})
 model.load_state_dict(load_file(sys.argv[1]), strict=True)
-images, labels = load(Path("data"), "t10k")
+pixels, labels = map(torch.from_numpy, load(Path("data"), "mnist", train=False))
+images = normalise(pixels).flatten(1)
 
 predicted = Path("predicted")
 predicted.mkdir()

@@ -56,19 +56,6 @@ TEST_F(Mnist, TheCnnReachesPyTorchsAccuracy) {
   EXPECT_GE(metrics("run").back()["test_accuracy"], 0.984);
 }
 
-TEST_F(Mnist, TheGuidesCommandsRun) {
-  fs::create_symlink(DDP_PROGRAM, folder_ / "ddp_mnist");
-  const Outcome outcome = Process({"sh", "-c", R"(sed -n '/^```sh/,/^```/{/^```/!p}' "$0" | sh -e)",
-                                   DDP_TESTS_DIR "/../docs/guide.md"},
-                                  folder_.path())
-                              .wait();
-  EXPECT_EQ(outcome.status, 0) << outcome;
-  EXPECT_THAT(outcome.out, HasSubstr("Drift: "));
-  EXPECT_LE(largest_difference(read_tensors(folder_ / "runs/one/model.safetensors"),
-                               read_tensors(folder_ / "runs/three/model.safetensors")),
-            1e-6);
-}
-
 TEST_F(Mnist, RanksThatShareAFolderDownloadOnce) {
   const WebServer mirror(serve_files());
   train("run", {"--data_dir", "new", "--mirror", mirror.url(), "--epochs", "1"}, mpiexec(3));

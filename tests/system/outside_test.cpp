@@ -12,16 +12,11 @@ using testing::HasSubstr;
 
 class Outside : public ProgramTest {
  protected:
-  bool python_has(const std::string& module) const {
-    const char* python = std::getenv("PYTHON");
-    return python != nullptr && Process({python, "-c", "import " + module}, ".").wait().status == 0;
-  }
-
   std::string python(const Words& arguments) const { return run_python(arguments, folder_.path()); }
 };
 
 TEST_F(Outside, PicturesAreDecodedTurnedAndResizedAsByPillow) {
-  if (!python_has("PIL")) GTEST_SKIP() << "PYTHON lacks Pillow";
+  if (!python_has({"PIL"})) GTEST_SKIP() << "PYTHON lacks Pillow";
   python({DDP_TESTS_DIR "/system/pictures.py", "twins"});
   const Dataset pillows = read_idx(folder_ / "images", folder_ / "labels");
   const Dataset own = read_picture_folders(folder_ / "folders/train", "", {{9, 11}}).train;
@@ -34,7 +29,7 @@ TEST_F(Outside, PicturesAreDecodedTurnedAndResizedAsByPillow) {
 TEST_F(Outside, AnMnistModelRecognisesDarkDigitsOnPaper) {
   const char* mnist = std::getenv("MNIST_DIR");
   if (mnist == nullptr || *mnist == 0) GTEST_SKIP() << "MNIST_DIR is not set";
-  if (!python_has("PIL")) GTEST_SKIP() << "PYTHON lacks Pillow";
+  if (!python_has({"PIL"})) GTEST_SKIP() << "PYTHON lacks Pillow";
   python({DDP_TESTS_DIR "/system/pictures.py", "drawings"});
   train("run", words("--model mlp --opt adamw --epochs 2") + Words{"--data_dir", mnist});
   Words files = names_in(folder_.path());
@@ -47,7 +42,7 @@ TEST_F(Outside, AnMnistModelRecognisesDarkDigitsOnPaper) {
 }
 
 TEST_F(Outside, TensorBoardReadsEachScalarOnceAcrossAResume) {
-  if (!python_has("tensorboard")) GTEST_SKIP() << "PYTHON lacks tensorboard";
+  if (!python_has({"tensorboard"})) GTEST_SKIP() << "PYTHON lacks tensorboard";
   const Words flags = words("--batch_size 1 --log-every 50 --tensorboard --resume auto");
   train("run", flags + words("--max-steps 150"));
   train("run", flags + words("--epochs 3"));

@@ -1,6 +1,7 @@
 // PyTorch's launchers and submitit, from the Python that PYTHON names. A torchrun agent takes
 // seconds of CPU to start, so these tests start few.
 #include "system/cluster.h"
+#include "system/python.h"
 
 namespace ddp {
 namespace {
@@ -82,9 +83,7 @@ class Submitit : public Torchrun {
   void SetUp() override {
     Torchrun::SetUp();
     if (IsSkipped()) return;
-    const Words imports{std::getenv("PYTHON"), "-c", "import submitit"};
-    if (Process(imports, folder_.path()).wait().status != 0)
-      GTEST_SKIP() << "PYTHON lacks submitit";
+    if (!python_has({"submitit"})) GTEST_SKIP() << "PYTHON lacks submitit";
   }
 };
 

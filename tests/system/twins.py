@@ -17,20 +17,18 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "bench"))
-from image_peer import load_cifar, normalise, twin
+from peer import load
+from torch_models import convolutional, normalise
 
 BATCH = 16  # a rank's
 
 
-def small_stem(model):
-    model.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
-    model.maxpool = nn.Identity()
-    return model
-
-
 def make(case):
     torch.manual_seed(0)
-    net = small_stem(twin("resnet18", 3, 32)) if case == "small-stem" else twin(case, 3, 32)
+    net = convolutional(case, 3, 32)
+    if case == "small-stem":
+        net.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
+        net.maxpool = nn.Identity()
     # From its usual start, rounding switches some ReLU, and within three steps PyTorch's own fp32
     # is far from its fp64. These weights keep every ReLU of a ResNet well on or well off.
     for layer in net.modules():
@@ -41,7 +39,7 @@ def make(case):
 
 
 def batch_of(split, rows):
-    pixels, labels = load_cifar(Path("data/cifar10"), split)
+    pixels, labels = map(torch.from_numpy, load(Path("data/cifar10"), "cifar10", split == "train"))
     return normalise(pixels[rows]).double(), labels[rows]
 
 

@@ -8,14 +8,7 @@ namespace {
 class Twins : public ProgramTest {
  protected:
   void SetUp() override {
-    if (std::getenv("PYTHON") == nullptr) GTEST_SKIP() << "PYTHON is not set";
-    if (Process({std::getenv("PYTHON"), "-c",
-                 "import importlib.util as u; assert u.find_spec('torchvision')"},
-                ".")
-            .wait()
-            .status != 0) {
-      GTEST_SKIP() << "PYTHON lacks torchvision";
-    }
+    if (!python_has({"torchvision"})) GTEST_SKIP() << "needs a PYTHON with torchvision";
     write_cifar(folder_ / "data/cifar10", {toy_cifar(100, 1), toy_cifar(7, 2)});
   }
 

@@ -1,0 +1,55 @@
+"""PyTorch with the whole step, update included, as one function under torch.compile.
+
+That is over twice as fast on linear as to compile the model and leave the rest to autograd.
+"""
+
+import time
+
+import torch
+from peer import flags, load, record_epoch, widths
+from torch import Tensor, nn
+from torch_models import dense, normalise
+
+args = flags(__doc__).parse_args()
+torch.manual_seed(0)
+torch.set_flush_denormal(True)  # Adam's moments reach them
+
+
+def on_device(train: bool) -> tuple[Tensor, Tensor]:
+    arrays = load(args.data_dir, args.dataset, train)
+    pixels, labels = (torch.from_numpy(array).to(args.device) for array in arrays)
+    return normalise(pixels).flatten(1), labels
+
+
+images, labels = on_device(train=True)
+test_images, test_labels = on_device(train=False)
+net = dense(widths(args, images.shape[1])).to(args.device).requires_grad_(False)
+weights: dict[str, Tensor] = dict(net.named_parameters())
+means = {name: torch.zeros_like(weight) for name, weight in weights.items()}
+squares = {name: torch.zeros_like(weight) for name, weight in weights.items()}
+steps = torch.zeros((), device=args.device)
+
+
+def loss(weights: dict[str, Tensor], batch: Tensor) -> Tensor:
+    logits = torch.func.functional_call(net, weights, images[batch])
+    return nn.functional.cross_entropy(logits, labels[batch])
+
+
+@torch.compile(dynamic=False, fullgraph=True)
+def step(batch: Tensor) -> None:
+    steps.add_(1)
+    for name, gradient in torch.func.grad(loss)(weights, batch).items():
+        if args.optimizer == "adamw":
+            mean = means[name].lerp_(gradient, 0.1) / (1 - 0.9**steps)
+            square = squares[name].lerp_(gradient * gradient, 0.001) / (1 - 0.999**steps)
+            gradient = mean / (square.sqrt() + 1e-8) + args.weight_decay * weights[name]
+        weights[name].sub_(gradient, alpha=args.lr)
+
+
+for _ in range(args.epochs):
+    start = time.perf_counter()
+    for batch in torch.randperm(len(labels), device=args.device).split(args.batch_size):
+        step(batch)
+    steps.item()  # waits for a GPU
+    seconds = time.perf_counter() - start
+    record_epoch(args, seconds, (net(test_images).argmax(1) == test_labels).float().mean().item())

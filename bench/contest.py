@@ -1,0 +1,120 @@
+"""Who trains what in `make bench`, and the ratios that ddp_mnist aims for."""
+
+import sys
+from dataclasses import dataclass
+from itertools import pairwise
+
+from harness import peer
+
+
+@dataclass
+class Contestant:
+    title: str
+    command: list[str]
+    devices: int = 1  # cores, or GPUs
+    needs: tuple[str, ...] = ()  # Python packages
+    rival: str = "ours"  # ddp_mnist on the same devices
+
+
+def contestants(program: str, mpiexec: str, on_gpu: bool) -> dict[str, Contestant]:
+    pytorch, jax = [sys.executable, peer("pytorch")], [sys.executable, peer("jax")]
+    compiled = [sys.executable, peer("compiled")]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    torch, optax = ("torch",), ("jax", "optax")
+    everywhere = {
+        "ours": Contestant("ddp_mnist", [program]),
+        "jax": Contestant("JAX, lax.scan", jax, 1, optax),
+        "pytorch": Contestant("PyTorch, in memory", pytorch, 1, torch),
+        "compiled": Contestant("PyTorch, compiled step", compiled, 1, torch),
+        "tutorial": Contestant(
+            "PyTorch, tutorial", [sys.executable, peer("tutorial")], 1, ("torch", "torchvision")
+        ),
+        "ranks": Contestant("ddp_mnist, 2 ranks", [mpiexec, "-n", "2", program], 2, (), "ranks"),
+        "ddp": Contestant("PyTorch DDP, 2 ranks", [*torchrun, pytorch[1]], 2, torch, "ranks"),
+    }
+    if on_gpu:
+        return everywhere | {
+            "graph": Contestant("PyTorch, CUDA graph", [*pytorch, "--graph"], 1, torch),
+            "inductor": Contestant("PyTorch, compiled model", [*pytorch, "--compile"], 1, torch),
+        }
+    return everywhere | {
+        "crowd": Contestant("ddp_mnist, 4 ranks", [mpiexec, "-n", "4", program], 2, (), "ranks"),
+        "threads": Contestant("ddp_mnist, 2 threads", [program], 2, (), "threads"),
+        "jax-threads": Contestant("JAX, 2 threads", jax, 2, optax, "threads"),
+        "pytorch-threads": Contestant("PyTorch, 2 threads", pytorch, 2, torch, "threads"),
+    }
+
+
+@dataclass
+class Workload:
+    model: str
+    more_flags: str = ""
+    hidden: tuple[int, ...] = ()
+    epochs: int = 3
+    entrants: str = "ours jax pytorch compiled graph"
+
+    def flags(self) -> list[str]:
+        hidden = f"--hidden {','.join(map(str, self.hidden))}" if self.hidden else ""
+        return f"--model {self.model} {hidden} {self.more_flags} --epochs {self.epochs}".split()
+
+    def flops(self, pixels: int) -> int:
+        """Of a sample's dense products: y and dW of each layer, and dx of all but the first."""
+        sizes = [fan_in * fan_out for fan_in, fan_out in pairwise([pixels, *self.hidden, 10])]
+        return 2 * (3 * sum(sizes) - sizes[0]) if self.model in ("linear", "mlp") else 0
+
+
+MLP = (256, 128)
+ALL = f"{Workload.entrants} tutorial ranks ddp crowd"
+THREADS = "threads jax-threads pytorch-threads"
+DENSE = {
+    "linear": Workload("linear", epochs=10, entrants=ALL),
+    "mlp": Workload("mlp", "", MLP, epochs=4, entrants=f"{ALL} {THREADS}"),
+    "mlp-adamw": Workload("mlp", "--optimizer adamw --weight-decay 0.01", MLP),
+    "linear-batch-16": Workload("linear", "--batch_size 16"),
+    "linear-batch-1024": Workload("linear", "--batch_size 1024"),
+    "mlp-batch-16": Workload("mlp", "--batch_size 16", MLP),
+    "mlp-batch-1024": Workload("mlp", "--batch_size 1024", MLP),
+    "mlp-100": Workload("mlp", "", (100,)),
+    "mlp-600-300-50": Workload("mlp", "", (600, 300, 50)),
+}
+RESNET = "--dataset cifar10 --optimizer adam --lr 1e-4 --batch_size 1024"
+
+
+def convolutional(on_gpu: bool) -> dict[str, Workload]:
+    entrants = "ours inductor" if on_gpu else "threads pytorch-threads"
+    return {
+        "cnn": Workload("cnn", "--optimizer adamw", entrants=entrants),
+        "resnet18": Workload("resnet18", RESNET, entrants=entrants),
+    }
+
+
+@dataclass
+class Target:
+    workload: str
+    faster: str
+    slower: str  # the fastest of these counts
+    least: float
+    whole_command: bool = False
+
+
+PYTORCH = "pytorch compiled"
+CPU_TARGETS = [
+    Target("linear", "ours", "jax", 2.4),
+    Target("linear", "ours", "pytorch", 10),
+    Target("linear", "ours", "tutorial", 100, whole_command=True),
+    Target("linear", "ranks", "ddp", 20),
+    Target("mlp", "ours", "jax", 1.3),
+    Target("mlp", "ours", "pytorch", 2),
+    Target("mlp", "ranks", "ddp", 6),
+    Target("mlp", "threads", "ours", 1.6),
+    Target("mlp", "ranks", "ours", 1.6),
+    Target("mlp-adamw", "ours", PYTORCH, 2.5),
+    *(Target(name, "ours", f"jax {PYTORCH}", 1) for name in list(DENSE)[2:]),
+    Target("cnn", "threads", "pytorch-threads", 2.5),
+    Target("resnet18", "threads", "pytorch-threads", 1.5),
+]
+GPU_TARGETS = [
+    *(Target(name, "ours", "pytorch", 10) for name in ("linear", "mlp")),
+    *(Target(name, "ours", "graph", 1.5) for name in ("linear", "mlp")),
+    *(Target(name, "ours", "inductor", 1.3) for name in ("cnn", "resnet18")),
+]

@@ -1,0 +1,142 @@
+"""Runs a trainer, ours or a peer's, and reads what it measured."""
+
+import argparse
+import itertools
+import json
+import os
+import random
+import re
+import statistics
+import struct
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+
+
+@dataclass
+class Result:
+    """Of one command's turns."""
+
+    epoch_seconds: list[float] = field(default_factory=list)
+    command_seconds: list[float] = field(default_factory=list)
+    accuracy: float = 0
+    megabytes: float = 0  # the largest process's peak
+
+    @property
+    def epoch(self) -> float:
+        return statistics.median(self.epoch_seconds)
+
+    @property
+    def command(self) -> float:
+        return statistics.median(self.command_seconds)
+
+    @property
+    def quartiles(self) -> tuple[float, float]:
+        low, _, high = statistics.quantiles(self.epoch_seconds, method="inclusive")
+        return low, high
+
+    def take_turn(self, command: Sequence[str], scratch: Path) -> None:
+        """Leaves out the first epoch, which warms up and compiles."""
+        with tempfile.TemporaryDirectory(dir=scratch) as output, tempfile.TemporaryFile() as log:
+            start = time.perf_counter()
+            process = subprocess.Popen([*command, "--output-dir", output], stdout=log, stderr=log)
+            _, status, usage = os.wait4(process.pid, 0)
+            self.command_seconds.append(time.perf_counter() - start)
+            process.returncode = status
+            if status != 0:
+                log.seek(0)
+                sys.exit(f"This failed: {' '.join(command)}\n{log.read().decode(errors='replace')}")
+            lines = Path(output, "metrics.jsonl").read_text().splitlines()
+        epochs = [json.loads(line) for line in lines]
+        self.epoch_seconds += [epoch["train_seconds"] for epoch in epochs[1:]]
+        self.accuracy = epochs[-1]["test_accuracy"]
+        self.megabytes = max(self.megabytes, usage.ru_maxrss * 1024 / 1e6)
+
+
+def output_of(*command: str) -> str:
+    """Both streams; or the benchmark ends with them."""
+    try:
+        return subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
+    except subprocess.CalledProcessError as error:
+        sys.exit(f"This failed: {' '.join(command)}\n{error.output}")
+    except OSError as error:
+        sys.exit(f"Cannot run {command[0]}: {error.strerror}. Build it with make, or correct it.")
+
+
+def peer(name: str) -> str:
+    return str(Path(__file__).with_name(f"{name}_peer.py").absolute())
+
+
+def count_gpus(program: str) -> int:
+    found = re.search(r"^GPUs: (\d+)", output_of(program, "--version"), re.MULTILINE)
+    return int(found[1]) if found else 0
+
+
+def version_of(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def describe_machine(program: str, device: str, packages: Iterable[str]) -> dict[str, str]:
+    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    facts = {"processor": names[0] if names else os.uname().machine}
+    if device == "cuda":
+        gpus = output_of("nvidia-smi", "--query-gpu=name", "--format=csv,noheader")
+        facts["GPU"] = gpus.splitlines()[0]
+    own = output_of(program, "--version")
+    facts["kernels"] = re.findall(r"backends: cpu \((.*?)\)", own)[0]
+    facts["ddp_mnist"] = own.split()[1]
+    return facts | {name: version for name in packages if (version := version_of(name))}
+
+
+def caption_of(machine: dict[str, str]) -> str:
+    return "; ".join(f"{name} {fact}" for name, fact in machine.items())
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        sys.exit(f"Cannot write into {folder}: {error.strerror}. Choose another --output-dir.")
+
+
+def write_noise(folder: Path, dataset: str, count: int) -> None:
+    """Random images in MNIST's or CIFAR-10's files. The test set is small: it is never timed."""
+    folder.mkdir()
+    if dataset == "cifar10":
+        sizes = {f"data_batch_{n + 1}": len(range(n, count, 5)) for n in range(5)}
+        for name, size in (sizes | {"test_batch": 10}).items():
+            with (folder / f"{name}.bin").open("wb") as file:
+                file.writelines(bytes([i % 10]) + random.randbytes(3072) for i in range(size))
+        return
+    for split, size in {"train": count, "t10k": 10}.items():
+        labels = struct.pack(">II", 0x801, size) + bytes(i % 10 for i in range(size))
+        (folder / f"{split}-labels-idx1-ubyte").write_bytes(labels)
+        with (folder / f"{split}-images-idx3-ubyte").open("wb") as file:
+            file.write(struct.pack(">IIII", 0x803, size, 28, 28))
+            file.writelines(random.randbytes(784) for _ in range(size))
+
+
+def print_table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """In Markdown."""
+    for cells in itertools.chain([heads, ["---"] * len(heads)], rows):
+        print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    """A type for argparse."""
+
+    def number(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"give {least} or more")
+        return int(text)
+
+    return number

@@ -1,0 +1,45 @@
+"""The PyTorch twins of ddp_mnist's models, and their input."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+
+def dense(widths: list[int]) -> nn.Module:
+    """The `net` of linear or mlp, from the pixels to the classes."""
+    layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU(True))]
+    return layers[0] if len(widths) == 2 else nn.Sequential(*layers[:-1])
+
+
+class Cnn(nn.Module):
+    def __init__(self, channels: int, side: int) -> None:
+        super().__init__()
+        self.net = nn.Sequential(
+            *(nn.Conv2d(channels, 16, 3, padding=1), nn.ReLU(inplace=True), nn.MaxPool2d(2)),
+            *(nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(inplace=True), nn.MaxPool2d(2)),
+            nn.Flatten(),
+            *(nn.Linear(32 * (side // 4) ** 2, 128), nn.ReLU(inplace=True), nn.Linear(128, 10)),
+        )
+
+    def forward(self, images: Tensor) -> Tensor:
+        logits: Tensor = self.net(images)
+        return logits
+
+
+def convolutional(model: str, channels: int, side: int) -> nn.Module:
+    if model == "cnn":
+        return Cnn(channels, side)
+    from torchvision.models import resnet18
+
+    net: nn.Module = resnet18(num_classes=10)
+    return net
+
+
+def normalise(pixels: Tensor) -> Tensor:
+    """As ddp_mnist does MNIST and, in colour, CIFAR-10."""
+    if pixels.shape[1] == 1:
+        return pixels.float().div_(255).sub_(0.5).div_(0.5)
+    mean = torch.tensor([0.4914, 0.4822, 0.4465], device=pixels.device).view(3, 1, 1)
+    deviation = torch.tensor([0.2023, 0.1994, 0.2010], device=pixels.device).view(3, 1, 1)
+    return ((pixels / 255 - mean) / deviation).contiguous(memory_format=torch.channels_last)

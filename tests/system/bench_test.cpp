@@ -1,0 +1,88 @@
+// The benchmarks run, and their figures fit together. No test looks at how fast anything is.
+#include "system/cluster.h"
+#include "system/python.h"
+
+namespace ddp {
+namespace {
+
+using testing::HasSubstr;
+
+const std::string kBench = DDP_TESTS_DIR "/../bench/";
+
+class Bench : public ProgramTest {
+ protected:
+  void SetUp() override {
+    if (!python_has(words("torchvision jax optax matplotlib")))
+      GTEST_SKIP() << "needs a PYTHON with torchvision, jax, optax and matplotlib";
+    write_dataset(folder_ / "digits",
+                  {toy_dataset(1300, 28, 28, 10, 1), toy_dataset(200, 28, 28, 10, 2)});
+  }
+};
+
+TEST_F(Bench, EveryPeerLearnsAndTheTableHoldsWhatWasMeasured) {
+  const std::string table = run_python(
+      Words{kBench + "run.py", "--program", DDP_PROGRAM, "--mpiexec", DDP_MPIEXEC, "--fma-peak",
+            DDP_FMA_PEAK} +
+          words("--device cpu --rounds 1 --workloads linear --data_dir digits --output-dir out "
+                "--contestants ours jax pytorch tutorial ranks ddp"),
+      folder_.path());
+  const auto report = nlohmann::json::parse(read_file(folder_ / "out/bench.json"));
+  const auto& rows = report["results"];
+  EXPECT_EQ(rows.size() + occurrences(table, "needs a second core"), 6) << table;
+  for (const auto& row : rows) {
+    SCOPED_TRACE(row.dump());
+    const std::string name = row["contestant"];
+    EXPECT_THAT(table, HasSubstr("| linear | " + name + " |"));
+    EXPECT_THAT(read_file(folder_ / "out/bench.svg"), HasSubstr(name));
+    EXPECT_GT(row["accuracy"], 0.9);
+    EXPECT_EQ(row["epoch_seconds"].size(), 9);
+    EXPECT_LE(row["quartiles"][0], row["median"]);
+    EXPECT_LE(row["median"], row["quartiles"][1]);
+    EXPECT_GT(row["command_median"], 5 * row["median"].get<double>());
+    EXPECT_GT(row["megabytes"], 1);
+    EXPECT_GT(row["share_of_peak"], 0);
+  }
+  EXPECT_NEAR(report["targets"][0]["ratio"],
+              rows[1]["median"].get<double>() / rows[0]["median"].get<double>(), 0.006);
+}
+
+using CostModel = ProgramTest;
+
+TEST_F(CostModel, GivesWhatTheFormulaDoesByHand) {
+  if (!python_has({})) GTEST_SKIP() << "PYTHON is not set";
+  // 2 (3 rounds of 0.1 ms + 7/8 of 940,584 bytes at 1 GB/s) = 2.246 ms, of which overlap hides 2.
+  EXPECT_THAT(
+      run_python(Words{kBench + "cost_model.py"} +
+                     words("--model mlp --step-ms 3 --latency-us 100 --bandwidth 1 --ranks 1 8"),
+                 folder_.path()),
+      HasSubstr("| 1 | 0 | 1.0 (100%) | 1.0 (100%) |\n| 8 | 2.25 | 4.6 (57%) | 7.4 (92%) |"));
+}
+
+using BenchOnSlurm = ClusterTest;
+
+TEST_F(BenchOnSlurm, TheJobTimesBothTrainersAcrossTheNodes) {
+  if (!python_has({"torchvision"})) GTEST_SKIP() << "needs a PYTHON with torchvision";
+  const Outcome outcome = start(
+                              "sbatch_and_wait --ntasks-per-node=1 --cpus-per-task=1 "
+                              "jobs/bench.sbatch --device cpu --batch_size 8 --steps 2 --epochs 2 "
+                              "--output-dir out")
+                              ->wait();
+  ASSERT_EQ(outcome.status, 0) << outcome;
+  EXPECT_THAT(outcome.out, HasSubstr("| resnet18 | 2 | 8 |"));
+  const auto rows = nlohmann::json::parse(read_file(root_of(0) / "out/scaling.json"))["results"];
+  ASSERT_EQ(rows.size(), 4);
+  const auto speed = [&](int row, const std::string& trainer) -> double {
+    return rows[row][trainer + "_samples_per_second"];
+  };
+  for (const int row : {1, 3}) {
+    EXPECT_DOUBLE_EQ(rows[row]["ratio"], speed(row, "ddp_mnist") / speed(row, "pytorch"));
+    for (const std::string trainer : {"ddp_mnist", "pytorch"}) {
+      EXPECT_DOUBLE_EQ(rows[row][trainer + "_efficiency"],
+                       speed(row, trainer) / (2 * speed(row - 1, trainer)));
+    }
+  }
+  EXPECT_THAT(names_in(root_of(0) / "out"), testing::ElementsAre("scaling.json"));
+}
+
+}  // namespace
+}  // namespace ddp
