@@ -49,36 +49,22 @@ def launchers(hosts: list[str], tasks: int) -> Iterator[tuple[int, list[str]]]:
     per_node = math.ceil(tasks / len(hosts))
     for ranks in sorted({2**power for power in range(tasks.bit_length())} | {tasks}):
         nodes = hosts[: math.ceil(ranks / per_node)]
-        yield (
-            ranks,
-            [
-                *(
-                    "srun",
-                    f"--ntasks={ranks}",
-                    f"--ntasks-per-node={math.ceil(ranks / len(nodes))}",
-                ),
-                *(f"--nodes={len(nodes)}", f"--nodelist={','.join(nodes)}", "--kill-on-bad-exit"),
-                f"--cpus-per-task={os.environ.get('SLURM_CPUS_PER_TASK', '1')}",
-            ],
-        )
+        options = {
+            "nodes": len(nodes),
+            "nodelist": ",".join(nodes),
+            "ntasks": ranks,
+            "ntasks-per-node": math.ceil(ranks / len(nodes)),
+            "cpus-per-task": os.environ.get("SLURM_CPUS_PER_TASK", "1"),
+            "kill-on-bad-exit": 1,
+        }
+        yield ranks, ["srun", *(f"--{name}={value}" for name, value in options.items())]
 
 
 def measure(args: argparse.Namespace, hosts: list[str]) -> Iterator[dict[str, float | str]]:
     port = 10000 + int(os.environ["SLURM_JOB_ID"]) % 10000
-    meeting = [f"MASTER_ADDR={hosts[0]}", f"MASTER_PORT={port}"]
-    trainers = {
-        "ddp_mnist": [args.program],
-        "pytorch": [
-            "env",
-            *meeting,
-            "sh",
-            "-c",
-            AS_TORCHRUN,
-            "sh",
-            sys.executable,
-            peer("pytorch"),
-        ],
-    }
+    pytorch = ["env", f"MASTER_ADDR={hosts[0]}", f"MASTER_PORT={port}"]
+    pytorch += ["sh", "-c", AS_TORCHRUN, "sh", sys.executable, peer("pytorch")]
+    trainers = {"ddp_mnist": [args.program], "pytorch": pytorch}
     for model in args.models:
         dataset, batch, steps = MODELS[model]
         batch, steps = args.batch_size or batch, args.steps or steps

@@ -12,7 +12,7 @@ from torch_models import dense, normalise
 
 args = flags(__doc__).parse_args()
 torch.manual_seed(0)
-torch.set_flush_denormal(True)  # Adam's moments reach them
+torch.set_flush_denormal(True)  # Adam's moments reach them, and they are slow
 
 
 def on_device(train: bool) -> tuple[Tensor, Tensor]:

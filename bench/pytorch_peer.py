@@ -23,6 +23,7 @@ if on_gpu:
     torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
 torch.backends.cudnn.benchmark = True
 torch.backends.cudnn.allow_tf32 = False  # fp32, as on the other side
+torch.set_flush_denormal(True)  # Adam's moments reach them, and they are slow
 torch.manual_seed(0)
 
 

@@ -81,8 +81,8 @@ def unpack_for_torchvision(data: Path, root: Path) -> None:
     raw.mkdir(parents=True)
     for file in data.glob("*idx?-ubyte*"):
         name = file.name.removesuffix(".gz").replace(".idx", "-idx")
-        source = gzip.open(file) if file.suffix == ".gz" else file.open("rb")
-        with source, (raw / name).open("wb") as unpacked:
+        opener: Any = gzip.open if file.suffix == ".gz" else open
+        with opener(file, "rb") as source, (raw / name).open("wb") as unpacked:
             shutil.copyfileobj(source, unpacked)
 
 
@@ -114,13 +114,8 @@ def compete(
                     files = scratch if key == "tutorial" else data
                     files = scratch / name if name == "resnet18" else files
                     command = [*pinned(entries[key].devices), *entries[key].command]
-                    command += [
-                        *workload.flags(),
-                        "--device",
-                        args.device,
-                        "--data_dir",
-                        str(files),
-                    ]
+                    command += [*workload.flags(), "--device", args.device]
+                    command += ["--data_dir", str(files)]
                     results[name][key].take_turn(command, scratch)
     return results, peak
 
