@@ -6,14 +6,16 @@ namespace ddp::HWY_NAMESPACE {
 
 // y[r][c] = x[r] . weight[c] + bias[c], for one tile.
 template <int Rows, int Cols, class T>
-HWY_NOINLINE void dot_tile(const T* const* x,  // Rows rows of floats, or of pixels
-                           Matrix weight,      // (Cols, in)
+HWY_NOINLINE void dot_tile(const T* const* x,   // Rows rows of floats, or of pixels
+                           Matrix weight,       // (Cols, in)
+                           const float* ahead,  // a row of the next tile, to fetch meanwhile
                            float scale, const float* bias, bool relu, float* y,
                            ptrdiff_t y_stride) {
   Vec sums[Rows][Cols];
   DDP_UNROLL for (auto& row : sums) std::fill_n(row, Cols, splat(0));
   const ptrdiff_t stride = weight.stride();
   for (ptrdiff_t i = 0; i < weight.cols; i += kLanes) {
+    if constexpr (std::is_same_v<T, float>) __builtin_prefetch(ahead + i, 0, /*into L2*/ 2);
     Vec inputs[Rows];
     DDP_UNROLL for (int r = 0; r < Rows; ++r) inputs[r] = load(x[r] + i);
     DDP_UNROLL for (int c = 0; c < Cols; ++c) {
@@ -48,7 +50,8 @@ void dot_rows(const RowOf& row_of_x, Matrix weight, float scale, const float* bi
     for (int r = 0; r < rows; ++r) x[r] = row_of_x(first + r);
     for_each_tile<Cols>(begin, end, [&]<int C>(int c) HWY_ATTR {
       for_each_tile<Rows>(0, rows, [&]<int R>(int r) HWY_ATTR {
-        dot_tile<R, C>(x + r, weight.slice(c, C), scale, bias + c, relu, y[first + r] + c,
+        const float* ahead = weight[std::min(c + C + std::min(r / R, C - 1), weight.rows - 1)];
+        dot_tile<R, C>(x + r, weight.slice(c, C), ahead, scale, bias + c, relu, y[first + r] + c,
                        y.stride());
       });
     });
