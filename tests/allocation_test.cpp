@@ -39,7 +39,7 @@ int allocations_in_steps(const ModelSpec& spec, const UpdateRule& rule, int thre
   const Replica replica{world, *backend, model};
   const PlainReducer plain(model, *communicator, optimizer);
   std::unique_ptr<Reducer> reducer = std::make_unique<OverlappingReducer>(plain, 0);
-  if (optimizer.is_plain_sgd()) reducer = std::make_unique<DescendingReducer>(plain);
+  if (optimizer.is_plain_sgd()) reducer = std::make_unique<DescendingReducer>(1, [] {});
   Profiler profiler(std::move(reducer), replica, *communicator, "");
   const PlacedData data(*backend, toy_dataset(400, 28, 28, 10, 0), {});
   const auto state = backend->make<StepState>();
@@ -49,7 +49,7 @@ int allocations_in_steps(const ModelSpec& spec, const UpdateRule& rule, int thre
   step(64);  // starts the threads
   const int before = allocations;
   EXPECT_GT(before, at_start) << "allocations are not being counted";
-  for (const int slice : {64, 150, 7}) step(slice);
+  for (const int slice : {64, optimizer.is_plain_sgd() ? 50 : 150, 7}) step(slice);
   return allocations - before;
 }
 

@@ -3,18 +3,30 @@
 HWY_BEFORE_NAMESPACE();
 namespace ddp::HWY_NAMESPACE {
 
-// With `for_others`, x goes past the caches. To overwrite a line that another core has read, a core
-// must first take it away from that one, which can cost more than the arithmetic on it.
-inline void normalise(const uint8_t* pixels, const Samples& samples, float* x, bool for_others) {
+inline void normalise(const uint8_t* pixels, const Samples& samples, float* x) {
   const int features = samples.features;
   const Vec scale = splat(samples.scale);
   const Vec shift = splat(samples.shift);
   int i = 0;
-  for (; i + kLanes <= features; i += kLanes) {
-    const Vec values = hn::MulAdd(load(pixels + i), scale, shift);
-    for_others ? hn::Stream(values, kFloats, x + i) : store(values, x + i);
-  }
+  for (; i + kLanes <= features; i += kLanes)
+    store(hn::MulAdd(load(pixels + i), scale, shift), x + i);
   for (; i < features; ++i) x[i] = pixels[i] * samples.scale + samples.shift;
+}
+
+// Fetches ahead, and at the end of `rows` the same rows of the next batch.
+inline void gather_rows(const Batch& batch, Range rows, Matrix x) {
+  constexpr int kAhead = 8;
+  const Samples& samples = batch.samples;
+  for (int r = rows.begin; r < rows.end; ++r) {
+    const int ahead = r + kAhead + (r + kAhead < rows.end ? 0 : batch.rows - rows.size());
+    const int64_t next = std::min<int64_t>(position_of(batch, ahead), samples.count - 1);
+    prefetch(pixels_at(samples, next), samples.features);
+    normalise(pixels_at(samples, position_of(batch, r)), samples, x[r]);
+  }
+}
+
+inline void gather_labels(const Batch& batch, int32_t* labels) {
+  for (int r = 0; r < batch.rows; ++r) labels[r] = label_at(batch.samples, position_of(batch, r));
 }
 
 inline void add_bias(const LinearParams& layer, Matrix y) {
@@ -103,6 +115,21 @@ inline float smoothed_cross_entropy(float smoothing, Matrix logits, const int32_
     dlogits[r][labels[r]] += moved;
   }
   return static_cast<float>(loss + smoothing * above_mean);
+}
+
+// As the first row plus the mean difference, which leaves equal rows exactly as they are.
+inline void average_rows(Matrix m, int begin, int end) {
+  constexpr int kAhead = 512;
+  const Vec each = splat(1.0F / m.rows);
+  for (int c = begin; c < end; c += kLanes) {
+    const Vec first = load(m[0] + c);
+    Vec differences = splat(0);
+    for (int r = 0; r < m.rows; ++r) {
+      prefetch_to_write(m[r] + c + kAhead);
+      differences = hn::Add(differences, hn::Sub(load(m[r] + c), first));
+    }
+    for (int r = 0; r < m.rows; ++r) store(hn::MulAdd(each, differences, first), m[r] + c);
+  }
 }
 
 inline void sgd_update(UpdateRule rule, UpdateArrays arrays, StepState state, size_t begin,

@@ -16,7 +16,6 @@
 #define HWY_TARGET_INCLUDE "cpu/fast_backend.cpp"
 #include <hwy/foreach_target.h>
 
-#include <hwy/cache_control.h>
 #include <hwy/contrib/math/math-inl.h>
 #include <hwy/highway.h>
 
@@ -47,21 +46,23 @@ class FastBackend final : public PlainBackend {
 
   ImageOps& image_ops() override { return images_; }
 
+  std::shared_ptr<void> allocate(std::size_t bytes) override {
+    copied_ = {};  // its address may come again
+    return PlainBackend::allocate(bytes);
+  }
+
+  // Every thread will read all of x. While that fits in a cache, it is quicker for each to gather a
+  // copy of its own than to fetch the others' rows from their cores.
   void gather(const Batch& batch, Matrix x, int32_t* labels) override {
-    const Samples& samples = batch.samples;
-    constexpr int kAhead = 8;
-    constexpr double kWorkPerPixel = 32;  // it is memory that a gather waits for
-    team_.share(kWorkPerPixel * x.size(), batch.rows, [&](int begin, int end) {
-      const bool shared = end - begin < batch.rows;
-      for (int r = begin; r < end; ++r) {
-        const int ahead = r + kAhead < end ? r + kAhead : r + kAhead - (end - begin) + batch.rows;
-        const int64_t next = std::min<int64_t>(position_of(batch, ahead), samples.count - 1);
-        prefetch(pixels_at(samples, next), samples.features);
-        normalise(pixels_at(samples, position_of(batch, r)), samples, x[r], shared);
-        labels[r] = label_at(samples, position_of(batch, r));
-      }
-      if (shared) hwy::FlushStream();
+    constexpr size_t kMostCopied = size_t{1} << 17;
+    const double work = 32.0 * x.size();  // it is memory that a gather waits for
+    const bool copies = team_.parts(work) > 1 && x.size() <= kMostCopied;
+    if (copies) scratch((team_.parts(work) - 1) * x.size());
+    copied_ = copies ? x : Matrix{};
+    team_.share_numbered(work, batch.rows, [&](int part, int begin, int end) {
+      gather_rows(batch, copies ? Range{0, batch.rows} : Range{begin, end}, copy_of(x, part));
     });
+    gather_labels(batch, labels);
   }
 
   // Here and in backward a thread takes the same rows of the weights, which stay in its cache.
@@ -70,24 +71,28 @@ class FastBackend final : public PlainBackend {
       onednn_.multiply(columns_of(x), columns_of(layer.weight).t(), /*keep=*/false, columns_of(y));
       return add_bias(layer, y);
     }
-    team_.share(work(layer, x.rows), y.cols, [&](int begin, int end) {
-      dot_rows<3, kRegisters / 4>([&](int r) -> const float* { return x[r]; }, layer.weight,
+    team_.share_numbered(work(layer, x.rows), y.cols, [&](int part, int begin, int end) {
+      const Matrix own = copy_of(x, part);
+      dot_rows<3, kRegisters / 4>([&](int r) -> const float* { return own[r]; }, layer.weight,
                                   /*scale=*/1, layer.bias.data, layer.relu, y, begin, end);
     });
   }
 
   void linear_backward(const LinearParams& layer, Matrix x, Matrix y, Matrix dy, Matrix dx,
                        GradientSink sink) override {
-    const LinearBackward backward{layer, x, y, dy, {layer, sink}};
+    const GradientTarget target(layer, sink);
     const Range units{0, dy.cols};
     const Range vectors{0, vectors_in(x.cols)};
     if (dx.data == nullptr) {
-      return team_.share(work(layer, x.rows), units.end, [&](int begin, int end) {
-        backward.weights({begin, end}, vectors);
-        backward.biases({begin, end});
-      });
+      return team_.share_numbered(
+          work(layer, x.rows), units.end, [&](int part, int begin, int end) {
+            const LinearBackward backward{layer, copy_of(x, part), y, dy, target};
+            backward.weights({begin, end}, vectors);
+            backward.biases({begin, end});
+          });
     }
     // By columns, dx reads no weight that another thread may be updating.
+    const LinearBackward backward{layer, x, y, dy, target};
     team_.share(2 * work(layer, x.rows), vectors.end, [&](int begin, int end) {
       backward.inputs(dx, {begin, end});
       backward.weights(units, {begin, end});
@@ -116,7 +121,7 @@ class FastBackend final : public PlainBackend {
         criterion.kind != Criterion::cross_entropy) {
       return false;
     }
-    for (int r = 0; r < batch.rows; ++r) labels[r] = label_at(batch.samples, position_of(batch, r));
+    gather_labels(batch, labels);
 
     const RelativeLayer relative =
         relative_to_last(layer, batch.samples.shift, scratch(layer.weight.size()));
@@ -146,13 +151,21 @@ class FastBackend final : public PlainBackend {
     return static_cast<double>(layer.weight.size()) * rows;
   }
 
+  // That part's own copy of x, if gather made one.
+  Matrix copy_of(Matrix x, int part) const {
+    if (part > 0 && x.data == copied_.data) x.data = scratch_.get() + (part - 1) * copied_.size();
+    return x;
+  }
+
   float* scratch(size_t floats) {
+    copied_ = {};
     if (floats > scratch_floats_) scratch_ = make<float>(scratch_floats_ = floats);
     return scratch_.get();
   }
 
   std::shared_ptr<float> scratch_;
   size_t scratch_floats_ = 0;
+  Matrix copied_;  // the x of which the scratch holds copies
   Team team_;
   OneDnn onednn_;
   FastImageOps images_{*this, team_, onednn_};
@@ -169,9 +182,14 @@ HWY_AFTER_NAMESPACE();
 namespace ddp {
 
 HWY_EXPORT(make_backend);
+HWY_EXPORT(average_rows);
 
 std::unique_ptr<Backend> make_fast_backend(int threads) {
   return HWY_DYNAMIC_DISPATCH(make_backend)(threads);
+}
+
+void average_rows(Matrix m, int begin, int end) {
+  HWY_DYNAMIC_DISPATCH(average_rows)(m, begin, end);
 }
 
 int useful_threads(double multiply_adds) {

@@ -10,4 +10,7 @@ std::unique_ptr<Backend> make_fast_backend(int threads);
 // How many threads gain from a forward pass of this many multiply-adds.
 int useful_threads(double multiply_adds);
 
+// Gives every row the mean of all rows, in the columns [begin, end): multiples of kRowAlignment.
+void average_rows(Matrix m, int begin, int end);
+
 }  // namespace ddp

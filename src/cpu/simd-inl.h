@@ -39,6 +39,15 @@ HWY_INLINE void prefetch(const T* from, ptrdiff_t count) {
   for (ptrdiff_t i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(from + i);
 }
 
+// Takes the cache line away from any other core that has it.
+HWY_INLINE void prefetch_to_write(const float* at) {
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+  asm("prefetchw (%0)" : : "r"(at));  // Highway's targets do not let the builtin use it
+#else
+  __builtin_prefetch(at, 1);
+#endif
+}
+
 HWY_INLINE Vec splat(float value) { return hn::Set(kFloats, value); }
 HWY_INLINE Vec load(const float* from) { return hn::Load(kFloats, from); }
 HWY_INLINE void store(Vec v, float* to) { hn::Store(v, kFloats, to); }

@@ -18,13 +18,23 @@ class Team {
  public:
   explicit Team(int size) : size_(size) {}
 
+  int parts(double work) const { return work < kParallelWork ? 1 : size_; }
+
   // Calls body(begin, end) on parts of [0, count). The parts do not depend on who does them, so
-  // neither does the result. All threads take part or one, since OpenMP destroys those that a
-  // smaller team leaves out.
+  // neither does the result.
   template <class Body>
   void share(double work, int64_t count, const Body& body) {
-    if (size_ == 1 || work < kParallelWork) return body(0, count);
-    const auto do_part = [&](int part) { body(count * part / size_, count * (part + 1) / size_); };
+    share_numbered(work, count, [&](int, int64_t begin, int64_t end) { body(begin, end); });
+  }
+
+  // The same with body(part, begin, end). All threads take part or one, since OpenMP destroys those
+  // that a smaller team leaves out.
+  template <class Body>
+  void share_numbered(double work, int64_t count, const Body& body) {
+    if (parts(work) == 1) return body(0, 0, count);
+    const auto do_part = [&](int part) {
+      body(part, count * part / size_, count * (part + 1) / size_);
+    };
     if (since_loss_.seconds() < rest_) {
       for (int part = 0; part < size_; ++part) do_part(part);
       return;

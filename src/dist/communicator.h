@@ -22,6 +22,13 @@ class Communicator {
   // Operations queued after this see the sums.
   virtual void finish_sums() {}
 
+  // A shortcut for ranks that share memory; others return null. Moves the weights there, and
+  // returns a function that replaces them by the ranks' mean, and *loss by the ranks' sum.
+  virtual std::function<void()> share_weights(std::shared_ptr<float>& /*weights*/, size_t /*count*/,
+                                              float* /*loss*/) {
+    return nullptr;
+  }
+
   // Runs `steps`. A communicator whose waits can happen anywhere in them tells the watchdog here.
   virtual void watch(const std::function<void()>& steps) { steps(); }
 

@@ -2,6 +2,7 @@
 #include <atomic>
 #include <utility>
 
+#include "cpu/fast_backend.h"
 #include "dist/communicator.h"
 #include "dist/shared_memory.h"
 #include "dist/world.h"
@@ -38,6 +39,18 @@ class SharedMemoryCommunicator final : public Communicator {
     traced(sum, &Timeline::now);
   }
 
+  std::function<void()> share_weights(std::shared_ptr<float>& weights, size_t count,
+                                      float* loss) override {
+    if (count > size_t{1} << 30) return nullptr;  // a Matrix counts in int
+    Matrix all{nullptr, world_.size(), static_cast<int>(count) + 1};
+    const std::shared_ptr<void> memory = share_memory(world_, all.size() * sizeof(float));
+    if (!memory) return nullptr;
+    all.data = static_cast<float*>(memory.get());
+    std::copy_n(weights.get(), count, all[world_.rank()]);
+    weights = {memory, all[world_.rank()]};
+    return [this, all, loss] { traced([&] { average(all, loss); }, &Timeline::now); };
+  }
+
  private:
   static constexpr size_t kLine = 16;  // floats in a cache line
 
@@ -69,6 +82,19 @@ class SharedMemoryCommunicator final : public Communicator {
       float* sums = slot(me, other(n));
       for (float& value : part(other(n))) value = std::exchange(*sums++, -1.0F);
     }
+  }
+
+  // Row r of `all` is rank r's weights, and last its loss. With nothing to post, this is one pass.
+  void average(Matrix all, float* loss) {
+    const int count = all.cols - 1;
+    const auto start_of = [&](int64_t rank) {
+      return static_cast<int>(count / kLine * rank / all.rows * kLine);
+    };
+    all[world_.rank()][count] = std::exchange(*loss, 0.0F);
+    barrier();
+    for (int rank = 0; rank < all.rows; ++rank) *loss += all[rank][count];
+    average_rows(all, start_of(world_.rank()), start_of(world_.rank() + 1));
+    barrier();
   }
 
   void barrier() {

@@ -113,6 +113,7 @@ class Backend {
   virtual ImageOps& image_ops() = 0;
 
   // Copies the batch's grey samples, normalised, into x (rows, features) and labels (rows).
+  // No other operation may write that x.
   virtual void gather(const Batch& batch, Matrix x, int32_t* labels) = 0;
 
   // x (rows, in) -> y (rows, out).

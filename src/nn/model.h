@@ -26,6 +26,7 @@ class Model {
   const ParameterLayout& layout() const { return arrays_.layout; }
   int max_rows() const { return max_rows_; }
   float* weights() const { return arrays_.weights.get(); }
+  std::shared_ptr<float>& weights_memory() { return arrays_.weights; }  // to move them
   std::span<float> buffers() const { return {arrays_.buffers.get(), arrays_.buffer_layout.size()}; }
 
   // The step's loss rides behind the last gradient, so one all-reduce sums both.

@@ -14,6 +14,7 @@ class Profiler final : public Reducer {
   Profiler(std::unique_ptr<Reducer> inner, Replica replica, Communicator& communicator,
            std::string trace_file);
 
+  float sample_weight(int slice) const override { return inner_->sample_weight(slice); }
   GradientSink::Mode start_batch(bool is_first, bool is_last) override;
   void finished(size_t offset) override;
   void sum() override;

@@ -11,6 +11,10 @@ class Reducer {
  public:
   virtual ~Reducer() = default;
 
+  // What a sample's loss is multiplied by. With 1 / slice, the sum over all ranks is the gradient
+  // of the mean loss.
+  virtual float sample_weight(int slice) const { return 1.0F / static_cast<float>(slice); }
+
   // Before each of the rank's batches: what backward is to do with its gradients.
   virtual GradientSink::Mode start_batch(bool is_first, bool is_last) = 0;
 
@@ -70,22 +74,23 @@ class OverlappingReducer final : public PlainReducer {
   size_t unsent_ = 0;  // the gradients before this offset
 };
 
-// For plain SGD on a lone rank. With nothing to add to its gradients, backward updates the weights.
-class DescendingReducer final : public PlainReducer {
+// For plain SGD with one batch a rank: backward updates the weights, and writes no gradients. Each
+// of R ranks steps R times as far, and they take the mean, since w - lr Σ g = mean(w - lr R g).
+class DescendingReducer final : public Reducer {
  public:
-  explicit DescendingReducer(const PlainReducer& plain) : PlainReducer(plain) {}
+  DescendingReducer(int ranks, std::function<void()> average)
+      : ranks_(ranks), average_(std::move(average)) {}
 
-  GradientSink::Mode start_batch(bool is_first, bool is_last) override {
-    descends_ = is_first && is_last;
-    return descends_ ? GradientSink::descend : PlainReducer::start_batch(is_first, is_last);
+  float sample_weight(int slice) const override { return ranks_ * Reducer::sample_weight(slice); }
+  GradientSink::Mode start_batch(bool /*is_first*/, bool /*is_last*/) override {
+    return GradientSink::descend;
   }
-
-  void update(const StepState* state) override {
-    if (!descends_) optimizer_.step(state);
-  }
+  void sum() override { average_(); }
+  void update(const StepState* /*state*/) override {}
 
  private:
-  bool descends_ = false;
+  int ranks_;
+  std::function<void()> average_;
 };
 
 // --no-sync: only the loss is summed, so the replicas drift apart.

@@ -32,8 +32,7 @@ struct Replica {
   // Queues one optimizer step on that slice.
   void step(const Samples& data, int slice, StepState* state, Reducer& reducer,
             const Schedule& schedule) const {
-    // Each sample weighs 1 / slice, so the sum over all ranks is the gradient of the mean loss.
-    const float weight = 1.0F / static_cast<float>(slice);
+    const float weight = reducer.sample_weight(slice);
     for_each_batch(data, slice, state, [&](const Batch& batch, bool is_first, bool is_last) {
       const GradientSink sink{reducer.start_batch(is_first, is_last), state};
       model.backpropagate(batch, weight, sink, [&](size_t offset) { reducer.finished(offset); });

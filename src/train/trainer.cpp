@@ -7,12 +7,20 @@ namespace ddp {
 namespace {
 
 std::unique_ptr<Reducer> choose_reducer(const Replica& replica, Communicator& communicator,
-                                        Optimizer& optimizer, const TrainOptions& options) {
-  const PlainReducer plain(replica.model, communicator, optimizer);
+                                        Optimizer& optimizer, const TrainOptions& options,
+                                        int slice) {
+  Model& model = replica.model;
+  const int ranks = replica.world.size();
+  const PlainReducer plain(model, communicator, optimizer);
   if (options.no_sync) return std::make_unique<UnsyncedReducer>(plain);
   if (options.reference) return std::make_unique<PlainReducer>(plain);
-  if (replica.world.size() == 1 && optimizer.is_plain_sgd() && !replica.model.has_image_layers()) {
-    return std::make_unique<DescendingReducer>(plain);
+  if (optimizer.is_plain_sgd() && !model.has_image_layers() &&
+      share_of(slice, 0, ranks) <= model.max_rows()) {
+    if (ranks == 1) return std::make_unique<DescendingReducer>(1, [] {});
+    if (auto average = communicator.share_weights(model.weights_memory(), model.layout().size(),
+                                                  model.loss())) {
+      return std::make_unique<DescendingReducer>(ranks, std::move(average));
+    }
   }
   return std::make_unique<OverlappingReducer>(plain, options.bucket_floats());
 }
@@ -175,8 +183,9 @@ Trainer::Trainer(Replica replica, Communicator& communicator, const Splits& data
       run_{record, RunPlan(record.recipe, data.train.count)},
       backend_state_(replica.backend.make<StepState>()),
       optimizer_(replica.backend, replica.model, update_rule_of(recipe_)),
-      profiler_(choose_reducer(replica, communicator, optimizer_, options_), replica, communicator,
-                options_.trace),
+      profiler_(choose_reducer(replica, communicator, optimizer_, options_,
+                               std::min(recipe_.global_batch_size, data.train.count)),
+                replica, communicator, options_.trace),
       saver_(replica, optimizer_, run_, folder),
       train_(replica.backend, data.train, record.description),
       test_(replica.backend, data.test, record.description),

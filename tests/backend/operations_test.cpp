@@ -92,6 +92,23 @@ TEST_P(Operations, Gather) {
   for (const int in : {1027, 3072}) check({2, in, 3});  // more than a GPU's block takes at once
 }
 
+TEST_P(Operations, EveryThreadSeesTheBatchThatWasGatheredLast) {
+  expect_plain_results(784, [&](Bench& bench) {
+    const LinearParams layer = bench.layer(784, 24, /*relu=*/false);
+    const Matrix room = bench.matrix(170, 784);
+    int32_t* labels = bench.put(std::vector<int32_t>(room.rows));
+    // Threads gather a copy each of the middling batches, and share the large one.
+    for (const int rows : {64, 170, 60}) {
+      const Matrix x = room.slice(0, rows);
+      const Matrix y = bench.matrix(rows, 24);
+      bench.backend.gather(bench.batch(rows, 784, 24), x, labels);
+      bench.backend.linear_forward(layer, x, y);
+      bench.backend.linear_backward(layer, x, y, y, /*dx=*/{}, {GradientSink::accumulate});
+    }
+    return arrays_of(bench, layer);
+  });
+}
+
 TEST_P(Operations, LinearForward) {
   const auto check = [&](Shape shape) {
     for (const bool relu : {false, true}) {
@@ -271,8 +288,8 @@ TEST_P(Operations, ARecordedStepFollowsWhatChangesInMemory) {
     float* loss = bench.put<float>({0});
     const std::function<void()> step = backend.record([&] {
       backend.gather(batch, x, labels);
-      backend.dropout({.probability = 0.25F}, batch, x);
       backend.linear_forward(layer, x, y);
+      backend.dropout({.probability = 0.25F}, batch, y);
       backend.loss_backward({}, y, labels, 1, y, loss);
       backend.linear_backward(layer, x, y, y, /*dx=*/{}, {GradientSink::descend, state});
       backend.update({.kind = UpdateRule::adam}, arrays, state);

@@ -16,8 +16,9 @@ using PlainSrun = PlainSrunTest;
 
 TEST_F(Ranks, AnyNumberTrainsTheSameModel) {
   // The last of 103 samples in 17s is a slice of one, and 41 test samples divide among no ranks.
-  for (const Words& model : {Words{"--model", "linear", "--lr", "0.1"},
-                             Words{"--model", "mlp", "--lr", "0.03", "--momentum", "0.9"}}) {
+  for (const Words& model :
+       {Words{"--model", "linear", "--lr", "0.1"}, words("--model mlp --lr 0.1"),
+        Words{"--model", "mlp", "--lr", "0.03", "--momentum", "0.9"}}) {
     const Words flags = model + Words{"--global-batch-size", "17", "--epochs", "2", "--overwrite"};
     const Tensors alone = train("alone", flags + Words{"--reference"});
     const nlohmann::json expected = metrics("alone").back();
@@ -37,6 +38,11 @@ TEST_F(Ranks, AnyNumberTrainsTheSameModel) {
       EXPECT_NEAR(last["train_loss"], expected["train_loss"], 1e-6);
     }
   }
+}
+
+TEST_F(Ranks, AveragingEqualWeightsChangesNoBit) {
+  const Words flags = words("--model mlp --lr 0 --epochs 1");
+  EXPECT_EQ(train("three", flags, mpiexec(3)), train("one", flags));
 }
 
 TEST_F(Ranks, DriftApartWithoutTheirSums) {
@@ -59,8 +65,8 @@ TEST_F(Ranks, MayOutnumberTheSamples) {
 }
 
 TEST_F(Ranks, SumMoreGradientsThanTheirSharedMemoryHolds) {
-  const Words flags{"--model", "mlp",         "--hidden", "900,700", "--global-batch-size",
-                    "8",       "--max-steps", "2",        "--lr",    "0.1"};
+  const Words flags{"--model",     "mlp", "--hidden", "900,700", "--global-batch-size", "8",
+                    "--max-steps", "2",   "--lr",     "0.1",     "--momentum",          "0.9"};
   EXPECT_LE(largest_difference(train("three", flags, mpiexec(3)), train("one", flags)), 1e-6);
 }
 
