@@ -4,6 +4,7 @@ Without arguments it rewrites the files beside it, from a small random data set.
 IDX files and an output folder, it makes the same files for that data and the default widths.
 """
 
+import itertools
 import json
 import sys
 from collections.abc import Callable
@@ -23,6 +24,7 @@ from peer import load
 from torch_models import dense, normalise
 
 STEPS = 20
+MARGIN = 2e-6  # between zero and any ReLU's input
 DROPOUT, VALIDATION = 3, 4  # purposes in src/util/random.h
 
 
@@ -137,19 +139,35 @@ def train(net, recipe, images, labels, batch_size):
     return loss.item()
 
 
+def run_clear_of_kinks(widths, recipe, images, labels, batch_size):
+    """From the first seed at which rounding cannot decide whether a ReLU is on. One such ReLU in
+    half a million moves weights by 1e-3, whoever computes them."""
+    margins = []
+    for seed in itertools.count():
+        torch.manual_seed(seed)
+        model = nn.ModuleDict({"net": dense(widths)})
+        start = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+        margins.clear()
+        for layer in model.modules():
+            if isinstance(layer, nn.ReLU):
+                layer.register_forward_pre_hook(lambda _, x: margins.append(x[0].abs().min()))
+        last_loss = train(model.net.to(images), recipe, images, labels, batch_size)
+        if all(margin > MARGIN for margin in margins):
+            return seed, start, model.float().state_dict(), last_loss
+
+
 def save_runs(folder, images, labels, batch_size, hidden):
-    for name, widths in {"linear": [], "mlp": hidden}.items():
+    for name, inner in {"linear": [], "mlp": hidden}.items():
+        widths = [images.shape[1], *inner, int(labels.max()) + 1]
         for recipe_name, recipe in RECIPES.items():
-            torch.manual_seed(0)
-            net = dense([images.shape[1], *widths, int(labels.max()) + 1])
-            model = nn.ModuleDict({"net": net})
-            save_file(model.state_dict(), folder / f"{name}.safetensors")
-            last_loss = train(net.to(images), recipe, images, labels, batch_size)
+            seed, start, end, loss = run_clear_of_kinks(widths, recipe, images, labels, batch_size)
             words = f"--model {name} --hidden {','.join(map(str, hidden))} {recipe.flags} "
             words += f"--global-batch-size {batch_size} --no-shuffle --max-steps {STEPS}"
-            metadata = {"flags": json.dumps(words.split()), "last_loss": str(last_loss)}
-            weights = model.float().state_dict()
-            save_file(weights, folder / f"{name}-{recipe_name}.safetensors", metadata)
+            metadata = {"flags": json.dumps(words.split()), "last_loss": str(loss)}
+            if seed != 0:
+                metadata["start"] = f"{name}-seed-{seed}.safetensors"
+            save_file(start, folder / metadata.get("start", f"{name}.safetensors"))
+            save_file(end, folder / f"{name}-{recipe_name}.safetensors", metadata)
 
 
 def toy_data():

@@ -24,8 +24,9 @@ inline const Words kGoldenRecipes{"sgd", "momentum", "adam", "adamw", "cosine", 
 class GoldenRun {
  public:
   GoldenRun(const fs::path& folder, const std::string& model, const std::string& recipe)
-      : start_(folder / (model + ".safetensors")),
-        end_(decode_safetensors(read_file(folder / (model + "-" + recipe + ".safetensors")))) {}
+      : end_(decode_safetensors(read_file(folder / (model + "-" + recipe + ".safetensors")))),
+        start_(folder / (end_.metadata.contains("start") ? end_.metadata.at("start")
+                                                         : model + ".safetensors")) {}
 
   // What makes ddp_mnist do the same.
   Words flags() const {
@@ -45,8 +46,8 @@ class GoldenRun {
   }
 
  private:
-  fs::path start_;
   TensorFile end_;
+  fs::path start_;
 };
 
 }  // namespace ddp
