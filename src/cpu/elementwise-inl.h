@@ -117,12 +117,13 @@ inline float smoothed_cross_entropy(float smoothing, Matrix logits, const int32_
   return static_cast<float>(loss + smoothing * above_mean);
 }
 
-// As the first row plus the mean difference, which leaves equal rows exactly as they are.
+// Equal rows must stay exactly as they are. So beyond two, it is the first plus the mean
+// difference.
 inline void average_rows(Matrix m, int begin, int end) {
   constexpr int kAhead = 512;
   const Vec each = splat(1.0F / m.rows);
   for (int c = begin; c < end; c += kLanes) {
-    const Vec first = load(m[0] + c);
+    const Vec first = m.rows > 2 ? load(m[0] + c) : splat(0);
     Vec differences = splat(0);
     for (int r = 0; r < m.rows; ++r) {
       prefetch_to_write(m[r] + c + kAhead);

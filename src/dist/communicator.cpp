@@ -13,6 +13,19 @@ class MpiCommunicator final : public Communicator {
     traced([&] { world_.sum(std::span(gradients, count)); }, &Timeline::now);
   }
 
+  // Two ranks, whose sum has only one order, thus get the same bits on two nodes as on one. The sum
+  // of more would not leave equal weights exactly as they are.
+  std::function<void()> prepare_average(std::shared_ptr<float>& weights, size_t count,
+                                        float* loss) override {
+    if (world_.size() != 2) return nullptr;
+    return [this, values = weights.get(), count, loss] {
+      values[count] = *loss;
+      start_sum(values, count + 1);
+      *loss = values[count];
+      for (float& value : std::span(values, count)) value /= 2;
+    };
+  }
+
  private:
   World& world_;
 };

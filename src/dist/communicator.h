@@ -22,10 +22,10 @@ class Communicator {
   // Operations queued after this see the sums.
   virtual void finish_sums() {}
 
-  // A shortcut for ranks that share memory; others return null. Moves the weights there, and
-  // returns a function that replaces them by the ranks' mean, and *loss by the ranks' sum.
-  virtual std::function<void()> share_weights(std::shared_ptr<float>& /*weights*/, size_t /*count*/,
-                                              float* /*loss*/) {
+  // Returns a function that replaces the weights by the ranks' mean, and *loss by their sum; or
+  // null, where that is no shortcut. It may move the weights, behind which one float is spare.
+  virtual std::function<void()> prepare_average(std::shared_ptr<float>& /*weights*/,
+                                                size_t /*count*/, float* /*loss*/) {
     return nullptr;
   }
 

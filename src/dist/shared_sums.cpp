@@ -39,8 +39,8 @@ class SharedMemoryCommunicator final : public Communicator {
     traced(sum, &Timeline::now);
   }
 
-  std::function<void()> share_weights(std::shared_ptr<float>& weights, size_t count,
-                                      float* loss) override {
+  std::function<void()> prepare_average(std::shared_ptr<float>& weights, size_t count,
+                                        float* loss) override {
     if (count > size_t{1} << 30) return nullptr;  // a Matrix counts in int
     Matrix all{nullptr, world_.size(), static_cast<int>(count) + 1};
     const std::shared_ptr<void> memory = share_memory(world_, all.size() * sizeof(float));

@@ -29,7 +29,7 @@ Model::Model(Backend& backend, const ModelSpec& spec, int max_rows)
                          dropout);
     dropout.first_unit += out;
   }
-  arrays_.weights = backend.make<float>(layout().size());
+  arrays_.weights = backend.make<float>(layout().size() + 1);
   arrays_.gradients = backend.make<float>(layout().size() + 1);
   if (!buffers().empty()) arrays_.buffers = backend.make<float>(buffers().size());
 }

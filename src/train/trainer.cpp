@@ -17,8 +17,8 @@ std::unique_ptr<Reducer> choose_reducer(const Replica& replica, Communicator& co
   if (optimizer.is_plain_sgd() && !model.has_image_layers() &&
       share_of(slice, 0, ranks) <= model.max_rows()) {
     if (ranks == 1) return std::make_unique<DescendingReducer>(1, [] {});
-    if (auto average = communicator.share_weights(model.weights_memory(), model.layout().size(),
-                                                  model.loss())) {
+    if (auto average = communicator.prepare_average(model.weights_memory(), model.layout().size(),
+                                                    model.loss())) {
       return std::make_unique<DescendingReducer>(ranks, std::move(average));
     }
   }
