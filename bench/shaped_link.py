@@ -47,6 +47,7 @@ def measure(program: str, megabits: int, rounds: int, scratch: Path) -> Iterator
         data = scratch / f"{megabits}-{model}-{batch}"
         write_noise(data, dataset, 2 * batch * steps)
         flags = f"--model {model} --dataset {dataset} --batch_size {batch} --device cpu --epochs 4"
+        flags += " --momentum 0.9"  # so that every way sums gradients, and makes the same update
         ways = list(WAYS)[: 3 if model == "resnet18" else 2]  # the others fill no bucket early
         results: dict[str, Result] = defaultdict(Result)
         for way in ways * rounds:

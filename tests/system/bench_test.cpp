@@ -14,8 +14,16 @@ class Bench : public ProgramTest {
   void SetUp() override {
     if (!python_has(words("torchvision jax optax matplotlib")))
       GTEST_SKIP() << "needs a PYTHON with torchvision, jax, optax and matplotlib";
-    write_dataset(folder_ / "digits",
-                  {toy_dataset(1300, 28, 28, 10, 1), toy_dataset(200, 28, 28, 10, 2)});
+    write_dataset(folder_ / "digits", {bands(1300), bands(200)});
+  }
+
+  // A white band shows each class, so that a hundred small steps learn them.
+  static Dataset bands(int count) {
+    Dataset data = toy_dataset(count, 28, 28, 10, 0);
+    uint8_t* pixels = data.allocate_pixels();
+    for (int i = 0; i < count; ++i)
+      std::fill_n(pixels + i * 784 + data.labels.get()[i] * 78, 78, 255);
+    return data;
   }
 };
 
