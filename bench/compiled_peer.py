@@ -1,6 +1,6 @@
 """PyTorch with the whole step, update included, as one function under torch.compile.
 
-That is over twice as fast on linear as to compile the model and leave the rest to autograd.
+That is faster than to compile the model and leave the rest to autograd.
 """
 
 import time
