@@ -96,7 +96,7 @@ HWY_NOINLINE void pixel_tile(const PixelBlock& block, int first_class, ptrdiff_t
   }
 }
 
-// Those vectors of each row of the weight gradient.
+// Those vectors of each row of the weight gradient, and with the first of them the bias's.
 inline void classifier_backward(const Batch& batch, Matrix dlogits, const GradientTarget& target,
                                 Range vectors) {
   const Samples& samples = batch.samples;
@@ -106,8 +106,12 @@ inline void classifier_backward(const Batch& batch, Matrix dlogits, const Gradie
     block.scale = target.scale * samples.scale;
     block.keep = target.keep || rows.begin > 0;
     for (int c = 0; c < dlogits.cols; c += kLanes) {
-      const Vec shift = hn::Mul(splat(target.scale * samples.shift), column_sums(block.dlogits, c));
-      hn::StoreU(shift, kFloats, block.shift + c);
+      const Vec dbias = hn::Mul(splat(target.scale), column_sums(block.dlogits, c));
+      hn::StoreU(hn::Mul(splat(samples.shift), dbias), kFloats, block.shift + c);
+      float* bias = target.bias.data + c;
+      if (vectors.begin == 0 && vectors.end > 0) {
+        store(block.keep ? hn::Add(load(bias), dbias) : dbias, bias);
+      }
     }
     for (int r = 0; r < rows.size(); ++r) {
       block.pixels[r] = pixels_at(samples, position_of(batch, rows.begin + r));

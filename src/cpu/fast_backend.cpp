@@ -133,7 +133,6 @@ class FastBackend final : public PlainBackend {
     team_.share(work(layer, batch.rows), features / kLanes, [&](int begin, int end) {
       classifier_backward(batch, logits, target, {begin, end});
     });
-    LinearBackward{layer, {}, logits, logits, target}.biases({0, logits.cols});
     return true;
   }
 
