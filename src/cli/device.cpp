@@ -50,10 +50,14 @@ Device::Device(World& world, const Options& options, const ModelSpec& spec, int 
       reference_(options.train.reference),
       bucket_floats_(options.train.bucket_floats()) {
   const std::optional<int> gpu = agree_on_gpu(world, options);
-  const int rows = std::min(options.recipe.batch_size, share_of(slice, 0, world.size()));
+  int rows = std::min(options.recipe.batch_size, share_of(slice, 0, world.size()));
   threads_ = std::min(usable_cores(world), useful_threads(spec.multiply_adds() * rows));
   if (options.threads != 0) threads_ = options.threads;
   if (reference_ || gpu) threads_ = 1;
+  if (!reference_ && !gpu && spec.is_dense()) {
+    // The ranks' collectives follow from the rows, so all must come to the same number.
+    rows = cached_rows(rows, spec.multiply_adds(), static_cast<int>(world.max(threads_)));
+  }
 
   world.together([&] {
     const std::string& precision = options.recipe.precision;

@@ -195,5 +195,12 @@ int useful_threads(double multiply_adds) {
   return static_cast<int>(std::clamp(multiply_adds / (2 * kParallelWork), 1.0, 1024.0));
 }
 
+// A part's activations are still in the cache when backward wants them. With larger weights it is
+// they that have to be fetched, and once is best.
+int cached_rows(int rows, double multiply_adds, int threads) {
+  const int part = 128 * threads;
+  return rows > 2 * part && multiply_adds < (1 << 20) ? part : rows;
+}
+
 }  // namespace ddp
 #endif

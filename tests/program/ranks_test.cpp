@@ -83,6 +83,19 @@ TEST_F(PlainSrun, FormsOneWorldInWhichRankZeroAloneSpeaks) {
             train("mpiexec", {"--batch_size", "8"}, mpiexec(2)));
 }
 
+TEST_F(PlainSrun, RanksWithUnequalThreadsCutALargeBatchAlike) {
+  write_dataset(folder_ / "data", {toy_dataset(2000, 4, 8, 3, 1), toy_dataset(41, 4, 8, 3, 2)});
+  for (const std::string batch : {"300", "700"}) {  // whole for two threads, and in parts
+    const Words flags = words("--model mlp --lr 0.1 --epochs 1 --overwrite --batch_size " + batch);
+    const Words first = flags + words("--output-dir run --threads 1");
+    const Outcome root = run_ranks({first, flags + words("--threads 2")})[0];
+    ASSERT_EQ(root.status, 0) << root;
+    EXPECT_LE(largest_difference(read_tensors(folder_ / "run/model.safetensors"),
+                                 train("plain", flags + Words{"--reference"}, mpiexec(2))),
+              1e-6);
+  }
+}
+
 TEST_F(PlainSrun, ABadFileOnOneRankStopsAllWithOneMessage) {
   fs::copy(folder_ / "data", folder_ / "bad");
   const fs::path file = folder_ / "bad/train-images-idx3-ubyte.gz";
