@@ -3,6 +3,7 @@
 
 #include "cli/commands.h"
 #include "cli/launch.h"
+#include "dist/cores.h"
 #include "util/log.h"
 
 namespace ddp {
@@ -108,5 +109,6 @@ int main(int argc, char** argv) {
   // A closed pipe or a file size limit must fail that one write, and not end the run unsaved.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
+  ddp::unpin_main_thread();
   return ddp::run({argv + 1, argv + argc});
 }

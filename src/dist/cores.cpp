@@ -1,5 +1,6 @@
 #include "dist/cores.h"
 
+#include <omp.h>
 #include <sched.h>
 
 #include <algorithm>
@@ -36,6 +37,16 @@ double container_quota() {
 }
 
 }  // namespace
+
+void unpin_main_thread() {
+  cpu_set_t all{};
+  for (int place = 0; place < omp_get_num_places(); ++place) {
+    std::vector<int> cpus(omp_get_place_num_procs(place));
+    omp_get_place_proc_ids(place, cpus.data());
+    for (const int cpu : cpus) CPU_SET(cpu, &all);
+  }
+  if (CPU_COUNT(&all) > 0) sched_setaffinity(0, sizeof all, &all);
+}
 
 std::string allowed_cpus() {
   std::ifstream status("/proc/self/status");

@@ -14,6 +14,10 @@ struct Placement {
   std::set<int> cores;
 };
 
+// Under OMP_PROC_BIND or OMP_PLACES, OpenMP pins the main thread to one core as it loads. That
+// would pass for the rank's only core, and every rank that it launches would inherit it.
+void unpin_main_thread();
+
 // This rank's fair share of its cores, at least 1: a core that n ranks may use counts for 1 / n.
 int share_of_cores(const std::vector<Placement>& ranks, int rank);
 

@@ -1,4 +1,5 @@
 // `ddp_mnist check` on CPUs.
+#include "dist/cores.h"
 #include "dist/host.h"
 #include "support/program.h"
 #include "util/stopwatch.h"
@@ -39,6 +40,13 @@ TEST_F(Check, ReportsEveryRankLinkAndSizeAndLeavesNothingBehind) {
   for (const auto& sum : report["all_reduce"]) {
     const double rate = sum["bytes"].get<double>() / sum["seconds"].get<double>() / 1e9;
     EXPECT_NEAR(sum["bus_bandwidth"].get<double>() / rate, 4.0 / 3, 1e-9);
+  }
+}
+
+TEST_F(Check, FindsAllItsCpusThoughOpenMpBindsThreads) {
+  for (const char* setting : {"OMP_PROC_BIND=true", "OMP_PLACES=cores"}) {
+    const Outcome outcome = run({"check", "--json"}, {setting});
+    EXPECT_EQ(nlohmann::json::parse(outcome.out)["ranks"][0]["cpus"], allowed_cpus()) << setting;
   }
 }
 
