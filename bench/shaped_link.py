@@ -6,8 +6,9 @@ The model gets only what was measured apart: the link by `check`, and the comput
 
 import argparse
 import json
+import math
 import os
-import subprocess
+import re
 import sys
 import tempfile
 from collections import defaultdict
@@ -27,23 +28,31 @@ CASES = [
 WAYS = {"compute": "--no-sync", "plain": "--bucket-mb 1000", "overlap": "--bucket-mb 5"}
 
 
-def shape(megabits: int) -> None:
-    limit = f"tbf rate {megabits}mbit burst {max(megabits * 10, 4000)} latency 100ms"
+def shape(megabits: int, message_bytes: int) -> None:
+    """A burst passes unslowed, so it must be small beside the message. But the smaller it is, the
+    more of the nodes' own cores the shaping takes."""
+    burst = max(message_bytes // 200, megabits * 10, 4000)
+    limit = f"tbf rate {megabits}mbit burst {burst} latency 100ms"
     for node in ("node1", "node2"):
         output_of(*f"tc qdisc replace dev {node} root {limit}".split())
+
+
+def check_link(trainer: list[str], message_bytes: int, scratch: Path) -> tuple[float, float]:
+    """Seconds one way, and bytes a second of the sum that is nearest to the message in size."""
+    check = ["check", "--json", "--device", "cpu", "--dataset", "synthetic", "--output-dir"]
+    report = json.loads(re.findall(r"\{.*\}", output_of(*trainer, *check, str(scratch)))[0])
+    nearest = min(report["all_reduce"], key=lambda row: abs(math.log(row["bytes"] / message_bytes)))
+    return report["links"][0]["latency_seconds"], nearest["bus_bandwidth"] * 1e9
 
 
 def measure(program: str, megabits: int, rounds: int, scratch: Path) -> Iterator[list[object]]:
     cores = " ".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
     own_core = f'cores=({cores}); exec taskset --cpu-list "${{cores[$SLURM_PROCID]}}" "$@"'
     srun = ["srun", "-N2", "-n2", "bash", "-c", own_core, "bash", program]
-    shape(megabits)
-    check = ["check", "--json", "--device", "cpu", "--dataset", "synthetic", "--output-dir"]
-    report = json.loads(subprocess.check_output([*srun, *check, str(scratch)]))
-    latency, bandwidth = report["links"][0]["latency_seconds"], report["bus_bandwidth"] * 1e9
-    link = f"{megabits} Mbit/s: {bandwidth / 1e6:.0f} MB/s, {latency * 1e6:.0f} µs"
-
     for model, dataset, batch, steps in CASES:
+        shape(megabits, 4 * PARAMETERS[model])
+        latency, bandwidth = check_link(srun, 4 * PARAMETERS[model], scratch)
+        link = f"{megabits} Mbit/s: {bandwidth / 1e6:.0f} MB/s, {latency * 1e6:.0f} µs"
         data = scratch / f"{megabits}-{model}-{batch}"
         write_noise(data, dataset, 2 * batch * steps)
         flags = f"--model {model} --dataset {dataset} --batch_size {batch} --device cpu --epochs 4"
@@ -59,7 +68,7 @@ def measure(program: str, megabits: int, rounds: int, scratch: Path) -> Iterator
             predicted = step_seconds(compute, total, overlap=way == "overlap")
             measured = results[way].epoch / steps
             name = f"{model}, {batch}" + ", 5 MiB buckets" * (way == "overlap")
-            times = (f"{1e3 * seconds:.3g}" for seconds in (compute, predicted, measured))
+            times = (f"{1e3 * seconds:.4g}" for seconds in (compute, predicted, measured))
             yield [link, name, *times, f"{measured / predicted - 1:+.0%}"]
 
 
