@@ -40,6 +40,7 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument("--batch_size", "--batch-size", type=at_least(1), help="of a rank")
     parser.add_argument("--steps", type=at_least(1), help="of an epoch")
     parser.add_argument("--epochs", type=at_least(2), default=4, help="the first is not counted")
+    parser.add_argument("--compile", action="store_true", help="put the peer under torch.compile")
     parser.add_argument("--output-dir", type=Path, help="on a file system that the nodes share")
     return parser.parse_args()
 
@@ -64,6 +65,7 @@ def measure(args: argparse.Namespace, hosts: list[str]) -> Iterator[dict[str, fl
     port = 10000 + int(os.environ["SLURM_JOB_ID"]) % 10000
     pytorch = ["env", f"MASTER_ADDR={hosts[0]}", f"MASTER_PORT={port}"]
     pytorch += ["sh", "-c", AS_TORCHRUN, "sh", sys.executable, peer("pytorch")]
+    pytorch += ["--compile"] * args.compile
     trainers = {"ddp_mnist": [args.program], "pytorch": pytorch}
     for model in args.models:
         dataset, batch, steps = MODELS[model]

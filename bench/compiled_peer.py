@@ -10,7 +10,7 @@ from peer import flags, load, record_epoch, widths
 from torch import Tensor, nn
 from torch_models import dense, normalise
 
-args = flags(__doc__).parse_args()
+args = flags(__doc__, more_optimizers=("adamw",)).parse_args()
 torch.manual_seed(0)
 torch.set_flush_denormal(True)  # Adam's moments reach them, and they are slow
 

@@ -42,6 +42,9 @@ def contestants(program: str, mpiexec: str, on_gpu: bool) -> dict[str, Contestan
         "threads": Contestant("ddp_mnist, 2 threads", [program], 2, (), "threads"),
         "jax-threads": Contestant("JAX, 2 threads", jax, 2, optax, "threads"),
         "pytorch-threads": Contestant("PyTorch, 2 threads", pytorch, 2, torch, "threads"),
+        "inductor-threads": Contestant(
+            "PyTorch, compiled model, 2 threads", [*pytorch, "--compile"], 2, torch, "threads"
+        ),
     }
 
 
@@ -77,11 +80,12 @@ DENSE = {
     "mlp-100": Workload("mlp", "", (100,)),
     "mlp-600-300-50": Workload("mlp", "", (600, 300, 50)),
 }
+PYTORCH_THREADS = "pytorch-threads inductor-threads"
 RESNET = "--dataset cifar10 --optimizer adam --lr 1e-4 --batch_size 1024"
 
 
 def convolutional(on_gpu: bool) -> dict[str, Workload]:
-    entrants = "ours inductor" if on_gpu else "threads pytorch-threads"
+    entrants = "ours inductor" if on_gpu else f"threads {PYTORCH_THREADS}"
     return {
         "cnn": Workload("cnn", "--optimizer adamw", entrants=entrants),
         "resnet18": Workload("resnet18", RESNET, entrants=entrants),
@@ -110,8 +114,8 @@ CPU_TARGETS = [
     Target("mlp", "ranks", "ours", 1.6),
     Target("mlp-adamw", "ours", PYTORCH, 2.5),
     *(Target(name, "ours", f"jax {PYTORCH}", 1) for name in list(DENSE)[2:]),
-    Target("cnn", "threads", "pytorch-threads", 2.5),
-    Target("resnet18", "threads", "pytorch-threads", 1.5),
+    Target("cnn", "threads", PYTORCH_THREADS, 2.5),
+    Target("resnet18", "threads", PYTORCH_THREADS, 1.5),
 ]
 GPU_TARGETS = [
     *(Target(name, "ours", "pytorch", 10) for name in ("linear", "mlp")),

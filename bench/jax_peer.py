@@ -16,7 +16,7 @@ from peer import flags, load, record_epoch, widths
 Layers = list[tuple[Array, Array]]
 State = tuple[Layers, Any]  # with the optimizer's
 
-args = flags(__doc__).parse_args()
+args = flags(__doc__, more_optimizers=("adamw",)).parse_args()
 os.environ.setdefault("XLA_FLAGS", "--xla_cpu_prefer_vector_width=512")  # gains 5% on linear
 jax.config.update("jax_platforms", args.device)
 jax.config.update("jax_default_matmul_precision", "float32")  # on a GPU it would be TF32

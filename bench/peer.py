@@ -9,14 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-def flags(description: str) -> argparse.ArgumentParser:
+def flags(
+    description: str, more_models: tuple[str, ...] = (), more_optimizers: tuple[str, ...] = ()
+) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--data_dir", type=Path, required=True)
     parser.add_argument("--output-dir", type=Path, required=True)
     parser.add_argument("--dataset", choices=["mnist", "cifar10"], default="mnist")
-    parser.add_argument("--model", choices=["linear", "mlp", "cnn", "resnet18"], default="linear")
+    parser.add_argument("--model", choices=["linear", "mlp", *more_models], default="linear")
     parser.add_argument("--hidden", default="256,128")
-    parser.add_argument("--optimizer", choices=["sgd", "adam", "adamw"], default="sgd")
+    parser.add_argument("--optimizer", choices=["sgd", *more_optimizers], default="sgd")
     parser.add_argument("--lr", type=float, default=0.001)
     parser.add_argument("--weight-decay", type=float, default=0)
     parser.add_argument("--batch_size", type=int, default=64)

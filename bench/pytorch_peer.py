@@ -13,7 +13,7 @@ from peer import flags, load, record_epoch, widths
 from torch import Tensor, nn
 from torch_models import convolutional, dense, normalise
 
-parser = flags(__doc__)
+parser = flags(__doc__, more_models=("cnn", "resnet18"), more_optimizers=("adam", "adamw"))
 parser.add_argument("--compile", action="store_true")
 parser.add_argument("--graph", action="store_true", help="replay the step as a CUDA graph")
 args = parser.parse_args()

@@ -1,7 +1,7 @@
 """Times ddp_mnist beside PyTorch and JAX on this machine: on its GPU, if it has one.
 
-Contestants take turns, so that a busy moment slows all alike. Flags that are not listed here, such
-as --data_dir and --dataset, go to `ddp_mnist download`.
+Contestants take turns, so that a busy moment slows all alike. The workloads fix the model and
+its flags; bench/contest.py lists them.
 """
 
 import argparse
@@ -41,7 +41,7 @@ a = torch.rand(8192, 8192, device="cuda")
 print(2 * 8192**3 / Timer("a @ a", globals={"a": a}).timeit(10).median)"""
 
 
-def parse_flags() -> tuple[argparse.Namespace, list[str]]:
+def parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--program", default="./ddp_mnist")
     parser.add_argument("--mpiexec", default="mpiexec")
@@ -53,7 +53,10 @@ def parse_flags() -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--workloads", nargs="+", choices=workloads, default=list(contest.DENSE))
     names = contest.contestants("", "", on_gpu=False) | contest.contestants("", "", on_gpu=True)
     parser.add_argument("--contestants", nargs="+", choices=list(names), default=list(names))
-    return parser.parse_known_args()
+    for flag in ("--data_dir", "--dataset", "--mirror"):
+        spellings = dict.fromkeys([flag, flag.replace("_", "-")])
+        parser.add_argument(*spellings, action="append", default=[], help="as for ddp_mnist")
+    return parser.parse_args()
 
 
 def physical_cores() -> list[int]:
@@ -153,14 +156,16 @@ def judge(target: contest.Target, results: Results, entries: dict[str, Contestan
 
 
 def main() -> None:
-    args, data_flags = parse_flags()
+    args = parse_flags()
     gpus = count_gpus(args.program)
     if args.device == "auto":
         args.device = "cuda" if gpus else "cpu"
     on_gpu = args.device == "cuda"
     if on_gpu and not gpus:
         sys.exit(f"{args.program} sees no GPU. Leave --device out to measure the CPU.")
-    found = output_of(args.program, "download", *data_flags)
+    data_flags = {"data_dir": args.data_dir, "dataset": args.dataset, "mirror": args.mirror}
+    words = [f"--{flag}={value}" for flag, values in data_flags.items() for value in values]
+    found = output_of(args.program, "download", *words)
     shape = re.search(r"^data: (\d+) training .* of 28x28, from (.*)$", found, re.MULTILINE)
     if not shape or not any(Path(shape[2]).glob("t10k-images?idx3-ubyte*")):
         sys.exit(f"{found}The peers read IDX files like MNIST's. Give --data_dir such a folder.")
@@ -173,8 +178,9 @@ def main() -> None:
     entries = contest.contestants(args.program, args.mpiexec, on_gpu)
     entries = {key: entries[key] for key in entries if key in wanted and key in args.contestants}
     entries = able(entries, gpus if on_gpu else len(physical_cores()))
-    if not entries:
-        sys.exit("No contestant is left for these workloads. Leave --contestants out.")
+    for name, workload in workloads.items():
+        if entries.keys().isdisjoint(workload.entrants.split()):
+            sys.exit(f"No contestant is left for {name}. It takes: {workload.entrants}.")
     results, peak = compete(args, workloads, entries, data)
 
     rows = []

@@ -1,5 +1,6 @@
 """The PyTorch twins of ddp_mnist's models, and their input."""
 
+from functools import cache
 from itertools import pairwise
 
 import torch
@@ -36,10 +37,15 @@ def convolutional(model: str, channels: int, side: int) -> nn.Module:
     return net
 
 
+@cache  # a copy to a GPU waits for all its work
+def colour_statistics(device: torch.device) -> Tensor:
+    mean, deviation = [0.4914, 0.4822, 0.4465], [0.2023, 0.1994, 0.2010]
+    return torch.tensor([mean, deviation], device=device).view(2, 3, 1, 1)
+
+
 def normalise(pixels: Tensor) -> Tensor:
     """As ddp_mnist does MNIST and, in colour, CIFAR-10."""
     if pixels.shape[1] == 1:
         return pixels.float().div_(255).sub_(0.5).div_(0.5)
-    mean = torch.tensor([0.4914, 0.4822, 0.4465], device=pixels.device).view(3, 1, 1)
-    deviation = torch.tensor([0.2023, 0.1994, 0.2010], device=pixels.device).view(3, 1, 1)
+    mean, deviation = colour_statistics(pixels.device)
     return ((pixels / 255 - mean) / deviation).contiguous(memory_format=torch.channels_last)

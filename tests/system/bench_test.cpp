@@ -54,6 +54,14 @@ TEST_F(Bench, EveryPeerLearnsAndTheTableHoldsWhatWasMeasured) {
               rows[1]["median"].get<double>() / rows[0]["median"].get<double>(), 0.006);
 }
 
+TEST_F(Bench, RefusesWhatItWouldNotMeasure) {
+  program_ = {std::getenv("PYTHON"), kBench + "run.py", "--program",
+              DDP_PROGRAM,           "--data_dir",      "digits"};
+  EXPECT_THAT(run({"--batch_size", "1024"}).err, HasSubstr("unrecognized arguments: --batch_size"));
+  EXPECT_THAT(run(words("--device cpu --workloads linear cnn --contestants ours")).err,
+              HasSubstr("No contestant is left for cnn"));
+}
+
 using CostModel = ProgramTest;
 
 TEST_F(CostModel, GivesWhatTheFormulaDoesByHand) {
