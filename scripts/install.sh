@@ -75,16 +75,17 @@ python_install() {
   fi
 }
 
-# require_torch [MODULES]: exports PYTHON, the absolute path of an interpreter that has PyTorch.
-# Unless it is the user's choice, it also has MODULES, or else all that the tests use.
+# require_torch MODULES: exports PYTHON, the absolute path of an interpreter that has PyTorch.
+# Unless it is the user's choice, it also has MODULES; "all" means those that the tests use.
 require_torch() {
   local imports='import numpy, safetensors.torch, torch'
   local others='safetensors numpy packaging submitit tensorboard torchvision jax optax'
-  local all="matplotlib, ${others// /, }"
+  local modules=$1
+  [[ $modules != all ]] || modules="matplotlib, ${others// /, }"
   if [[ -n ${PYTHON-} ]]; then
     "$PYTHON" -c "$imports" ||
       die "PYTHON=$PYTHON cannot $imports. Leave PYTHON out to have them installed."
-  elif python3 -c "$imports, ${1:-$all}" 2>/dev/null; then
+  elif python3 -c "$imports, $modules" 2>/dev/null; then
     PYTHON=python3
   else
     python_install .deps/torch "pytorch-cpu matplotlib-base $others" "torch matplotlib $others"

@@ -91,7 +91,7 @@ struct LinearBackward {
           uint64_t terms = 0;
           for (int64_t u = 0; u < units.size(); ++u) {
             dz[r][u] = before_relu(samples.begin + r, units.begin + u);
-            terms |= uint64_t{dz[r][u] != 0} << u;
+            terms |= static_cast<uint64_t>(dz[r][u] != 0) << u;
           }
           job.terms[r] = terms;
         }
@@ -116,7 +116,7 @@ struct LinearBackward {
         for (int r = 0; r < samples.size(); ++r) {
           for (int u = 0; u < units.size(); ++u) {
             dz[r][u] = before_relu(samples.begin + r, units.begin + u);
-            job.terms[u] |= uint64_t{dz[r][u] != 0} << r;
+            job.terms[u] |= static_cast<uint64_t>(dz[r][u] != 0) << r;
           }
         }
         sum_rows(job, vectors);
@@ -142,7 +142,8 @@ struct LinearBackward {
 
   // dy, or 0 where the ReLU was off. Without a branch, so that loops over it vectorise.
   float before_relu(int sample, ptrdiff_t unit) const {
-    const uint32_t passes = uint32_t{y[sample][unit] > 0} | uint32_t{!layer.relu};
+    const uint32_t passes =
+        static_cast<uint32_t>(y[sample][unit] > 0) | static_cast<uint32_t>(!layer.relu);
     return std::bit_cast<float>(std::bit_cast<uint32_t>(dy[sample][unit]) & -passes);
   }
 };

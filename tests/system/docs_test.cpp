@@ -61,7 +61,9 @@ using DocsOnSlurm = ClusterTest;
 
 TEST_F(DocsOnSlurm, TheReadmeOnACluster) {
   write_cifar(folder_ / "data/cifar10", {toy_cifar(1025, 1), toy_cifar(7, 2)});
-  const Outcome outcome = start(commands(page("README.md"), "## On a cluster"))->wait();
+  std::string script = commands(page("README.md"), "## On a cluster");
+  script.insert(script.size() - 1, " --epochs 1");  // the last command trains a ResNet
+  const Outcome outcome = start(script)->wait();
   EXPECT_EQ(outcome.status, 0) << outcome;
   EXPECT_THAT(outcome.err, HasSubstr("rank 7 of 8: host node2"));
   EXPECT_THAT(outcome.out, HasSubstr("Test loss: "));
