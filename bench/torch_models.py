@@ -38,9 +38,10 @@ def convolutional(model: str, channels: int, side: int) -> nn.Module:
 
 
 @cache  # a copy to a GPU waits for all its work
-def colour_statistics(device: torch.device) -> Tensor:
-    mean, deviation = [0.4914, 0.4822, 0.4465], [0.2023, 0.1994, 0.2010]
-    return torch.tensor([mean, deviation], device=device).view(2, 3, 1, 1)
+def colour_statistics(device: torch.device) -> tuple[Tensor, Tensor]:
+    mean = torch.tensor([0.4914, 0.4822, 0.4465], device=device).view(3, 1, 1)
+    deviation = torch.tensor([0.2023, 0.1994, 0.2010], device=device).view(3, 1, 1)
+    return mean, deviation
 
 
 def normalise(pixels: Tensor) -> Tensor:
