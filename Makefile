@@ -6,7 +6,7 @@ export ARGS CIFAR10_DIR MNIST_DIR PREFIX PYTHON
 MAKEOVERRIDES :=
 
 .NOTPARALLEL:
-.PHONY: all cpu emulated run install package test test-all test-system test-kills test-conda \
+.PHONY: all cpu minimal emulated run install package test test-all test-system test-kills test-conda \
   sanitize fuzz lint bench bench-images gpu-stage gpu-check clean help
 
 all: ## build ./ddp_mnist, with CUDA where the toolkit is found
@@ -17,9 +17,14 @@ cpu: ## build ./ddp_mnist for the CPU alone
 	@scripts/configure build/release -DDDP_CUDA=OFF
 	@scripts/build build/release ddp_mnist
 
-emulated: ## build ./ddp_mnist_emulated, the test build that runs cuda/ on the host
+minimal: ## build ./ddp_minimal from cuda/minimal.cu, the whole job in one file
+	@scripts/configure build/release
+	@scripts/build build/release ddp_minimal
+
+emulated: ## build ./ddp_mnist_emulated and ./ddp_minimal_emulated, which run cuda/ on the host
 	@scripts/configure --install build/release -DDDP_TESTS=ON
 	@scripts/build build/release ddp_mnist_emulated
+	@scripts/build build/release ddp_minimal_emulated
 
 run: ## install what is missing, build, get the data, train with ARGS on two ranks or each GPU
 	@scripts/configure --install build/release
@@ -93,7 +98,7 @@ gpu-check: ## test and time the CUDA backend on this host's GPUs, into gpu-repor
 	@scripts/gpu-check
 
 clean: ## remove what was built; data, runs and .deps stay
-	rm -rf build ddp_mnist ddp_mnist_emulated
+	rm -rf build ddp_mnist ddp_mnist_emulated ddp_minimal ddp_minimal_emulated
 
 help: ## list these verbs
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile

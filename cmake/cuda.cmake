@@ -1,6 +1,7 @@
 # Looks for the CUDA toolkit, cuBLAS, cuDNN and NCCL. Sets DDP_HAS_CUDA, and DDP_CUDNN_INCLUDE_DIR and
 # DDP_NCCL_INCLUDE_DIR if those are there.
 set(DDP_HAS_CUDA OFF)
+unset(DDP_ABSENT CACHE)
 if(NOT DDP_CUDA)
   return()
 endif()
@@ -34,21 +35,47 @@ set(CMAKE_CUDA_STANDARD 17)
 enable_language(CUDA)
 find_package(CUDAToolkit REQUIRED)
 
-# `module load` tells of a library by its own variable, by CMAKE_PREFIX_PATH, or by the compiler's.
-set(toolkit ENV CPATH ENV LIBRARY_PATH ENV LD_LIBRARY_PATH
-  ${CUDAToolkit_INCLUDE_DIRS} ${CUDAToolkit_LIBRARY_DIR})
-find_path(DDP_CUBLAS_INCLUDE_DIR cublas_v2.h HINTS ${toolkit} ENV CUBLAS_HOME PATH_SUFFIXES include)
-find_library(DDP_CUBLAS_LIBRARY NAMES cublas libcublas.so.${CUDAToolkit_VERSION_MAJOR}
-  HINTS ${toolkit} ENV CUBLAS_HOME PATH_SUFFIXES lib lib64)
-if(DDP_CUBLAS_INCLUDE_DIR)
-  set(DDP_HAS_CUDA ON)
+# find_nvidia(NAME HEADER FILE...) sets DDP_NAME_INCLUDE_DIR and DDP_NAME_LIBRARY. `module load` tells
+# of a library by its own variable, by CMAKE_PREFIX_PATH, or by the compiler's. PyPI's packages have
+# no file without a version, and must still win over a later folder's.
+function(find_nvidia name header)
+  set(homes ENV ${name}_HOME ENV ${name}_ROOT ENV ${name}_PATH ENV ${name}_DIR
+    ENV CPATH ENV LIBRARY_PATH ENV LD_LIBRARY_PATH ${CUDAToolkit_INCLUDE_DIRS} ${CUDAToolkit_LIBRARY_DIR})
+  find_path(DDP_${name}_INCLUDE_DIR ${header} HINTS ${homes} PATH_SUFFIXES include)
+  find_library(DDP_${name}_LIBRARY NAMES ${ARGN} NAMES_PER_DIR HINTS ${homes} PATH_SUFFIXES lib lib64)
+endfunction()
+find_nvidia(CUBLAS cublas_v2.h cublas libcublas.so.${CUDAToolkit_VERSION_MAJOR})
+find_nvidia(CUDNN cudnn.h cudnn libcudnn.so.9 libcudnn.so.8)
+find_nvidia(NCCL nccl.h nccl libnccl.so.2)
+find_path(DDP_NVTX_INCLUDE_DIR nvtx3/nvToolsExt.h HINTS ${CUDAToolkit_INCLUDE_DIRS} NO_DEFAULT_PATH)
+if(NOT DDP_CUBLAS_INCLUDE_DIR)
+  return()
 endif()
+set(DDP_HAS_CUDA ON)
 
-set(cudnn_homes ENV CUDNN_HOME ENV CUDNN_ROOT ENV CUDNN_PATH ENV CUDNN_DIR ${toolkit})
-find_path(DDP_CUDNN_INCLUDE_DIR cudnn.h HINTS ${cudnn_homes} PATH_SUFFIXES include)
-find_library(DDP_CUDNN_LIBRARY NAMES cudnn libcudnn.so.9 libcudnn.so.8 HINTS ${cudnn_homes}
-  PATH_SUFFIXES lib lib64)
+# The toolkit's own folder comes last, since it may hold other versions of the same headers.
+set(folders ${DDP_NCCL_INCLUDE_DIR} ${DDP_CUDNN_INCLUDE_DIR} ${DDP_CUBLAS_INCLUDE_DIR})
+list(FILTER folders EXCLUDE REGEX "-NOTFOUND$")
+list(REMOVE_ITEM folders ${CUDAToolkit_INCLUDE_DIRS})
+add_library(cuda_headers INTERFACE)
+target_include_directories(cuda_headers SYSTEM INTERFACE ${folders} ${CUDAToolkit_INCLUDE_DIRS})
+target_compile_definitions(cuda_headers INTERFACE $<$<BOOL:${DDP_NVTX_INCLUDE_DIR}>:DDP_NVTX>)
 
-set(nccl_homes ENV NCCL_HOME ENV NCCL_ROOT ENV NCCL_DIR ${toolkit})
-find_path(DDP_NCCL_INCLUDE_DIR nccl.h HINTS ${nccl_homes} PATH_SUFFIXES include)
-find_library(DDP_NCCL_LIBRARY NAMES nccl libnccl.so.2 HINTS ${nccl_homes} PATH_SUFFIXES lib lib64)
+# What an older or partial toolkit leaves out, for the end of make's output.
+set(absent "")
+if(DDP_CUDNN_INCLUDE_DIR)
+  file(STRINGS ${DDP_CUDNN_INCLUDE_DIR}/cudnn_version.h cudnn REGEX "^#define CUDNN_(MAJOR|MINOR) ")
+  string(REGEX MATCHALL "[0-9]+" cudnn "${cudnn}")
+  list(JOIN cudnn . cudnn)
+  if(cudnn VERSION_LESS 9.8)
+    list(APPEND absent "cuDNN ${cudnn} ranks no engines without a GPU, so that test is skipped.")
+  endif()
+endif()
+if(NOT DDP_NVTX_INCLUDE_DIR)
+  list(APPEND absent "NVTX was not found, so Nsight shows no named ranges.")
+endif()
+if(newest LESS 100)
+  list(APPEND absent "CUDA ${CUDAToolkit_VERSION_MAJOR}.${CUDAToolkit_VERSION_MINOR} knows no Blackwell GPU, so there the driver compiles the kernels at start-up.")
+endif()
+list(JOIN absent " " absent)
+set(DDP_ABSENT "${absent}" CACHE INTERNAL "")

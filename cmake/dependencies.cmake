@@ -50,7 +50,7 @@ find_package(Iconv REQUIRED)  # part of glibc, but conda has its own
 find_package(JPEG)
 need(libjpeg-dev JPEG_FOUND)
 find_package(PNG 1.6.32)
-need(libpng-dev PNG_FOUND)
+need(libpng-dev PNG_FOUND)  # which finds zlib too
 find_package(OpenMP)
 need(libomp-dev OpenMP_CXX_FOUND)
 find_package(OpenSSL COMPONENTS Crypto)

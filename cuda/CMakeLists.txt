@@ -10,31 +10,39 @@ if(NOT DDP_HAS_CUDA)
 endif()
 
 add_library(ddp_cuda OBJECT
-  backend.cpp blas.cpp channel_sums.cu elementwise.cu images.cu inspect.cpp libraries.cpp
+  backend.cpp batch_norm.cu blas.cpp elementwise.cu images.cu inspect.cpp libraries.cpp
   reductions.cu runtime.cpp)
-target_link_libraries(ddp_cuda PUBLIC CUDA::cudart_static ${CMAKE_DL_LIBS})
+target_link_libraries(ddp_cuda PUBLIC cuda_headers CUDA::cudart_static ${CMAKE_DL_LIBS})
 set(for_nvcc -Xcompiler=-Wall,-Wextra -Xptxas=--warn-on-spills)
 if(DDP_WERROR)
   list(APPEND for_nvcc --Werror=all-warnings -Xcompiler=-Werror -Xptxas=--warning-as-error)
 endif()
 target_compile_options(ddp_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${for_nvcc}>")
 
-cmake_path(GET DDP_CUBLAS_LIBRARY PARENT_PATH cublas_dir)
-target_include_directories(ddp_cuda SYSTEM PUBLIC ${DDP_CUBLAS_INCLUDE_DIR})
-target_compile_definitions(ddp_cuda PRIVATE DDP_CUBLAS_DIR="${cublas_dir}")
+# libraries.cpp looks in these folders.
+foreach(library CUBLAS CUDNN NCCL)
+  if(DDP_${library}_INCLUDE_DIR)
+    cmake_path(GET DDP_${library}_LIBRARY PARENT_PATH folder)
+    target_compile_definitions(ddp_cuda PUBLIC DDP_${library}_DIR="${folder}")
+  endif()
+endforeach()
 if(DDP_CUDNN_INCLUDE_DIR)
-  cmake_path(GET DDP_CUDNN_LIBRARY PARENT_PATH cudnn_dir)
-  target_sources(ddp_cuda PRIVATE cudnn.cpp)
-  target_include_directories(ddp_cuda SYSTEM PUBLIC ${DDP_CUDNN_INCLUDE_DIR})
-  target_compile_definitions(ddp_cuda PUBLIC DDP_CUDNN_DIR="${cudnn_dir}")
+  target_sources(ddp_cuda PRIVATE cudnn.cpp cudnn_engines.cpp)
 else()
   target_sources(ddp_cuda PRIVATE no_cudnn.cpp)
 endif()
 if(DDP_NCCL_INCLUDE_DIR)
-  cmake_path(GET DDP_NCCL_LIBRARY PARENT_PATH nccl_dir)
   target_sources(ddp_cuda PRIVATE nccl_communicator.cpp)
-  target_include_directories(ddp_cuda SYSTEM PRIVATE ${DDP_NCCL_INCLUDE_DIR})
-  target_compile_definitions(ddp_cuda PRIVATE DDP_NCCL_DIR="${nccl_dir}")
 else()
   target_sources(ddp_cuda PRIVATE no_nccl.cpp)
+endif()
+
+# The one-file trainer links NVIDIA's libraries itself.
+if(DDP_NCCL_LIBRARY AND DDP_NCCL_INCLUDE_DIR)
+  add_executable(ddp_minimal EXCLUDE_FROM_ALL minimal.cu)
+  set_target_properties(ddp_minimal PROPERTIES LINK_LIBRARIES "" INCLUDE_DIRECTORIES ""
+    RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} EXPORT_COMPILE_COMMANDS OFF)
+  target_link_libraries(ddp_minimal PRIVATE
+    cuda_headers ${DDP_CUBLAS_LIBRARY} ${DDP_NCCL_LIBRARY} MPI::MPI_CXX ZLIB::ZLIB)
+  target_compile_options(ddp_minimal PRIVATE ${for_nvcc})
 endif()

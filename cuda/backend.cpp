@@ -1,5 +1,11 @@
 // The backend's operations, from kernels and cuBLAS, all on one stream.
+#ifdef DDP_NVTX
 #include <nvtx3/nvToolsExt.h>
+#endif
+
+#include <climits>
+#include <list>
+#include <utility>
 
 #include "cuda/image_ops.h"
 #include "cuda/kernels.h"
@@ -9,6 +15,16 @@
 namespace ddp::cuda {
 namespace {
 
+// A small model's step takes little longer than launching a graph does, so one graph holds this
+// many. It is the same on all ranks, which must launch the graphs of the same captures.
+constexpr int kStepsInAGraph = 16;
+
+struct Recording {
+  std::function<void()> step;
+  Graph one{};
+  Graph many{};
+};
+
 class CudaBackend final : public GpuBackend {
  public:
   CudaBackend(std::string details, Precision precision, bool fuse)
@@ -16,7 +32,7 @@ class CudaBackend final : public GpuBackend {
         fuse_(fuse),
         scratch_(make<Scratch>()),
         blas_(stream_, precision, allocate(Blas::kWorkspaceBytes)),
-        images_(*this, stream_, blas_, precision) {}
+        images_(stream_, blas_, scratch_.get(), precision) {}
 
   std::string device() const override { return "cuda"; }
   std::string details() const override { return details_; }
@@ -26,7 +42,20 @@ class CudaBackend final : public GpuBackend {
     return *nccl_;
   }
 
+  // NCCL waits for the end of every graph that has an all-reduce in it.
+  void disconnect() override {
+    recordings_.clear();
+    std::exchange(nccl_, nullptr)->shut_down();
+  }
+
+  // From 2^31 elements on, cuDNN runs out of fast engines, and an index needs 64 bits.
   std::shared_ptr<void> allocate(size_t bytes) override {
+    if (bytes / sizeof(float) > INT_MAX) {
+      throw bad_input(
+          "a tensor would have {} elements, and on a GPU it must have fewer than 2^31. Lower "
+          "--batch_size, or else --image-size or --hidden.",
+          bytes / sizeof(float));
+    }
     auto memory = reserve(bytes, "Lower --batch_size or --hidden");
     stream_.zero(memory.get(), bytes);
     return memory;
@@ -46,19 +75,16 @@ class CudaBackend final : public GpuBackend {
     copy(host, from, bytes, cudaMemcpyDeviceToHost);
   }
 
-  // Libraries load their kernels and open their connections at first use, which a capture may not
-  // allow. So the first step runs eagerly. It is a real one, and leaves nothing to undo.
-  std::function<void()> record(std::function<void()> step) override {
-    return [this, step, replay = std::function<void()>()]() mutable {
-      if (replay) return replay();
-      step();
-      replay = stream_.capture(step);
-    };
+  std::function<void(int64_t)> record(std::function<void()> step) override {
+    Recording& recording = recordings_.emplace_back(Recording{std::move(step)});
+    return [this, &recording](int64_t steps) { replay(recording, steps); };
   }
 
   Stamp stamp(Timeline& timeline) override { return stream_.stamp(timeline); }
+#ifdef DDP_NVTX
   void open_range(const char* name) override { nvtxRangePushA(name); }
   void close_range() override { nvtxRangePop(); }
+#endif
 
   ImageOps& image_ops() override { return images_; }
 
@@ -90,8 +116,7 @@ class CudaBackend final : public GpuBackend {
 
   bool fused_head(Criterion criterion, const LinearParams& layer, Matrix x, const int32_t* labels,
                   float scale, Matrix logits, Matrix dx, GradientSink sink, float* loss) override {
-    constexpr size_t kMostForOneBlock = 1 << 13;  // logits
-    if (!fuse_ || x.rows == 0 || logits.size() > kMostForOneBlock) return false;
+    if (!fuse_ || x.rows == 0 || logits.cols > kMostHeadClasses) return false;
     product_forward(layer, x, logits);
     head(stream_.get(), criterion, layer, logits, labels, scale, sink, loss, scratch_.get());
     products_backward(layer, x, logits, dx, sink);
@@ -115,19 +140,21 @@ class CudaBackend final : public GpuBackend {
   }
 
  private:
-  static std::shared_ptr<void> reserve(size_t bytes, const char* cure) {
-    void* memory = nullptr;
-    const cudaError_t status = cudaMalloc(&memory, std::max<size_t>(bytes, 1));
-    if (status == cudaErrorMemoryAllocation) {
-      size_t free = 0;
-      size_t total = 0;
-      cudaMemGetInfo(&free, &total);
-      throw failure(
-          "out of GPU memory: {:.1f} MB more are needed, and {:.1f} of {:.1f} are free. {}.",
-          bytes / 1e6, free / 1e6, total / 1e6, cure);
+  void replay(Recording& recording, int64_t steps) {
+    // Libraries load their kernels and open their connections at first use, which a capture may not
+    // allow. So the first step runs eagerly. It is a real one, and leaves nothing to undo.
+    if (steps > 0 && !recording.one) {
+      recording.step();
+      recording.one = stream_.capture(recording.step);
+      --steps;
     }
-    check(status, "allocating");
-    return {memory, Release<cudaFree>()};
+    if (steps >= kStepsInAGraph && !recording.many) {
+      recording.many = stream_.capture([&] {
+        for (int i = 0; i < kStepsInAGraph; ++i) recording.step();
+      });
+    }
+    for (; steps >= kStepsInAGraph; steps -= kStepsInAGraph) stream_.replay(recording.many);
+    for (; steps > 0; --steps) stream_.replay(recording.one);
   }
 
   // A copy of ordinary host memory blocks until the stream gets to it, and nothing ends that wait.
@@ -164,6 +191,7 @@ class CudaBackend final : public GpuBackend {
   Blas blas_;
   CudaImageOps images_;
   std::unique_ptr<NcclCommunicator> nccl_;
+  std::list<Recording> recordings_;
 };
 
 }  // namespace

@@ -15,8 +15,8 @@ class Convolver {
                         bool accumulate) = 0;
 };
 
-// Throws, with the cure, where cuDNN is missing.
-std::unique_ptr<Convolver> make_convolver(Backend& backend, const Stream& stream,
-                                          Precision precision);
+// Both throw, with the fix, where cuDNN is missing. The first returns its version and file.
+std::string require_cudnn();
+std::unique_ptr<Convolver> make_convolver(const Stream& stream, Precision precision);
 
 }  // namespace ddp::cuda

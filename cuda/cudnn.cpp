@@ -1,251 +1,156 @@
-// Convolutions by cuDNN: channels last, and deterministic.
-#include <cudnn.h>
-
-#include <array>
+// Runs convolutions by cuDNN: a plan for each shape and direction, and one workspace for all.
 #include <map>
+#include <optional>
+#include <set>
 
 #include "cuda/convolver.h"
+#include "cuda/cudnn_engines.h"
 #include "cuda/image_kernels.h"
+#include "cuda/libraries.h"
 #include "util/error.h"
 
 namespace ddp::cuda {
 namespace {
 
-constexpr float kOne = 1;
-constexpr float kZero = 0;
-constexpr size_t kLargestWorkspace = size_t{1} << 30;
+size_t aligned(size_t bytes) { return (bytes + 255) / 256 * 256; }
 
-void check(cudnnStatus_t status, const char* doing) {
-  if (status == CUDNN_STATUS_SUCCESS) return;
-  throw failure(
-      "cuDNN failed while {}: {}. CUDNN_LOGLEVEL_DBG=2 with CUDNN_LOGDEST_DBG=stderr shows why; a "
-      "lower --batch_size may help.",
-      doing, cudnnGetErrorString(status));
+// Some operands pass through a copy at the start of the workspace: all three as bf16, or else a
+// result that is to be added to another. The engine gets the rest.
+size_t copy_bytes(const Convolution& convolution, Operand operand) {
+  if (convolution.is_bf16()) return aligned(convolution.size(operand) * sizeof(Bf16));
+  const bool may_accumulate = operand == kFilters && convolution.made == kFilters;
+  return may_accumulate ? aligned(convolution.size(operand) * sizeof(float)) : 0;
 }
 
-template <auto Destroy, class Handle>
-Owned<Handle, Destroy> create(cudnnStatus_t (*make)(Handle*)) {
-  Handle handle = nullptr;
-  check(make(&handle), "starting");
-  return Owned<Handle, Destroy>(handle);
-}
-
-auto describe(Images x, cudnnDataType_t type) {
-  auto tensor = create<cudnnDestroyTensorDescriptor>(cudnnCreateTensorDescriptor);
-  check(cudnnSetTensor4dDescriptor(tensor.get(), CUDNN_TENSOR_NHWC, type, x.count, x.channels,
-                                   x.height, x.width),
-        "describing images");
-  return tensor;
-}
-
-// An algorithm, and the arithmetic with which cuDNN ranked it.
-template <class Algorithm>
-struct Choice {
-  Algorithm algorithm{};
-  cudnnMathType_t math{};
-};
-
-enum Pass { kForward, kToWeights, kToWeightsAndInput };
-
-// All that one pass needs for one shape.
 struct Plan {
-  Owned<cudnnTensorDescriptor_t, cudnnDestroyTensorDescriptor> x;
-  Owned<cudnnTensorDescriptor_t, cudnnDestroyTensorDescriptor> y;
-  Owned<cudnnFilterDescriptor_t, cudnnDestroyFilterDescriptor> filters;
-  Owned<cudnnConvolutionDescriptor_t, cudnnDestroyConvolutionDescriptor> window;
-  Choice<cudnnConvolutionFwdAlgo_t> forward;
-  Choice<cudnnConvolutionBwdDataAlgo_t> to_input;
-  Choice<cudnnConvolutionBwdFilterAlgo_t> to_weights;
-
-  std::shared_ptr<void> memory;  // a graph keeps its address, so the plan keeps it alive
-  size_t workspace_bytes = 0;    // at its start
-  // After that, the bf16 copies. Null where the plan works on fp32.
-  Bf16* x_copy = nullptr;
-  Bf16* y_copy = nullptr;
-  Bf16* filters_copy = nullptr;
-
-  void set_math(cudnnMathType_t math) const {
-    check(cudnnSetConvolutionMathType(window.get(), math), "choosing its arithmetic");
-  }
-
-  // Sets the choice's arithmetic, for the call that gets its algorithm.
-  template <class Algorithm>
-  Algorithm use(Choice<Algorithm> choice) const {
-    set_math(choice.math);
-    return choice.algorithm;
-  }
+  Descriptor descriptor;
+  size_t workspace_bytes;  // with the copies
 };
 
 class Cudnn final : public Convolver {
  public:
-  Cudnn(Backend& backend, const Stream& stream, Precision precision)
-      : backend_(backend),
-        stream_(stream.get()),
-        precision_(precision),
-        handle_(create<cudnnDestroy>(cudnnCreate)) {
-    check(cudnnSetStream(handle_.get(), stream_), "taking its stream");
+  Cudnn(const Stream& stream, Precision precision) : stream_(stream), precision_(precision) {
+    cudnnHandle_t handle = nullptr;
+    check(cudnnCreate(&handle), "starting");
+    handle_.reset(handle);
+    check(cudnnSetStream(handle, stream.get()), "taking its stream");
   }
 
   void forward(const ConvParams& layer, Images x, Images y) override {
-    const Plan& plan = plan_for(kForward, layer, x, y);
-    const void* input = narrowed(x.data, x.size(), plan.x_copy);
-    const void* filters = narrowed(layer.weight, layer.weight_count(x, y), plan.filters_copy);
-    write(y.data, y.size(), plan.y_copy, /*keep=*/false, [&](const float* beta, void* out) {
-      return cudnnConvolutionForward(
-          handle_.get(), &kOne, plan.x.get(), input, plan.filters.get(), filters, plan.window.get(),
-          plan.use(plan.forward), plan.memory.get(), plan.workspace_bytes, beta, plan.y.get(), out);
-    });
+    run({kY, layer.window, x, y, precision_}, layer.weight);
   }
 
   void backward(const ConvParams& layer, Images x, Images dy, Images dx, bool accumulate) override {
-    const Plan& plan = plan_for(dx.data != nullptr ? kToWeightsAndInput : kToWeights, layer, x, dy);
-    const size_t weights = layer.weight_count(x, dy);
-    const void* input = narrowed(x.data, x.size(), plan.x_copy);
-    const void* gradient = narrowed(dy.data, dy.size(), plan.y_copy);
-    write(layer.dweight, weights, plan.filters_copy, accumulate, [&](const float* beta, void* out) {
-      return cudnnConvolutionBackwardFilter(handle_.get(), &kOne, plan.x.get(), input, plan.y.get(),
-                                            gradient, plan.window.get(), plan.use(plan.to_weights),
-                                            plan.memory.get(), plan.workspace_bytes, beta,
-                                            plan.filters.get(), out);
-    });
-    if (dx.data == nullptr) return;
-    const void* filters = narrowed(layer.weight, weights, plan.filters_copy);
-    write(dx.data, dx.size(), plan.x_copy, /*keep=*/false, [&](const float* beta, void* out) {
-      return cudnnConvolutionBackwardData(handle_.get(), &kOne, plan.filters.get(), filters,
-                                          plan.y.get(), gradient, plan.window.get(),
-                                          plan.use(plan.to_input), plan.memory.get(),
-                                          plan.workspace_bytes, beta, plan.x.get(), out);
-    });
+    const Convolution to_filters{kFilters, layer.window, x, dy, precision_};
+    const Convolution to_input{kX, layer.window, dx, dy, precision_};
+    // Both plans come first, so that the workspace stays in place, and dy's copy in it.
+    if (dx.data != nullptr) plan_for(to_input);
+    run(to_filters, layer.dweight, accumulate);
+    if (dx.data != nullptr) run(to_input, layer.weight, /*accumulate=*/false, /*has_y=*/true);
   }
 
  private:
-  const void* narrowed(const float* values, size_t count, Bf16* copy) const {
-    if (copy == nullptr) return values;
-    narrow(stream_, values, count, copy);
-    return copy;
-  }
+  void run(const Convolution& convolution, float* filters, bool accumulate = false,
+           bool has_y = false) {
+    const Plan& plan = plan_for(convolution);
+    if (stream_.is_capturing()) in_graphs_.insert(workspace_);
+    const Operand made = convolution.made;
+    const bool bf16 = convolution.is_bf16();
+    const std::array arrays{convolution.x.data, filters, convolution.y.data};
+    std::array<void*, 3> given{};
+    auto* rest = static_cast<char*>(workspace_.get());
+    for (const Operand operand : {kX, kFilters, kY}) {
+      const bool copied = bf16 || (accumulate && operand == made);
+      given[operand] = copied ? static_cast<void*>(rest) : arrays[operand];
+      rest += copy_bytes(convolution, operand);
+      if (!bf16 || operand == made || (operand == kY && has_y)) continue;
+      narrow(stream_.get(), arrays[operand], convolution.size(operand),
+             static_cast<Bf16*>(given[operand]));
+    }
 
-  // values = (keep ? values : 0) + what convolve(beta, out) gives, through the copy if there is
-  // one.
-  template <class Convolve>
-  void write(float* values, size_t count, Bf16* copy, bool keep, const Convolve& convolve) const {
-    if (copy == nullptr) return check(convolve(keep ? &kOne : &kZero, values), "convolving");
-    check(convolve(&kZero, copy), "convolving");
-    widen(stream_, copy, count, keep, values);
+    Descriptor pack(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR);
+    pack.set(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, {kX, kFilters, kY})
+        .set(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, CUDNN_TYPE_VOID_PTR, given.size(), given.data())
+        .set(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR, rest)
+        .finalize();
+    check(cudnnBackendExecute(handle_.get(), plan.descriptor.get(), pack.get()), "convolving");
+
+    const size_t count = convolution.size(made);
+    if (bf16) {
+      widen(stream_.get(), static_cast<Bf16*>(given[made]), count, accumulate, arrays[made]);
+    } else if (accumulate) {
+      add(stream_.get(), {{1, 1, static_cast<int>(count)}, 1, arrays[made]},
+          static_cast<float*>(given[made]));
+    }
   }
 
   // A step runs eagerly before it is captured, so no plan is made within a capture.
-  const Plan& plan_for(Pass pass, const ConvParams& layer, Images x, Images y) {
-    const Window window = layer.window;
-    const std::array key{x.count,       x.height,   x.width,
-                         x.channels,    y.channels, window.size,
-                         window.stride, window.pad, static_cast<int>(pass)};
+  const Plan& plan_for(const Convolution& convolution) {
+    const auto& [made, window, x, y, precision] = convolution;
+    const std::array key{int{made},  x.count,     x.height,      x.width,   x.channels,
+                         y.channels, window.size, window.stride, window.pad};
     if (const auto found = plans_.find(key); found != plans_.end()) return found->second;
 
-    // Tensor cores take bf16 eight channels at a time. A first layer has too few, and gets TF32.
-    const bool bf16 = precision_ == Precision::bf16 && x.channels % 8 == 0;
-    Plan plan = describe_all(window, x, y, bf16 ? CUDNN_DATA_BFLOAT16 : CUDNN_DATA_FLOAT);
-    choose_algorithms(pass, plan);
-
-    size_t bytes = plan.workspace_bytes;
-    const auto place = [&](size_t count) {
-      const size_t offset = (bytes + 255) / 256 * 256;
-      bytes = offset + (bf16 ? count * sizeof(Bf16) : 0);
-      return offset / sizeof(Bf16);
-    };
-    const std::array offsets{place(x.size()), place(y.size()), place(layer.weight_count(x, y))};
-    if (!memory_ || bytes > memory_bytes_) {
-      memory_ = backend_.allocate(bytes);
-      memory_bytes_ = bytes;
+    const Plan& plan = plans_.emplace(key, make_plan(convolution)).first->second;
+    if (!workspace_ || plan.workspace_bytes > workspace_bytes_) {
+      workspace_.reset();
+      workspace_ = reserve(plan.workspace_bytes, "Lower --batch_size");
+      workspace_bytes_ = plan.workspace_bytes;
     }
-    plan.memory = memory_;
-    if (auto* copies = static_cast<Bf16*>(memory_.get()); bf16) {
-      plan.x_copy = copies + offsets[0];
-      plan.y_copy = copies + offsets[1];
-      plan.filters_copy = copies + offsets[2];
-    }
-    return plans_[key] = std::move(plan);
-  }
-
-  Plan describe_all(Window window, Images x, Images y, cudnnDataType_t type) const {
-    Plan plan;
-    plan.x = describe(x, type);
-    plan.y = describe(y, type);
-    plan.filters = create<cudnnDestroyFilterDescriptor>(cudnnCreateFilterDescriptor);
-    check(cudnnSetFilter4dDescriptor(plan.filters.get(), type, CUDNN_TENSOR_NHWC, y.channels,
-                                     x.channels, window.size, window.size),
-          "describing filters");
-    plan.window = create<cudnnDestroyConvolutionDescriptor>(cudnnCreateConvolutionDescriptor);
-    check(cudnnSetConvolution2dDescriptor(plan.window.get(), window.pad, window.pad, window.stride,
-                                          window.stride, 1, 1, CUDNN_CROSS_CORRELATION,
-                                          CUDNN_DATA_FLOAT),
-          "describing a convolution");
     return plan;
   }
 
-  void choose_algorithms(Pass pass, Plan& plan) const {
-    if (pass == kForward) {
-      plan.forward = choose<cudnnConvolutionFwdAlgoPerf_t>(
-          plan, cudnnGetConvolutionForwardAlgorithm_v7, cudnnGetConvolutionForwardWorkspaceSize,
-          plan.x.get(), plan.filters.get(), plan.y.get());
-      return;
-    }
-    plan.to_weights = choose<cudnnConvolutionBwdFilterAlgoPerf_t>(
-        plan, cudnnGetConvolutionBackwardFilterAlgorithm_v7,
-        cudnnGetConvolutionBackwardFilterWorkspaceSize, plan.x.get(), plan.y.get(),
-        plan.filters.get());
-    if (pass == kToWeights) return;
-    plan.to_input =
-        choose<cudnnConvolutionBwdDataAlgoPerf_t>(plan, cudnnGetConvolutionBackwardDataAlgorithm_v7,
-                                                  cudnnGetConvolutionBackwardDataWorkspaceSize,
-                                                  plan.filters.get(), plan.y.get(), plan.x.get());
+  // The model and the data have their memory by now. Of the rest, a quarter is left for graphs and
+  // for what the libraries load later.
+  size_t workspace_limit() const {
+    const size_t to_be_freed = in_graphs_.count(workspace_) == 0 ? workspace_bytes_ : 0;
+    return std::max(workspace_bytes_, (free_memory() + to_be_freed) / 4 * 3);
   }
 
-  // The first of cuDNN's ranking, for making c from a and b, that gives the same bits in every run.
-  // The ranking is a heuristic: timing the algorithms would let runs and ranks differ.
-  template <class Ranked, class Rank, class Measure, class A, class B, class C>
-  Choice<decltype(Ranked::algo)> choose(Plan& plan, Rank rank, Measure measure, A a, B b,
-                                        C c) const {
-    // Unlike cuBLAS, cuDNN rounds to TF32 unless it is told not to.
-    const bool exact = precision_ == Precision::fp32;
-    plan.set_math(exact ? CUDNN_FMA_MATH : CUDNN_TENSOR_OP_MATH);
-    std::array<Ranked, 16> ranking{};
-    int count = 0;
-    check(rank(handle_.get(), a, b, plan.window.get(), c, static_cast<int>(ranking.size()), &count,
-               ranking.data()),
-          "ranking its algorithms");
-    for (int i = 0; i < count; ++i) {
-      const Ranked& one = ranking[i];
-      const bool too_coarse = one.mathType == CUDNN_TENSOR_OP_MATH_ALLOW_CONVERSION ||  // to fp16
-                              (exact && one.mathType == CUDNN_TENSOR_OP_MATH);
-      if (one.status != CUDNN_STATUS_SUCCESS || one.determinism != CUDNN_DETERMINISTIC ||
-          too_coarse)
-        continue;
-      const Choice<decltype(Ranked::algo)> choice{one.algo, exact ? CUDNN_FMA_MATH : one.mathType};
-      size_t bytes = 0;
-      const cudnnStatus_t status =
-          measure(handle_.get(), a, b, plan.window.get(), c, plan.use(choice), &bytes);
-      if (status != CUDNN_STATUS_SUCCESS || bytes > kLargestWorkspace) continue;
-      plan.workspace_bytes = std::max(plan.workspace_bytes, bytes);
-      return choice;
-    }
-    throw failure("cuDNN has no deterministic algorithm for a layer. Try a lower --batch_size.");
+  Plan make_plan(const Convolution& convolution) const {
+    const size_t limit = workspace_limit();
+    size_t copies = 0;
+    for (const Operand operand : {kX, kFilters, kY}) copies += copy_bytes(convolution, operand);
+    std::optional<Plan> plan;
+    const auto fits = [&](const Engine& engine) {
+      Descriptor trial(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR);
+      trial.set(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_TYPE_HANDLE, handle_.get())
+          .set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, engine.config);
+      // The ranking may hold engines that then turn the shape down.
+      if (cudnnBackendFinalize(trial.get()) != CUDNN_STATUS_SUCCESS) return false;
+      int64_t bytes = 0;
+      trial.read(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64, 1, &bytes);
+      plan = Plan{trial, copies + bytes};
+      return plan->workspace_bytes <= limit;
+    };
+    if (find_engine(convolution, handle_.get(), /*described=*/nullptr, fits)) return *plan;
+    throw failure(
+        "cuDNN has no deterministic engine for a convolution that fits the {:.1f} MB of GPU memory "
+        "that are left. Lower --batch_size.",
+        limit / 1e6);
   }
 
-  Backend& backend_;
-  cudaStream_t stream_;
+  const Stream& stream_;
   Precision precision_;
   Owned<cudnnHandle_t, cudnnDestroy> handle_;
   std::map<std::array<int, 9>, Plan> plans_;
-  std::shared_ptr<void> memory_;  // the largest so far, which later plans share
-  size_t memory_bytes_ = 0;
+  std::shared_ptr<void> workspace_;  // as large as any plan needs
+  size_t workspace_bytes_ = 0;
+  std::set<std::shared_ptr<void>> in_graphs_;  // workspaces whose addresses a graph has kept
 };
 
 }  // namespace
 
-std::unique_ptr<Convolver> make_convolver(Backend& backend, const Stream& stream,
-                                          Precision precision) {
-  return std::make_unique<Cudnn>(backend, stream, precision);
+std::unique_ptr<Convolver> make_convolver(const Stream& stream, Precision precision) {
+  return std::make_unique<Cudnn>(stream, precision);
+}
+
+std::string require_cudnn() {
+  std::array<int, 3> version{};
+  for (const auto part : {MAJOR_VERSION, MINOR_VERSION, PATCH_LEVEL}) {
+    check(cudnnGetProperty(part, &version[part]), "loading");
+  }
+  return fmt::format("cuDNN {} from {}", fmt::join(version, "."), loaded_file(Library::cudnn));
 }
 
 }  // namespace ddp::cuda

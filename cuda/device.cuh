@@ -13,6 +13,8 @@ namespace ddp::cuda {
 constexpr int kLanes = 32;
 constexpr unsigned kAllLanes = 0xffffffff;
 
+constexpr int kThreads = 256;  // in a block
+
 // launch(kernel, blocks, threads in a block, stream, the kernel's arguments...)
 template <class... Arguments>
 void launch(Arguments... arguments) {
@@ -25,9 +27,28 @@ inline unsigned blocks_for(size_t count, size_t per_block, size_t most = 1 << 30
 }
 
 // Four floats in one access. Padding makes every row aligned for it, and long enough.
-__device__ inline float4& four_at(float* first) { return *reinterpret_cast<float4*>(first); }
-__device__ inline float4 four_at(const float* first) {
-  return *reinterpret_cast<const float4*>(first);
+struct alignas(16) Four {
+  float values[4];
+
+  __device__ float& operator[](int k) { return values[k]; }
+  __device__ float operator[](int k) const { return values[k]; }
+  __device__ void operator+=(Four other) {
+    for (int k = 0; k < 4; ++k) values[k] += other[k];
+  }
+};
+
+__device__ inline Four& four(float* first) { return *reinterpret_cast<Four*>(first); }
+__device__ inline Four four(const float* first) { return *reinterpret_cast<const Four*>(first); }
+
+// Not fmaxf, which would turn a NaN into zero and hide that the run has diverged.
+__device__ inline Four relu(Four z) {
+  for (int k = 0; k < 4; ++k) z[k] = z[k] < 0 ? 0 : z[k];
+  return z;
+}
+
+__device__ inline Four relu_backward(Four y, Four dy) {
+  for (int k = 0; k < 4; ++k) dy[k] = y[k] > 0 ? dy[k] : 0;
+  return dy;
 }
 
 // Combines the lanes' values, and gives every lane the result. In each of five rounds a lane swaps
@@ -43,6 +64,21 @@ __device__ T across_warp(T value, Combine combine) {
 template <class T>
 __device__ T warp_sum(T value) {
   return across_warp(value, [](T a, T b) { return a + b; });
+}
+
+// Blocks cannot wait for each other. So each leaves its part of a sum in memory and calls this,
+// with all its threads, and the last to do so adds the parts up. That saves a launch, and the order
+// of the sum does not depend on which block it is. The last call takes *done back to zero.
+__device__ inline bool is_last_block(unsigned* done, unsigned blocks) {
+  __shared__ bool is_last;
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    __threadfence();  // the block's part is visible before it is counted
+    is_last = atomicInc(done, blocks - 1) == blocks - 1;
+    __threadfence();  // and the others' parts are read after that
+  }
+  __syncthreads();
+  return is_last;
 }
 
 }  // namespace ddp::cuda

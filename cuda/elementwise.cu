@@ -1,10 +1,8 @@
 // Kernels in which no thread needs another's result.
-#include "cuda/device.cuh"
+#include "cuda/each.cuh"
 
 namespace ddp::cuda {
 namespace {
-
-constexpr int kThreads = 256;
 
 // A block for each row of the batch.
 __global__ void gather_kernel(Batch batch, Matrix x, int32_t* labels) {
@@ -19,89 +17,94 @@ __global__ void gather_kernel(Batch batch, Matrix x, int32_t* labels) {
   if (x.cols % 4 == 0) {
     for (int i = 4 * threadIdx.x; i < x.cols; i += 4 * kThreads) {
       const uchar4 p = *reinterpret_cast<const uchar4*>(pixels + i);
-      four_at(x[row] + i) = {normalised(p.x), normalised(p.y), normalised(p.z), normalised(p.w)};
+      four(x[row] + i) = {{normalised(p.x), normalised(p.y), normalised(p.z), normalised(p.w)}};
     }
   } else {
     for (int i = threadIdx.x; i < x.cols; i += kThreads) x[row][i] = normalised(pixels[i]);
   }
 }
 
-// A thread for every four floats of y, padding included: there it adds zero to zero.
-__global__ void add_bias_kernel(LinearParams layer, Matrix y) {
-  const size_t i = 4 * (size_t{blockIdx.x} * kThreads + threadIdx.x);
-  if (i >= y.size()) return;
-  // Not fmaxf, which would turn a NaN into zero and hide that the run has diverged.
-  const auto activate = [&](float z) { return layer.relu && z < 0 ? 0 : z; };
-  const float4 z = four_at(y.data + i);
-  const float4 b = four_at(layer.bias.data + i % y.stride());
-  four_at(y.data + i) = {activate(z.x + b.x), activate(z.y + b.y), activate(z.z + b.z),
-                         activate(z.w + b.w)};
-}
+// The next ones take four floats each, padding included, which stays zero.
+struct AddBias {
+  LinearParams layer;
+  Matrix y;
 
-// A block for each row of the batch.
-__global__ void dropout_kernel(Dropout dropout, Batch batch, Matrix x) {
-  const int row = blockIdx.x;
-  const DropoutMask mask(dropout, batch, row);
-  for (int i = threadIdx.x; i < x.cols; i += kThreads) x[row][i] *= mask[i];
-}
+  __device__ void operator()(int i) const {
+    Four z = four(y.data + i);
+    z += four(layer.bias.data + i % row_stride(y.cols));
+    four(y.data + i) = layer.relu ? relu(z) : z;
+  }
+};
 
-// A thread for every four weights. The learning rate and the step come from device memory: a graph
-// replays its kernels with the arguments that they were captured with.
-__global__ void sgd_kernel(UpdateRule rule, UpdateArrays arrays, const StepState* state) {
-  const size_t i = 4 * (size_t{blockIdx.x} * kThreads + threadIdx.x);
-  if (i >= arrays.size) return;
-  const float lr = state->lr;
-  const auto descend = [&](float& weight, float gradient, float& velocity) {
-    gradient += rule.weight_decay * weight;
-    velocity = rule.momentum * velocity + gradient;
-    weight -= lr * (rule.nesterov ? gradient + rule.momentum * velocity : velocity);
-  };
-  const float4 g = four_at(arrays.gradients + i);
-  float4 w = four_at(arrays.weights + i);
-  float4 m = rule.momentum != 0 ? four_at(arrays.first_moment + i) : float4{};
-  descend(w.x, g.x, m.x);
-  descend(w.y, g.y, m.y);
-  descend(w.z, g.z, m.z);
-  descend(w.w, g.w, m.w);
-  four_at(arrays.weights + i) = w;
-  if (rule.momentum != 0) four_at(arrays.first_moment + i) = m;
-}
+struct Drop {
+  Dropout dropout;
+  Batch batch;
+  Matrix x;
 
-// Adam's constants in fp32: most GPUs are dozens of times slower in fp64.
-struct AdamRule {
+  __device__ void operator()(int i) const {
+    const DropoutMask mask(dropout, batch, i / row_stride(x.cols));
+    Four value = four(x.data + i);
+    for (int k = 0; k < 4; ++k) value[k] *= mask[i % row_stride(x.cols) + k];
+    four(x.data + i) = value;
+  }
+};
+
+// The learning rate and the step come from device memory: a graph replays its kernels with the
+// arguments that they were captured with.
+struct Sgd {
+  UpdateRule rule;
+  UpdateArrays arrays;
+  const StepState* state;
+
+  __device__ void operator()(int i) const {
+    const float lr = state->lr;
+    const Four gradients = four(arrays.gradients + i);
+    Four weight = four(arrays.weights + i);
+    Four velocity = rule.momentum != 0 ? four(arrays.first_moment + i) : Four{};
+    for (int k = 0; k < 4; ++k) {
+      const float gradient = gradients[k] + rule.weight_decay * weight[k];
+      velocity[k] = rule.momentum * velocity[k] + gradient;
+      weight[k] -= lr * (rule.nesterov ? gradient + rule.momentum * velocity[k] : velocity[k]);
+    }
+    four(arrays.weights + i) = weight;
+    if (rule.momentum != 0) four(arrays.first_moment + i) = velocity;
+  }
+};
+
+// Its constants are in fp32: most GPUs are dozens of times slower in fp64.
+struct Adam {
   float coupled_decay;
   float decoupled_decay;
   float blend1;  // 1 - beta1
   float blend2;
   float eps;
-};
+  UpdateArrays arrays;
+  const StepState* state;
 
-__global__ void adam_kernel(AdamRule rule, UpdateArrays arrays, const StepState* state) {
-  const size_t i = 4 * (size_t{blockIdx.x} * kThreads + threadIdx.x);
-  if (i >= arrays.size) return;
   // 1 - beta^t, in a form that loses no digits where beta^t is near 1.
-  const auto correction = [&](float blend) { return -expm1f((state->step + 1) * log1pf(-blend)); };
-  const float step_size = state->lr / correction(rule.blend1);
-  const float unbias = 1 / sqrtf(correction(rule.blend2));
-  const float shrink = 1 - state->lr * rule.decoupled_decay;
-  const auto descend = [&](float& weight, float gradient, float& mean, float& square) {
-    gradient += rule.coupled_decay * weight;
-    mean += rule.blend1 * (gradient - mean);
-    square += rule.blend2 * (gradient * gradient - square);
-    weight = weight * shrink - step_size * mean / (sqrtf(square) * unbias + rule.eps);
-  };
-  const float4 g = four_at(arrays.gradients + i);
-  float4 w = four_at(arrays.weights + i);
-  float4 m = four_at(arrays.first_moment + i);
-  float4 v = four_at(arrays.second_moment + i);
-  descend(w.x, g.x, m.x, v.x);
-  descend(w.y, g.y, m.y, v.y);
-  descend(w.z, g.z, m.z, v.z);
-  descend(w.w, g.w, m.w, v.w);
-  four_at(arrays.weights + i) = w;
-  four_at(arrays.first_moment + i) = m;
-  four_at(arrays.second_moment + i) = v;
-}
+  __device__ float correction(float blend) const {
+    return -expm1f((state->step + 1) * log1pf(-blend));
+  }
+
+  __device__ void operator()(int i) const {
+    const Four gradients = four(arrays.gradients + i);
+    Four weight = four(arrays.weights + i);
+    Four mean = four(arrays.first_moment + i);
+    Four square = four(arrays.second_moment + i);
+    const float step_size = state->lr / correction(blend1);
+    const float unbias = 1 / sqrtf(correction(blend2));
+    const float shrink = 1 - state->lr * decoupled_decay;
+    for (int k = 0; k < 4; ++k) {
+      const float gradient = gradients[k] + coupled_decay * weight[k];
+      mean[k] += blend1 * (gradient - mean[k]);
+      square[k] += blend2 * (gradient * gradient - square[k]);
+      weight[k] = weight[k] * shrink - step_size * mean[k] / (sqrtf(square[k]) * unbias + eps);
+    }
+    four(arrays.weights + i) = weight;
+    four(arrays.first_moment + i) = mean;
+    four(arrays.second_moment + i) = square;
+  }
+};
 
 // A kernel of its own, because blocks run in any order: within the update, some would see the old
 // step and some the new.
@@ -118,24 +121,22 @@ void gather(cudaStream_t stream, const Batch& batch, Matrix x, int32_t* labels) 
 }
 
 void add_bias(cudaStream_t stream, const LinearParams& layer, Matrix y) {
-  launch(add_bias_kernel, blocks_for(y.size() / 4, kThreads), kThreads, stream, layer, y);
+  for_each(stream, y.size(), 4, AddBias{layer, y});
 }
 
 void dropout(cudaStream_t stream, const Dropout& dropout, const Batch& batch, Matrix x) {
-  if (x.rows > 0) launch(dropout_kernel, x.rows, kThreads, stream, dropout, batch, x);
+  for_each(stream, x.size(), 4, Drop{dropout, batch, x});
 }
 
 void update(cudaStream_t stream, const UpdateRule& rule, const UpdateArrays& arrays,
             const StepState* state) {
-  const unsigned blocks = blocks_for(arrays.size / 4, kThreads);
-  if (rule.kind == UpdateRule::sgd) {
-    return launch(sgd_kernel, blocks, kThreads, stream, rule, arrays, state);
-  }
-  const AdamRule adam{rule.kind == UpdateRule::adam ? rule.weight_decay : 0,
-                      rule.kind == UpdateRule::adamw ? rule.weight_decay : 0,
-                      static_cast<float>(1 - rule.beta1), static_cast<float>(1 - rule.beta2),
-                      rule.eps};
-  launch(adam_kernel, blocks, kThreads, stream, adam, arrays, state);
+  if (rule.kind == UpdateRule::sgd)
+    return for_each(stream, arrays.size, 4, Sgd{rule, arrays, state});
+  for_each(stream, arrays.size, 4,
+           Adam{rule.kind == UpdateRule::adam ? rule.weight_decay : 0,
+                rule.kind == UpdateRule::adamw ? rule.weight_decay : 0,
+                static_cast<float>(1 - rule.beta1), static_cast<float>(1 - rule.beta2), rule.eps,
+                arrays, state});
 }
 
 void advance(cudaStream_t stream, const Schedule& schedule, StepState* state, int samples,

@@ -1,7 +1,7 @@
 // The kernels for images, as functions that queue them. ImageOps says what they compute.
 #pragma once
 
-#include "cuda/runtime.h"
+#include "cuda/kernels.h"
 #include "nn/images/ops.h"
 
 namespace ddp::cuda {
@@ -9,6 +9,7 @@ namespace ddp::cuda {
 // images.cu
 void gather(cudaStream_t stream, const Batch& batch, Augment augment, Images x, int32_t* labels);
 void add_bias(cudaStream_t stream, const float* bias, Images y);
+void bias_backward(cudaStream_t stream, Images dy, float* dbias, bool accumulate, Scratch* scratch);
 void add(cudaStream_t stream, Images sum, const float* term);
 void pool_forward(cudaStream_t stream, Window window, Images x, Images y, float* taps);
 void pool_backward(cudaStream_t stream, Window window, Images dy, const float* taps, Images dx);
@@ -22,12 +23,10 @@ using Bf16 = uint16_t;
 void narrow(cudaStream_t stream, const float* from, size_t count, Bf16* to);
 void widen(cudaStream_t stream, const Bf16* from, size_t count, bool keep, float* to);
 
-// channel_sums.cu
-constexpr size_t kChannelScratch = 1 << 17;  // floats
-void bias_backward(cudaStream_t stream, Images dy, float* dbias, bool accumulate, float* scratch);
+// batch_norm.cu
 void norm_forward(cudaStream_t stream, const NormParams& layer, Images x, const float* shortcut,
-                  Images y, bool training, float* scratch);
+                  Images y, bool training, Scratch* scratch);
 void norm_backward(cudaStream_t stream, const NormParams& layer, Images x, Images y, Images dy,
-                   bool accumulate, float* scratch);
+                   bool accumulate, Scratch* scratch);
 
 }  // namespace ddp::cuda

@@ -9,15 +9,11 @@ namespace ddp::cuda {
 // The operations on images, from kernels, cuDNN and cuBLAS.
 class CudaImageOps final : public ImageOps {
  public:
-  CudaImageOps(Backend& backend, const Stream& stream, Blas& blas, Precision precision)
-      : backend_(backend),
-        stream_(stream),
-        blas_(blas),
-        precision_(precision),
-        scratch_(backend.make<float>(kChannelScratch)) {}
+  CudaImageOps(const Stream& stream, Blas& blas, Scratch* scratch, Precision precision)
+      : stream_(stream), blas_(blas), scratch_(scratch), precision_(precision) {}
 
   void prepare_convolutions() override {
-    if (!convolver_) convolver_ = make_convolver(backend_, stream_, precision_);
+    if (!convolver_) convolver_ = make_convolver(stream_, precision_);
   }
 
   void gather(const Batch& batch, Augment augment, Images x, int32_t* labels) override {
@@ -36,8 +32,7 @@ class CudaImageOps final : public ImageOps {
 
   void conv_backward(const ConvParams& layer, Images x, Images dy, Images dx,
                      bool accumulate) override {
-    if (layer.bias != nullptr)
-      bias_backward(stream_.get(), dy, layer.dbias, accumulate, scratch_.get());
+    if (layer.bias != nullptr) bias_backward(stream_.get(), dy, layer.dbias, accumulate, scratch_);
     if (x.count > 0 && !is_small(dy)) return convolver_->backward(layer, x, dy, dx, accumulate);
     if (!accumulate) stream_.zero(layer.dweight, layer.weight_count(x, dy) * sizeof(float));
     if (x.count == 0) return;
@@ -47,12 +42,12 @@ class CudaImageOps final : public ImageOps {
 
   void norm_forward(const NormParams& layer, Images x, const float* shortcut, Images y,
                     bool training) override {
-    cuda::norm_forward(stream_.get(), layer, x, shortcut, y, training, scratch_.get());
+    cuda::norm_forward(stream_.get(), layer, x, shortcut, y, training, scratch_);
   }
 
   void norm_backward(const NormParams& layer, Images x, Images y, Images dy,
                      bool accumulate) override {
-    cuda::norm_backward(stream_.get(), layer, x, y, dy, accumulate, scratch_.get());
+    cuda::norm_backward(stream_.get(), layer, x, y, dy, accumulate, scratch_);
   }
 
   void pool_forward(Window window, Images x, Images y, float* taps) override {
@@ -79,11 +74,10 @@ class CudaImageOps final : public ImageOps {
   // For more pixels the products would be many, and each too small to fill a GPU.
   static bool is_small(Images y) { return y.area() == 1; }
 
-  Backend& backend_;
   const Stream& stream_;
   Blas& blas_;
+  Scratch* scratch_;
   Precision precision_;
-  std::shared_ptr<float> scratch_;
   std::unique_ptr<Convolver> convolver_;
 };
 

@@ -1,5 +1,6 @@
-// Kernels for images in which no thread needs another's result. Neighbouring threads take
-// neighbouring channels, so that their accesses coalesce.
+// Kernels for images. Neighbouring threads take neighbouring channels, so that their accesses
+// coalesce.
+#include "cuda/column_sums.cuh"
 #include "cuda/each.cuh"
 #include "cuda/image_kernels.h"
 
@@ -8,16 +9,11 @@ namespace {
 
 // An index into some images, taken apart.
 struct Element {
-  __device__ Element(ImageShape shape, ptrdiff_t i) : n(static_cast<int>(i / shape.features())) {
-    const auto rest = static_cast<int>(i - n * shape.features());
-    channel = rest % shape.channels;
-    col = rest / shape.channels % shape.width;
-    row = rest / shape.channels / shape.width;
-  }
-
-  __device__ int in_flat_row(ImageShape shape) const {
-    return (channel * shape.height + row) * shape.width + col;
-  }
+  __device__ Element(ImageShape shape, int i)
+      : n(i / shape.channels / shape.area()),
+        row(i / shape.channels / shape.width % shape.height),
+        col(i / shape.channels % shape.width),
+        channel(i % shape.channels) {}
 
   int n;
   int row;
@@ -32,7 +28,7 @@ struct Gather {
   Images x;
   int32_t* labels;
 
-  __device__ void operator()(ptrdiff_t i) const {
+  __device__ void operator()(int i) const {
     const Element at(x, i);
     const InputImage image(batch, at.n, augment, x);
     for (int c = 0; c < x.channels; ++c) x.data[i + c] = image.at(at.row, at.col, c);
@@ -45,13 +41,23 @@ struct Gather {
 struct Add {
   float* sum;
   const float* term;
-  ptrdiff_t period;
+  int period;
 
-  __device__ void operator()(ptrdiff_t i) const {
+  __device__ void operator()(int i) const {
     Four total = four(sum + i);
-    const Four more = four(term + i % period);
-    for (int k = 0; k < 4; ++k) total[k] += more[k];
+    total += four(term + i % period);
     four(sum + i) = total;
+  }
+};
+
+struct BiasSums {
+  const float* dy;
+  float* dbias;
+  bool accumulate;
+
+  __device__ void add(int i, int /*c*/, Four& sum, Four& /*unused*/) const { sum += four(dy + i); }
+  __device__ void finish(int c, float sum, float /*unused*/) const {
+    dbias[c] = sum + (accumulate ? dbias[c] : 0);
   }
 };
 
@@ -61,7 +67,7 @@ struct PoolForward {
   Images y;
   float* taps;
 
-  __device__ void operator()(ptrdiff_t i) const {
+  __device__ void operator()(int i) const {
     const Element at(y, i);
     Four largest{};
     Four tap{{-1, -1, -1, -1}};
@@ -93,7 +99,7 @@ struct PoolBackward {
     return beyond < 0 ? 0 : beyond / window.stride + 1;
   }
 
-  __device__ void operator()(ptrdiff_t i) const {
+  __device__ void operator()(int i) const {
     const Element at(dx, i);
     Four sum{};
     for (int r = first_to_cover(at.row); r < dy.height && window.start(r) <= at.row; ++r) {
@@ -113,11 +119,12 @@ struct AverageForward {
   Images x;
   Images y;
 
-  __device__ void operator()(ptrdiff_t i) const {
+  __device__ void operator()(int i) const {
     const Element at(y, i);
-    float sum = 0;
-    for (int pixel = 0; pixel < x.area(); ++pixel) sum += x.at(at.n, 0, pixel)[at.channel];
-    y.data[i] = sum / x.area();
+    Four sum{};
+    for (int pixel = 0; pixel < x.area(); ++pixel) sum += four(x.at(at.n, 0, pixel) + at.channel);
+    for (int k = 0; k < 4; ++k) sum[k] /= x.area();
+    four(y.data + i) = sum;
   }
 };
 
@@ -125,21 +132,34 @@ struct AverageBackward {
   Images dy;
   Images dx;
 
-  __device__ void operator()(ptrdiff_t i) const {
+  __device__ void operator()(int i) const {
     const Element at(dx, i);
-    dx.data[i] = dy.pixel(at.n)[at.channel] / dx.area();
+    Four gradient = four(dy.pixel(at.n) + at.channel);
+    for (int k = 0; k < 4; ++k) gradient[k] /= dx.area();
+    four(dx.data + i) = gradient;
   }
 };
 
-struct Flatten {
-  Images images;
-  Matrix rows;
-  bool forward;
+// A transposition cannot coalesce on both sides. Each way, the writes do, and the cache serves the
+// reads.
+struct FlattenForward {
+  Images x;
+  Matrix y;
 
-  __device__ void operator()(ptrdiff_t i) const {
-    const Element at(images, i);
-    float& in_row = rows[at.n][at.in_flat_row(images)];
-    (forward ? in_row : images.data[i]) = forward ? images.data[i] : in_row;
+  __device__ void operator()(int i) const {
+    const int n = i / y.cols;
+    const int feature = i % y.cols;
+    y[n][feature] = x.at(n, 0, feature % x.area())[feature / x.area()];
+  }
+};
+
+struct FlattenBackward {
+  Matrix dy;
+  Images dx;
+
+  __device__ void operator()(int i) const {
+    const Element at(dx, i);
+    dx.data[i] = dy[at.n][(at.channel * dx.height + at.row) * dx.width + at.col];
   }
 };
 
@@ -152,7 +172,7 @@ struct Narrow {
   const float* from;
   Bf16* to;
 
-  __device__ void operator()(ptrdiff_t i) const {
+  __device__ void operator()(int i) const {
     const Four wide = four(from + i);
     FourBf16 halves{};
     for (int k = 0; k < 4; ++k) {
@@ -168,7 +188,7 @@ struct Widen {
   float* to;
   bool keep;
 
-  __device__ void operator()(ptrdiff_t i) const {
+  __device__ void operator()(int i) const {
     const FourBf16 halves = *reinterpret_cast<const FourBf16*>(from + i);
     Four wide = keep ? four(to + i) : Four{};
     for (int k = 0; k < 4; ++k) wide[k] += __uint_as_float(uint32_t{halves.values[k]} << 16);
@@ -186,8 +206,13 @@ void add_bias(cudaStream_t stream, const float* bias, Images y) {
   for_each(stream, y.size(), 4, Add{y.data, bias, y.channels});
 }
 
+void bias_backward(cudaStream_t stream, Images dy, float* dbias, bool accumulate,
+                   Scratch* scratch) {
+  sum_columns(stream, dy.pixels(), dy.channels, BiasSums{dy.data, dbias, accumulate}, scratch);
+}
+
 void add(cudaStream_t stream, Images sum, const float* term) {
-  for_each(stream, sum.size(), 4, Add{sum.data, term, sum.size()});
+  for_each(stream, sum.size(), 4, Add{sum.data, term, static_cast<int>(sum.size())});
 }
 
 void pool_forward(cudaStream_t stream, Window window, Images x, Images y, float* taps) {
@@ -199,19 +224,19 @@ void pool_backward(cudaStream_t stream, Window window, Images dy, const float* t
 }
 
 void average_forward(cudaStream_t stream, Images x, Images y) {
-  for_each(stream, y.size(), 1, AverageForward{x, y});
+  for_each(stream, y.size(), 4, AverageForward{x, y});
 }
 
 void average_backward(cudaStream_t stream, Images dy, Images dx) {
-  for_each(stream, dx.size(), 1, AverageBackward{dy, dx});
+  for_each(stream, dx.size(), 4, AverageBackward{dy, dx});
 }
 
 void flatten_forward(cudaStream_t stream, Images x, Matrix y) {
-  for_each(stream, x.size(), 1, Flatten{x, y, /*forward=*/true});
+  for_each(stream, x.size(), 1, FlattenForward{x, y});
 }
 
 void flatten_backward(cudaStream_t stream, Matrix dy, Images dx) {
-  for_each(stream, dx.size(), 1, Flatten{dx, dy, /*forward=*/false});
+  for_each(stream, dx.size(), 1, FlattenBackward{dy, dx});
 }
 
 void narrow(cudaStream_t stream, const float* from, size_t count, Bf16* to) {

@@ -7,7 +7,9 @@
 #include <nccl.h>
 #endif
 
+#include "cuda/convolver.h"
 #include "cuda/kernels.h"
+#include "cuda/libraries.h"
 #include "cuda/nccl_communicator.h"
 #include "nn/gpu.h"
 #include "util/error.h"
@@ -17,6 +19,15 @@ namespace {
 
 std::string cuda_version(int number) {
   return fmt::format("{}.{}", number / 1000, number % 1000 / 10);
+}
+
+std::string require_cublas() {
+  int version[3]{};
+  for (const auto part : {MAJOR_VERSION, MINOR_VERSION, PATCH_LEVEL}) {
+    cublasGetProperty(part, &version[part]);
+  }
+  return fmt::format("cuBLAS {} from {}", fmt::join(version, "."),
+                     cuda::loaded_file(cuda::Library::cublas));
 }
 
 void try_a_kernel(int ordinal) {
@@ -76,7 +87,7 @@ GpuReport inspect_gpus(int local_rank, int ranks) {
     // A rank that its launcher has bound to one GPU sees that one as number 0.
     report.ordinal = local_rank % count;
     try_a_kernel(report.ordinal);
-    cublasGetStatusString(CUBLAS_STATUS_SUCCESS);  // loads the library, or throws
+    require_cublas();
     if (ranks > 1) cuda::require_nccl();
   } catch (const Error& error) {
     report.problem = error.what();
@@ -98,14 +109,17 @@ std::string gpu_build() {
 
 std::string gpu_libraries(int ranks) {
   int driver = 0;
-  int major = 0;
-  int minor = 0;
   cuda::check(cudaDriverGetVersion(&driver), "asking for the driver's version");
-  cublasGetProperty(MAJOR_VERSION, &major);
-  cublasGetProperty(MINOR_VERSION, &minor);
-  return fmt::format("CUDA {} on a driver for {}, cuBLAS {}.{}{}", cuda_version(CUDART_VERSION),
-                     cuda_version(driver), major, minor,
-                     ranks > 1 ? ", NCCL " + cuda::require_nccl() : "");
+  std::vector<std::string> parts{
+      fmt::format("CUDA {} on a driver for {}", cuda_version(CUDART_VERSION), cuda_version(driver)),
+      require_cublas()};
+  try {
+    parts.push_back(cuda::require_cudnn());
+  } catch (const Error& error) {  // only some models need it
+    parts.push_back(fmt::format("no cuDNN ({})", error.what()));
+  }
+  if (ranks > 1) parts.push_back(cuda::require_nccl());
+  return fmt::format("{}", fmt::join(parts, ", "));
 }
 
 }  // namespace ddp

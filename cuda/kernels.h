@@ -1,5 +1,5 @@
 // The kernels, as functions that queue them on a stream. Backend's operations of the same names say
-// what they compute. No sum uses atomics, so each has one order and runs repeat bit for bit.
+// what they compute. Every sum has one fixed order, so runs repeat bit for bit.
 #pragma once
 
 #include "cuda/runtime.h"
@@ -7,13 +7,21 @@
 
 namespace ddp::cuda {
 
-// Device memory in which one kernel leaves something for the next.
+// Device memory in which a block leaves something for another, or a kernel for the next.
 struct Scratch {
-  static constexpr int kBlocks = 256;
-  Score block_scores[kBlocks];
-  double block_squares[kBlocks];  // of the gradients
-  float alpha;                    // of the product that goes into a sink: -lr to descend, else 1
-  float beta;                     // 0 to overwrite, else 1
+  // Eight blocks for each of an H100's 132 multiprocessors keep its memory busy. The figure is the
+  // same on every GPU, since it decides the order of sums.
+  static constexpr int kFullGrid = 8 * 132;
+  static constexpr int kParts = 64 * kFullGrid;
+
+  alignas(16) float parts[kParts];
+  alignas(16) float norm_means[2 * 8192];  // for up to so many channels
+  Score block_scores[kFullGrid];
+  double block_sums[kFullGrid];
+  unsigned blocks_done[kFullGrid];  // zero between kernels
+  float clip_factor;
+  float alpha;  // of the product that goes into a sink: -lr to descend, else 1
+  float beta;   // 0 to overwrite, else 1
 };
 
 // elementwise.cu
@@ -38,8 +46,9 @@ void score(cudaStream_t stream, Criterion criterion, Matrix logits, const int32_
            Score* total, Scratch* scratch);
 void clip(cudaStream_t stream, float* gradients, size_t size, float max_norm, Scratch* scratch);
 
-// add_bias, loss_backward and bias_backward in place, as one block: for a small batch, starting a
+// add_bias, loss_backward and bias_backward in place, as one launch: for few classes, starting a
 // kernel takes longer than running it.
+constexpr int kMostHeadClasses = 256;
 void head(cudaStream_t stream, Criterion criterion, const LinearParams& layer, Matrix logits,
           const int32_t* labels, float scale, GradientSink sink, float* loss, Scratch* scratch);
 

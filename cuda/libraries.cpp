@@ -1,5 +1,7 @@
 // cuBLAS, cuDNN and NCCL are not linked. These functions of the same names load them at first use,
 // so the executable starts, and trains on the CPU, where NVIDIA's libraries are absent.
+#include "cuda/libraries.h"
+
 #include <cublas_v2.h>
 #include <dlfcn.h>
 #ifdef DDP_CUDNN_DIR
@@ -9,38 +11,78 @@
 #include <nccl.h>
 #endif
 
+#include <link.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <sstream>
+
 #include "util/error.h"
 
+namespace ddp::cuda {
 namespace {
 
-// LD_LIBRARY_PATH and the system's folders come first, then the one that the build found.
-void* find(const std::string& library, const std::string& built_with, const char* function) {
-  void* loaded = dlopen(library.c_str(), RTLD_NOW);
-  const std::string first_cause = loaded == nullptr ? std::string(dlerror()) + "; " : "";
-  if (loaded == nullptr) loaded = dlopen((built_with + "/" + library).c_str(), RTLD_NOW);
-  void* found = loaded != nullptr ? dlsym(loaded, function) : nullptr;
-  if (found == nullptr) {
-    throw ddp::failure(
-        "cannot load {}: {}{}. Load its module, or add its folder to LD_LIBRARY_PATH.", library,
-        first_cause, dlerror());
+struct Wanted {
+  std::string name;
+  std::string built_with;  // a folder
+};
+
+Wanted wanted([[maybe_unused]] Library library) {
+#ifdef DDP_CUDNN_DIR
+  if (library == Library::cudnn) return {fmt::format("libcudnn.so.{}", CUDNN_MAJOR), DDP_CUDNN_DIR};
+#endif
+#ifdef DDP_NCCL_DIR
+  if (library == Library::nccl) return {"libnccl.so.2", DDP_NCCL_DIR};
+#endif
+  return {fmt::format("libcublas.so.{}", CUBLAS_VER_MAJOR), DDP_CUBLAS_DIR};
+}
+
+// LD_LIBRARY_PATH comes first, then the folder that the build found. Only then is the loader given
+// the bare name, for which it would take a system's old copy.
+std::string locate(const Wanted& library) {
+  const char* path = std::getenv("LD_LIBRARY_PATH");
+  std::istringstream folders(fmt::format("{}:{}", path != nullptr ? path : "", library.built_with));
+  for (std::string folder; std::getline(folders, folder, ':');) {
+    std::string file = folder + "/" + library.name;
+    if (!folder.empty() && access(file.c_str(), F_OK) == 0) return file;
   }
-  return found;
+  return library.name;
+}
+
+void* load(Library library) {
+  if (void* loaded = dlopen(locate(wanted(library)).c_str(), RTLD_NOW)) return loaded;
+  throw failure("cannot load {}: {}. Load its module, or put its folder first in LD_LIBRARY_PATH.",
+                wanted(library).name, dlerror());
+}
+
+void* find(Library library, const char* function) {
+  if (void* found = dlsym(load(library), function)) return found;
+  throw failure("{} is too old: it has no {}. Put a newer one's folder first in LD_LIBRARY_PATH.",
+                loaded_file(library), function);
 }
 
 }  // namespace
 
+std::string loaded_file(Library library) {
+  const link_map* file = nullptr;
+  dlinfo(load(library), RTLD_DI_LINKMAP, &file);
+  return file->l_name;
+}
+
+}  // namespace ddp::cuda
+
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments bring their own
-#define FORWARD(library, folder, Result, name, parameters, arguments)                              \
-  Result name parameters {                                                                         \
-    static const auto real = reinterpret_cast<Result(*) parameters>(find(library, folder, #name)); \
-    return real arguments;                                                                         \
+#define FORWARD(library, Result, name, parameters, arguments)                    \
+  Result name parameters {                                                       \
+    static const auto real =                                                     \
+        reinterpret_cast<Result(*) parameters>(ddp::cuda::find(library, #name)); \
+    return real arguments;                                                       \
   }
 // NOLINTEND(bugprone-macro-parentheses)
 
-#define CUBLAS(...) \
-  FORWARD(fmt::format("libcublas.so.{}", CUBLAS_VER_MAJOR), DDP_CUBLAS_DIR, __VA_ARGS__)
-#define CUDNN(...) FORWARD(fmt::format("libcudnn.so.{}", CUDNN_MAJOR), DDP_CUDNN_DIR, __VA_ARGS__)
-#define NCCL(...) FORWARD("libnccl.so.2", DDP_NCCL_DIR, __VA_ARGS__)
+#define CUBLAS(...) FORWARD(ddp::cuda::Library::cublas, __VA_ARGS__)
+#define CUDNN(...) FORWARD(ddp::cuda::Library::cudnn, __VA_ARGS__)
+#define NCCL(...) FORWARD(ddp::cuda::Library::nccl, __VA_ARGS__)
 
 // clang-format off
 CUBLAS(cublasStatus_t, cublasCreate_v2, (cublasHandle_t* handle), (handle))
@@ -62,57 +104,26 @@ CUBLAS(cublasStatus_t, cublasGemmEx,
         arithmetic, algorithm))
 
 #ifdef DDP_CUDNN_DIR
-using TensorInfo = cudnnTensorDescriptor_t;
-using FilterInfo = cudnnFilterDescriptor_t;
-using WindowInfo = cudnnConvolutionDescriptor_t;
 CUDNN(const char*, cudnnGetErrorString, (cudnnStatus_t status), (status))
 CUDNN(cudnnStatus_t, cudnnCreate, (cudnnHandle_t* handle), (handle))
 CUDNN(cudnnStatus_t, cudnnDestroy, (cudnnHandle_t handle), (handle))
 CUDNN(cudnnStatus_t, cudnnSetStream, (cudnnHandle_t handle, cudaStream_t stream), (handle, stream))
-CUDNN(cudnnStatus_t, cudnnCreateTensorDescriptor, (TensorInfo* info), (info))
-CUDNN(cudnnStatus_t, cudnnDestroyTensorDescriptor, (TensorInfo info), (info))
-CUDNN(cudnnStatus_t, cudnnCreateFilterDescriptor, (FilterInfo* info), (info))
-CUDNN(cudnnStatus_t, cudnnDestroyFilterDescriptor, (FilterInfo info), (info))
-CUDNN(cudnnStatus_t, cudnnCreateConvolutionDescriptor, (WindowInfo* info), (info))
-CUDNN(cudnnStatus_t, cudnnDestroyConvolutionDescriptor, (WindowInfo info), (info))
-CUDNN(cudnnStatus_t, cudnnSetTensor4dDescriptor,
-      (TensorInfo info, cudnnTensorFormat_t format, cudnnDataType_t type, int n, int c, int h,
-       int w),
-      (info, format, type, n, c, h, w))
-CUDNN(cudnnStatus_t, cudnnSetFilter4dDescriptor,
-      (FilterInfo info, cudnnDataType_t type, cudnnTensorFormat_t format, int n, int c, int h,
-       int w),
-      (info, type, format, n, c, h, w))
-CUDNN(cudnnStatus_t, cudnnSetConvolution2dDescriptor,
-      (WindowInfo info, int pad_h, int pad_w, int u, int v, int gap_h, int gap_w,
-       cudnnConvolutionMode_t mode, cudnnDataType_t sums),
-      (info, pad_h, pad_w, u, v, gap_h, gap_w, mode, sums))
-CUDNN(cudnnStatus_t, cudnnSetConvolutionMathType,
-      (WindowInfo info, cudnnMathType_t math),
-      (info, math))
-
-// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types
-// Each direction makes an array C from two others, A and B.
-#define CUDNN_DIRECTION(Direction, Algorithm, Ranked, A, B, C)                                     \
-  CUDNN(cudnnStatus_t, cudnnGetConvolution##Direction##Algorithm_v7,                               \
-        (cudnnHandle_t handle, A a, B b, WindowInfo window, C c, int most, int* count,             \
-         Ranked* ranking),                                                                         \
-        (handle, a, b, window, c, most, count, ranking))                                           \
-  CUDNN(cudnnStatus_t, cudnnGetConvolution##Direction##WorkspaceSize,                              \
-        (cudnnHandle_t handle, A a, B b, WindowInfo window, C c, Algorithm how, size_t* bytes),    \
-        (handle, a, b, window, c, how, bytes))                                                     \
-  CUDNN(cudnnStatus_t, cudnnConvolution##Direction,                                                \
-        (cudnnHandle_t handle, const void* alpha, A a, const void* as, B b, const void* bs,        \
-         WindowInfo window, Algorithm how, void* memory, size_t bytes, const void* beta, C c,      \
-         void* cs),                                                                                \
-        (handle, alpha, a, as, b, bs, window, how, memory, bytes, beta, c, cs))
-// NOLINTEND(bugprone-macro-parentheses)
-CUDNN_DIRECTION(Forward, cudnnConvolutionFwdAlgo_t, cudnnConvolutionFwdAlgoPerf_t,
-                TensorInfo, FilterInfo, TensorInfo)
-CUDNN_DIRECTION(BackwardData, cudnnConvolutionBwdDataAlgo_t, cudnnConvolutionBwdDataAlgoPerf_t,
-                FilterInfo, TensorInfo, TensorInfo)
-CUDNN_DIRECTION(BackwardFilter, cudnnConvolutionBwdFilterAlgo_t,
-                cudnnConvolutionBwdFilterAlgoPerf_t, TensorInfo, TensorInfo, FilterInfo)
+CUDNN(cudnnStatus_t, cudnnGetProperty, (libraryPropertyType type, int* value), (type, value))
+CUDNN(cudnnStatus_t, cudnnBackendCreateDescriptor,
+      (cudnnBackendDescriptorType_t kind, cudnnBackendDescriptor_t* made), (kind, made))
+CUDNN(cudnnStatus_t, cudnnBackendDestroyDescriptor, (cudnnBackendDescriptor_t own), (own))
+CUDNN(cudnnStatus_t, cudnnBackendFinalize, (cudnnBackendDescriptor_t own), (own))
+CUDNN(cudnnStatus_t, cudnnBackendSetAttribute,
+      (cudnnBackendDescriptor_t own, cudnnBackendAttributeName_t name,
+       cudnnBackendAttributeType_t type, int64_t count, const void* values),
+      (own, name, type, count, values))
+CUDNN(cudnnStatus_t, cudnnBackendGetAttribute,
+      (cudnnBackendDescriptor_t own, cudnnBackendAttributeName_t name,
+       cudnnBackendAttributeType_t type, int64_t most, int64_t* count, void* values),
+      (own, name, type, most, count, values))
+CUDNN(cudnnStatus_t, cudnnBackendExecute,
+      (cudnnHandle_t handle, cudnnBackendDescriptor_t plan, cudnnBackendDescriptor_t pack),
+      (handle, plan, pack))
 #endif
 
 #ifdef DDP_NCCL_DIR
@@ -121,6 +132,8 @@ NCCL(const char*, ncclGetErrorString, (ncclResult_t status), (status))
 NCCL(ncclResult_t, ncclGetUniqueId, (ncclUniqueId* id), (id))
 NCCL(ncclResult_t, ncclCommInitRank, (ncclComm_t* comm, int ranks, ncclUniqueId id, int rank),
      (comm, ranks, id, rank))
+NCCL(ncclResult_t, ncclCommFinalize, (ncclComm_t comm), (comm))
+NCCL(ncclResult_t, ncclCommAbort, (ncclComm_t comm), (comm))
 NCCL(ncclResult_t, ncclCommDestroy, (ncclComm_t comm), (comm))
 NCCL(ncclResult_t, ncclCommGetAsyncError, (ncclComm_t comm, ncclResult_t* state), (comm, state))
 NCCL(ncclResult_t, ncclAllReduce,

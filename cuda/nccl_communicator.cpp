@@ -8,6 +8,7 @@
 
 #include <cstring>
 
+#include "cuda/libraries.h"
 #include "util/error.h"
 
 namespace ddp::cuda {
@@ -42,14 +43,11 @@ class Nccl final : public NcclCommunicator {
     });
   }
 
-  Nccl(const Nccl&) = delete;
-  Nccl& operator=(const Nccl&) = delete;
-
-  // This waits for the other ranks, and for the end of every graph that has a sum in it.
-  ~Nccl() override {
-    peers_.guarded("ending NCCL", [comm = comm_, failed = std::uncaught_exceptions() > 0] {
-      if (!failed) ncclCommDestroy(comm);
-    });
+  // On a blocking communicator, ncclCommFinalize returns once all is flushed.
+  void shut_down() override {
+    const ncclResult_t status = ncclCommFinalize(comm_);
+    if (status != ncclSuccess) ncclCommAbort(comm_);
+    check(status == ncclSuccess ? ncclCommDestroy(comm_) : status, "shutting down");
   }
 
   std::string name() const override { return "NCCL"; }
@@ -92,10 +90,13 @@ class Nccl final : public NcclCommunicator {
 std::string require_nccl() {
   int version = 0;
   check(ncclGetVersion(&version), "loading");
-  if (version < NCCL_VERSION(2, 9, 0)) {
-    throw failure("this NCCL is older than 2.9, which CUDA graphs need. Load a newer one.");
+  const std::string file = loaded_file(Library::nccl);
+  if (version < NCCL_VERSION(2, 14, 0)) {
+    throw failure("{} is older than NCCL 2.14. Put a newer one's folder first in LD_LIBRARY_PATH.",
+                  file);
   }
-  return fmt::format("{}.{}.{}", version / 10000, version / 100 % 100, version % 100);
+  return fmt::format("NCCL {}.{}.{} from {}", version / 10000, version / 100 % 100, version % 100,
+                     file);
 }
 
 std::unique_ptr<NcclCommunicator> make_nccl_communicator(Peers& peers, Stream& compute,

@@ -10,9 +10,13 @@ class NcclCommunicator : public Communicator {
  public:
   // Waits until the compute stream is idle. Ends at NCCL's first error, or by the watchdog.
   virtual void drain() = 0;
+
+  // On all ranks together, once no graph holds an all-reduce. A rank that fails alone does without:
+  // this would wait for the others, and the end of its process frees all.
+  virtual void shut_down() = 0;
 };
 
-// Returns its version, or throws if it cannot be used.
+// Returns its version and file, or throws if it cannot be used.
 std::string require_nccl();
 
 // All ranks call it together. `spare` is a float in device memory.

@@ -4,12 +4,15 @@
 
 namespace ddp::cuda {
 
-std::unique_ptr<Convolver> make_convolver(Backend& /*backend*/, const Stream& /*stream*/,
-                                          Precision /*precision*/) {
+std::string require_cudnn() {
   throw bad_input(
       "this build has no cuDNN, which cnn and resnet18 need on a GPU. Install it or set "
-      "CUDNN_HOME, "
-      "and run make again; or add --device cpu.");
+      "CUDNN_HOME, and run make again; or add --device cpu.");
+}
+
+std::unique_ptr<Convolver> make_convolver(const Stream& /*stream*/, Precision /*precision*/) {
+  require_cudnn();
+  return nullptr;
 }
 
 }  // namespace ddp::cuda

@@ -1,19 +1,24 @@
 // Kernels that sum: along rows for the loss, down columns for the bias's gradient, and over all
-// gradients for their norm. A block is 32 warps. A warp takes a row and its lanes take the columns,
-// so that all accesses coalesce.
+// gradients for their norm.
 #include <climits>
 #include <cmath>
 
-#include "cuda/device.cuh"
+#include "cuda/column_sums.cuh"
+#include "cuda/each.cuh"
 
 namespace ddp::cuda {
 namespace {
 
-constexpr int kWarps = 32;
-constexpr int kThreads = kWarps * kLanes;
+// For the loss, a warp takes a row and its lanes take the columns, so that accesses coalesce. Rows
+// are short, so two blocks a multiprocessor will do, and leave the last one less to add up.
+constexpr int kWarps = kThreads / kLanes;
+constexpr int kMostRowBlocks = Scratch::kFullGrid / 4;
+static_assert(kMostRowBlocks * kMostHeadClasses <= Scratch::kParts);
 
 __device__ int lane() { return threadIdx.x % kLanes; }
 __device__ int warp() { return threadIdx.x / kLanes; }
+__device__ int first_row() { return blockIdx.x * kWarps + warp(); }
+__device__ int row_step() { return gridDim.x * kWarps; }
 
 // For each lane, the sum of its value over the block's warps; valid in warp 0. Warps can only meet
 // in shared memory, and every thread of the block must reach each barrier.
@@ -26,6 +31,33 @@ __device__ T sum_over_warps(T value) {
   for (int w = 0; warp() == 0 && w < kWarps; ++w) sum += values[w][lane()];
   __syncthreads();  // warp 0 has read, so the next call may write
   return sum;
+}
+
+// Valid in warp 0.
+__device__ double sum_over_block(double value) {
+  value = sum_over_warps(value);
+  return warp() == 0 ? warp_sum(value) : 0;
+}
+
+__device__ Score sum_over_block(Score own) {
+  return {sum_over_block(own.loss_sum), sum_over_block(own.correct)};
+}
+
+__device__ Score operator+(Score a, Score b) {
+  return {a.loss_sum + b.loss_sum, a.correct + b.correct};
+}
+
+// The sum of all threads' values over the grid. Returns false in all blocks but the last to come,
+// whose thread 0 then has it in `value`.
+template <class T>
+__device__ bool sum_over_grid(T& value, T* parts, Scratch* scratch) {
+  value = sum_over_block(value);
+  if (threadIdx.x == 0) parts[blockIdx.x] = value;
+  if (!is_last_block(scratch->blocks_done, gridDim.x)) return false;
+  value = {};
+  for (unsigned b = threadIdx.x; b < gridDim.x; b += kThreads) value = value + parts[b];
+  value = sum_over_block(value);
+  return true;
 }
 
 // A row's softmax is exp(z - largest) / sum. Taking out the largest keeps exp from overflowing.
@@ -80,165 +112,148 @@ __device__ float row_backward(Criterion criterion, const float* z, int classes, 
   return loss;
 }
 
-// Sends the sums of dy's 32 columns from `first` on to the bias's sink.
-__device__ void columns_backward(const LinearParams& layer, Matrix y, Matrix dy, int first,
-                                 const GradientTarget& target) {
-  const int c = first + lane();
-  float sum = 0;
-  for (int r = warp(); c < dy.cols && r < dy.rows; r += kWarps) {
-    if (layer.relu && !(y[r][c] > 0)) dy[r][c] = 0;
-    sum += dy[r][c];
+// Takes dy through the ReLU, and sends the sums of its columns to the sink.
+struct BiasGradient {
+  LinearParams layer;
+  const float* y;
+  float* dy;
+  GradientSink sink;
+  Scratch* scratch;
+
+  __device__ void add(int i, int /*c*/, Four& sum, Four& /*unused*/) const {
+    Four gradient = four(dy + i);
+    if (layer.relu) four(dy + i) = gradient = relu_backward(four(y + i), gradient);
+    sum += gradient;
   }
-  sum = sum_over_warps(sum);
-  if (warp() == 0 && c < dy.cols) {
+
+  __device__ void finish(int c, float sum, float /*unused*/) const {
+    const GradientTarget target(layer, sink);
     target.bias[0][c] = (target.keep ? target.bias[0][c] : 0) + target.scale * sum;
+    if (c > 0) return;
+    // cuBLAS reads these when it runs, so that the learning rate is not frozen into a graph.
+    scratch->alpha = target.scale;
+    scratch->beta = target.keep ? 1 : 0;
+  }
+};
+
+__global__ void loss_kernel(Criterion criterion, Matrix logits, const int32_t* labels, float scale,
+                            Matrix dlogits, float* loss, Scratch* scratch) {
+  double sum = 0;
+  for (int r = first_row(); r < logits.rows; r += row_step()) {
+    sum += row_backward(criterion, logits[r], logits.cols, labels[r], scale, dlogits[r]);
+  }
+  if (sum_over_grid(sum, scratch->block_sums, scratch) && threadIdx.x == 0) {
+    *loss += static_cast<float>(sum);
   }
 }
 
-// cuBLAS reads these when it runs, so that the learning rate is not frozen into a graph.
-__device__ void set_alpha_and_beta(const GradientTarget& target, Scratch* scratch) {
-  if (blockIdx.x > 0 || threadIdx.x > 0) return;
-  scratch->alpha = target.scale;
-  scratch->beta = target.keep ? 1 : 0;
-}
-
-// Blocks cannot wait for each other. Each leaves its part, and total_kernel adds them in order.
-__device__ void leave_block_score(double loss, int correct, Scratch* scratch) {
-  loss = warp_sum(sum_over_warps(loss));
-  correct = warp_sum(sum_over_warps(correct));
-  if (threadIdx.x == 0) scratch->block_scores[blockIdx.x] = {loss, static_cast<double>(correct)};
-}
-
-// A block for every 32 columns.
-__global__ void __launch_bounds__(kThreads)
-    bias_backward_kernel(LinearParams layer, Matrix y, Matrix dy, GradientSink sink,
-                         Scratch* scratch) {
-  const GradientTarget target(layer, sink);
-  columns_backward(layer, y, dy, blockIdx.x * kLanes, target);
-  set_alpha_and_beta(target, scratch);
-}
-
-// The 1 asks room for only one block at a time. Made to fit two, a RowLoss would spill registers.
-__global__ void __launch_bounds__(kThreads, 1)
-    loss_kernel(Criterion criterion, Matrix logits, const int32_t* labels, float scale,
-                Matrix dlogits, Scratch* scratch) {
-  float loss = 0;
-  for (int r = blockIdx.x * kWarps + warp(); r < logits.rows; r += gridDim.x * kWarps) {
-    loss += row_backward(criterion, logits[r], logits.cols, labels[r], scale, dlogits[r]);
-  }
-  leave_block_score(loss, 0, scratch);
-}
-
-__global__ void __launch_bounds__(kThreads, 1)
-    score_kernel(Criterion criterion, Matrix logits, const int32_t* labels, Scratch* scratch) {
-  double loss = 0;
-  int correct = 0;
-  for (int r = blockIdx.x * kWarps + warp(); r < logits.rows; r += gridDim.x * kWarps) {
+__global__ void score_kernel(Criterion criterion, Matrix logits, const int32_t* labels,
+                             Score* total, Scratch* scratch) {
+  Score own;
+  for (int r = first_row(); r < logits.rows; r += row_step()) {
     const float* z = logits[r];
     const RowLoss row(criterion, z, logits.cols, labels[r]);
-    for (int c = lane(); c < logits.cols; c += kLanes) loss += row.part(c, z[c]);
+    for (int c = lane(); c < logits.cols; c += kLanes) own.loss_sum += row.part(c, z[c]);
     int answer = INT_MAX;  // the first of the largest, as PyTorch's argmax has it
     for (int c = lane(); c < logits.cols && answer == INT_MAX; c += kLanes) {
       if (z[c] == row.softmax.largest) answer = c;
     }
     answer = across_warp(answer, [](int a, int b) { return a < b ? a : b; });
-    if (lane() == 0 && answer == labels[r]) correct += 1;
+    if (lane() == 0 && answer == labels[r]) own.correct += 1;
   }
-  leave_block_score(loss, correct, scratch);
+  if (sum_over_grid(own, scratch->block_scores, scratch) && threadIdx.x == 0) *total = *total + own;
 }
 
-// One warp. Adds the blocks' parts to *loss or *total, whichever is not null.
-__global__ void total_kernel(const Scratch* scratch, int blocks, float* loss, Score* total) {
-  Score sum;
-  for (int b = lane(); b < blocks; b += kLanes) {
-    sum.loss_sum += scratch->block_scores[b].loss_sum;
-    sum.correct += scratch->block_scores[b].correct;
+// Calls take(c, sum) for each column, with the sum over the rows that the block's warps name.
+template <class Take>
+__device__ void sum_rows(const float* first, int stride, int rows, int cols, int row, int step,
+                         const Take& take) {
+  for (int c = lane(); c - lane() < cols; c += kLanes) {
+    float sum = 0;
+    for (int r = row; c < cols && r < rows; r += step) sum += first[r * stride + c];
+    sum = sum_over_warps(sum);
+    if (warp() == 0 && c < cols) take(c, sum);
   }
-  sum = {warp_sum(sum.loss_sum), warp_sum(sum.correct)};
-  if (lane() > 0) return;
-  if (loss != nullptr) *loss += static_cast<float>(sum.loss_sum);
-  if (total != nullptr) *total = {total->loss_sum + sum.loss_sum, total->correct + sum.correct};
 }
 
-// One block.
-__global__ void __launch_bounds__(kThreads, 1)
-    head_kernel(Criterion criterion, LinearParams layer, Matrix logits, const int32_t* labels,
-                float scale, GradientSink sink, float* loss, Scratch* scratch) {
-  float own_loss = 0;
-  for (int r = warp(); r < logits.rows; r += kWarps) {
-    for (int c = lane(); c < logits.cols; c += kLanes) logits[r][c] += layer.bias[0][c];
-    own_loss += row_backward(criterion, logits[r], logits.cols, labels[r], scale, logits[r]);
+// The bias changes in the last block alone, when all others have read it.
+__global__ void head_kernel(Criterion criterion, LinearParams layer, Matrix logits,
+                            const int32_t* labels, float scale, GradientSink sink, float* loss,
+                            Scratch* scratch) {
+  const int classes = logits.cols;
+  double own_loss = 0;
+  for (int r = first_row(); r < logits.rows; r += row_step()) {
+    for (int c = lane(); c < classes; c += kLanes) logits[r][c] += layer.bias[0][c];
+    own_loss += row_backward(criterion, logits[r], classes, labels[r], scale, logits[r]);
   }
-  // Its barriers also keep the bias from changing while another warp still reads it.
-  const float block_loss = warp_sum(sum_over_warps(own_loss));
-  if (threadIdx.x == 0) *loss += block_loss;
-
-  const GradientTarget target(layer, sink);
-  for (int first = 0; first < logits.cols; first += kLanes) {
-    columns_backward(layer, logits, logits, first, target);
-  }
-  set_alpha_and_beta(target, scratch);
+  float* parts = scratch->parts;  // (blocks, classes)
+  sum_rows(logits.data, row_stride(classes), logits.rows, classes, first_row(), row_step(),
+           [&](int c, float sum) { parts[blockIdx.x * classes + c] = sum; });
+  if (!sum_over_grid(own_loss, scratch->block_sums, scratch)) return;
+  if (threadIdx.x == 0) *loss += static_cast<float>(own_loss);
+  const BiasGradient bias{layer, nullptr, nullptr, sink, scratch};
+  sum_rows(parts, classes, gridDim.x, classes, warp(), kWarps,
+           [&](int c, float sum) { bias.finish(c, sum, 0); });
 }
 
-// Threads take four gradients at a time, and each block leaves its part of the squared norm.
-__global__ void __launch_bounds__(kThreads)
-    squares_kernel(const float* gradients, size_t size, Scratch* scratch) {
+__global__ void clip_factor_kernel(const float* gradients, size_t size, float max_norm,
+                                   Scratch* scratch) {
   double sum = 0;
   for (size_t i = 4 * (blockIdx.x * kThreads + threadIdx.x); i < size;
        i += 4 * gridDim.x * kThreads) {
-    const float4 g = four_at(gradients + i);
-    sum += g.x * g.x + g.y * g.y + g.z * g.z + g.w * g.w;
+    const Four g = four(gradients + i);
+    sum += g[0] * g[0] + g[1] * g[1] + g[2] * g[2] + g[3] * g[3];
   }
-  sum = warp_sum(sum_over_warps(sum));
-  if (threadIdx.x == 0) scratch->block_squares[blockIdx.x] = sum;
+  if (sum_over_grid(sum, scratch->block_sums, scratch) && threadIdx.x == 0) {
+    scratch->clip_factor = clip_factor(max_norm, sum);
+  }
 }
 
-// On the same grid. Every warp adds the parts up for itself, which saves a kernel in between.
-__global__ void __launch_bounds__(kThreads)
-    clip_kernel(float* gradients, size_t size, float max_norm, const Scratch* scratch) {
-  double sum = 0;
-  for (unsigned b = lane(); b < gridDim.x; b += kLanes) sum += scratch->block_squares[b];
-  const float factor = clip_factor(max_norm, warp_sum(sum));
-  if (factor >= 1) return;
-  for (size_t i = 4 * (blockIdx.x * kThreads + threadIdx.x); i < size;
-       i += 4 * gridDim.x * kThreads) {
-    float4& g = four_at(gradients + i);
-    g = {g.x * factor, g.y * factor, g.z * factor, g.w * factor};
+struct Clip {
+  float* gradients;
+  const Scratch* scratch;
+
+  __device__ void operator()(int i) const {
+    const float factor = scratch->clip_factor;
+    if (factor >= 1) return;
+    Four g = four(gradients + i);
+    for (int k = 0; k < 4; ++k) g[k] *= factor;
+    four(gradients + i) = g;
   }
-}
+};
+
+unsigned row_blocks(Matrix logits) { return blocks_for(logits.rows, kWarps, kMostRowBlocks); }
 
 }  // namespace
 
 void bias_backward(cudaStream_t stream, const LinearParams& layer, Matrix y, Matrix dy,
                    GradientSink sink, Scratch* scratch) {
-  launch(bias_backward_kernel, blocks_for(dy.cols, kLanes), kThreads, stream, layer, y, dy, sink,
-         scratch);
+  sum_columns(stream, dy.rows, row_stride(dy.cols),
+              BiasGradient{layer, y.data, dy.data, sink, scratch}, scratch);
 }
 
 void loss_backward(cudaStream_t stream, Criterion criterion, Matrix logits, const int32_t* labels,
                    float scale, Matrix dlogits, float* loss, Scratch* scratch) {
-  const unsigned blocks = blocks_for(logits.rows, kWarps, Scratch::kBlocks);
-  launch(loss_kernel, blocks, kThreads, stream, criterion, logits, labels, scale, dlogits, scratch);
-  launch(total_kernel, 1, kLanes, stream, scratch, blocks, loss, nullptr);
+  launch(loss_kernel, row_blocks(logits), kThreads, stream, criterion, logits, labels, scale,
+         dlogits, loss, scratch);
 }
 
 void score(cudaStream_t stream, Criterion criterion, Matrix logits, const int32_t* labels,
            Score* total, Scratch* scratch) {
-  const unsigned blocks = blocks_for(logits.rows, kWarps, Scratch::kBlocks);
-  launch(score_kernel, blocks, kThreads, stream, criterion, logits, labels, scratch);
-  launch(total_kernel, 1, kLanes, stream, scratch, blocks, nullptr, total);
+  launch(score_kernel, row_blocks(logits), kThreads, stream, criterion, logits, labels, total,
+         scratch);
 }
 
 void clip(cudaStream_t stream, float* gradients, size_t size, float max_norm, Scratch* scratch) {
-  const unsigned blocks = blocks_for(size / 4, kThreads, Scratch::kBlocks);
-  launch(squares_kernel, blocks, kThreads, stream, gradients, size, scratch);
-  launch(clip_kernel, blocks, kThreads, stream, gradients, size, max_norm, scratch);
+  launch(clip_factor_kernel, blocks_for(size / 4, kThreads, Scratch::kFullGrid), kThreads, stream,
+         gradients, size, max_norm, scratch);
+  for_each(stream, size, 4, Clip{gradients, scratch});
 }
 
 void head(cudaStream_t stream, Criterion criterion, const LinearParams& layer, Matrix logits,
           const int32_t* labels, float scale, GradientSink sink, float* loss, Scratch* scratch) {
-  launch(head_kernel, 1, kThreads, stream, criterion, layer, logits, labels, scale, sink, loss,
-         scratch);
+  launch(head_kernel, row_blocks(logits), kThreads, stream, criterion, layer, logits, labels, scale,
+         sink, loss, scratch);
 }
 
 }  // namespace ddp::cuda

@@ -16,6 +16,28 @@ cudaDeviceProp properties_of(int ordinal) {
   return gpu;
 }
 
+size_t free_memory() {
+  size_t free = 0;
+  size_t total = 0;
+  check(cudaMemGetInfo(&free, &total), "asking for free memory");
+  return free;
+}
+
+std::shared_ptr<void> reserve(size_t bytes, const char* fix) {
+  void* memory = nullptr;
+  const cudaError_t status = cudaMalloc(&memory, std::max<size_t>(bytes, 1));
+  if (status == cudaErrorMemoryAllocation) {
+    size_t free = 0;
+    size_t total = 0;
+    cudaMemGetInfo(&free, &total);
+    throw failure(
+        "out of GPU memory: {:.1f} MB more are needed, and {:.1f} of {:.1f} are free. {}.",
+        bytes / 1e6, free / 1e6, total / 1e6, fix);
+  }
+  check(status, "allocating");
+  return {memory, Release<cudaFree>()};
+}
+
 Stream::Stream() {
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "making a stream");
@@ -58,25 +80,29 @@ bool Stream::idle() const {
   return true;
 }
 
-std::function<void()> Stream::capture(const std::function<void()>& work) {
+Graph Stream::capture(const std::function<void()>& work) {
   // NCCL's own threads make calls that the global mode would forbid.
   check(cudaStreamBeginCapture(get(), cudaStreamCaptureModeThreadLocal), "starting a capture");
   cudaGraph_t graph = nullptr;
+  capturing_ = true;
   try {
     work();
   } catch (...) {
+    capturing_ = false;
     cudaStreamEndCapture(get(), &graph);
     throw;
   }
+  capturing_ = false;
   check(cudaStreamEndCapture(get(), &graph), "capturing a step");
   const Owned<cudaGraph_t, cudaGraphDestroy> owner(graph);
 
   cudaGraphExec_t ready = nullptr;
   check(cudaGraphInstantiateWithFlags(&ready, graph, 0), "preparing a step's graph");
-  const std::shared_ptr<CUgraphExec_st> executable(ready, Release<cudaGraphExecDestroy>());
-  return [executable, stream = get()] {
-    check(cudaGraphLaunch(executable.get(), stream), "replaying a step");
-  };
+  return Graph(ready);
+}
+
+void Stream::replay(const Graph& graph) const {
+  check(cudaGraphLaunch(graph.get(), get()), "replaying a step");
 }
 
 }  // namespace ddp::cuda

@@ -30,6 +30,12 @@ struct Release {
 template <class Handle, auto Destroy>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Release<Destroy>>;
 
+// Device memory, as it is found. `fix` ends the message where there is too little.
+std::shared_ptr<void> reserve(size_t bytes, const char* fix);
+size_t free_memory();
+
+using Graph = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
+
 // A queue of work for the current GPU. It does not wait for stream 0, which nothing here uses.
 class Stream {
  public:
@@ -49,12 +55,15 @@ class Stream {
   bool idle() const;
 
   // Records what `work` queues here, and on streams that follow this one and are followed back,
-  // without running it. Returns a function that queues it all at once.
-  std::function<void()> capture(const std::function<void()>& work);
+  // without running it. A replay queues it all at once.
+  Graph capture(const std::function<void()>& work);
+  void replay(const Graph& graph) const;
+  bool is_capturing() const { return capturing_; }
 
  private:
   Owned<cudaStream_t, cudaStreamDestroy> stream_;
   Owned<cudaEvent_t, cudaEventDestroy> marker_;
+  bool capturing_ = false;
 };
 
 }  // namespace ddp::cuda

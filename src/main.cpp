@@ -51,7 +51,7 @@ Status run_in_world(const Launch& launch, const Options& options,
     world.fail(as_error(exception));
     leave_alone(launch, as_error(exception));
   }
-  world.finish();
+  world.finish(status);
   return status;
 }
 

@@ -63,9 +63,14 @@ target_compile_definitions(system_tests PRIVATE DDP_FMA_PEAK="$<TARGET_FILE:fma_
   DDP_OPEN_MPI_PROGRAM="${CMAKE_CURRENT_BINARY_DIR}/ddp_mnist_open_mpi")
 
 if(DDP_HAS_CUDA AND DDP_NCCL_INCLUDE_DIR AND NOT DDP_SANITIZE)
-  add_test_program(loader_tests quick loader_test.cpp ddp_cuda)
-  target_include_directories(loader_tests SYSTEM PRIVATE ${DDP_NCCL_INCLUDE_DIR})
-  add_dependencies(loader_tests ddp_mnist)
+  add_test_program(nvidia_tests quick nvidia/*.cpp ddp_cuda)
+  add_library(old_nccl MODULE old_nccl.cpp)
+  set(old_folder ${CMAKE_CURRENT_BINARY_DIR}/old)
+  set_target_properties(old_nccl PROPERTIES OUTPUT_NAME nccl SUFFIX .so.2 LIBRARY_OUTPUT_DIRECTORY ${old_folder})
+  set_target_properties(nvidia_tests PROPERTIES BUILD_RPATH ${old_folder})
+  target_include_directories(nvidia_tests PRIVATE ..)
+  target_compile_definitions(nvidia_tests PRIVATE DDP_OLD_NCCL="$<TARGET_FILE:old_nccl>")
+  add_dependencies(nvidia_tests ddp_mnist old_nccl)
   add_subdirectory(emulator)
   add_library(stubs OBJECT ../cuda/no_cudnn.cpp ../cuda/no_nccl.cpp)  # which this build leaves out
   target_include_directories(stubs PRIVATE ..)
@@ -74,14 +79,22 @@ if(DDP_HAS_CUDA AND DDP_NCCL_INCLUDE_DIR AND NOT DDP_SANITIZE)
   set_target_properties(emulated_operations PROPERTIES EXPORT_COMPILE_COMMANDS OFF)  # linted once
   add_test_program(emulated_tests quick emulated/*.cpp PREFIX Emulated.)
   target_compile_definitions(emulated_tests PRIVATE
-    DDP_EMULATED_PROGRAM="$<TARGET_FILE:ddp_mnist_emulated>")
-  add_library(nvtx_tool MODULE nvtx_tool.cpp)
-  target_include_directories(nvtx_tool SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
-  target_compile_definitions(emulated_tests PRIVATE DDP_NVTX_TOOL="$<TARGET_FILE:nvtx_tool>")
+    DDP_EMULATED_PROGRAM="$<TARGET_FILE:ddp_mnist_emulated>"
+    DDP_EMULATED_MINIMAL="$<TARGET_FILE:ddp_minimal_emulated>")
+  target_compile_definitions(system_tests PRIVATE
+    DDP_EMULATED_MINIMAL="$<TARGET_FILE:ddp_minimal_emulated>" DDP_NVCC="${DDP_NVCC}"
+    DDP_MPICXX="${MPI_CXX_COMPILER}")
+  add_dependencies(system_tests ddp_minimal_emulated)
+  if(DDP_NVTX_INCLUDE_DIR)
+    add_library(nvtx_tool MODULE nvtx_tool.cpp)
+    target_link_libraries(nvtx_tool PRIVATE cuda_headers)
+    target_compile_definitions(emulated_tests PRIVATE DDP_NVTX_TOOL="$<TARGET_FILE:nvtx_tool>")
+    add_dependencies(emulated_tests nvtx_tool)
+  endif()
   if(DDP_CUDNN_INCLUDE_DIR)
     target_compile_definitions(emulated_tests PRIVATE DDP_CUDNN_DIR)
   endif()
-  add_dependencies(emulated_tests ddp_mnist ddp_mnist_emulated nvtx_tool)
+  add_dependencies(emulated_tests ddp_mnist ddp_mnist_emulated ddp_minimal_emulated)
 else()
   add_test(NAME Emulated.NothingInCudaIsTestedWithoutTheToolkitAndNccl COMMAND sh -c "exit 77")
   set_tests_properties(Emulated.NothingInCudaIsTestedWithoutTheToolkitAndNccl
@@ -92,7 +105,7 @@ add_test(NAME Make.ScriptsDecideRightly COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/make
 add_test(NAME Source.IncludesPointOneWay COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/includes_point_down)
 set_tests_properties(Make.ScriptsDecideRightly Source.IncludesPointOneWay PROPERTIES LABELS quick TIMEOUT 600)
 
-foreach(way from_a_clone in_a_bare_root with_a_new_layer)
+foreach(way from_a_clone in_a_bare_root with_a_new_layer with_the_oldest_cuda)
   add_test(NAME Install.${way} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/install/${way} ${PROJECT_BINARY_DIR})
   set_tests_properties(Install.${way} PROPERTIES LABELS system SKIP_RETURN_CODE 77 TIMEOUT 900)
 endforeach()

@@ -13,7 +13,7 @@
 namespace ddp {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(GpuReport, uuids, ordinal, problem)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankGpus, host, scheduled, grant, report)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankGpus, host, scheduled, grant, report, nccl_host_id)
 
 namespace {
 
@@ -87,8 +87,12 @@ void Device::announce() const {
 }
 
 Communicator& Device::connect() {
-  auto* gpu = dynamic_cast<GpuBackend*>(backend_.get());
-  if (gpu != nullptr && world_.size() > 1) return gpu->connect(world_);
+  const auto gpu = std::dynamic_pointer_cast<GpuBackend>(backend_);
+  if (gpu && world_.size() > 1) {
+    Communicator& nccl = gpu->connect(world_);
+    world_.at_finish("NCCL", [gpu] { gpu->disconnect(); });
+    return nccl;
+  }
   on_host_ = reference_ ? make_mpi_communicator(world_) : make_fast_communicator(world_);
   // With one bucket, backward has ended when its sum starts.
   if (!reference_ && world_.size() > 1 && model_->layout().size() > bucket_floats_) {

@@ -27,7 +27,7 @@ class Device {
   bool reference_;
   size_t bucket_floats_;
   int threads_ = 1;
-  std::unique_ptr<Backend> backend_;
+  std::shared_ptr<Backend> backend_;
   std::unique_ptr<Model> model_;
   std::unique_ptr<Communicator> on_host_;
 };

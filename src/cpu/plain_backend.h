@@ -16,7 +16,6 @@ class PlainBackend : public Backend {
   std::shared_ptr<const void> place(std::shared_ptr<const void> host, std::size_t bytes) override;
   void upload(void* to, const void* host, std::size_t bytes) override;
   void download(void* host, const void* from, std::size_t bytes) override;
-  std::function<void()> record(std::function<void()> step) override { return step; }
   ImageOps& image_ops() override { return image_ops_; }
 
   void gather(const Batch& batch, Matrix x, int32_t* labels) override;

@@ -1,6 +1,7 @@
 #include "dist/gpu_choice.h"
 
 #include <algorithm>
+#include <array>
 #include <set>
 
 #include "util/error.h"
@@ -11,12 +12,12 @@ namespace {
 
 // Ordinals differ from process to process; UUIDs do not. Empty if every rank has its own GPU.
 std::string shared_gpu(const std::vector<RankGpus>& ranks) {
-  std::map<std::pair<std::string, std::string>, size_t> takers;
+  std::map<std::array<std::string, 3>, size_t> takers;
   for (size_t rank = 0; rank < ranks.size(); ++rank) {
     const GpuReport& report = ranks[rank].report;
     if (report.uuids.empty()) continue;
-    const auto [taker, first] =
-        takers.emplace(std::pair(ranks[rank].host, report.uuids[report.ordinal]), rank);
+    const auto [taker, first] = takers.try_emplace(
+        {ranks[rank].host, ranks[rank].nccl_host_id, report.uuids[report.ordinal]}, rank);
     if (first) continue;
     return fmt::format(
         "ranks {} and {} on {} would share a GPU, which NCCL does not allow. Start one rank for "
@@ -55,6 +56,7 @@ std::string idle_gpus(const std::vector<RankGpus>& ranks) {
 RankGpus gpus_granted(const std::string& host, const Environment& environment) {
   RankGpus rank;
   rank.host = host;
+  rank.nccl_host_id = text_of(environment, "NCCL_HOSTID");
   for (const char* name : {"SLURM_JOB_ID", "SLURM_STEP_ID", "PBS_JOBID", "LSB_JOBID"}) {
     rank.scheduled |= environment.contains(name);
   }

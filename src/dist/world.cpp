@@ -48,6 +48,14 @@ void all_reduce(World& world, void* values, size_t count, MPI_Datatype type, MPI
   wait_for(world, request, "an all-reduce");
 }
 
+// Returns whether it slept the whole time.
+bool sleep_unless(const std::stop_token& stop, double seconds) {
+  std::mutex mutex;
+  std::unique_lock lock(mutex);
+  std::condition_variable_any().wait_for(lock, stop, Seconds(seconds), [] { return false; });
+  return !stop.stop_requested();
+}
+
 }  // namespace
 
 World::World(const Launch& launch, MeetingOptions options, Watchdog::Leave leave)
@@ -74,7 +82,7 @@ World::World(const Launch& launch, MeetingOptions options, Watchdog::Leave leave
   MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
   MPI_Comm_size(MPI_COMM_WORLD, &size_);
   if (launch.size != 0 && size_ != launch.size) {
-    finish();
+    finish(Status::bad_input);
     throw bad_input(
         "the launcher started {} ranks, but MPI sees {}. Use the mpiexec of the MPI that this was "
         "built with; docs/troubleshooting.md has the other causes.",
@@ -86,12 +94,8 @@ World::World(const Launch& launch, MeetingOptions options, Watchdog::Leave leave
 
 void World::watch_for_signal() {
   signal_watch_ = std::jthread([this](const std::stop_token& deferred) {
-    std::mutex mutex;
-    std::unique_lock lock(mutex);
-    std::condition_variable_any pause;
     for (EarlySignal signal; !signal.is_due();) {
-      pause.wait_for(lock, deferred, std::chrono::milliseconds(100), [] { return false; });
-      if (deferred.stop_requested()) return;
+      if (!sleep_unless(deferred, 0.1)) return;
     }
     note("{}", stopped_early().what());
     leave_(Status::stopped);
@@ -142,8 +146,32 @@ void World::meet_through_mpi() {
   }
 }
 
-void World::finish() {
+void World::at_finish(const char* library, std::function<void()> shut_down) {
+  library_ = library;
+  shut_down_ = std::move(shut_down);
+}
+
+// Between two barriers, so that all ranks' timers start together, and all fire if one rank hangs.
+void World::shut_library_down(Status status) {
+  const double patience = std::min(options_.timeout / 2, 15.0);
+  max(0);
+  const std::jthread timer([&](const std::stop_token& done) {
+    if (!sleep_unless(done, patience)) return;
+    if (is_root()) note("warning: {} did not shut down within {:g} s", library_, patience);
+    std::this_thread::sleep_for(Seconds(0.1));  // for that line, before a launcher ends rank 0
+    leave_(status);
+  });
+  try {
+    std::exchange(shut_down_, nullptr)();
+  } catch (const Error& error) {
+    note("warning: on rank {}: {}", rank_, error.what());
+  }
+  max(0);
+}
+
+void World::finish(Status status) {
   if (!watchdog_) return;
+  if (shut_down_) shut_library_down(status);
   guarded("ending MPI", [this] {
     max(0);  // a barrier, after which no long message is on its way
     end_mpi(options_.timeout);

@@ -20,8 +20,12 @@ class World final : public Peers {
  public:
   World(const Launch& launch, MeetingOptions options, Watchdog::Leave leave);
 
-  // Leaves in good order.
-  void finish();
+  // Leaves in good order, also after a SharedError. The process is to exit with `status`.
+  void finish(Status status);
+
+  // Has finish() shut `library` down first. The job's work is saved by then, so if that fails or
+  // hangs, the job ends with a warning and its own status.
+  void at_finish(const char* library, std::function<void()> shut_down);
 
   // Ends the whole job for an error that the other ranks know nothing of, with no collective call.
   // Returns only where there are none.
@@ -63,12 +67,15 @@ class World final : public Peers {
   void guarded(const char* what, const std::function<void()>& blocking_call) override;
 
  private:
+  void shut_library_down(Status status);
   void watch_for_signal();
   void meet_for_mpi(const Launch& launch);
   void meet_through_mpi();
 
   MeetingOptions options_;
   Watchdog::Leave leave_;
+  const char* library_ = nullptr;
+  std::function<void()> shut_down_;
   int rank_ = 0;
   int size_ = 1;
   std::atomic<bool> naps_ = false;

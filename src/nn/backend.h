@@ -100,8 +100,12 @@ class Backend {
   virtual void upload(void* to, const void* host, std::size_t bytes) = 0;
   virtual void download(void* host, const void* from, std::size_t bytes) = 0;
 
-  // Returns a function that queues the same operations as `step`, at less cost if it can.
-  virtual std::function<void()> record(std::function<void()> step) = 0;
+  // Returns a function that queues the operations of `step` so many times, at less cost if it can.
+  virtual std::function<void(int64_t)> record(std::function<void()> step) {
+    return [step = std::move(step)](int64_t steps) {
+      for (; steps > 0; --steps) step();
+    };
+  }
 
   // The time at which the operations queued so far are done. Not within a recording.
   virtual Stamp stamp(Timeline& timeline) { return timeline.now(); }

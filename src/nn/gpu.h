@@ -27,13 +27,16 @@ int count_gpus();
 // The versions that the build was made against; empty without CUDA.
 std::string gpu_build();
 
-// The versions of those that so many ranks use, once inspect_gpus() has found no problem.
+// The versions and files of those that so many ranks use, once inspect_gpus() has found no problem.
 std::string gpu_libraries(int ranks);
 
 class GpuBackend : public Backend {
  public:
-  // Starts NCCL, on all ranks together. The backend owns it, and must outlive recorded steps.
+  // Starts NCCL, on all ranks together. The backend owns it.
   virtual Communicator& connect(Peers& peers) = 0;
+
+  // Ends the recorded steps and then NCCL, on all ranks together.
+  virtual void disconnect() = 0;
 };
 
 // Without `fuse`, it runs one operation at a time.

@@ -77,24 +77,27 @@ int64_t Profiler::start_burst(int64_t steps, int64_t steps_left) {
     communicator_.trace_into(&*trace_);
   } else {
     untraced_ = std::max<int64_t>(untraced_ - steps_, 0);
+    until_sample_ -= steps_;
   }
   return steps;
 }
 
-bool Profiler::times_step(int64_t i) {
-  timeline_ = tracing_ ? &*trace_ : nullptr;
-  // A burst's last step, since its first also waits for the ranks to fall into step.
-  if (!tracing_ && queues_sums_ && --until_sample_ <= 0 && i + 1 == steps_) {
-    until_sample_ = 200;
-    timeline_ = &sample_.emplace();
-  }
-  return timeline_ != nullptr;
+// A sample is a burst's last step, since its first also waits for the ranks to fall into step.
+int64_t Profiler::untimed_steps() const {
+  if (tracing_) return 0;
+  return queues_sums_ && until_sample_ <= 0 ? steps_ - 1 : steps_;
+}
+
+void Profiler::time_steps() {
+  if (!tracing_) until_sample_ = 200;
+  timeline_ = tracing_ ? &*trace_ : &sample_.emplace();
 }
 
 // The rank that comes last to the sums waits for nobody, so its time in them is communication. What
 // another has more is waiting.
 void Profiler::end_burst(double seconds, double slowest) {
   burst_range_.reset();
+  timeline_ = nullptr;
   for (size_t i = 0; sample_ && i < sample_->spans().size(); ++i) {
     const Timeline::Span& span = sample_->spans()[i];
     if (span.name == std::string_view(kWaitingForSums)) sampled_sums_ = span.end() - span.begin();

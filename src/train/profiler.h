@@ -23,8 +23,11 @@ class Profiler final : public Reducer {
   // Returns how many of the steps to take: a burst is traced whole or not at all.
   int64_t start_burst(int64_t steps, int64_t steps_left);
 
-  // Before the burst's step `i`. One that is timed must run as it is, and not from a recording.
-  bool times_step(int64_t i);
+  // How many of them come before the timed ones, which cannot be replayed from a recording.
+  int64_t untimed_steps() const;
+
+  // Before the first timed one.
+  void time_steps();
 
   // Once the queued work has run.
   void end_burst(double seconds, double slowest);

@@ -79,10 +79,13 @@ void Trainer::train_burst() {
     if (period != 0) steps = std::min(steps, period - state_.step % period);
   }
   steps = profiler_.start_burst(steps, run_.steps_left());
+  const int64_t untimed = profiler_.untimed_steps();
+  const int64_t replayed = is_full && !options_.reference ? untimed : 0;
   communicator_.watch([&] {
-    for (int64_t i = 0; i < steps; ++i) {
-      const bool timed = profiler_.times_step(i);
-      is_full && !timed ? full_step_() : step(slice);
+    replay_steps_(replayed);
+    for (int64_t i = replayed; i < steps; ++i) {
+      if (i == untimed) profiler_.time_steps();
+      step(slice);
     }
   });
   state_ = replica_.backend.read(backend_state_.get());
@@ -192,8 +195,7 @@ Trainer::Trainer(Replica replica, Communicator& communicator, const Splits& data
       test_images_(data.test) {
   const int held_out = run_.plan.held_out;
   if (held_out != 0) validation_.emplace(train_.split_off(held_out, recipe_.seed));
-  full_step_ = [this] { step(recipe_.global_batch_size); };
-  if (!options_.reference) full_step_ = replica.backend.record(full_step_);
+  replay_steps_ = replica.backend.record([this] { step(recipe_.global_batch_size); });
 }
 
 }  // namespace ddp

@@ -44,8 +44,8 @@ class Trainer {
   PlacedData test_;
   std::optional<PlacedData> validation_;
   Dataset test_images_;
-  std::vector<Answer> answers_;  // of the final model
-  std::function<void()> full_step_;
+  std::vector<Answer> answers_;                // of the final model
+  std::function<void(int64_t)> replay_steps_;  // of a whole global batch each
   int64_t burst_steps_ = 1;
   double burst_seconds_ = 0;  // the latest's; 0 until this process has trained
 };

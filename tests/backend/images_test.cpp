@@ -78,33 +78,44 @@ TEST_P(ImageOperations, Convolution) {
 }
 
 TEST_P(ImageOperations, BatchNorm) {
-  int variant = 0;
-  for (const auto& one : std::vector<Images>{
-           {{2, 2, 16}, 0}, {{1, 1, 48}, 1}, {{1, 1, 16}, 9}, {{3, 5, 48}, 3}, {{17, 16, 32}, 4}}) {
-    SCOPED_TRACE(++variant);
+  const auto check = [&](Images one, bool relu, bool has_shortcut) {
+    SCOPED_TRACE(fmt::format("{} pixels, ReLU {}, shortcut {}", one.pixels(), relu, has_shortcut));
     expect_plain_results(static_cast<int>(one.pixels()) + 16, [&](Bench& bench) {
-      const NormParams layer = random_norm(bench, one.channels, /*relu=*/variant % 2 == 1);
+      NormParams layer = random_norm(bench, one.channels, relu);
+      layer.has_shortcut = has_shortcut;
       const auto images = [&] { return random_images(bench, one.count, one); };
       const Images x = images();
       const Images y = images();
       const Images tested = images();
       const Images dy = images();
+      const float* shortcut = has_shortcut ? images().data : nullptr;
       ImageOps& ops = bench.backend.image_ops();
-      ops.norm_forward(layer, x, nullptr, tested, /*training=*/false);
-      ops.norm_forward(layer, x, variant > 3 ? images().data : nullptr, y, /*training=*/true);
-      // Another y, since near zero rounding could switch the ReLU.
-      ops.norm_backward(layer, x, images(), dy, /*accumulate=*/variant == 4);
+      ops.norm_forward(layer, x, shortcut, tested, /*training=*/false);
+      ops.norm_forward(layer, x, shortcut, y, /*training=*/true);
+      // The inputs are the same with a ReLU, which rounding must not be able to switch.
+      for (const float z : values_of(bench, y)) EXPECT_TRUE(relu || std::abs(z) > 2e-6);
+      ops.norm_backward(layer, x, y, dy, /*accumulate=*/one.count == 3);
       const auto array = [&](const float* data) { return bench.get(data, one.channels); };
       return Results{{"y", values_of(bench, y)},
                      {"tested", values_of(bench, tested)},
                      {"dx", values_of(bench, x)},
-                     {"dy", values_of(bench, dy)},
+                     {"dshortcut", bench.get(dy.data, has_shortcut ? dy.size() : 0)},
                      {"dweight", array(layer.dweight)},
                      {"dbias", array(layer.dbias)},
                      {"mean", array(layer.running_mean)},
                      {"var", array(layer.running_var)},
                      {"batches", bench.get(layer.batches, 1)}};
     });
+  };
+  for (const auto& one : std::vector<Images>{{{2, 2, 16}, 0},
+                                             {{1, 1, 48}, 1},
+                                             {{1, 1, 16}, 9},
+                                             {{3, 5, 48}, 3},
+                                             {{9, 8, 48}, 4},
+                                             {{17, 16, 32}, 4}}) {
+    for (const bool relu : {false, true}) {
+      for (const bool has_shortcut : {false, true}) check(one, relu, has_shortcut);
+    }
   }
 }
 

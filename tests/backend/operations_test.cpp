@@ -125,7 +125,7 @@ TEST_P(Operations, LinearForward) {
 }
 
 TEST_P(Operations, LinearBackward) {
-  for_each_shape([&](Shape shape) {
+  const auto check = [&](Shape shape) {
     for (const GradientSink::Mode mode : kModes) {
       for (const bool relu : {false, true}) {
         expect_plain_results(std::max(shape.rows, shape.out), [&](Bench& bench) {
@@ -141,7 +141,9 @@ TEST_P(Operations, LinearBackward) {
         });
       }
     }
-  });
+  };
+  for_each_shape(check);
+  for (const int out : {32, 40}) check({700, 2, out});  // a GPU's blocks share the rows
 }
 
 TEST_P(Operations, Dropout) {
@@ -247,7 +249,7 @@ TEST_P(Operations, FusedClassifierEqualsItsParts) {
 }
 
 TEST_P(Operations, FusedHeadEqualsItsParts) {
-  for_each_shape([&](Shape shape) {
+  const auto check = [&](Shape shape) {
     for (const GradientSink::Mode mode : kModes) {
       expect_plain_results(shape.rows + shape.in, [&](Bench& bench) {
         const LinearParams layer = bench.layer(shape.in, shape.out, /*relu=*/false);
@@ -267,14 +269,17 @@ TEST_P(Operations, FusedHeadEqualsItsParts) {
         return results;
       });
     }
-  });
+  };
+  for_each_shape(check);
+  // More rows than a GPU's grid takes at once, and either side of the most classes that it fuses.
+  for (const Shape shape : {Shape{2200, 2, 3}, {9, 2, 256}, {9, 2, 257}}) check(shape);
 }
 
 TEST_P(Operations, ARecordedStepFollowsWhatChangesInMemory) {
   expect_plain_results(40, [&](Bench& bench) {
     Backend& backend = bench.backend;
-    Batch batch = bench.batch(20, 21, 5);
-    const Schedule schedule{Schedule::cosine, 0.1, 0.01, /*warmup_steps=*/2, /*total_steps=*/6};
+    Batch batch = bench.batch(80, 21, 5);
+    const Schedule schedule{Schedule::cosine, 0.1, 0.01, /*warmup_steps=*/2, /*total_steps=*/24};
     StepState* state = bench.put<StepState>({{.lr = 0.05F}});
     batch.state = state;
     batch.rows = 3;
@@ -286,7 +291,7 @@ TEST_P(Operations, ARecordedStepFollowsWhatChangesInMemory) {
                               bench.matrix(4, 13, 0).data, weights.size()};
     int32_t* labels = bench.put<int32_t>({0, 0, 0});
     float* loss = bench.put<float>({0});
-    const std::function<void()> step = backend.record([&] {
+    const std::function<void(int64_t)> replay = backend.record([&] {
       backend.gather(batch, x, labels);
       backend.linear_forward(layer, x, y);
       backend.dropout({.probability = 0.25F}, batch, y);
@@ -295,8 +300,8 @@ TEST_P(Operations, ARecordedStepFollowsWhatChangesInMemory) {
       backend.update({.kind = UpdateRule::adam}, arrays, state);
       backend.advance(schedule, state, 9, loss);
     });
-    for (int i = 0; i < 6; ++i) step();
-    EXPECT_EQ(backend.read(state).step, 6);
+    for (const int steps : {0, 2, 1, 21}) replay(steps);  // the last fills a GPU's longer graph
+    EXPECT_EQ(backend.read(state).step, 24);
     Results results = arrays_of(bench, layer);
     results["Adam's weights"] = bench.get(weights);
     results["loss"] = {static_cast<float>(backend.read(state).loss_sum)};

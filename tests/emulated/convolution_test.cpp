@@ -34,6 +34,16 @@ TEST_F(Convolutions, TheCnnMatchesTheCpuFromWithinTheGraph) {
   EXPECT_GT(occurrences(trace(0), "bf16 convolution"), 0);
 }
 
+// The emulator's best engine needs 1100 MB.
+TEST_F(Convolutions, TheWorkspaceFollowsTheFreeMemory) {
+  const Words flags = kOnCuda + words("--model cnn --batch_size 8 --epochs 1");
+  const Tensors lean = train("lean", flags);
+  EXPECT_THAT(trace(0), testing::Not(testing::HasSubstr("greedy")));
+  set_machine({"DDP_EMULATOR_MEGABYTES=2000"});
+  EXPECT_EQ(train("greedy", flags), lean);
+  EXPECT_EQ(occurrences(trace(0), "greedy convolution"), occurrences(trace(0), "convolution"));
+}
+
 TEST_F(Convolutions, ResNetMatchesTheCpuOnTwoRanks) {
   // Every ReLU is well on or well off, so that rounding switches none.
   TensorFile steady{train("first", words("--model resnet18 --lr 0 --max-steps 1 --device cpu")),

@@ -1,4 +1,6 @@
 // Which device a run takes, and how it ends when a GPU or NCCL fails.
+#include <csignal>
+
 #include "emulated/emulated_test.h"
 
 namespace ddp {
@@ -54,6 +56,13 @@ TEST_F(ChoiceOfRanks, TwoOnOneGpuAreNamedAndRefusedBeforeNcclStarts) {
               AllOf(HasSubstr("ranks 0 and 2"), HasSubstr("would share a GPU"),
                     HasSubstr("--ntasks-per-node")));
   EXPECT_THAT(trace(1), Not(HasSubstr("NCCL")));
+}
+
+TEST_F(Choice, RanksWithNcclHostIdsOfTheirOwnShareAGpu) {
+  set_machine({"DDP_EMULATOR_GPUS=1", "sh", "-c", R"(NCCL_HOSTID=$$ exec "$0" "$@")"});
+  const Outcome outcome = run(kOneStep + kOnCuda, mpiexec(2));
+  EXPECT_EQ(outcome.status, 0) << outcome;
+  EXPECT_THAT(outcome.err, AllOf(runs_on(0, 0), runs_on(1, 0), HasSubstr("through NCCL")));
 }
 
 TEST_F(Choice, OutsideASchedulerTooFewGpusMeanTheCpu) {
@@ -116,6 +125,11 @@ TEST_F(Failure, OutOfMemoryNamesTheSizeAndTheFlag) {
                     HasSubstr("of 50.0 are free"), HasSubstr("--hidden")));
 }
 
+TEST_F(Failure, ATensorOf2To31ElementsIsRefusedWithTheFlag) {
+  EXPECT_THAT(one_error({run(words("--model mlp --hidden 65536,32768"))}, 2),
+              AllOf(HasSubstr("fewer than 2^31"), HasSubstr("Lower --batch_size")));
+}
+
 TEST_F(Failure, ALaunchThatIsRefusedEndsTheRun) {
   set_machine({"DDP_EMULATOR_DEFECT=few-registers"});
   EXPECT_THAT(one_error({run({})}, 1), AllOf(HasSubstr("starting a kernel"), HasSubstr("701")));
@@ -144,6 +158,42 @@ TEST_F(FailureOfRanks, ASumThatNeverEndsIsADeadlock) {
   }
 }
 
+using ShutDown = OnEmulator<PlainSrunTest>;
+
+const Words kEndless = kOnCuda + words("--batch_size 1 --epochs 999999");
+
+// The emulator faults if a graph outlives the communicator.
+TEST_F(ShutDown, EveryOrderlyEndFinalizesAndDestroysNccl) {
+  const auto expect_end = [&](const std::vector<Outcome>& ranks, int status) {
+    for (const int rank : {0, 1}) {
+      EXPECT_EQ(ranks[rank].status, status) << ranks[rank];
+      EXPECT_THAT(ranks[rank].err, Not(HasSubstr("shut")));
+      EXPECT_THAT(trace(rank), HasSubstr("finalize NCCL\ndestroy NCCL\n"));
+    }
+  };
+  for (const auto& [flags, status] :
+       {std::pair(kOnCuda + words("--max-steps 3 --batch_size 4"), 0),
+        {kEndless + words("--time-limit 1e-6"), 75},
+        {words("--lr 1e38 --model mlp --hidden 9,9 --batch_size 16"), 1}}) {
+    expect_end(run_ranks({flags, flags}), status);
+  }
+  const auto ranks = start_ranks({kEndless, kEndless});
+  ranks[0]->wait_for_output("Epoch 0,");
+  kill(ranks[1]->id(), SIGTERM);
+  expect_end({ranks[0]->wait(), ranks[1]->wait()}, 75);
+}
+
+TEST_F(ShutDown, ThatHangsOnOneRankKeepsTheJobsStatusAndWork) {
+  set_machine(
+      {"sh", "-c",
+       R"([ $SLURM_PROCID = 0 ] || export DDP_EMULATOR_DEFECT=endless-finalize; exec "$0" "$@")"});
+  const Words flags = words("--device cuda --timeout 8 --time-limit 1e-6 --output-dir run");
+  const std::vector<Outcome> ranks = run_ranks({flags, flags});
+  for (const Outcome& rank : ranks) EXPECT_EQ(rank.status, 75) << rank;
+  EXPECT_THAT(ranks[0].err, AllOf(HasSubstr("NCCL did not shut down"), Not(HasSubstr("error"))));
+  EXPECT_TRUE(fs::exists(folder_ / "run/checkpoint-1.safetensors"));
+}
+
 TEST_F(ChoiceOfRanks, LaunchStartsARankForEachGpu) {
   const Words launch = Words{"launch", "--nproc-per-node", "gpu", "--"} + kOneStep;
   const Outcome outcome = run(launch);
@@ -162,7 +212,10 @@ TEST_F(CheckOfGpus, SumsThroughNcclAndNamesItsTransport) {
   EXPECT_EQ(report["communicator"], "NCCL");
   EXPECT_EQ(report["transport"], "NET/Emulated/0");
   EXPECT_THAT(report["ranks"][1]["device"], HasSubstr("GPU 1"));
-  EXPECT_THAT(report["ranks"][1]["libraries"], testing::ContainsRegex("CUDA .*cuBLAS .*NCCL 2\\."));
+  EXPECT_THAT(
+      report["ranks"][1]["libraries"],
+      testing::ContainsRegex(
+          "CUDA .*cuBLAS [0-9.]+ from the emulator, .*cuDNN .*NCCL 2[0-9.]+ from the emulator"));
 }
 
 TEST_F(CheckOfGpus, FailsOnOneThatComputesOrSumsWronglyOrCannotBeUsed) {

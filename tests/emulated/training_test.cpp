@@ -91,17 +91,21 @@ TEST_F(Training, IsTracedByEventsAndNamedForNsight) {
   expect_trace("trace.json", /*ranks=*/2, /*steps=*/5, /*sums=*/3);
   train("timed", kOnCuda + words("--batch_size 2 --epochs 1"), mpiexec(2));
   EXPECT_GT(occurrences(trace(0), "stamp"), 0);
+#ifdef DDP_NVTX_TOOL
   EXPECT_THAT(
       run(kOnCuda + words("--max-steps 1 --reference"), {"NVTX_INJECTION64_PATH=" DDP_NVTX_TOOL})
           .err,
       HasSubstr("[training steps[forward and backward][update]][evaluation][checkpoint]"));
+#else
+  GTEST_SKIP() << "this toolkit has no NVTX";
+#endif
 }
 
-TEST_F(Training, ABatchTooLargeForTheFusedHeadMatchesTheCpu) {
+TEST_F(Training, ALargeBatchMatchesTheCpuInAsFewLaunches) {
   write_dataset(folder_ / "data", {toy_dataset(1300, 3, 5, 5, 1), toy_dataset(41, 3, 5, 5, 2)});
-  const Words large{"--batch_size", "600", "--epochs", "1", "--lr", "0.1"};
+  const Words large = kSmallMlp + words("--batch_size 600 --epochs 1 --lr 0.1");
   expect_cpu_results(large, {{1, {}}});
-  EXPECT_GT(graph_of(large, 1).first, graph_of({}, 1).first);
+  EXPECT_EQ(graph_of(large, 1).first, graph_of(kSmallMlp, 1).first);
 }
 
 TEST_F(Training, TwentyStepsMatchPyTorch) {

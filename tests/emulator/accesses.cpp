@@ -103,6 +103,8 @@ void* __tsan_memset(void* to, int value, size_t bytes) {
 }
 
 void __tsan_init() {}
+void __tsan_vptr_update(void* /*object*/, void* /*table*/) {}
+void __tsan_vptr_read(void* /*object*/) {}
 void __tsan_func_entry(void* /*caller*/) {}
 void __tsan_func_exit() {}
 void __ubsan_handle_type_mismatch_v1(void* /*place*/, void* /*address*/) {

@@ -1,12 +1,14 @@
-// cuDNN's convolutions, channels last. As there, the default arithmetic is TF32, and the algorithms
-// that rank first may be unusable or differ from run to run.
+// cuDNN's graph API, for one convolution with channels last. As there, the engines that rank first
+// may be unusable, round their inputs, or differ from run to run.
 #include <cudnn.h>
+#include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstring>
+#include <map>
 #include <numeric>
-#include <utility>
 #include <vector>
 
 #include "emulator/machine.h"
@@ -18,13 +20,18 @@ struct cudnnContext {
   cudaStream_t stream = nullptr;
 };
 
+namespace ddp::emulator {
+namespace {
+
 // Images, or filters: (n, h, w, c).
-struct cudnnTensorStruct {
+struct Layout {
   cudnnDataType_t type = CUDNN_DATA_FLOAT;
   ptrdiff_t n = 0;
   ptrdiff_t c = 0;
   ptrdiff_t h = 0;
   ptrdiff_t w = 0;
+  int64_t id = 0;
+  int64_t alignment = 0;
 
   size_t size() const { return n * c * h * w; }
   size_t bytes() const { return size() * (type == CUDNN_DATA_FLOAT ? 4 : 2); }
@@ -33,35 +40,8 @@ struct cudnnTensorStruct {
   }
 };
 
-struct cudnnFilterStruct : cudnnTensorStruct {};
-
-struct cudnnConvolutionStruct {
-  int pad = 0;
-  int stride = 1;
-  cudnnMathType_t math = CUDNN_DEFAULT_MATH;
-};
-
-namespace ddp::emulator {
-namespace {
-
-using Layout = cudnnTensorStruct;
-
-// The same numbers serve all three directions.
-enum Algorithm { kRacy = 0, kSound = 1, kUnsupported = 2, kGreedy = 3, kTensorCoresOnly = 4 };
-
-cudnnStatus_t set_layout(Layout& layout, cudnnTensorFormat_t format, const Layout& wanted) {
-  if (std::min({wanted.n, wanted.c, wanted.h, wanted.w}) < 1) return CUDNN_STATUS_BAD_PARAM;
-  if (wanted.size() >= size_t{1} << 31) return CUDNN_STATUS_NOT_SUPPORTED;
-  if (format != CUDNN_TENSOR_NHWC) fault("only channels last is emulated");
-  if (wanted.type != CUDNN_DATA_FLOAT && wanted.type != CUDNN_DATA_BFLOAT16) {
-    fault("only fp32 and bf16 tensors are emulated");
-  }
-  layout = wanted;
-  return CUDNN_STATUS_SUCCESS;
-}
-
 std::vector<float> read_tensor(const Layout& layout, const void* data, int dropped) {
-  if (reinterpret_cast<uintptr_t>(data) % 16 != 0) fault("misaligned tensor");
+  if (reinterpret_cast<uintptr_t>(data) % layout.alignment != 0) fault("misaligned tensor");
   touch(data, layout.bytes());
   std::vector<float> values(layout.size());
   for (size_t i = 0; i < values.size(); ++i) {
@@ -73,6 +53,8 @@ std::vector<float> read_tensor(const Layout& layout, const void* data, int dropp
 }
 
 void write_tensor(const Layout& layout, void* data, const std::vector<float>& values) {
+  if (reinterpret_cast<uintptr_t>(data) % layout.alignment != 0) fault("misaligned tensor");
+  touch(data, layout.bytes());
   if (layout.type == CUDNN_DATA_FLOAT)
     return void(std::memcpy(data, values.data(), layout.bytes()));
   for (size_t i = 0; i < values.size(); ++i) {
@@ -80,10 +62,28 @@ void write_tensor(const Layout& layout, void* data, const std::vector<float>& va
   }
 }
 
+// An engine is a set of these.
+enum Trait { kTensorCores = 1, kRacy = 2, kUnsupported = 4, kDownConverts = 8, kGreedy = 16 };
+
+std::vector<int> ranking(int64_t mode) {
+  if (mode == CUDNN_HEUR_MODE_FALLBACK) return {kRacy, 0};
+  std::vector<int> engines{kRacy, kUnsupported, kGreedy};
+  if (capability() < 80) return engines;
+  for (const int other : {+kRacy, +kUnsupported, +kDownConverts, +kGreedy, 0}) {
+    engines.push_back(kTensorCores | other);
+  }
+  return engines;
+}
+
 struct Problem {
   enum Part { kX, kFilters, kY };
   std::array<Layout, 3> layouts;
-  cudnnConvolutionStruct window;
+  struct {
+    ptrdiff_t pad;
+    ptrdiff_t stride;
+  } window{};
+  Part made = kY;
+  int engine = 0;
 
   bool valid() const {
     const auto& [x, f, y] = layouts;
@@ -94,28 +94,12 @@ struct Problem {
            y.h == places(x.h, f.h) && y.w == places(x.w, f.w);
   }
 
-  cudnnStatus_t workspace(int algorithm, size_t* bytes) const {
-    if (!valid()) return CUDNN_STATUS_BAD_PARAM;
-    *bytes = algorithm == kGreedy ? size_t{1} << 36 : 4 * layouts[kY].size() + 1;
-    return algorithm == kUnsupported ? CUDNN_STATUS_NOT_SUPPORTED : CUDNN_STATUS_SUCCESS;
-  }
-
-  template <class Ranked>
-  cudnnStatus_t rank(int most, int* count, Ranked* ranking) const {
-    *count = 0;
-    for (const int algorithm : {kRacy, kUnsupported, kGreedy, kTensorCoresOnly, kSound}) {
-      if (*count == most) break;
-      Ranked& entry = ranking[(*count)++];
-      entry.algo = static_cast<decltype(entry.algo)>(algorithm);
-      entry.status = workspace(algorithm, &entry.memory);
-      entry.determinism = algorithm == kRacy ? CUDNN_NON_DETERMINISTIC : CUDNN_DETERMINISTIC;
-      entry.mathType = algorithm == kTensorCoresOnly ? CUDNN_TENSOR_OP_MATH : CUDNN_DEFAULT_MATH;
-    }
-    return valid() ? CUDNN_STATUS_SUCCESS : CUDNN_STATUS_BAD_PARAM;
+  int64_t workspace() const {
+    return (engine & kGreedy) != 0 ? 1'100'000'000 : 4 * layouts[kY].size() + 1;
   }
 
   // Each direction makes one of the three arrays from the other two.
-  void compute(Part made, std::array<std::vector<float>, 3>& arrays) const {
+  void compute(std::array<std::vector<float>, 3>& arrays) const {
     const auto& [x, f, y] = layouts;
     for (ptrdiff_t pixel = 0; pixel < y.n * y.h * y.w; ++pixel) {
       for (ptrdiff_t tap = 0; tap < f.h * f.w; ++tap) {
@@ -135,60 +119,133 @@ struct Problem {
     }
   }
 
-  cudnnStatus_t run(cudnnHandle_t handle, Part made, std::array<const void*, 3> data, int algorithm,
-                    void* scratch, size_t scratch_bytes, const void* alpha,
-                    const void* beta) const {
-    size_t needed = 0;
-    if (const auto status = workspace(algorithm, &needed)) return status;
-    if (algorithm == kTensorCoresOnly && window.math != CUDNN_TENSOR_OP_MATH)
-      return CUDNN_STATUS_NOT_SUPPORTED;
-    if (scratch_bytes < needed) return CUDNN_STATUS_BAD_PARAM;
-    if (handle->gpu != current_gpu()) return CUDNN_STATUS_EXECUTION_FAILED;
-    const int dropped = window.math == CUDNN_FMA_MATH || capability() < 80 ? 0 : 13;
-    trace(layouts[kX].type == CUDNN_DATA_BFLOAT16 ? "bf16 convolution" : "convolution");
-    // Both are read now, from the host's memory.
-    const float scale = *static_cast<const float*>(alpha);
-    const float keep = *static_cast<const float*>(beta);
-    const auto work = [=, *this] {
-      touch(scratch, needed);
-      std::memset(scratch, 0xff, needed);
-      std::array<std::vector<float>, 3> arrays;
-      for (const int i : {kX, kFilters, kY})
-        arrays[i] = read_tensor(layouts[i], data[i], i == made ? 0 : dropped);
-      const std::vector<float> old =
-          std::exchange(arrays[made], std::vector<float>(layouts[made].size()));
-      compute(made, arrays);
-      for (size_t i = 0; i < old.size(); ++i) {
-        const float noise = algorithm == kRacy ? 1e-3F * static_cast<float>(chance()() % 3) : 0;
-        arrays[made][i] = (scale + noise) * arrays[made][i] + (keep == 0 ? 0 : keep * old[i]);
-      }
-      write_tensor(layouts[made], const_cast<void*>(data[made]), arrays[made]);
-      return true;
-    };
-    return enqueue(handle->stream, "launch", work) == cudaSuccess ? CUDNN_STATUS_SUCCESS
-                                                                  : CUDNN_STATUS_EXECUTION_FAILED;
+  void run(std::array<void*, 3> data, char* scratch) const {
+    touch(scratch, workspace());
+    std::memset(scratch, 0xff, std::min<size_t>(workspace(), 4 * layouts[kY].size() + 1));
+    const int dropped = (engine & kDownConverts) != 0 ? 16 : (engine & kTensorCores) != 0 ? 13 : 0;
+    std::array<std::vector<float>, 3> arrays;
+    for (const Part i : {kX, kFilters, kY}) {
+      arrays[i] = i == made ? std::vector<float>(layouts[i].size())
+                            : read_tensor(layouts[i], data[i], dropped);
+    }
+    compute(arrays);
+    if ((engine & kRacy) != 0) {
+      for (float& value : arrays[made]) value *= 1 + 1e-3F * static_cast<float>(chance()() % 3);
+    }
+    write_tensor(layouts[made], data[made], arrays[made]);
   }
 };
 
-template <class T>
-cudnnStatus_t make_new(T** object) {
-  *object = new T;
-  return CUDNN_STATUS_SUCCESS;
+struct Descriptor {
+  using Name = cudnnBackendAttributeName_t;
+  using Values = std::vector<int64_t>;
+
+  cudnnBackendDescriptorType_t kind;
+  bool is_final = false;
+  std::map<Name, Values> attributes{};
+  Problem problem{};
+
+  const Values& all(Name name) const {
+    if (!attributes.contains(name)) fault(fmt::format("cuDNN lacks attribute {}", int{name}));
+    return attributes.at(name);
+  }
+  int64_t one(Name name) const { return all(name).at(0); }
+  const Descriptor& part(Name name) const { return *std::bit_cast<Descriptor*>(one(name)); }
+
+  Layout layout() const {
+    const Values& size = all(CUDNN_ATTR_TENSOR_DIMENSIONS);
+    const Layout x{static_cast<cudnnDataType_t>(one(CUDNN_ATTR_TENSOR_DATA_TYPE)),
+                   size.at(0),
+                   size.at(1),
+                   size.at(2),
+                   size.at(3),
+                   one(CUDNN_ATTR_TENSOR_UNIQUE_ID),
+                   one(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT)};
+    if (all(CUDNN_ATTR_TENSOR_STRIDES) != Values{x.h * x.w * x.c, 1, x.w * x.c, x.c} ||
+        (x.type != CUDNN_DATA_FLOAT && x.type != CUDNN_DATA_BFLOAT16)) {
+      fault("only fp32 and bf16 tensors with channels last are emulated");
+    }
+    return x;
+  }
+
+  // `names` are of x, the filters, y, the window, alpha and beta.
+  bool describe(Problem::Part made, std::array<Name, 6> names) {
+    const Descriptor& window = part(names[3]);
+    const int64_t pad = window.one(CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS);
+    const int64_t stride = window.one(CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES);
+    const std::map<Name, Values> plain{
+        {CUDNN_ATTR_CONVOLUTION_COMP_TYPE, {CUDNN_DATA_FLOAT}},
+        {CUDNN_ATTR_CONVOLUTION_CONV_MODE, {CUDNN_CROSS_CORRELATION}},
+        {CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, {2}},
+        {CUDNN_ATTR_CONVOLUTION_DILATIONS, {1, 1}},
+        {CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, {stride, stride}},
+        {CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, {pad, pad}},
+        {CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, {pad, pad}}};
+    if (window.attributes != plain || one(names[4]) != std::bit_cast<int32_t>(1.0F) ||
+        one(names[5]) != 0) {
+      fault("this kind of convolution is not emulated");
+    }
+    problem = {{part(names[0]).layout(), part(names[1]).layout(), part(names[2]).layout()},
+               {pad, stride},
+               made};
+    return problem.valid();
+  }
+
+  bool finalize() {
+#define NAMES(direction, x, w, y)                                 \
+  {                                                               \
+    CUDNN_ATTR_OPERATION_CONVOLUTION_##direction##_##x,           \
+        CUDNN_ATTR_OPERATION_CONVOLUTION_##direction##_##w,       \
+        CUDNN_ATTR_OPERATION_CONVOLUTION_##direction##_##y,       \
+        CUDNN_ATTR_OPERATION_CONVOLUTION_##direction##_CONV_DESC, \
+        CUDNN_ATTR_OPERATION_CONVOLUTION_##direction##_ALPHA,     \
+        CUDNN_ATTR_OPERATION_CONVOLUTION_##direction##_BETA       \
+  }
+    switch (kind) {
+      case CUDNN_BACKEND_TENSOR_DESCRIPTOR:
+        return layout().size() > 0;
+      case CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR:
+        return describe(Problem::kY, NAMES(FORWARD, X, W, Y));
+      case CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR:
+        return describe(Problem::kX, NAMES(BWD_DATA, DX, W, DY));
+      case CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR:
+        return describe(Problem::kFilters, NAMES(BWD_FILTER, X, DW, DY));
+      case CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR:
+        problem = part(CUDNN_ATTR_OPERATIONGRAPH_OPS).problem;
+        return one(CUDNN_ATTR_OPERATIONGRAPH_HANDLE) != 0;
+      case CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR:
+        problem = part(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH).problem;
+        return true;
+      case CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR:
+        if (capturing()) fault("cuDNN makes a plan within a capture");
+        problem = part(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG).problem;
+        return one(CUDNN_ATTR_EXECUTION_PLAN_HANDLE) != 0 && (problem.engine & kUnsupported) == 0;
+      default:
+        return true;
+    }
+  }
+
+  // Makes one that the caller has created into an answer.
+  void fill(void* blank, int engine) const {
+    Descriptor& answer = *static_cast<Descriptor*>(blank);
+    answer.problem = problem;
+    answer.problem.engine = engine;
+    answer.is_final = true;
+  }
+};
+
+size_t size_of(cudnnBackendAttributeType_t type) {
+  const bool is_wide = type == CUDNN_TYPE_INT64 || type == CUDNN_TYPE_HANDLE ||
+                       type == CUDNN_TYPE_VOID_PTR || type == CUDNN_TYPE_BACKEND_DESCRIPTOR;
+  return is_wide ? 8 : 4;
 }
 
-template <class T>
-cudnnStatus_t destroy(T* object) {
-  delete object;
-  return CUDNN_STATUS_SUCCESS;
-}
+Descriptor& descriptor(void* opaque) { return *static_cast<Descriptor*>(opaque); }
 
 }  // namespace
 }  // namespace ddp::emulator
 
 using namespace ddp::emulator;
-using TensorInfo = cudnnTensorDescriptor_t;
-using FilterInfo = cudnnFilterDescriptor_t;
-using WindowInfo = cudnnConvolutionDescriptor_t;
 
 cudnnStatus_t cudnnCreate(cudnnHandle_t* handle) {
   if (capturing()) fault("cuDNN starts within a capture");
@@ -202,105 +259,94 @@ cudnnStatus_t cudnnSetStream(cudnnHandle_t handle, cudaStream_t stream) {
 }
 
 const char* cudnnGetErrorString(cudnnStatus_t /*status*/) { return "refused by the emulator"; }
-cudnnStatus_t cudnnDestroy(cudnnHandle_t handle) { return destroy(handle); }
-cudnnStatus_t cudnnCreateTensorDescriptor(TensorInfo* tensor) { return make_new(tensor); }
-cudnnStatus_t cudnnDestroyTensorDescriptor(TensorInfo tensor) { return destroy(tensor); }
-cudnnStatus_t cudnnCreateFilterDescriptor(FilterInfo* filters) { return make_new(filters); }
-cudnnStatus_t cudnnDestroyFilterDescriptor(FilterInfo filters) { return destroy(filters); }
-cudnnStatus_t cudnnCreateConvolutionDescriptor(WindowInfo* window) { return make_new(window); }
-cudnnStatus_t cudnnDestroyConvolutionDescriptor(WindowInfo window) { return destroy(window); }
 
-cudnnStatus_t cudnnSetTensor4dDescriptor(TensorInfo tensor, cudnnTensorFormat_t format,
-                                         cudnnDataType_t type, int n, int c, int h, int w) {
-  return set_layout(*tensor, format, {type, n, c, h, w});
+cudnnStatus_t cudnnDestroy(cudnnHandle_t handle) {
+  delete handle;
+  return CUDNN_STATUS_SUCCESS;
 }
 
-cudnnStatus_t cudnnSetFilter4dDescriptor(FilterInfo filters, cudnnDataType_t type,
-                                         cudnnTensorFormat_t format, int k, int c, int h, int w) {
-  return set_layout(*filters, format, {type, k, c, h, w});
+cudnnStatus_t cudnnGetProperty(libraryPropertyType type, int* value) {
+  *value = std::array{CUDNN_MAJOR, CUDNN_MINOR, CUDNN_PATCHLEVEL}.at(type);
+  return CUDNN_STATUS_SUCCESS;
 }
 
-cudnnStatus_t cudnnSetConvolution2dDescriptor(WindowInfo window, int pad_h, int pad_w, int u, int v,
-                                              int dilation_h, int dilation_w,
-                                              cudnnConvolutionMode_t mode, cudnnDataType_t sums) {
-  if (pad_h != pad_w || u != v || dilation_h != 1 || dilation_w != 1 ||
-      mode != CUDNN_CROSS_CORRELATION || sums != CUDNN_DATA_FLOAT) {
-    fault("this kind of convolution is not emulated");
+cudnnStatus_t cudnnBackendCreateDescriptor(cudnnBackendDescriptorType_t kind, void** made) {
+  *made = new Descriptor{kind};
+  return CUDNN_STATUS_SUCCESS;
+}
+
+cudnnStatus_t cudnnBackendDestroyDescriptor(void* own) {
+  delete &descriptor(own);
+  return CUDNN_STATUS_SUCCESS;
+}
+
+cudnnStatus_t cudnnBackendSetAttribute(void* own, cudnnBackendAttributeName_t name,
+                                       cudnnBackendAttributeType_t type, int64_t count,
+                                       const void* values) {
+  if (descriptor(own).is_final) return CUDNN_STATUS_NOT_INITIALIZED;
+  auto& kept = descriptor(own).attributes[name] = Descriptor::Values(count);
+  for (int64_t i = 0; i < count; ++i) {
+    std::memcpy(&kept[i], static_cast<const char*>(values) + i * size_of(type), size_of(type));
   }
-  window->pad = pad_h;
-  window->stride = u;
+  const bool is_early =
+      type == CUDNN_TYPE_BACKEND_DESCRIPTOR && !descriptor(own).part(name).is_final;
+  return is_early ? CUDNN_STATUS_BAD_PARAM : CUDNN_STATUS_SUCCESS;
+}
+
+cudnnStatus_t cudnnBackendFinalize(void* own) {
+  descriptor(own).is_final = descriptor(own).finalize();
+  return descriptor(own).is_final ? CUDNN_STATUS_SUCCESS : CUDNN_STATUS_NOT_SUPPORTED;
+}
+
+cudnnStatus_t cudnnBackendGetAttribute(void* own, cudnnBackendAttributeName_t name,
+                                       cudnnBackendAttributeType_t /*type*/, int64_t most,
+                                       int64_t* count, void* values) {
+  const Descriptor& asked = descriptor(own);
+  if (!asked.is_final) return CUDNN_STATUS_NOT_INITIALIZED;
+  const int engine = asked.problem.engine;
+  *count = 1;
+  if (name == CUDNN_ATTR_ENGINEHEUR_RESULTS) {
+    const std::vector<int> engines = ranking(asked.one(CUDNN_ATTR_ENGINEHEUR_MODE));
+    *count = std::ssize(engines);
+    for (int64_t i = 0; i < std::min(most, *count); ++i) {
+      asked.fill(static_cast<void**>(values)[i], engines[i]);
+    }
+  } else if (name == CUDNN_ATTR_ENGINECFG_ENGINE) {
+    asked.fill(*static_cast<void**>(values), engine);
+  } else if (name == CUDNN_ATTR_ENGINE_NUMERICAL_NOTE) {
+    *count = 0;
+    for (const auto& [trait, note] : {std::pair{kTensorCores, CUDNN_NUMERICAL_NOTE_TENSOR_CORE},
+                                      {kRacy, CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC},
+                                      {kDownConverts, CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS}}) {
+      if ((engine & trait) != 0)
+        static_cast<cudnnBackendNumericalNote_t*>(values)[(*count)++] = note;
+    }
+  } else if (name == CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE) {
+    *static_cast<int64_t*>(values) = asked.problem.workspace();
+  } else {
+    fault("this attribute is not emulated");
+  }
   return CUDNN_STATUS_SUCCESS;
 }
 
-cudnnStatus_t cudnnSetConvolutionMathType(WindowInfo window, cudnnMathType_t math) {
-  window->math = math;
-  return CUDNN_STATUS_SUCCESS;
-}
-
-cudnnStatus_t cudnnGetConvolutionForwardAlgorithm_v7(cudnnHandle_t /*handle*/, TensorInfo x,
-                                                     FilterInfo f, WindowInfo window, TensorInfo y,
-                                                     int most, int* count,
-                                                     cudnnConvolutionFwdAlgoPerf_t* ranking) {
-  return Problem{{*x, *f, *y}, *window}.rank(most, count, ranking);
-}
-
-cudnnStatus_t cudnnGetConvolutionBackwardDataAlgorithm_v7(
-    cudnnHandle_t /*handle*/, FilterInfo f, TensorInfo y, WindowInfo window, TensorInfo x, int most,
-    int* count, cudnnConvolutionBwdDataAlgoPerf_t* ranking) {
-  return Problem{{*x, *f, *y}, *window}.rank(most, count, ranking);
-}
-
-cudnnStatus_t cudnnGetConvolutionBackwardFilterAlgorithm_v7(
-    cudnnHandle_t /*handle*/, TensorInfo x, TensorInfo y, WindowInfo window, FilterInfo f, int most,
-    int* count, cudnnConvolutionBwdFilterAlgoPerf_t* ranking) {
-  return Problem{{*x, *f, *y}, *window}.rank(most, count, ranking);
-}
-
-cudnnStatus_t cudnnGetConvolutionForwardWorkspaceSize(cudnnHandle_t /*handle*/, TensorInfo x,
-                                                      FilterInfo f, WindowInfo window, TensorInfo y,
-                                                      cudnnConvolutionFwdAlgo_t algorithm,
-                                                      size_t* bytes) {
-  return Problem{{*x, *f, *y}, *window}.workspace(algorithm, bytes);
-}
-
-cudnnStatus_t cudnnGetConvolutionBackwardDataWorkspaceSize(cudnnHandle_t /*handle*/, FilterInfo f,
-                                                           TensorInfo y, WindowInfo window,
-                                                           TensorInfo x,
-                                                           cudnnConvolutionBwdDataAlgo_t algorithm,
-                                                           size_t* bytes) {
-  return Problem{{*x, *f, *y}, *window}.workspace(algorithm, bytes);
-}
-
-cudnnStatus_t cudnnGetConvolutionBackwardFilterWorkspaceSize(
-    cudnnHandle_t /*handle*/, TensorInfo x, TensorInfo y, WindowInfo window, FilterInfo f,
-    cudnnConvolutionBwdFilterAlgo_t algorithm, size_t* bytes) {
-  return Problem{{*x, *f, *y}, *window}.workspace(algorithm, bytes);
-}
-
-cudnnStatus_t cudnnConvolutionForward(cudnnHandle_t handle, const void* alpha, TensorInfo x,
-                                      const void* xs, FilterInfo f, const void* fs,
-                                      WindowInfo window, cudnnConvolutionFwdAlgo_t algorithm,
-                                      void* scratch, size_t bytes, const void* beta, TensorInfo y,
-                                      void* ys) {
-  return Problem{{*x, *f, *y}, *window}.run(handle, Problem::kY, {xs, fs, ys}, algorithm, scratch,
-                                            bytes, alpha, beta);
-}
-
-cudnnStatus_t cudnnConvolutionBackwardData(cudnnHandle_t handle, const void* alpha, FilterInfo f,
-                                           const void* fs, TensorInfo y, const void* ys,
-                                           WindowInfo window,
-                                           cudnnConvolutionBwdDataAlgo_t algorithm, void* scratch,
-                                           size_t bytes, const void* beta, TensorInfo x, void* xs) {
-  return Problem{{*x, *f, *y}, *window}.run(handle, Problem::kX, {xs, fs, ys}, algorithm, scratch,
-                                            bytes, alpha, beta);
-}
-
-cudnnStatus_t cudnnConvolutionBackwardFilter(cudnnHandle_t handle, const void* alpha, TensorInfo x,
-                                             const void* xs, TensorInfo y, const void* ys,
-                                             WindowInfo window,
-                                             cudnnConvolutionBwdFilterAlgo_t algorithm,
-                                             void* scratch, size_t bytes, const void* beta,
-                                             FilterInfo f, void* fs) {
-  return Problem{{*x, *f, *y}, *window}.run(handle, Problem::kFilters, {xs, fs, ys}, algorithm,
-                                            scratch, bytes, alpha, beta);
+cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, void* plan, void* pack) {
+  if (!descriptor(plan).is_final || !descriptor(pack).is_final) return CUDNN_STATUS_BAD_PARAM;
+  if (handle->gpu != current_gpu()) return CUDNN_STATUS_EXECUTION_FAILED;
+  const Problem& problem = descriptor(plan).problem;
+  const auto& ids = descriptor(pack).all(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS);
+  const auto& pointers = descriptor(pack).all(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS);
+  std::array<void*, 3> data{};
+  for (size_t i = 0; i < data.size(); ++i) {
+    data[i] = std::bit_cast<void*>(
+        pointers.at(std::ranges::find(ids, problem.layouts[i].id) - ids.begin()));
+  }
+  auto* scratch = std::bit_cast<char*>(descriptor(pack).one(CUDNN_ATTR_VARIANT_PACK_WORKSPACE));
+  trace(fmt::format("{}{}convolution", (problem.engine & kGreedy) != 0 ? "greedy " : "",
+                    problem.layouts[0].type == CUDNN_DATA_BFLOAT16 ? "bf16 " : ""));
+  const auto work = [=] {
+    problem.run(data, scratch);
+    return true;
+  };
+  return enqueue(handle->stream, "launch", work) == cudaSuccess ? CUDNN_STATUS_SUCCESS
+                                                                : CUDNN_STATUS_EXECUTION_FAILED;
 }

@@ -6,12 +6,16 @@
 #include <fstream>
 #include <numeric>
 #include <sstream>
+#include <utility>
 #include <vector>
+
+#include "cuda/libraries.h"
 
 namespace ddp::emulator {
 namespace {
 
 thread_local int current_ordinal = 0;
+cudaError_t last_error = cudaSuccess;
 
 int setting(const char* name, int otherwise) {
   const char* value = std::getenv(name);
@@ -49,7 +53,7 @@ cudaError_t status_of(int ordinal) {
 
 int capability() { return setting("DDP_EMULATOR_CAPABILITY", 80); }
 
-size_t memory_bytes() { return setting("DDP_EMULATOR_MEGABYTES", 4000) * size_t{1'000'000}; }
+size_t memory_bytes() { return setting("DDP_EMULATOR_MEGABYTES", 1400) * size_t{1'000'000}; }
 
 bool has_defect(std::string_view name) {
   static const char* const defect = std::getenv("DDP_EMULATOR_DEFECT");
@@ -61,6 +65,10 @@ int current_gpu() { return visible_gpus().at(current_ordinal); }
 std::minstd_rand& chance() {
   static std::minstd_rand generator(1 + setting("DDP_EMULATOR_SEED", 0));
   return generator;
+}
+
+void leave_error(cudaError_t status) {
+  if (status != cudaSuccess) last_error = status;
 }
 
 void trace(std::string_view line) {
@@ -78,6 +86,8 @@ void fault(std::string_view what) {
 }  // namespace ddp::emulator
 
 using namespace ddp::emulator;
+
+std::string ddp::cuda::loaded_file(Library /*library*/) { return "the emulator"; }
 
 // The linker sends the program's calls of gethostname here. MPI's go to the real one.
 extern "C" int __real_gethostname(char* name, size_t size);
@@ -114,7 +124,6 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* gpu, int ordinal) {
   return cudaSuccess;
 }
 
-// Every stand-in returns its own error at once, so none is left over.
-cudaError_t cudaGetLastError() { return cudaSuccess; }
+cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
 
 const char* cudaGetErrorString(cudaError_t /*status*/) { return "refused by the emulator"; }

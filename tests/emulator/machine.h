@@ -3,11 +3,11 @@
 //   DDP_EMULATOR_HOST        its name, so that ranks can seem to be on several nodes
 //   DDP_EMULATOR_GPUS        how many, before CUDA_VISIBLE_DEVICES chooses among them (8)
 //   DDP_EMULATOR_CAPABILITY  their compute capability, times ten (80)
-//   DDP_EMULATOR_MEGABYTES   their memory (4000)
+//   DDP_EMULATOR_MEGABYTES   their memory (1400)
 //   DDP_EMULATOR_SEED        of the orders in which streams, blocks and threads run (0)
 //   DDP_EMULATOR_TRACE       a file name; with the GPU's number added, it gets a line for each call
 //   DDP_EMULATOR_DEFECT      no-driver, stub, old-driver, wrong-architecture, few-registers,
-//                            wrong-product, nccl-error, wrong-sum or endless-sum
+//                            wrong-product, nccl-error, wrong-sum, endless-sum or endless-finalize
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -35,6 +35,9 @@ inline float rounded(float value, int dropped) {
 }
 
 std::minstd_rand& chance();
+
+// For cudaGetLastError.
+void leave_error(cudaError_t status);
 
 void trace(std::string_view line);
 

@@ -124,3 +124,16 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   }
   return cudaErrorInvalidValue;
 }
+
+cudaError_t cudaMemset(void* memory, int value, size_t bytes) {
+  return cudaMemsetAsync(memory, value, bytes, nullptr);
+}
+
+cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind direction) {
+  if (bytes == 0) return cudaSuccess;
+  if (direction == cudaMemcpyDefault) {
+    direction = on_device(to, 1) ? cudaMemcpyHostToDevice : cudaMemcpyDeviceToHost;
+  }
+  const cudaError_t status = cudaMemcpyAsync(to, from, bytes, direction, nullptr);
+  return status == cudaSuccess ? cudaStreamSynchronize(nullptr) : status;
+}

@@ -139,7 +139,10 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int ranks, ncclUniqueId id, int 
   };
   std::vector<Member> members(ranks);
   members[rank] = {id, {}, made->gpu};
-  gethostname(members[rank].host.data(), members[rank].host.size());
+  auto& host = members[rank].host;
+  gethostname(host.data(), host.size());
+  if (const char* name = std::getenv("NCCL_HOSTID"))
+    std::strncpy(host.data(), name, host.size() - 1);
   MPI_Iallgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, members.data(), sizeof(Member), MPI_BYTE,
                  *made->peers, &request);
   wait_for(request);
@@ -154,12 +157,28 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int ranks, ncclUniqueId id, int 
   return ncclSuccess;
 }
 
-ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+ncclResult_t ncclCommFinalize(ncclComm_t comm) {
+  trace("finalize NCCL");
   finish_all_work();
-  if (comm->peers.use_count() > 1) fault("ncclCommDestroy would wait for ever for a graph's end");
+  while (has_defect("endless-finalize")) pause();
+  // It waits for the other ranks.
+  MPI_Request request = MPI_REQUEST_NULL;
+  MPI_Ibarrier(*comm->peers, &request);
+  wait_for(request);
+  return comm->state;
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  if (comm->peers.use_count() > 1) fault("NCCL would wait for ever for a graph's end");
   MPI_Comm_free(comm->peers.get());
   delete comm;
   return ncclSuccess;
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+  trace("destroy NCCL");
+  finish_all_work();
+  return ncclCommAbort(comm);
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {

@@ -124,7 +124,7 @@ cudaError_t launch(dim3 grid, dim3 block, cudaStream_t stream, void (*body)(cons
     return cudaErrorInvalidConfiguration;
   }
   if (has_defect("wrong-architecture")) return cudaErrorNoKernelImageForDevice;
-  if (has_defect("few-registers") && volume(block) > 512) return cudaErrorLaunchOutOfResources;
+  if (has_defect("few-registers") && volume(block) > 128) return cudaErrorLaunchOutOfResources;
   return enqueue(stream, "launch", [=, frozen = std::vector(parameters.begin(), parameters.end())] {
     kernel = body;
     now.grid = grid;

@@ -27,6 +27,15 @@ TEST(GpuChoice, TakesGpusWhenEveryRankHasItsOwn) {
               FieldsAre(true, HasSubstr("a has 2 GPUs and only 1 rank")));
 }
 
+TEST(GpuChoice, RanksThatNcclTakesForOtherNodesMayShareOne) {
+  const auto with_id = [](const char* id) {
+    return rank("a", {{"x"}, 0, ""}, {{"NCCL_HOSTID", id}});
+  };
+  EXPECT_THAT(choose_gpus({with_id("0"), with_id("1")}, false), FieldsAre(true, ""));
+  EXPECT_THAT(choose_gpus({with_id("0"), with_id("0")}, false),
+              FieldsAre(false, HasSubstr("share")));
+}
+
 TEST(GpuChoice, WithoutGpusTakesTheCpuAndSaysWhy) {
   for (const Environment& none : std::vector<Environment>{{},
                                                           kInJob,

@@ -117,6 +117,7 @@ class BatchNorm final : public SimpleLayer {
 
   Images forward(Images x, const float* shortcut, bool training) {
     x_ = x;
+    has_shortcut_ = shortcut != nullptr;
     ops_.norm_forward(params(), x, shortcut, y(), training);
     return y();
   }
@@ -144,10 +145,12 @@ class BatchNorm final : public SimpleLayer {
             .batches = arrays_.buffers.get() + batches_,
             .mean = statistics_.get(),
             .scale = statistics_.get() + output().channels,
-            .relu = relu_};
+            .relu = relu_,
+            .has_shortcut = has_shortcut_};
   }
 
   bool relu_;
+  bool has_shortcut_ = false;
   std::shared_ptr<float> statistics_;
   size_t weight_;
   size_t bias_;

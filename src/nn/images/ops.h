@@ -67,6 +67,7 @@ struct NormParams {
   float* mean = nullptr;     // forward leaves these two for backward
   float* scale = nullptr;    // 1 / deviation
   bool relu = false;
+  bool has_shortcut = false;
 
   // PyTorch's defaults.
   static constexpr float kEps = 1e-5F;
@@ -156,8 +157,8 @@ class ImageOps {
   virtual void conv_backward(const ConvParams& layer, Images x, Images dy, Images dx,
                              bool accumulate) = 0;
 
-  // Batch norm. `shortcut` has y's shape, or is null. Backward takes dy through the ReLU in place,
-  // which makes it the shortcut's gradient, and turns x into dx.
+  // Batch norm. `shortcut` has y's shape, or is null. Backward turns x into dx, and may
+  // overwrite dy: where the layer has a shortcut, with that one's gradient.
   virtual void norm_forward(const NormParams& layer, Images x, const float* shortcut, Images y,
                             bool training) = 0;
   virtual void norm_backward(const NormParams& layer, Images x, Images y, Images dy,

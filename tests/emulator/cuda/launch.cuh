@@ -7,6 +7,7 @@
 #include <cstring>
 #include <type_traits>
 
+#include "emulator/machine.h"
 #include "emulator/threads.h"
 
 #undef __shared__
@@ -22,6 +23,14 @@ inline uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_
 inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 
 inline void __syncthreads(int line = __builtin_LINE()) { ddp::emulator::barrier(line); }
+
+// Blocks run one at a time, and a thread until its next barrier.
+inline void __threadfence() {}
+inline unsigned atomicInc(unsigned* count, unsigned last) {
+  const unsigned before = *count;
+  *count = before >= last ? 0 : before + 1;
+  return before;
+}
 
 template <class T>
 T __shfl_xor_sync(unsigned lanes, T value, int bits, int line = __builtin_LINE()) {
@@ -44,6 +53,14 @@ cudaError_t try_launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, cud
   return emulator::launch(
       grid, block, stream, [](const void* copy) { (*static_cast<Call*>(copy))(); },
       std::as_bytes(std::span(&call, 1)));
+}
+
+// kernel<<<grid, block>>>, which leaves its error for cudaGetLastError.
+template <class Kernel>
+auto chevrons(Kernel kernel, dim3 grid, dim3 block) {
+  return [=](auto... arguments) {
+    emulator::leave_error(try_launch(kernel, grid, block, nullptr, arguments...));
+  };
 }
 
 }  // namespace ddp::cuda

@@ -1,4 +1,5 @@
-// cuda/libraries.cpp against NVIDIA's real libraries, with the calls that need no GPU.
+// cuda/libraries.cpp against NVIDIA's real libraries, with the calls that need no GPU. A library
+// loads once, so each test needs a process of its own, as ctest gives it.
 #include <cublas_v2.h>
 #include <dlfcn.h>
 #ifdef DDP_CUDNN_DIR
@@ -6,6 +7,9 @@
 #endif
 #include <nccl.h>
 
+#include "cuda/convolver.h"
+#include "cuda/libraries.h"
+#include "cuda/nccl_communicator.h"
 #include "support/process.h"
 
 namespace ddp {
@@ -42,22 +46,10 @@ TEST(Loader, FindsCublasAtFirstUse) {
 #ifdef DDP_CUDNN_DIR
 TEST(Loader, FindsCudnnAtFirstUse) {
   EXPECT_FALSE(is_loaded(fmt::format("libcudnn.so.{}", CUDNN_MAJOR)));
-  cudnnTensorDescriptor_t x = nullptr;
-  cudnnFilterDescriptor_t filters = nullptr;
-  cudnnConvolutionDescriptor_t window = nullptr;
-  const std::vector statuses{
-      cudnnCreateTensorDescriptor(&x),
-      cudnnCreateFilterDescriptor(&filters),
-      cudnnCreateConvolutionDescriptor(&window),
-      cudnnSetTensor4dDescriptor(x, CUDNN_TENSOR_NHWC, CUDNN_DATA_BFLOAT16, 2, 16, 5, 6),
-      cudnnSetFilter4dDescriptor(filters, CUDNN_DATA_BFLOAT16, CUDNN_TENSOR_NHWC, 32, 16, 3, 3),
-      cudnnSetConvolution2dDescriptor(window, 1, 1, 2, 2, 1, 1, CUDNN_CROSS_CORRELATION,
-                                      CUDNN_DATA_FLOAT),
-      cudnnSetConvolutionMathType(window, CUDNN_FMA_MATH),
-      cudnnDestroyTensorDescriptor(x),
-      cudnnDestroyFilterDescriptor(filters),
-      cudnnDestroyConvolutionDescriptor(window)};
-  EXPECT_THAT(statuses, testing::Each(CUDNN_STATUS_SUCCESS));
+  EXPECT_THAT(cuda::require_cudnn(),
+              testing::MatchesRegex(
+                  fmt::format(R"(cuDNN {0}\.[0-9.]+ from /.*/libcudnn\.so\.{0})", CUDNN_MAJOR)));
+  EXPECT_NE(cudnnBackendExecute(nullptr, nullptr, nullptr), CUDNN_STATUS_SUCCESS);
   EXPECT_THAT(cudnnGetErrorString(CUDNN_STATUS_BAD_PARAM), testing::HasSubstr("BAD_PARAM"));
 }
 #endif
@@ -66,11 +58,27 @@ TEST(Loader, FindsNcclAtFirstUse) {
   EXPECT_FALSE(is_loaded("libnccl.so.2"));
   int version = 0;
   EXPECT_EQ(ncclGetVersion(&version), ncclSuccess);
-  EXPECT_GE(version, NCCL_VERSION(2, 9, 0));
+  EXPECT_GE(version, NCCL_VERSION(2, 14, 0));
   EXPECT_THAT(ncclGetErrorString(ncclInvalidUsage), testing::HasSubstr("invalid usage"));
   ncclResult_t state = ncclSuccess;
   EXPECT_EQ(ncclCommGetAsyncError(nullptr, &state), ncclInvalidArgument);
-  EXPECT_EQ(ncclCommDestroy(nullptr), ncclSuccess);
+  for (const auto end : {ncclCommFinalize, ncclCommAbort, ncclCommDestroy}) {
+    EXPECT_EQ(end(nullptr), ncclSuccess);
+  }
+}
+
+// This program's search path has an old copy, so the loader takes that one for the bare name.
+TEST(Loader, TakesTheBuildsCopyBeforeTheSystems) {
+  unsetenv("LD_LIBRARY_PATH");
+  EXPECT_EQ(cuda::loaded_file(cuda::Library::nccl), DDP_NCCL_DIR "/libnccl.so.2");
+}
+
+TEST(Loader, TakesTheUsersCopyFirstAndNamesItIfItIsTooOld) {
+  setenv("LD_LIBRARY_PATH", ("/nowhere::" + fs::path(DDP_OLD_NCCL).parent_path().string()).c_str(),
+         1);
+  EXPECT_THAT(
+      cuda::require_nccl,
+      testing::ThrowsMessage<Error>(testing::StartsWith(DDP_OLD_NCCL " is older than NCCL 2.14")));
 }
 
 }  // namespace

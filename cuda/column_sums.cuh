@@ -1,0 +1,74 @@
+// Two sums down each column of a row-major array, in one launch: for a bias's gradient, and for
+// batch norm, whose rows are the pixels and whose columns are the channels.
+#pragma once
+
+#include "cuda/device.cuh"
+
+namespace ddp::cuda {
+
+// A block is a tile of columns and rows, in which a thread takes four columns. The tile is 128
+// bytes wide, or 64 where that does not divide the rows.
+DDP_ANYWHERE inline int tile_width(int cols) { return cols % 32 == 0 ? 32 : 16; }
+
+// Adds up the threads' sums for each of the tile's columns. Thread c gets those of column c.
+__device__ inline float2 sum_down_tile(Four first, Four second, int width) {
+  __shared__ Four sums[2][kThreads];
+  sums[0][threadIdx.x] = first;
+  sums[1][threadIdx.x] = second;
+  __syncthreads();
+  float2 total{};
+  const int c = threadIdx.x;
+  for (int i = c; c < width && i < 4 * kThreads; i += width) {
+    total.x += sums[0][i / 4][i % 4];
+    total.y += sums[1][i / 4][i % 4];
+  }
+  return total;
+}
+
+// The grid is (tiles across, blocks that share a tile's rows).
+template <class Sums>
+__global__ void column_sums_kernel(Sums sums, int rows, int cols, Scratch* scratch) {
+  const int width = tile_width(cols);
+  const int height = 4 * kThreads / width;
+  const int row = 4 * threadIdx.x / width;
+  const int c = blockIdx.x * width + 4 * threadIdx.x % width;
+  Four first{};
+  Four second{};
+  for (int r = blockIdx.y * height + row; r < rows; r += gridDim.y * height) {
+    sums.add(r * cols + c, c, first, second);
+  }
+  float2 total = sum_down_tile(first, second, width);
+
+  const bool has_total = static_cast<int>(threadIdx.x) < width;
+  const int column = blockIdx.x * width + threadIdx.x;
+  if (gridDim.y > 1) {
+    float* parts = scratch->parts;  // (gridDim.y, 2, cols)
+    if (has_total) {
+      parts[2 * blockIdx.y * cols + column] = total.x;
+      parts[(2 * blockIdx.y + 1) * cols + column] = total.y;
+    }
+    if (!is_last_block(&scratch->blocks_done[blockIdx.x], gridDim.y)) return;
+    first = second = {};
+    for (unsigned b = row; b < gridDim.y; b += height) {
+      first += four(parts + 2 * b * cols + c);
+      second += four(parts + (2 * b + 1) * cols + c);
+    }
+    total = sum_down_tile(first, second, width);
+  }
+  if (has_total) sums.finish(column, total.x, total.y);
+}
+
+// sums.add(index, column, first, second) adds four elements' terms to their columns' two sums, and
+// sums.finish(column, first, second) gets the totals. `cols` is a multiple of kRowAlignment.
+template <class Sums>
+void sum_columns(cudaStream_t stream, ptrdiff_t rows, int cols, const Sums& sums,
+                 Scratch* scratch) {
+  const int tiles = cols / tile_width(cols);
+  const int height = 4 * kThreads / tile_width(cols);
+  // A few rows a thread take less time than a second round of adding does.
+  const int most = rows <= 4 * height ? 1 : std::max(Scratch::kFullGrid / tiles, 1);
+  launch(column_sums_kernel<Sums>, dim3(tiles, blocks_for(rows, height, most)), kThreads, stream,
+         sums, static_cast<int>(rows), cols, scratch);
+}
+
+}  // namespace ddp::cuda

@@ -1,0 +1,149 @@
+// The real cuDNN ranks its engines for our models' convolutions, on GPUs that are described to it.
+#include <gmock/gmock.h>
+#ifdef DDP_CUDNN_DIR
+#include "cuda/cudnn_engines.h"
+#endif
+
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "cpu/plain_backend.h"
+#include "nn/model.h"
+#include "util/error.h"
+
+namespace ddp {
+namespace {
+
+#if CUDNN_VERSION >= 90800
+
+struct Gpu {
+  std::string name;
+  int capability;
+  int multiprocessors;
+  int shared_memory;
+  int l2_cache;
+  int kilohertz;
+  int memory_kilohertz;
+};
+
+// cuDNN wants every one of these keys.
+cuda::Descriptor describe(const Gpu& gpu) {
+  const nlohmann::json keys{{"deviceName", gpu.name},
+                            {"deviceVer", gpu.capability},
+                            {"driverVer", CUDART_VERSION},
+                            {"cudaDeviceId", 0},
+                            {"pciDeviceId", 0},
+                            {"isTccDriver", 0},
+                            {"supportCoopLaunch", 1},
+                            {"multiProcessorCount", gpu.multiprocessors},
+                            {"warpSize", 32},
+                            {"maxGridSize", {INT_MAX, 65535, 65535}},
+                            {"maxBlockSize", {1024, 1024, 64}},
+                            {"regsPerBlock", 65536},
+                            {"maxRegistersPerSM", 65536},
+                            {"maxCtasPerSM", 32},
+                            {"maxThreadsPerBlock", 1024},
+                            {"maxThreadsPerSM", 2048},
+                            {"maxSharedMemoryPerBlock", 49152},
+                            {"maxSharedMemoryPerBlockOptin", gpu.shared_memory},
+                            {"reservedSharedMemoryPerBlock", 1024},
+                            {"totalGlobalMem", 85'000'000'000},
+                            {"l2CacheSize", gpu.l2_cache},
+                            {"smClockRateKHz", gpu.kilohertz},
+                            {"memClockRateKHz", gpu.memory_kilohertz}};
+  const std::string text = keys.dump();
+  return cuda::Descriptor(CUDNN_BACKEND_DEVICEPROP_DESCRIPTOR)
+      .set(CUDNN_ATTR_DEVICEPROP_JSON_REPRESENTATION, CUDNN_TYPE_CHAR, text.size(), text.data())
+      .finalize();
+}
+
+// Runs a model on no images, and notes each distinct convolution.
+class ConvolutionFinder final : public PlainBackend {
+ public:
+  void add(const ModelSpec& spec) {
+    const auto state = make<StepState>();
+    const auto score = make<Score>();
+    Model(*this, spec, /*max_rows=*/1).score({.samples = {}, .state = state.get()}, score.get());
+  }
+
+  ImageOps& image_ops() override { return ops; }
+
+  struct Ops final : PlainImageOps {
+    void conv_forward(const ConvParams& layer, Images x, Images y) override {
+      const auto [size, stride, pad] = layer.window;
+      found[fmt::format("{}x{}x{} to {} channels, {}x{} by {} with padding {}", x.height, x.width,
+                        x.channels, y.channels, size, size, stride, pad)] = {cuda::kY, layer.window,
+                                                                             x, y, Precision::fp32};
+    }
+    std::map<std::string, cuda::Convolution> found;
+  } ops;
+};
+
+std::map<std::string, cuda::Convolution> convolutions_of_all_models() {
+  ConvolutionFinder finder;
+  for (const std::string& name : model_names()) {
+    for (const ImageShape image : {ImageShape{28, 28, 1}, {32, 32, 3}, {224, 224, 3}}) {
+      for (const bool small_stem : {false, image.height <= 32}) {
+        finder.add({.features = static_cast<int>(image.features()),
+                    .hidden = {},
+                    .classes = 10,
+                    .name = name,
+                    .image = image,
+                    .small_stem = small_stem});
+      }
+    }
+  }
+  return finder.ops.found;
+}
+
+void expect_engine(const cuda::Convolution& convolution, const cuda::Descriptor& gpu) {
+  const auto take = [&](const cuda::Engine& engine) {
+    int64_t workspace = 0;
+    engine.config.read(CUDNN_ATTR_ENGINECFG_WORKSPACE_SIZE, CUDNN_TYPE_INT64, 1, &workspace);
+    if (workspace > 20'000'000'000) return false;  // a quarter of the GPU
+    EXPECT_FALSE(engine.is(CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC));
+    EXPECT_EQ(engine.is(CUDNN_NUMERICAL_NOTE_TENSOR_CORE),
+              convolution.precision != Precision::fp32);
+    return true;
+  };
+  EXPECT_TRUE(find_engine(convolution, /*handle=*/nullptr, &gpu, take));
+}
+
+void expect_engines(const Gpu& gpu) {
+  const cuda::Descriptor described = describe(gpu);
+  const auto convolutions = convolutions_of_all_models();
+  ASSERT_GT(convolutions.size(), 50);
+  for (auto [name, convolution] : convolutions) {
+    for (const int batch : {1, 7, 64, 266, 1000, 2674, 4096}) {
+      convolution.x.count = convolution.y.count = batch;
+      // The backend refuses such a batch.
+      if (std::max(convolution.size(cuda::kX), convolution.size(cuda::kY)) > INT_MAX) continue;
+      for (const cuda::Operand made : {cuda::kX, cuda::kFilters, cuda::kY}) {
+        for (const Precision precision : {Precision::fp32, Precision::tf32, Precision::bf16}) {
+          SCOPED_TRACE(fmt::format("{}, batch {}, operand {}, precision {}", name, batch,
+                                   static_cast<int>(made), static_cast<int>(precision)));
+          convolution.made = made;
+          convolution.precision = precision;
+          expect_engine(convolution, described);
+        }
+      }
+    }
+  }
+}
+
+TEST(CudnnEngines, AreDeterministicAndOnTensorCoresWhereAskedOnAnA100) {
+  expect_engines({"NVIDIA A100-SXM4-80GB", 800, 108, 166912, 41943040, 1410000, 1593000});
+}
+
+TEST(CudnnEngines, AreDeterministicAndOnTensorCoresWhereAskedOnAnH100) {
+  expect_engines({"NVIDIA H100 80GB HBM3", 900, 132, 232448, 52428800, 1980000, 2619000});
+}
+
+#else
+
+TEST(CudnnEngines, NeedCudnn9Point8ToBeRankedWithoutAGpu) { GTEST_SKIP(); }
+
+#endif
+
+}  // namespace
+}  // namespace ddp
