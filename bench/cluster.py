@@ -22,6 +22,7 @@ from harness import (
     output_of,
     peer,
     print_table,
+    require_gpu_for,
     version_of,
     write_noise,
 )
@@ -36,6 +37,7 @@ def parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--program", default="./ddp_mnist")
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
+    parser.add_argument("--precision", choices=["fp32", "tf32", "bf16"], default="fp32")
     parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
     parser.add_argument("--batch_size", "--batch-size", type=at_least(1), help="of a rank")
     parser.add_argument("--steps", type=at_least(1), help="of an epoch")
@@ -71,6 +73,7 @@ def measure(args: argparse.Namespace, hosts: list[str]) -> Iterator[dict[str, fl
         dataset, batch, steps = MODELS[model]
         batch, steps = args.batch_size or batch, args.steps or steps
         flags = f"--model {model} --dataset {dataset} --batch_size {batch} --epochs {args.epochs}"
+        flags += f" --precision {args.precision}"
         alone: dict[str, float] = {}
         for ranks, srun in launchers(hosts, int(os.environ.get("SLURM_NTASKS", len(hosts)))):
             samples = ranks * batch * max(1, min(steps, MOST_SAMPLES // (ranks * batch)))
@@ -98,11 +101,13 @@ def main() -> None:
             sys.exit(f"{sys.executable} has no {package}. Name one that has, by PYTHON=.")
     if args.device == "auto":
         args.device = "cuda" if count_gpus(args.program) else "cpu"
+    require_gpu_for(args.precision, args.device)
     args.output_dir = args.output_dir or Path(f"runs/bench-{os.environ['SLURM_JOB_ID']}")
     make_folder(args.output_dir)
     os.environ.setdefault("OMP_NUM_THREADS", os.environ.get("SLURM_CPUS_PER_TASK", "1"))
     hosts = output_of("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]).split()
     machine = describe_machine(args.program, args.device, ["torch"])
+    machine["precision"] = args.precision
     print(f"{caption_of(machine)}; on {args.device}, {len(hosts)} nodes\n")
 
     def cells() -> Iterator[list[str]]:

@@ -9,10 +9,12 @@ import torch
 from peer import flags, load, record_epoch, widths
 from torch import Tensor, nn
 from torch_models import dense, normalise
+from torch_speed import as_graphs, set_up, with_autocast
 
-args = flags(__doc__, more_optimizers=("adamw",)).parse_args()
-torch.manual_seed(0)
-torch.set_flush_denormal(True)  # Adam's moments reach them, and they are slow
+parser = flags(__doc__, more_optimizers=("adamw",))
+parser.add_argument("--graph", action="store_true", help="replay the step as a CUDA graph")
+args = parser.parse_args()
+set_up(args)
 
 
 def on_device(train: bool) -> tuple[Tensor, Tensor]:
@@ -35,10 +37,13 @@ def loss(weights: dict[str, Tensor], batch: Tensor) -> Tensor:
     return nn.functional.cross_entropy(logits, labels[batch])
 
 
+gradients_of = torch.func.grad(with_autocast(args, loss))
+
+
 @torch.compile(dynamic=False, fullgraph=True)
-def step(batch: Tensor) -> None:
+def compiled_step(batch: Tensor) -> None:
     steps.add_(1)
-    for name, gradient in torch.func.grad(loss)(weights, batch).items():
+    for name, gradient in gradients_of(weights, batch).items():
         if args.optimizer == "adamw":
             mean = means[name].lerp_(gradient, 0.1) / (1 - 0.9**steps)
             square = squares[name].lerp_(gradient * gradient, 0.001) / (1 - 0.999**steps)
@@ -46,6 +51,7 @@ def step(batch: Tensor) -> None:
         weights[name].sub_(gradient, alpha=args.lr)
 
 
+step = as_graphs(compiled_step) if args.graph else compiled_step
 for _ in range(args.epochs):
     start = time.perf_counter()
     for batch in torch.randperm(len(labels), device=args.device).split(args.batch_size):

@@ -33,9 +33,20 @@ def contestants(program: str, mpiexec: str, on_gpu: bool) -> dict[str, Contestan
         "ddp": Contestant("PyTorch DDP, 2 ranks", [*torchrun, pytorch[1]], 2, torch, "ranks"),
     }
     if on_gpu:
+        graph = [*pytorch, "--graph"]
+        peers = {
+            "graph": ("CUDA graph", graph),
+            "compiled-graph": ("compiled step in a CUDA graph", [*compiled, "--graph"]),
+            "inductor": ("compiled model", [*pytorch, "--compile"]),
+            "inductor-graph": ("compiled model in a CUDA graph", [*graph, "--compile"]),
+            "autotuned-graph": (
+                "autotuned model in a CUDA graph",
+                [*graph, "--compile", "--autotune"],
+            ),
+        }
         return everywhere | {
-            "graph": Contestant("PyTorch, CUDA graph", [*pytorch, "--graph"], 1, torch),
-            "inductor": Contestant("PyTorch, compiled model", [*pytorch, "--compile"], 1, torch),
+            key: Contestant(f"PyTorch, {title}", command, 1, torch)
+            for key, (title, command) in peers.items()
         }
     return everywhere | {
         "crowd": Contestant("ddp_mnist, 4 ranks", [mpiexec, "-n", "4", program], 2, (), "ranks"),
@@ -54,7 +65,7 @@ class Workload:
     more_flags: str = ""
     hidden: tuple[int, ...] = ()
     epochs: int = 3
-    entrants: str = "ours jax pytorch compiled graph"
+    entrants: str = "ours jax pytorch compiled graph compiled-graph"
 
     def flags(self) -> list[str]:
         hidden = f"--hidden {','.join(map(str, self.hidden))}" if self.hidden else ""
@@ -67,7 +78,8 @@ class Workload:
 
 
 MLP = (256, 128)
-ALL = f"{Workload.entrants} tutorial ranks ddp crowd"
+INDUCTOR = "inductor inductor-graph autotuned-graph"
+ALL = f"{Workload.entrants} {INDUCTOR} tutorial ranks ddp crowd"
 THREADS = "threads jax-threads pytorch-threads"
 DENSE = {
     "linear": Workload("linear", epochs=10, entrants=ALL),
@@ -85,7 +97,7 @@ RESNET = "--dataset cifar10 --optimizer adam --lr 1e-4 --batch_size 1024"
 
 
 def convolutional(on_gpu: bool) -> dict[str, Workload]:
-    entrants = "ours inductor" if on_gpu else f"threads {PYTORCH_THREADS}"
+    entrants = f"ours pytorch graph {INDUCTOR}" if on_gpu else f"threads {PYTORCH_THREADS}"
     return {
         "cnn": Workload("cnn", "--optimizer adamw", entrants=entrants),
         "resnet18": Workload("resnet18", RESNET, entrants=entrants),
@@ -119,6 +131,6 @@ CPU_TARGETS = [
 ]
 GPU_TARGETS = [
     *(Target(name, "ours", "pytorch", 10) for name in ("linear", "mlp")),
-    *(Target(name, "ours", "graph", 1.5) for name in ("linear", "mlp")),
-    *(Target(name, "ours", "inductor", 1.3) for name in ("cnn", "resnet18")),
+    *(Target(name, "ours", f"graph compiled-graph {INDUCTOR}", 1.5) for name in ("linear", "mlp")),
+    *(Target(name, "ours", f"pytorch graph {INDUCTOR}", 1.3) for name in ("cnn", "resnet18")),
 ]

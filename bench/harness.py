@@ -77,6 +77,11 @@ def count_gpus(program: str) -> int:
     return int(found[1]) if found else 0
 
 
+def require_gpu_for(precision: str, device: str) -> None:
+    if precision != "fp32" and device != "cuda":
+        sys.exit(f"--precision {precision} needs a GPU. Leave it out to measure the CPU.")
+
+
 def version_of(package: str) -> str | None:
     try:
         return metadata.version(package)

@@ -19,7 +19,8 @@ State = tuple[Layers, Any]  # with the optimizer's
 args = flags(__doc__, more_optimizers=("adamw",)).parse_args()
 os.environ.setdefault("XLA_FLAGS", "--xla_cpu_prefer_vector_width=512")  # gains 5% on linear
 jax.config.update("jax_platforms", args.device)
-jax.config.update("jax_default_matmul_precision", "float32")  # on a GPU it would be TF32
+PRODUCTS = {"fp32": "float32", "tf32": "tensorfloat32", "bf16": "BF16_BF16_F32"}
+jax.config.update("jax_default_matmul_precision", PRODUCTS[args.precision])
 optimizer = optax.sgd(args.lr)
 if args.optimizer == "adamw":
     optimizer = optax.adamw(args.lr, weight_decay=args.weight_decay)

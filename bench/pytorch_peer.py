@@ -5,26 +5,24 @@ With RANK and WORLD_SIZE, as from torchrun, it is DDP: on gloo, or on GPUs NCCL.
 
 import os
 import time
-from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 from peer import flags, load, record_epoch, widths
 from torch import Tensor, nn
 from torch_models import convolutional, dense, normalise
+from torch_speed import as_graphs, set_up, with_autocast
 
 parser = flags(__doc__, more_models=("cnn", "resnet18"), more_optimizers=("adam", "adamw"))
 parser.add_argument("--compile", action="store_true")
+parser.add_argument("--autotune", action="store_true", help="let --compile time many kernels")
 parser.add_argument("--graph", action="store_true", help="replay the step as a CUDA graph")
 args = parser.parse_args()
 on_gpu, is_dense = args.device == "cuda", args.model in ("linear", "mlp")
 rank, ranks = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
 if on_gpu:
     torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
-torch.backends.cudnn.benchmark = True
-torch.backends.cudnn.allow_tf32 = False  # fp32, as on the other side
-torch.set_flush_denormal(True)  # Adam's moments reach them, and they are slow
-torch.manual_seed(0)
+set_up(args)
 
 
 def on_device(train: bool) -> tuple[Tensor, Tensor]:
@@ -48,7 +46,7 @@ if ranks > 1:
         net, gradient_as_bucket_view=True, broadcast_buffers=False, static_graph=True
     )
 kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
-options = {"capturable": True} if args.graph and args.optimizer != "sgd" else {}
+options = {"capturable": True} if on_gpu and args.graph and args.optimizer != "sgd" else {}
 optimizer = kind[args.optimizer](
     net.parameters(), lr=args.lr, weight_decay=args.weight_decay, fused=True, **options
 )
@@ -60,44 +58,28 @@ def loss_of(batch: Tensor) -> Tensor:
     return nn.functional.cross_entropy(logits, labels.index_select(0, batch))
 
 
-mode = "reduce-overhead" if on_gpu else None
-loss = torch.compile(loss_of, mode=mode, dynamic=False) if args.compile else loss_of
+loss = with_autocast(args, loss_of)
+if args.compile:
+    # Otherwise Inductor's own graphs would copy the whole data set before each step.
+    torch._dynamo.mark_static_address(images)
+    torch._dynamo.mark_static_address(labels)
+    switches = {"triton.cudagraphs": on_gpu and not args.graph}  # mode="reduce-overhead"
+    switches |= dict.fromkeys(["max_autotune", "coordinate_descent_tuning"], args.autotune)
+    loss = torch.compile(loss, options={**switches}, dynamic=False)
 
 
-def eager_step(batch: Tensor) -> None:
+def plain_step(batch: Tensor) -> None:
     optimizer.zero_grad()
     loss(batch).backward()
     optimizer.step()
 
 
-def as_graph(step: Callable[[Tensor], None], batch_size: int) -> Callable[[Tensor], None]:
-    """The whole step as one CUDA graph. A short batch still runs eagerly."""
-    indices = torch.arange(batch_size, device="cuda")
-    side = torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        for _ in range(3):
-            step(indices)
-    torch.cuda.current_stream().wait_stream(side)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        step(indices)
-
-    def replay(batch: Tensor) -> None:
-        if len(batch) < batch_size:
-            step(batch)
-        else:
-            indices.copy_(batch)
-            graph.replay()
-
-    return replay
-
-
-step = as_graph(eager_step, args.batch_size) if args.graph else eager_step
+step = as_graphs(plain_step) if args.graph else plain_step
 for _ in range(args.epochs):
     start = time.perf_counter()
     net.train()
-    for batch in torch.randperm(len(labels))[rank::ranks].to(args.device).split(args.batch_size):
+    order = torch.randperm(len(labels), device=args.device)[rank::ranks].contiguous()
+    for batch in order.split(args.batch_size):
         step(batch)
     if on_gpu:
         torch.cuda.synchronize()

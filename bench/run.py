@@ -28,17 +28,12 @@ from harness import (
     make_folder,
     output_of,
     print_table,
+    require_gpu_for,
     version_of,
     write_noise,
 )
 
 Results = dict[str, dict[str, Result]]  # by workload and contestant
-
-GPU_PEAK = """
-import torch
-from torch.utils.benchmark import Timer
-a = torch.rand(8192, 8192, device="cuda")
-print(2 * 8192**3 / Timer("a @ a", globals={"a": a}).timeit(10).median)"""
 
 
 def parse_flags() -> argparse.Namespace:
@@ -47,6 +42,12 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument("--mpiexec", default="mpiexec")
     parser.add_argument("--fma-peak", default="build/release/fma_peak", metavar="PROGRAM")
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
+    parser.add_argument("--precision", choices=["fp32", "tf32", "bf16"], default="fp32")
+    parser.add_argument(
+        "--rehearse",
+        action="store_true",
+        help="try the GPU contest with ddp_mnist_emulated as --program, and the peers on the CPU",
+    )
     parser.add_argument("--rounds", type=at_least(1), default=3)
     parser.add_argument("--output-dir", type=Path, default=Path("runs/bench"))
     workloads = [*contest.DENSE, *contest.convolutional(on_gpu=False)]
@@ -101,15 +102,21 @@ def compete(
     def pinned(devices: int) -> list[str]:
         return [] if on_gpu else ["taskset", "--cpu-list", ",".join(map(str, cores[:devices]))]
 
+    def flags_for(command: list[str]) -> list[str]:
+        device = "cpu" if args.rehearse and args.program not in command else args.device
+        return ["--device", device, "--precision", args.precision]
+
+    probe = [sys.executable, str(Path(__file__).with_name("gpu_peak.py"))]
+    probe = [*probe, *flags_for(probe)] if on_gpu else [*pinned(1), args.fma_peak]
     results: Results = {name: defaultdict(Result) for name in workloads}
     peak = 0.0
     with tempfile.TemporaryDirectory(dir=args.output_dir) as folder:
         scratch = Path(folder)
         unpack_for_torchvision(data, scratch)
         if "resnet18" in workloads:
-            write_noise(scratch / "resnet18", "cifar10", 51200 if on_gpu else 5120)
+            count = 8 if args.rehearse else 51200 if on_gpu else 5120
+            write_noise(scratch / "resnet18", "cifar10", count)
         for done in range(args.rounds):
-            probe = [sys.executable, "-c", GPU_PEAK] if on_gpu else [*pinned(1), args.fma_peak]
             peak = max(peak, float(output_of(*probe).split()[-1]))
             for name, workload in workloads.items():
                 print(f"round {done + 1} of {args.rounds}: {name}", file=sys.stderr)
@@ -117,9 +124,15 @@ def compete(
                     files = scratch if key == "tutorial" else data
                     files = scratch / name if name == "resnet18" else files
                     command = [*pinned(entries[key].devices), *entries[key].command]
-                    command += [*workload.flags(), "--device", args.device]
+                    command += [*workload.flags(), *flags_for(command)]
                     command += ["--data_dir", str(files)]
                     results[name][key].take_turn(command, scratch)
+                    # At once, since a later contestant may fail or the time run out.
+                    figure = f"{results[name][key].epoch:.3g} s an epoch"
+                    print(
+                        f"  {entries[key].title}: {'ran' if args.rehearse else figure}",
+                        file=sys.stderr,
+                    )
     return results, peak
 
 
@@ -163,6 +176,11 @@ def main() -> None:
     on_gpu = args.device == "cuda"
     if on_gpu and not gpus:
         sys.exit(f"{args.program} sees no GPU. Leave --device out to measure the CPU.")
+    require_gpu_for(args.precision, args.device)
+    if args.rehearse != (on_gpu and args.program.endswith("_emulated")):
+        sys.exit(
+            "The emulator only rehearses. Give both --rehearse and --program ./ddp_mnist_emulated."
+        )
     data_flags = {"data_dir": args.data_dir, "dataset": args.dataset, "mirror": args.mirror}
     words = [f"--{flag}={value}" for flag, values in data_flags.items() for value in values]
     found = output_of(args.program, "download", *words)
@@ -197,8 +215,13 @@ def main() -> None:
             )
     targets = contest.GPU_TARGETS if on_gpu else contest.CPU_TARGETS
     verdicts = [verdict for target in targets if (verdict := judge(target, results, entries))]
-    machine = describe_machine(args.program, args.device, ["torch", "jax"])
-    machine["measured peak"] = f"{peak / 1e9:.0f} GFLOP/s a {'GPU' if on_gpu else 'core'}"
+    device = "cpu" if args.rehearse else args.device
+    machine = describe_machine(args.program, device, ["torch", "jax"])
+    machine["precision"] = args.precision
+    if args.rehearse:
+        machine = {"REHEARSAL": "in emulation, so no figure here is a GPU's"} | machine
+        verdicts = [verdict | {"ratio": None, "verdict": "not judged"} for verdict in verdicts]
+    machine["measured peak"] = f"{peak / 1e9:.0f} GFLOP/s a {'GPU' if device == 'cuda' else 'core'}"
     caption = caption_of(machine)
 
     print(f"{caption}; {args.rounds} rounds\n")

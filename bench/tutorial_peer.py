@@ -7,22 +7,24 @@ from peer import flags, record_epoch, widths
 from torch import nn
 from torch.utils.data import DataLoader
 from torch_models import dense
+from torch_speed import set_up, with_autocast
 from torchvision import datasets, transforms
 
 args = flags(__doc__).parse_args()
-torch.manual_seed(0)
+set_up(args)
 transform = transforms.Compose([transforms.ToTensor(), transforms.Normalize((0.5,), (0.5,))])
 train_set = datasets.MNIST(args.data_dir, train=True, transform=transform)
 test_set = datasets.MNIST(args.data_dir, train=False, transform=transform)
 model = nn.Sequential(nn.Flatten(), dense(widths(args))).to(args.device)
 criterion = nn.CrossEntropyLoss()
 optimizer = torch.optim.SGD(model.parameters(), lr=args.lr)
+loss_of = with_autocast(args, lambda images, labels: criterion(model(images), labels))
 
 for _ in range(args.epochs):
     start = time.perf_counter()
     for images, labels in DataLoader(train_set, args.batch_size, shuffle=True):
         optimizer.zero_grad()
-        loss = criterion(model(images.to(args.device)), labels.to(args.device))
+        loss = loss_of(images.to(args.device), labels.to(args.device))
         loss.backward()
         optimizer.step()
     loss.item()  # waits for a GPU

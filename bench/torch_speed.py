@@ -1,0 +1,62 @@
+"""What PyTorch's users turn on for speed: lower precision, and CUDA graphs."""
+
+import argparse
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+Step = Callable[[Tensor], None]  # trains on the samples with these indices
+
+
+def set_up(args: argparse.Namespace) -> None:
+    # Left alone, cuDNN would round to TF32 and cuBLAS would not.
+    torch.backends.cuda.matmul.allow_tf32 = args.precision != "fp32"
+    torch.backends.cudnn.allow_tf32 = args.precision != "fp32"
+    torch.backends.cudnn.benchmark = True
+    torch.set_flush_denormal(True)  # Adam's moments reach them, and they are slow
+    torch.manual_seed(0)
+
+
+def with_autocast(
+    args: argparse.Namespace, function: Callable[..., Tensor]
+) -> Callable[..., Tensor]:
+    """Under fp32 and tf32 it is `function` itself, so that an eager step pays nothing."""
+
+    def in_bf16(*inputs: object) -> Tensor:
+        with torch.autocast(args.device, torch.bfloat16):
+            return function(*inputs)
+
+    return in_bf16 if args.precision == "bf16" else function
+
+
+def capture(step: Step, indices: Tensor) -> Callable[[], None]:
+    if not indices.is_cuda:  # a rehearsal
+        return lambda: step(indices)
+    # Compiling, tuning and making the optimizer's state cannot be captured, so they come first.
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            step(indices)
+    torch.cuda.current_stream().wait_stream(stream)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        step(indices)
+    return graph.replay
+
+
+def as_graphs(step: Step) -> Step:
+    """The whole step as one CUDA graph for each batch size, captured when that size first comes."""
+    graphs: dict[int, tuple[Tensor, Callable[[], None]]] = {}
+
+    def replay(batch: Tensor) -> None:
+        size = batch.numel()
+        if size not in graphs:
+            indices = batch.clone()
+            graphs[size] = indices, capture(step, indices)
+        indices, launch = graphs[size]
+        indices.copy_(batch)
+        launch()
+
+    return replay
