@@ -1,8 +1,8 @@
 # The user's verbs. CMake does the building; docs/building.md has the details.
 
 # The user's words reach the scripts through the environment, expanded by neither make nor a shell.
-$(foreach name,ARGS CIFAR10_DIR MNIST_DIR PREFIX PYTHON,$(if $(value $(name)),$(eval override $(name) := $$(value $(name)))))
-export ARGS CIFAR10_DIR MNIST_DIR PREFIX PYTHON
+$(foreach name,ARGS BUDGET CIFAR10_DIR MNIST_DIR ONLY PREFIX PYTHON REPORT,$(if $(value $(name)),$(eval override $(name) := $$(value $(name)))))
+export ARGS BUDGET CIFAR10_DIR MNIST_DIR ONLY PREFIX PYTHON REPORT
 MAKEOVERRIDES :=
 
 .NOTPARALLEL:
@@ -94,7 +94,7 @@ gpu-stage: ## pack the libraries and MNIST that gpu-check needs on a host with n
 	@scripts/build build/release ddp_mnist
 	@scripts/gpu-stage
 
-gpu-check: ## test and time the CUDA backend on this host's GPUs, into gpu-report.md
+gpu-check: ## test and time the CUDA backend on this host's GPUs; takes ONLY, BUDGET and REPORT
 	@scripts/gpu-check
 
 clean: ## remove what was built; data, runs and .deps stay

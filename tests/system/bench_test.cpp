@@ -1,4 +1,5 @@
-// The benchmarks run, and their figures fit together. No test looks at how fast anything is.
+// The benchmarks and `make gpu-check` run, and their figures fit together. No test looks at how
+// fast anything is.
 #include "system/cluster.h"
 #include "system/python.h"
 
@@ -60,6 +61,84 @@ TEST_F(Bench, RefusesWhatItWouldNotMeasure) {
   EXPECT_THAT(run({"--batch_size", "1024"}).err, HasSubstr("unrecognized arguments: --batch_size"));
   EXPECT_THAT(run(words("--device cpu --workloads linear cnn --contestants ours")).err,
               HasSubstr("No contestant is left for cnn"));
+  EXPECT_THAT(run(words("--device cpu --precision bf16")).err, HasSubstr("bf16 needs a GPU"));
+}
+
+// The emulator stands in for the GPU, and the peers run on the CPU.
+class Rehearsal : public Bench {
+ protected:
+  void SetUp() override {
+    Bench::SetUp();
+    if (!IsSkipped() && !fs::exists(build_ / "ddp_mnist_emulated"))
+      GTEST_SKIP() << "needs the emulator";
+  }
+
+  // Compiling takes PyTorch minutes, so it is left to `make gpu-check REHEARSE=1`.
+  Outcome python(const Words& settings, const Words& arguments) const {
+    const Words start{"TORCHDYNAMO_DISABLE=1", "CUDA_VISIBLE_DEVICES=0", std::getenv("PYTHON")};
+    return Process(settings + start + arguments, folder_.path()).wait();
+  }
+
+  Outcome gpu_check(const std::string& flags, const Words& settings = {}) const {
+    const Outcome outcome =
+        python(settings, Words{DDP_TESTS_DIR "/gpu/check.py", build_} +
+                             words("--built --rehearse --report report.md " + flags));
+    EXPECT_EQ(read_file(folder_ / "report.md"), outcome.out);
+    return outcome;
+  }
+
+  fs::path build_ = fs::path(DDP_PROGRAM).parent_path();
+};
+
+TEST_F(Rehearsal, GpuCheckPassesOnOneGpuAndCountsNoSkipAsAPass) {
+  const Outcome outcome = gpu_check(
+      "--only operations training main-job convolutions ranks minimal stop check accuracy memcheck "
+      "speed-cnn");
+  EXPECT_EQ(outcome.status, 0) << outcome;
+  EXPECT_THAT(outcome.out, testing::StartsWith("# A rehearsal in emulation, not a GPU run"));
+  EXPECT_THAT(outcome.out, HasSubstr("2 ranks that share a GPU"));
+  EXPECT_THAT(outcome.out, HasSubstr("| cnn | PyTorch, compiled model in a CUDA graph |"));
+  EXPECT_THAT(outcome.out, HasSubstr("- skipped: memcheck, speed-cnn\n"));
+  EXPECT_THAT(outcome.out, HasSubstr("9 passed, 0 failed, 2 skipped, 0 not run (in emulation"));
+}
+
+TEST_F(Rehearsal, GpuCheckFindsWrongSumsAndGoesOn) {
+  const Outcome outcome =
+      gpu_check("--only ranks minimal stop check", {"DDP_EMULATOR_DEFECT=wrong-sum"});
+  EXPECT_EQ(outcome.status, 1) << outcome;
+  EXPECT_THAT(outcome.out, HasSubstr("- passed: stop\n- failed: ranks, minimal, check\n"));
+}
+
+TEST_F(Rehearsal, GpuCheckLeavesAHangWhenTheBudgetIsSpent) {
+  const Outcome outcome =
+      gpu_check("--only ranks stop --budget 10", {"DDP_EMULATOR_DEFECT=endless-sum"});
+  EXPECT_EQ(outcome.status, 1) << outcome;
+  EXPECT_THAT(outcome.out, HasSubstr("make gpu-check REHEARSE=1 ONLY=ranks,stop"));
+  EXPECT_THAT(outcome.out, HasSubstr("0 passed, 0 failed, 0 skipped, 2 not run"));
+}
+
+TEST_F(Rehearsal, GpuCheckTakesPyTorchsLibrariesWhereTheToolkitHasNone) {
+  const Outcome outcome =
+      Process({DDP_TESTS_DIR "/make/with_pytorchs_libraries", build_}, folder_.path()).wait();
+  if (outcome.status == 77) GTEST_SKIP() << "needs a toolkit that holds cuBLAS, cuDNN and NCCL";
+  EXPECT_EQ(outcome.status, 0) << outcome;
+  EXPECT_THAT(outcome.out, HasSubstr("- backends: cpu, cuda\n"));
+  for (const char* file : {"cu13/lib/libcublas", "cudnn/lib/libcudnn", "nccl/lib/libnccl"}) {
+    EXPECT_THAT(outcome.out, HasSubstr(fmt::format("/site/nvidia/{}.so.", file)));
+  }
+}
+
+TEST_F(Rehearsal, ThePeersWithGraphsLearnInBf16) {
+  const Outcome outcome =
+      python({}, Words{kBench + "run.py", "--program", build_ / "ddp_mnist_emulated"} +
+                     words("--rehearse --precision bf16 --rounds 1 --workloads linear --data_dir "
+                           "digits --output-dir out --contestants ours graph compiled-graph"));
+  ASSERT_EQ(outcome.status, 0) << outcome;
+  EXPECT_THAT(outcome.out, testing::StartsWith("REHEARSAL in emulation"));
+  const auto report = nlohmann::json::parse(read_file(folder_ / "out/bench.json"));
+  EXPECT_EQ(report["targets"].at(0)["verdict"], "not judged");
+  EXPECT_EQ(report["results"].size(), 3);
+  for (const auto& row : report["results"]) EXPECT_GT(row["accuracy"], 0.9) << row;
 }
 
 using CostModel = ProgramTest;

@@ -1,0 +1,336 @@
+"""The checks of `make gpu-check`, the most telling first. docs/gpu-check.md describes them.
+
+A check yields the lines of its part of the report. It raises Failed or Skipped where it cannot go
+on, and yields a line that starts with FAILED or SKIPPED where it can.
+"""
+
+import json
+import math
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from host import ROOT, Failed, Host, Skipped, Weights, write_bands
+from safetensors.numpy import load_file, save_file
+
+Lines = Iterator[str]
+
+TOLERANCE = 1e-5  # as against PyTorch, after the same 20 steps
+STOP_SECONDS = 10
+LIBRARIES = ["cuBLAS", "cuDNN", "NCCL"]
+RECIPES = [
+    "--model linear --lr 0.05",
+    "--model mlp --lr 0.05",
+    "--model mlp --optimizer adam --weight-decay 0.1 --bucket-mb 0",
+]
+
+
+def judged(holds: bool, line: str) -> str:
+    return line if holds else f"FAILED: {line}"
+
+
+def compared(label: str, weights: Weights, expected: Weights, tolerance: float = TOLERANCE) -> str:
+    if {k: v.shape for k, v in weights.items()} != {k: v.shape for k, v in expected.items()}:
+        return judged(False, f"{label}: the tensors have other names or shapes")
+    most = np.max([abs(weights[name] - tensor).max() for name, tensor in expected.items()])
+    return judged(
+        most <= tolerance, f"{label}: weights differ by {most:.1e} (at most {tolerance:g})"
+    )
+
+
+def twenty_steps(host: Host, recipe: str) -> str:
+    """Whole steps of the mlp take the emulator too long."""
+    return f"{recipe} --max-steps 20" + " --hidden 24,12 --batch_size 8" * host.rehearsal
+
+
+def ranks_named(host: Host, ranks: int) -> str:
+    return "1 rank" if ranks == 1 else f"{ranks} ranks" + " that share a GPU" * (ranks > host.gpus)
+
+
+def configure(host: Host) -> Lines:
+    if host.builds:
+        command = [ROOT / "scripts/configure", *["--install"] * host.installs, host.folder]
+        host.run(*command, "-DDDP_TESTS=ON")
+        # PyTorch from PyPI brings the three libraries, with their headers.
+        homes = [str(home) for path in sys.path for home in Path(path).glob("nvidia/*/")]
+        # Each is forgotten whole, so that PyTorch's header does not meet the system's library.
+        forget = [f"-UDDP_{name.upper()}_*" for name in LIBRARIES if host.lacks(name)]
+        if forget and homes:
+            host.run(*command, *forget, f"-DCMAKE_PREFIX_PATH={';'.join(homes)}")
+    backends = host.cached("DDP_BACKENDS")
+    if "cpu, cuda" not in backends:
+        raise Failed(f"This needs nvcc on the PATH, and cuBLAS. The build has: {backends}")
+    yield f"backends: {backends}"
+    for name in LIBRARIES:
+        if not host.lacks(name):
+            yield f"{name}: {host.cached(f'DDP_{name.upper()}_LIBRARY')}"
+
+
+def build(host: Host, program: Path) -> Lines:
+    if host.builds:
+        jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or len(os.sched_getaffinity(0))
+        host.run("cmake", "--build", host.folder, "-j", jobs, "--target", program.name)
+    if not program.exists():
+        raise Failed(f"{program} has not been built.")
+    yield str(program)
+
+
+def machine(host: Host) -> Lines:
+    version = host.run(host.program, "--version")
+    yield from version.splitlines()
+    host.gpus = int(re.findall(r"GPUs: (\d+)", version)[0])
+    if host.gpus == 0:
+        yield "FAILED: There is no GPU. `make gpu-check REHEARSE=1` runs what needs none."
+    elif not host.rehearsal and shutil.which("nvidia-smi"):
+        query = "--query-gpu=name,compute_cap,memory.total,driver_version"
+        yield from host.run("nvidia-smi", query, "--format=csv,noheader").splitlines()
+
+
+def data(host: Host) -> Lines:
+    if host.rehearsal:
+        host.data = write_bands(host.new_folder(), side=28, count=330)
+        yield "Generated images stand in for MNIST."
+    yield from re.findall("data: .*", host.run(host.program, "download", "--data_dir", host.data))
+
+
+def nccl(host: Host) -> Lines:
+    if host.lacks("NCCL"):
+        raise Skipped("This build has no NCCL.")
+    if host.gpus == 1:
+        yield "Two ranks will share the GPU, and talk through sockets. No GPU-to-GPU link is tried."
+    else:
+        yield "Each rank will have a GPU of its own."
+
+
+def pytorch(host: Host) -> Lines:
+    probe = "import torch; print('PyTorch', torch.__version__, torch.cuda.is_available())"
+    version, has_gpu = re.findall(r"(PyTorch \S+) (\w+)", host.run(sys.executable, "-c", probe))[0]
+    if has_gpu != "True" and not host.rehearsal:
+        raise Skipped(f"{version} in {sys.executable} sees no GPU. Let PYTHON name one that does.")
+    yield version
+
+
+def run_operations(host: Host, *tool: object) -> str:
+    output = host.run(*tool, host.operations)
+    if "no operation is tested" in output:
+        raise Failed("The tests found no GPU.")
+    return output
+
+
+def operations(host: Host) -> Lines:
+    for outcome, what in re.findall(r"\[ +(PASSED|SKIPPED) +\] (\d+ test.*)", run_operations(host)):
+        yield f"{outcome}: {what}"
+    yield from set(re.findall(r"\[ +SKIPPED +\] (\w+[./]\S+)$", host.output(), re.MULTILINE))
+
+
+def sanitize(host: Host, mode: str) -> Lines:
+    folders = os.pathsep.join([*os.get_exec_path(), os.path.dirname(host.cached("DDP_NVCC"))])
+    tool = shutil.which("compute-sanitizer", path=folders)
+    if host.rehearsal or tool is None:
+        raise Skipped("It needs a GPU, and compute-sanitizer on the PATH or beside nvcc.")
+    command = [tool, "--tool", mode, "--error-exitcode", "1"]
+    if mode == "racecheck":  # it is slow, and cuBLAS's kernels are not ours to fix
+        modern = "--kernel-name " in host.run(tool, "--help")
+        command += ["--kernel-name" if modern else "--kernel-regex", "kns=ddp"]
+    try:
+        yield run_operations(host, *command).splitlines()[-1]
+    except Failed:
+        if "Device not supported" in host.output():
+            raise Skipped("compute-sanitizer does not support this GPU or sandbox.") from None
+        raise
+
+
+def training(host: Host) -> Lines:
+    for recipe in RECIPES:
+        flags = twenty_steps(host, recipe)
+        cpu, graph = host.train(f"{flags} --device cpu").weights, host.train(flags).weights
+        yield compared(f"`{recipe}`, against the CPU", graph, cpu)
+    yield compared("the same run again", host.train(flags).weights, graph, 0)
+    yield compared("the same with `--reference`", host.train(f"{flags} --reference").weights, cpu)
+
+
+def main_job(host: Host) -> Lines:
+    for ranks in sorted({1, host.gpus}):
+        last = host.train("--epochs 10 --global-batch-size 64", ranks=ranks).accuracies[-1]
+        yield judged(
+            last >= 0.89, f"{ranks_named(host, ranks)}: accuracy {last:.4f} (at least 0.89)"
+        )
+
+
+def steady_resnet(host: Host, small: Path) -> Path:
+    """Weights that keep every ReLU far from zero, where rounding could switch it."""
+    flags = "--model resnet18 --device cpu --lr 0 --max-steps 1"
+    weights = host.train(flags, "--data_dir", small).weights
+    for name in [name for name in weights if name.endswith("running_mean")]:
+        weights[name.replace("running_mean", "weight")][:] = 0.05
+        bias = weights[name.replace("running_mean", "bias")]
+        bias[0::2], bias[1::2] = 0.4, -0.4
+    file = host.new_folder() / "steady.safetensors"
+    save_file(weights, file)
+    return file
+
+
+def convolutions(host: Host) -> Lines:
+    small = write_bands(host.new_folder(), side=12, count=24)
+    for model in ["cnn", "resnet18"]:
+        flags = f"--model {model} --batch_size 8 --max-steps 3"
+        more: list[object] = ["--data_dir", small]
+        if model == "cnn":
+            more += ["--augment", "crop,flip"]
+        else:
+            more += ["--init", steady_resnet(host, small)]
+        cpu = host.train(f"{flags} --device cpu", *more).weights
+        graph = host.train(flags, *more).weights
+        yield compared(f"{model}, against the CPU", graph, cpu)
+        yield compared("the same run again", host.train(flags, *more).weights, graph, 0)
+
+
+def several_ranks(host: Host) -> Lines:
+    flags = twenty_steps(host, RECIPES[1]) + " --global-batch-size 64"
+    cpu = host.train(f"{flags} --device cpu").weights
+    most = max(2, host.gpus)
+    for ranks, more in [(2, "--reference"), (2, "--bucket-mb 0"), (most, "--bucket-mb 25")]:
+        weights = host.train(f"{flags} {more}", ranks=ranks).weights
+        yield compared(f"{ranks_named(host, ranks)}, `{more}`, against the CPU", weights, cpu)
+
+
+def minimal(host: Host) -> Lines:
+    """Each epoch ends with a short batch."""
+    bands = write_bands(host.new_folder(), side=28, count=103)
+    flags = ["--data_dir", bands, "--epochs", 2, "--batch_size", 8, "--no-shuffle"]
+    zeros = {"net.weight": np.zeros((10, 784), "f"), "net.bias": np.zeros(10, "f")}
+    save_file(zeros, bands / "zeros.safetensors")
+    for ranks in [1, 2]:
+        same = f"--device cpu --global-batch-size {8 * ranks}"
+        cpu = host.train(same, "--init", bands / "zeros.safetensors", *flags).weights
+        folder = host.new_folder()
+        host.run(*host.on_ranks(ranks, host.minimal, *flags), folder=folder)
+        weights = load_file(folder / "model.safetensors")
+        yield compared(
+            f"{ranks_named(host, ranks)}, against ddp_mnist on the CPU", weights, cpu, 1e-6
+        )
+
+
+def stop(host: Host) -> Lines:
+    out = host.new_folder()
+    # mpiexec has a status of its own, so each rank's shell notes the rank's.
+    noting = '"$@" & echo $! >pid$CHECKED_RANK; wait $!; echo $? >status$CHECKED_RANK'
+    flags = ["--device", "cuda", "--epochs", 1_000_000, "--output-dir", "run"]
+    flags += ["--data_dir", write_bands(host.new_folder(), side=12, count=1000)]
+    with host.started(host.on_ranks(2, "sh", "-c", noting, "sh", host.program, *flags), out) as job:
+        host.wait_for("Epoch 1,", job)
+        os.kill(int((out / "pid1").read_text()), signal.SIGTERM)
+        start = time.monotonic()
+        try:
+            job.wait(STOP_SECONDS * host.slowdown)
+        except subprocess.TimeoutExpired as late:
+            raise Failed(f"The ranks had not ended {late.timeout:.0f} s after SIGTERM.") from None
+    took = "" if host.rehearsal else f" in {time.monotonic() - start:.1f} s"
+    statuses = [file.read_text().strip() for file in sorted(out.glob("status?"))]
+    saved = re.search(r"saved (run/checkpoint-\d+\.safetensors)", host.output())
+    if statuses != ["75", "75"] or not saved or not (out / saved[1]).exists():
+        raise Failed(f"Both ranks were to save and end with status 75. They ended with {statuses}.")
+    if re.search(r"warning: .*shut", host.output()):
+        raise Failed("NCCL did not shut down in good order.")
+    yield f"{ranks_named(host, 2)}: SIGTERM to one saved the run, and both ended{took} with 75"
+
+
+def cluster_check(host: Host) -> Lines:
+    for ranks in [1] + [max(2, host.gpus)] * (not host.lacks("NCCL")):
+        flags = ["--device", "cuda", "--data_dir", host.data, "--output-dir", host.new_folder()]
+        command = ["env", "-u", "NCCL_DEBUG", host.program, "check"]  # or no transport is named
+        output = host.run(*host.on_ranks(ranks, *command, *flags))
+        yield f"{ranks_named(host, ranks)}:\n\n```\n{output.strip()}\n```\n"
+
+
+def accuracy(host: Host) -> Lines:
+    mlp = "--model mlp --optimizer adamw --precision"
+    cnn = "--model cnn --optimizer adamw --epochs 3 --precision"
+    runs = [(f"{mlp} fp32", 0.973), (f"{cnn} fp32", 0.984)]
+    for precision in ["tf32", "bf16"]:
+        runs += [(f"{mlp} {precision}", 0.97), (f"{cnn} {precision}", 0.98)]
+    small: list[object] = []
+    if host.rehearsal:
+        small += ["--data_dir", write_bands(host.new_folder(), side=12, count=80)]
+        small += ["--batch_size", 8, "--lr", 0.005, "--epochs", 3]
+    for flags, least in runs:
+        try:
+            best = max(host.train(flags, *small).accuracies)
+        except Skipped as why:
+            yield f"SKIPPED: `{flags}`: {why}"
+        else:
+            yield judged(
+                best >= least, f"`{flags}`: {best:.4f} in the best epoch (at least {least})"
+            )
+
+
+def speed(host: Host, workload: str, precision: str, peers: str) -> Lines:
+    out, entrants = host.new_folder(), ["ours", *peers.split()]
+    flags = ["--program", host.program, "--data_dir", host.data, "--output-dir", out, "--rounds", 1]
+    flags += ["--device", "cuda", "--precision", precision, "--workloads", workload]
+    flags += ["--contestants", *entrants, *["--rehearse"] * host.rehearsal]
+    output = host.run(sys.executable, ROOT / "bench/run.py", *flags)
+    report = json.loads((out / "bench.json").read_text())
+    if len(report["results"]) != len(entrants) or not report["targets"]:
+        raise Failed("Not every contestant ran.")
+    caption = "; ".join(f"{name} {fact}" for name, fact in report["machine"].items())
+    yield f"{caption}\n\n" + "".join(re.findall(r"^\|.*\n+", output, re.MULTILINE))
+    for target in report["targets"]:
+        line = "{ratio} times the speed of {against} (at least {target})".format(**target)
+        if host.rehearsal:
+            yield f"SKIPPED: Emulation cannot be held against {target['against']}."
+        else:
+            yield judged(target["verdict"] == "met", line)
+
+
+@dataclass
+class Check:
+    lines: Callable[[Host], Lines]
+    needs: str = ""  # the preparations that must have passed
+    seconds: float = math.inf  # after which it counts as hanging
+
+
+# Each runs once, when a check first needs it.
+PREPARATIONS = {
+    "configure": Check(configure),
+    "build": Check(lambda host: build(host, host.program), "configure"),
+    "machine": Check(machine, "build", 60),
+    "data": Check(data, "build", 60),
+    "nccl": Check(nccl, "machine"),
+    "pytorch": Check(pytorch, "machine", 60),
+    "build-tests": Check(lambda host: build(host, host.operations), "machine"),
+    "build-minimal": Check(lambda host: build(host, host.minimal), "nccl"),
+}
+
+
+def speed_check(workload: str, precision: str, peers: str) -> Check:
+    lines = partial(speed, workload=workload, precision=precision, peers=peers)
+    return Check(lines, "pytorch data", 240)
+
+
+CHECKS = {
+    "operations": Check(operations, "build-tests", 60),
+    "training": Check(training, "machine data", 60),
+    "main-job": Check(main_job, "machine data", 45),
+    "convolutions": Check(convolutions, "machine", 60),
+    "ranks": Check(several_ranks, "nccl data", 45),
+    "minimal": Check(minimal, "build-minimal", 30),
+    "stop": Check(stop, "nccl", 30),
+    "check": Check(cluster_check, "machine data", 45),
+    "accuracy": Check(accuracy, "machine data", 90),
+    "memcheck": Check(partial(sanitize, mode="memcheck"), "build-tests", 90),
+    "speed-linear": speed_check("linear", "fp32", "pytorch graph"),
+    "speed-mlp": speed_check("mlp", "fp32", "pytorch graph"),
+    "speed-resnet18": speed_check("resnet18", "bf16", "inductor-graph"),
+    "speed-cnn": speed_check("cnn", "tf32", "inductor-graph"),
+    "racecheck": Check(partial(sanitize, mode="racecheck"), "build-tests", 120),
+}
