@@ -16,6 +16,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <csignal>
 #include <cstdio>
 #include <filesystem>
 #include <fstream>
@@ -155,12 +156,12 @@ __global__ void sgd(float* parameters, const float* gradients, int size, float l
 void save(const float* parameters, int classes, int pixels) {
   std::vector<float> values(classes * (pixels + 1));
   copy(values.data(), parameters, values.size());
-  char header[256];
-  const uint64_t length = std::snprintf(
-      header, sizeof header,
-      R"({"net.weight": {"dtype": "F32", "shape": [%d, %d], "data_offsets": [0, %d]},
-          "net.bias": {"dtype": "F32", "shape": [%d], "data_offsets": [%d, %zu]}})",
-      classes, pixels, 4 * classes * pixels, classes, 4 * classes * pixels, 4 * values.size());
+  const uint64_t length = 256;
+  std::string header(length, ' ');  // padded, so that the values are aligned
+  const char* json = R"({"net.weight": {"dtype": "F32", "shape": [%d, %d], "data_offsets": [0, %d]},
+      "net.bias": {"dtype": "F32", "shape": [%d], "data_offsets": [%d, %zu]}})";
+  header[std::snprintf(header.data(), length, json, classes, pixels, 4 * classes * pixels, classes,
+                       4 * classes * pixels, 4 * values.size())] = ' ';
   std::ofstream file("model.safetensors.part", std::ios::binary);
   file.write(reinterpret_cast<const char*>(&length), 8) << header;
   file.write(reinterpret_cast<const char*>(values.data()), 4 * values.size());
@@ -283,9 +284,15 @@ int main(int argc, char** argv) try {
   int first_to_fail = problem.empty() ? ranks : rank;  // it alone says why, and all end together
   CHECK(MPI_Allreduce(MPI_IN_PLACE, &first_to_fail, 1, MPI_INT, MPI_MIN, MPI_COMM_WORLD));
   if (first_to_fail == rank) std::fprintf(stderr, "error: %s\n", problem.c_str());
-  if (first_to_fail == ranks) train(options, images, labels, rank, ranks);
+  const bool ok = first_to_fail == ranks;
+  if (ok) train(options, images, labels, rank, ranks);
+
+  CHECK(MPI_Barrier(MPI_COMM_WORLD));
+  std::signal(
+      SIGALRM, ok ? +[](int) { _exit(0); } : +[](int) { _exit(2); });
+  alarm(3);  // between nodes, MPICH 4.0 often hangs in MPI_Finalize
   CHECK(MPI_Finalize());
-  return first_to_fail == ranks ? 0 : 2;
+  return ok ? 0 : 2;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "error: %s\n", error.what());
   sleep(1);                      // for the launcher to pass that line on
