@@ -235,12 +235,12 @@ def stop(host: Host) -> Lines:
         except subprocess.TimeoutExpired as late:
             raise Failed(f"The ranks had not ended {late.timeout:.0f} s after SIGTERM.") from None
     took = "" if host.rehearsal else f" in {time.monotonic() - start:.1f} s"
+    if re.search(r"warning: .*shut", host.output()):
+        raise Failed("NCCL did not shut down in good order.")
     statuses = [file.read_text().strip() for file in sorted(out.glob("status?"))]
     saved = re.search(r"saved (run/checkpoint-\d+\.safetensors)", host.output())
     if statuses != ["75", "75"] or not saved or not (out / saved[1]).exists():
         raise Failed(f"Both ranks were to save and end with status 75. They ended with {statuses}.")
-    if re.search(r"warning: .*shut", host.output()):
-        raise Failed("NCCL did not shut down in good order.")
     yield f"{ranks_named(host, 2)}: SIGTERM to one saved the run, and both ended{took} with 75"
 
 

@@ -80,9 +80,8 @@ class Rehearsal : public Bench {
   }
 
   Outcome gpu_check(const std::string& flags, const Words& settings = {}) const {
-    const Outcome outcome =
-        python(settings, Words{DDP_TESTS_DIR "/gpu/check.py", build_} +
-                             words("--built --rehearse --report report.md " + flags));
+    Outcome outcome = python(settings, Words{DDP_TESTS_DIR "/gpu/check.py", build_} +
+                                           words("--built --rehearse --report report.md " + flags));
     EXPECT_EQ(read_file(folder_ / "report.md"), outcome.out);
     return outcome;
   }
