@@ -46,6 +46,8 @@ find_package(fmt QUIET)
 need(libfmt-dev fmt_FOUND)
 find_package(nlohmann_json 3.9 QUIET)
 need(nlohmann-json3-dev nlohmann_json_FOUND)
+find_package(tomlplusplus 3.3 CONFIG QUIET)
+need(libtomlplusplus-dev tomlplusplus_FOUND)
 find_package(Iconv REQUIRED)  # part of glibc, but conda has its own
 find_package(JPEG)
 need(libjpeg-dev JPEG_FOUND)

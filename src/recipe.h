@@ -23,6 +23,8 @@ struct ModelDescription {
   std::vector<int> image_size{};           // height and width, if the data was resized
   std::vector<std::string> class_names{};  // empty where the labels are numbers
   double figure_size = 0;                  // see data/figure.h
+  int full_scale = 0;                      // see Splits
+  std::string class_order = "natural";     // how the class folders were numbered
 
   std::string name_of(int label) const {
     return label < std::ssize(class_names) ? class_names[label] : std::to_string(label);

@@ -5,6 +5,7 @@
 #include "cli/config.h"
 #include "cli/device.h"
 #include "cli/inputs.h"
+#include "cli/model_file.h"
 #include "cli/predict.h"
 #include "cli/resume.h"
 #include "util/log.h"
@@ -67,6 +68,7 @@ ModelDescription describe(const SavedModel& saved, const Options& options) {
   if (given("--dataset") || options.command == Command::train) merged.dataset = typed.dataset;
   if (options.command == Command::train) merged.class_names.clear();
   if (given("--image-size")) merged.image_size = typed.image_size;
+  if (given("--class-order")) merged.class_order = typed.class_order;
   if (given("--mean")) merged.mean = typed.mean;
   if (given("--std")) merged.deviation = typed.deviation;
   return merged;
@@ -173,7 +175,11 @@ void eval(World& world, Options options) {
 void classify(World& world, Options options) {
   SavedModel saved = load_model_file(world, options.checkpoint);
   options.description = describe(saved, options);
-  world.on_root([&] { print_result(predict(options, std::move(saved.weights))); });
+  complete_description(options.description, saved.weights);
+  const auto load = [&](Model& model) {
+    load_weights(model, std::move(saved.weights), options.checkpoint);
+  };
+  world.on_root([&] { print_result(predict(options, load)); });
 }
 
 }  // namespace

@@ -90,6 +90,7 @@ std::string config_text(const Options& options, const RunRecord& record, int ran
   put("data-dir", fs::absolute(options.data_dir).string());
   put_if_given("subset", options.subset);
   put_if_given("label-column", options.label_column);
+  put("class-order", description.class_order);
   if (!description.image_size.empty()) put("image-size", description.image_size);
   put("mean", description.mean);
   put("std", description.deviation);

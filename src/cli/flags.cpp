@@ -69,6 +69,9 @@ void add_data_flags(CLI::App& app, Options& options) {
   app.add_option("--subset", options.subset,
                  "Of several data sets in one folder, such as emnist-letters");
   app.add_option("--label-column", options.label_column, "Of a CSV file: a name, first or last");
+  app.add_option("--class-order", description.class_order,
+                 "How class folders are numbered: 2 before 10, or as ImageFolder sorts them")
+      ->check(CLI::IsMember({"natural", "torchvision"}));
   const auto set_size = [&description](std::string size) {
     std::ranges::replace(size, 'x', ',');
     description.image_size = numbers_in<int>(size, "--image-size", within(1, 2048));

@@ -7,7 +7,6 @@
 #include <sstream>
 
 #include "cli/node_data.h"
-#include "data/figure.h"
 #include "data/synthetic.h"
 #include "util/log.h"
 
@@ -48,7 +47,9 @@ DataSource data_source(const Options& options) {
           name,
           entry,
           {options.description.image_size, options.label_column, options.subset,
-           options.command == Command::eval}};
+           options.command == Command::eval, options.description.class_order,
+           options.description.input.empty() ? 0 : options.description.input[0],
+           options.description.full_scale}};
 }
 
 Splits load_data(World& world, const Options& options) {
@@ -76,84 +77,6 @@ Splits load_data(World& world, const Options& options) {
 std::string fingerprint(const Splits& data) {
   return fmt::format("{}+{} images, crc32 {:08x}", data.train.count, data.test.count,
                      crc_of(data.test, crc_of(data.train, 0)));
-}
-
-SavedModel load_model_file(World& world, const std::string& path) {
-  std::string bytes;
-  world.on_root([&] {
-    bytes = read_file(path);
-    refuse_pickle(bytes, path);
-  });
-  world.broadcast(bytes);
-  SavedModel saved;
-  world.together([&] {
-    try {
-      saved = read_model(decode_safetensors(bytes));
-      if (const auto name = first_not_finite(saved.weights)) {
-        throw bad_input("its {} holds NaN or infinity. Use weights from before that", *name);
-      }
-    } catch (const Error& error) {
-      throw bad_input("cannot load {}: {}.", path, error.what());
-    }
-  });
-  return saved;
-}
-
-void load_weights(Model& model, Tensors weights, const std::string& path) {
-  try {
-    model.load_state_dict(std::move(weights));
-  } catch (const Error& error) {
-    throw bad_input(
-        "cannot load {}: {}. Give the --model, --hidden, --small-stem and --classes that it was "
-        "made with; "
-        "docs/files.md has the names and shapes.",
-        path, error.what());
-  }
-}
-
-void renumber_classes(Splits& data, const ModelDescription& description) {
-  std::map<std::string, int32_t> numbers;
-  for (int c = 0; c < description.classes && !data.class_names.empty(); ++c)
-    numbers[description.name_of(c)] = c;
-  const auto is_known = [&](const std::string& name) { return numbers.contains(name); };
-  if (numbers.empty() || !std::ranges::all_of(data.class_names, is_known)) return;
-  std::vector<int32_t> labels(data.test.labels.get(), data.test.labels.get() + data.test.count);
-  for (int32_t& label : labels) label = numbers[data.class_names[label]];
-  data.test.set_labels(std::move(labels));
-  data.class_names = description.class_names;
-}
-
-ModelSpec fit_to_data(ModelDescription& description, const Recipe& recipe, const Splits& data) {
-  const std::vector<int> input{data.train.channels, data.train.height, data.train.width};
-  if (!description.input.empty() && description.input != input) {
-    throw bad_input(
-        "the model takes images of {} and the data has {}. Check --dataset, --data_dir and "
-        "--image-size.",
-        fmt::join(description.input, "x"), fmt::join(input, "x"));
-  }
-  description.input = input;
-  const int classes = std::max(data.train.classes, data.test.classes);
-  if (description.classes == 0) description.classes = classes;
-  if (description.classes < classes) {
-    throw bad_input(
-        "the model has {} classes and the labels go up to {}. Check --classes and --data_dir.",
-        description.classes, classes - 1);
-  }
-  if (description.class_names.empty()) description.class_names = data.class_names;
-  if (!data.class_names.empty() && description.class_names != data.class_names) {
-    throw bad_input("the model's classes are {} and the data's are {}. Check --data_dir.",
-                    description.class_names, data.class_names);
-  }
-  description.figure_size = figure_size(data.train);
-  for (const auto& [flag, values] :
-       {std::pair("--mean", description.mean), std::pair("--std", description.deviation)}) {
-    if (values.size() == 1 || std::ssize(values) == input[0]) continue;
-    throw bad_input("{} has {} numbers and the images have {}. Give one, or one for each channel.",
-                    flag, values.size(), count_of(input[0], "channel"));
-  }
-  if (description.model != "mlp") description.hidden.clear();
-  if (description.model != "resnet18") description.small_stem = false;
-  return model_spec_of(description, recipe);
 }
 
 void require_same_on_all_ranks(World& world, const std::string& lines) {

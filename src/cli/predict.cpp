@@ -4,7 +4,6 @@
 #include <numeric>
 
 #include "cli/device.h"
-#include "cli/inputs.h"
 #include "data/figure.h"
 #include "nn/architectures.h"
 #include "train/evaluation.h"
@@ -13,22 +12,6 @@
 
 namespace ddp {
 namespace {
-
-// A file from PyTorch says nothing of its input, so it is taken to be the data set's.
-void complete_description(ModelDescription& description, const Tensors& weights) {
-  if (description.input.empty()) {
-    const bool cifar = description.dataset == "cifar10";
-    description.input = cifar ? std::vector{3, 32, 32} : std::vector{1, 28, 28};
-    std::ranges::copy(description.image_size, &description.input[1]);
-    description.figure_size = description.dataset == "mnist" ? kMnistFigureSize : 0;
-  }
-  if (description.model != "mlp") description.hidden.clear();
-  if (description.classes != 0) return;
-  description.classes = 1;
-  const auto head =
-      weights.find(dense_layers(model_spec_of(description, {})).back().name + ".bias");
-  if (head != weights.end()) description.classes = std::max<int>(head->second.values.size(), 1);
-}
 
 Picture as_input(Picture picture, const ModelDescription& description, bool as_is) {
   const auto [channels, height, width] =
@@ -62,15 +45,14 @@ Dataset read_inputs(const Options& options, const ModelDescription& description)
 
 }  // namespace
 
-std::string predict(const Options& given, Tensors weights) {
+std::string predict(const Options& given, const std::function<void(Model&)>& load_weights) {
   Options options = given;
   if (!options.given.contains("--device")) options.device = "cpu";
-  ModelDescription& description = options.description;
-  complete_description(description, weights);
+  const ModelDescription& description = options.description;
   const Dataset data = read_inputs(options, description);
   World alone({}, {}, nullptr);
   Device device(alone, options, model_spec_of(description, {}), data.count);
-  load_weights(device.replica().model, std::move(weights), options.checkpoint);
+  load_weights(device.replica().model);
 
   nlohmann::json results = nlohmann::json::array();
   std::vector<std::string> lines;

@@ -1,11 +1,11 @@
 #pragma once
 
 #include "cli/options.h"
-#include "util/tensor.h"
+#include "nn/model.h"
 
 namespace ddp {
 
 // The `predict` command, on this process alone. Returns what it prints.
-std::string predict(const Options& options, Tensors weights);
+std::string predict(const Options& options, const std::function<void(Model&)>& load_weights);
 
 }  // namespace ddp

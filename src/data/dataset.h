@@ -38,6 +38,11 @@ struct Splits {
   Dataset test;                            // empty if the files have none with labels
   std::vector<std::string> class_names{};  // empty where the labels are numbers
   std::vector<std::string> remarks{};      // on how the files were read, for the user
+
+  Dataset validation{};             // empty unless the files have one beside the test set
+  int full_scale = 0;               // of images with more than 8 bits: the value that became 255
+  bool is_users_own = false;        // and not the data set that --dataset names
+  bool was_read_otherwise = false;  // version 0.3.0 may have got other samples from these files
 };
 
 // What the user says of the files.
@@ -45,7 +50,10 @@ struct ReadOptions {
   std::vector<int> image_size{};  // height and width, or empty
   std::string label_column{};
   std::string subset{};
-  bool testing = false;  // then a test set alone will do
+  bool testing = false;                 // then a test set alone will do
+  std::string class_order = "natural";  // of folders; or "torchvision"
+  int channels = 0;                     // that the model takes; 0 leaves them to the files
+  int full_scale = 0;                   // that the model was trained with; 0 leaves it to the files
 };
 
 // Turns a file's numbers into bytes: whole ones from 0 to 255 as they are, and fractions from 0 to

@@ -13,7 +13,8 @@ namespace ddp {
 using nlohmann::json;
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ModelDescription, model, hidden, classes, input, dataset, mean,
-                                   deviation, small_stem, image_size, class_names, figure_size)
+                                   deviation, small_stem, image_size, class_names, figure_size,
+                                   full_scale, class_order)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Recipe, optimizer, lr, momentum, weight_decay, batch_size,
                                    global_batch_size, epochs, max_steps, seed, shuffle, precision,
                                    nesterov, betas, eps, clip_grad, schedule, warmup_steps,
@@ -33,12 +34,14 @@ ModelDescription parse_description(const std::string& text) {
   ModelDescription description;
   try {
     json fields = json::parse(text);
-    // The first release did not write these.
+    // Earlier releases did not write these.
     const bool of_mnist = fields.at("dataset") == "mnist" && fields.at("input") == json{1, 28, 28};
     fields.emplace("small_stem", false);
     fields.emplace("image_size", json::array());
     fields.emplace("class_names", json::array());
     fields.emplace("figure_size", of_mnist ? kMnistFigureSize : 0);
+    fields.emplace("full_scale", 0);
+    fields.emplace("class_order", "natural");
     fields.get_to(description);
   } catch (const json::exception&) {
     throw damaged();
@@ -164,7 +167,8 @@ std::map<std::string, std::string> settings_by_flag(const ModelDescription& desc
   json settings = description;
   settings.update(json(recipe));
   settings.update({{"std", description.deviation}, {"no_shuffle", !recipe.shuffle}});
-  for (const char* no_flag : {"deviation", "shuffle", "input", "class_names", "figure_size"})
+  for (const char* no_flag :
+       {"deviation", "shuffle", "input", "class_names", "figure_size", "full_scale"})
     settings.erase(no_flag);
   std::map<std::string, std::string> by_flag;
   for (const auto& [key, value] : settings.items()) {
