@@ -84,7 +84,7 @@ if(DDP_HAS_CUDA AND DDP_NCCL_INCLUDE_DIR AND NOT DDP_SANITIZE)
   target_compile_definitions(system_tests PRIVATE
     DDP_EMULATED_MINIMAL="$<TARGET_FILE:ddp_minimal_emulated>" DDP_NVCC="${DDP_NVCC}"
     DDP_MPICXX="${MPI_CXX_COMPILER}")
-  add_dependencies(system_tests ddp_minimal_emulated)
+  add_dependencies(system_tests ddp_minimal_emulated ddp_mnist_emulated emulated_operations)
   if(DDP_NVTX_INCLUDE_DIR)
     add_library(nvtx_tool MODULE nvtx_tool.cpp)
     target_link_libraries(nvtx_tool PRIVATE cuda_headers)
