@@ -7,13 +7,17 @@ dependencies:
   - cmake>=3.22
   - cxx-compiler
   - fmt
+  - giflib
   - gmock
   - gtest
+  - libarchive>=3.4
   - libcurl
   - libdeflate
   - libhwy>=1.0.3
   - libjpeg-turbo
   - libpng
+  - libtiff
+  - libwebp-base
   - mpich>=4
   - ninja
   - nlohmann_json>=3.9
