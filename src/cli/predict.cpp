@@ -13,7 +13,7 @@
 namespace ddp {
 namespace {
 
-Picture as_input(Picture picture, const ModelDescription& description, bool as_is) {
+Image as_input(Image picture, const ModelDescription& description, bool as_is) {
   const auto [channels, height, width] =
       std::tie(description.input[0], description.input[1], description.input[2]);
   if (channels != 1 && channels != 3) {
@@ -36,8 +36,8 @@ Dataset read_inputs(const Options& options, const ModelDescription& description)
                .channels = description.input[0]};
   data.set_labels(std::vector<int32_t>(options.predict.images.size()));
   for (uint8_t* next = data.allocate_pixels(); const std::string& file : options.predict.images) {
-    next = std::ranges::copy(
-               as_input(read_picture(file), description, options.predict.as_is).pixels, next)
+    next = std::ranges::copy(as_input(read_image(file), description, options.predict.as_is).pixels,
+                             next)
                .out;
   }
   return data;

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "data/dataset.h"
-#include "data/picture.h"
+#include "data/image.h"
 
 namespace ddp {
 
@@ -12,10 +12,10 @@ constexpr double kMnistFigureSize = 20.0 / 28;
 // The part of an image's side that its figure usually takes; 0 if the data is of another kind.
 double figure_size(const Dataset& data);
 
-// Whether a grey picture's edge is mostly light.
-bool is_on_paper(const Picture& picture);
+// Whether a grey image's edge is mostly light.
+bool is_on_paper(const Image& image);
 
-// Finds the figure in a grey picture, and draws it light on black, of that size and in the middle.
-Picture as_figure(Picture picture, int height, int width, double size);
+// Finds the figure in a grey image, and draws it light on black, of that size and in the middle.
+Image as_figure(Image image, int height, int width, double size);
 
 }  // namespace ddp

@@ -10,7 +10,7 @@
 #include <jerror.h>
 // clang-format on
 
-#include "data/picture.h"
+#include "data/image.h"
 #include "data/unpack.h"
 #include "util/memory.h"
 
@@ -147,12 +147,12 @@ void decode_jpeg(std::string_view file, const fs::path& path, Rgba& image) {
   }
 }
 
-Picture upright_on(const Rgba& image, int background) {
+Image upright_on(const Rgba& image, int background) {
   const int turn = image.orientation >= 1 && image.orientation <= 8 ? image.orientation : 1;
   const bool transposed = turn >= 5;
   const bool mirror_rows = turn == 3 || turn == 4 || turn == 6 || turn == 7;
   const bool mirror_cols = turn == 2 || turn == 3 || turn == 7 || turn == 8;
-  Picture picture{3, static_cast<int>(image.height), static_cast<int>(image.width)};
+  Image picture{3, static_cast<int>(image.height), static_cast<int>(image.width)};
   if (transposed) std::swap(picture.height, picture.width);
   picture.pixels.resize(3 * picture.area());
   const uint8_t* from = image.bytes.data();
@@ -172,7 +172,7 @@ Picture upright_on(const Rgba& image, int background) {
 
 }  // namespace
 
-Picture read_picture(const fs::path& path) {
+Image read_image(const fs::path& path) {
   const Bytes file = read_unpacked(path);
   Rgba image;
   if (file.view.starts_with("\x89PNG")) {
@@ -183,7 +183,7 @@ Picture read_picture(const fs::path& path) {
     throw bad_picture(path,
                       is_web_page(file.view) ? "it is a web page" : "it is neither PNG nor JPEG");
   }
-  Picture picture = upright_on(image, 255);
+  Image picture = upright_on(image, 255);
   // A white figure would vanish on white.
   if (std::ranges::min(picture.pixels) == 255) picture = upright_on(image, 0);
   const auto green = picture.pixels.begin() + static_cast<ptrdiff_t>(picture.area());
@@ -191,7 +191,7 @@ Picture read_picture(const fs::path& path) {
   return with_channels(std::move(picture), grey ? 1 : 3);
 }
 
-std::string png_of(const Picture& picture) {
+std::string png_of(const Image& picture) {
   const int channels = picture.channels == 3 ? 3 : 1;
   std::vector<uint8_t> rows(channels * picture.area());
   for (size_t i = 0; i < rows.size(); ++i)

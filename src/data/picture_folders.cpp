@@ -10,7 +10,7 @@
 #include <mutex>
 #include <thread>
 
-#include "data/picture.h"
+#include "data/image.h"
 #include "util/error.h"
 #include "util/log.h"
 #include "util/memory.h"
@@ -89,7 +89,7 @@ Dataset decode_all(const Listing& listing, Dataset like, const fs::path& first) 
                  listing.files[0].parent_path().parent_path());
   uint8_t* pixels = like.allocate_pixels();
   in_parallel(listing.files.size(), [&](size_t i) {
-    Picture picture = read_picture(listing.files[i]);
+    Image picture = read_image(listing.files[i]);
     if (picture.channels > like.channels) throw MeetsColour();
     if (!first.empty() && (picture.height != like.height || picture.width != like.width)) {
       throw bad_input("{} is {}x{} and {} is {}x{}. Give an --image-size to resize all to.",
@@ -155,7 +155,7 @@ Splits read_picture_folders(const fs::path& train, const fs::path& test,
   std::vector<int> size = options.image_size;
   const fs::path first = size.empty() ? for_training.files.at(0) : "";
   if (size.empty()) {
-    const Picture picture = read_picture(first);
+    const Image picture = read_image(first);
     if (3 * picture.area() > kMostFeatures) {
       throw bad_input("{} is {}x{}, too large to train on. Give an --image-size.", first.string(),
                       picture.height, picture.width);
@@ -184,8 +184,7 @@ Dataset resized(const Dataset& data, int height, int width) {
   require_memory(static_cast<double>(result.pixel_count()), "the data at this --image-size");
   uint8_t* pixels = result.allocate_pixels();
   in_parallel(data.count, [&](size_t i) {
-    const Picture picture{
-        data.channels, data.height, data.width, {data.image(i), data.image(i + 1)}};
+    const Image picture{data.channels, data.height, data.width, {data.image(i), data.image(i + 1)}};
     std::ranges::copy(resized(picture, height, width).pixels, pixels + i * result.features());
   });
   return result;

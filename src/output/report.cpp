@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "data/picture.h"
+#include "data/image.h"
 #include "output/html.h"
 #include "util/log.h"
 
@@ -141,12 +141,12 @@ std::string mistakes(const Report& report) {
   std::string figures = wrong.empty() ? "<p>There are none.</p>" : "";
   for (const int i : wrong) {
     const int shrink = 1 + std::max(test.height, test.width) / 200;
-    const Picture picture =
+    const Image image =
         resized({test.channels, test.height, test.width, {test.image(i), test.image(i + 1)}},
                 (test.height + shrink - 1) / shrink, (test.width + shrink - 1) / shrink);
     figures += fmt::format(
         "<figure>{}<figcaption>said <b>{}</b>, {:.1f}%<br>is {} (#{})</figcaption></figure>\n",
-        inline_image(png_of(picture), fmt::format("test image {}", i)),
+        inline_image(png_of(image), fmt::format("test image {}", i)),
         escaped(description.name_of(report.answers[i].guess)), 100 * report.answers[i].probability,
         escaped(description.name_of(test.labels.get()[i])), i);
   }

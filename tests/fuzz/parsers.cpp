@@ -7,7 +7,7 @@
 #include "data/cifar.h"
 #include "data/csv.h"
 #include "data/idx.h"
-#include "data/picture.h"
+#include "data/image.h"
 #include "dist/greeting.h"
 #include "dist/pmi_server.h"
 #include "dist/slurm.h"
@@ -114,7 +114,7 @@ void parse_meeting(const std::string& bytes) {
 }
 
 void parse_picture(const std::string& bytes) {
-  const Picture picture = read_picture(FileInMemory(bytes).path());
+  const Image picture = read_image(FileInMemory(bytes).path());
   require(picture.pixels.size() == picture.channels * picture.area());
 }
 

@@ -2,7 +2,7 @@
 #include <csignal>
 #include <regex>
 
-#include "data/picture.h"
+#include "data/image.h"
 #include "support/program.h"
 
 namespace ddp {

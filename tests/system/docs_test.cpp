@@ -1,6 +1,6 @@
 // The commands in the README and the docs, as they stand there. tests/install runs those that
 // build.
-#include "data/picture.h"
+#include "data/image.h"
 #include "system/cluster.h"
 
 namespace ddp {

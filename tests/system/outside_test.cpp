@@ -1,6 +1,6 @@
 // What goes in and comes out, against the programs that people make and read it with.
 #include "data/idx.h"
-#include "data/picture.h"
+#include "data/image.h"
 #include "data/picture_folders.h"
 #include "support/program.h"
 #include "system/python.h"

@@ -305,7 +305,7 @@ class Pictures : public UsersData {
     for (const auto& [split, set] :
          {std::pair("train", data_.train), std::pair(test, data_.test)}) {
       for (int i = 0; i < set.count; ++i) {
-        const Picture picture{1, 4, 4, {set.image(i), set.image(i + 1)}};
+        const Image picture{1, 4, 4, {set.image(i), set.image(i + 1)}};
         put(fmt::format("{}/{}/{}.{}", split, 8 + set.labels.get()[i], i,
                         i % 2 == 0 ? "png" : "PNG"),
             png_of(with_channels(picture, i % 3 == 0 ? 3 : 1)));
@@ -353,9 +353,9 @@ TEST_F(Pictures, OfOtherSizesOrInColourOrBroken) {
 }
 
 TEST(Figure, AThinDarkLineOnPaperBecomesAThickLightOneInTheMiddle) {
-  Picture drawing{1, 300, 200, std::vector<uint8_t>(300 * 200, 220)};
+  Image drawing{1, 300, 200, std::vector<uint8_t>(300 * 200, 220)};
   for (int row = 10; row < 110; ++row) drawing.pixels[row * 200 + 30] = 60;
-  const Picture figure = as_figure(drawing, 28, 28, kMnistFigureSize);
+  const Image figure = as_figure(drawing, 28, 28, kMnistFigureSize);
   const auto at = [&](int row, int col) { return figure.pixels[row * 28 + col]; };
   EXPECT_GT(std::min({at(7, 14), at(14, 14), at(22, 14)}), 200);
   EXPECT_EQ(std::max({at(2, 14), at(26, 14), at(14, 10), at(14, 18)}), 0);

@@ -8,7 +8,7 @@
 
 namespace ddp {
 
-struct Picture {
+struct Image {
   int channels = 1;
   int height = 0;
   int width = 0;
@@ -18,15 +18,15 @@ struct Picture {
 };
 
 // Upright, and with one channel if it has no colour. What is transparent becomes white.
-Picture read_picture(const fs::path& path);
+Image read_image(const fs::path& path);
 
 // From one channel to three, or back by their brightness.
-Picture with_channels(Picture picture, int channels);
+Image with_channels(Image image, int channels);
 
 // Bilinear, over all the pixels that a new one covers, as Pillow and torchvision do it.
-Picture resized(Picture picture, int height, int width);
+Image resized(Image image, int height, int width);
 
 // Of three channels in colour, and else of the first.
-std::string png_of(const Picture& picture);
+std::string png_of(const Image& image);
 
 }  // namespace ddp

@@ -1,4 +1,4 @@
-#include "data/picture.h"
+#include "data/image.h"
 
 #include <algorithm>
 #include <cmath>
@@ -38,25 +38,24 @@ std::vector<uint8_t> resample(const std::vector<uint8_t>& from, size_t extent, s
 
 }  // namespace
 
-Picture with_channels(Picture picture, int channels) {
-  const size_t area = picture.area();
-  std::vector<uint8_t>& pixels = picture.pixels;
-  if (picture.channels == channels) return picture;
-  for (size_t i = 0; picture.channels == 3 && i < area; ++i) {
+Image with_channels(Image image, int channels) {
+  const size_t area = image.area();
+  std::vector<uint8_t>& pixels = image.pixels;
+  if (image.channels == channels) return image;
+  for (size_t i = 0; image.channels == 3 && i < area; ++i) {
     pixels[i] =
         (299 * pixels[i] + 587 * pixels[area + i] + 114 * pixels[2 * area + i] + 500) / 1000;
   }
   pixels.resize(channels * area);
   for (int c = 1; c < channels; ++c) std::copy_n(pixels.begin(), area, &pixels[c * area]);
-  picture.channels = channels;
-  return picture;
+  image.channels = channels;
+  return image;
 }
 
-Picture resized(Picture picture, int height, int width) {
-  if (width != picture.width) picture.pixels = resample(picture.pixels, picture.width, width, 1);
-  if (height != picture.height)
-    picture.pixels = resample(picture.pixels, picture.height, height, width);
-  return {picture.channels, height, width, std::move(picture.pixels)};
+Image resized(Image image, int height, int width) {
+  if (width != image.width) image.pixels = resample(image.pixels, image.width, width, 1);
+  if (height != image.height) image.pixels = resample(image.pixels, image.height, height, width);
+  return {image.channels, height, width, std::move(image.pixels)};
 }
 
 }  // namespace ddp
