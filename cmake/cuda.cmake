@@ -39,10 +39,13 @@ find_package(CUDAToolkit REQUIRED)
 # of a library by its own variable, by CMAKE_PREFIX_PATH, or by the compiler's. PyPI's packages have
 # no file without a version, and must still win over a later folder's.
 function(find_nvidia name header)
-  set(homes ENV ${name}_HOME ENV ${name}_ROOT ENV ${name}_PATH ENV ${name}_DIR
-    ENV CPATH ENV LIBRARY_PATH ENV LD_LIBRARY_PATH ${CUDAToolkit_INCLUDE_DIRS} ${CUDAToolkit_LIBRARY_DIR})
-  find_path(DDP_${name}_INCLUDE_DIR ${header} HINTS ${homes} PATH_SUFFIXES include)
-  find_library(DDP_${name}_LIBRARY NAMES ${ARGN} NAMES_PER_DIR HINTS ${homes} PATH_SUFFIXES lib lib64)
+  set(own HINTS ENV ${name}_HOME ENV ${name}_ROOT ENV ${name}_PATH ENV ${name}_DIR NO_DEFAULT_PATH)
+  set(others HINTS ENV CPATH ENV LIBRARY_PATH ENV LD_LIBRARY_PATH
+    ${CUDAToolkit_INCLUDE_DIRS} ${CUDAToolkit_LIBRARY_DIR})
+  foreach(places own others)  # CMAKE_PREFIX_PATH would come before any hint
+    find_path(DDP_${name}_INCLUDE_DIR ${header} ${${places}} PATH_SUFFIXES include)
+    find_library(DDP_${name}_LIBRARY NAMES ${ARGN} NAMES_PER_DIR ${${places}} PATH_SUFFIXES lib lib64)
+  endforeach()
 endfunction()
 find_nvidia(CUBLAS cublas_v2.h cublas libcublas.so.${CUDAToolkit_VERSION_MAJOR})
 find_nvidia(CUDNN cudnn.h cudnn libcudnn.so.9 libcudnn.so.8)

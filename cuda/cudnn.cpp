@@ -112,18 +112,21 @@ class Cudnn final : public Convolver {
     size_t copies = 0;
     for (const Operand operand : {kX, kFilters, kY}) copies += copy_bytes(convolution, operand);
     std::optional<Plan> plan;
+    cudnnStatus_t status = CUDNN_STATUS_NOT_SUPPORTED;
     const auto fits = [&](const Engine& engine) {
       Descriptor trial(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR);
       trial.set(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_TYPE_HANDLE, handle_.get())
           .set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, engine.config);
       // The ranking may hold engines that then turn the shape down.
-      if (cudnnBackendFinalize(trial.get()) != CUDNN_STATUS_SUCCESS) return false;
+      status = cudnnBackendFinalize(trial.get());
+      if (status != CUDNN_STATUS_SUCCESS) return false;
       int64_t bytes = 0;
       trial.read(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64, 1, &bytes);
       plan = Plan{trial, copies + bytes};
       return plan->workspace_bytes <= limit;
     };
     if (find_engine(convolution, handle_.get(), /*described=*/nullptr, fits)) return *plan;
+    if (!plan) check(status, "making a plan");
     throw failure(
         "cuDNN has no deterministic engine for a convolution that fits the {:.1f} MB of GPU memory "
         "that are left. Lower --batch_size.",

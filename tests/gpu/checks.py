@@ -25,7 +25,7 @@ from safetensors.numpy import load_file, save_file
 Lines = Iterator[str]
 
 TOLERANCE = 1e-5  # as against PyTorch, after the same 20 steps
-STOP_SECONDS = 10
+STOP_SECONDS = 20  # longer than the product waits for NCCL to shut down
 LIBRARIES = ["cuBLAS", "cuDNN", "NCCL"]
 RECIPES = [
     "--model linear --lr 0.05",
@@ -324,13 +324,13 @@ CHECKS = {
     "convolutions": Check(convolutions, "machine", 60),
     "ranks": Check(several_ranks, "nccl data", 45),
     "minimal": Check(minimal, "build-minimal", 30),
-    "stop": Check(stop, "nccl", 30),
+    "stop": Check(stop, "nccl", 40),
     "check": Check(cluster_check, "machine data", 45),
     "accuracy": Check(accuracy, "machine data", 90),
     "memcheck": Check(partial(sanitize, mode="memcheck"), "build-tests", 90),
     "speed-linear": speed_check("linear", "fp32", "pytorch graph"),
     "speed-mlp": speed_check("mlp", "fp32", "pytorch graph"),
-    "speed-resnet18": speed_check("resnet18", "bf16", "inductor-graph"),
-    "speed-cnn": speed_check("cnn", "tf32", "inductor-graph"),
+    "speed-resnet18": speed_check("resnet18", "tf32", "inductor-graph"),
+    "speed-cnn": speed_check("cnn", "fp32", "inductor-graph"),
     "racecheck": Check(partial(sanitize, mode="racecheck"), "build-tests", 120),
 }
