@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(ddp_mnist VERSION 0.3.0 LANGUAGES CXX)
+project(ddp_mnist VERSION 0.4.0 LANGUAGES CXX)
 
 option(DDP_CUDA "Build the CUDA backend if the toolkit is found" ON)
 option(DDP_TESTS "Build the tests" OFF)

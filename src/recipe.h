@@ -9,6 +9,9 @@
 
 namespace ddp {
 
+// Stands for the name of a data set where the files were the user's own.
+constexpr const char* kOwnData = "own";
+
 // What a model is and what it expects. Model files carry it, so that they need no flags.
 struct ModelDescription {
   std::string model = "linear";

@@ -35,9 +35,10 @@ class Trial {
         optimizer_(backend, model, {}),
         state_(backend.make<StepState>()) {
     // Near zero, rounding could switch a ReLU, and sound devices would differ.
-    Tensors weights = model.layout().random_tensors(0);
-    std::vector<float>& bias = weights.at("net.0.bias").values;
-    for (size_t i = 0; i < bias.size(); ++i) bias[i] = i % 2 == 0 ? 4 : -4;
+    StateDict weights = model.layout().random_tensors(0);
+    weights.at("net.0.bias").read = [](int64_t first, std::span<float> bias) {
+      for (float& value : bias) value = first++ % 2 == 0 ? 4 : -4;
+    };
     model.load_state_dict(weights);
   }
 
@@ -58,13 +59,14 @@ class Trial {
   std::shared_ptr<StepState> state_;
 };
 
-double largest_gap(const Tensors& a, const Tensors& b) {
+double largest_gap(const StateDict& a, const StateDict& b) {
   if (first_not_finite(a)) return INFINITY;
   float gap = 0;
   for (const auto& [name, tensor] : a) {
-    const std::vector<float>& other = b.at(name).values;
+    const std::vector<float> own = tensor.values();
+    const std::vector<float> other = b.at(name).values();
     for (size_t i = 0; i < other.size(); ++i) {
-      gap = std::max(gap, std::abs(tensor.values[i] - other[i]));
+      gap = std::max(gap, std::abs(own[i] - other[i]));
     }
   }
   return gap;

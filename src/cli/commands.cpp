@@ -1,27 +1,30 @@
 #include "cli/commands.h"
 
+#include <nlohmann/json.hpp>
+
 #include "build_info.h"
 #include "cli/check.h"
+#include "cli/class_matching.h"
 #include "cli/config.h"
 #include "cli/device.h"
 #include "cli/inputs.h"
 #include "cli/model_file.h"
 #include "cli/predict.h"
 #include "cli/resume.h"
+#include "train/broadcast.h"
 #include "util/log.h"
 
 namespace ddp {
 namespace {
 
 void describe_run(const World& world, const Options& options, const RunRecord& record,
-                  const Model& model, const Communicator& communicator, const RunPlan& plan,
+                  const Model& model, const std::string& exchange, const RunPlan& plan,
                   bool resumes) {
   const Recipe& recipe = record.recipe;
   note("model: {} with {} parameters; {}, lr {}", record.description.model,
        model.layout().parameter_count(), recipe.optimizer, recipe.lr);
   note("global batch {}, {} an epoch{}", recipe.global_batch_size,
-       count_of(plan.epoch_steps, "step"),
-       world.size() > 1 ? "; gradients are summed through " + communicator.name() : "");
+       count_of(plan.epoch_steps, "step"), world.size() > 1 ? "; " + exchange : "");
   if (plan.held_out != 0) note("{} held out for validation", count_of(plan.held_out, "image"));
   if (world.size() > 1 && options.recipe.global_batch_size == 0) {
     note("--global-batch-size {} would give the result of one rank", recipe.batch_size);
@@ -49,6 +52,7 @@ void warn_of_idle_flags(const Options& options, const RunRecord& record, const S
   warn(sgd && recipe.eps != Recipe().eps, "--eps", "--optimizer adam or adamw");
   warn(schedule.kind == Schedule::constant && recipe.min_lr != 0, "--min-lr",
        "--schedule cosine or linear");
+  warn(options.json, "--json", "eval, predict or check");
   if (schedule.warmup_steps > schedule.total_steps) {
     note("warning: the run ends after {} of the warm-up's {} steps", schedule.total_steps,
          schedule.warmup_steps);
@@ -105,16 +109,54 @@ void print_result(const std::string& text) {
   }
 }
 
+// Gives `options` the file's description, and the file the names of that model.
+SavedModel open_model(World& world, Options& options, const std::string& path) {
+  SavedModel saved = open_model_file(world, path);
+  options.description = describe(saved, options);
+  if (!saved.description) unwrap_names(saved.weights, options.description);
+  return saved;
+}
+
+// Reads the images with the channels that the weights want, if there are any.
+Splits load_data_for(World& world, Options options, const SavedModel& saved,
+                     const std::string& path) {
+  const bool wants_own = options.description.dataset == kOwnData;
+  if (wants_own) options.description.dataset = ModelDescription().dataset;
+  Splits data = load_data(world, options);
+  const auto [height, width] = std::pair(data.train.height, data.train.width);
+  const int channels = saved.description ? 0 : channels_of(saved.weights, height * width);
+  if (channels != 0 && channels != data.train.channels) {
+    options.description.input = {channels, height, width};
+    data = {};
+    data = load_data(world, options);
+  }
+  if (!world.is_root()) return data;
+  if (wants_own && !data.is_users_own) {
+    note(
+        "warning: the model was trained on other files than this data set. Name them with "
+        "--data_dir");
+  }
+  if (!path.empty() && !saved.description && !options.given.contains("--class-order")) {
+    if (const std::string warning = warning_of_class_order(data, path); !warning.empty())
+      note("{}", warning);
+  }
+  return data;
+}
+
 void train(World& world, Options options) {
   RunStart start(world, options);
-  SavedModel saved = options.init.empty() ? SavedModel() : load_model_file(world, options.init);
-  options.description = describe(saved, options);
-  const Splits data = load_data(world, options);
+  SavedModel saved = options.init.empty() ? SavedModel() : open_model(world, options, options.init);
+  const Splits data = load_data_for(world, options, saved, options.init);
+  const bool by_name = matches_by_name(saved, data);
+  if (by_name && !options.given.contains("--classes")) options.description.classes = 0;
+  if (data.is_users_own && !start.resumes() && !options.given.contains("--dataset")) {
+    options.description.dataset = kOwnData;
+  }
   RunRecord record;
   Recipe& recipe = record.recipe;
   ModelSpec spec;
   world.together([&] {
-    record = start.record(options, fingerprint(data));
+    record = start.record(options, fingerprint(data), data.was_read_otherwise);
     spec = fit_to_data(record.description, recipe, data);
     settle_global_batch(recipe, world.size(), data.train.count);
   });
@@ -123,36 +165,45 @@ void train(World& world, Options options) {
   Device device(world, options, spec, std::min(recipe.global_batch_size, data.train.count));
   device.announce();
   Model& model = device.replica().model;
-  world.together([&] {
-    if (!options.init.empty()) return load_weights(model, std::move(saved.weights), options.init);
-    if (!start.resumes()) model.load_state_dict(model.random_state_dict(recipe.seed));
-  });
+  const StateDict fresh = model.random_state_dict(recipe.seed);
+  if (!options.init.empty()) {
+    world.on_root([&] {
+      const std::string remark = by_name ? match_head(saved, record.description, fresh) : "";
+      load_weights(model, std::move(saved.weights), options.init);
+      if (!remark.empty()) note("{}", remark);
+    });
+    broadcast(world, device.replica().backend, model);
+  } else if (!start.resumes()) {
+    world.together([&] { model.load_state_dict(fresh); });
+  }
   Communicator& communicator = device.connect();
 
   RunFolder* folder = nullptr;
+  world.on_root([&] { folder = &start.folder(options); });
+  std::optional<Trainer> trainer;
+  world.together([&] {
+    trainer.emplace(device.replica(), communicator, data, record, options.train, folder);
+  });
   world.on_root([&] {
     const RunPlan plan(recipe, data.train.count);
-    describe_run(world, options, record, model, communicator, plan, start.resumes());
+    describe_run(world, options, record, model, trainer->exchange(), plan, start.resumes());
     warn_of_idle_flags(options, record, plan.schedule);
-    folder = &start.folder(options);
+    if (plan.held_out != 0 && data.validation.count != 0) {
+      note("warning: with --val-split, the data's own validation set is not used");
+    }
     if (options.tensorboard) folder->use_tensorboard();
     if (!start.has_done(plan.schedule.total_steps)) {
       folder->save_recipe(config_text(options, record, world.size()));
     }
     note("output: {}", folder->path().string());
   });
-  std::optional<Trainer> trainer;
-  world.together([&] {
-    trainer.emplace(device.replica(), communicator, data, record, options.train, folder);
-  });
   start.restore(*trainer);
   trainer->run();
 }
 
 void eval(World& world, Options options) {
-  SavedModel saved = load_model_file(world, options.checkpoint);
-  options.description = describe(saved, options);
-  Splits data = load_data(world, options);
+  SavedModel saved = open_model(world, options, options.checkpoint);
+  Splits data = load_data_for(world, options, saved, options.checkpoint);
   renumber_classes(data, options.description);
   require_same_on_all_ranks(
       world, fingerprint(data) + "\n" + settings_text(options.description, options.recipe));
@@ -162,19 +213,25 @@ void eval(World& world, Options options) {
   Device device(world, options, spec, data.test.count);
   device.announce();
   const Replica replica = device.replica();
-  world.together(
-      [&] { load_weights(replica.model, std::move(saved.weights), options.checkpoint); });
+  world.on_root([&] { load_weights(replica.model, std::move(saved.weights), options.checkpoint); });
+  broadcast(world, replica.backend, replica.model);
   const PlacedData test(replica.backend, data.test, options.description);
   const Evaluation result = evaluate(replica, test.samples());
   world.on_root([&] {
-    print_result(fmt::format("Test loss: {:.4f}, Test accuracy: {:.4f} ({:.0f} of {})", result.loss,
-                             result.accuracy, result.accuracy * data.test.count, data.test.count));
+    const int64_t correct = std::llround(result.accuracy * data.test.count);
+    const nlohmann::json fields{{"test_loss", result.loss},
+                                {"test_accuracy", result.accuracy},
+                                {"correct", correct},
+                                {"count", data.test.count}};
+    print_result(options.json
+                     ? fields.dump()
+                     : fmt::format("Test loss: {:.4f}, Test accuracy: {:.4f} ({} of {})",
+                                   result.loss, result.accuracy, correct, data.test.count));
   });
 }
 
 void classify(World& world, Options options) {
-  SavedModel saved = load_model_file(world, options.checkpoint);
-  options.description = describe(saved, options);
+  SavedModel saved = open_model(world, options, options.checkpoint);
   complete_description(options.description, saved.weights);
   const auto load = [&](Model& model) {
     load_weights(model, std::move(saved.weights), options.checkpoint);

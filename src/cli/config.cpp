@@ -1,73 +1,160 @@
 #include "cli/config.h"
 
+#include <toml++/toml.h>
+
 #include <sstream>
 
 #include "build_info.h"
 #include "util/log.h"
+#include "util/text.h"
 
 namespace ddp {
 namespace {
 
-// Returns a line without its comment, and counts the arrays that it leaves open.
-std::string without_comment(const std::string& line, const std::string& place, int& open_arrays) {
-  char quote = 0;
-  for (size_t i = 0; i < line.size(); ++i) {
-    const char c = line[i];
-    if (quote != 0) {
-      if (c == quote) quote = 0;
-      if (c == '\\' && quote == '"') ++i;
-    } else if (c == '#') {
-      return line.substr(0, i);
-    } else if (c == '"' || c == '\'') {
-      quote = c;
-    } else if (c == '[' || c == ']') {
-      open_arrays += c == '[' ? 1 : -1;
-    }
-  }
-  if (quote != 0)
-    throw bad_input("{}: a {} is not closed. Close it on the same line.", place, quote);
-  return line;
+// TOML is Unicode, and a path is any bytes. Where they are not UTF-8, each from 0x80 on stands as a
+// character for private use, U+F780 to U+F7FF.
+bool is_escaped_byte(std::string_view text) {
+  return text.starts_with("\xef\x9e") || text.starts_with("\xef\x9f");
 }
 
-// A literal string where it can be: only later versions of CLI11 know all of TOML's escapes.
-std::string toml_string(const std::string& text) {
-  if (text.find('\'') == std::string::npos) return "'" + text + "'";
-  std::string escaped;
-  for (const char c : text)
-    escaped += c == '"' || c == '\\' ? std::string{'\\', c} : std::string{c};
-  return '"' + escaped + '"';
+std::string escape_bytes(const std::string& bytes) {
+  std::string text;
+  for (const uint8_t byte : bytes) {
+    if (byte >= 0x80) text += {'\xef', static_cast<char>(0x9c | byte >> 6)};
+    text += static_cast<char>(byte < 0x80 ? byte : byte & 0xbf);
+  }
+  return text;
+}
+
+std::string unescape_bytes(std::string text) {
+  for (size_t i = 0; i + 2 < text.size(); ++i) {
+    if (!is_escaped_byte(std::string_view(text).substr(i))) continue;
+    text.replace(i, 3, 1, static_cast<char>(text[i + 1] << 6 | (text[i + 2] & 0x3f)));
+  }
+  return text;
+}
+
+std::string in_quotes(const std::string& text) {
+  using Flags = toml::format_flags;
+  std::ostringstream stream;
+  stream << toml::toml_formatter(toml::value(text),
+                                 Flags::allow_literal_strings | Flags::allow_unicode_strings);
+  return stream.str();
+}
+
+std::string toml_string(const std::string& bytes) {
+  const bool is_plain = valid_utf8(bytes) == bytes && unescape_bytes(bytes) == bytes;
+  return in_quotes(is_plain ? bytes : escape_bytes(bytes));
+}
+
+// A value may also be bare words, as in `model = mlp` and `hidden = 256,128`. This puts them in
+// quotes. Several outside brackets become an array where they cannot be a decimal comma's halves.
+std::string with_words_quoted(const std::string& line) {
+  const size_t start = line.substr(0, line.find('#')).find('=') + 1;  // 0 on an array's later lines
+  const size_t first = line.find_first_not_of(" \t", start);
+  const bool is_array = start == 0 || (first < line.size() && line[first] == '[');
+  const std::string gaps = is_array ? " \t\r,[]" : " \t\r,";
+  std::string array;
+  std::vector<std::string> words;
+  size_t at = start;
+  while (at < line.size() && line[at] != '#') {
+    if (gaps.find(line[at]) != std::string::npos) {
+      array += line[at++];
+      continue;
+    }
+    const bool is_quoted = line[at] == '"' || line[at] == '\'';
+    const size_t end = line.find_first_of(gaps + '#', is_quoted ? line.find(line[at], at + 1) : at);
+    const std::string word = line.substr(at, end - at);
+    array += words.emplace_back(is_quoted ? word : in_quotes(word));
+    at = end;
+  }
+  const std::string head = line.substr(0, start);
+  const std::string comment = line.substr(std::min(at, line.size()));
+  if (is_array || words.size() < 2) return head + array + comment;
+  std::string key;
+  std::istringstream(line.substr(0, start - 1)) >> key;
+  if (!std::set<std::string>{"hidden", "betas", "mirror", "augment"}.contains(key)) {
+    throw bad_input("{} takes one value. Put text in quotes, and write 0.5 for 0,5", key);
+  }
+  return fmt::format("{}[{}]{}", head, fmt::join(words, ","), comment);
+}
+
+toml::table parse_lines(std::vector<std::string>& lines, const std::string& file) {
+  constexpr int kMostRetries = 1000;  // far more than there are flags
+  for (int retries = 0;; ++retries) {
+    try {
+      return toml::parse(fmt::format("{}\n", fmt::join(lines, "\n")));
+    } catch (const toml::parse_error& error) {
+      const size_t number = std::clamp<size_t>(error.source().begin.line, 1, lines.size());
+      std::string& line = lines[number - 1];
+      std::string quoted;
+      try {
+        quoted = with_words_quoted(line);
+      } catch (const Error& cause) {
+        throw bad_input("{}:{}: {}.", file, number, cause.what());
+      }
+      if (std::exchange(line, quoted) != quoted && retries < kMostRetries) continue;
+      throw bad_input("{}:{}: {}. Write key = value in TOML, with the flags' names as keys.", file,
+                      number, error.description());
+    }
+  }
+}
+
+// As it would be typed after the flag. A bare word keeps its spelling: a folder 1.10 is not 1.1.
+std::string value_text(const toml::node& node, const std::vector<std::string>& lines) {
+  if (node.is_string()) return unescape_bytes(node.as_string()->get());
+  const auto& [begin, end, path] = node.source();
+  const std::string word =
+      lines[begin.line - 1].substr(begin.column - 1, end.column - begin.column);
+  const bool has_base = word.starts_with("0x") || word.starts_with("0o") || word.starts_with("0b");
+  return has_base && node.is_integer() ? std::to_string(node.as_integer()->get()) : word;
 }
 
 }  // namespace
 
-// CLI11 reads the statements. Left to find them, it would cut a string at a #, merge repeated keys
-// and pass over what it does not understand.
-std::vector<Statement> read_statements(const fs::path& path) {
-  std::string text = read_file(path);
+std::vector<Setting> read_config(const fs::path& path) {
+  constexpr size_t kLongestLine = 20'000;
+  const OpenFile file = open_file(path);
+  if (file.size > 1'000'000)
+    throw bad_input("{} is over the limit of 1 MB. Name a config file.", path.string());
+  std::string text = file.text(0, file.size);
   if (text.find('\0') != std::string::npos) {
     throw bad_input("{} is not UTF-8 text. Save it as that, with lines of key = value.",
                     path.string());
   }
   if (text.starts_with("\xef\xbb\xbf")) text.erase(0, 3);
-
-  std::vector<Statement> statements;
-  std::istringstream lines(text);
-  int number = 0;
-  int open_arrays = 0;
-  for (std::string line; std::getline(lines, line);) {
-    const std::string place = fmt::format("{}:{}", path.string(), ++number);
-    if (!line.empty() && line.find('\r') < line.size() - 1) {
-      throw bad_input("{}: a line ends in CR alone. Save the file with LF or CRLF.", place);
+  std::vector<std::string> lines;
+  std::istringstream stream(text + '\n');
+  for (std::string line; std::getline(stream, line);) {
+    lines.push_back(valid_utf8(line) == line ? line : escape_bytes(line));
+    if (line.size() > kLongestLine) {
+      throw bad_input("{}:{}: the line is over the limit of {} bytes. Shorten it.", path.string(),
+                      lines.size(), kLongestLine);
     }
-    if (open_arrays <= 0) statements.push_back({place, ""});
-    statements.back().text += without_comment(line, place, open_arrays) + ' ';
   }
-  if (open_arrays > 0)
-    throw bad_input("{}: a [ is not closed. Add its ].", statements.back().place);
-  std::erase_if(statements, [](const Statement& statement) {
-    return statement.text.find_first_not_of(" \t\r") == std::string::npos;
-  });
-  return statements;
+
+  std::multimap<size_t, Setting> by_line;
+  for (const auto& [key, node] : parse_lines(lines, path.string())) {
+    const size_t line = node.source().begin.line;
+    Setting setting{fmt::format("{}:{}", path.string(), line), std::string(key.str()), {}};
+    const auto add = [&](const toml::node& value) {
+      if (!value.is_value()) {
+        throw bad_input(
+            "{}: {} is a table or a nested array. Use the flags' names as keys, without tables.",
+            setting.place, setting.key);
+      }
+      setting.values.push_back(value_text(value, lines));
+    };
+    if (node.is_array()) {
+      std::for_each(node.as_array()->begin(), node.as_array()->end(), add);
+    } else {
+      add(node);
+    }
+    by_line.emplace(line, setting);
+  }
+  std::vector<Setting> settings;
+  for (const auto& entry : by_line) settings.push_back(entry.second);
+  return settings;
 }
 
 std::string config_text(const Options& options, const RunRecord& record, int ranks) {
@@ -86,7 +173,7 @@ std::string config_text(const Options& options, const RunRecord& record, int ran
     if (options.given.contains(std::string("--") + key)) put(key, value);
   };
 
-  put("dataset", description.dataset);
+  if (description.dataset != kOwnData) put("dataset", description.dataset);
   put("data-dir", fs::absolute(options.data_dir).string());
   put_if_given("subset", options.subset);
   put_if_given("label-column", options.label_column);
@@ -108,7 +195,8 @@ std::string config_text(const Options& options, const RunRecord& record, int ran
   put("global-batch-size", recipe.global_batch_size);
   put("drop-last", recipe.drop_last);
   put("no-shuffle", !recipe.shuffle);
-  put("seed", recipe.seed);
+  // TOML's integers end below 2^63.
+  recipe.seed > INT64_MAX ? put("seed", std::to_string(recipe.seed)) : put("seed", recipe.seed);
   put("loss", recipe.loss);
   put("label-smoothing", recipe.label_smoothing);
   put("optimizer", recipe.optimizer);

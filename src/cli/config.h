@@ -7,13 +7,14 @@
 
 namespace ddp {
 
-// One `key = value`, on one line and without comments.
-struct Statement {
+struct Setting {
   std::string place;  // FILE:LINE
-  std::string text;
+  std::string key;
+  std::vector<std::string> values;  // one, or an array's
 };
 
-std::vector<Statement> read_statements(const fs::path& path);
+// In the file's order.
+std::vector<Setting> read_config(const fs::path& path);
 
 // The file that repeats a run, from any folder and into a new one.
 std::string config_text(const Options& options, const RunRecord& record, int ranks);

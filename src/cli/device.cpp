@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "cli/memory_need.h"
 #include "cpu/fast_backend.h"
 #include "cpu/plain_backend.h"
 #include "data/sampler.h"
@@ -58,6 +59,8 @@ Device::Device(World& world, const Options& options, const ModelSpec& spec, int 
     // The ranks' collectives follow from the rows, so all must come to the same number.
     rows = cached_rows(rows, spec.multiply_adds(), static_cast<int>(world.max(threads_)));
   }
+
+  if (!gpu) require_memory_for(world, options, spec, rows);
 
   world.together([&] {
     const std::string& precision = options.recipe.precision;

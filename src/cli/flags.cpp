@@ -125,7 +125,8 @@ void add_model_flags(CLI::App& app, Options& options) {
       ->default_str("");
   app.add_option("--dropout", options.recipe.dropout, "After each hidden layer")
       ->transform(fraction());
-  app.add_option("--init", options.init, "Start from the weights in this safetensors file")
+  app.add_option("--init", options.init,
+                 "Start from the weights in this safetensors or torch.save file")
       ->check(not_empty());
 }
 
@@ -290,8 +291,8 @@ void add_flags(CLI::App& app, Options& options) {
   app.option_defaults()->group("For eval and predict");
   app.add_option("--checkpoint", options.checkpoint, "A model file or a checkpoint");
   app.add_flag("--as-is", options.predict.as_is,
-               "Only resize a picture: do not find and redraw its figure");
-  app.add_flag("--json", options.json, "Print JSON, from predict and check");
+               "Only resize an image: do not find and redraw its figure");
+  app.add_flag("--json", options.json, "Print JSON, from eval, predict and check");
   add_check_flags(app, options.check);
   add_launch_flags(app, options.launch);
 }

@@ -1,70 +1,147 @@
 #include "cli/model_file.h"
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
+#include <set>
 
 #include "data/figure.h"
+#include "output/torch_file.h"
 #include "util/log.h"
 
 namespace ddp {
+namespace {
 
-SavedModel load_model_file(World& world, const std::string& path) {
-  std::string bytes;
-  world.on_root([&] {
-    bytes = read_file(path);
-    refuse_pickle(bytes, path);
-  });
-  world.broadcast(bytes);
+// A Linear or a Sequential has no name of its own in a file, and is `net` here.
+constexpr std::string_view kNet = "net.";
+
+std::vector<DenseLayer> dense_layers_of(const ModelDescription& description) {
+  return dense_layers(
+      {.hidden = description.model == "mlp" ? description.hidden : std::vector<int>(),
+       .name = description.model});
+}
+
+std::string module_of(const std::string& name) { return name.substr(0, name.find('.')); }
+
+TensorFile read_weights(const std::string& path, const OpenFile& file) {
+  if (is_safetensors(file)) return read_safetensors(file);
+  if (!is_torch_file(file)) {
+    throw bad_input("it is {}. Name what torch.save or safetensors' save_file wrote",
+                    file.size == 0 ? "empty" : "not a safetensors file, nor one of PyTorch's");
+  }
+  auto [tensors, remark] = read_torch_file(file);
+  if (!remark.empty()) note("{}: {}", path, remark);
+  return {std::move(tensors), {}};
+}
+
+// Such as a loss's weights, which were saved beside the model's. A further layer within one of the
+// model's own modules stays, to be refused.
+void leave_out_other_modules(StateDict& weights, const Model& model, const std::string& path) {
+  std::set<std::string> modules;
+  for (const auto& entry : model.state_dict()) modules.insert(module_of(entry.first));
+  std::vector<std::string> others;
+  for (const auto& entry : weights) {
+    if (!modules.contains(module_of(entry.first))) others.push_back(entry.first);
+  }
+  if (others.empty() || others.size() == weights.size()) return;
+  for (const std::string& name : others) weights.erase(name);
+  const std::span shown(others.data(), std::min<size_t>(others.size(), 20));
+  note("warning: left out of {}, as no part of the model: {}{}", path, fmt::join(shown, ", "),
+       shown.size() < others.size() ? ", and more" : "");
+}
+
+}  // namespace
+
+SavedModel open_model_file(World& world, const std::string& path) {
+  using nlohmann::json;
+  TensorFile file;
   SavedModel saved;
-  world.together([&] {
+  std::string outline;
+  world.on_root([&] {
+    const OpenFile bytes = open_file(path);
     try {
-      saved = read_model(decode_safetensors(bytes));
-      if (const auto name = first_not_finite(saved.weights)) {
-        throw bad_input("its {} holds NaN or infinity. Use weights from before that", *name);
-      }
+      file = read_weights(path, bytes);
+      saved = read_model(file);
     } catch (const Error& error) {
       throw bad_input("cannot load {}: {}.", path, error.what());
     }
+    json shapes = json::object();
+    for (const auto& [name, tensor] : saved.weights) shapes[name] = tensor.shape;
+    outline =
+        json::array({file.metadata, shapes}).dump(-1, ' ', false, json::error_handler_t::replace);
   });
-  return saved;
+  world.broadcast(outline);
+  if (world.is_root()) return saved;
+  const json parts = json::parse(outline);
+  parts[0].get_to(file.metadata);
+  for (const auto& [name, shape] : parts[1].items()) shape.get_to(file.tensors[name].shape);
+  return read_model(std::move(file));
 }
 
-void load_weights(Model& model, Tensors weights, const std::string& path) {
+void unwrap_names(StateDict& weights, const ModelDescription& description) {
+  const bool is_net = head_prefix(description).starts_with(kNet);
+  std::vector<std::string> anchors;
+  for (const DenseLayer& layer : dense_layers_of(description)) {
+    for (const char* part : {".weight", ".bias"})
+      anchors.push_back((layer.name + part).substr(is_net ? kNet.size() : 0));
+  }
+  std::vector<std::string> prefixes;
+  for (const auto& entry : weights) {
+    if (!entry.first.ends_with(anchors[0])) continue;
+    const std::string prefix = entry.first.substr(0, entry.first.size() - anchors[0].size());
+    const auto is_there = [&](const std::string& name) { return weights.contains(prefix + name); };
+    if ((prefix.empty() || prefix.ends_with('.')) && std::ranges::all_of(anchors, is_there))
+      prefixes.push_back(prefix);
+  }
+  if (prefixes.size() != 1) return;  // loading then says what is missing
+  put_under(std::string(is_net ? kNet : ""), take_under(prefixes[0], weights), weights);
+}
+
+int channels_of(const StateDict& weights, int area) {
+  for (const char* name : {"conv1.weight", "net.0.weight", "net.weight"}) {
+    if (!weights.contains(name)) continue;
+    const std::vector<int64_t>& shape = weights.at(name).shape;
+    for (const int channels : {1, 3}) {
+      if (shape.size() > 1 && shape[1] == channels * (shape.size() == 4 ? 1 : area))
+        return channels;
+    }
+  }
+  return 0;
+}
+
+std::string head_prefix(const ModelDescription& description) {
+  return dense_layers_of(description).back().name + ".";
+}
+
+void complete_description(ModelDescription& description, const StateDict& weights) {
+  if (description.input.empty()) {
+    const bool cifar = description.dataset == "cifar10";
+    std::vector<int>& input = description.input =
+        cifar ? std::vector{3, 32, 32} : std::vector{1, 28, 28};
+    std::ranges::copy(description.image_size, &input[1]);
+    if (const int channels = channels_of(weights, input[1] * input[2])) input[0] = channels;
+    description.figure_size = description.dataset == "mnist" ? kMnistFigureSize : 0;
+  }
+  if (description.model != "mlp") description.hidden.clear();
+  if (description.classes != 0) return;
+  const auto bias = weights.find(head_prefix(description) + "bias");
+  description.classes =
+      bias == weights.end() ? 1 : std::clamp<int64_t>(bias->second.size(), 1, kMostClasses);
+}
+
+void load_weights(Model& model, StateDict weights, const std::string& path) {
+  leave_out_other_modules(weights, model, path);
   try {
     model.load_state_dict(std::move(weights));
   } catch (const Error& error) {
     throw bad_input(
         "cannot load {}: {}. Give the --model, --hidden, --small-stem and --classes that it was "
-        "made with; "
-        "docs/files.md has the names and shapes.",
+        "made with; docs/files.md has the names and shapes.",
         path, error.what());
   }
-}
-
-void complete_description(ModelDescription& description, const Tensors& weights) {
-  if (description.input.empty()) {
-    const bool cifar = description.dataset == "cifar10";
-    description.input = cifar ? std::vector{3, 32, 32} : std::vector{1, 28, 28};
-    std::ranges::copy(description.image_size, &description.input[1]);
-    description.figure_size = description.dataset == "mnist" ? kMnistFigureSize : 0;
+  if (const auto name = first_not_finite(model.state_dict())) {
+    throw bad_input("cannot load {}: its {} holds NaN or infinity. Use weights from before that.",
+                    path, *name);
   }
-  if (description.model != "mlp") description.hidden.clear();
-  if (description.classes != 0) return;
-  description.classes = 1;
-  const auto head =
-      weights.find(dense_layers(model_spec_of(description, {})).back().name + ".bias");
-  if (head != weights.end()) description.classes = std::max<int>(head->second.values.size(), 1);
-}
-
-void renumber_classes(Splits& data, const ModelDescription& description) {
-  std::map<std::string, int32_t> numbers;
-  for (int c = 0; c < description.classes && !data.class_names.empty(); ++c)
-    numbers[description.name_of(c)] = c;
-  const auto is_known = [&](const std::string& name) { return numbers.contains(name); };
-  if (numbers.empty() || !std::ranges::all_of(data.class_names, is_known)) return;
-  std::vector<int32_t> labels(data.test.labels.get(), data.test.labels.get() + data.test.count);
-  for (int32_t& label : labels) label = numbers[data.class_names[label]];
-  data.test.set_labels(std::move(labels));
-  data.class_names = description.class_names;
 }
 
 ModelSpec fit_to_data(ModelDescription& description, const Recipe& recipe, const Splits& data) {
@@ -76,7 +153,7 @@ ModelSpec fit_to_data(ModelDescription& description, const Recipe& recipe, const
         fmt::join(description.input, "x"), fmt::join(input, "x"));
   }
   description.input = input;
-  const int classes = std::max(data.train.classes, data.test.classes);
+  const int classes = std::max({data.train.classes, data.validation.classes, data.test.classes});
   if (description.classes == 0) description.classes = classes;
   if (description.classes < classes) {
     throw bad_input(

@@ -8,17 +8,23 @@
 
 namespace ddp {
 
-// Rank 0 reads the file, and sends it to the others.
-SavedModel load_model_file(World& world, const std::string& path);
+// Rank 0 opens the file. The others learn its description and shapes, but cannot read its values.
+SavedModel open_model_file(World& world, const std::string& path);
 
-// Copies the file's weights into the model, which must have their shapes.
-void load_weights(Model& model, Tensors weights, const std::string& path);
+// Takes off the prefix that DDP, torch.compile or a user's own module put before the model's names.
+void unwrap_names(StateDict& weights, const ModelDescription& description);
+
+// The channels, 1 or 3, that the weights want of images with so many pixels; 0 if they do not tell.
+int channels_of(const StateDict& weights, int area);
 
 // A file from PyTorch says nothing of its input, so it is taken to be the data set's.
-void complete_description(ModelDescription& description, const Tensors& weights);
+void complete_description(ModelDescription& description, const StateDict& weights);
 
-// Numbers the test set's classes as the model does, where their names tell how.
-void renumber_classes(Splits& data, const ModelDescription& description);
+// Copies the file's weights into the model, which must have their shapes.
+void load_weights(Model& model, StateDict weights, const std::string& path);
+
+// The tensors of the last layer are this, and then "weight" or "bias".
+std::string head_prefix(const ModelDescription& description);
 
 // Takes from the data what the flags left open, and checks the rest against it.
 ModelSpec fit_to_data(ModelDescription& description, const Recipe& recipe, const Splits& data);

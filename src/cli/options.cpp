@@ -1,7 +1,7 @@
 #include "cli/options.h"
 
 #include <algorithm>
-#include <sstream>
+#include <span>
 
 #include "cli/config.h"
 #include "cli/flags.h"
@@ -44,68 +44,70 @@ void dash_flag_names(std::vector<std::string>& arguments) {
   }
 }
 
-// One statement of a config file, as its flag and the values to give it.
-std::pair<CLI::Option*, std::vector<std::string>> parse_statement(CLI::App& app,
-                                                                  const std::string& text) {
-  CLI::ConfigTOML toml;
-  toml.comment('\0');  // comments are gone, and a # that is left belongs to a string
-  std::istringstream stream(text);
-  const std::vector<CLI::ConfigItem> items = toml.from_config(stream);
-  if (text.find('=') == std::string::npos || items.size() != 1) {
-    throw bad_input("'{}' is not key = value. Use the flags' names as keys, without tables",
-                    CLI::detail::trim_copy(text));
-  }
-  const std::string key = items[0].fullname();
+// Gives the flag the setting's values, unless the command line has.
+void apply_setting(CLI::App& app, const Setting& setting, std::set<const CLI::Option*>& seen) {
+  const auto& [place, key, values] = setting;
   CLI::Option* flag = app.get_option_no_throw("--" + CLI::detail::find_and_replace(key, "_", "-"));
   if (flag == nullptr || !flag->get_configurable()) {
     throw bad_input("{} is no flag that a file can give. See ddp_mnist --help", key);
   }
-
-  const std::vector<std::string>& values = items[0].inputs;
   const std::string name = flag->get_single_name();
+  if (!seen.insert(flag).second) throw bad_input("{} is there twice. Keep one", name);
+  const std::set<std::string> lists{"hidden",  "betas",      "mean",  "std",
+                                    "augment", "image-size", "mirror"};
+  if (values.size() != 1 && !lists.contains(name)) throw bad_input("{} takes one value", key);
   const std::string joined = CLI::detail::join(values, ",");
-  if (name == "mirror") return {flag, values};
-  if (std::set<std::string>{"hidden", "betas", "mean", "std", "augment", "image-size"}.contains(
-          name)) {
-    // A bare 0,5 would be a list, and is more likely a half.
-    if (values.size() == 1 || text.find('[') != std::string::npos || name == "hidden" ||
-        name == "betas")
-      return {flag, {joined}};
-  }
-  if (values.size() != 1) {
-    throw bad_input("{} takes one value. Put text in quotes, and write 0.5 for 0,5", key);
-  }
   if (flag->get_expected_min() == 0 && joined != "true" && joined != "false") {
     throw bad_input("{} is '{}'. Write true or false", key, joined);
   }
-  return {flag, values};
+  if (flag->count() > 0 || (name == "mirror" && values.empty())) return;
+  flag->add_result(name == "mirror" ? values : std::vector{joined})->run_callback();
 }
 
-// After the command line: the file gives the flags that were not there.
 void apply_config(CLI::App& app, const std::string& path) {
+  constexpr size_t kMostListed = 20;
   std::set<const CLI::Option*> seen;
-  for (const Statement& statement : read_statements(path)) {
+  std::vector<std::string> mistakes;
+  for (const Setting& setting : read_config(path)) {
     try {
-      const auto [flag, values] = parse_statement(app, statement.text);
-      if (!seen.insert(flag).second) {
-        throw bad_input("{} is there twice. Keep one", flag->get_single_name());
-      }
-      if (flag->count() == 0 && !values.empty()) flag->add_result(values)->run_callback();
+      apply_setting(app, setting, seen);
     } catch (const std::runtime_error& error) {  // CLI11's too
-      throw bad_input("{}: {}.", statement.place, error.what());
+      if (mistakes.size() < kMostListed)
+        mistakes.push_back(fmt::format("{}: {}.", setting.place, error.what()));
     }
   }
+  if (!mistakes.empty()) throw bad_input("{}", fmt::join(mistakes, "\n"));
 }
 
-Error unknown_word(const CLI::App& app, const std::string& word) {
+Error unknown_words(const CLI::App& app, const std::vector<std::string>& words) {
   std::vector<std::string> known;
   for (const CLI::Option* option : app.get_options()) {
     for (const std::string& name : option->get_lnames()) known.push_back("--" + name);
   }
   for (const CLI::App* command : app.get_subcommands({})) known.push_back(command->get_name());
-  const std::string nearest = nearest_word(word.substr(0, word.find('=')), known);
-  return bad_input("{} is no flag or command. {}", word,
-                   nearest.empty() ? "See ddp_mnist --help." : "Did you mean " + nearest + "?");
+  std::vector<std::string> lines;
+  for (const std::string& word : words) {
+    const bool is_flag =
+        word.starts_with('-') && word.find_first_not_of("-.0123456789") != std::string::npos;
+    if (!is_flag && !lines.empty()) continue;  // an unknown flag's value
+    const std::string nearest = nearest_word(word.substr(0, word.find('=')), known);
+    lines.push_back(
+        fmt::format("{} is no flag or command. {}", word,
+                    nearest.empty() ? "See ddp_mnist --help." : "Did you mean " + nearest + "?"));
+  }
+  return bad_input("{}", fmt::join(lines, "\n"));
+}
+
+// What to type for the same run. A rank of `launch` sees only the flags after the two dashes.
+std::string command_of(std::span<const std::string> arguments) {
+  std::string command = "ddp_mnist";
+  if (arguments.size() >= 2 && arguments[0] == "--launcher" && arguments[1] == "launch") {
+    command += fmt::format(" launch --nproc-per-node {} --",
+                           shell_word(text_of(current_environment(), "WORLD_SIZE")));
+    arguments = arguments.subspan(2);
+  }
+  for (const std::string& word : arguments) command += " " + shell_word(word);
+  return command;
 }
 
 void take_normalisation_of_dataset(Options& options) {
@@ -159,7 +161,7 @@ Options parse_options(std::vector<std::string> arguments) {
   app.add_subcommand("train", "Train a model (the default)");
   const CLI::App* eval = app.add_subcommand("eval", "Test the model in --checkpoint");
   CLI::App* predict =
-      app.add_subcommand("predict", "Classify PNG and JPEG files: predict --checkpoint F IMAGE...");
+      app.add_subcommand("predict", "Classify image files: predict --checkpoint F IMAGE...");
   predict->add_option("images", options.predict.images)
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
   const CLI::App* download = app.add_subcommand("download", "Get the data set, on a login node");
@@ -168,8 +170,7 @@ Options parse_options(std::vector<std::string> arguments) {
       app.add_subcommand("launch", "Start this node's ranks: launch --nproc-per-node N -- FLAGS");
   for (CLI::App* command : app.get_subcommands({})) command->set_help_flag();
 
-  options.train.command = "ddp_mnist";
-  for (const std::string& word : arguments) options.train.command += " " + shell_word(word);
+  options.train.command = command_of(arguments);
   options.launch.flags = split_off_flags(arguments);
   dash_flag_names(arguments);
   std::ranges::reverse(arguments);  // as CLI11 wants them
@@ -188,7 +189,7 @@ Options parse_options(std::vector<std::string> arguments) {
   }
 
   if (const auto extras = app.remaining(/*recurse=*/true); !extras.empty()) {
-    throw unknown_word(app, extras.front());
+    throw unknown_words(app, extras);
   }
   if (!options.config.empty()) apply_config(app, options.config);
   for (const CLI::Option* option : app.get_options()) {
@@ -205,7 +206,7 @@ Options parse_options(std::vector<std::string> arguments) {
                     eval->parsed() ? "eval" : "predict");
   }
   if (predict->parsed() && options.predict.images.empty()) {
-    throw bad_input("predict needs pictures. Name PNG or JPEG files after the flags.");
+    throw bad_input("predict needs images. Name their files after the flags.");
   }
   if (options.command == Command::train && !options.checkpoint.empty()) {
     throw bad_input(

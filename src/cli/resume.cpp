@@ -1,6 +1,9 @@
 #include "cli/resume.h"
 
+#include <nlohmann/json.hpp>
+
 #include "dist/host.h"
+#include "output/torch_file.h"
 #include "util/log.h"
 
 namespace ddp {
@@ -17,13 +20,6 @@ Claimant this_process(double patience) {
           job, count_in("SLURM_RESTART_COUNT"), patience};
 }
 
-// What a restart leaves as it was.
-std::string this_job() {
-  const Environment environment = current_environment();
-  const std::string slurms = text_of(environment, "SLURM_JOB_ID");
-  return slurms.empty() ? text_of(environment, "TORCHELASTIC_RUN_ID") : slurms;
-}
-
 fs::path folder_of_job() {
   const int64_t job = count_in("SLURM_JOB_ID");
   if (job != 0) return fmt::format("runs/job-{}", job);
@@ -31,15 +27,18 @@ fs::path folder_of_job() {
       "outside SLURM, --resume auto needs the run's folder. Name it with --output-dir.");
 }
 
-Checkpoint parse_checkpoint(const std::string& bytes, const fs::path& path) {
-  if (is_newer_format(bytes)) {
+Checkpoint parse_checkpoint(const OpenFile& file, const fs::path& path) {
+  if (is_newer_format(file)) {
     throw bad_input(
         "cannot resume from {}: its format version is newer than this ddp_mnist reads. Use a newer "
         "ddp_mnist; if none wrote it, it is damaged: remove it.",
         path.string());
   }
   try {
-    return read_checkpoint(decode_safetensors(bytes));
+    if (!is_safetensors(file) && is_torch_file(file)) {
+      throw bad_input("it is PyTorch's. Use --init to start from its weights");
+    }
+    return read_checkpoint(read_safetensors(file));
   } catch (const Error& error) {
     throw bad_input("cannot resume from {}: {}.", path.string(), error.what());
   }
@@ -69,10 +68,10 @@ bool are_of_one_run(const RunRecord& a, const RunRecord& b) {
 }
 
 // Version 0.1.0 kept the best weights only in a file of their own.
-Tensors best_beside(const fs::path& checkpoint) {
+StateDict best_beside(const fs::path& checkpoint) {
   const fs::path path = checkpoint.parent_path() / "best.safetensors";
   try {
-    return read_model(decode_safetensors(read_file(path))).weights;
+    return read_model(read_safetensors(open_file(path))).weights;
   } catch (const Error&) {
     note("warning: {} is missing or damaged, so the best model so far is lost", path.string());
     return {};
@@ -108,36 +107,51 @@ void inherit_settings(Options& options, const RunRecord& saved) {
 
 }  // namespace
 
-RunStart::RunStart(World& world, Options& options) : world_(world) {
-  // The agents of one torchrun job can differ in their counts.
-  const bool restarted =
-      world.max(static_cast<double>(
-          std::max(count_in("SLURM_RESTART_COUNT"), count_in("TORCHELASTIC_RESTART_COUNT")))) > 0;
-  std::string bytes;
-  world.on_root([&] { bytes = find(options, restarted); });
-  world.broadcast(bytes);
+RunStart::RunStart(World& world, Options& options) : world_(world), identity_(world) {
+  std::string text;
+  world.on_root([&] { text = nlohmann::json(find(options)).dump(); });
+  world.broadcast(text);
   world.together([&] {
-    if (bytes.empty()) return check_recipe(options.recipe);
-    checkpoint_ = parse_checkpoint(bytes, path_);
+    const auto metadata = nlohmann::json::parse(text).get<Metadata>();
+    if (metadata.empty()) return check_recipe(options.recipe);
+    if (!checkpoint_) checkpoint_ = read_checkpoint({{}, metadata});
     inherit_settings(options, checkpoint_->record);
   });
 }
 
-std::string RunStart::find(const Options& options, bool restarted) {
+bool RunStart::is_this_jobs(const fs::path& folder) const {
+  std::error_code absent;
+  if ((!identity_.is_restart() && identity_.agents.empty()) || !fs::is_directory(folder, absent))
+    return false;
+  for (const fs::path& path : checkpoints_in(folder)) {
+    const Metadata metadata = peek_metadata(open_file(path));
+    if (!metadata.empty())
+      return identity_.wrote(metadata, fs::exists(folder / "model.safetensors"));
+  }
+  return identity_.is_restart();  // which must not start anew over checkpoints that are damaged
+}
+
+Metadata RunStart::open(const fs::path& path) {
+  const OpenFile file = open_file(path_ = path);
+  checkpoint_ = parse_checkpoint(file, path);
+  return peek_metadata(file);
+}
+
+Metadata RunStart::find(const Options& options) {
   const bool automatic = options.resume == "auto";
   const bool has_folder = !options.output_dir.empty();
-  if (automatic || (has_folder && (restarted || !options.resume.empty()))) {
+  const bool goes_on = automatic || (has_folder && is_this_jobs(options.output_dir));
+  if (goes_on || (has_folder && (identity_.is_restart() || !options.resume.empty()))) {
     folder_.emplace(has_folder ? fs::path(options.output_dir) : folder_of_job(),
                     this_process(/*patience=*/kGrace));
   }
-  std::string bytes = folder_ && (automatic || restarted) ? find_in_folder(!automatic) : "";
-  if (!bytes.empty()) return bytes;
+  if (goes_on && !checkpoints_in(folder_->path()).empty()) return find_in_folder();
   if (!automatic && !options.resume.empty()) return read_named(options);
-  if (!folder_) return "";
+  if (!folder_) return {};
 
   // What a start left before its first checkpoint is worth nothing.
   const bool holds_work =
-      !folder_->checkpoints().empty() || fs::exists(folder_->path() / "model.safetensors");
+      !checkpoints_in(folder_->path()).empty() || fs::exists(folder_->path() / "model.safetensors");
   if (holds_work && !options.overwrite) {
     throw bad_input(
         "{} holds a trained model, but no checkpoint of this job. Choose another --output-dir, or "
@@ -145,70 +159,73 @@ std::string RunStart::find(const Options& options, bool restarted) {
         folder_->path().string());
   }
   note("no checkpoint in {} yet: starting anew", folder_->path().string());
-  return "";
+  return {};
 }
 
-std::string RunStart::find_in_folder(bool of_this_job) {
-  const std::vector<fs::path> paths = folder_->checkpoints();
-  for (const fs::path& path : paths) {
-    std::string bytes = read_file(path);
+Metadata RunStart::find_in_folder() {
+  for (const fs::path& path : checkpoints_in(folder_->path())) {
     try {
-      const std::string job = parse_checkpoint(bytes, path).record.job;
-      if (of_this_job && !job.empty() && !this_job().empty() && job != this_job()) return "";
-      path_ = path;
+      Metadata metadata = open(path);
       folder_->adopt_run(path);
-      return bytes;
+      return metadata;
     } catch (const Error& error) {
-      if (is_newer_format(bytes)) throw;
+      if (is_newer_format(open_file(path))) throw;
       note("warning: {}", error.what());
     }
   }
-  if (paths.empty()) return "";
   throw bad_input(
       "no checkpoint in {} is sound. Name a sound copy with --resume, or move them away to start "
       "again.",
       folder_->path().string());
 }
 
-std::string RunStart::read_named(const Options& options) {
+Metadata RunStart::read_named(const Options& options) {
   path_ = options.resume;
   if (std::error_code unreadable; fs::is_directory(path_, unreadable)) {
     throw bad_input(
         "{} is a folder. To go on with the run in it, give --resume auto --output-dir {}",
         options.resume, shell_word(path_));
   }
-  std::string bytes = read_file(path_);
-  refuse_pickle(bytes, path_);
-  const RunRecord record = parse_checkpoint(bytes, path_).record;
-  if (folder_ && folder_has_the_run_of(record)) {
+  Metadata metadata = open(options.resume);
+  if (folder_ && folder_has_the_run_of(checkpoint_->record)) {
     folder_->adopt_run(path_);
   } else if (folder_ && !options.overwrite) {
     throw bad_input(
         "{} holds another run than {}. Choose another --output-dir, or add --overwrite.",
         folder_->path().string(), options.resume);
   }
-  return bytes;
+  return metadata;
 }
 
 // Also true where nothing sound says otherwise: the named file may be a copy, brought for a repair.
 bool RunStart::folder_has_the_run_of(const RunRecord& named) const {
   if (fs::equivalent(path_.parent_path() / ".", folder_->path())) return true;
-  const std::vector<fs::path> paths = folder_->checkpoints();
+  const std::vector<fs::path> paths = checkpoints_in(folder_->path());
   for (const fs::path& path : paths) {
-    const std::string bytes = read_file(path);
+    const OpenFile file = open_file(path);
     try {
-      return are_of_one_run(parse_checkpoint(bytes, path).record, named);
+      return are_of_one_run(parse_checkpoint(file, path).record, named);
     } catch (const Error&) {
-      if (is_newer_format(bytes)) return false;
+      if (is_newer_format(file)) return false;
     }
   }
   return !paths.empty() || !fs::exists(folder_->path() / "model.safetensors");
 }
 
-RunRecord RunStart::record(const Options& options, const std::string& data) const {
+RunRecord RunStart::record(const Options& options, const std::string& data,
+                           bool was_read_otherwise) const {
   const std::string init = options.init.empty() ? "" : fs::absolute(options.init).string();
   RunRecord record = checkpoint_ ? checkpoint_->record : RunRecord{.data = data, .init = init};
-  if (record.data != data) {
+  if (record.data != data && was_read_otherwise && checkpoint_->is_of_old_readers) {
+    if (world_.is_root()) {
+      note(
+          "warning: the checkpoint's data has {}, and this has {}. That is taken to be because "
+          "this "
+          "version reads such files more rightly, and the run goes on",
+          record.data, data);
+    }
+    record.data = data;
+  } else if (record.data != data) {
     throw bad_input(
         "a resume cannot change the data: the checkpoint's has {}, and this has {}. Give the run's "
         "--data_dir.",
@@ -216,7 +233,8 @@ RunRecord RunStart::record(const Options& options, const std::string& data) cons
   }
   record.description = options.description;
   record.recipe = options.recipe;
-  record.job = this_job();
+  record.job = identity_.job;
+  record.agents = identity_.agents;
   return record;
 }
 

@@ -1,6 +1,7 @@
 // Where a run writes, and from which checkpoint it goes on.
 #pragma once
 
+#include "cli/job_identity.h"
 #include "cli/options.h"
 #include "train/trainer.h"
 
@@ -9,8 +10,8 @@ namespace ddp {
 // All ranks make one, and call it together.
 class RunStart {
  public:
-  // Rank 0 looks for a checkpoint, if the flags or a restart ask for one, and sends it to the
-  // others. `options` then takes from it what no flag gave.
+  // Rank 0 looks for a checkpoint, if the flags or a restart ask for one, and sends its record
+  // to the others. `options` then takes from it what no flag gave.
   RunStart(World& world, Options& options);
 
   bool resumes() const { return checkpoint_.has_value(); }
@@ -20,8 +21,9 @@ class RunStart {
     return checkpoint_ && checkpoint_->progress.state.step >= steps;
   }
 
-  // The checkpoint's, or a new one. Refuses other data than the checkpoint's.
-  RunRecord record(const Options& options, const std::string& data) const;
+  // The checkpoint's, or a new one. Refuses other data than the checkpoint's, unless it may be the
+  // same files, which an earlier release read otherwise.
+  RunRecord record(const Options& options, const std::string& data, bool was_read_otherwise) const;
 
   // Puts the trainer where the checkpoint stands.
   void restore(Trainer& trainer);
@@ -30,14 +32,17 @@ class RunStart {
   RunFolder& folder(const Options& options);
 
  private:
-  // Each returns a checkpoint's bytes, or none for a new run.
-  std::string find(const Options& options, bool restarted);
-  std::string find_in_folder(bool of_this_job);
-  std::string read_named(const Options& options);
+  // Each leaves the checkpoint, if there is one, and returns its metadata.
+  Metadata find(const Options& options);
+  Metadata find_in_folder();
+  Metadata read_named(const Options& options);
+  Metadata open(const fs::path& path);
 
+  bool is_this_jobs(const fs::path& folder) const;
   bool folder_has_the_run_of(const RunRecord& named) const;
 
   World& world_;
+  JobIdentity identity_;
   std::optional<RunFolder> folder_;
   fs::path path_;  // of the checkpoint, on rank 0
   std::optional<Checkpoint> checkpoint_;

@@ -12,7 +12,7 @@
 namespace ddp {
 
 struct PickleValue {
-  enum Kind { other, integer, bytes, text, list };
+  enum Kind { other, integer, bytes, text, list, dict, call };
   Kind kind = other;
   int64_t number = 0;
   std::string_view string{};  // within the pickle; UTF-8 if it is text
@@ -22,13 +22,23 @@ struct PickleValue {
   // Throws if there is none.
   const PickleValue& operator[](size_t i) const;
   const PickleValue& at_key(std::string_view key) const;
+
+  bool is_call_of(std::string_view start_of_name) const;
+
+  // Of a dict or an OrderedDict, those whose keys are text. Of a list, each item by its number.
+  std::vector<std::pair<std::string, const PickleValue*>> entries() const;
 };
 
 // Errors continue the file's name.
 class Pickle {
  public:
-  explicit Pickle(std::string_view bytes);
+  // `rest` gets what follows it.
+  explicit Pickle(std::string_view bytes, std::string_view* rest = nullptr);
+  Pickle(const Pickle&) = delete;  // its values point to each other
+  Pickle& operator=(const Pickle&) = delete;
+
   const PickleValue& root() const { return *root_; }
+  const std::deque<PickleValue>& values() const { return values_; }
 
  private:
   void run(uint8_t opcode);

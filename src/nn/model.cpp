@@ -86,21 +86,21 @@ Matrix Model::score(const Batch& batch, Score* total) {
   return logits;
 }
 
-Tensors Model::random_state_dict(uint64_t seed) const {
-  Tensors tensors = layout().random_tensors(seed);
+StateDict Model::random_state_dict(uint64_t seed) const {
+  StateDict tensors = layout().random_tensors(seed);
   tensors.merge(arrays_.buffer_layout.random_tensors(seed));
   return tensors;
 }
 
-Tensors Model::state_dict() const {
-  Tensors tensors = layout().export_tensors(backend_, weights());
+StateDict Model::state_dict() const {
+  StateDict tensors = layout().export_tensors(backend_, weights());
   if (arrays_.buffers)
     tensors.merge(arrays_.buffer_layout.export_tensors(backend_, buffers().data()));
   return tensors;
 }
 
-void Model::load_state_dict(Tensors tensors) {
-  const Tensors statistics = arrays_.buffer_layout.take_own(tensors);
+void Model::load_state_dict(StateDict tensors) {
+  const StateDict statistics = arrays_.buffer_layout.take_own(tensors);
   layout().import_tensors(backend_, tensors, weights());
   if (arrays_.buffers) arrays_.buffer_layout.import_tensors(backend_, statistics, buffers().data());
 }

@@ -38,9 +38,9 @@ class Model {
   bool has_image_layers() const { return dinput_ != nullptr; }
 
   // Parameters and buffers.
-  Tensors random_state_dict(uint64_t seed) const;
-  Tensors state_dict() const;
-  void load_state_dict(Tensors tensors);
+  StateDict random_state_dict(uint64_t seed) const;
+  StateDict state_dict() const;
+  void load_state_dict(StateDict tensors);
 
  private:
   // Returns the last layer's input (rows, in).

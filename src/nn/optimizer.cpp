@@ -30,17 +30,17 @@ std::map<std::string, float*> Optimizer::moments() const {
   return {};
 }
 
-Tensors Optimizer::state_dict() const {
-  Tensors tensors;
+StateDict Optimizer::state_dict() const {
+  StateDict tensors;
   for (const auto& [prefix, moment] : moments()) {
     put_under(prefix, model_.layout().export_tensors(backend_, moment), tensors);
   }
   return tensors;
 }
 
-void Optimizer::load_state_dict(Tensors tensors) {
+void Optimizer::load_state_dict(StateDict tensors) {
   for (const auto& [prefix, moment] : moments()) {
-    const Tensors own = take_under(prefix, tensors);
+    const StateDict own = take_under(prefix, tensors);
     if (own.empty()) throw bad_input("it has no {}* for the optimizer", prefix);
     model_.layout().import_tensors(backend_, own, moment);
   }

@@ -18,15 +18,15 @@ class Optimizer {
   }
 
   // Named <moment>.<parameter>, with PyTorch's names for the moments.
-  Tensors state_dict() const;
+  StateDict state_dict() const;
 
   // Refuses tensors that are not exactly this rule's moments of this model.
-  void load_state_dict(Tensors tensors);
+  void load_state_dict(StateDict tensors);
 
- private:
   // The arrays that the rule keeps, by the prefix of their tensors' names.
   std::map<std::string, float*> moments() const;
 
+ private:
   Backend& backend_;
   const Model& model_;
   UpdateRule rule_;

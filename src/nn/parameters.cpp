@@ -23,22 +23,39 @@ struct Extents {
         taps(element_count(shape) / rows / cols),
         stride(shape.size() == 4 ? cols * taps : row_stride(static_cast<int>(cols))) {}
 
+  // Of an element in PyTorch's order, from the tensor's start in the array.
+  int64_t place_of(int64_t i) const {
+    const int64_t within = i % width();
+    return i / width() * stride + (taps == 1 ? within : within % taps * cols + within / taps);
+  }
+  int64_t width() const { return cols * taps; }
+
   int64_t rows;
   int64_t cols;
   int64_t taps;
   int64_t stride;
 };
 
-// Calls visit(index in PyTorch's order, index in the array).
-template <class Visit>
-void for_each_element(const ParameterLayout::Parameter& parameter, const Visit& visit) {
-  const auto [rows, cols, taps, stride] = Extents(parameter.shape);
-  for (int64_t r = 0; r < rows; ++r) {
-    for (int64_t t = 0; t < taps; ++t) {
-      for (int64_t c = 0; c < cols; ++c) {
-        visit((r * cols + c) * taps + t, parameter.offset + r * stride + t * cols + c);
-      }
-    }
+void export_rows(Backend& backend, const Extents& extents, const float* tensor, int64_t first,
+                 std::span<float> values) {
+  const int64_t first_row = first / extents.width();
+  const int64_t rows = (first + std::ssize(values) - 1) / extents.width() + 1 - first_row;
+  std::vector<float> host(rows * extents.stride);
+  backend.download(host.data(), tensor + first_row * extents.stride, host.size() * sizeof(float));
+  for (int64_t i = first % extents.width(); float& value : values)
+    value = host[extents.place_of(i++)];
+}
+
+void import_rows(Backend& backend, const LazyTensor& from, float* tensor) {
+  const Extents extents(from.shape);
+  const int64_t most = std::max<int64_t>(LazyTensor::kPiece / extents.stride, 1);
+  for (int64_t row = 0; row < extents.rows; row += most) {
+    const int64_t rows = std::min(most, extents.rows - row);
+    std::vector<float> values(rows * extents.width());
+    from.read(row * extents.width(), values);
+    std::vector<float> host(rows * extents.stride);
+    for (int64_t i = 0; const float value : values) host[extents.place_of(i++)] = value;
+    backend.upload(tensor + row * extents.stride, host.data(), host.size() * sizeof(float));
   }
 }
 
@@ -48,10 +65,6 @@ float draw(Init init, const Random& random, uint64_t i) {
   // Box and Muller's. In doubles, so that the ranks' maths libraries agree on the float.
   const double radius = std::sqrt(-2 * std::log(1.0 - random.uniform(2 * i)));
   return static_cast<float>(init.size * radius * std::cos(2 * M_PI * random.uniform(2 * i + 1)));
-}
-
-Tensor blank_tensor(const std::vector<int64_t>& shape) {
-  return {shape, std::vector<float>(element_count(shape)), /*is_count=*/shape.empty()};
 }
 
 }  // namespace
@@ -70,29 +83,31 @@ int64_t ParameterLayout::parameter_count() const {
   return count;
 }
 
-Tensors ParameterLayout::random_tensors(uint64_t seed) const {
-  Tensors tensors;
+StateDict ParameterLayout::random_tensors(uint64_t seed) const {
+  StateDict tensors;
   for (const Parameter& parameter : parameters_) {
-    const Random random(seed, Purpose::weights, tensors.size());
-    std::vector<float>& values = (tensors[parameter.name] = blank_tensor(parameter.shape)).values;
-    for (size_t i = 0; i < values.size(); ++i) values[i] = draw(parameter.init, random, i);
+    const auto read = [init = parameter.init,
+                       random = Random(seed, Purpose::weights, tensors.size())](
+                          int64_t first, std::span<float> values) {
+      for (float& value : values) value = draw(init, random, first++);
+    };
+    tensors[parameter.name] = {parameter.shape, read, /*is_count=*/parameter.shape.empty()};
   }
   return tensors;
 }
 
-Tensors ParameterLayout::export_tensors(Backend& backend, const float* array) const {
-  std::vector<float> host(size_);
-  backend.download(host.data(), array, size_ * sizeof(float));
-  Tensors tensors;
-  for (const Parameter& parameter : parameters_) {
-    Tensor& tensor = tensors[parameter.name] = blank_tensor(parameter.shape);
-    for_each_element(parameter, [&](size_t i, size_t at) { tensor.values[i] = host[at]; });
+StateDict ParameterLayout::export_tensors(Backend& backend, const float* array) const {
+  StateDict tensors;
+  for (const auto& [name, shape, init, offset] : parameters_) {
+    tensors[name] = {
+        shape, std::bind_front(export_rows, std::ref(backend), Extents(shape), array + offset),
+        /*is_count=*/shape.empty()};
   }
   return tensors;
 }
 
-void ParameterLayout::import_tensors(Backend& backend, const Tensors& tensors, float* array) const {
-  std::vector<float> host(size_);
+void ParameterLayout::import_tensors(Backend& backend, const StateDict& tensors,
+                                     float* array) const {
   for (const Parameter& parameter : parameters_) {
     const auto found = tensors.find(parameter.name);
     if (found == tensors.end() && parameter.shape.empty()) continue;  // as old files lack counts
@@ -100,23 +115,22 @@ void ParameterLayout::import_tensors(Backend& backend, const Tensors& tensors, f
       throw bad_input("it has no tensor {}{}", parameter.name,
                       tensors.empty() ? "" : ", but names such as " + tensors.rbegin()->first);
     }
-    const Tensor& tensor = found->second;
+    const LazyTensor& tensor = found->second;
     if (tensor.shape != parameter.shape) {
       throw bad_input("its {} has shape {} where the model's has {}", parameter.name, tensor.shape,
                       parameter.shape);
     }
-    for_each_element(parameter, [&](size_t i, size_t at) { host[at] = tensor.values[i]; });
+    import_rows(backend, tensor, array + parameter.offset);
   }
   for (const auto& tensor : tensors) {
     if (std::ranges::count(parameters_, tensor.first, &Parameter::name) == 0) {
       throw bad_input("its tensor {} has no place in the model", tensor.first);
     }
   }
-  backend.upload(array, host.data(), size_ * sizeof(float));
 }
 
-Tensors ParameterLayout::take_own(Tensors& all) const {
-  Tensors own;
+StateDict ParameterLayout::take_own(StateDict& all) const {
+  StateDict own;
   for (const Parameter& parameter : parameters_) own.insert(all.extract(parameter.name));
   return own;
 }

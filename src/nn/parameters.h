@@ -37,14 +37,15 @@ class ParameterLayout {
   size_t size() const { return size_; }
   int64_t parameter_count() const;
 
-  Tensors random_tensors(uint64_t seed) const;
+  StateDict random_tensors(uint64_t seed) const;
 
-  // Between an array in backend memory and PyTorch's tensors. Import refuses any that do not fit.
-  Tensors export_tensors(Backend& backend, const float* array) const;
-  void import_tensors(Backend& backend, const Tensors& tensors, float* array) const;
+  // Between an array in backend memory and PyTorch's tensors. Exported ones show the array as it
+  // is when they are read. Import refuses any that do not fit.
+  StateDict export_tensors(Backend& backend, const float* array) const;
+  void import_tensors(Backend& backend, const StateDict& tensors, float* array) const;
 
   // Removes this layout's tensors from `all`, and returns them.
-  Tensors take_own(Tensors& all) const;
+  StateDict take_own(StateDict& all) const;
 
  private:
   std::vector<Parameter> parameters_;

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <sstream>
 
+#include "build_info.h"
 #include "data/figure.h"
 #include "util/error.h"
 
@@ -55,6 +56,7 @@ ModelDescription parse_description(const std::string& text) {
     return values.size() == 1 || (!values.empty() && std::ssize(values) == description.input[0]);
   };
   if (std::ranges::count(model_names(), description.model) == 0 || description.classes < 1 ||
+      description.classes > kMostClasses || description.full_scale < 0 ||
       !std::ranges::all_of(description.hidden, positive) || description.input.size() != 3 ||
       !is_size(description.input) || !is_size(description.image_size) ||
       (!description.image_size.empty() && description.image_size.size() != 2) ||
@@ -101,30 +103,9 @@ std::vector<EpochMetrics> parse_metrics(const std::string& text) {
   return metrics;
 }
 
-// The length of what all names start with, up to a dot.
-size_t common_prefix(const Tensors& tensors) {
-  if (tensors.empty()) return 0;
-  const std::string& first = tensors.begin()->first;  // sorted, so the last differs from it soonest
-  const auto differs = std::ranges::mismatch(first, tensors.rbegin()->first).in1;
-  return std::string(first.begin(), differs).rfind('.') + 1;
-}
-
-// DistributedDataParallel, torch.compile and the user's own modules each put a prefix before the
-// names. What is left of a Linear's or a Sequential's, such as 0.weight, belongs to `net`.
-Tensors without_wrappers(Tensors weights) {
-  const size_t prefix = common_prefix(weights);
-  Tensors bare;
-  for (auto& tensor : weights) {
-    const std::string name = tensor.first.substr(prefix);
-    const bool of_net = name == "weight" || name == "bias" || (name[0] >= '0' && name[0] <= '9');
-    bare[of_net ? "net." + name : name] = std::move(tensor.second);
-  }
-  return bare;
-}
-
 }  // namespace
 
-std::string metrics_lines(const std::vector<EpochMetrics>& metrics) {
+std::string metrics_lines(std::span<const EpochMetrics> metrics) {
   std::string lines;
   for (const EpochMetrics& epoch : metrics) {
     json line = epoch;
@@ -187,7 +168,7 @@ std::string settings_text(const ModelDescription& description, const Recipe& rec
   return text;
 }
 
-TensorFile model_file(Tensors weights, const ModelDescription& description) {
+TensorFile model_file(StateDict weights, const ModelDescription& description) {
   return {std::move(weights),
           {{"format", "pt"},
            {"format_version", kFormatVersion},
@@ -197,11 +178,11 @@ TensorFile model_file(Tensors weights, const ModelDescription& description) {
 TensorFile checkpoint_file(Checkpoint checkpoint) {
   const RunRecord& record = checkpoint.record;
   const RunProgress& progress = checkpoint.progress;
-  std::optional<Tensors>& best = checkpoint.best;
-  const bool best_is_latest = best == checkpoint.weights;
+  const std::optional<StateDict>& best = checkpoint.best;
+  const bool best_is_latest = checkpoint.best_is_latest;
   TensorFile file = model_file(std::move(checkpoint.weights), record.description);
-  put_under(kOptimizerPrefix, std::move(checkpoint.optimizer), file.tensors);
-  if (best && !best_is_latest) put_under(kBestPrefix, std::move(*best), file.tensors);
+  put_under(kOptimizerPrefix, checkpoint.optimizer, file.tensors);
+  if (best && !best_is_latest) put_under(kBestPrefix, *best, file.tensors);
   const json fields{{"epoch", progress.epoch},
                     {"step", progress.state.step},
                     {"position", progress.state.position},
@@ -214,6 +195,8 @@ TensorFile checkpoint_file(Checkpoint checkpoint) {
   file.metadata["data"] = record.data;
   file.metadata["init"] = record.init;
   file.metadata["job"] = record.job;
+  file.metadata["agents"] = record.agents;
+  file.metadata["version"] = kVersion;
   file.metadata["progress"] = fields.dump();
   file.metadata["metrics"] = metrics_lines(record.metrics);
   return file;
@@ -222,7 +205,7 @@ TensorFile checkpoint_file(Checkpoint checkpoint) {
 SavedModel read_model(TensorFile file) {
   SavedModel saved{std::move(file.tensors), std::nullopt};
   const auto version = file.metadata.find("format_version");
-  if (version == file.metadata.end()) return {without_wrappers(std::move(saved.weights)), {}};
+  if (version == file.metadata.end()) return saved;
   if (version->second != kFormatVersion) {
     throw bad_input("it has format version {}, and this ddp_mnist reads {}. Use a newer ddp_mnist",
                     version->second, kFormatVersion);
@@ -243,7 +226,9 @@ Checkpoint read_checkpoint(TensorFile file) {
   checkpoint.optimizer = take_under(kOptimizerPrefix, file.tensors);
   if (metadata["best"] == "apart") checkpoint.best = take_under(kBestPrefix, file.tensors);
   checkpoint.weights = read_model(std::move(file)).weights;
-  if (metadata["best"] == "latest") checkpoint.best = checkpoint.weights;
+  checkpoint.best_is_latest = metadata["best"] == "latest";
+  if (checkpoint.best_is_latest) checkpoint.best = checkpoint.weights;
+  checkpoint.is_of_old_readers = !metadata.contains("version");
 
   const auto damaged = [] { return bad_input("its record is damaged. Use a sound copy"); };
   try {
@@ -252,7 +237,8 @@ Checkpoint read_checkpoint(TensorFile file) {
                          metadata["data"],
                          parse_metrics(metadata["metrics"]),
                          metadata["init"],
-                         metadata["job"]};
+                         metadata["job"],
+                         metadata["agents"]};
     checkpoint.progress = parse_progress(metadata["progress"]);
   } catch (const json::exception&) {
     throw damaged();
@@ -267,8 +253,8 @@ Checkpoint read_checkpoint(TensorFile file) {
   return checkpoint;
 }
 
-bool is_newer_format(std::string_view bytes) {
-  const std::string version = peek_metadata(bytes, "format_version");
+bool is_newer_format(const OpenFile& file) {
+  const std::string version = peek_metadata(file)["format_version"];
   return std::strtol(version.c_str(), nullptr, 10) > std::stol(kFormatVersion);
 }
 

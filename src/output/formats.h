@@ -41,8 +41,9 @@ struct RunRecord {
   Recipe recipe{};
   std::string data{};  // a fingerprint
   std::vector<EpochMetrics> metrics{};
-  std::string init{};  // the file of its first weights, if any
-  std::string job{};   // the launcher's name for the job that last trained it, if any
+  std::string init{};    // the file of its first weights, if any
+  std::string job{};     // the launcher's name for the job that last trained it, if any
+  std::string agents{};  // the same for torchrun's agents
 };
 
 // Where a run stands. No part of it is a rank's own.
@@ -56,12 +57,14 @@ struct RunProgress {
 struct Checkpoint {
   RunRecord record;
   RunProgress progress;
-  Tensors weights;
-  Tensors optimizer;
-  std::optional<Tensors> best;  // of the whole epochs so far, if any. Version 0.1.0 left it out
+  StateDict weights;
+  StateDict optimizer;
+  std::optional<StateDict> best;  // of the whole epochs so far, if any. Version 0.1.0 left it out
+  bool best_is_latest = false;
+  bool is_of_old_readers = false;  // written before 0.4.0, which corrected how some data is read
 };
 
-std::string metrics_lines(const std::vector<EpochMetrics>& metrics);
+std::string metrics_lines(std::span<const EpochMetrics> metrics);
 std::string epoch_line(const EpochMetrics& metrics);  // for stdout
 std::string step_line(const StepMetrics& metrics);
 
@@ -75,12 +78,12 @@ std::map<std::string, std::string> settings_by_flag(const ModelDescription& desc
 // The same as lines; equal for runs that learn the same.
 std::string settings_text(const ModelDescription& description, const Recipe& recipe);
 
-TensorFile model_file(Tensors weights, const ModelDescription& description);
+TensorFile model_file(StateDict weights, const ModelDescription& description);
 
 TensorFile checkpoint_file(Checkpoint checkpoint);
 
 struct SavedModel {
-  Tensors weights;
+  StateDict weights;
   std::optional<ModelDescription> description;  // PyTorch's files have none
 };
 
@@ -91,6 +94,6 @@ SavedModel read_model(TensorFile file);
 Checkpoint read_checkpoint(TensorFile file);
 
 // By the header alone, since a later format may have other tensors and checksums.
-bool is_newer_format(std::string_view bytes);
+bool is_newer_format(const OpenFile& file);
 
 }  // namespace ddp

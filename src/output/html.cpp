@@ -48,23 +48,26 @@ std::string inline_image(const std::string& png, const std::string& description)
                      base64);
 }
 
-std::string line_chart(const std::string& title, std::vector<Curve> curves) {
-  std::erase_if(curves, [](const Curve& curve) { return curve.values.empty(); });
+std::string line_chart(const std::string& title, const char* unit, std::vector<Curve> curves) {
+  std::erase_if(curves, [](const Curve& curve) { return curve.points.empty(); });
   if (curves.empty()) return "";
   double least = INFINITY;
   double most = -INFINITY;
+  double last = 0;
   for (const Curve& curve : curves) {
-    least = std::min(least, std::ranges::min(curve.values));
-    most = std::max(most, std::ranges::max(curve.values));
+    for (const auto& [when, value] : curve.points) {
+      least = std::min(least, value);
+      most = std::max(most, value);
+      last = std::max(last, when);
+    }
   }
-  const size_t epochs = curves[0].values.size();
-  const Axis across(0, static_cast<double>(epochs - 1), 1);
+  const Axis across(0, last, 1);
   const Axis up(least, most, 1e-3);
-  const auto x = [&](double epoch) { return 55 + 390 * across.part(epoch); };
+  const auto x = [&](double when) { return 55 + 390 * across.part(when); };
   const auto y = [&](double value) { return 220 - 210 * up.part(value); };
 
   std::string legend;
-  std::string svg = R"(<text x="250" y="256" text-anchor="middle">epoch</text>)";
+  std::string svg = fmt::format(R"(<text x="250" y="256" text-anchor="middle">{}</text>)", unit);
   for (int i = 0; i <= up.steps; ++i) {
     const double value = up.low + i * up.step;
     svg += fmt::format(
@@ -79,11 +82,12 @@ std::string line_chart(const std::string& title, std::vector<Curve> curves) {
     std::string points;
     std::string dots;
     for (size_t i = 0; i < values.size(); i += 1 + values.size() / 1000) {
-      points += fmt::format("{:.1f},{:.1f} ", x(i), y(values[i]));
+      const auto [when, value] = values[i];
+      points += fmt::format("{:.1f},{:.1f} ", x(when), y(value));
       if (values.size() > 40) continue;
       dots += fmt::format(
-          R"(<circle cx="{:.1f}" cy="{:.1f}" r="3"><title>{}, epoch {}: {:.4f}</title></circle>)",
-          x(i), y(values[i]), name, i, values[i]);
+          R"(<circle cx="{:.1f}" cy="{:.1f}" r="3"><title>{}, {} {:.0f}: {:.4f}</title></circle>)",
+          x(when), y(value), name, unit, when, value);
     }
     svg += fmt::format(R"(<g class="c{}"><polyline points="{}"/>{}</g>)", colour, points, dots);
     legend += fmt::format(R"( <span class="c{}">&#9679; {}</span>)", colour, name);

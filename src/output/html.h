@@ -14,11 +14,11 @@ std::string inline_image(const std::string& png, const std::string& description)
 
 struct Curve {
   std::string name;
-  int colour;                  // from 0 to 2, which the style sheet defines
-  std::vector<double> values;  // one an epoch
+  int colour;  // from 0 to 2, which the style sheet defines
+  std::vector<std::pair<double, double>> points;
 };
 
-// As SVG. Curves without values are left out.
-std::string line_chart(const std::string& title, std::vector<Curve> curves);
+// As SVG. Curves without points are left out. `unit` is what their x counts.
+std::string line_chart(const std::string& title, const char* unit, std::vector<Curve> curves);
 
 }  // namespace ddp

@@ -3,7 +3,9 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 #include <numeric>
+#include <sstream>
 
 #include "data/image.h"
 #include "output/html.h"
@@ -58,19 +60,24 @@ std::string summary(const Report& report) {
       escaped(description.model), text, escaped(report.command));
 }
 
-std::string charts(const std::vector<EpochMetrics>& metrics) {
+// Of the lines of metrics.jsonl or steps.jsonl, over their field `unit`.
+std::string charts(const std::string& lines, const char* unit) {
+  constexpr std::array kParts{"train", "test", "val"};
   std::vector<Curve> loss{{"train", 0, {}}, {"test", 1, {}}, {"validation", 2, {}}};
   std::vector<Curve> accuracy = loss;
-  for (const EpochMetrics& epoch : metrics) {
-    loss[0].values.push_back(epoch.train_loss);
-    loss[1].values.push_back(epoch.test_loss);
-    accuracy[1].values.push_back(epoch.test_accuracy);
-    if (!epoch.validation) continue;
-    loss[2].values.push_back(epoch.validation->loss);
-    accuracy[2].values.push_back(epoch.validation->accuracy);
+  std::istringstream stream(lines);
+  for (std::string line; std::getline(stream, line);) {
+    auto fields = nlohmann::json::parse(line, nullptr, /*allow_exceptions=*/false);
+    const auto add = [&](Curve& curve, const char* measure) {
+      const std::string name = fmt::format("{}_{}", kParts[curve.colour], measure);
+      if (!fields.is_object() || !fields[unit].is_number() || !fields[name].is_number()) return;
+      curve.points.emplace_back(fields[unit], fields[name]);
+    };
+    for (Curve& curve : loss) add(curve, "loss");
+    for (Curve& curve : accuracy) add(curve, "accuracy");
   }
-  return fmt::format("<div class=\"row\">{}{}</div>\n", line_chart("Loss", loss),
-                     line_chart("Accuracy", accuracy));
+  return fmt::format("<div class=\"row\">{}{}</div>\n", line_chart("Loss", unit, loss),
+                     line_chart("Accuracy", unit, accuracy));
 }
 
 // All, or of too many for a table those that take part in the most mistakes.
@@ -182,7 +189,8 @@ std::string times(const std::vector<RankTimes>& ranks) {
 
 std::string report_page(const Report& report) {
   const bool finished = !report.answers.empty();
-  return kHead + summary(report) + charts(report.record.metrics) +
+  return kHead + summary(report) + charts(metrics_lines(report.record.metrics), "epoch") +
+         charts(report.step_lines, "step") +
          (finished ? confusion(report) + mistakes(report) + end_mark(report.step) : "") +
          times(report.ranks) + "</html>\n";
 }

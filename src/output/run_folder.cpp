@@ -8,7 +8,6 @@
 #include <regex>
 #include <utility>
 
-#include "output/formats.h"
 #include "output/tensorboard.h"
 #include "util/error.h"
 
@@ -33,23 +32,19 @@ fs::path prepared(fs::path path) {
   return path;
 }
 
-std::vector<fs::path> files_named(const fs::path& folder, const std::string& pattern) {
-  const std::regex names(pattern);
-  std::vector<fs::path> files;
+// The highest number first, where they differ in one.
+std::vector<std::string> files_named(const fs::path& folder, const std::string& pattern) {
+  const std::regex wanted(pattern);
+  std::vector<std::string> names;
   for (const fs::path& file : fs::directory_iterator(folder)) {
-    if (std::regex_match(file.filename().string(), names)) files.push_back(file);
+    if (std::regex_match(file.filename().string(), wanted)) names.push_back(file.filename());
   }
-  return files;
+  std::ranges::sort(names, std::greater(),
+                    [](const std::string& name) { return std::pair(name.size(), name); });
+  return names;
 }
 
-// Not synced, since that could take far longer than the steps between two lines.
-void append_to(const fs::path& path, const std::string& bytes) {
-  if (!(std::ofstream(path, std::ios::app) << bytes).flush()) {
-    throw failure("cannot write {}: {}. Check the disk's space, quota and permissions.",
-                  path.string(), errno_text());
-  }
-}
-
+constexpr std::string_view kEventPrefix = "events.out.tfevents.";
 constexpr const char* kEventNames = R"(events\.out\.tfevents\.\d+\.ddp_mnist)";
 constexpr const char* kCheckpointNames = R"(checkpoint-\d+\.safetensors)";
 constexpr const char* kResultNames =
@@ -57,97 +52,144 @@ constexpr const char* kResultNames =
 
 }  // namespace
 
+std::vector<fs::path> checkpoints_in(const fs::path& folder) {
+  std::vector<fs::path> paths;
+  for (const std::string& name : files_named(folder, kCheckpointNames))
+    paths.push_back(folder / name);
+  return paths;
+}
+
 RunFolder::RunFolder(fs::path path, const Claimant& claimant)
-    : path_(prepared(std::move(path))),
-      lock_(path_, claimant),
-      earlier_run_(files_named(path_, kResultNames)) {
-  // What a killed run was writing.
-  for (const fs::path& file :
-       files_named(path_, fmt::format(R"(\.({}|{}|probe|recipe\.toml|report\.html)\.\w{{8}}\.tmp)",
-                                      kResultNames, kEventNames))) {
-    fs::remove(file);
-  }
+    : lock_(prepared(std::move(path)), claimant) {
+  lock_.within([&](const fs::path& folder) {
+    earlier_run_ = files_named(folder, kResultNames);
+    const std::string half_written = fmt::format(
+        R"(\.({}|{}|probe|recipe\.toml|report\.html)\.\w{{8}}\.tmp)", kResultNames, kEventNames);
+    for (const std::string& name : files_named(folder, half_written)) fs::remove(folder / name);
+  });
 }
 
 void RunFolder::adopt_run(const fs::path& checkpoint) {
   earlier_run_.clear();
   std::error_code absent;
-  const fs::path own = path_ / checkpoint.filename();
-  if (fs::equivalent(own, checkpoint, absent)) last_good_ = own;
+  if (fs::equivalent(path() / checkpoint.filename(), checkpoint, absent))
+    last_good_ = checkpoint.filename();
+}
+
+std::string RunFolder::read(const std::string& name) const {
+  std::string text;
+  lock_.within([&](const fs::path& folder) {
+    if (fs::is_regular_file(folder / name)) text = read_file(folder / name);
+  });
+  return text;
 }
 
 void RunFolder::save(const std::string& name, std::string_view bytes) {
-  write_file(path_ / name, bytes);
-  if (!earlier_run_.empty()) {
-    std::ranges::copy(files_named(path_, fmt::format(R"({}|report\.html)", kEventNames)),
+  lock_.within([&](const fs::path& folder) { write_file(folder / name, bytes); });
+  replace_earlier_run(name);
+}
+
+void RunFolder::save(const std::string& name, const TensorFile& file) {
+  lock_.within([&](const fs::path& folder) {
+    write_file_in_pieces(folder / name,
+                         [&](const WriteAt& write) { write_safetensors(file, write); });
+  });
+  replace_earlier_run(name);
+}
+
+void RunFolder::replace_earlier_run(const std::string& saved) {
+  if (earlier_run_.empty()) return;
+  lock_.within([&](const fs::path& folder) {
+    std::ranges::copy(files_named(folder, fmt::format(R"({}|report\.html)", kEventNames)),
                       std::back_inserter(earlier_run_));
-  }
-  for (const fs::path& file : std::exchange(earlier_run_, {})) {
-    if (file.filename() != name) fs::remove(file);
-  }
+    for (const std::string& name : std::exchange(earlier_run_, {})) {
+      if (name != saved) fs::remove(folder / name);
+    }
+  });
   if (!waiting_recipe_.empty()) save_recipe(std::exchange(waiting_recipe_, {}));
 }
 
+// Not synced, since that could take far longer than the steps between two lines.
+void RunFolder::append(const std::string& name, const std::string& bytes) const {
+  lock_.within([&](const fs::path& folder) {
+    if ((std::ofstream(folder / name, std::ios::app) << bytes).flush()) return;
+    throw failure("cannot write {}: {}. Check the disk's space, quota and permissions.",
+                  (folder / name).string(), errno_text());
+  });
+}
+
 void RunFolder::save_recipe(std::string text) {
-  if (earlier_run_.empty()) return write_file(path_ / "recipe.toml", text);
-  waiting_recipe_ = std::move(text);
+  if (earlier_run_.empty()) {
+    lock_.within([&](const fs::path& folder) { write_file(folder / "recipe.toml", text); });
+  } else {
+    waiting_recipe_ = std::move(text);
+  }
 }
 
-void RunFolder::save_metrics(const std::string& lines) {
-  save("metrics.jsonl", lines);
-  add_events(lines.substr(std::exchange(metrics_logged_, lines.size())), "");
+StateDict RunFolder::save_best(const TensorFile& file) {
+  save("best.safetensors", file);
+  StateDict saved;
+  lock_.within([&](const fs::path& folder) {
+    saved = read_safetensors(open_file(folder / "best.safetensors")).tensors;
+  });
+  return saved;
 }
 
-std::string RunFolder::report() const {
-  return fs::is_regular_file(path_ / "report.html") ? read_file(path_ / "report.html") : "";
+void RunFolder::save_metrics(std::span<const EpochMetrics> metrics) {
+  const std::string lines = metrics_lines(metrics.subspan(epochs_logged_));
+  epochs_logged_ == 0 ? save("metrics.jsonl", lines) : append("metrics.jsonl", lines);
+  epochs_logged_ = metrics.size();
+  add_events(lines, "");
 }
 
 void RunFolder::append_step(const std::string& line) {
   if (!earlier_run_.empty()) save("steps.jsonl", "");
   add_events(line, "step/");
-  append_to(path_ / "steps.jsonl", line);
+  append("steps.jsonl", line);
 }
 
 // TensorBoard reads on from where it was, and files in the order of their names. So each start of a
-// run makes a new one, which tells the run from its beginning.
+// run makes a new one, which tells the run from its beginning. An open TensorBoard would stop at an
+// earlier one that is gone.
 void RunFolder::add_events(const std::string& lines, const char* prefix) {
   if (!wants_events_) return;
   if (events_.empty()) {
-    for (const fs::path& file : files_named(path_, kEventNames)) fs::remove(file);
-    const fs::path steps = path_ / "steps.jsonl";
-    events_ = path_ / fmt::format("events.out.tfevents.{}.ddp_mnist", std::time(nullptr));
-    write_file(events_,
-               events_header() + events_of(fs::exists(steps) ? read_file(steps) : "", "step/"));
+    int64_t time = std::time(nullptr);
+    lock_.within([&](const fs::path& folder) {
+      for (const std::string& name : files_named(folder, kEventNames)) {
+        time = std::max<int64_t>(time, std::strtoull(&name[kEventPrefix.size()], nullptr, 10) + 1);
+      }
+    });
+    events_ = fmt::format("{}{}.ddp_mnist", kEventPrefix, time);
+    save(events_, events_header() + events_of(step_lines(), "step/"));
   }
-  append_to(events_, events_of(lines, prefix));
+  append(events_, events_of(lines, prefix));
 }
 
 void RunFolder::rewind_steps(int64_t step) {
-  const fs::path path = path_ / "steps.jsonl";
-  if (!earlier_run_.empty() || !fs::exists(path)) return;
-  fs::resize_file(path, step_lines_until(read_file(path), step).size());
+  const std::string lines = step_lines();
+  if (lines.empty()) return;
+  lock_.within([&](const fs::path& folder) {
+    fs::resize_file(folder / "steps.jsonl", step_lines_until(lines, step).size());
+  });
 }
 
 void RunFolder::save_checkpoint(int64_t step, const TensorFile& file) {
   // A resume will not write the lines so far again.
-  const Descriptor steps(open((path_ / "steps.jsonl").c_str(), O_WRONLY | O_CLOEXEC));
-  if (steps) fsync(steps.get());
+  lock_.within([](const fs::path& folder) {
+    const Descriptor steps(open((folder / "steps.jsonl").c_str(), O_WRONLY | O_CLOEXEC));
+    if (steps) fsync(steps.get());
+  });
 
-  const fs::path path = path_ / fmt::format("checkpoint-{}.safetensors", step);
-  save(path.filename(), encode_safetensors(file));
-  if (path == last_good_) return;
-  for (const fs::path& other : checkpoints()) {
-    if (other != path && other != last_good_) fs::remove(other);
-  }
-  last_good_ = path;
-}
-
-std::vector<fs::path> RunFolder::checkpoints() const {
-  std::vector<fs::path> paths = files_named(path_, kCheckpointNames);
-  // Of two numbers, the longer is the larger.
-  std::ranges::sort(paths, std::greater(),
-                    [](const fs::path& path) { return std::pair(path.native().size(), path); });
-  return paths;
+  const std::string name = fmt::format("checkpoint-{}.safetensors", step);
+  save(name, file);
+  if (name == last_good_) return;
+  lock_.within([&](const fs::path& folder) {
+    for (const std::string& other : files_named(folder, kCheckpointNames)) {
+      if (other != name && other != last_good_) fs::remove(folder / other);
+    }
+  });
+  last_good_ = name;
 }
 
 }  // namespace ddp

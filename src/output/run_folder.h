@@ -1,10 +1,13 @@
 #pragma once
 
 #include "output/folder_lock.h"
-#include "output/safetensors.h"
+#include "output/formats.h"
 #include "util/files.h"
 
 namespace ddp {
+
+// The newest first.
+std::vector<fs::path> checkpoints_in(const fs::path& folder);
 
 // The files of one run. Only rank 0 has one.
 class RunFolder {
@@ -13,7 +16,7 @@ class RunFolder {
   // something to put in their place.
   RunFolder(fs::path path, const Claimant& claimant);
 
-  const fs::path& path() const { return path_; }
+  fs::path path() const { return lock_.path(); }
   bool holds_earlier_run() const { return !earlier_run_.empty(); }
 
   // The earlier run is this one, which goes on from that checkpoint.
@@ -22,11 +25,17 @@ class RunFolder {
   // Metrics and steps then go to an event file too.
   void use_tensorboard() { wants_events_ = true; }
 
-  void save_metrics(const std::string& lines);
+  // The first call replaces metrics.jsonl, and later ones add the epochs that are new.
+  void save_metrics(std::span<const EpochMetrics> metrics);
   void save_report(std::string_view page) { save("report.html", page); }
-  std::string report() const;  // empty if there is none
-  void save_model(const TensorFile& file) { save("model.safetensors", encode_safetensors(file)); }
-  void save_best(const TensorFile& file) { save("best.safetensors", encode_safetensors(file)); }
+  void save_model(const TensorFile& file) { save("model.safetensors", file); }
+
+  // Returns the tensors as that file has them, also once it is replaced.
+  StateDict save_best(const TensorFile& file);
+
+  // Empty if there is none.
+  std::string report() const { return read("report.html"); }
+  std::string step_lines() const { return earlier_run_.empty() ? read("steps.jsonl") : ""; }
 
   // The recipe alone does not replace an earlier run: it waits for the first other file.
   void save_recipe(std::string text);
@@ -41,23 +50,24 @@ class RunFolder {
   void save_checkpoint(int64_t step, const TensorFile& file);
 
   // The one last saved or resumed from; empty if there is none.
-  const fs::path& last_good_checkpoint() const { return last_good_; }
-
-  // The newest first.
-  std::vector<fs::path> checkpoints() const;
+  fs::path last_good_checkpoint() const { return last_good_.empty() ? "" : path() / last_good_; }
 
  private:
+  std::string read(const std::string& name) const;
   void save(const std::string& name, std::string_view bytes);
+  void save(const std::string& name, const TensorFile& file);
+  void replace_earlier_run(const std::string& saved);
+  void append(const std::string& name, const std::string& bytes) const;
   void add_events(const std::string& lines, const char* prefix);
 
-  fs::path path_;
+  // Files are kept by their names within the folder.
   FolderLock lock_;
-  std::vector<fs::path> earlier_run_;
+  std::vector<std::string> earlier_run_;
   std::string waiting_recipe_;
-  fs::path last_good_;
+  std::string last_good_;
   bool wants_events_ = false;
-  fs::path events_;            // once it is made
-  size_t metrics_logged_ = 0;  // bytes of metrics.jsonl that it has
+  std::string events_;  // once it is made
+  size_t epochs_logged_ = 0;
 };
 
 }  // namespace ddp

@@ -1,28 +1,26 @@
 #pragma once
 
-#include <string_view>
-
 #include "util/files.h"
 #include "util/tensor.h"
 
 namespace ddp {
 
-// A safetensors file. It is written in fp32, but for counts, and read from fp16 and bf16 too.
+using Metadata = std::map<std::string, std::string>;
+
 struct TensorFile {
-  Tensors tensors;
-  std::map<std::string, std::string> metadata;
+  StateDict tensors;
+  Metadata metadata;
 };
 
-// Adds a checksum of the whole file to the metadata.
-std::string encode_safetensors(const TensorFile& file);
+// In fp32, but for counts. Adds a checksum of the whole file to the metadata.
+void write_safetensors(const TensorFile& file, const WriteAt& write);
 
-// Throws, with the command that converts the file, if torch.save wrote these bytes.
-void refuse_pickle(std::string_view bytes, const fs::path& path);
+bool is_safetensors(const OpenFile& file);
 
-// One value of the metadata, unverified. Empty if it cannot be read.
-std::string peek_metadata(std::string_view bytes, const std::string& key);
+// Unverified, and empty if it cannot be read.
+Metadata peek_metadata(const OpenFile& file);
 
 // Verifies the checksum where there is one. An error's message continues "cannot load FILE: ".
-TensorFile decode_safetensors(std::string_view bytes);
+TensorFile read_safetensors(const OpenFile& file);
 
 }  // namespace ddp

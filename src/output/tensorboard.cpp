@@ -1,6 +1,8 @@
 // The file is a series of TFRecords, and each holds one Event in Protocol Buffers' wire format:
 //
-//   Event   { double wall_time = 1; int64 step = 2; string file_version = 3; Summary summary = 5; }
+//   Event   { double wall_time = 1; int64 step = 2; string file_version = 3; Summary summary = 5;
+//             SessionLog session_log = 7; }
+//   SessionLog { SessionStatus status = 1; }
 //   Summary { repeated Value value = 1; }
 //   Value   { string tag = 1; float simple_value = 2; }
 #include "output/tensorboard.h"
@@ -50,7 +52,12 @@ std::string event_record(const std::string& fields) {
 
 }  // namespace
 
-std::string events_header() { return event_record(field(3, kCounted, "brain.Event:2")); }
+// A session's start, at step 0, has a reader drop what earlier files told it.
+std::string events_header() {
+  constexpr int kStart = 1;
+  return event_record(field(3, kCounted, "brain.Event:2")) +
+         event_record(field(7, kCounted, field(1, kVarint, varint(kStart))));
+}
 
 std::string events_of(const std::string& lines, const std::string& prefix) {
   std::string events;

@@ -2,21 +2,11 @@
 
 #include <array>
 
+#include "train/broadcast.h"
 #include "train/profiler_range.h"
 
 namespace ddp {
 namespace {
-
-// Batch norm's running statistics are the one thing in which replicas differ. Rank 0's count.
-void share_buffers(const Replica& replica) {
-  const auto [world, backend, model] = replica;
-  const std::span<float> buffers = model.buffers();
-  if (buffers.empty() || world.size() == 1) return;
-  std::string bytes(buffers.size_bytes(), '\0');
-  backend.download(bytes.data(), buffers.data(), bytes.size());
-  world.broadcast(bytes);
-  backend.upload(buffers.data(), bytes.data(), bytes.size());
-}
 
 std::vector<float> softmax(const float* logits, int classes) {
   std::vector<float> powers(logits, logits + classes);
@@ -32,7 +22,8 @@ std::vector<float> softmax(const float* logits, int classes) {
 Evaluation evaluate(const Replica& replica, const Samples& data, const EvaluationPlan& plan) {
   Backend& backend = replica.backend;
   const ProfilerRange range(backend, "evaluation");
-  share_buffers(replica);
+  // Batch norm's running statistics are the one thing in which replicas differ. Rank 0's count.
+  broadcast(replica.world, backend, replica.model.buffers());
   const auto start = backend.make<StepState>();
   const auto total = backend.make<Score>();
   const int64_t burst =

@@ -20,6 +20,8 @@ class Profiler final : public Reducer {
   void sum() override;
   void update(const StepState* state) override;
 
+  const Reducer& inner() const { return *inner_; }
+
   // Returns how many of the steps to take: a burst is traced whole or not at all.
   int64_t start_burst(int64_t steps, int64_t steps_left);
 

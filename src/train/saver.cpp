@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "train/broadcast.h"
 #include "train/profiler_range.h"
 #include "util/log.h"
 
@@ -9,17 +10,25 @@ namespace ddp {
 
 void Saver::save_checkpoint() {
   world_.on_root([&] {
-    if (saved_step_ != run_.step()) write_checkpoint(finite_weights());
+    if (saved_step_ != run_.step()) write_checkpoint();
   });
 }
 
-void Saver::write_checkpoint(Tensors weights) {
+void Saver::write_checkpoint() {
   const ProfilerRange range(replica_.backend, "checkpoint");
   const Stopwatch stopwatch;
+  const bool best_is_latest = best_step_ == run_.step();
+  try {
+    if (!best_is_latest && first_not_finite(best_)) throw failure("its file was changed");
+  } catch (const Error& error) {
+    note("warning: the best model so far is lost: {}", error.what());
+    best_.clear();
+  }
   folder_->save_checkpoint(run_.step(),
-                           checkpoint_file({run_.record, run_.progress, std::move(weights),
-                                            optimizer_.state_dict(), best_}));
+                           checkpoint_file({run_.record, run_.progress, finite_weights(),
+                                            optimizer_.state_dict(), best_, best_is_latest}));
   saved_step_ = run_.step();
+  since_save_ = {};
   longest_save_ = std::max(longest_save_, stopwatch.seconds());
 }
 
@@ -30,13 +39,19 @@ void Saver::save_step(const StepMetrics& metrics) {
 // The checkpoint comes first, since a resume can make the other files from it.
 void Saver::save_epoch() {
   world_.on_root([&] {
-    Tensors weights = finite_weights();
+    const std::vector<EpochMetrics>& metrics = run_.record.metrics;
     const bool is_best = latest_is_best();
     // An epoch that --max-steps cut short is taken back if the run is extended.
-    if (is_best && run_.samples_left() == 0) best_ = weights;
-    write_checkpoint(weights);
-    if (is_best) folder_->save_best(model_file(std::move(weights), run_.record.description));
-    folder_->save_metrics(metrics_lines(run_.record.metrics));
+    if (is_best && run_.samples_left() == 0) best_step_ = run_.step();
+    // A checkpoint has all epochs' metrics, so with many short ones, saving would take over.
+    const bool can_wait =
+        metrics.size() > 100 && since_save_.seconds() < 1 && run_.steps_left() > 0;
+    if (!can_wait) write_checkpoint();
+    if (is_best) {
+      StateDict saved = folder_->save_best(model_file(finite_weights(), run_.record.description));
+      if (best_step_ == run_.step()) best_ = std::move(saved);
+    }
+    folder_->save_metrics(metrics);
   });
 }
 
@@ -52,9 +67,11 @@ bool Saver::has_final_report() const {
 }
 
 // The run's work is saved by now, so a report that cannot be is no failure.
-void Saver::save_report(const Report& report) const {
+void Saver::save_report(Report report) const {
+  if (folder_ == nullptr) return;
   try {
-    if (folder_ != nullptr) folder_->save_report(report_page(report));
+    report.step_lines = folder_->step_lines();
+    folder_->save_report(report_page(report));
   } catch (const Error& error) {
     note("warning: {}", error.what());
   }
@@ -79,10 +96,9 @@ SharedError Saver::diverged(std::string_view what) const {
               run_.record.recipe.lr));
 }
 
-void Saver::resume(Checkpoint checkpoint) {
-  RunRecord& record = run_.record;
-  run_.progress = checkpoint.progress;
-  world_.together([&] {
+// Rank 0 alone can read its tensors.
+void Saver::load(Checkpoint& checkpoint) {
+  world_.on_root([&] {
     try {
       if (run_.samples_left() < 0) throw bad_input("it stands past its epoch's end");
       replica_.model.load_state_dict(checkpoint.weights);
@@ -91,6 +107,16 @@ void Saver::resume(Checkpoint checkpoint) {
       throw bad_input("cannot resume from the checkpoint: {}. Use a sound copy.", error.what());
     }
   });
+  broadcast(world_, replica_.backend, replica_.model);
+  for (const auto& moment : optimizer_.moments()) {
+    broadcast(world_, replica_.backend, {moment.second, replica_.model.layout().size()});
+  }
+}
+
+void Saver::resume(Checkpoint checkpoint) {
+  RunRecord& record = run_.record;
+  run_.progress = checkpoint.progress;
+  load(checkpoint);
   const bool extends_an_epoch = run_.epoch_is_recorded() && run_.epoch_goes_on();
   if (extends_an_epoch) record.metrics.pop_back();
 
@@ -104,11 +130,17 @@ void Saver::resume(Checkpoint checkpoint) {
            record.recipe.schedule, schedule.total_steps, planned);
     }
 
-    best_ = std::move(checkpoint.best).value_or(Tensors());
-    const Tensors& best = run_.epoch_is_recorded() && latest_is_best() ? checkpoint.weights : best_;
-    if (!best.empty()) folder_->save_best(model_file(best, record.description));
+    best_ = std::move(checkpoint.best).value_or(StateDict());
+    if (checkpoint.best_is_latest) best_step_ = run_.step();
+    if (run_.epoch_is_recorded() && latest_is_best() && !checkpoint.best_is_latest) {
+      folder_->save_best(model_file(checkpoint.weights, record.description));
+    } else if (!best_.empty()) {
+      best_ = folder_->save_best(model_file(best_, record.description));
+    }
     folder_->rewind_steps(run_.step() - (run_.progress.line_is_due ? 1 : 0));
-    folder_->save_metrics(metrics_lines(record.metrics));
+    folder_->save_metrics(record.metrics);
+    // Should the agents that the checkpoint names leave, the new ones must know it for their own.
+    if (record.agents != checkpoint.record.agents && run_.steps_left() > 0) write_checkpoint();
   });
 }
 
@@ -118,8 +150,8 @@ bool Saver::latest_is_best() const {
   return std::ranges::max_element(metrics, {}, &EpochMetrics::accuracy) + 1 == metrics.end();
 }
 
-Tensors Saver::finite_weights() const {
-  Tensors weights = replica_.model.state_dict();
+StateDict Saver::finite_weights() const {
+  StateDict weights = replica_.model.state_dict();
   if (const auto name = first_not_finite(weights)) throw diverged(*name);
   return weights;
 }

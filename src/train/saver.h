@@ -4,6 +4,7 @@
 #include "output/run_folder.h"
 #include "train/replica.h"
 #include "train/run.h"
+#include "util/stopwatch.h"
 
 namespace ddp {
 
@@ -25,7 +26,7 @@ class Saver {
 
   // Whether the report is of the finished run already.
   bool has_final_report() const;
-  void save_report(const Report& report) const;
+  void save_report(Report report) const;
 
   // The ways in which a run ends early, with where to go on from.
   SharedError stopped(std::string_view reason) const;
@@ -34,17 +35,20 @@ class Saver {
   double longest_save() const { return longest_save_; }  // seconds
 
  private:
-  void write_checkpoint(Tensors weights);
+  void write_checkpoint();
+  void load(Checkpoint& checkpoint);
   bool latest_is_best() const;
-  Tensors finite_weights() const;
+  StateDict finite_weights() const;
 
   Replica replica_;
   World& world_ = replica_.world;
   Optimizer& optimizer_;
   Run& run_;
   RunFolder* folder_;
-  Tensors best_;            // of the whole epochs
+  StateDict best_;          // of the whole epochs, in a file that is held open
+  int64_t best_step_ = 0;   // where it is known
   int64_t saved_step_ = 0;  // by this process
+  Stopwatch since_save_;
   double longest_save_ = 0;
 };
 

@@ -54,6 +54,15 @@ void Trainer::run() {
   save_report();
 }
 
+std::string Trainer::exchange() const {
+  const bool averages = dynamic_cast<const DescendingReducer*>(&profiler_.inner()) != nullptr;
+  return fmt::format("{} through {}",
+                     options_.no_sync ? "only the loss is summed"
+                     : averages       ? "weights are averaged"
+                                      : "gradients are summed",
+                     communicator_.name());
+}
+
 // The next epoch, or the rest of the one in which a checkpoint stands.
 void Trainer::start_epoch() {
   const Stopwatch stopwatch;
@@ -194,7 +203,11 @@ Trainer::Trainer(Replica replica, Communicator& communicator, const Splits& data
       test_(replica.backend, data.test, record.description),
       test_images_(data.test) {
   const int held_out = run_.plan.held_out;
-  if (held_out != 0) validation_.emplace(train_.split_off(held_out, recipe_.seed));
+  if (held_out != 0) {
+    validation_.emplace(train_.split_off(held_out, recipe_.seed));
+  } else if (data.validation.count != 0) {
+    validation_.emplace(replica.backend, data.validation, record.description);
+  }
   replay_steps_ = replica.backend.record([this] { step(recipe_.global_batch_size); });
 }
 

@@ -18,6 +18,9 @@ class Trainer {
   void resume(Checkpoint checkpoint) { saver_.resume(std::move(checkpoint)); }
   void run();
 
+  // What the ranks exchange in a step, for the user.
+  std::string exchange() const;
+
  private:
   void start_epoch();
   void train_burst();

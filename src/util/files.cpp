@@ -22,47 +22,62 @@ Descriptor create(const fs::path& path) {
   return Descriptor(open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
 }
 
-bool write_all(const Descriptor& file, std::string_view bytes) {
-  while (!bytes.empty()) {
-    const ssize_t written = write(file.get(), bytes.data(), bytes.size());
-    if (written < 0 && errno != EINTR) return false;
-    bytes.remove_prefix(std::max<ssize_t>(written, 0));
-  }
-  return true;
-}
-
 }  // namespace
 
-std::string read_file(const fs::path& path) {
-  const auto unreadable = [&](const std::string& cause) {
+OpenFile open_file(const fs::path& path) {
+  const auto unreadable = [path](const std::string& cause) {
     return bad_input("cannot read {}: {}. Check the path and its permissions.", path.string(),
                      cause);
   };
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.
-  const Descriptor file(open(path.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC));
+  const auto file =
+      std::make_shared<Descriptor>(open(path.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC));
   struct stat status {};
-  if (!file || fstat(file.get(), &status) != 0) throw unreadable(errno_text());
+  if (!*file || fstat(file->get(), &status) != 0) throw unreadable(errno_text());
   if (!S_ISREG(status.st_mode)) throw unreadable("it is not a file");
 
-  std::string bytes(status.st_size, '\0');
-  for (size_t done = 0; done < bytes.size();) {
-    const ssize_t got = read(file.get(), &bytes[done], bytes.size() - done);
-    if (got == 0) throw unreadable("it shrank while it was read");
-    if (got < 0 && errno != EINTR) throw unreadable(errno_text());
-    done += std::max<ssize_t>(got, 0);
-  }
-  return bytes;
+  const auto read = [=](uint64_t offset, std::span<char> into) {
+    for (size_t done = 0; done < into.size();) {
+      const ssize_t got = pread(file->get(), &into[done], into.size() - done, offset + done);
+      if (got == 0) throw unreadable("it shrank while it was read");
+      if (got < 0 && errno != EINTR) throw unreadable(errno_text());
+      done += std::max<ssize_t>(got, 0);
+    }
+  };
+  return {static_cast<uint64_t>(status.st_size), read};
+}
+
+std::string read_file(const fs::path& path) {
+  const OpenFile file = open_file(path);
+  return file.text(0, file.size);
 }
 
 void write_file(const fs::path& path, std::string_view bytes) {
+  write_file_in_pieces(path, [&](const WriteAt& write) { write(0, bytes); });
+}
+
+void write_file_in_pieces(const fs::path& path, const std::function<void(const WriteAt&)>& fill) {
+  const auto require = [&](bool done) {
+    if (done) return;
+    throw failure("cannot write {}: {}. Check the disk's space, quota and permissions.",
+                  path.string(), errno_text());
+  };
   const fs::path temporary = temporary_beside(path);
   const Descriptor file = create(temporary);
-  if (!file || !write_all(file, bytes) || fsync(file.get()) != 0 ||
-      rename(temporary.c_str(), path.c_str()) != 0) {
-    const std::string cause = errno_text();
+  require(static_cast<bool>(file));
+  try {
+    fill([&](uint64_t offset, std::string_view bytes) {
+      for (size_t done = 0; done < bytes.size();) {
+        const ssize_t written =
+            pwrite(file.get(), &bytes[done], bytes.size() - done, offset + done);
+        require(written >= 0 || errno == EINTR);
+        done += std::max<ssize_t>(written, 0);
+      }
+    });
+    require(fsync(file.get()) == 0 && rename(temporary.c_str(), path.c_str()) == 0);
+  } catch (...) {
     unlink(temporary.c_str());
-    throw failure("cannot write {}: {}. Check the disk's space, quota and permissions.",
-                  path.string(), cause);
+    throw;
   }
   // The rename outlives a power cut once the folder is synced. Not every file system can do that.
   const Descriptor folder(open((path.parent_path() / ".").c_str(), O_RDONLY | O_CLOEXEC));

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -8,10 +10,27 @@ namespace ddp {
 
 namespace fs = std::filesystem;
 
+// The content of an open file, whatever becomes of its name.
+struct OpenFile {
+  uint64_t size = 0;
+  std::function<void(uint64_t offset, std::span<char> into)> read;
+
+  std::string text(uint64_t offset, size_t count) const {
+    std::string part(count, '\0');
+    read(offset, part);
+    return part;
+  }
+};
+
+OpenFile open_file(const fs::path& path);
 std::string read_file(const fs::path& path);
 
 // Writes a temporary file, syncs it and renames it: `path` is always whole, old or new.
 void write_file(const fs::path& path, std::string_view bytes);
+
+// The same, with the content that `fill` writes.
+using WriteAt = std::function<void(uint64_t offset, std::string_view bytes)>;
+void write_file_in_pieces(const fs::path& path, const std::function<void(const WriteAt&)>& fill);
 
 // Creates the folder if need be, and proves that it takes files. `flag` is what chose the folder.
 void prepare_folder(const fs::path& folder, std::string_view flag);

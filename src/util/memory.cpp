@@ -37,17 +37,33 @@ double cgroup_limit() {
 
 }  // namespace
 
-double memory_limit() {
-  rlimit addresses{RLIM_INFINITY, RLIM_INFINITY};
-  getrlimit(RLIMIT_AS, &addresses);
+double node_memory_limit() {
   double least = static_cast<double>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
-  for (const double limit : {cgroup_limit(), static_cast<double>(addresses.rlim_cur),
-                             0x1p20 * number_in_variable("SLURM_MEM_PER_NODE"),
+  for (const double limit : {cgroup_limit(), 0x1p20 * number_in_variable("SLURM_MEM_PER_NODE"),
                              0x1p20 * number_in_variable("SLURM_MEM_PER_CPU") *
                                  number_in_variable("SLURM_CPUS_ON_NODE")}) {
     if (limit > 0) least = std::min(least, limit);
   }
   return least;
+}
+
+double address_limit() {
+  rlimit addresses{RLIM_INFINITY, RLIM_INFINITY};
+  getrlimit(RLIMIT_AS, &addresses);
+  return static_cast<double>(addresses.rlim_cur);
+}
+
+double memory_limit() { return std::min(node_memory_limit(), address_limit()); }
+
+MemoryUse memory_use() {
+  MemoryUse use;
+  std::ifstream status("/proc/self/status");
+  for (std::string key; status >> key;) {
+    if (key == "RssAnon:") status >> use.own;
+    if (key == "RssShmem:") status >> use.shared;
+    if (key == "VmSize:") status >> use.addresses;
+  }
+  return {1024 * use.own, 1024 * use.shared, 1024 * use.addresses};
 }
 
 void require_memory(double bytes, const fs::path& file) {

@@ -4,8 +4,19 @@
 
 namespace ddp {
 
-// In bytes: the least of the host's memory, the cgroup's limit, SLURM's, and `ulimit -v`.
+// In bytes. The first is the least of the host's memory, the cgroup's limit and SLURM's, and holds
+// for a node's ranks together. The second is `ulimit -v`, and the third is the lesser of the two.
+double node_memory_limit();
+double address_limit();
 double memory_limit();
+
+// Of this process, in bytes.
+struct MemoryUse {
+  double own = 0;     // resident
+  double shared = 0;  // resident, and the same pages as the node's other ranks have
+  double addresses = 0;
+};
+MemoryUse memory_use();
 
 // Refuses, before anything is allocated, a file whose content would take more than half of that.
 void require_memory(double bytes, const fs::path& file);

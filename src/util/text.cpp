@@ -42,7 +42,7 @@ bool in_natural_order(const std::string& a, const std::string& b) {
 
 std::string nearest_word(const std::string& typed, const std::vector<std::string>& candidates) {
   std::string nearest;
-  size_t least = 2 + typed.size() / 5;
+  size_t least = 2 + typed.size() / 8;
   for (const std::string& word : candidates) {
     const bool begun = typed.size() > 4 && word.starts_with(typed);
     const size_t distance = begun ? 1 : edit_distance(typed, word);

@@ -13,16 +13,16 @@ void check_by_finite_differences(Backend& backend, const ModelSpec& spec) {
   Bench bench(backend);
   const Batch batch = bench.batch(kRows, spec.features, spec.classes);
   Model model(backend, spec, kRows);
-  const Tensors weights = model.layout().random_tensors(/*seed=*/1);
-  model.load_state_dict(weights);
+  const Tensors weights = on_host(model.layout().random_tensors(/*seed=*/1));
+  model.load_state_dict(lazily(weights));
   model.backpropagate(batch, /*scale=*/1, {GradientSink::overwrite, batch.state}, [](size_t) {});
   const Tensors gradients =
-      model.layout().export_tensors(backend, model.gradients_and_loss().data());
+      on_host(model.layout().export_tensors(backend, model.gradients_and_loss().data()));
 
   const auto loss_with = [&](const std::string& name, size_t i, float nudge) {
     Tensors nudged = weights;
     nudged[name].values[i] += nudge;
-    model.load_state_dict(nudged);
+    model.load_state_dict(lazily(nudged));
     if (spec.dropout.probability > 0) {  // which score() leaves out
       const float zero = 0;
       backend.upload(model.loss(), &zero, sizeof zero);

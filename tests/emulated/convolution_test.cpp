@@ -46,22 +46,19 @@ TEST_F(Convolutions, TheWorkspaceFollowsTheFreeMemory) {
 
 TEST_F(Convolutions, ResNetMatchesTheCpuOnTwoRanks) {
   // Every ReLU is well on or well off, so that rounding switches none.
-  TensorFile steady{train("first", words("--model resnet18 --lr 0 --max-steps 1 --device cpu")),
-                    {}};
-  for (auto& [name, tensor] : steady.tensors) {
+  Tensors steady = train("first", words("--model resnet18 --lr 0 --max-steps 1 --device cpu"));
+  for (auto& [name, tensor] : steady) {
     if (name.starts_with("fc.") || tensor.shape.size() != 1) continue;
     for (size_t c = 0; c < tensor.values.size(); ++c) {
       if (name.ends_with("weight")) tensor.values[c] = 0.05F;
       if (name.ends_with("bias")) tensor.values[c] = c % 2 == 0 ? 0.4F : -0.4F;
     }
   }
-  write_file(folder_ / "steady", encode_safetensors(steady));
+  write_file(folder_ / "steady", encode_safetensors({lazily(steady), {}}));
   const Words flags = words("--model resnet18 --init steady --batch_size 6 --epochs 1");
   const Tensors cpu = train("cpu", flags + words("--device cpu"), mpiexec(2));
   EXPECT_LE(largest_difference(train("cuda", flags + kOnCuda, mpiexec(2)), cpu), 1e-5);
-  EXPECT_GE(
-      largest_difference(cpu.at("conv1.weight").values, steady.tensors["conv1.weight"].values),
-      1e-4);
+  EXPECT_GE(largest_difference(cpu.at("conv1.weight").values, steady["conv1.weight"].values), 1e-4);
   EXPECT_NEAR(metrics("cuda")[0]["test_loss"], metrics("cpu")[0]["test_loss"], 1e-5);
   EXPECT_THAT(trace(1), testing::HasSubstr("launches, 2 all"));
 }

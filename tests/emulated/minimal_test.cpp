@@ -53,7 +53,7 @@ TEST_F(Minimal, TrainsAsTheProductDoes) {
     const Tensors trained = weights(flags, ranks);
     Tensors zeros = trained;
     for (auto& [name, tensor] : zeros) std::ranges::fill(tensor.values, 0);
-    write_file(folder_ / "zeros", encode_safetensors({zeros, {}}));
+    write_file(folder_ / "zeros", encode_safetensors({lazily(zeros), {}}));
     const Words same = words(
         fmt::format("--no-shuffle --epochs 2 --batch_size {} --init zeros --device cpu --overwrite",
                     std::min(103, ranks * batch)));

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "cli/config.h"
 #include "data/cifar.h"
 #include "data/csv.h"
 #include "data/idx.h"
@@ -13,6 +14,8 @@
 #include "dist/slurm.h"
 #include "dist/socket.h"
 #include "output/formats.h"
+#include "output/torch_file.h"
+#include "support/tensors.h"
 #include "util/error.h"
 
 namespace ddp {
@@ -80,11 +83,28 @@ void parse_cifar(const std::string& bytes) {
   use(read_cifar(FileInMemory(bytes.starts_with("data_") ? bytes : tar_of(bytes)).path()).train);
 }
 
+// A tensor whose strides are 0 can be far larger than its file, so only the ends are read.
+void read_ends(const StateDict& tensors) {
+  for (const auto& [name, tensor] : tensors) {
+    std::vector<float> end(std::min<int64_t>(tensor.size(), 100));
+    if (end.empty()) continue;
+    for (const int64_t first : {int64_t{0}, tensor.size() - std::ssize(end)})
+      tensor.read(first, end);
+  }
+}
+
 void parse_safetensors(const std::string& bytes) {
-  is_newer_format(bytes);
+  is_newer_format(as_file(bytes));
   const TensorFile file = decode_safetensors(bytes);
   file.metadata.contains("recipe") ? void(read_checkpoint(file)) : void(read_model(file));
+  read_ends(file.tensors);
 }
+
+void parse_torch_file(const std::string& bytes) {
+  if (is_torch_file(as_file(bytes))) read_ends(read_torch_file(as_file(bytes)).tensors);
+}
+
+void parse_config(const std::string& bytes) { read_config(FileInMemory(bytes).path()); }
 
 // Without its checksum, which no changed input would get past.
 std::string unsealed(const TensorFile& file) {
@@ -127,7 +147,7 @@ std::map<std::string, Parser> parsers() {
       "cm\ndtype\nU\2u1\x85Rq\1\x89T\0\x0c\0\0"s + record.substr(1) + "tbu.";
   Checkpoint checkpoint{{{"mlp", {2}, 2, {1, 1, 2}}, {.global_batch_size = 1}, "data", {{}}},
                         {0, {1}},
-                        {{"w", {{2}, {1, 2}}}, {"n", {{}, {3}, true}}},
+                        lazily({{"w", {{2}, {1, 2}}}, {"n", {{}, {3}, true}}}),
                         {},
                         {}};
   return {
@@ -144,6 +164,14 @@ std::map<std::string, Parser> parsers() {
       {"safetensors",
        {{unsealed(checkpoint_file(checkpoint)), unsealed({checkpoint.weights, {}})},
         parse_safetensors}},
+      {"torch",
+       {{read_file(DDP_TESTS_DIR "/fuzz/seeds/zip.pt"),
+         read_file(DDP_TESTS_DIR "/fuzz/seeds/row.pt")},
+        parse_torch_file}},
+      {"config",
+       {{"model = mlp # a\nhidden = 256,128\n'lr' = 1e-3\ninit = \"caf\\u00e9\"\nmirror = [a,\n "
+         "'b\xe9']\n"},
+        parse_config}},
       {"node-lists", {{"gpu[01-03,07]-a[1-2],login~~2(x3),1"}, parse_node_lists}},
       {"meeting",
        {{Signature{"token", "rank", "challenge"}.sign("123 1 host"),

@@ -109,7 +109,20 @@ TEST_F(Results, HelpVersionAndSuggestions) {
                                           {"evaal", "eval"}}) {
     EXPECT_THAT(one_error({run({typed})}, 2), HasSubstr("Did you mean " + meant + "?"));
   }
-  EXPECT_THAT(one_error({run({"--zzz"})}, 2), Not(HasSubstr("mean")));
+  EXPECT_THAT(
+      one_error({run(words("--load x --zzz -1 --save=y"))}, 2),
+      AllOf(HasSubstr("--load is no"), HasSubstr("--zzz is no"), HasSubstr("--save=y is no"),
+            Not(HasSubstr("x is no")), Not(HasSubstr("mean"))));
+}
+
+TEST_F(Results, ALaunchedRunSaysWhatItExchangesAndGivesACommandThatRepeatsIt) {
+  const std::string flags =
+      "launch --nproc-per-node 2 -- --log-every 1 --overwrite --output-dir run";
+  EXPECT_THAT(run(words(flags + " --momentum 0.9")).err,
+              HasSubstr("; gradients are summed through"));
+  EXPECT_THAT(run(words(flags)).err, HasSubstr("; weights are averaged through"));
+  EXPECT_THAT(read_file(folder_ / "run/report.html"),
+              AllOf(HasSubstr(">ddp_mnist " + flags + "<"), HasSubstr("train, step 10: ")));
 }
 
 TEST_F(Results, DataBeyondTheJobsMemoryIsRefused) {

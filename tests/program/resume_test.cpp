@@ -134,6 +134,23 @@ TEST_F(Resume, ARestartDoesNotTakeAnotherJobsRunForItsOwn) {
   EXPECT_THAT(run(flags + Words{"--overwrite"}, restart).err, HasSubstr("resuming from"));
 }
 
+// system/torch_files_test.cpp has the real torchrun.
+TEST_F(Resume, UnderTorchrunARunBelongsToItsAgents) {
+  const auto resumes = [&](const std::string& agent, const std::string& more) {
+    const Words variables = words("TORCHELASTIC_RUN_ID=same TORCHELASTIC_ERROR_FILE=/" + agent +
+                                  "/attempt_0/0/error.json " + more);
+    const Outcome outcome = run(words("--epochs 1 --output-dir run --overwrite"),
+                                rank_variables(free_port(), 0, 1) + variables);
+    EXPECT_EQ(outcome.status, 0) << outcome;
+    return occurrences(outcome.err, "resuming from") == 1;
+  };
+  EXPECT_FALSE(resumes("a", "SLURM_JOB_ID=7"));
+  EXPECT_FALSE(resumes("a", "SLURM_JOB_ID=7"));  // a script's next run
+  EXPECT_TRUE(resumes("a", "SLURM_JOB_ID=7 TORCHELASTIC_RESTART_COUNT=1"));
+  EXPECT_FALSE(resumes("b", "SLURM_JOB_ID=7 TORCHELASTIC_RESTART_COUNT=1"));
+  EXPECT_TRUE(resumes("c", "SLURM_JOB_ID=7 SLURM_RESTART_COUNT=1"));
+}
+
 TEST_F(Resume, FlagsAreJudgedTogetherWithTheCheckpoints) {
   const std::string part = "--resume auto --output-dir run --nesterov --min-lr 0.01";
   EXPECT_THAT(refused(part), HasSubstr("--nesterov is for"));
@@ -216,7 +233,7 @@ TEST_F(Resume, CheckpointsOfVersionOneStayUsable) {
     write_file(folder_ / "tiny" / (part + "-images-idx3-ubyte"), idx_file({10, 2, 2}, pixels));
     write_file(folder_ / "tiny" / (part + "-labels-idx1-ubyte"), idx_file({10}, labels));
   }
-  for (const std::string release : {"0.1.0", "0.2.0"}) {
+  for (const std::string release : {"0.1.0", "0.2.0", "0.3.0"}) {
     const fs::path stored = DDP_TESTS_DIR "/version-1/" + release;
     fs::copy(stored, folder_ / release);
     fs::remove(folder_ / release / "model.safetensors");
@@ -226,6 +243,28 @@ TEST_F(Resume, CheckpointsOfVersionOneStayUsable) {
     EXPECT_EQ(read_tensors(folder_ / release / "best.safetensors"),
               read_tensors(stored / "best.safetensors"));
   }
+  EXPECT_LE(largest_difference(
+                train("again", Words{"--config", DDP_TESTS_DIR "/version-1/0.3.0/recipe.toml",
+                                     "--data_dir", "tiny"}),
+                read_tensors(folder_ / "0.3.0/model.safetensors")),
+            1e-6);
+}
+
+// Version 0.3.0 took this table's pixels for nearly black.
+TEST_F(Resume, DataThatIsNowReadRightlyDrawsAWarningOnce) {
+  std::string table;
+  for (int i = 0; i < 10; ++i)
+    table += fmt::format("{0},{0},{1},{2},1\n", i % 2, 1 - i % 2, i / 2 % 2);
+  write_file(folder_ / "train.csv", table);
+  const Words flags = words("--data_dir train.csv --output-dir run --resume");
+  EXPECT_THAT(
+      run(flags + Words{DDP_TESTS_DIR "/version-1/0.3.0/of-a-table.safetensors", "--epochs", "2"}),
+      testing::FieldsAre(0, HasSubstr("Epoch 1"), HasSubstr("warning: the checkpoint's data"),
+                         testing::_));
+  EXPECT_THAT(run(flags + words("auto --epochs 3")),
+              testing::FieldsAre(0, HasSubstr("Epoch 2"), Not(HasSubstr("warning")), testing::_));
+  write_file(folder_ / "train.csv", table + table);
+  EXPECT_THAT(one_error({run(flags + Words{"auto"})}, 2), HasSubstr("cannot change the data"));
 }
 
 TEST_F(Resume, AFolderTakesOneRunAtATime) {

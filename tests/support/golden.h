@@ -38,9 +38,9 @@ class GoldenRun {
 
   void expect_same(const Tensors& weights) const {
     constexpr double kTolerance = 1e-5;
-    EXPECT_LE(largest_difference(weights, end_.tensors), kTolerance);
+    EXPECT_LE(largest_difference(weights, on_host(end_.tensors)), kTolerance);
     for (const auto& [name, first] : read_tensors(start_)) {
-      EXPECT_GE(largest_difference(first.values, end_.tensors.at(name).values), 100 * kTolerance)
+      EXPECT_GE(largest_difference(first.values, end_.tensors.at(name).values()), 100 * kTolerance)
           << name << " hardly moved";
     }
   }

@@ -96,7 +96,9 @@ void write_cifar(const fs::path& folder, const Splits& data) {
   write_file(folder / "test_batch.bin", records(data.test, 0, data.test.count));
 }
 
-Tensors read_tensors(const fs::path& file) { return decode_safetensors(read_file(file)).tensors; }
+Tensors read_tensors(const fs::path& file) {
+  return on_host(read_safetensors(open_file(file)).tensors);
+}
 
 double largest_difference(const std::vector<float>& a, const std::vector<float>& b) {
   if (a.size() != b.size()) return INFINITY;

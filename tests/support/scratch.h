@@ -7,9 +7,8 @@
 #include <vector>
 
 #include "data/dataset.h"
+#include "support/tensors.h"
 #include "util/error.h"
-#include "util/files.h"
-#include "util/tensor.h"
 
 namespace ddp {
 

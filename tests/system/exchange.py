@@ -37,7 +37,7 @@ def score():
 
 
 torch.save({"model": model.state_dict(), "epoch": 1}, "saved.pt")
-scores = {"saved.pt.safetensors": score()}  # once it is converted
+scores = {"saved.pt": score()}
 for name, dtype, prefix in [
     ("fp32.safetensors", torch.float32, "module."),
     ("fp16.safetensors", torch.float16, "my.own.wrapper."),

@@ -106,14 +106,6 @@ TEST_F(MnistAndPyTorch, WeightsGoBothWays) {
   EXPECT_THAT(run({"eval", "--checkpoint", "run/model.safetensors", "--data_dir", "predicted"}).out,
               HasSubstr("(10000 of 10000)"));
 
-  const std::string error = one_error({run({"--init", "saved.pt"})}, 2);
-  const Outcome conversion =
-      Process(
-          {"sh", "-c", R"(python() { "$PYTHON" "$@"; }; )" + error.substr(error.find("python -c"))},
-          folder_.path())
-          .wait();
-  ASSERT_EQ(conversion.status, 0) << conversion;
-
   ASSERT_EQ(scores.size(), 4);
   for (const auto& [file, score] : scores.items()) {
     SCOPED_TRACE(file);

@@ -45,7 +45,12 @@ TEST_F(Outside, TensorBoardReadsEachScalarOnceAcrossAResume) {
   if (!python_has({"tensorboard"})) GTEST_SKIP() << "PYTHON lacks tensorboard";
   const Words flags = words("--batch_size 1 --log-every 50 --tensorboard --resume auto");
   train("run", flags + words("--max-steps 150"));
+  const Words before = names_in(folder_ / "run");
   train("run", flags + words("--epochs 3"));
+  const auto is_events = [](const std::string& name) { return name.starts_with("events."); };
+  EXPECT_TRUE(
+      fs::exists(folder_ / "run" /
+                 *std::ranges::find_if(before, is_events)));  // an open TensorBoard is reading it
   const auto scalars = nlohmann::json::parse(python({"-c", R"(
 import json
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator

@@ -21,10 +21,10 @@ TEST(Model, HasPyTorchsNamesAndFirstWeights) {
   EXPECT_THAT(Model(backend, {784, {}, 10}, 1).state_dict(),
               ElementsAre(Key("net.bias"), Key("net.weight")));
   const Model mlp(backend, {784, {256}, 10}, 1);
-  const Tensors tensors = mlp.layout().random_tensors(0);
+  const Tensors tensors = on_host(mlp.layout().random_tensors(0));
   EXPECT_THAT(tensors, ElementsAre(Key("net.0.bias"), Key("net.0.weight"), Key("net.2.bias"),
                                    Key("net.2.weight")));
-  EXPECT_NE(tensors, mlp.layout().random_tensors(1));
+  EXPECT_NE(tensors, on_host(mlp.layout().random_tensors(1)));
 
   // Uniform within 1/28 of zero.
   const Tensor& weight = tensors.at("net.0.weight");
@@ -37,17 +37,30 @@ TEST(Model, HasPyTorchsNamesAndFirstWeights) {
 TEST(Model, RefusesWeightsOfAnotherModel) {
   PlainBackend backend;
   Model model(backend, {4, {}, 3}, 1);
-  const auto refusal_after = [&](const std::function<void(Tensors&)>& change) {
-    Tensors tensors = model.state_dict();
+  const auto refusal_after = [&](const std::function<void(StateDict&)>& change) {
+    StateDict tensors = model.state_dict();
     change(tensors);
     return refusal([&] { model.load_state_dict(tensors); });
   };
-  EXPECT_THAT(refusal_after([](Tensors& t) { t.erase("net.bias"); }), HasSubstr("no tensor net.b"));
-  EXPECT_THAT(refusal_after([](Tensors& t) { t["extra"]; }), HasSubstr("extra has no place"));
-  EXPECT_THAT(refusal_after([](Tensors& t) {
+  EXPECT_THAT(refusal_after([](StateDict& t) { t.erase("net.bias"); }),
+              HasSubstr("no tensor net.b"));
+  EXPECT_THAT(refusal_after([](StateDict& t) { t["extra"]; }), HasSubstr("extra has no place"));
+  EXPECT_THAT(refusal_after([](StateDict& t) {
                 t["net.weight"].shape = {4, 3};
               }),
               HasSubstr("shape [4, 3] where the model's has [3, 4]"));
+}
+
+TEST(Model, TensorsLargerThanAPieceComeBackAsTheyWent) {
+  PlainBackend backend;
+  Model model(backend,
+              {.features = 49, .hidden = {}, .classes = 3, .name = "resnet18", .image = {7, 7, 1}},
+              1);
+  Tensors numbered = on_host(model.state_dict());
+  for (auto& [name, tensor] : numbered) std::iota(tensor.values.begin(), tensor.values.end(), 1);
+  model.load_state_dict(lazily(numbered));
+  const TensorFile file = decode_safetensors(encode_safetensors({model.state_dict(), {}}));
+  EXPECT_TRUE(on_host(file.tensors) == numbered);
 }
 
 TEST(Optimizer, GoesOnFromItsStateDictBitForBit) {
@@ -57,13 +70,13 @@ TEST(Optimizer, GoesOnFromItsStateDictBitForBit) {
   for (const UpdateRule& rule : {UpdateRule{.momentum = 0.9F}, {.kind = UpdateRule::adam}}) {
     Model model(backend, {5, {4}, 3}, 4);
     const auto step_from = [&](const Tensors& weights, Optimizer& optimizer) {
-      model.load_state_dict(weights);
+      model.load_state_dict(lazily(weights));
       model.backpropagate(batch, 1, {}, [](size_t) {});
       optimizer.step(batch.state);
-      return model.state_dict();
+      return on_host(model.state_dict());
     };
     Optimizer unbroken(backend, model, rule);
-    const Tensors weights = step_from(model.layout().random_tensors(0), unbroken);
+    const Tensors weights = step_from(on_host(model.layout().random_tensors(0)), unbroken);
     Optimizer fresh(backend, model, rule);
     Optimizer loaded(backend, model, rule);
     loaded.load_state_dict(unbroken.state_dict());
@@ -156,7 +169,7 @@ TEST(Model, ResNetsConvolutionsStartAsTorchvisionsDo) {
   PlainBackend backend;
   ModelArrays arrays;
   const Conv conv({backend, arrays, 1, {1, 1, 32}}, "conv", 64, {3, 1, 1});
-  const std::vector<float> values = arrays.layout.random_tensors(0).at("conv.weight").values;
+  const std::vector<float> values = arrays.layout.random_tensors(0).at("conv.weight").values();
   const auto within = [&](double deviations) {
     const auto near = [&](float w) { return std::abs(w) < deviations * std::sqrt(2.0 / (64 * 9)); };
     return static_cast<double>(std::ranges::count_if(values, near)) / values.size();

@@ -1,6 +1,7 @@
+#include "cli/model_file.h"
 #include "output/formats.h"
 #include "output/run_folder.h"
-#include "support/scratch.h"
+#include "support/process.h"
 
 namespace ddp {
 namespace {
@@ -12,7 +13,7 @@ TensorFile small_model() {
   ModelDescription description;
   description.classes = 2;
   description.input = {1, 1, 2};
-  return model_file({{"w", {{2, 2}, {1, -2, 3.5, 0}}}, {"b", {{1}, {7}}}}, description);
+  return model_file(lazily({{"w", {{2, 2}, {1, -2, 3.5, 0}}}, {"b", {{1}, {7}}}}), description);
 }
 
 // As another program would write it.
@@ -23,7 +24,7 @@ std::string foreign_file(const std::string& header, size_t data_bytes) {
 
 TEST(Safetensors, KeepsTensorsAndMetadata) {
   const TensorFile read = decode_safetensors(encode_safetensors(small_model()));
-  EXPECT_EQ(read.tensors, small_model().tensors);
+  EXPECT_EQ(on_host(read.tensors), on_host(small_model().tensors));
   EXPECT_EQ(read.metadata, small_model().metadata);
 }
 
@@ -46,9 +47,11 @@ TEST(Safetensors, ReadsOtherProgramsFilesOrSaysWhyNot) {
                                     type, shape, end),
                         8);
   };
-  EXPECT_EQ(decode_safetensors(file("F32", "[2]", 8)).tensors.at("w"), (Tensor{{2}, {0, 0}}));
+  EXPECT_EQ(on_host(decode_safetensors(file("F32", "[2]", 8)).tensors).at("w"),
+            (Tensor{{2}, {0, 0}}));
   for (const auto& bad : std::map<std::string, std::string>{
-           {file("F64", "[1]", 8), "w is F64, not F32, F16 or BF16"},
+           {file("I32", "[2]", 8), "w is I32, not F32, F64, F16 or BF16"},
+           {file("F32", std::string(20, '[') + std::string(20, ']'), 8), "header is damaged"},
            {file("F16", "[2]", 8), "does not fit its shape"},
            {file("F32", "[3]", 8), "does not fit its shape"},
            {file("F32", "[-1,-2]", 8), "does not fit its shape"},
@@ -57,7 +60,8 @@ TEST(Safetensors, ReadsOtherProgramsFilesOrSaysWhyNot) {
            {file("F32", "[1]", 4), "do not fill it exactly"},
            {file("F32", "null", 8), "header is damaged"},
            {"some other kind of file", "safetensors.torch.save_file"}}) {
-    EXPECT_THAT(refusal([&] { decode_safetensors(bad.first); }), HasSubstr(bad.second));
+    EXPECT_THAT(refusal([&] { on_host(decode_safetensors(bad.first).tensors); }),
+                HasSubstr(bad.second));
   }
 }
 
@@ -68,7 +72,7 @@ TEST(Safetensors, WidensHalfPrecisionExactly) {
                                  type, bits.size(), 2 * bits.size()),
                      0);
     file.append(reinterpret_cast<const char*>(bits.data()), 2 * bits.size());
-    return decode_safetensors(file).tensors.at("w").values;
+    return decode_safetensors(file).tensors.at("w").values();
   };
   EXPECT_THAT(read("F16", {0, 1, 0x03ff, 0x0400, 0x3c01, 0xc000, 0x7bff, 0xfc00, 0x7e00}),
               ElementsAre(0, 0x1p-24, 0x3ffp-24, 0x1p-14, 0x1.004p0, -2, 65504, -INFINITY,
@@ -76,38 +80,35 @@ TEST(Safetensors, WidensHalfPrecisionExactly) {
   EXPECT_THAT(read("BF16", {0x3f81, 0xc000, 0x7f80}), ElementsAre(0x1.02p0, -2, INFINITY));
 }
 
-TEST(Safetensors, APickleGetsTheCommandThatConvertsIt) {
-  for (const char* start : {"PK\3\4 and so on", "\x80\2 and so on"}) {
-    EXPECT_THAT(refusal([&] { refuse_pickle(start, "my net.pt"); }),
-                testing::ContainsRegex("\npython -c '.*' 'my net.pt' 'my net.pt.safetensors'$"));
-  }
-  // A header of 640 bytes starts as a pickle does.
-  EXPECT_NO_THROW(refuse_pickle(std::string("\x80\2\0\0\0\0\0\0{", 9), "sound"));
-}
-
 TEST(Formats, ACheckpointServesAsAModelFile) {
   const SavedModel model = read_model(small_model());
   RunRecord record;
   record.description = model.description.value();
-  const Tensors other{{"b", {{1}, {0}}}};
+  const StateDict other = lazily({{"b", {{1}, {0}}}});
   const SavedModel saved = read_model(checkpoint_file({record, {}, model.weights, other, other}));
-  EXPECT_EQ(saved.weights, small_model().tensors);
+  EXPECT_EQ(on_host(saved.weights), on_host(small_model().tensors));
   EXPECT_EQ(saved.description.value().classes, 2);
 }
 
-TEST(Formats, AnyCommonPrefixIsTakenOffPyTorchsNames) {
-  using testing::Key;
-  const auto read = [](const std::string& a, const std::string& b) {
-    return read_model({{{a, {}}, {b, {}}}, {}}).weights;
+TEST(ModelFile, AnyPrefixIsTakenOffPyTorchsNames) {
+  const auto unwrapped = [](const ModelDescription& model, const std::string& prefix,
+                            const Words& names) {
+    StateDict weights{{"criterion.weight", {}}};
+    for (const std::string& name : names) weights[prefix + name];
+    unwrap_names(weights, model);
+    Words result;
+    for (const auto& entry : weights) result.push_back(entry.first);
+    return result;
   };
-  for (const std::string prefix : {"net.", "module.net.", "_orig_mod.module.net.", "fc.", ""}) {
-    EXPECT_THAT(read(prefix + "bias", prefix + "weight"),
-                ElementsAre(Key("net.bias"), Key("net.weight")));
-    EXPECT_THAT(read(prefix + "2.bias", prefix + "20.bias"),
-                ElementsAre(Key("net.2.bias"), Key("net.20.bias")));
+  for (const std::string prefix : {"net.", "module.net.", "_orig_mod.module.net.", "fc."}) {
+    EXPECT_EQ(unwrapped({}, prefix, words("bias weight")),
+              words("criterion.weight net.bias net.weight"));
+    EXPECT_EQ(unwrapped({"mlp", {9}, 0, {}}, prefix, words("0.bias 0.weight 2.bias 2.weight")),
+              words("criterion.weight net.0.bias net.0.weight net.2.bias net.2.weight"));
   }
-  EXPECT_THAT(read("module.extra", "module.net.bias"), ElementsAre(Key("extra"), Key("net.bias")));
-  EXPECT_THAT(read("a.net.bias", "b.net.bias"), ElementsAre(Key("a.net.bias"), Key("b.net.bias")));
+  EXPECT_THAT(unwrapped({}, "", words("bias weight")), testing::Contains("net.weight"));
+  const Words two = words("a.bias a.weight b.bias b.weight");
+  EXPECT_EQ(unwrapped({}, "", two), two + Words{"criterion.weight"});
 }
 
 TEST(Formats, ANewerVersionOrADamagedDescriptionIsRefused) {
@@ -124,15 +125,18 @@ TEST(Formats, ACheckpointKeepsItsRecord) {
                    {0.4, 0.5}, 0.6, 0.7, "cosine", 9, 1.5, 0.01, "mse", 0.02, 0.03,  true,   0.04};
   record.metrics[1].validation = {0.25, 0.75};
   const RunProgress progress{3, {7, 0.1, 9, 0, 0.3F}, 2.5, true};
-  const Tensors weights = small_model().tensors;
-  const Tensors other{{"b", {{1}, {0}}}};
-  for (const Tensors& best : {weights, other, Tensors()}) {
-    const TensorFile file = checkpoint_file({record, progress, weights, other, best});
-    EXPECT_EQ(file.tensors.size(), best == other ? 4 : 3);
+  const StateDict weights = small_model().tensors;
+  const StateDict other = lazily({{"b", {{1}, {0}}}});
+  for (const StateDict& best : {weights, other, StateDict()}) {
+    const bool is_latest = best.size() == weights.size();
+    const TensorFile file = checkpoint_file({record, progress, weights, other, best, is_latest});
+    EXPECT_EQ(file.tensors.size(), best.size() == other.size() ? 4 : 3);
     using testing::FieldsAre;
-    EXPECT_THAT(read_checkpoint(file),
-                FieldsAre(testing::_, FieldsAre(3, FieldsAre(7, 0.1, 9, 0, 0.3F), 2.5, true),
-                          weights, other, best));
+    const Checkpoint read = read_checkpoint(file);
+    EXPECT_THAT(read.progress, FieldsAre(3, FieldsAre(7, 0.1, 9, 0, 0.3F), 2.5, true));
+    EXPECT_EQ(on_host(read.weights), on_host(weights));
+    EXPECT_EQ(on_host(read.optimizer), on_host(other));
+    EXPECT_EQ(on_host(read.best.value()), on_host(best));
   }
   const RunRecord read = read_checkpoint(checkpoint_file({record, progress, {}, {}, {}})).record;
   EXPECT_EQ(read.recipe, record.recipe);
@@ -198,9 +202,8 @@ TEST(RunFolder, KeepsTheNewestTwoCheckpoints) {
   for (RunFolder folder(scratch.path(), {}); const int step : {8, 9, 10, 10}) {
     folder.save_checkpoint(step, small_model());
   }
-  EXPECT_THAT(
-      RunFolder(scratch.path(), {}).checkpoints(),
-      ElementsAre(scratch / "checkpoint-10.safetensors", scratch / "checkpoint-9.safetensors"));
+  EXPECT_THAT(checkpoints_in(scratch.path()), ElementsAre(scratch / "checkpoint-10.safetensors",
+                                                          scratch / "checkpoint-9.safetensors"));
 }
 
 TEST(RunFolder, ReplacesARunOnlyOnceThereIsANewOne) {
@@ -213,6 +216,27 @@ TEST(RunFolder, ReplacesARunOnlyOnceThereIsANewOne) {
   EXPECT_THAT(names_in(scratch.path()), ElementsAre("checkpoint-99.safetensors", "notes.txt"));
   RunFolder(scratch.path(), {}).save_best(small_model());
   EXPECT_THAT(names_in(scratch.path()), ElementsAre("best.safetensors", "notes.txt"));
+}
+
+TEST(RunFolder, WritesOnlyIntoTheFolderThatItLocked) {
+  const Scratch scratch;
+  RunFolder first(scratch / "run", {});
+  first.save_checkpoint(1, small_model());
+  fs::rename(scratch / "run", scratch / "moved");
+  RunFolder second(scratch / "run", {});
+  second.save_checkpoint(7, small_model());
+  for (const int step : {2, 3}) first.save_checkpoint(step, small_model());
+  first.append_step("3\n");
+  EXPECT_EQ(first.last_good_checkpoint(),
+            fs::canonical(scratch / "moved/checkpoint-3.safetensors"));
+  EXPECT_THAT(names_in(scratch / "run"), ElementsAre(".lock", "checkpoint-7.safetensors"));
+
+  for (const char* removed : {"moved", "run/.lock"}) fs::remove_all(scratch / removed);
+  for (RunFolder* folder : {&first, &second}) {
+    EXPECT_THAT([&] { folder->save_model(small_model()); },
+                testing::ThrowsMessage<Error>(HasSubstr("was removed")));
+  }
+  EXPECT_THAT(names_in(scratch / "run"), ElementsAre("checkpoint-7.safetensors"));
 }
 
 TEST(FolderLock, GivesWayOnlyToALaterStartOfItsJob) {

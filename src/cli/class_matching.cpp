@@ -1,0 +1,86 @@
+#include "cli/class_matching.h"
+
+#include "cli/model_file.h"
+#include "util/error.h"
+
+namespace ddp {
+namespace {
+
+std::map<std::string, int32_t> numbers_by_name(const ModelDescription& description) {
+  std::map<std::string, int32_t> numbers;
+  for (int c = 0; c < description.classes; ++c) numbers[description.name_of(c)] = c;
+  return numbers;
+}
+
+bool knows_all(const ModelDescription& description, const Splits& data) {
+  const auto numbers = numbers_by_name(description);
+  return std::ranges::all_of(data.class_names, [&](auto& name) { return numbers.contains(name); });
+}
+
+// Row r is row rows[r] of `saved`, or where that is -1, its own row of `fresh`.
+LazyTensor with_rows(const LazyTensor& saved, const LazyTensor& fresh,
+                     const std::vector<int>& rows) {
+  const int64_t width = fresh.size() / fresh.shape[0];
+  const auto read = [=](int64_t first, std::span<float> values) {
+    while (!values.empty()) {
+      const int row = rows[first / width];
+      const std::span part = values.first(std::min<size_t>(values.size(), width - first % width));
+      row < 0 ? fresh.read(first, part) : saved.read(row * width + first % width, part);
+      first += std::ssize(part);
+      values = values.subspan(part.size());
+    }
+  };
+  return {fresh.shape, read};
+}
+
+}  // namespace
+
+void renumber_classes(Splits& data, const ModelDescription& description) {
+  if (data.class_names.empty() || !knows_all(description, data)) return;
+  const auto numbers = numbers_by_name(description);
+  std::vector<int32_t> labels(data.test.labels.get(), data.test.labels.get() + data.test.count);
+  for (int32_t& label : labels) label = numbers.at(data.class_names[label]);
+  data.test.set_labels(std::move(labels));
+  data.class_names = description.class_names;
+}
+
+bool matches_by_name(const SavedModel& saved, const Splits& data) {
+  return saved.description && !data.class_names.empty() &&
+         (!saved.description->class_names.empty() || knows_all(*saved.description, data));
+}
+
+std::string match_head(SavedModel& saved, const ModelDescription& wanted, const StateDict& fresh) {
+  const ModelDescription& own = saved.description.value();
+  const auto numbers = numbers_by_name(own);
+  std::vector<int> rows;
+  for (int c = 0; c < wanted.classes; ++c) {
+    const auto found = numbers.find(wanted.name_of(c));
+    rows.push_back(found != numbers.end() ? found->second : -1);
+  }
+  for (const char* part : {"weight", "bias"}) {
+    const std::string name = head_prefix(wanted) + part;
+    std::vector<int64_t> shape = fresh.at(name).shape;
+    shape[0] = own.classes;
+    const auto tensor = saved.weights.find(name);
+    if (tensor == saved.weights.end() || tensor->second.shape != shape)
+      return "";  // loading says why
+    tensor->second = with_rows(tensor->second, fresh.at(name), rows);
+  }
+  const auto added = std::ranges::count(rows, -1);
+  const auto kept = wanted.classes - added;
+  if (added == 0 && kept == own.classes) return "";
+  return fmt::format("--init: classes are matched by name, with {} kept, {} new and {} left out",
+                     kept, added, own.classes - kept);
+}
+
+std::string warning_of_class_order(const Splits& data, const std::string& path) {
+  const auto pair = std::ranges::adjacent_find(data.class_names, std::greater());
+  if (pair == data.class_names.end()) return "";
+  return fmt::format(
+      "warning: {} does not name its classes. Here {} comes before {}, and in PyTorch's "
+      "ImageFolder "
+      "after it. If the file was trained with that, add --class-order torchvision",
+      path, pair[0], pair[1]);
+}
+
+}  // namespace ddp

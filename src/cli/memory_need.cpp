@@ -1,0 +1,65 @@
+#include "cli/memory_need.h"
+
+#include <algorithm>
+
+#include "cpu/plain_backend.h"
+#include "dist/host.h"
+#include "nn/optimizer.h"
+#include "util/log.h"
+#include "util/memory.h"
+
+namespace ddp {
+namespace {
+
+// A model and an optimizer take all their memory when they are made, so making them counts it.
+class CountingBackend final : public PlainBackend {
+ public:
+  std::shared_ptr<void> allocate(size_t bytes) override {
+    total += static_cast<double>(bytes);
+    return nullptr;
+  }
+  double total = 0;
+};
+
+double bytes_of_replica(const Options& options, const ModelSpec& spec, int rows) {
+  CountingBackend backend;
+  const Model model(backend, spec, rows);
+  if (options.command == Command::train) Optimizer(backend, model, update_rule_of(options.recipe));
+  return backend.total;
+}
+
+}  // namespace
+
+void require_memory_for(World& world, const Options& options, const ModelSpec& spec, int rows) {
+  const auto ranks = std::ranges::count(world.gather(host_name()), host_name());
+  world.together([&] {
+    const MemoryUse use = memory_use();
+    // Against the node's limit or the process's, whichever is the tighter.
+    const auto need_and_limit = [&](int batch) {
+      const double replica = bytes_of_replica(options, spec, batch);
+      const std::pair node(ranks * (use.own + replica) + use.shared, node_memory_limit());
+      const std::pair process(use.addresses + replica, address_limit());
+      return node.first / node.second > process.first / process.second ? node : process;
+    };
+    const auto [need, limit] = need_and_limit(rows);
+    if (need <= limit) return;
+
+    // With a fifth left for the libraries' scratch, which is not counted.
+    const auto fits = [&](int batch) {
+      const auto [less, same] = need_and_limit(batch);
+      return less <= 0.8 * same;
+    };
+    int batch = rows / 2;
+    while (batch > 0 && !fits(batch)) batch /= 2;
+    throw bad_input(
+        "this needs {:.0f} MB of memory with {} on {}, and the job's limit is {:.0f} MB. {}, or "
+        "ask "
+        "for more memory.",
+        need / 1e6, count_of(ranks, "rank"), host_name(), limit / 1e6,
+        batch > 0
+            ? fmt::format("Give --batch_size {}, with --global-batch-size for larger steps", batch)
+            : "Lower --hidden or --image-size, start fewer ranks a node");
+  });
+}
+
+}  // namespace ddp
