@@ -36,7 +36,7 @@ namespace ddp::HWY_NAMESPACE {
 
 class FastBackend final : public PlainBackend {
  public:
-  explicit FastBackend(int threads) : team_(threads), onednn_(threads) {}
+  explicit FastBackend(int threads) : team_(threads), onednn_(team_) {}
 
   std::string details() const override {
     if (HWY_TARGET == HWY_AVX3) return "AVX-512";

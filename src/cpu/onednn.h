@@ -1,8 +1,11 @@
 // What oneDNN does for the fast backend: large matrix products, and convolutions.
 #pragma once
 
-#include <map>
+#include <array>
+#include <set>
+#include <vector>
 
+#include "cpu/team.h"
 #include "nn/images/small_conv.h"
 
 namespace ddp {
@@ -10,13 +13,15 @@ namespace ddp {
 // From this many multiply-adds on, oneDNN's forward product repays its packing of both matrices.
 constexpr double kLargeGemm = 1 << 28;
 
+// oneDNN's own threads would spin for one that another program keeps from its core, and its results
+// change with their number. So the team divides the work, and oneDNN does each part on one thread.
 class OneDnn {
  public:
-  explicit OneDnn(int threads);
+  explicit OneDnn(Team& team);
   ~OneDnn();
 
   // c = a b + (keep ? c : 0)
-  void multiply(Columns a, Columns b, bool keep, Columns c) const;
+  void multiply(Columns a, Columns b, bool keep, Columns c);
 
   // As in ImageOps, for at least one image. Images stay as they are, channels last; only weights
   // are copied into oneDNN's own layout.
@@ -24,11 +29,15 @@ class OneDnn {
   void conv_backward(const ConvParams& layer, Images x, Images dy, Images dx, bool accumulate);
 
  private:
-  class Plan;
-  Plan& plan_for(const ConvParams& layer, Images x, Images y);
+  class Worker;
+  using Task = std::array<int, 10>;  // an operation and its sizes
 
-  int threads_;
-  std::map<std::array<int, 9>, std::unique_ptr<Plan>> plans_;
+  template <class Body>
+  void share(const Task& task, double work, int count, const Body& body);
+
+  Team& team_;
+  std::vector<Worker> workers_;  // one for each part
+  std::set<Task> known_;
 };
 
 }  // namespace ddp

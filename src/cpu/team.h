@@ -31,23 +31,25 @@ class Team {
   // that a smaller team leaves out.
   template <class Body>
   void share_numbered(double work, int64_t count, const Body& body) {
-    if (parts(work) == 1) return body(0, 0, count);
-    const auto do_part = [&](int part) {
-      body(part, count * part / size_, count * (part + 1) / size_);
-    };
-    if (since_loss_.seconds() < rest_) {
-      for (int part = 0; part < size_; ++part) do_part(part);
-      return;
-    }
+    if (parts(work) == 1 || since_loss_.seconds() < rest_) return do_alone(work, count, body);
+    const auto begin_of = [&](int part) { return count * part / size_; };
     const Stopwatch whole;
-    double quickest = INFINITY;
+    double quickest = INFINITY;  // seconds an item
 #pragma omp parallel for num_threads(size_) reduction(min : quickest)
     for (int part = 0; part < size_; ++part) {
       const Stopwatch own;
-      do_part(part);
-      quickest = std::min(quickest, own.seconds());
+      body(part, begin_of(part), begin_of(part + 1));
+      const int64_t items = begin_of(part + 1) - begin_of(part);
+      if (items > 0) quickest = std::min(quickest, own.seconds() / static_cast<double>(items));
     }
-    account(size_ * quickest - whole.seconds());
+    if (count > 0) account(static_cast<double>(count) * quickest - whole.seconds());
+  }
+
+  // The same parts, all on this thread.
+  template <class Body>
+  void do_alone(double work, int64_t count, const Body& body) const {
+    const int all = parts(work);
+    for (int part = 0; part < all; ++part) body(part, count * part / all, count * (part + 1) / all);
   }
 
  private:

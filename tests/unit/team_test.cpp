@@ -4,6 +4,8 @@
 
 #include <thread>
 
+#include "cpu/onednn.h"
+
 namespace ddp {
 namespace {
 
@@ -21,6 +23,45 @@ TEST(Team, AfterAStallOneThreadDoesTheSameParts) {
   EXPECT_THAT(doers, testing::ElementsAre(caller, nobody, caller, other, nobody, nobody, other));
   team.share(kParallelWork, 7, stall_on_other_threads);
   EXPECT_THAT(doers, testing::ElementsAre(caller, nobody, caller, caller, nobody, nobody, caller));
+}
+
+// The first call of each size runs on one thread, and so shows what a team that rests would give.
+TEST(Team, OneDnnGivesTheSameBitsWhoeverDoesTheParts) {
+  constexpr int kImages = 7, kSide = 12, kChannels = 32, kWeights = kChannels * kChannels * 9;
+  std::vector<float> x(kImages * kSide * kSide * kChannels);
+  for (size_t i = 0; i < x.size(); ++i) x[i] = std::sin(static_cast<float>(i));
+  std::vector<float> weight(x.begin() + 5, x.begin() + 5 + kWeights);
+  const auto images = [](std::vector<float>& data) {
+    Images all{};
+    all.data = data.data();
+    all.count = kImages;
+    all.height = all.width = kSide;
+    all.channels = kChannels;
+    return all;
+  };
+  const auto gradient = [&](OneDnn& onednn) {
+    std::vector<float> y(x.size());
+    std::vector<float> dweight(kWeights);
+    ConvParams layer{};
+    layer.window = {3, 1, 1};
+    layer.weight = weight.data();
+    layer.dweight = dweight.data();
+    onednn.conv_forward(layer, images(x), images(y));
+    onednn.conv_backward(layer, images(x), images(y), Images{}, /*accumulate=*/false);
+    return dweight;
+  };
+  Team one(1);
+  OneDnn alone(one);
+  const std::vector<float> whole = gradient(alone);
+  for (const int threads : {3, 9}) {
+    Team team(threads);
+    OneDnn onednn(team);
+    const std::vector<float> first = gradient(onednn);
+    EXPECT_EQ(gradient(onednn), first);
+    // Sums of a thousand products in another order.
+    EXPECT_THAT(first,
+                testing::Pointwise(testing::FloatNear(1e-5F * std::ranges::max(whole)), whole));
+  }
 }
 
 }  // namespace
