@@ -1,3 +1,5 @@
+#include <fcntl.h>
+
 #include <csignal>
 #include <cstdlib>
 
@@ -91,8 +93,13 @@ int run(const std::vector<std::string>& arguments) {
   }
 }
 
-// Runs before any library starts a thread, so that all threads block the stop signals.
+// Runs before any library opens a file or starts a thread, so all threads block the stop signals.
 void before_libraries(int /*argc*/, char** /*argv*/, char** /*environment*/) {
+  // The next socket or file would take the place of a closed stream, and get what is printed. One
+  // that is open for reading keeps the place, and writing still fails.
+  for (const int stream : {0, 1, 2}) {
+    if (fcntl(stream, F_GETFD) < 0) open("/dev/null", O_RDONLY);
+  }
   sigset_t blocked = stop_signals();
   // UCX, which MPI may bring in, takes SIGHUP for itself as it loads, and the ranks would outlive
   // their terminal. main() gives it back, but can no longer see whether nohup had it ignored.

@@ -37,7 +37,8 @@ add_test_program(program_tests quick program/*.cpp)
 add_test_program(system_tests system system/*.cpp)
 # A test that takes all cores would make another's time-outs fire.
 file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/serial.cmake
-  "set_tests_properties(LaunchCommand.SixtyFourRanksStartAndFinish PROPERTIES RUN_SERIAL ON)")
+  "set_tests_properties(LaunchCommand.SixtyFourRanksStartAndFinish
+    Scale.RanksStartWithFewRequestsAndNoneIsLost PROPERTIES RUN_SERIAL ON)")
 set_property(DIRECTORY APPEND PROPERTY TEST_INCLUDE_FILES ${CMAKE_CURRENT_BINARY_DIR}/serial.cmake)
 add_library(faulty_mpi MODULE faulty_mpi.cpp)
 target_link_libraries(faulty_mpi PRIVATE MPI::MPI_CXX)

@@ -1,6 +1,8 @@
 // Preloaded, this makes MPI change one value of each long message of floats.
 #include <mpi.h>
 
+#include <cstdlib>
+
 namespace {
 
 void spoil(const void* values, int count, MPI_Datatype type) {
@@ -8,6 +10,12 @@ void spoil(const void* values, int count, MPI_Datatype type) {
 }
 
 }  // namespace
+
+// As Intel MPI, which that variable keeps from speaking PMI-1 over PMI_FD.
+int MPI_Init_thread(int* argc, char*** argv, int required, int* provided) {
+  if (std::getenv("I_MPI_PMI_LIBRARY") != nullptr) std::abort();
+  return PMPI_Init_thread(argc, argv, required, provided);
+}
 
 int MPI_Isend(const void* buf, int count, MPI_Datatype datatype, int dest, int tag, MPI_Comm comm,
               MPI_Request* request) {

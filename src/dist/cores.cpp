@@ -28,15 +28,39 @@ std::set<int> allowed_cores() {
   return cores;
 }
 
-// In cores; 0 where there is none.
-double container_quota() {
-  std::ifstream limit("/sys/fs/cgroup/cpu.max");
+namespace fs = std::filesystem;
+
+// Without a quota, version 2 says "max" and version 1 says -1.
+double quota_of(const fs::path& group) {
   double quota = 0;
   double period = 0;
-  return limit >> quota >> period ? quota / period : 0;
+  if (!(std::ifstream(group / "cpu.max") >> quota >> period)) {
+    std::ifstream(group / "cpu.cfs_quota_us") >> quota;
+    std::ifstream(group / "cpu.cfs_period_us") >> period;
+  }
+  return quota > 0 && period > 0 ? quota / period : 0;
 }
 
 }  // namespace
+
+double cpu_quota(const fs::path& root) {
+  double least = 0;
+  std::ifstream groups(root / "proc/self/cgroup");
+  for (std::string id, controllers, path; std::getline(groups, id, ':') &&
+                                          std::getline(groups, controllers, ':') &&
+                                          std::getline(groups, path);) {
+    if (!controllers.empty() && ("," + controllers + ",").find(",cpu,") == std::string::npos)
+      continue;
+    // Up to the top, where a container finds its own group, whatever the host calls that.
+    const fs::path top = root / "sys/fs/cgroup" / (controllers.empty() ? "" : "cpu");
+    for (fs::path group = fs::path(path).relative_path();; group = group.parent_path()) {
+      const double quota = quota_of(top / group);
+      if (quota > 0 && (least == 0 || quota < least)) least = quota;
+      if (group.empty()) break;
+    }
+  }
+  return least;
+}
 
 void unpin_main_thread() {
   cpu_set_t all{};
@@ -78,7 +102,7 @@ int usable_cores(World& world) {
   double cores = share_of_cores(ranks, world.rank());
 
   const auto neighbours = std::ranges::count(ranks, host_name(), &Placement::host);
-  std::vector<double> limits{container_quota() / static_cast<double>(neighbours)};
+  std::vector<double> limits{cpu_quota() / static_cast<double>(neighbours)};
   for (const char* name : {"SLURM_CPUS_PER_TASK", "OMP_NUM_THREADS"}) {
     if (const char* value = std::getenv(name)) limits.push_back(std::strtod(value, nullptr));
   }

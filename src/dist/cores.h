@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <set>
 #include <string>
 #include <vector>
@@ -20,6 +21,10 @@ void unpin_main_thread();
 
 // This rank's fair share of its cores, at least 1: a core that n ranks may use counts for 1 / n.
 int share_of_cores(const std::vector<Placement>& ranks, int rank);
+
+// In cores: the tightest quota of this process's control group and those above it, in either
+// version. 0 where there is none.
+double cpu_quota(const std::filesystem::path& root = "/");
 
 // That share, within the container's CPU quota, --cpus-per-task and OMP_NUM_THREADS.
 int usable_cores(World& world);

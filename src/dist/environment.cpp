@@ -4,6 +4,7 @@
 
 #include <charconv>
 
+#include "dist/slurm.h"
 #include "dist/socket.h"
 #include "util/error.h"
 
@@ -20,7 +21,15 @@ Environment current_environment() {
   }
   const std::optional<int64_t> socket = integer_of(environment, "PMI_FD");
   if (socket && !is_connected(static_cast<int>(*socket))) environment["PMI_FD"] = "closed";
+  if (has_stale_step(environment)) environment["SLURM_STEP_ID"] = "stale";
   return environment;
+}
+
+std::string without_blanks(const std::string& text) {
+  constexpr const char* kBlanks = " \t\r\n";
+  const size_t first = text.find_first_not_of(kBlanks);
+  if (first == std::string::npos) return "";
+  return text.substr(first, text.find_last_not_of(kBlanks) + 1 - first);
 }
 
 std::string text_of(const Environment& environment, const std::string& name) {
@@ -28,8 +37,12 @@ std::string text_of(const Environment& environment, const std::string& name) {
   return found == environment.end() ? "" : found->second;
 }
 
+bool is_set(const Environment& environment, const std::string& name) {
+  return !text_of(environment, name).empty();
+}
+
 std::optional<int64_t> integer_of(const Environment& environment, const std::string& name) {
-  const std::string text = text_of(environment, name);
+  const std::string text = without_blanks(text_of(environment, name));
   int64_t value = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
   if (error != std::errc() || end != text.data() + text.size()) return std::nullopt;

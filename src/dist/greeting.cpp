@@ -2,17 +2,20 @@
 
 #include <openssl/crypto.h>
 #include <openssl/hmac.h>
+#include <sys/random.h>
 
 #include <array>
-#include <random>
 
 #include "util/error.h"
 
 namespace ddp {
 
 std::string random_word() {
-  std::random_device random;
-  return fmt::format("{:08x}{:08x}{:08x}{:08x}", random(), random(), random(), random());
+  std::array<uint64_t, 2> random{};
+  if (getrandom(random.data(), sizeof random, 0) < 0) {
+    throw failure("the system gives no random numbers: {}.", errno_text());
+  }
+  return fmt::format("{:016x}{:016x}", random[0], random[1]);
 }
 
 std::string job_word(const Launch& launch) { return proof("", launch.job).substr(0, 16); }

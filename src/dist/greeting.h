@@ -1,10 +1,11 @@
 // What a rank and a meeting's server say to each other, a line each:
 //
 //   server: ddp_mnist <job> <size> <challenge>     a rank of another job says nothing
-//   rank:   <proof> <challenge> <rank> <host>      anything else is dropped
+//   rank:   <proof> <challenge> <rank> <host> <hostname>     anything else is dropped
 //   server: <proof> welcome <rank> <host>          or: <proof> taken <rank> <host of its holder>
-//   server: start                                  when all have come; or: stop <status> <why>
+//   server: start <address>                        when all have come; or: stop <status> <why>
 //
+// The address is the one at which other hosts have reached the server.
 // A challenge is a random number. A proof is the HMAC of the other side's challenge and the rest of
 // the line, keyed with the job's token, which thus never travels.
 #pragma once

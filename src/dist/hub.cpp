@@ -13,7 +13,16 @@ namespace ddp {
 namespace {
 
 // Far longer than the time between two beats.
-constexpr double kMissedBeats = 2;
+double missed_beats(const std::vector<Pulse>& ranks) {
+  return std::max(2.0, 2 * beat_period(ranks.size()));
+}
+
+std::vector<std::string> hostnames_of(const std::vector<Link>& links) {
+  std::vector<std::string> names;
+  names.reserve(links.size());
+  for (const Link& link : links) names.push_back(link.hostname.empty() ? link.host : link.hostname);
+  return names;
+}
 
 // As "rank 2, 3 on node2". Empty if there is none.
 template <class Predicate>
@@ -32,7 +41,8 @@ std::string name_those(const std::vector<Pulse>& ranks, const Predicate& chosen)
 std::string who_waits_where(const std::vector<Pulse>& ranks) {
   std::map<std::string, std::vector<int>> waits;
   for (const Pulse& pulse : ranks) {
-    if (!pulse.wait.empty() && pulse.silent < kMissedBeats) waits[pulse.wait].push_back(pulse.rank);
+    if (!pulse.wait.empty() && pulse.silent < missed_beats(ranks))
+      waits[pulse.wait].push_back(pulse.rank);
   }
   std::vector<std::string> parts;
   parts.reserve(waits.size());
@@ -41,6 +51,8 @@ std::string who_waits_where(const std::vector<Pulse>& ranks) {
 }
 
 }  // namespace
+
+double beat_period(size_t ranks) { return std::max(0.25, static_cast<double>(ranks) / 1000); }
 
 std::string lost_message(const std::string& name) {
   return "lost " + name + ": it ended before the job did. Its log or the launcher's says why.";
@@ -56,7 +68,7 @@ std::string silent_message(const std::string& name, double timeout) {
 std::string verdict(const std::vector<Pulse>& ranks, double timeout) {
   if (std::ranges::any_of(ranks, [&](const Pulse& pulse) { return pulse.silent > timeout; })) {
     // The ranks of one host fall silent a beat apart.
-    const double least = std::max(timeout - kMissedBeats, timeout / 2);
+    const double least = std::max(timeout - missed_beats(ranks), timeout / 2);
     return silent_message(
         name_those(ranks, [&](const Pulse& pulse) { return pulse.silent > least; }), timeout);
   }
@@ -78,7 +90,8 @@ std::string verdict(const std::vector<Pulse>& ranks, double timeout) {
 
 std::string hold_up(const std::vector<Pulse>& ranks) {
   if (std::ranges::max(ranks, {}, &Pulse::waited).waited < kQuietWait) return "";
-  std::string whom = name_those(ranks, [](const Pulse& p) { return p.silent >= kMissedBeats; });
+  std::string whom =
+      name_those(ranks, [&](const Pulse& p) { return p.silent >= missed_beats(ranks); });
   if (!whom.empty()) return fmt::format("waiting for {}, silent: {}", whom, who_waits_where(ranks));
   whom = name_those(ranks, [](const Pulse& pulse) { return pulse.wait.empty(); });
   if (whom.empty()) return "waiting for the other ranks: " + who_waits_where(ranks);
@@ -88,33 +101,39 @@ std::string hold_up(const std::vector<Pulse>& ranks) {
 Hub::Hub(std::vector<Link> ranks, double timeout)
     : links_(std::move(ranks)),
       timeout_(timeout),
-      pmi_(static_cast<int>(links_.size()), "ddp_mnist_" + random_word()) {
+      pmi_(hostnames_of(links_), "ddp_mnist_" + random_word()) {
   for (const Link& link : links_) pulses_.push_back({link.rank, link.host, 0, "", 0});
   thread_ = std::jthread([this] { run(); });
 }
 
 void Hub::run() {
-  std::vector<int> sockets;
-  sockets.reserve(links_.size());
-  for (const Link& link : links_) sockets.push_back(link.socket.descriptor());
+  for (size_t i = 0; i < links_.size(); ++i) {
+    poller_.watch(links_[i].socket.descriptor(), static_cast<int64_t>(i));
+  }
   RunningTime clock;
-  for (bool told = false; !ended_;) {
-    const std::vector<size_t> ready = wait_readable(sockets, 0.1);
-    const double passed = clock.lap();
-    for (Pulse& pulse : pulses_) pulse.silent += passed;
-    for (const size_t i : ready) {
+  for (double unjudged = 0; !ended_;) {
+    for (const int64_t i : poller_.wait(0.1)) {
       while (const auto line = links_[i].socket.read()) hear(i, *line);
       if (links_[i].socket.closed()) end_with("stop " + lost_message(links_[i].name()));
     }
-    if (const std::string why = verdict(pulses_, timeout_); !why.empty()) end_with("stop " + why);
-    const std::string notice = hold_up(pulses_);
-    if (!std::exchange(told, !notice.empty()) && told && !ended_) note("{}", notice);
+    // Judging looks at every rank, so it cannot follow every line.
+    unjudged += clock.lap();
+    if (unjudged >= 0.1) judge(std::exchange(unjudged, 0));
   }
   // Closing a socket with unread beats in it would reset it, and the last line could be lost.
   const Stopwatch waited;
   for (Link& link : links_) {
     while (link.socket.read(1 - waited.seconds())) continue;
   }
+}
+
+void Hub::judge(double passed) {
+  if (const std::string why = verdict(pulses_, timeout_); !why.empty()) end_with("stop " + why);
+  const std::string notice = hold_up(pulses_);
+  if (!std::exchange(told_of_hold_up_, !notice.empty()) && !notice.empty() && !ended_) {
+    note("{}", notice);
+  }
+  for (Pulse& pulse : pulses_) pulse.silent += passed;
 }
 
 void Hub::hear(size_t i, const std::string& line) {
@@ -134,13 +153,14 @@ void Hub::hear(size_t i, const std::string& line) {
   } else if (line == "bye") {
     if (++byes_ == links_.size()) end_with("bye");
   } else {
+    ++pmi_requests_;
     const auto [to, answer] = pmi_.answer(line);
     if (to == PmiServer::Answer::asker) link.socket.send(answer);
     for (size_t j = 0; to == PmiServer::Answer::all && j < links_.size(); ++j) {
       links_[j].socket.send(answer);
     }
     if (to == PmiServer::Answer::abort) {
-      end_with("stop MPI gave up in " + link.name() + ". Its log says why.");
+      end_with(fmt::format("stop MPI gave up in {}. {}", link.name(), answer));
     }
   }
 }

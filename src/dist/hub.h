@@ -9,9 +9,10 @@
 //   rank: bye                     it is done
 //   hub:  bye                     all are
 //
-// Lines that start with "cmd=" are MPICH's PMI requests and their answers.
+// Lines that start with "cmd=" or "ahead" are MPICH's PMI requests and their answers.
 #pragma once
 
+#include <atomic>
 #include <thread>
 
 #include "dist/meeting.h"
@@ -28,6 +29,10 @@ struct Pulse {
   double waited = 0;  // seconds in that one wait
 };
 
+// The seconds between a rank's heartbeats. They grow with the job, so that the hub hears at most a
+// thousand a second.
+double beat_period(size_t ranks);
+
 // Why the job must end, or nothing. A rank that works is waited for, however long. With one pulse,
 // the other ranks are out of sight, and all that is left is the time-out.
 std::string verdict(const std::vector<Pulse>& ranks, double timeout);
@@ -43,8 +48,11 @@ class Hub {
  public:
   Hub(std::vector<Link> ranks, double timeout);
 
+  size_t pmi_requests() const { return pmi_requests_; }
+
  private:
   void run();
+  void judge(double passed);
   void hear(size_t i, const std::string& line);
   void end_with(const std::string& line);
 
@@ -52,7 +60,10 @@ class Hub {
   std::vector<Pulse> pulses_;
   double timeout_;
   PmiServer pmi_;
+  Poller poller_;
+  std::atomic<size_t> pmi_requests_ = 0;
   size_t byes_ = 0;
+  bool told_of_hold_up_ = false;
   bool ended_ = false;
   std::jthread thread_;
 };

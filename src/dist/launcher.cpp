@@ -3,17 +3,13 @@
 
 #include <algorithm>
 
+#include "dist/host.h"
+#include "dist/schedulers.h"
 #include "dist/slurm.h"
 #include "util/error.h"
 
 namespace ddp {
 namespace {
-
-constexpr int kMostRanks = 1 << 20;
-
-bool is_set(const Environment& environment, const std::string& name) {
-  return !text_of(environment, name).empty();
-}
 
 bool has_pmi_socket(const Environment& environment) {
   return integer_of(environment, "PMI_FD").has_value();
@@ -26,10 +22,10 @@ bool asks_for_peers(const Environment& environment, const std::string& size) {
 
 std::string innermost_launcher(const Environment& environment) {
   const int tasks = slurm_tasks(environment);
-  // Only Hydra sets MPI_LOCALNRANKS. Without it, the socket within a step is srun's own.
-  if (has_pmi_socket(environment) && (tasks == 0 || is_set(environment, "MPI_LOCALNRANKS"))) {
-    return "mpi";
-  }
+  // Within a step the socket is srun's own, unless Hydra or Flux has left its mark.
+  const bool marked =
+      is_set(environment, "MPI_LOCALNRANKS") || is_set(environment, "FLUX_TASK_RANK");
+  if (has_pmi_socket(environment) && (tasks == 0 || marked)) return "mpi";
   if (is_set(environment, "TORCHELASTIC_RUN_ID") && is_set(environment, "RANK")) return "torchrun";
 
   // Within an allocation, MPI's launchers make a step of one proxy for each node.
@@ -43,6 +39,9 @@ std::string innermost_launcher(const Environment& environment) {
     return "submitit";
   }
   if (is_set(environment, "RANK") && asks_for_peers(environment, "WORLD_SIZE")) return "env";
+  // `srun -n1 --mpi=pmix` looks like a launcher that tells no size.
+  const std::optional<Task> task = scheduled_task(environment);
+  if (task && (tasks == 0 || task->size > 1 || task->rank > 0)) return "scheduler";
   if (tasks == 1) return "srun";
   return is_set(environment, "PMI_SIZE") ? "mpi" : "none";
 }
@@ -122,7 +121,7 @@ Launch under_variables(const Environment& environment, const std::string& launch
   if (size == 1) return launch;
 
   std::string& host = launch.meeting_host = text_of(environment, "MASTER_ADDR");
-  if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
+  if (!host.empty()) host = host_in(host, "MASTER_ADDR");
   if (host.empty() && integer_of(environment, "LOCAL_WORLD_SIZE") == size) host = "127.0.0.1";
   if (host.empty()) {
     throw bad_input(
@@ -151,44 +150,108 @@ Launch under_submitit(const Environment& environment) {
   return launch;
 }
 
+Launch under_scheduler(const Environment& environment) {
+  const std::optional<Task> task = scheduled_task(environment);
+  if (!task) throw bad_input("--launcher scheduler, but none has started several tasks here.");
+  Launch launch;
+  if (task->size == 0 && !task->serves_mpi) {
+    // Tasks that are told no size are often meant to be separate runs.
+    launch.launcher = "none";
+    launch.warnings.push_back(fmt::format(
+        "this is one of several tasks ({}), and each trains a model of its own. To train one, set "
+        "WORLD_SIZE, and MASTER_ADDR to the first task's host.",
+        task->evidence));
+    return launch;
+  }
+  launch.launcher = task->scheduler;
+  launch.rank = task->rank;
+  launch.size = task->size;
+  launch.kind = task->size > 1 && !task->first_host.empty() ? Launch::meeting : Launch::mpi;
+  if (launch.kind == Launch::mpi && !task->serves_mpi) {
+    throw bad_input(
+        "{} started {} ranks ({}), but does not tell where. Set MASTER_ADDR to rank 0's host, or "
+        "run alone with --launcher none.",
+        task->scheduler, task->size, task->evidence);
+  }
+  // The scheduler's port is left alone, since a service of its own may listen there.
+  launch.job = fmt::format("{}/{}/{}", task->scheduler, task->job,
+                           without_blanks(text_of(environment, "MASTER_PORT")));
+  launch.meeting_host = task->first_host;
+  launch.may_serve = launch.on_meeting_host = task->rank == 0;
+  launch.offers_pmix = task->serves_mpi;
+  return launch;
+}
+
 void warn_of_stale_variables(const Environment& environment, Launch& launch) {
   const std::string& used = launch.launcher;
   std::vector<std::string> stale;
-  const auto unless = [&](bool in_use, std::initializer_list<const char*> names) {
-    for (const char* name : names) {
-      if (!in_use && is_set(environment, name)) {
+  const auto unless = [&](bool in_use, const char* rank, const char* size) {
+    const auto says = [&](const char* name, int value) {
+      return !is_set(environment, name) || integer_of(environment, name) == value;
+    };
+    // What agrees is no stale value. One that rank 0 agrees with by chance shows on rank 1.
+    const bool fits_rank_0 = says(rank, 0) && says(size, launch.size);
+    const bool speaks =
+        launch.rank == 0 ? !fits_rank_0 : launch.rank == 1 && fits_rank_0 && !says(rank, 1);
+    for (const char* name : {rank, size}) {
+      if (!in_use && speaks && is_set(environment, name)) {
         stale.push_back(fmt::format("{}={}", name, environment.at(name)));
       }
     }
   };
-  unless(used == "torchrun" || used == "launch" || used == "env", {"RANK", "WORLD_SIZE"});
-  unless(used == "mpi" || has_pmi_socket(environment),
-         {"PMI_RANK", "PMI_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"});
-  unless(used == "submitit" || !asks_for_peers(environment, "SUBMITIT_LOCAL_NTASKS"),
-         {"SUBMITIT_LOCAL_NTASKS"});
-  if (launch.rank != 0 || stale.empty()) return;
+  const bool by_mpi = used == "mpi" || has_pmi_socket(environment);
+  unless(used == "torchrun" || used == "launch" || used == "env", "RANK", "WORLD_SIZE");
+  unless(by_mpi, "PMI_RANK", "PMI_SIZE");
+  unless(by_mpi, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE");
+  unless(used == "submitit" || !asks_for_peers(environment, "SUBMITIT_LOCAL_NTASKS"), "",
+         "SUBMITIT_LOCAL_NTASKS");
+  if (stale.empty()) return;
   launch.warnings.push_back(fmt::format(
       "ignored {}, as stale or from an outer launcher. --launcher overrides the choice.",
       fmt::join(stale, " ")));
 }
 
 void warn_of_unused_tasks(const Environment& environment, Launch& launch) {
-  const int tasks = slurm_tasks(environment);
-  const int64_t allocated = integer_of(environment, "SLURM_NTASKS").value_or(1);
-  if (launch.launcher == "none" && tasks == 0 && allocated > 1) {
+  if (launch.launcher != "none" || !launch.warnings.empty()) return;
+  if (const int64_t allocated = integer_of(environment, "SLURM_NTASKS").value_or(1);
+      allocated > 1) {
     launch.warnings.push_back(fmt::format(
         "the job has {} tasks, but this process runs alone. Put srun before the command.",
         allocated));
-  }
-  if (launch.launcher != "torchrun" || integer_of(environment, "LOCAL_RANK") != 0) return;
-  if (tasks > 1 && integer_of(environment, "SLURM_LOCALID") == 1) {
-    launch.warnings.emplace_back(
-        "several torchrun agents share this node. Start one task a node: --ntasks-per-node=1.");
-  } else if (launch.rank == 0 &&
-             integer_of(environment, "GROUP_WORLD_SIZE").value_or(tasks) < tasks) {
+  } else if (const std::string evidence = several_hosts(environment); !evidence.empty()) {
     launch.warnings.push_back(fmt::format(
-        "srun started {} torchrun agents, and not all train this model. Check --nnodes.", tasks));
+        "the job has several hosts ({}), but this process runs alone. Start it with mpiexec.",
+        evidence));
   }
+}
+
+void warn_of_stray_agents(const Environment& environment, Launch& launch) {
+  if (launch.launcher != "torchrun" || integer_of(environment, "LOCAL_RANK") != 0) return;
+  int started = slurm_tasks(environment);
+  const bool crowded = started > integer_of(environment, "SLURM_STEP_NUM_NODES").value_or(started);
+  if (started > 1 &&
+      (integer_of(environment, "SLURM_LOCALID") == 1 || (crowded && launch.rank == 0))) {
+    launch.warnings.push_back(
+        fmt::format("several torchrun agents share a node. For one task a node, give srun {}.",
+                    one_task_a_node(environment)));
+    return;
+  }
+  const std::optional<Task> task = started == 0 ? scheduled_task(environment) : std::nullopt;
+  if (task) started = std::max(task->size, task->rank + 1);
+  if (launch.rank == 0 && integer_of(environment, "GROUP_WORLD_SIZE").value_or(started) < started) {
+    launch.warnings.push_back(
+        fmt::format("{} started {} torchrun agents, and not all train this model. Check --nnodes.",
+                    task ? task->scheduler : "srun", started));
+  }
+}
+
+// Empty where there is none, or SLURM does not tell.
+std::string other_host_of_step(const Environment& environment) {
+  if (slurm_tasks(environment) == 0) return "";
+  for (const std::string& host : slurm_hosts(environment, "SLURM_STEP_NODELIST")) {
+    if (host != text_of(environment, "SLURMD_NODENAME")) return host;
+  }
+  return "";
 }
 
 Launch under(const Environment& environment, const std::string& launcher) {
@@ -196,23 +259,26 @@ Launch under(const Environment& environment, const std::string& launcher) {
   if (launcher == "mpi") return under_mpi(environment);
   if (launcher == "srun") return under_srun(environment);
   if (launcher == "submitit") return under_submitit(environment);
+  if (launcher == "scheduler") return under_scheduler(environment);
   return under_variables(environment, launcher);
 }
 
 }  // namespace
 
 std::vector<std::string> launcher_names() {
-  return {"auto", "none", "srun", "mpi", "torchrun", "env", "submitit", "launch"};
+  return {"auto", "none", "srun", "mpi", "torchrun", "env", "submitit", "launch", "scheduler"};
 }
 
 Launch detect_launch(const Environment& environment, const std::string& launcher) {
   const std::string chosen = launcher == "auto" ? innermost_launcher(environment) : launcher;
   Launch launch = under(environment, chosen);
-  launch.launcher = chosen;
+  if (chosen != "scheduler") launch.launcher = chosen;
+  if (launch.size != 1) launch.other_host = other_host_of_step(environment);
   if (launcher == "none") return launch;
   launch.within_srun = chosen != "srun" && slurm_tasks(environment) > 0;
   warn_of_stale_variables(environment, launch);
   warn_of_unused_tasks(environment, launch);
+  warn_of_stray_agents(environment, launch);
   return launch;
 }
 

@@ -14,7 +14,7 @@ struct Launch {
     meeting,  // it does not, so the ranks meet by themselves
   };
   Kind kind = alone;
-  std::string launcher = "none";  // as --launcher names it
+  std::string launcher = "none";  // as --launcher names it, or the scheduler
   int rank = 0;
   int size = 1;  // 0 where only MPI knows
 
@@ -27,6 +27,9 @@ struct Launch {
   bool offers_pmix = false;
   std::string node;                          // SLURM's name for this host
   std::map<std::string, int> tasks_of_node;  // where SLURM tells
+
+  // Where the launcher joins the ranks:
+  std::string other_host;  // of the job, where SLURM tells
 
   // For start-up to print:
   bool within_srun = false;  // another launcher, inside a step

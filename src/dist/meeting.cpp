@@ -29,8 +29,8 @@ void greet(LineSocket socket, const std::string& challenge, const Launch& launch
            const MeetingOptions& options, Knock& knock) {
   const Signature servers{options.token, "server", random_word()};
   socket.send(Signature{options.token, "rank", challenge}.sign(
-      fmt::format("{} {} {}", servers.challenge, launch.rank,
-                  launch.node.empty() ? host_name() : launch.node)));
+      fmt::format("{} {} {} {}", servers.challenge, launch.rank,
+                  launch.node.empty() ? host_name() : launch.node, host_name())));
   const std::optional<std::string> line = socket.read(kGrace);
   const std::optional<std::string> answer = line ? servers.verify(*line) : std::nullopt;
   knock.silent |= !line;
@@ -98,10 +98,14 @@ std::string next_line(LineSocket& server, double seconds) {
   return "";
 }
 
-Meeting await_start(Link server, const MeetingOptions& options) {
+Meeting await_start(Link server, const Launch& launch, const MeetingOptions& options) {
   // The server began before it answered, so its own time-out, with the names, comes first.
   const std::string line = next_line(server.socket, options.timeout + 1);
-  if (line == "start") return {std::move(server), {}, {}};
+  if (line.starts_with("start")) {
+    std::string address = local_address(server.socket.descriptor());
+    if (is_loopback(address)) address = without_blanks(line.substr(5));
+    return {std::move(server), {}, {}, launch.size, address};
+  }
   if (line.starts_with("stop 75 ")) throw stopped_early();
   if (line.starts_with("stop ") && line.size() > 7) {
     throw Error(line[5] == '2' ? Status::bad_input : Status::failed, line.substr(7));
@@ -132,8 +136,11 @@ Error no_meeting(const std::string& place, const Knock& knock, const MeetingOpti
       place, options.timeout, knock.cause);
 }
 
-void pause_after(const Stopwatch& waited) {
-  std::this_thread::sleep_for(Seconds(std::min(0.002 + waited.seconds() / 10, 0.5)));
+void await_turn(const Launch& launch) { std::this_thread::sleep_for(Seconds(kTurn * launch.rank)); }
+
+void pause_after(const Stopwatch& waited, const Launch& launch) {
+  const double pause = std::min(0.002 + waited.seconds() / 10, 0.5);
+  std::this_thread::sleep_for(Seconds(std::max(pause, kTurn * launch.size)));
 }
 
 }  // namespace
@@ -157,10 +164,12 @@ Meeting meet(const Launch& launch, const MeetingOptions& options) {
   const std::string place = fmt::format("{} port {}", launch.meeting_host, fmt::join(ports, ", "));
   // Several agents on one host each have a local rank 0. The one that gets this name serves.
   const std::string name = "ddp_mnist " + proof(options.token, banner(launch));
+  await_turn(launch);
   const Stopwatch waited;
   Stopwatch shut_out;
   EarlySignal signal;
-  for (bool may_serve = launch.may_serve && launch.rank == 0, told = false;; pause_after(waited)) {
+  for (bool may_serve = launch.may_serve && launch.rank == 0, told = false;;
+       pause_after(waited, launch)) {
     const bool here = launch.on_meeting_host || is_this_host(launch.meeting_host);
     if (Descriptor claimed = here && may_serve ? claim(name) : Descriptor()) {
       Meeting meeting = host_meeting(listen_on_one_of(ports), launch, options);
@@ -168,7 +177,7 @@ Meeting meet(const Launch& launch, const MeetingOptions& options) {
       return meeting;
     }
     Knock knock = knock_at(addresses_of(here ? "127.0.0.1" : launch.meeting_host), launch, options);
-    if (knock.server) return await_start(std::move(*knock.server), options);
+    if (knock.server) return await_start(std::move(*knock.server), launch, options);
     may_serve = launch.may_serve && (launch.rank == 0 || !knock.other_token);
 
     if (signal.is_due()) throw stopped_early();
@@ -190,9 +199,10 @@ Meeting meet(const Launch& launch, const MeetingOptions& options) {
 
 Meeting join_meeting(const std::vector<std::string>& addresses, const Launch& launch,
                      const MeetingOptions& options) {
-  for (const Stopwatch waited;; pause_after(waited)) {
+  await_turn(launch);
+  for (const Stopwatch waited;; pause_after(waited, launch)) {
     Knock knock = knock_at(addresses, launch, options);
-    if (knock.server) return await_start(std::move(*knock.server), options);
+    if (knock.server) return await_start(std::move(*knock.server), launch, options);
     if (waited.seconds() > options.timeout) throw no_meeting(launch.meeting_host, knock, options);
   }
 }

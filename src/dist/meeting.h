@@ -21,15 +21,20 @@ constexpr double kQuietWait = 10;
 // What shows that a meeting cannot succeed gets this many seconds to mend, and not the time-out.
 constexpr double kGrace = 5;
 
+// Ranks call the server so many seconds apart. Were all to call at once, most would overflow its
+// listen backlog, and TCP would try again only after seconds.
+constexpr double kTurn = 250e-6;
+
 constexpr const char* kDuplicateCure =
-    "Give each process its own RANK and each job its own MASTER_PORT, start torchrun as one task a "
-    "node, or choose another --launcher.";
+    "Give each process its own RANK and each job its own MASTER_PORT, start one torchrun a node "
+    "(srun --ntasks=$SLURM_NNODES, or -n1 for each node), or choose another --launcher.";
 
 // A connection, and the rank at its other end.
 struct Link {
   int rank = 0;
-  std::string host;
+  std::string host;  // by SLURM's name for it, where there is one
   LineSocket socket;
+  std::string hostname{};  // a container may have its own
 
   std::string name() const { return "rank " + std::to_string(rank) + " on " + host; }
 };
@@ -38,6 +43,8 @@ struct Meeting {
   Link to_server;           // the server has one to itself
   std::vector<Link> ranks;  // on the server alone
   Descriptor claim;         // keeps this job from getting a second server
+  int size = 1;
+  std::string address{};  // this host's, on the network that joins the ranks; empty if none does
 };
 
 // Serves or joins, as falls to this process.

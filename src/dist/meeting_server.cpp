@@ -1,5 +1,3 @@
-#include <sys/resource.h>
-
 #include <algorithm>
 #include <sstream>
 
@@ -14,15 +12,8 @@
 namespace ddp {
 namespace {
 
+// Beside one for each rank that is still to come.
 constexpr size_t kMostStrangers = 256;
-
-// The server holds a socket for each rank, and the usual soft limit is 1024.
-void allow_many_descriptors() {
-  rlimit limit{};
-  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
-  limit.rlim_cur = limit.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &limit);
-}
 
 template <class T>
 std::string first_few(const std::vector<T>& items) {
@@ -38,7 +29,8 @@ class MeetingServer {
 
   Meeting run() {
     auto [own_end, servers_end] = socket_pair();
-    present_[launch_.rank] = {launch_.rank, host_, LineSocket(std::move(servers_end))};
+    present_[launch_.rank] = {launch_.rank, host_, LineSocket(std::move(servers_end)), host_name()};
+    poller_.watch(listener_.get(), kListener);
     for (bool told = false; std::ssize(present_) < launch_.size;) {
       if (pending_stop_signal() != 0) doubt(-1, stopped_early(), kSignalPatience);
       if (doubt_ && waited_.seconds() > doubt_until_) stop(*doubt_);
@@ -48,9 +40,12 @@ class MeetingServer {
       }
       listen();
     }
-    Meeting meeting{{launch_.rank, host_, LineSocket(std::move(own_end))}, {}, {}};
+    Meeting meeting{
+        {launch_.rank, host_, LineSocket(std::move(own_end))}, {}, {}, launch_.size, address_};
     for (auto& [rank, link] : present_) {
-      if (rank != launch_.rank) link.socket.send("start");
+      // Version 0.3.0 tells no hostname, and knows only the bare word.
+      if (rank != launch_.rank)
+        link.socket.send(link.hostname.empty() ? "start" : "start " + address_);
       meeting.ranks.push_back(std::move(link));
     }
     return meeting;
@@ -60,50 +55,59 @@ class MeetingServer {
   struct Stranger {
     LineSocket socket;
     std::string challenge;
-    bool done = false;
   };
 
-  void listen() {
-    std::vector<int> watched{listener_.get()};
-    for (const Stranger& stranger : strangers_) watched.push_back(stranger.socket.descriptor());
-    for (const auto& [rank, link] : present_) watched.push_back(link.socket.descriptor());
-    const std::vector<size_t> ready = wait_readable(watched, 0.1);
-    if (!ready.empty() && ready.back() > strangers_.size()) forget_those_who_left();
-    for (const size_t i : ready) {
-      if (i > 0 && i <= strangers_.size()) hear(strangers_[i - 1]);
-    }
-    std::erase_if(strangers_, [](const Stranger& stranger) { return stranger.done; });
+  // The poller knows a rank by its number, and strangers by higher ones, in the order of arrival.
+  static constexpr int64_t kListener = -1;
 
-    if (Descriptor socket = accept_from(listener_)) {
-      if (strangers_.size() == kMostStrangers) strangers_.erase(strangers_.begin());
-      strangers_.push_back({LineSocket(std::move(socket)), random_word()});
-      strangers_.back().socket.send(banner(launch_) + strangers_.back().challenge);
+  void listen() {
+    for (const int64_t id : poller_.wait(0.1)) {
+      if (id == kListener) {
+        accept_strangers();
+      } else if (id < launch_.size) {
+        hear_rank(static_cast<int>(id));
+      } else if (const auto stranger = strangers_.find(id); stranger != strangers_.end()) {
+        const std::optional<std::string> line = stranger->second.socket.read();
+        if (line) hear(stranger->second, *line);
+        if (line || stranger->second.socket.closed()) strangers_.erase(stranger);
+      }
+    }
+  }
+
+  // Several at a time, to keep the backlog short; not all, or a flood would keep ranks unheard.
+  void accept_strangers() {
+    for (int i = 0; i < 64; ++i) {
+      Descriptor socket = accept_from(listener_);
+      const bool is_full =
+          socket ? strangers_.size() + present_.size() >= kMostStrangers + launch_.size
+                 : errno == EMFILE;
+      if (is_full && !strangers_.empty()) strangers_.erase(strangers_.begin());
+      if (!socket) return;
+      poller_.watch(socket.get(), next_id_);
+      const Stranger& stranger =
+          strangers_[next_id_++] = {LineSocket(std::move(socket)), random_word()};
+      stranger.socket.send(banner_ + stranger.challenge);
     }
   }
 
   // A rank that gave up on a slow answer, or was restarted, may come again.
-  void forget_those_who_left() {
-    for (auto& [rank, link] : present_) {
-      if (link.socket.read() == "signal") doubt(-1, stopped_early(), kSignalPatience);
-    }
-    std::erase_if(present_, [this](auto& entry) {
-      const Link& link = entry.second;
-      if (!link.socket.closed()) return false;
-      doubt(link.rank, failure("lost {}: it ended before all ranks had come. Its log or the "
-                               "launcher's says why.",
-                               link.name()));
-      return true;
-    });
+  void hear_rank(int rank) {
+    const auto found = present_.find(rank);
+    if (found == present_.end()) return;
+    Link& link = found->second;
+    if (link.socket.read() == "signal") doubt(-1, stopped_early(), kSignalPatience);
+    if (!link.socket.closed()) return;
+    doubt(rank, failure("lost {}: it ended before all ranks had come. Its log or the launcher's "
+                        "says why.",
+                        link.name()));
+    present_.erase(found);
   }
 
-  void hear(Stranger& stranger) {
-    const std::optional<std::string> line = stranger.socket.read();
-    stranger.done = line || stranger.socket.closed();
-    if (!line) return;
-    const auto greeting = Signature{options_.token, "rank", stranger.challenge}.verify(*line);
+  void hear(Stranger& stranger, const std::string& line) {
+    const auto greeting = Signature{options_.token, "rank", stranger.challenge}.verify(line);
     if (!greeting) {
       // That version speaks first, and knows no token.
-      if (options_.token.empty() && line->starts_with("ddp_mnist 0.1.0 job=" + launch_.job + " ")) {
+      if (options_.token.empty() && line.starts_with("ddp_mnist 0.1.0 job=" + launch_.job + " ")) {
         doubt(-1, bad_input("a rank runs version 0.1.0. Give all ranks the same ddp_mnist."));
       }
       return stranger.socket.send("refused");
@@ -111,8 +115,9 @@ class MeetingServer {
 
     Signature signature{options_.token, "server", ""};
     Link link;
-    std::istringstream(*greeting) >> signature.challenge >> link.rank >> link.host;
+    std::istringstream(*greeting) >> signature.challenge >> link.rank >> link.host >> link.hostname;
     if (link.rank < 0 || link.rank >= launch_.size) return;
+    hear_rank(link.rank);  // its earlier connection may have closed just now
     if (const auto holder = present_.find(link.rank); holder != present_.end()) {
       stranger.socket.send(
           signature.sign(fmt::format("taken {} {}", link.rank, holder->second.host)));
@@ -122,6 +127,9 @@ class MeetingServer {
     stranger.socket.send(signature.sign(fmt::format("welcome {} {}", launch_.rank, host_)));
     if (link.rank == doubted_rank_) doubt_.reset();
     link.socket = std::move(stranger.socket);
+    poller_.watch(link.socket.descriptor(), link.rank);
+    const std::string address = local_address(link.socket.descriptor());
+    if (!is_loopback(address)) address_ = address;
     present_[link.rank] = std::move(link);
   }
 
@@ -175,7 +183,11 @@ class MeetingServer {
   const MeetingOptions& options_;
   std::string host_ = launch_.node.empty() ? host_name() : launch_.node;
   std::map<int, Link> present_;
-  std::vector<Stranger> strangers_;
+  std::map<int64_t, Stranger> strangers_;
+  int64_t next_id_ = launch_.size;
+  std::string banner_ = banner(launch_);
+  std::string address_;
+  Poller poller_;
   Stopwatch waited_;
   std::optional<Error> doubt_;
   int doubted_rank_ = -1;
@@ -187,7 +199,7 @@ class MeetingServer {
 std::string name_ranks(const std::vector<int>& ranks) { return "rank " + first_few(ranks); }
 
 Meeting host_meeting(Descriptor listener, const Launch& launch, const MeetingOptions& options) {
-  allow_many_descriptors();
+  reserve_connections(launch.size);
   return MeetingServer(std::move(listener), launch, options).run();
 }
 

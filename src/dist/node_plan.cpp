@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "dist/host.h"
+#include "dist/schedulers.h"
 #include "dist/slurm.h"
 #include "util/error.h"
 
@@ -40,8 +42,8 @@ void fill_in(LaunchOptions& options, const SlurmNodes& slurm, const Environment&
                         : own != hosts.end() ? static_cast<int>(own - hosts.begin())
                                              : number_of(environment, "SLURM_NODEID", 0);
     if (slurm_tasks(environment) > options.nodes) {
-      throw bad_input("srun started `launch` {} times for --nnodes {}. Add --ntasks-per-node=1.",
-                      slurm_tasks(environment), options.nodes);
+      throw bad_input("srun started `launch` {} times for --nnodes {}. Give srun {}.",
+                      slurm_tasks(environment), options.nodes, one_task_a_node(environment));
     }
   }
   if (options.node_rank >= options.nodes) {
@@ -53,6 +55,32 @@ void fill_in(LaunchOptions& options, const SlurmNodes& slurm, const Environment&
     }
     options.master_addr = options.nodes == 1 ? "127.0.0.1" : hosts[0];
   }
+  options.master_addr = host_in(options.master_addr, "--master-addr");
+}
+
+// Under another scheduler, each of its tasks is a node. Returns the job's id.
+std::string follow(const Task& task, LaunchOptions& options) {
+  options.nodes = task.size;
+  if (options.node_rank < 0) options.node_rank = task.rank;
+  if (options.master_addr.empty()) options.master_addr = task.first_host;
+  return task.job;
+}
+
+// Where no flag gives the nodes, and there is one.
+std::string warning_of_other_nodes(const Environment& environment,
+                                   const std::optional<Task>& task) {
+  if (integer_of(environment, "SLURM_JOB_NUM_NODES") > 1) {
+    return "the job has several nodes, but this runs on one. Put srun before the command.";
+  }
+  std::string evidence = task ? task->evidence : several_hosts(environment);
+  for (const char* size : {"WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE"}) {
+    if (integer_of(environment, size) > 1) evidence = size + ("=" + environment.at(size));
+  }
+  if (evidence.empty()) return "";
+  return fmt::format(
+      "the job has other tasks or hosts ({}), but this trains by itself. To join them, give "
+      "--nnodes, --node-rank and --master-addr.",
+      evidence);
 }
 
 }  // namespace
@@ -61,12 +89,13 @@ NodePlan plan_node(const LaunchOptions& options, Environment environment,
                    const std::string& unique) {
   NodePlan plan;
   const SlurmNodes slurm = slurm_nodes(environment, options.nodes);
+  const std::optional<Task> task = slurm.hosts.empty() ? scheduled_task(environment) : std::nullopt;
   LaunchOptions node = options;
+  const bool follows = task && task->size > 1 && (node.nodes == 0 || node.nodes == task->size);
+  const std::string job = follows ? follow(*task, node) : slurm.id;
+  if (node.nodes == 0 && slurm.hosts.empty())
+    plan.warning = warning_of_other_nodes(environment, task);
   fill_in(node, slurm, environment);
-  if (options.nodes == 0 && slurm.hosts.empty() &&
-      integer_of(environment, "SLURM_JOB_NUM_NODES") > 1) {
-    plan.warning = "the job has several nodes, but this runs on one. Put srun before the command.";
-  }
 
   // What is meant for this process must not be taken for the ranks' own.
   std::erase_if(environment, [](const auto& variable) {
@@ -75,9 +104,7 @@ NodePlan plan_node(const LaunchOptions& options, Environment environment,
            name.starts_with("OMPI_COMM_WORLD_");
   });
   // Where no port tells jobs apart, the run's id does.
-  environment["DDP_MNIST_RUN_ID"] = node.nodes == 1         ? unique
-                                    : node.master_port == 0 ? slurm.id
-                                                            : "";
+  environment["DDP_MNIST_RUN_ID"] = node.nodes == 1 ? unique : node.master_port == 0 ? job : "";
   environment["MASTER_ADDR"] = node.master_addr;
   const auto set = [&](const char* name, int64_t value) {
     environment[name] = std::to_string(value);

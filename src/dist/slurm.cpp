@@ -1,7 +1,9 @@
 #include "dist/slurm.h"
 
 #include <charconv>
+#include <fstream>
 #include <numeric>
+#include <sstream>
 #include <utility>
 
 #include "util/error.h"
@@ -67,6 +69,13 @@ std::string either(const Environment& environment, const char* name, const char*
   return text_of(environment, name).empty() && environment.contains(older_name) ? older_name : name;
 }
 
+// Empty if the process is out of sight.
+std::string about_process(const std::string& id, const char* file) {
+  std::ostringstream text;
+  text << std::ifstream(fmt::format("/proc/{}/{}", id, file)).rdbuf();
+  return text.str();
+}
+
 }  // namespace
 
 int slurm_tasks(const Environment& environment) {
@@ -79,6 +88,28 @@ int slurm_tasks(const Environment& environment) {
                            : step >= 0 && step <= kLastRealStep;
   if (!in_step) return 0;
   return number_of(environment, either(environment, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"), 1);
+}
+
+bool has_stale_step(const Environment& environment) {
+  if (!is_set(environment, "SLURM_STEP_NUM_TASKS") || !is_set(environment, "SLURM_TASK_PID")) {
+    return false;
+  }
+  // The task is the batch script, salloc, or what srun started.
+  const std::string task = text_of(environment, "SLURM_TASK_PID");
+  std::istringstream status(about_process(task, "status"));
+  std::string parent;
+  while (status >> parent && parent != "PPid:") continue;
+  status >> parent;
+  const std::string batch = fmt::format("slurmstepd: [{}.batch]", slurm_job(environment));
+  return about_process(parent, "cmdline").starts_with(batch) ||
+         about_process("self", "cgroup").find("/step_batch") != std::string::npos ||
+         about_process(task, "comm") == "salloc\n";
+}
+
+std::string one_task_a_node(const Environment& environment) {
+  return integer_of(environment, "SLURM_STEP_NUM_NODES").value_or(1) == 1
+             ? "-n1"
+             : "--ntasks=$SLURM_NNODES";
 }
 
 std::string slurm_job(const Environment& environment) {

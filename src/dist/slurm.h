@@ -11,6 +11,14 @@ namespace ddp {
 // outside SLURM.
 int slurm_tasks(const Environment& environment);
 
+// sbatch and salloc pass on the variables of the step in which they are called, and nothing in
+// those tells. The processes round this one do.
+bool has_stale_step(const Environment& environment);
+
+// What to give srun so that it starts one task a node. --ntasks-per-node=1 is not enough: in SLURM
+// 22.05 the job's number of tasks overrides it.
+std::string one_task_a_node(const Environment& environment);
+
 std::string slurm_job(const Environment& environment);
 
 // As "job.step".

@@ -4,6 +4,8 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <poll.h>
+#include <sys/epoll.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
@@ -32,9 +34,15 @@ Descriptor without_delay(int fd) {
   return socket;
 }
 
+int milliseconds(double seconds) {
+  return static_cast<int>(std::ceil(1000 * std::clamp(seconds, 0.0, 1e6)));
+}
+
 template <class Address>
 Descriptor listen_at(Descriptor socket, const Address& address) {
   set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
+  set_option(socket, SOL_SOCKET, SO_SNDBUF,
+             2 * LineSocket::kLongestBurst);  // connections inherit it
   const bool listening =
       bind(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0 &&
       listen(socket.get(), SOMAXCONN) == 0;
@@ -117,13 +125,44 @@ std::vector<size_t> wait_readable(const std::vector<int>& descriptors, double se
   std::vector<pollfd> polled;
   polled.reserve(descriptors.size());
   for (const int fd : descriptors) polled.push_back({.fd = fd, .events = POLLIN, .revents = 0});
-  const double milliseconds = std::ceil(1000 * std::clamp(seconds, 0.0, 1e6));
-  poll(polled.data(), polled.size(), static_cast<int>(milliseconds));
+  poll(polled.data(), polled.size(), milliseconds(seconds));
   std::vector<size_t> ready;
   for (size_t i = 0; i < polled.size(); ++i) {
     if (polled[i].revents != 0) ready.push_back(i);
   }
   return ready;
+}
+
+Poller::Poller() : epoll_(epoll_create1(EPOLL_CLOEXEC)) {
+  if (!epoll_) throw failure("cannot watch sockets: {}. Raise `ulimit -n`.", errno_text());
+}
+
+void Poller::watch(int descriptor, int64_t id) {
+  epoll_event event{.events = EPOLLIN, .data = {.u64 = static_cast<uint64_t>(id)}};
+  if (epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, descriptor, &event) != 0) {
+    epoll_ctl(epoll_.get(), EPOLL_CTL_MOD, descriptor, &event);
+  }
+}
+
+std::vector<int64_t> Poller::wait(double seconds) {
+  std::array<epoll_event, 64> events{};
+  std::vector<int64_t> ids(
+      std::max(0, epoll_wait(epoll_.get(), events.data(), events.size(), milliseconds(seconds))));
+  for (size_t i = 0; i < ids.size(); ++i) ids[i] = static_cast<int64_t>(events[i].data.u64);
+  return ids;
+}
+
+void reserve_connections(int count) {
+  constexpr rlim_t kOwnFiles = 48;  // about half of them are MPI's
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+  if (limit.rlim_max >= kOwnFiles + count) return;
+  throw bad_input(
+      "a rank of this job needs {} open files, and `ulimit -Hn` allows {}. Have that limit raised, "
+      "or start fewer ranks.",
+      kOwnFiles + count, limit.rlim_max);
 }
 
 void LineSocket::send(const std::string& line) const {

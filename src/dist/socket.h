@@ -2,6 +2,7 @@
 // name. A call that fails returns an empty Descriptor.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
@@ -29,6 +30,23 @@ bool is_claimed(const std::string& name);
 // The indices of the descriptors that have something to read, or have closed, within the time.
 std::vector<size_t> wait_readable(const std::vector<int>& descriptors, double seconds);
 
+// The same for thousands of descriptors: a wait costs only as much as there are ready ones.
+class Poller {
+ public:
+  Poller();
+
+  // wait() calls it by that id, until it is closed or gets another.
+  void watch(int descriptor, int64_t id);
+  std::vector<int64_t> wait(double seconds);
+
+ private:
+  Descriptor epoll_;
+};
+
+// Raises the limit of open files as far as it goes. Throws if that leaves no room for so many
+// connections beside what every rank needs.
+void reserve_connections(int count);
+
 // A socket that carries lines of text.
 class LineSocket {
  public:
@@ -36,6 +54,9 @@ class LineSocket {
   explicit LineSocket(Descriptor socket) : socket_(std::move(socket)) {}
 
   int descriptor() const { return socket_.get(); }
+
+  // So many bytes can be sent at once to a peer that has read all that came before.
+  static constexpr size_t kLongestBurst = 1 << 16;
 
   // If the peer has gone, the line is lost, and reading will tell.
   void send(const std::string& line) const;

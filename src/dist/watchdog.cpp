@@ -39,7 +39,7 @@ Watchdog::Wait::Wait(Watchdog& watchdog, const char* what)
 }
 
 void Watchdog::run(const std::stop_token& stop) {
-  const double period = std::min(0.25, timeout_ / 5);
+  const double period = std::min(beat_period(meeting_.size), timeout_ / 5);
   RunningTime clock;
   double since_beat = period;
   double silent = 0;
@@ -56,7 +56,10 @@ void Watchdog::run(const std::stop_token& stop) {
       since_beat = 0;
     }
     if (signal.is_due() && !defers_signals_) hub_socket_.send("signal");
-    while (const auto request = pmi_.read()) hub_socket_.send(*request);
+    while (const auto request = pmi_.read()) {
+      const std::optional<std::string> answer = pmi_cache_.answer(*request);
+      answer ? pmi_.send(*answer) : hub_socket_.send(*request);
+    }
     while (const auto line = hub_socket_.read()) {
       if (*line == "bye") return;
       silent = 0;
@@ -65,12 +68,12 @@ void Watchdog::run(const std::stop_token& stop) {
     const std::string server = meeting_.to_server.name();
     if (hub_socket_.closed() && !stop.stop_requested()) leave(failure("{}", lost_message(server)));
     if (silent > timeout_) leave(failure("{}", silent_message(server, timeout_)));
-    if (!std::exchange(told, silent > kQuietWait) && told) {
+    if (!std::exchange(told, silent > kQuietWait + period) && told) {
       note("rank {} is waiting for {}, silent", rank_, server);
     }
 
     wait_readable({hub_socket_.descriptor(), pmi_.closed() ? -1 : pmi_.descriptor()},
-                  period - since_beat);
+                  std::min(period - since_beat, 0.25));
     const double passed = clock.lap();
     since_beat += passed;
     silent += passed;
@@ -78,6 +81,7 @@ void Watchdog::run(const std::stop_token& stop) {
 }
 
 void Watchdog::obey(const std::string& line) {
+  pmi_cache_.keep(line);
   if (line.starts_with("cmd=")) pmi_.send(line);
   if (line.starts_with("stop ")) leave(failure("{}", line.substr(5)));
   if (line == "signal") {

@@ -37,6 +37,9 @@ class Watchdog {
   // For MPICH, which then owns it. Its requests go to the hub's PMI server.
   int take_pmi_socket() { return mpichs_end_.release(); }
 
+  // Null but on the rank that served the meeting.
+  const Hub* hub() const { return hub_ ? &*hub_ : nullptr; }
+
   bool is_leaving() const { return leaving_.load(std::memory_order_relaxed); }
 
   // Ends the job for an error of this rank alone. Of several at once, one is printed.
@@ -60,6 +63,7 @@ class Watchdog {
   double timeout_;
   Leave leave_;
   LineSocket pmi_;
+  PmiCache pmi_cache_;
   Descriptor mpichs_end_;
   std::atomic<const char*> wait_ = nullptr;
   std::atomic<uint64_t> waits_begun_ = 0;

@@ -11,6 +11,7 @@
 #include "dist/greeting.h"
 #include "dist/host.h"
 #include "dist/mpi_library.h"
+#include "dist/mpi_settings.h"
 #include "dist/stop.h"
 #include "util/log.h"
 #include "util/stopwatch.h"
@@ -65,6 +66,7 @@ World::World(const Launch& launch, MeetingOptions options, Watchdog::Leave leave
     return;
   }
   const bool meets = launch.kind == Launch::meeting && !mpi_library().starts_with("Open MPI");
+  reserve_connections(meets ? launch.size : 0);  // on all ranks, so that none waits for the server
   if (meets) {
     meet_for_mpi(launch);
   } else if (launch.kind == Launch::meeting && !launch.offers_pmix) {
@@ -73,6 +75,8 @@ World::World(const Launch& launch, MeetingOptions options, Watchdog::Leave leave
         "launcher is {}. Use one of those, or build against MPICH.",
         launch.launcher);
   } else {
+    const std::string& other = launch.other_host;
+    prepare_transports(other.empty() ? "" : address_towards(other), launch);
     watchdog_.emplace(Watchdog::lone_meeting(rank_), rank_, options_.timeout, leave_);
   }
   guarded("starting MPI", [] {
@@ -81,15 +85,37 @@ World::World(const Launch& launch, MeetingOptions options, Watchdog::Leave leave
   });
   MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
   MPI_Comm_size(MPI_COMM_WORLD, &size_);
-  if (launch.size != 0 && size_ != launch.size) {
-    finish(Status::bad_input);
-    throw bad_input(
-        "the launcher started {} ranks, but MPI sees {}. Use the mpiexec of the MPI that this was "
-        "built with; docs/troubleshooting.md has the other causes.",
-        launch.size, size_);
-  }
+  require_launchers_size(launch);
   MPI_Comm_rank(MPI_COMM_WORLD, &rank_);
   if (!meets && size_ > 1) meet_through_mpi();
+}
+
+// An MPI that does not know the launcher makes each process a world of one, without a word.
+void World::require_launchers_size(const Launch& launch) {
+  constexpr const char* kCure =
+      "Use the mpiexec of the MPI that this was built with, or set RANK, WORLD_SIZE and "
+      "MASTER_ADDR; "
+      "docs/troubleshooting.md has the other causes.";
+  if (launch.size == 0 && launch.rank == 0 && size_ == 1 && launch.launcher != "mpi") {
+    note("warning: MPI sees 1 rank, and {} does not tell how many it started. If more: {}",
+         launch.launcher, kCure);
+  }
+  if (launch.size == 0 ? launch.rank < size_ : launch.size == size_) return;
+  finish(Status::bad_input);
+  throw bad_input("the launcher started {}{} ranks, but MPI sees {}. {}",
+                  launch.size == 0 ? "at least " : "", std::max(launch.size, launch.rank + 1),
+                  size_, kCure);
+}
+
+void World::prepare_transports(const std::string& address, const Launch& launch) const {
+  const std::string interfaces = prepare_mpi(address, std::max(launch.size, launch.rank + 1));
+  if (is_root() && !interfaces.empty()) note("MPI between nodes uses {}", interfaces);
+}
+
+void World::start_heartbeats(Meeting meeting) {
+  watchdog_.reset();  // first, or the sentinel would keep its sockets open
+  sentinel_.emplace(meeting);
+  watchdog_.emplace(std::move(meeting), rank_, options_.timeout, leave_);
 }
 
 void World::watch_for_signal() {
@@ -109,11 +135,15 @@ void World::defer_signals() {
 
 // Does for MPICH what mpiexec would: gives it a socket to a PMI server, a rank and a size.
 void World::meet_for_mpi(const Launch& launch) {
-  watchdog_.emplace(meet(launch, options_), rank_, options_.timeout, leave_);
+  Meeting meeting = meet(launch, options_);
+  prepare_transports(meeting.address.empty() ? "127.0.0.1" : meeting.address, launch);
+  start_heartbeats(std::move(meeting));
   setenv("PMI_FD", std::to_string(watchdog_->take_pmi_socket()).c_str(), 1);
   setenv("PMI_RANK", std::to_string(launch.rank).c_str(), 1);
   setenv("PMI_SIZE", std::to_string(launch.size).c_str(), 1);
   setenv("MPIR_CVAR_PMI_VERSION", "1", 1);  // even where srun offers PMIx
+  // These would send Intel MPI to SLURM's library, and past the socket's protocol.
+  for (const char* name : {"I_MPI_PMI_LIBRARY", "I_MPI_PMI"}) unsetenv(name);
 }
 
 // Where the launcher has joined the ranks, their watchdogs have yet to meet. Rank 0 tells the
@@ -124,7 +154,7 @@ void World::meet_through_mpi() {
   std::string invitation = fmt::format("{} {} {} {}", random_word(), port_of(listener), host_name(),
                                        fmt::join(own_addresses(), " "));
   broadcast(invitation);
-  MeetingOptions options{.timeout = kGrace};
+  MeetingOptions options{.timeout = kGrace + 20 * kTurn * size_};
   Launch launch;
   launch.rank = rank_;
   launch.size = size_;
@@ -141,9 +171,7 @@ void World::meet_through_mpi() {
     // MPI may have a network of its own, and the job can do with that.
     if (is_root()) note("warning: no heartbeats, so a lost rank will go unnamed. {}", error.what());
   }
-  if (max(meeting ? 0 : 1) == 0) {
-    watchdog_.emplace(std::move(*meeting), rank_, options_.timeout, leave_);
-  }
+  if (max(meeting ? 0 : 1) == 0) start_heartbeats(std::move(*meeting));
 }
 
 void World::at_finish(const char* library, std::function<void()> shut_down) {
@@ -177,6 +205,7 @@ void World::finish(Status status) {
     end_mpi(options_.timeout);
   });
   watchdog_->finish();
+  sentinel_.reset();
 }
 
 void World::fail(const Error& error) {

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "dist/peers.h"
+#include "dist/sentinel.h"
 #include "dist/watchdog.h"
 
 namespace ddp {
@@ -69,6 +70,9 @@ class World final : public Peers {
  private:
   void shut_library_down(Status status);
   void watch_for_signal();
+  void start_heartbeats(Meeting meeting);
+  void prepare_transports(const std::string& address, const Launch& launch) const;
+  void require_launchers_size(const Launch& launch);
   void meet_for_mpi(const Launch& launch);
   void meet_through_mpi();
 
@@ -80,6 +84,7 @@ class World final : public Peers {
   int size_ = 1;
   std::atomic<bool> naps_ = false;
   std::optional<Watchdog> watchdog_;  // wherever MPI is used
+  std::optional<Sentinel> sentinel_;  // wherever there are heartbeats
   std::jthread signal_watch_;         // in a lone process
 };
 

@@ -125,7 +125,7 @@ void parse_meeting(const std::string& bytes) {
   auto [own_end, other_end] = socket_pair();
   LineSocket(std::move(other_end)).send(bytes.substr(0, 1 << 14));
   LineSocket socket(std::move(own_end));
-  PmiServer server(2, "job");
+  PmiServer server({"a", "b"}, "job");
   const Signature signature{"token", "rank", "challenge"};
   while (const auto line = socket.read()) {
     if (const auto text = signature.verify(*line)) require(signature.sign(*text) == *line);

@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "dist/host.h"
+#include "dist/mpi_library.h"
 #include "dist/socket.h"
 #include "support/program.h"
 #include "support/web_server.h"
@@ -79,6 +80,49 @@ TEST_F(Variables, StaleOnesAreNamedAndIgnored) {
   EXPECT_THAT(first.err, AllOf(HasSubstr("launcher: srun\n"),
                                HasSubstr("warning: ignored RANK=0 WORLD_SIZE=2 PMI_RANK=0")));
   expect_world_of(1, run({"--launcher", "none"}));
+}
+
+TEST_F(Variables, OfAnotherSchedulerGiveOneWorldOrTheCause) {
+  const auto on = [&](const std::string& host) {
+    return Words{R"(SM_HOSTS=["localhost", "b"])", "SM_CURRENT_HOST=" + host,
+                 fmt::format("MASTER_PORT={}", port_)};
+  };
+  Process second(on("b") + program_, folder_.path());
+  expect_world_of(2, run({}, on("localhost")));
+  EXPECT_EQ(second.wait().status, 0);
+
+  // An MPI that speaks PMIx has an error of its own for a server that is not there.
+  if (!finalize_may_hang(mpi_library())) {
+    GTEST_SKIP() << "the rest needs an MPICH that ignores PMIx";
+  }
+  EXPECT_THAT(one_error({run({}, words("JSM_NAMESPACE_RANK=0 JSM_NAMESPACE_SIZE=2"))}, 2),
+              HasSubstr("started 2 ranks, but MPI sees 1"));
+  EXPECT_THAT(one_error({run({}, {"PMIX_RANK=1"})}, 2), HasSubstr("started at least 2 ranks"));
+  EXPECT_THAT(run({}, {"PMIX_RANK=0"}).err, HasSubstr("warning: MPI sees 1 rank"));
+}
+
+TEST_F(Variables, IntelMpisOwnDoNotLeadPastTheRendezvous) {
+  const Words intel{"I_MPI_PMI_LIBRARY=/usr/lib/libpmi2.so", "I_MPI_PMI=pmi2",
+                    "LD_PRELOAD=" DDP_FAULTY_MPI};
+  const auto second = start(1, 2, {}, intel);
+  expect_world_of(2, start(0, 2, {}, intel)->wait());
+}
+
+TEST_F(Variables, ALowLimitOfOpenFilesIsNamedByEveryRank) {
+  program_ = words("prlimit --nofile=24") + program_;
+  for (const Outcome& rank : run_ranks({{}, {}})) {
+    EXPECT_THAT(one_error({rank}, 2), HasSubstr("needs 50 open files, and `ulimit -Hn` allows 24"));
+  }
+}
+
+TEST_F(Variables, ClosedStreamsEndNoRun) {
+  int runs = 0;
+  for (const std::string closed : {">&-", "2>&-", "<&- >&- 2>&-"}) {
+    program_ = {"sh", "-c", R"(exec "$0" "$@" )" + closed, DDP_PROGRAM};
+    const Words flags{"--epochs", "2", "--output-dir", std::to_string(++runs)};
+    for (const Outcome& rank : run_ranks({flags, flags})) EXPECT_EQ(rank.status, 0) << closed;
+    EXPECT_EQ(metrics(flags[3]).size(), 2) << closed;
+  }
 }
 
 TEST_F(Variables, StrangersAndRanksWithoutTheTokenHarmNoJob) {
@@ -156,6 +200,7 @@ TEST_F(Faults, AFrozenOrAbsentRankIsNamedByEveryOther) {
                   AllOf(names_lost(frozen), HasSubstr("silent for 5 s")));
     }
   }
+  for (const int frozen : {0, 1}) EXPECT_EQ(jobs[frozen][frozen]->wait().status, 128 + SIGKILL);
   for (Process* rank : {first.get(), third.get()}) {
     EXPECT_THAT(one_error({rank->wait()}, 1), HasSubstr("rank 1 did not come"));
   }
@@ -247,6 +292,30 @@ TEST_F(LaunchCommand, AHangUpEndsARankUnlessItIsUnderNohup) {
   EXPECT_EQ(plain.wait().status, 128 + SIGHUP);
   kill(children_of(under_nohup.id()).at(0), SIGKILL);
   EXPECT_EQ(under_nohup.wait().status, 128 + SIGKILL);
+}
+
+TEST_F(LaunchCommand, RanksFitIntoASmallDevShm) {
+  if (geteuid() != 0) GTEST_SKIP() << "a mount needs root";
+  const Words small{"unshare", "--mount", "sh", "-c",
+                    R"(mount -t tmpfs -o size=8m tmpfs /dev/shm && exec "$0" "$@")"};
+  expect_world_of(4, run(words("launch --nproc-per-node 4 -- --max-steps 2"), small));
+}
+
+// oneDNN generates its code at the first step, so the caps that matter lie just below the least
+// that will do.
+TEST_F(Faults, ConvolutionsAtAMemoryCapEndInAnError) {
+  write_dataset(folder_ / "large", {toy_dataset(64, 28, 28, 5, 1), toy_dataset(5, 28, 28, 5, 2)});
+  const auto under = [&](int megabytes) {
+    const Outcome outcome =
+        run(words("--data_dir large --model cnn --epochs 1 --threads 2 --device cpu"),
+            {"prlimit", fmt::format("--as={}000000", megabytes)});
+    EXPECT_NE(outcome.status, 128 + SIGSEGV) << megabytes << " MB\n" << outcome;
+    return outcome.status == 0;
+  };
+  int enough = 100;
+  while (enough < 4000 && !under(enough)) enough += 20;
+  ASSERT_LT(enough, 4000);
+  for (int megabytes = enough - 30; megabytes < enough; megabytes += 3) under(megabytes);
 }
 
 TEST_F(LaunchCommand, SixtyFourRanksStartAndFinish) {

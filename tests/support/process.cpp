@@ -18,9 +18,17 @@ namespace {
 Words clean_environment() {
   Words words{"env"};
   for (const auto& [name, value] : current_environment()) {
-    for (const char* prefix :
-         {"SLURM", "PMI", "OMP", "RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "TORCHELASTIC_",
-          "SUBMITIT_", "DDP_MNIST_", "NCCL_", "NO_PROXY", "PBS_", "LSB_"}) {
+    for (const char* prefix : {"SLURM",      "PMI",
+                               "OMP",        "RANK",
+                               "WORLD_SIZE", "LOCAL_",
+                               "MASTER_",    "TORCHELASTIC_",
+                               "SUBMITIT_",  "DDP_MNIST_",
+                               "NCCL_",      "NO_PROXY",
+                               "PBS_",       "LSB_",
+                               "LSF_",       "FLUX_",
+                               "JSM_",       "PALS_",
+                               "PET_",       "SM_",
+                               "NHOSTS",     "JOB_COMPLETION_INDEX"}) {
       if (name.starts_with(prefix)) words = words + Words{"-u", name};
     }
   }

@@ -30,7 +30,7 @@ class NodeFault : public ClusterTest {
           ./ddp_mnist --device cpu --epochs 1000000 --timeout {} &
         until grep -Eqs '^(Epoch 1,|status)' log.*; do sleep 0.05; done
         {}
-        until [ $(grep -l ^status log.* | wc -l) = {} ]; do sleep 0.05; done
+        until [ $(grep -l ^status log.* | wc -l) -ge {} ]; do sleep 0.05; done
         for rank in 0 1 2 3; do cat log.$rank || true; printf '\0'; done)",
                              absent, mpi, timeout, fault, ending));
   }
@@ -65,11 +65,15 @@ TEST_F(NodeFault, AKilledRankIsNamedWithoutATimeOut) {
   }
 }
 
-TEST_F(NodeFault, AFrozenRankIsNamed) {
-  const auto first = start_run("none", "kill -STOP $(<pid.0)", kTimeout, 3);
-  const auto last = start_run("pmi2", "kill -STOP $(<pid.3)", kTimeout, 3);
-  expect_to_say(logs_of(*first), {1, 2, 3}, "lost rank 0 on node1: silent");
-  expect_to_say(logs_of(*last), {0, 1, 2}, "lost rank 3 on node2: silent");
+TEST_F(NodeFault, AFrozenRankIsNamedAndKilled) {
+  const auto first = start_run("none", "kill -STOP $(<pid.0); wait || true", kTimeout, 4);
+  const auto last = start_run("pmi2", "kill -STOP $(<pid.3); wait || true", kTimeout, 4);
+  const std::array logs{logs_of(*first), logs_of(*last)};
+  expect_to_say(logs[0], {1, 2, 3}, "lost rank 0 on node1: silent");
+  expect_to_say(logs[1], {0, 1, 2}, "lost rank 3 on node2: silent");
+  for (const std::string& frozen : {logs[0][0], logs[1][3]}) {
+    EXPECT_THAT(frozen, testing::EndsWith("status 137\n"));
+  }
 }
 
 TEST_F(NodeFault, ARankThatNeverStartsEndsTheOthers) {

@@ -61,7 +61,7 @@ TEST_F(Torchrun, TwoAgentsOnANodeFormOneWorldAndWarn) {
   const auto logs = expect_one_model({{R"(srun -w node1 -n2 torchrun --nnodes 2 --nproc-per-node 2 \
       --rdzv-backend c10d --rdzv-endpoint node1 --no-python ./ddp_mnist "$@")",
                                        "torchrun", "node1 node1 node1 node1"}});
-  EXPECT_THAT(logs[0], HasSubstr("--ntasks-per-node=1"));
+  EXPECT_THAT(logs[0], HasSubstr("give srun -n1"));
 }
 
 TEST_F(Torchrun, RestartsAfterAWorkerIsKilled) {

@@ -84,6 +84,40 @@ TEST_F(Slurm, NodesWhoseOwnNameIsLoopback) {
   });
 }
 
+TEST_F(Slurm, NodesWithDockersBridge) {
+  start_cluster({"--docker-bridges"});
+  const auto logs = expect_one_model({
+      {R"(srun -N2 -n3 ./ddp_mnist "$@")", "srun", "node1 node1 node2"},
+      {R"(srun --mpi=pmi2 -N2 -n2 ./ddp_mnist "$@")", "srun", "node1 node2"},
+      {R"(salloc -N2 -n2 "$MPIEXEC" env -u SLURM_STEP_NODELIST ./ddp_mnist "$@")", "mpi",
+       "node1 node2"},
+  });
+  EXPECT_THAT(logs, testing::Each(HasSubstr("MPI between nodes uses eth0\n")));
+  // The user's choice stands, even the one that fails.
+  EXPECT_NE(start("UCX_NET_DEVICES=docker0 srun -K -N2 -n2 ./ddp_mnist --timeout 5")->wait().status,
+            0);
+}
+
+TEST_F(Slurm, AJobIsNoPartOfTheStepThatSubmittedIt) {
+  const auto from_a_step = [](const std::string& submit) {
+    return R"(srun -N2 -n2 bash -c '[ $SLURM_PROCID = 1 ] || )" + submit + R"(' bash "$@")";
+  };
+  expect_one_model({
+      {from_a_step(R"(sbatch_and_wait -w node1 -N1 --wrap "./ddp_mnist $*")"), "none", "node1"},
+      {from_a_step(R"(sbatch_and_wait -N2 -n2 --wrap "srun ./ddp_mnist $*")"), "srun",
+       "node1 node2"},
+      {from_a_step(R"(salloc -N1 ./ddp_mnist "$@")"), "none", "node1"},
+  });
+}
+
+TEST_F(Slurm, TheAdviceForOneTaskANodeWorks) {
+  const std::string job = R"(sbatch_and_wait -N2 -n4 --wrap "srun {} ./ddp_mnist launch -- $*")";
+  const Outcome crowded = start(fmt::format(fmt::runtime(job), "-n4"))->wait();
+  EXPECT_THAT(crowded.out, HasSubstr("Give srun --ntasks=$SLURM_NNODES."));
+  expect_one_model(
+      {{fmt::format(fmt::runtime(job), R"(--ntasks=\$SLURM_NNODES)"), "launch", "node1 node2"}});
+}
+
 TEST_F(Slurm, LaunchAsAStepForEachNode) {
   write_file(folder_ / "steps", R"(
       srun -N1 -n1 -w node2 ./ddp_mnist launch --nnodes 2 --nproc-per-node 2 -- "$@" &

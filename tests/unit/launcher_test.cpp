@@ -4,6 +4,7 @@
 
 #include "dist/cores.h"
 #include "dist/mpi_library.h"
+#include "dist/mpi_settings.h"
 #include "dist/node_plan.h"
 #include "dist/slurm.h"
 #include "support/scratch.h"
@@ -120,18 +121,30 @@ TEST(Launcher, WarnsOfWhatItIgnoresAndOfNothingElse) {
   const std::string first = "SLURM_PROCID=0 ";
   const std::string agent = kSrun + kTorchrun + "LOCAL_RANK=0 ";
   for (const auto& [variables, warning] : std::map<std::string, std::string>{
-           {kSrun + first + "RANK=0 WORLD_SIZE=2", "ignored RANK=0 WORLD_SIZE=2"},
+           {kSrun + "RANK=0 WORLD_SIZE=2", "ignored RANK=0 WORLD_SIZE=2"},
+           {kSrun + first + "RANK=0 WORLD_SIZE=3", "ignored RANK=0 WORLD_SIZE=3"},
            {kSrun + first + "PMI_SIZE=1", "ignored PMI_SIZE=1"},
            // NOLINTNEXTLINE(performance-inefficient-string-concatenation)
            {kSrun + first + kOpenMpi, "ignored OMPI_COMM_WORLD_RANK=4"},
            {"WORLD_SIZE=2", "ignored WORLD_SIZE=2"},
            {kSrun + first + "SLURM_PTY_PORT=1", "srun --overlap"},
-           {agent + "SLURM_LOCALID=1", "--ntasks-per-node=1"},
+           {agent + "SLURM_LOCALID=1 SLURM_STEP_NUM_NODES=1", "give srun -n1"},
+           {agent + "RANK=0 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_NUM_NODES=2",
+            "give srun --ntasks=$SLURM_NNODES"},
+           {kTorchrun + "RANK=0 LOCAL_RANK=0 GROUP_WORLD_SIZE=1 PET_NODE_RANK=0 PET_NNODES=2",
+            "kubeflow started 2 torchrun agents"},
+           {"NHOSTS=2", "several hosts (NHOSTS=2)"},
+           {"PBS_NUM_NODES=2 PBS_VNODENUM=0", "several hosts (PBS_NUM_NODES=2)"},
+           {"PBS_VNODENUM=1", "each trains a model of its own"},
+           {"LSF_PM_TASKID=2", "each trains a model of its own"},
+           {"JOB_COMPLETION_INDEX=1", "each trains a model of its own"},
            {agent + "RANK=0 GROUP_WORLD_SIZE=1", "Check --nnodes"}}) {
     EXPECT_THAT(detect(variables).warnings, ElementsAre(HasSubstr(warning))) << variables;
   }
   for (const std::string& variables :
-       {kSrun + first, kPmi2 + first, kHydra + "PMI_RANK=0", kBare + "RANK=0",
+       {kSrun + first, kSrun + first + "RANK=0 WORLD_SIZE=2", kSrun + "RANK=1 WORLD_SIZE=2",
+        kSrun + "RANK=1", std::string("NHOSTS=1 PBS_VNODENUM=0 LSF_PM_TASKID=1"), kPmi2 + first,
+        kHydra + "PMI_RANK=0", kBare + "RANK=0",
         agent + "RANK=0 GROUP_WORLD_SIZE=2 SLURM_LOCALID=0"}) {
     EXPECT_THAT(detect(variables).warnings, IsEmpty()) << variables;
   }
@@ -174,6 +187,88 @@ TEST(Launcher, TorchrunsJobIsTheSameInEveryStepAndAttemptAndLeavesTheAgentsPortA
 TEST(Launcher, TakesAnIpv6AddressBareOrInBrackets) {
   EXPECT_EQ(detect(kBare + "MASTER_ADDR=::1").meeting_host, "::1");
   EXPECT_EQ(detect(kBare + "MASTER_ADDR=[fd00::2]").meeting_host, "fd00::2");
+}
+
+TEST(Launcher, TrimsValuesAndQuotesWhatCannotBeAHost) {
+  Environment environment = variables_in(kBare);
+  environment["WORLD_SIZE"] = " 3\n";
+  for (const char* text : {" node-1.site", "node-1.site\n", "\tnode-1.site \r\n"}) {
+    environment["MASTER_ADDR"] = text;
+    EXPECT_EQ(detect_launch(environment).meeting_host, "node-1.site");
+  }
+  for (const char* text :
+       {" ", "a b", "a\nb", "a,b", "n[1-2]", "a:29500", "tcp://a", "$(hostname)"}) {
+    environment["MASTER_ADDR"] = text;
+    EXPECT_THAT(refusal([&] { detect_launch(environment); }),
+                HasSubstr(fmt::format("MASTER_ADDR is {:?}, which cannot be a host", text)));
+  }
+  EXPECT_THAT(refusal([] { plan_node({.master_addr = "a:1"}, {}, ""); }),
+              HasSubstr("--master-addr is \"a:1\""));
+}
+
+TEST(Schedulers, GiveOneWorld) {
+  const std::string told = " MASTER_ADDR=a";
+  const std::string sized = " WORLD_SIZE=3" + told;
+  for (const auto& [variables, name] : std::map<std::string, std::string>{
+           {"JSM_NAMESPACE_RANK=1 JSM_NAMESPACE_SIZE=3 PMIX_RANK=1" + told, "jsrun"},
+           {"FLUX_TASK_RANK=1 FLUX_JOB_SIZE=3" + told, "flux"},
+           {"MV2_COMM_WORLD_RANK=1 MV2_COMM_WORLD_SIZE=3" + told, "mvapich"},
+           {"HOROVOD_RANK=1 HOROVOD_SIZE=3" + told, "horovod"},
+           {"_CONDOR_PROCNO=1 _CONDOR_NPROCS=3" + told, "htcondor"},
+           {"PALS_RANKID=1 PMI_RANK=1 PMI_SIZE=3" + told, "pals"},
+           {"ALPS_APP_PE=1" + sized, "aprun"},
+           {"MP_CHILD=1" + sized, "poe"},
+           {"PMIX_RANK=1" + sized, "pmix"},
+           {"LSF_PM_TASKID=2" + sized, "blaunch"},
+           {"PBS_VNODENUM=1" + sized, "pbsdsh"},
+           {"JOB_COMPLETION_INDEX=1" + sized, "kubernetes"},
+           {"PET_NODE_RANK=1 PET_NNODES=3 PET_MASTER_ADDR=a JOB_COMPLETION_INDEX=1", "kubeflow"},
+           {"SKYPILOT_NODE_RANK=1 SKYPILOT_NUM_NODES=3 SKYPILOT_NODE_IPS=a,b,c", "skypilot"},
+           {"AWS_BATCH_JOB_NODE_INDEX=1 AWS_BATCH_JOB_NUM_NODES=3 "
+            "AWS_BATCH_JOB_MAIN_NODE_PRIVATE_IPV4_ADDRESS=a",
+            "aws-batch"},
+           {R"(SM_HOSTS=["a","b","c"] SM_CURRENT_HOST=b)", "sagemaker"}}) {
+    const Launch launch = detect(variables);
+    EXPECT_THAT(
+        std::tie(launch.launcher, launch.kind, launch.rank, launch.size, launch.meeting_host),
+        FieldsAre(name, Launch::meeting, 1, 3, "a"));
+    EXPECT_THAT(launch.warnings, IsEmpty()) << name;
+
+    // `launch` takes each task for a node.
+    const Environment last = plan_node({.ranks_per_node = 2}, variables_in(variables), "").ranks[1];
+    EXPECT_THAT(std::tie(last.at("RANK"), last.at("WORLD_SIZE"), last.at("MASTER_ADDR")),
+                FieldsAre("3", "6", "a"))
+        << name;
+  }
+}
+
+TEST(Schedulers, ThatTellNoHostAreLeftToMpiOrRefused) {
+  const auto who = [](const std::string& variables) {
+    const Launch launch = detect(variables);
+    return std::tuple(launch.kind, launch.rank, launch.size);
+  };
+  EXPECT_THAT(who("JSM_NAMESPACE_RANK=0 JSM_NAMESPACE_SIZE=2"), FieldsAre(Launch::mpi, 0, 2));
+  EXPECT_THAT(who("PMIX_RANK=1"), FieldsAre(Launch::mpi, 1, 0));
+  EXPECT_THAT(who(kProxies + "FLUX_TASK_RANK=5 PMI_FD=9 PMI_RANK=5 PMI_SIZE=8"),
+              FieldsAre(Launch::mpi, 5, 8));
+  for (const std::string& one : std::vector<std::string>{
+           kOneTask + "PMIX_RANK=0", "JSM_NAMESPACE_RANK=0 JSM_NAMESPACE_SIZE=1",
+           R"(SM_HOSTS=["a"] SM_CURRENT_HOST=a)"}) {
+    EXPECT_THAT(who(one), FieldsAre(Launch::alone, 0, 1)) << one;
+  }
+  EXPECT_THAT(refusal([] { detect("HOROVOD_RANK=0 HOROVOD_SIZE=2"); }),
+              AllOf(HasSubstr("HOROVOD_SIZE=2"), HasSubstr("Set MASTER_ADDR")));
+  EXPECT_THAT(refusal([] { detect("SM_HOSTS=a,b"); }), HasSubstr("SM_CURRENT_HOST is none"));
+}
+
+TEST(Schedulers, AFileOfSeveralHostsIsNamedWhereOneProcessRuns) {
+  const Scratch folder;
+  write_file(folder / "one", "a\na\n");
+  write_file(folder / "two", "a\nb\n");
+  for (const char* name : {"PBS_NODEFILE", "LSB_DJOB_HOSTFILE"}) {
+    EXPECT_THAT(detect_launch({{name, folder / "one"}}).warnings, IsEmpty());
+    EXPECT_THAT(detect_launch({{name, folder / "two"}}).warnings, ElementsAre(HasSubstr(name)));
+  }
 }
 
 TEST(Launcher, NamesTheVariableThatMakesNoSense) {
@@ -258,12 +353,13 @@ TEST(NodePlan, KeepsTwoLaunchesOnOneHostApart) {
 
 TEST(NodePlan, SaysWhatIsMissing) {
   EXPECT_THAT(plan_node({}, variables_in(kJob), "").warning, HasSubstr("Put srun before"));
+  EXPECT_THAT(plan_node({}, variables_in(kHydra), "").warning, HasSubstr("(PMI_SIZE=4)"));
   EXPECT_THAT(refusal([] { launched({.nodes = 2}, ""); }), HasSubstr("needs a --node-rank"));
   EXPECT_THAT(refusal([] { launched({.nodes = 2, .node_rank = 1}, ""); }),
               HasSubstr("--master-addr"));
   EXPECT_THAT(refusal([] { launched({.node_rank = 1}, ""); }), HasSubstr("not below --nnodes 1"));
   EXPECT_THAT(refusal([] { launched({}, kSrun + "SLURM_STEP_NODELIST=n1"); }),
-              AllOf(HasSubstr("2 times"), HasSubstr("--ntasks-per-node=1")));
+              AllOf(HasSubstr("2 times"), HasSubstr("Give srun -n1")));
 }
 
 TEST(Cores, RanksShareThoseThatTheyHaveInCommon) {
@@ -274,6 +370,62 @@ TEST(Cores, RanksShareThoseThatTheyHaveInCommon) {
   EXPECT_EQ(share_of_cores({six, {"b", six.cores}}, 0), 6);
   EXPECT_EQ(share_of_cores({{"a", {0, 1, 2}}, {"a", {3}}}, 0), 3);
   EXPECT_EQ(share_of_cores({{"a", {0}}, {"a", {0}}}, 0), 1);
+}
+
+// Stands for "/".
+struct FakeRoot : Scratch {
+  void put(const fs::path& name, const std::string& text) const {
+    fs::create_directories((*this / name).parent_path());
+    write_file(*this / name, text);
+  }
+};
+
+TEST(Cores, TheTightestQuotaAboveTheProcessCounts) {
+  const FakeRoot nested;
+  nested.put("proc/self/cgroup", "0::/pods/pod/box\n");
+  nested.put("sys/fs/cgroup/pods/pod/box/cpu.max", "max 100000\n");
+  EXPECT_EQ(cpu_quota(nested.path()), 0);
+  nested.put("sys/fs/cgroup/pods/pod/cpu.max", "250000 100000\n");
+  nested.put("sys/fs/cgroup/pods/cpu.max", "400000 100000\n");
+  EXPECT_EQ(cpu_quota(nested.path()), 2.5);
+
+  // Docker shows a container its own group as the top one.
+  const FakeRoot old;
+  old.put("proc/self/cgroup", "5:cpuset:/other\n4:cpu,cpuacct:/docker/id\n0::/\n");
+  old.put("sys/fs/cgroup/cpu/cpu.cfs_period_us", "50000\n");
+  old.put("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1\n");
+  EXPECT_EQ(cpu_quota(old.path()), 0);
+  old.put("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "150000\n");
+  EXPECT_EQ(cpu_quota(old.path()), 3);
+}
+
+TEST(MpiSettings, KeepMpiToAnInterfaceUnlessThereIsInfinibandOrAChoice) {
+  const FakeRoot root;
+  const auto devices = [&](const Environment& environment) {
+    return text_of(network_settings(environment, "eth1", root.path()), "UCX_NET_DEVICES");
+  };
+  EXPECT_EQ(devices({}), "eth1");
+  EXPECT_EQ(devices({{"UCX_NET_DEVICES", "all"}}), "");
+  EXPECT_EQ(devices({{"FI_TCP_IFACE", "eth0"}}), "");
+  root.put("ucx.conf", "UCX_NET_DEVICES = eth0\n");
+  EXPECT_EQ(devices({{"HOME", root.path()}}), "");
+
+  root.put("sys/class/infiniband/mlx5_0/ports/1/state", "4: ACTIVE\n");
+  EXPECT_EQ(devices({}), "eth1") << "the adapter is out of reach";
+  root.put("dev/infiniband/uverbs0", "");
+  EXPECT_EQ(devices({}), "");
+  root.put("sys/class/infiniband/mlx5_0/ports/1/state", "1: DOWN\n");
+  EXPECT_EQ(devices({}), "eth1");
+
+  EXPECT_EQ(all_but_bridges({"docker0", "eth0", "eth1", "virbr0"}), "eth0,eth1");
+  EXPECT_EQ(all_but_bridges({"eth0", "eth1"}), "");
+}
+
+TEST(MpiSettings, SpareASmallDevShm) {
+  EXPECT_THAT(shared_memory_settings({}, 2, 64e6), IsEmpty());
+  EXPECT_EQ(shared_memory_settings({}, 16, 64e6).at("UCX_TLS"), "^posix");
+  EXPECT_THAT(shared_memory_settings({{"UCX_TLS", "tcp"}}, 16, 64e6), IsEmpty());
+  EXPECT_THAT(refusal([] { shared_memory_settings({}, 2, 0); }), HasSubstr("--shm-size"));
 }
 
 TEST(MpiLibrary, OnlyOldMpichOnUcxIsLeftWithoutFinalize) {

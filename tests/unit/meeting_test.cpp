@@ -112,7 +112,7 @@ TEST(Meeting, NamesWhoIsMissing) {
 
 TEST(PmiServer, SharesKeysAcrossItsBarrier) {
   using Answer = PmiServer::Answer;
-  PmiServer server(2, "job");
+  PmiServer server({"a", "b"}, "job");
   EXPECT_EQ(server.answer("cmd=get kvsname=k key=a").line, "cmd=get_result rc=-1 msg=not_found");
   EXPECT_EQ(server.answer("cmd=put key=a value=segments=2").line, "cmd=put_result rc=0");
   for (const Answer::To to : {Answer::nobody, Answer::all, Answer::nobody}) {
@@ -120,6 +120,25 @@ TEST(PmiServer, SharesKeysAcrossItsBarrier) {
   }
   EXPECT_EQ(server.answer("cmd=get key=a").line, "cmd=get_result rc=0 value=segments=2");
   EXPECT_EQ(server.answer("cmd=spawn").to, Answer::abort);
+  EXPECT_THAT(server.answer("cmd=init pmi_version=2").line, HasSubstr("asks for PMI-2"));
+}
+
+TEST(PmiServer, TellsWhichRanksShareAHost) {
+  const auto mapping = [](const char* hosts) { return process_mapping(words(hosts)); };
+  EXPECT_EQ(mapping("a a a"), "(vector,(0,1,1))");
+  EXPECT_EQ(mapping("b b a a"), "(vector,(0,2,2))");
+  EXPECT_EQ(mapping("a b c a b c a"), "(vector,(0,3,1))");
+  EXPECT_EQ(mapping("a a b b c"), "(vector,(0,2,2),(2,1,1))");
+  EXPECT_EQ(mapping("a b b a c"), "(vector,(0,1,1),(1,1,2),(0,1,1),(2,1,1))");
+}
+
+TEST(PmiCache, ForgetsAtABarrier) {
+  PmiCache cache;
+  cache.keep("ahead a-1 x=1");
+  cache.keep("ahead a-2 y");
+  EXPECT_EQ(cache.answer("cmd=get kvsname=k key=a-1"), "cmd=get_result rc=0 value=x=1");
+  EXPECT_EQ(cache.answer("cmd=barrier_in"), std::nullopt);
+  EXPECT_EQ(cache.answer("cmd=get kvsname=k key=a-2"), std::nullopt);
 }
 
 TEST(Hub, TellsSlowFromSilentFromDeadlocked) {
