@@ -9,4 +9,4 @@
 set -euo pipefail
 
 # No --cleanenv or --containall: without SLURM's variables each task would train alone.
-srun apptainer exec --nv --bind "$PWD" "${IMAGE:-ddp_mnist.sif}" ddp_mnist "$@"
+srun --wait=60 apptainer exec --nv --bind "$PWD" "${IMAGE:-ddp_mnist.sif}" ddp_mnist "$@"

@@ -10,4 +10,4 @@
 #SBATCH --output=slurm-%j.out
 set -euo pipefail
 
-"${PYTHON:-python3}" bench/cluster.py "$@"
+"${PYTHON:-python3}" bench/cluster.py --program ./ddp_mnist "$@"

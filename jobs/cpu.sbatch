@@ -9,4 +9,4 @@
 set -euo pipefail
 
 # Ranks spin while they wait, so each needs cores of its own. Its threads stay within them.
-srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --cpu-bind=cores ./ddp_mnist --device cpu "$@"
+srun --wait=60 --cpus-per-task="$SLURM_CPUS_PER_TASK" --cpu-bind=cores ./ddp_mnist --device cpu "$@"

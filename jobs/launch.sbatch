@@ -10,5 +10,5 @@
 set -euo pipefail
 
 # The number of nodes, this node's rank and the address come from SLURM.
-srun --cpus-per-task="$SLURM_CPUS_PER_TASK" \
+srun --wait=60 --ntasks="$SLURM_JOB_NUM_NODES" --cpus-per-task="$SLURM_CPUS_PER_TASK" \
   ./ddp_mnist launch --nproc-per-node "${SLURM_GPUS_ON_NODE:-1}" -- "$@"

@@ -9,4 +9,4 @@
 set -euo pipefail
 
 # GPUs are asked for by the node: --gpus-per-task hides them from each other, and NCCL can fail.
-srun ./ddp_mnist "$@"
+srun --wait=60 ./ddp_mnist "$@"

@@ -9,5 +9,5 @@
 set -euo pipefail
 
 # A variable that the image sets hides the job's, unless --container-env names it.
-srun --container-image="${IMAGE:-$PWD/ddp_mnist.sqsh}" \
+srun --wait=60 --container-image="${IMAGE:-$PWD/ddp_mnist.sqsh}" \
   --container-mounts="$PWD:/job" --container-workdir=/job ddp_mnist "$@"

@@ -15,6 +15,8 @@
 set -euo pipefail
 
 status=0
-srun --cpus-per-task="$SLURM_CPUS_PER_TASK" ./ddp_mnist --resume auto "$@" || status=$?
-if [ "$status" = 75 ]; then scontrol requeue "$SLURM_JOB_ID"; fi
+srun --wait=60 --cpus-per-task="$SLURM_CPUS_PER_TASK" ./ddp_mnist --resume auto "$@" || status=$?
+# One element of an array has the array's own id, by which all of them would be requeued.
+job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
+if [ "$status" = 75 ]; then scontrol requeue "$job"; fi
 exit "$status"

@@ -13,4 +13,4 @@ on_each_node() { srun --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 "$@"; 
 
 trap 'on_each_node rm -rf "$staged"' EXIT
 on_each_node cp -RLT --no-preserve=mode "${DATA:-data}" "$staged"
-srun ./ddp_mnist --data_dir "$staged" "$@"
+srun --wait=60 ./ddp_mnist --data_dir "$staged" "$@"

@@ -13,7 +13,7 @@ set -euo pipefail
 endpoint=$SLURMD_NODENAME:$((10000 + SLURM_JOB_ID % 10000))
 
 # The ranks inherit their agent's CPUs, so it must get all of the node's share.
-srun --cpus-per-task="$SLURM_CPUS_PER_TASK" torchrun \
+srun --wait=60 --ntasks="$SLURM_JOB_NUM_NODES" --cpus-per-task="$SLURM_CPUS_PER_TASK" torchrun \
   --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="${SLURM_GPUS_ON_NODE:-1}" \
   --rdzv-backend=c10d --rdzv-endpoint="$endpoint" --rdzv-id="$SLURM_JOB_ID" \
   --no-python ./ddp_mnist "$@"

@@ -13,7 +13,7 @@ set -euo pipefail
 export MASTER_ADDR=$SLURMD_NODENAME MASTER_PORT=$((10000 + SLURM_JOB_ID % 10000))
 
 # shellcheck disable=SC2016 # each node must expand its own SLURM_NODEID
-srun --cpus-per-task="$SLURM_CPUS_PER_TASK" bash -c 'exec torchrun \
+srun --wait=60 --ntasks="$SLURM_JOB_NUM_NODES" --cpus-per-task="$SLURM_CPUS_PER_TASK" bash -c 'exec torchrun \
   --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="${SLURM_GPUS_ON_NODE:-1}" \
   --node-rank="$SLURM_NODEID" --master-addr="$MASTER_ADDR" --master-port="$MASTER_PORT" \
   --no-python ./ddp_mnist "$@"' bash "$@"

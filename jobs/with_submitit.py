@@ -1,11 +1,14 @@
-"""Submits ./ddp_mnist through submitit, a task for each GPU, and waits for it.
+"""Submits ddp_mnist through submitit, a task for each GPU, and waits for it.
 
 Flags that are not listed here go on to ddp_mnist. Logs are in runs/submitit/<job id>/.
 """
 
 import argparse
+from pathlib import Path
 
 import submitit
+
+PROGRAM = Path(__file__).absolute().parents[1] / "ddp_mnist"
 
 
 def main() -> None:
@@ -27,7 +30,7 @@ def main() -> None:
     if options.gpus_per_node:
         executor.update_parameters(gpus_per_node=options.gpus_per_node)
     # Each task runs the command, which finds its rank in the task's environment.
-    job = executor.submit(submitit.helpers.CommandFunction(["./ddp_mnist", *flags]))
+    job = executor.submit(submitit.helpers.CommandFunction([str(PROGRAM), *flags]))
     print(f"job {job.job_id} logs to {job.paths.stdout}", flush=True)
     print(job.results()[0])
 

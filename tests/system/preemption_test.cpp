@@ -51,6 +51,19 @@ TEST_F(Preemption, TheRequeueScriptRunsToItsEnd) {
   expect_same_run("0/run", "unbroken");
 }
 
+// The last element of an array has the array's own job id.
+TEST_F(Preemption, AnElementOfAnArrayRequeuesItselfAlone) {
+  const auto job = start(R"sh(
+      job=$(sbatch --parsable --array=0-1 -N1 --ntasks-per-node=1 --output=%a.out \
+        jobs/requeue.sbatch --device cpu --epochs 999999)
+      until grep -qs ^Epoch 0.out && grep -qs ^Epoch 1.out; do [ $SECONDS -lt 200 ]; sleep 0.1; done
+      scancel --signal=USR2 ${job}_1
+      until scontrol show job ${job}_1 | grep -q Restarts=1; do [ $SECONDS -lt 200 ]; sleep 0.1; done
+      scontrol show job ${job}_0)sh");
+  EXPECT_THAT(job->wait().out,
+              testing::AllOf(HasSubstr("JobState=RUNNING"), HasSubstr("Restarts=0")));
+}
+
 TEST_F(Preemption, TheSweepTrainsEachRate) {
   const auto job = start(R"sh(
       job=$(sbatch --parsable jobs/sweep.sbatch --device cpu)
