@@ -93,7 +93,7 @@ TEST_F(Results, PredictGivesWhatTestingWouldUnderTheClassesNames) {
               HasSubstr(fmt::format("({} of {})", right, count)));
   EXPECT_THAT(one_error({run(predict + words("run/recipe.toml"))}, 2),
               HasSubstr("neither PNG nor JPEG"));
-  EXPECT_THAT(one_error({run(predict)}, 2), HasSubstr("needs pictures"));
+  EXPECT_THAT(one_error({run(predict)}, 2), HasSubstr("needs images"));
   EXPECT_THAT(one_error({run(predict + words("a.png --jsn"))}, 2),
               HasSubstr("Did you mean --json?"));
 }
