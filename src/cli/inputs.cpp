@@ -9,25 +9,55 @@
 #include "cli/node_data.h"
 #include "data/synthetic.h"
 #include "util/log.h"
+#include "util/text.h"
 
 namespace ddp {
 namespace {
 
+bool is_chosen(const Options& options) {
+  return options.given.contains("--dataset") ||
+         options.description.dataset != ModelDescription().dataset;
+}
+
+// Ranks of a node that agree in this would read the same.
+std::string identity_of_data(const Options& options) {
+  struct stat folder {};
+  const bool exists = stat(options.data_dir.c_str(), &folder) == 0;
+  std::error_code unknown;
+  return fmt::format("{} {} {} {} {} {} {}", folder.st_dev, folder.st_ino,
+                     exists ? "" : printable(fs::absolute(options.data_dir, unknown).string()),
+                     options.description.image_size, options.description.class_order,
+                     options.label_column, options.subset);
+}
+
+// Only one rank of a node looks, as a shared file system answers slowly.
 // One rank at a time downloads, and then all look again: those that share its folder are served.
-void download_where_missing(World& world, const DataSource& source) {
+void download_where_missing(World& world, const DataSource& source, const Options& options) {
+  const bool looks = ranks_sharing(world, identity_of_data(options))[0] == world.rank();
   for (int turn = 0;;) {
-    const bool lacking = world.rank() >= turn && source.needs_download();
+    bool lacking = false;
+    world.together_patiently(
+        [&] { lacking = looks && world.rank() >= turn && source.needs_download(); });
     const int lowest =
         world.size() - static_cast<int>(world.max(lacking ? world.size() - world.rank() : 0));
     if (lowest == world.size()) return;
     world.together_patiently([&] {
-      if (world.rank() == lowest) source.download();
+      if (world.rank() != lowest) return;
+      if (options.given.contains("--data-dir") && !is_chosen(options) &&
+          !fs::exists(options.data_dir)) {
+        note(
+            "warning: the --data_dir {} does not exist, so the data is {}. If you meant your own, "
+            "check the path",
+            printable(options.data_dir), options.description.dataset);
+      }
+      source.download();
     });
     turn = lowest + 1;
   }
 }
 
 uint32_t crc_of(const Dataset& data, uint32_t crc) {
+  if (data.count == 0) return crc;
   crc = libdeflate_crc32(crc, data.pixels.get(), data.pixel_count());
   return libdeflate_crc32(crc, data.labels.get(), data.count * sizeof(int32_t));
 }
@@ -49,7 +79,8 @@ DataSource data_source(const Options& options) {
           {options.description.image_size, options.label_column, options.subset,
            options.command == Command::eval, options.description.class_order,
            options.description.input.empty() ? 0 : options.description.input[0],
-           options.description.full_scale}};
+           options.description.full_scale},
+          is_chosen(options)};
 }
 
 Splits load_data(World& world, const Options& options) {
@@ -60,13 +91,8 @@ Splits load_data(World& world, const Options& options) {
     data.remarks = {"data: synthetic, of MNIST's shape"};
   } else {
     const DataSource source = data_source(options);
-    download_where_missing(world, source);
-    struct stat folder {};
-    stat(options.data_dir.c_str(), &folder);
-    const std::string identity =
-        fmt::format("{} {} {} {} {}", folder.st_dev, folder.st_ino, description.image_size,
-                    options.label_column, options.subset);
-    data = load_once_a_node(world, identity, [&] { return source.load(); });
+    download_where_missing(world, source, options);
+    data = load_once_a_node(world, identity_of_data(options), [&] { return source.load(); });
   }
   for (const std::string& remark : data.remarks) {
     if (world.is_root()) note("{}", remark);
@@ -76,7 +102,7 @@ Splits load_data(World& world, const Options& options) {
 
 std::string fingerprint(const Splits& data) {
   return fmt::format("{}+{} images, crc32 {:08x}", data.train.count, data.test.count,
-                     crc_of(data.test, crc_of(data.train, 0)));
+                     crc_of(data.validation, crc_of(data.test, crc_of(data.train, 0))));
 }
 
 void require_same_on_all_ranks(World& world, const std::string& lines) {

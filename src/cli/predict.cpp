@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "cli/device.h"
+#include "data/bad_files.h"
 #include "data/figure.h"
 #include "nn/architectures.h"
 #include "train/evaluation.h"
@@ -13,33 +14,37 @@
 namespace ddp {
 namespace {
 
-Image as_input(Image picture, const ModelDescription& description, bool as_is) {
+Image as_input(Image image, const ModelDescription& description, bool as_is) {
   const auto [channels, height, width] =
       std::tie(description.input[0], description.input[1], description.input[2]);
-  if (channels != 1 && channels != 3) {
-    throw bad_input("the model takes {} channels, which no picture has. Use `eval` on IDX files.",
-                    channels);
-  }
-  picture = with_channels(std::move(picture), channels);
-  const bool like_the_data =
-      picture.height == height && picture.width == width && !is_on_paper(picture);
+  image = with_channels(std::move(image), channels);
+  const bool like_the_data = image.height == height && image.width == width && !is_on_paper(image);
   if (as_is || description.figure_size == 0 || channels != 1 || like_the_data)
-    return resized(std::move(picture), height, width);
-  return as_figure(std::move(picture), height, width, description.figure_size);
+    return resized(std::move(image), height, width);
+  return as_figure(std::move(image), height, width, description.figure_size);
 }
 
 Dataset read_inputs(const Options& options, const ModelDescription& description) {
+  if (const int channels = description.input[0]; channels != 1 && channels != 3) {
+    throw bad_input(
+        "the model takes {} channels, which no image file has. Use `eval` on IDX files.", channels);
+  }
   Dataset data{.pixels = {},
                .labels = {},
                .height = description.input[1],
                .width = description.input[2],
                .channels = description.input[0]};
   data.set_labels(std::vector<int32_t>(options.predict.images.size()));
-  for (uint8_t* next = data.allocate_pixels(); const std::string& file : options.predict.images) {
-    next = std::ranges::copy(as_input(read_image(file), description, options.predict.as_is).pixels,
-                             next)
-               .out;
+  uint8_t* pixels = data.allocate_pixels();
+  BadFiles bad;
+  for (size_t i = 0; i < options.predict.images.size(); ++i) {
+    bad.attempt(i, [&] {
+      const Image image = read_image(options.predict.images[i], description.full_scale);
+      std::ranges::copy(as_input(image, description, options.predict.as_is).pixels,
+                        pixels + i * data.features());
+    });
   }
+  bad.throw_if_any();
   return data;
 }
 
@@ -68,10 +73,10 @@ std::string predict(const Options& given, const std::function<void(Model&)>& loa
                        {"probabilities", probabilities}});
     std::vector<std::string> likeliest;
     for (size_t k = 0; k < std::min<size_t>(ranking.size(), 3); ++k) {
-      likeliest.push_back(
-          fmt::format("{} ({:.4f})", description.name_of(ranking[k]), probabilities[ranking[k]]));
+      likeliest.push_back(fmt::format("{} ({:.4f})", printable(description.name_of(ranking[k])),
+                                      probabilities[ranking[k]]));
     }
-    lines.push_back(fmt::format("{}: {}", file, fmt::join(likeliest, ", ")));
+    lines.push_back(fmt::format("{}: {}", printable(file), fmt::join(likeliest, ", ")));
   };
   const PlacedData placed(device.replica().backend, data, description);
   evaluate(device.replica(), placed.samples(), {.observe = report});

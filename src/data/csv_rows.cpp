@@ -10,7 +10,7 @@ namespace {
 
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
 
-Bytes from_utf16(std::string_view wide, const fs::path& path) {
+Bytes from_utf16(std::string_view wide, const std::string& name) {
   const auto text = std::make_shared<std::string>(wide.size() * 3 / 2, '\0');
   char* in = const_cast<char*>(wide.data());
   char* out = text->data();
@@ -21,7 +21,7 @@ Bytes from_utf16(std::string_view wide, const fs::path& path) {
     iconv(converter, &in, &left, &out, &room);
     iconv_close(converter);
   }
-  if (left != 0) throw bad_input("cannot read {} as UTF-16. Save it as UTF-8.", path.string());
+  if (left != 0) throw bad_input("cannot read {} as UTF-16. Save it as UTF-8.", name);
   return {text, {text->data(), text->size() - room}};
 }
 
@@ -42,16 +42,16 @@ char find_separator(std::string_view text) {
 
 }  // namespace
 
-CsvRows::CsvRows(fs::path path) : path_(std::move(path)), text_(read_unpacked(path_)) {
+CsvRows::CsvRows(const File& file) : name_(file.shown()), text_(file.unpacked()) {
   if (text_.view.starts_with("\xff\xfe") || text_.view.starts_with("\xfe\xff")) {
-    text_ = from_utf16(text_.view, path_);
+    text_ = from_utf16(text_.view, name_);
   }
   std::string_view& text = text_.view;
   if (text.starts_with("\xef\xbb\xbf")) text.remove_prefix(3);
   if (text.ends_with('\x1a')) text.remove_suffix(1);  // DOS's end of file
-  if (is_web_page(text)) throw bad_file(path_, "is a web page, not a table");
+  if (is_web_page(text)) throw bad_file(file.path(), "is a web page, not a table");
   if (text.substr(0, 4096).find('\0') != std::string_view::npos) {
-    throw bad_input("{} is not text. Save the table as CSV, in UTF-8.", path_.string());
+    throw bad_input("{} is not text. Save the table as CSV, in UTF-8.", name_);
   }
   separator_ = find_separator(text);
 }
@@ -102,7 +102,7 @@ std::string_view CsvRows::take_cell() {
 }
 
 Error CsvRows::bad_row(const std::string& cause) const {
-  return bad_input("{}: line {} has {}.", path_.string(), line_, cause);
+  return bad_input("{}: line {} has {}.", name_, line_, cause);
 }
 
 std::optional<double> number_in(std::string_view cell) {

@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "data/unpack.h"
+#include "data/file.h"
 
 namespace ddp {
 
@@ -14,7 +14,7 @@ using Cells = std::vector<std::string_view>;
 class CsvRows {
  public:
   // Finds the file's encoding and separator.
-  explicit CsvRows(fs::path path);
+  explicit CsvRows(const File& file);
 
   // The next row that is not blank, without quotes, spaces round its cells, or empty cells at its
   // end.
@@ -24,12 +24,12 @@ class CsvRows {
   Error bad_row(const std::string& cause) const;
 
   size_t bytes_left() const { return text_.view.size(); }
-  const fs::path& path() const { return path_; }
+  const std::string& name() const { return name_; }  // safe to print
 
  private:
   std::string_view take_cell();
 
-  fs::path path_;
+  std::string name_;
   Bytes text_;
   char separator_ = ',';
   int64_t line_ = 0;

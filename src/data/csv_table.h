@@ -3,18 +3,17 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <set>
 
 #include "data/csv_rows.h"
-#include "data/dataset.h"
+#include "data/formats/format.h"
 #include "util/log.h"
 #include "util/text.h"
 
 namespace ddp::csv {
 
-inline std::string shown(std::string_view cell) {
-  return valid_utf8(std::string(cell.substr(0, 40)));
-}
+inline std::string shown(std::string_view cell) { return printable(cell.substr(0, 40)); }
 
 inline bool is_label_name(const std::string& name) {
   return std::set<std::string>{"label", "labels", "class", "target", "y", "digit", "category"}
@@ -73,7 +72,7 @@ struct Tally {
 
 class Table {
  public:
-  explicit Table(const fs::path& path) : body_(path) {
+  explicit Table(const File& file) : body_(file) {
     std::vector<Cells> early;
     CsvRows ahead = body_;
     size_t widest = 0;
@@ -109,10 +108,11 @@ class Table {
     }
     if (columns_.size() < 2) throw no_images();
     order_numbered_columns();
+    early_ = std::move(early);
   }
 
   size_t column_count() const { return columns_.size(); }
-  std::string name() const { return body_.path().string(); }
+  std::string name() const { return body_.name(); }
 
   // By --label-column or by the header, as an index among the columns that count.
   std::optional<size_t> named_label(const std::string& wanted) const {
@@ -127,6 +127,24 @@ class Table {
                         this->name(), shown(names_[columns_[*found]]), shown(name));
       }
       found = i;
+    }
+    return found;
+  }
+
+  // For a message.
+  std::string describe_column(size_t i) const {
+    return fmt::format("column {}{}", columns_[i] + 1,
+                       names_.empty() ? "" : " ('" + shown(column_name(i)) + "')");
+  }
+
+  // The columns that start with mostly such cells.
+  template <class Test>
+  std::vector<size_t> columns_of(const Test& test) const {
+    std::vector<size_t> found;
+    for (size_t i = 0; i < columns_.size(); ++i) {
+      const size_t c = columns_[i];
+      const auto passes = [&](const Cells& row) { return c < row.size() && test(row[c]); };
+      if (2 * std::ranges::count_if(early_, passes) > std::ssize(early_)) found.push_back(i);
     }
     return found;
   }
@@ -159,9 +177,10 @@ class Table {
     if (beats(first, last)) return 0;
     if (beats(last, first)) return columns_.size() - 1;
     throw bad_input(
-        "cannot tell which column of {} has the labels. Give --label-column first or last, or a "
+        "cannot tell whether {} or {} of {} has the labels. Give --label-column first or last, or "
+        "a "
         "header that names it 'label'.",
-        name());
+        describe_column(0), describe_column(columns_.size() - 1), name());
   }
 
   // Empty without a header.
@@ -236,6 +255,7 @@ class Table {
 
   CsvRows body_;                    // before the first image
   std::vector<std::string> names_;  // in lower case; empty without a header
+  std::vector<Cells> early_;        // some of the first rows
   size_t width_ = 0;
   std::vector<size_t> columns_;  // of the label and the pixels
 };

@@ -4,6 +4,9 @@
 #include <cmath>
 #include <cstdlib>
 
+#include "data/codecs/raster.h"
+#include "data/file.h"
+
 namespace ddp {
 namespace {
 
@@ -37,6 +40,15 @@ std::vector<uint8_t> resample(const std::vector<uint8_t>& from, size_t extent, s
 }
 
 }  // namespace
+
+Image read_image(const fs::path& path, int full_scale) {
+  const File file(path);
+  Raster raster = decode_image(FileReader().read(file).view, file.shown());
+  const int own = raster.full_scale();
+  return to_image(std::move(raster), full_scale != 0 ? full_scale
+                                     : own > 255     ? std::max(own, 65535)
+                                                     : own);
+}
 
 Image with_channels(Image image, int channels) {
   const size_t area = image.area();

@@ -1,4 +1,3 @@
-// One image, as a PNG or JPEG file holds it.
 #pragma once
 
 #include <cstdint>
@@ -17,8 +16,10 @@ struct Image {
   size_t area() const { return static_cast<size_t>(height) * width; }
 };
 
-// Upright, and with one channel if it has no colour. What is transparent becomes white.
-Image read_image(const fs::path& path);
+// Upright, and with one channel if it has no colour. What is transparent becomes white. Of more
+// than 8 bits, `full_scale` becomes 255; if that is 0, the most that 8 or 16 bits hold, whichever
+// it needs.
+Image read_image(const fs::path& path, int full_scale = 0);
 
 // From one channel to three, or back by their brightness.
 Image with_channels(Image image, int channels);

@@ -1,10 +1,10 @@
 #pragma once
 
-#include "data/data_files.h"
+#include "data/formats/format.h"
 
 namespace ddp {
 
-// Reads the files, and makes of them a training set and a test set of one size and scale.
-Splits read_splits(const DataFiles& files, const ReadOptions& options);
+// Reads the samples, and makes of them a training set and a test set of one size and scale.
+Splits read_splits(const Match& match, const ReadOptions& options);
 
 }  // namespace ddp

@@ -4,19 +4,23 @@
 
 #include <algorithm>
 
+#include "data/bad_files.h"
 #include "data/download.h"
 #include "data/read_splits.h"
+#include "data/search.h"
 #include "util/error.h"
 #include "util/log.h"
+#include "util/text.h"
 
 namespace ddp {
 
 DataSource::DataSource(fs::path data_dir, std::string dataset, CatalogueEntry entry,
-                       ReadOptions options)
+                       ReadOptions options, bool is_chosen)
     : data_dir_(std::move(data_dir)),
       dataset_(std::move(dataset)),
       entry_(std::move(entry)),
-      options_(std::move(options)) {}
+      options_(std::move(options)),
+      is_chosen_(is_chosen) {}
 
 std::vector<fs::path> DataSource::candidates() const {
   std::vector<fs::path> places{own_folder(), data_dir_};
@@ -24,43 +28,135 @@ std::vector<fs::path> DataSource::candidates() const {
   return places;
 }
 
-std::vector<DataFiles> DataSource::find() const {
-  std::vector<DataFiles> found;
-  for (const fs::path& place : candidates()) {
-    DataFiles files = look_into(place, options_);
-    // MNIST's files may well lie in the same --data_dir as a set in colour.
-    const bool of_another = entry_.mean.size() > 1 && place != own_folder() &&
-                            (files.kind == DataFiles::idx || files.kind == DataFiles::csv);
-    if (files.kind != DataFiles::none && !of_another) found.push_back(std::move(files));
+std::vector<Match> DataSource::find() const {
+  std::vector<Match> found;
+  for (const fs::path& candidate : candidates()) {
+    const File place(candidate);
+    // An archive beside a folder is what that was unpacked from.
+    if (place.is_file() && std::ranges::any_of(found, &Match::is_complete)) continue;
+    if (place.is_file() && !is_table(place.name()) && !place.is_archive() &&
+        place.name().find(".tar") == std::string::npos) {
+      if (candidate != data_dir_) continue;
+      throw bad_input(
+          "{} is not a folder, a table or an archive. Give --data_dir a folder, or a .csv, .tsv, "
+          ".npz, .zip or .tar file.",
+          place.shown());
+    }
+    for (Match& match : recognise(is_table(place.name()) ? place : place.opened(), options_)) {
+      // MNIST's files may well lie in the same --data_dir as a set in colour.
+      const bool of_another = entry_.mean.size() > 1 && candidate != own_folder() &&
+                              (match.format == Format::idx || match.format == Format::csv);
+      if (!of_another) found.push_back(std::move(match));
+    }
   }
-  std::ranges::stable_sort(
-      found, {}, [](const DataFiles& files) { return std::pair(!files.complete, files.kind); });
+  std::ranges::stable_sort(found, {}, [&](const Match& match) {
+    // No other --data_dir could name what lies right there, while --dataset can name the rest.
+    const bool yields = !is_chosen_ && match.place.path() != data_dir_;
+    return std::tuple(!match.is_complete, yields, match.format);
+  });
   return found;
 }
 
-std::string DataSource::warning_of_lookalike() const {
-  const fs::path seen = lookalike_in(data_dir_);
-  if (seen.empty()) return "";
+std::vector<File> DataSource::users_entries() const {
+  const auto known = catalogue();
+  std::vector<File> entries = File(data_dir_).entries();
+  std::erase_if(entries, [&](const File& entry) {
+    if (entry.name() == "catalogue.json") return true;  // in a checkout's data/
+    const auto set = known.find(entry.name());
+    const auto is_download = [&](const File& file) {
+      return set->second.files.contains(file.name());
+    };
+    return (set != known.end() && entry.is_folder() &&
+            std::ranges::all_of(entry.entries(), is_download)) ||
+           !holds_anything(entry);
+  });
+  return entries;
+}
+
+std::vector<File> DataSource::entries_to_search() const {
+  std::vector<File> entries = users_entries();
+  std::erase_if(entries, [&](const File& entry) {
+    return is_chosen_ && lower_case(entry.stem()) != dataset_;
+  });
+  return entries;
+}
+
+Match DataSource::search() const {
+  const File top = File(data_dir_).opened();
+  const bool is_archive = top.is_member();
+  if (is_archive || !is_chosen_) {
+    if (auto nested = recognise_nested_classes(top, options_)) return *nested;
+  }
+  const std::vector<File> entries = is_archive ? top.entries() : entries_to_search();
+  const std::vector<Match> found = search_within(entries, options_);
+  if (found.size() == 1) return found[0];
+  if (found.empty() && !options_.subset.empty()) {
+    throw bad_input(
+        "there are no files of the --subset '{}' in {}. Check both that and --data_dir.",
+        options_.subset, top.shown());
+  }
+  if (found.empty()) {
+    throw bad_input("{}{}", nothing_recognised(top, entries),
+                    is_archive ? ""
+                    : is_chosen_
+                        ? " To download the data set instead, give another --data_dir."
+                        : " To download a data set there instead, name it: --dataset " + dataset_);
+  }
+  std::string places;
+  for (size_t i = 0; i < std::min(found.size(), BadFiles::kMostNamed); ++i)
+    places += "\n  " + found[i].place.shown();
+  throw bad_input("{} holds {} data sets:{}\n{} one of them the --data_dir.", top.shown(),
+                  found.size(), places, is_archive ? "Unpack it, and make" : "Make");
+}
+
+bool DataSource::is_catalogues(const File& file) const {
+  const auto digest = entry_.files.find(file.name());
+  return digest != entry_.files.end() && access(file.path().c_str(), R_OK) == 0 && file.is_file() &&
+         hex_digest(entry_.digest, read_file(file.path())) == digest->second;
+}
+
+bool DataSource::is_users_own(const Match& match) const {
+  const std::string& place = match.place.path();
+  if ((place + '/').starts_with((own_folder() / "").string())) return false;
+  if (is_chosen_ && place != data_dir_) return false;
+  if (match.format != (entry_.mean.size() > 1 ? Format::cifar : Format::idx)) return true;
+  const auto is_its_name = [&](const fs::path& folder) {
+    return lower_case(folder.string()) == dataset_;
+  };
+  // Of the files, the labels are small enough to check.
+  const auto are_its_labels = [&](const File& file) {
+    return file.name().find("labels") != std::string::npos && is_catalogues(file);
+  };
+  return !is_chosen_ && std::ranges::none_of(fs::path(place), is_its_name) &&
+         std::ranges::none_of(match.place.entries(), are_its_labels);
+}
+
+std::string DataSource::warning_of_unused(const fs::path& used) const {
+  std::vector<File> entries = users_entries();
+  std::erase_if(entries, [&](const File& entry) {
+    return entry.stem() == *used.lexically_relative(data_dir_).begin() ||
+           (used / "").string().starts_with(entry.path() + '/');
+  });
+  if (entries.empty()) return "";
   return fmt::format(
-      "warning: {} is not used, and the data is {}. For your own, --data_dir needs train.csv, or "
-      "train/<class>/ with pictures, or names the table itself; CIFAR-10 needs --dataset cifar10",
-      seen.string(), dataset_);
+      "warning: {} is not used{}, and the data is in {}. For other data, make its folder or file "
+      "the --data_dir",
+      entries[0].shown(),
+      entries.size() > 1 ? fmt::format(", nor are {} more", entries.size() - 1) : "",
+      printable(used.string()));
 }
 
 bool DataSource::needs_download() const {
-  const std::vector<DataFiles> found = find();
-  if (found.empty()) return options_.subset.empty();
-  const DataFiles& best = found[0];
-  if (best.complete || best.kind != DataFiles::idx || best.place != own_folder()) return false;
-  for (size_t i = 0; i < kIdxNames.size(); ++i) {
-    const fs::path& file = best.paths[i];
-    const auto digest = entry_.files.find(fmt::format("{}.gz", kIdxNames[i]));
-    if (!file.empty() && (access(file.c_str(), R_OK) != 0 || digest == entry_.files.end() ||
-                          hex_digest(entry_.digest, read_file(file)) != digest->second)) {
-      return false;
-    }
-  }
-  return true;
+  const auto is_file = [&](const fs::path& candidate) {
+    return candidate == data_dir_ ? File(candidate).is_file() : File(candidate).is_archive();
+  };
+  if (std::ranges::any_of(candidates(), is_file)) return false;
+  const std::vector<Match> found = find();
+  if (found.empty()) return options_.subset.empty() && entries_to_search().empty();
+  const Match& best = found[0];
+  return !best.is_complete && best.place.path() == own_folder() &&
+         std::ranges::all_of(best.place.entries(),
+                             [&](const File& file) { return is_catalogues(file); });
 }
 
 void DataSource::download() const {
@@ -71,7 +167,8 @@ void DataSource::download() const {
   std::vector<std::string> tried;
   for (const fs::path& candidate : candidates()) tried.push_back(candidate.string());
   note("{} ({}) is not in {}", dataset_, entry_.credit, fmt::join(tried, ", "));
-  if (const std::string warning = warning_of_lookalike(); !warning.empty()) note("{}", warning);
+  if (const std::string warning = warning_of_unused(own_folder()); !warning.empty())
+    note("{}", warning);
   prepare_folder(own_folder(), "--data_dir");
   std::vector<std::string> names;
   for (const auto& [name, digest] : entry_.files) {
@@ -92,29 +189,34 @@ void DataSource::download() const {
 }
 
 Splits DataSource::load() const {
-  const std::vector<DataFiles> found = find();
-  if (found.empty()) {
-    throw bad_input(
-        "there are no files of the --subset '{}' in {}. Check both that and --data_dir.",
-        options_.subset, data_dir_.string());
-  }
-  Splits data = read_splits(found[0], options_);
+  std::vector<Match> found = find();
+  if (found.empty()) found.push_back(search());
+  const Match& used = found[0];
+  Splits data = read_splits(used, options_);
+  data.is_users_own = is_users_own(used);
+
   const Dataset& train = data.train;
+  const int validation = data.validation.count;
   data.remarks.insert(
       data.remarks.begin(),
-      fmt::format("data: {} training and {} test images of {}x{}{}, from {}", train.count,
+      fmt::format("data: {} training and {} test images of {}x{}{}{}, from {}", train.count,
                   data.test.count, train.height, train.width,
-                  train.channels == 1 ? "" : " in colour", found[0].place.string()));
-  if (found.size() == 1 && found[0].place == own_folder()) {
-    if (std::string warning = warning_of_lookalike(); !warning.empty())
+                  train.channels == 1 ? "" : " in colour",
+                  validation == 0 ? "" : fmt::format(", and {} for validation", validation),
+                  used.place.path()));
+  if (found.size() == 1 && used.place.path() != data_dir_ && !is_chosen_) {
+    if (std::string warning = warning_of_unused(used.place.path()); !warning.empty())
       data.remarks.push_back(std::move(warning));
   }
   for (size_t i = 1; i < found.size(); ++i) {
-    // An archive beside a folder is what that was unpacked from.
-    if (!found[i].complete || !fs::is_directory(found[i].place)) continue;
-    data.remarks.push_back(fmt::format("warning: {} holds a data set too, which is not used",
-                                       found[i].place.string()));
+    if (!found[i].is_complete) continue;
+    constexpr std::array kFormats{"IDX files", "CIFAR-10's batches", "tables", "NumPy's arrays",
+                                  "folders of images"};
+    data.remarks.push_back(fmt::format("warning: {} holds a data set too, as {}, which is not used",
+                                       found[i].place.path(),
+                                       kFormats.at(static_cast<size_t>(found[i].format))));
   }
+  for (std::string& remark : data.remarks) remark = printable(remark);
   return data;
 }
 

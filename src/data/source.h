@@ -1,18 +1,19 @@
 #pragma once
 
 #include "data/catalogue.h"
-#include "data/data_files.h"
+#include "data/formats/format.h"
 
 namespace ddp {
 
 // Finds one data set's files at or below --data_dir, and downloads them if they are not there.
 class DataSource {
  public:
-  DataSource(fs::path data_dir, std::string dataset, CatalogueEntry entry,
-             ReadOptions options = {});
+  // `is_chosen` says that the user asked for that data set, and that it is not just the default.
+  DataSource(fs::path data_dir, std::string dataset, CatalogueEntry entry, ReadOptions options = {},
+             bool is_chosen = false);
 
-  // Only the data set's own folder is completed by download, and only if what it has is the
-  // catalogue's: the user's files are never mixed with another data set's.
+  // Never in place of the user's files. Only the data set's own folder is completed by download,
+  // and only if what it has is the catalogue's.
   bool needs_download() const;
   void download() const;
 
@@ -23,16 +24,25 @@ class DataSource {
   fs::path own_folder() const { return data_dir_ / dataset_; }
   std::vector<fs::path> candidates() const;
 
-  // The best first: whole before partial, then by kind, then in the candidates' order.
-  std::vector<DataFiles> find() const;
+  // At the candidates. The best first: whole before partial, then by format, then in their order.
+  std::vector<Match> find() const;
 
-  // For a user whose own files are not recognised. Empty if there seem to be none.
-  std::string warning_of_lookalike() const;
+  // What --data_dir holds beside our downloads, and the part of that which may be the wanted data.
+  std::vector<File> users_entries() const;
+  std::vector<File> entries_to_search() const;
+  Match search() const;
+
+  bool is_catalogues(const File& file) const;
+  bool is_users_own(const Match& match) const;
+
+  // Empty if the user has no files beside those of `used`.
+  std::string warning_of_unused(const fs::path& used) const;
 
   fs::path data_dir_;
   std::string dataset_;
   CatalogueEntry entry_;
   ReadOptions options_;
+  bool is_chosen_;
 };
 
 }  // namespace ddp

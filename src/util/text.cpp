@@ -1,5 +1,7 @@
 #include "util/text.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cstring>
 #include <nlohmann/json.hpp>
@@ -34,6 +36,28 @@ std::string lower_case(std::string_view text) {
 std::string valid_utf8(const std::string& text) {
   using nlohmann::json;
   return json::parse(json(text).dump(-1, ' ', false, json::error_handler_t::replace));
+}
+
+bool is_utf8(std::string_view text) { return valid_utf8(std::string(text)) == text; }
+
+std::string printable(std::string_view text) {
+  const auto is_ascii = [](char c) { return (c & 0x80) == 0; };
+  const bool keeps_letters = std::ranges::all_of(text, is_ascii) || is_utf8(text);
+  // U+0080 to U+009F are control codes too.
+  const auto starts_code = [&](size_t i) {
+    return text[i] == '\xc2' && (text[i + 1] & 0xe0) == 0x80;
+  };
+  std::string shown;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const auto byte = static_cast<uint8_t>(text[i]);
+    const bool is_safe =
+        is_ascii(text[i]) ? byte >= ' ' && byte != 0x7f
+                          : keeps_letters && !starts_code(i) && !starts_code(i - (i > 0 ? 1 : 0));
+    shown += is_safe        ? std::string(1, text[i])
+             : byte == '\n' ? "\\n"
+                            : fmt::format("\\x{:02x}", byte);
+  }
+  return shown;
 }
 
 bool in_natural_order(const std::string& a, const std::string& b) {

@@ -11,6 +11,11 @@ std::string lower_case(std::string_view text);
 // With U+FFFD for bytes that are not UTF-8, as in names from older systems.
 std::string valid_utf8(const std::string& text);
 
+bool is_utf8(std::string_view text);
+
+// On one line and harmless to a terminal: control codes, and bytes that are not UTF-8, as \x1b.
+std::string printable(std::string_view text);
+
 // As people count: "img2" comes before "img10".
 bool in_natural_order(const std::string& a, const std::string& b);
 

@@ -5,14 +5,13 @@
 #include <algorithm>
 
 #include "cli/config.h"
-#include "data/cifar.h"
-#include "data/csv.h"
-#include "data/idx.h"
-#include "data/image.h"
+#include "data/codecs/raster.h"
+#include "data/formats/idx.h"
 #include "dist/greeting.h"
 #include "dist/pmi_server.h"
 #include "dist/slurm.h"
 #include "dist/socket.h"
+#include "fuzz/packing.h"
 #include "output/formats.h"
 #include "output/torch_file.h"
 #include "support/tensors.h"
@@ -55,32 +54,41 @@ std::pair<std::string, std::string> halves(const std::string& bytes) {
 
 void parse_idx(const std::string& bytes) {
   const auto [images, labels] = halves(bytes);
-  use(read_idx(FileInMemory(images).path(), FileInMemory(labels).path()));
+  use(read_idx(File(FileInMemory(images).path()), File(FileInMemory(labels).path())));
+}
+
+void parse_archive(const std::string& bytes) {
+  const FileInMemory file(bytes);
+  for (const Match& match : recognise(File(file.path()).opened(), {})) {
+    for (Contents contents = match.samples(); const SampleList* split : contents.splits()) {
+      if (split->files.empty()) use(split->set);
+      for (const File& image : split->files) FileReader().read(image);
+    }
+  }
 }
 
 void parse_csv(const std::string& bytes) {
   const auto [train, test] = halves(bytes);
-  const Splits data =
-      read_csv(FileInMemory(train).path(), test.empty() ? "" : FileInMemory(test).path(), {});
-  use(data.train);
-  use(data.test);
+  parse_archive(
+      archive_of({{"train.csv", train}, {test.empty() ? "other" : "test.csv", test}}, ".tar"));
 }
 
-std::string tar_of(const std::string& batch) {
-  std::string archive;
-  for (const std::string_view name : kCifarBatches) {
-    std::string header(512, '\0');
-    header.replace(0, name.size(), name)
-        .replace(124, 11, fmt::format("{:011o}", batch.size()))
-        .replace(257, 5, "ustar");
-    archive += header + batch + std::string(-batch.size() % 512, '\0');
-  }
-  return archive;
-}
-
-// An archive, or the one batch of which one is made.
 void parse_cifar(const std::string& bytes) {
-  use(read_cifar(FileInMemory(bytes.starts_with("data_") ? bytes : tar_of(bytes)).path()).train);
+  Members batches{{"test_batch", bytes}};
+  for (int i = 1; i <= 5; ++i)
+    batches.emplace_back(fmt::format("data_batch_{}", i), "-> test_batch");
+  parse_archive(archive_of(batches, ".tar"));
+}
+
+void parse_npy(const std::string& bytes) {
+  const auto [images, labels] = halves(bytes);
+  parse_archive(archive_of({{"x.npy", images}, {"y.npy", labels}}, ".tar"));
+}
+
+void parse_annotations(const std::string& bytes) {
+  parse_archive(archive_of(
+      {{"train/a/1.png", ""}, {"val/images/1.png", ""}, {"val/val_annotations.txt", bytes}},
+      ".tar"));
 }
 
 // A tensor whose strides are 0 can be far larger than its file, so only the ends are read.
@@ -133,9 +141,29 @@ void parse_meeting(const std::string& bytes) {
   }
 }
 
-void parse_picture(const std::string& bytes) {
-  const Image picture = read_image(FileInMemory(bytes).path());
-  require(picture.pixels.size() == picture.channels * picture.area());
+void parse_image(const std::string& bytes) {
+  const Raster raster = decode_image(bytes, "input");
+  const Image image = to_image(raster, raster.full_scale());
+  require(image.pixels.size() == image.channels * image.area());
+}
+
+std::vector<std::string> small_images() {
+  const auto bmp = [](char bits, char compression, const std::string& rest) {
+    return "BM\0\0\0\0\0\0\0\0\0\0\0\0\x28\0\0\0\2\0\0\0\2\0\0\0\1\0"s + bits + '\0' + compression +
+           std::string(15, '\0') + "\2\0\0\0\0\0\0\0"s + rest;
+  };
+  std::string tiff = "II*\0\x10\0\0\0abcdefgh\7\0"s;
+  for (const auto& [tag, value] :
+       std::map<char, char>{{0, 2}, {1, 2}, {2, 16}, {6, 1}, {17, 8}, {18, 6}, {23, 8}})
+    tiff += tag + "\1\3\0\1\0\0\0"s + value + "\0\0\0"s;
+  return {png_of({3, 2, 2, std::vector<uint8_t>(12, 9)}),
+          bmp(24, 0, "abcdef..ghijkl.."),
+          bmp(4, 2, "abc.def.\2\1\0\0\0\3\x10\0\0\1"s),
+          tiff + "\0\0\0\0"s,
+          "P2 # text\n2 1 999 5 700",
+          "P4 9 1 ab",
+          "P6 1 1 255 abc",
+          "GIF89a\1\0\1\0\0\0\0,\0\0\0\0\1\0\1\0\0\2\2\x44\1\0;"s};
 }
 
 }  // namespace
@@ -160,7 +188,14 @@ std::map<std::string, Parser> parsers() {
          "\xef\xbb\xbfTitle\r\n\r\n0,5;0;1;\"0,25\";\"a "
          "\"\"b\"\"\"\r\n0;0;1;1;cat\r\n~~0;0;0;1;cat"},
         parse_csv}},
-      {"cifar", {{record, pickle, tar_of(record)}, parse_cifar}},
+      {"cifar", {{record, pickle}, parse_cifar}},
+      {"npy",
+       {{npy_of("<f2", "1, 2", "\0\x38\0\0"s) + "~~" + npy_of("|u1", "1,", "\3")}, parse_npy}},
+      {"annotations", {{"1.png\ta\t0\t0\t63\t63\n"}, parse_annotations}},
+      {"archives",
+       {{archive_of({{"a/1.png", "x"}, {"b/2.png", "-> ../a/1.png"}}, ".tar"),
+         archive_of({{"train/a.tar", archive_of({{"1.png", "x"}}, ".tar")}}, ".zip")},
+        parse_archive}},
       {"safetensors",
        {{unsealed(checkpoint_file(checkpoint)), unsealed({checkpoint.weights, {}})},
         parse_safetensors}},
@@ -178,7 +213,7 @@ std::map<std::string, Parser> parsers() {
          "cmd=init pmi_version=1\ncmd=put kvsname=job key=a value=b\ncmd=barrier_in\ncmd=get "
          "kvsname=job key=a"},
         parse_meeting}},
-      {"pictures", {{png_of({3, 2, 2, std::vector<uint8_t>(12, 9)})}, parse_picture}}};
+      {"images", {small_images(), parse_image}}};
 }
 
 }  // namespace ddp

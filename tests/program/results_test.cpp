@@ -92,7 +92,7 @@ TEST_F(Results, PredictGivesWhatTestingWouldUnderTheClassesNames) {
   EXPECT_THAT(run(words("eval --checkpoint run/model.safetensors --data_dir more")).out,
               HasSubstr(fmt::format("({} of {})", right, count)));
   EXPECT_THAT(one_error({run(predict + words("run/recipe.toml"))}, 2),
-              HasSubstr("neither PNG nor JPEG"));
+              HasSubstr("no JPEG, PNG, BMP"));
   EXPECT_THAT(one_error({run(predict)}, 2), HasSubstr("needs images"));
   EXPECT_THAT(one_error({run(predict + words("a.png --jsn"))}, 2),
               HasSubstr("Did you mean --json?"));

@@ -214,7 +214,7 @@ TEST_F(Train, BadInputIsFoundBeforeTraining) {
            {{"--init", "absent"}, "cannot read absent"},
            {{"--init", "file"}, "cannot load file: it is not a safetensors file"},
            {{"--init", "taken/model.safetensors", "--model", "mlp"}, "no tensor net.0.weight"},
-           {{"--data_dir", "file"}, "cannot look into file: Not a directory"},
+           {{"--data_dir", "file"}, "file is not a folder, a table or an archive"},
            {{"--init", "pickle"}, "cannot load pickle: it is cut short"},
            {{"--config", "file"}, "file:1: "},
            {{"--val-split", "0.001"}, "holds out 0 of the 103"},

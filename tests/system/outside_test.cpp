@@ -1,7 +1,7 @@
 // What goes in and comes out, against the programs that people make and read it with.
-#include "data/idx.h"
+#include "data/formats/idx.h"
 #include "data/image.h"
-#include "data/picture_folders.h"
+#include "data/source.h"
 #include "support/program.h"
 #include "system/python.h"
 
@@ -18,8 +18,9 @@ class Outside : public ProgramTest {
 TEST_F(Outside, PicturesAreDecodedTurnedAndResizedAsByPillow) {
   if (!python_has({"PIL"})) GTEST_SKIP() << "PYTHON lacks Pillow";
   python({DDP_TESTS_DIR "/system/pictures.py", "twins"});
-  const Dataset pillows = read_idx(folder_ / "images", folder_ / "labels");
-  const Dataset own = read_picture_folders(folder_ / "folders/train", "", {{9, 11}}).train;
+  const Dataset pillows = read_idx(File(folder_ / "images"), File(folder_ / "labels"));
+  const Dataset own =
+      DataSource(folder_ / "folders", "mnist", catalogue().at("mnist"), {{9, 11}}).load().train;
   const auto values = [](const Dataset& data) {
     return std::vector<float>(data.image(0), data.image(data.count));
   };

@@ -1,5 +1,3 @@
-#include "data/cifar.h"
-
 #include "data/download.h"
 #include "data/source.h"
 #include "support/process.h"
@@ -26,7 +24,7 @@ class Cifar : public testing::Test {
   Cifar() { write_cifar(folder_ / "data/cifar-10-batches-bin", data_); }
 
   DataSource source(const fs::path& data_dir) const {
-    return {folder_ / data_dir, "cifar10", catalogue().at("cifar10")};
+    return {folder_ / data_dir, "cifar10", catalogue().at("cifar10"), {}, /*is_chosen=*/true};
   }
 
   std::string pack() const {
@@ -77,7 +75,8 @@ TEST_F(Cifar, IsReadFromTorchvisionsPicklesButNoneThatIsCutOrRunsCode) {
   const std::string whole = python_batch(pixels);
   const fs::path place = folder_ / "torch/cifar-10-batches-py";
   fs::create_directories(place);
-  for (const std::string_view name : kCifarBatches) write_file(place / name, whole);
+  for (const fs::path name : names_in(folder_ / "data/cifar-10-batches-bin"))
+    write_file(place / name.stem(), whole);
   const Dataset train = source("torch").load().train;
   ASSERT_EQ(train.count, 5);
   EXPECT_EQ(train.labels.get()[4], 7);
@@ -85,7 +84,7 @@ TEST_F(Cifar, IsReadFromTorchvisionsPicklesButNoneThatIsCutOrRunsCode) {
 
   const auto refusal_of = [&](const std::string& bytes) {
     write_file(place / "data_batch_1", bytes);
-    return refusal([&] { read_cifar(place); });
+    return refusal([&] { source("torch").load(); });
   };
   for (size_t size = 1; size < whole.size(); size += size < 200 ? 3 : 97) {
     EXPECT_THAT(refusal_of(whole.substr(0, size)), HasSubstr("data_batch_1 is a pickle"));
@@ -109,7 +108,7 @@ TEST_F(Cifar, ABadBatchIsNamed) {
   for (const std::string& archive : {pack(), pack().substr(0, 999), gzip(std::string(999, 'x'))}) {
     write_file(folder_ / "archive.tar", archive);
     EXPECT_THAT(refusal([&] { source("archive.tar").load(); }),
-                testing::ContainsRegex("archive.tar (has no|is)"));
+                testing::ContainsRegex("archive.tar(/cifar-10-batches-bin has no| is)"));
   }
 }
 

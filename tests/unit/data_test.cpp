@@ -5,16 +5,19 @@
 
 #include "data/figure.h"
 #include "data/source.h"
+#include "fuzz/packing.h"
 #include "fuzz/parsers.h"
 #include "support/scratch.h"
 
 namespace ddp {
 namespace {
 
+using namespace std::string_literals;
 using testing::AllOf;
 using testing::Contains;
 using testing::ElementsAre;
 using testing::HasSubstr;
+using testing::Not;
 
 class UsersData : public testing::Test {
  protected:
@@ -45,6 +48,13 @@ class UsersData : public testing::Test {
   void expect_clean(const Splits& read) const {
     expect_equal(read.train, data_.train);
     expect_equal(read.test, data_.test);
+  }
+
+  static std::vector<int> labels_of(const Dataset& set) {
+    return {set.labels.get(), set.labels.get() + set.count};
+  }
+  static std::vector<int> pixels_of(const Dataset& set) {
+    return {set.image(0), set.image(set.count)};
   }
 
   Scratch folder_;
@@ -299,16 +309,68 @@ TEST_F(Csv, UnderOtherNamesOrWithAWarningThatItIsNotUsed) {
   EXPECT_THAT(load().remarks, Contains(HasSubstr("digits.csv is not used")));
 }
 
-class Pictures : public UsersData {
+TEST_F(Csv, ZerosAndOnesAreBlackAndWhite) {
+  put("train.csv", "label,a,b,c,d\n0,0,1,1,0\n");
+  put("test.csv", "label,a,b,c,d\n0,1,1,1,0\n");
+  const Splits data = load();
+  EXPECT_THAT(pixels_of(data.train), ElementsAre(0, 255, 255, 0));
+  EXPECT_THAT(pixels_of(data.test), ElementsAre(255, 255, 255, 0));
+  EXPECT_THAT(data.remarks, Contains(HasSubstr("all 0 or 1")));
+  EXPECT_TRUE(data.was_read_otherwise);
+}
+
+TEST_F(Csv, LabelsThatAreNoClassNumbersAreNames) {
+  put_both({replace("\n[0-2],", "\n-1,"), replace("\n[34],", "\n+1.0,")});
+  EXPECT_THAT(load().class_names, ElementsAre("-1", "1"));
+  EXPECT_EQ(load().train.labels.get()[0], data_.train.labels.get()[0] > 2 ? 1 : 0);
+  std::string digits = "label,a,b,c,d\nblank,1,2,3,4\n";
+  for (int i = 0; i < 9; ++i) digits += fmt::format("{},1,2,3,4\n", i);
+  put("train.csv", digits);
+  put("test.csv", digits);
+  EXPECT_THAT(labels_of(load().train), ElementsAre(9, 0, 1, 2, 3, 4, 5, 6, 7, 8));
+  EXPECT_EQ(load().class_names.back(), "blank");
+}
+
+TEST_F(Csv, SlipsInLabelsAreNamed) {
+  put_both({replace("\n(\\d)", "\ncat$1")});
+  EXPECT_THAT(load().remarks, Not(Contains(HasSubstr("warning"))));
+  const std::string clean = read_file(folder_ / "data/train.csv");
+  const std::string pixels = ",1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16\n";
+  put("train.csv", clean + "CAT1" + pixels + "cat1." + pixels);
+  EXPECT_THAT(load().remarks, Contains(HasSubstr("'CAT1' (1), 'cat1.' (1). Look for a slip")));
+  put("train.csv", clean + "\xea\xee\xf2" + pixels);
+  EXPECT_THAT(refused(), HasSubstr(R"(line 42 has the label '\xea\xee\xf2', which is not UTF-8)"));
+}
+
+TEST_F(Csv, AColumnOfTextIsNamed) {
+  put_both({replace("(\\d)\n", "$1,Training\n"), replace("pixel15,Training", "pixel15,Usage")});
+  EXPECT_THAT(refused(), AllOf(HasSubstr("column 18 ('usage')"), HasSubstr("holds text")));
+  put("train.csv", "file,label\na.png,1\nb.png,0\n");
+  EXPECT_THAT(refused(), AllOf(HasSubstr("column 1 ('file')"), HasSubstr("names image files")));
+}
+
+TEST_F(Csv, AValidationTableIsKeptAndATableMayBeZipped) {
+  put_both({});
+  EXPECT_FALSE(load().was_read_otherwise);
+  put("val.csv.zip", archive_of({{"val.csv", table(data_.train)}}, ".zip"));
+  expect_clean(load());
+  expect_equal(load().validation, data_.train);
+  const Splits colour = load({.image_size = {4, 4}, .channels = 3});
+  EXPECT_EQ(colour.validation.features(), 48);
+  EXPECT_TRUE(
+      std::equal(data_.train.image(0), data_.train.image(1), colour.validation.image(0) + 32));
+}
+
+class ImageFolders : public UsersData {
  protected:
   void put_folders(const char* test) const {
     for (const auto& [split, set] :
          {std::pair("train", data_.train), std::pair(test, data_.test)}) {
       for (int i = 0; i < set.count; ++i) {
-        const Image picture{1, 4, 4, {set.image(i), set.image(i + 1)}};
+        const Image image{1, 4, 4, {set.image(i), set.image(i + 1)}};
         put(fmt::format("{}/{}/{}.{}", split, 8 + set.labels.get()[i], i,
                         i % 2 == 0 ? "png" : "PNG"),
-            png_of(with_channels(picture, i % 3 == 0 ? 3 : 1)));
+            png_of(with_channels(image, i % 3 == 0 ? 3 : 1)));
       }
     }
   }
@@ -321,7 +383,7 @@ class Pictures : public UsersData {
   }
 };
 
-TEST_F(Pictures, InFoldersByClassAmongStrayFiles) {
+TEST_F(ImageFolders, InFoldersByClassAmongStrayFiles) {
   put_folders("val");
   for (const char* stray : {"train/8/Thumbs.db", "train/8/._0.png", "train/notes.txt",
                             "train/.ipynb_checkpoints/0.png", "test/0.png"})
@@ -334,13 +396,13 @@ TEST_F(Pictures, InFoldersByClassAmongStrayFiles) {
   EXPECT_EQ(load({}, "data/train").test.count, 4);
 
   fs::rename(folder_ / "data/train/8", folder_ / "data/train/train");
-  put("train/bitmaps/0.bmp", "x");
+  put("train/films/0.gif", "x");
   const Splits unsplit = load({}, "data/train");
   EXPECT_EQ(unsplit.class_names.back(), "train");
-  EXPECT_THAT(unsplit.remarks, Contains(HasSubstr("bitmaps has no PNG or JPEG")));
+  EXPECT_THAT(unsplit.remarks, Contains(HasSubstr("films has no image")));
 }
 
-TEST_F(Pictures, OfOtherSizesOrInColourOrBroken) {
+TEST_F(ImageFolders, OfOtherSizesOrInColourOrBroken) {
   put_folders("test");
   put("test/12/red.png", png_of({3, 1, 2, {255, 255, 0, 0, 0, 0}}));
   EXPECT_THAT(refused(), AllOf(HasSubstr("red.png is 1x2"), HasSubstr("--image-size")));
@@ -350,6 +412,199 @@ TEST_F(Pictures, OfOtherSizesOrInColourOrBroken) {
   EXPECT_THAT(refused(), HasSubstr("red.png: "));
   put("test/13/new.png", "");
   EXPECT_THAT(refused(), HasSubstr("13 is a class that the training set lacks"));
+}
+
+// Images of one grey pixel, whose value tells them apart.
+class Layouts : public UsersData {
+ protected:
+  static std::string dot(int value, int white = 255) {
+    return fmt::format("P2 1 1 {} {}\n", white, value);
+  }
+
+  static Members pets(const std::string& top = "") {
+    return {{top + "train/cat/1.pgm", dot(1)},
+            {top + "train/dog/1.pgm", dot(2)},
+            {top + "test/dog/1.pgm", dot(3)}};
+  }
+
+  void put_only(const Members& members) const {
+    clear();
+    for (const auto& [name, content] : members) put(name, content);
+  }
+
+  static void expect_pets(const Splits& data) {
+    EXPECT_THAT(data.class_names, ElementsAre("cat", "dog"));
+    EXPECT_THAT(pixels_of(data.train), ElementsAre(1, 2));
+    EXPECT_THAT(pixels_of(data.test), ElementsAre(3));
+    EXPECT_THAT(labels_of(data.test), ElementsAre(1));
+    EXPECT_TRUE(data.is_users_own);
+  }
+};
+
+TEST_F(Layouts, AreFoundBelowTheFolderAndInArchives) {
+  const auto tar = [](const Members& members) { return archive_of(members, ".tar"); };
+  const Members classes{{"cat.tar", tar({{"1.pgm", dot(1)}})},
+                        {"dog.tar", tar({{"1.pgm", dot(2)}})}};
+  const std::vector<Members> ways{
+      pets("flowers/"),
+      pets("a/b/c/"),
+      {{"imagenet.tar", tar(pets("./"))}},
+      {{"pets.zip", archive_of(pets("pets/"), ".zip")}},
+      {{"pets.tgz", archive_of(pets("/abs/"), ".tgz")}},
+      {{"all.zip", archive_of({{"pets.tar", tar(pets())}}, ".zip")}},
+      {{"train.tar", tar(classes)}, {"test.zip", archive_of({{"test/dog/1.pgm", dot(3)}}, ".zip")}},
+      {{"seg_train/seg_train/cat/1.pgm", dot(1)},
+       {"seg_train/seg_train/dog/1.pgm", dot(2)},
+       {"test/dog/1.pgm", dot(3)}},
+      {{"pets.tar",
+        tar({{"one", dot(1)}, {"train/cat/1.pgm", "-> ../../one"}, pets()[1], pets()[2]})}}};
+  for (const Members& way : ways) {
+    SCOPED_TRACE(way[0].first);
+    put_only(way);
+    expect_pets(load());
+    if (way.size() == 1) expect_pets(load({}, "data/" + way[0].first));
+  }
+}
+
+TEST_F(Layouts, ClassesMayHaveAnyNameAndDepth) {
+  for (const auto& [first, second] :
+       {std::pair("invalid", "valid"), std::pair("cup", "test tube"),
+        std::pair("car/images", "train/images"), std::pair("a/1/2/3/4/5", "b/1")}) {
+    put_only({{first + "/1.pgm"s, dot(1)}, {second + "/1.pgm"s, dot(2)}});
+    EXPECT_THAT(load().class_names,
+                ElementsAre(*fs::path(first).begin(), *fs::path(second).begin()));
+  }
+}
+
+TEST_F(Layouts, WhatIsUnclearIsRefusedByName) {
+  Members two = pets("pets/");
+  std::ranges::copy(pets("zoo/"), std::back_inserter(two));
+  for (const auto& [members, cause] : std::map<Members, std::string>{
+           {two, "holds 2 data sets"},
+           {{{"train/cat.1.pgm", dot(1)}, {"test/1.pgm", dot(1)}},
+            "holds test/, train/, and no data set"},
+           {{{"images/1.pgm", dot(1)}, {"labels.csv", "1.pgm,0"}},
+            "holds images/, labels.csv, and no data set"},
+           {{{"mnist/mine.h5", "x"}}, "holds mnist/, and no data set"},
+           {{{"caf\xe9/1.pgm", dot(1)}, {"th\xe9/1.pgm", dot(1)}}, R"(th\xe9 is not UTF-8)"}}) {
+    put_only(members);
+    EXPECT_THAT(refused(), HasSubstr(cause));
+  }
+}
+
+TEST_F(Layouts, TheUsersDataComesBeforeADownloadUnlessThatIsChosen) {
+  put_only(pets());
+  write_dataset(folder_ / "data/mnist", data_);
+  expect_pets(load());
+  const Splits chosen =
+      DataSource(folder_ / "data", "mnist", catalogue().at("mnist"), {}, true).load();
+  expect_clean(chosen);
+  EXPECT_FALSE(chosen.is_users_own);
+  put_only(
+      {{"catalogue.json", "{}"}, {"cifar10/cifar-10-binary.tar.gz", "x"}, {"empty/.keep", ""}});
+  EXPECT_TRUE(DataSource(folder_ / "data", "mnist", catalogue().at("mnist")).needs_download());
+}
+
+TEST_F(Layouts, ImagesComeBeforeATableThatDescribesThem) {
+  put_only(pets());
+  put("Train.csv",
+      "Width,Height,X1,Y1,ClassId,Path\n1,1,0,0,0,train/cat/1.pgm\n1,1,0,0,1,train/dog/1.pgm\n");
+  expect_pets(load());
+}
+
+TEST_F(Layouts, AThirdSplitIsTheValidationSet) {
+  put_only(pets());
+  EXPECT_FALSE(load().validation.pixels);
+  put("valid/cat/1.pgm", dot(4));
+  expect_pets(load());
+  EXPECT_THAT(pixels_of(load({.image_size = {1, 2}}).validation), ElementsAre(4, 4));
+}
+
+TEST_F(Layouts, TinyImageNetsAnnotationsAreUsed) {
+  put_only({{"train/cat/images/1.pgm", dot(1)},
+            {"train/dog/images/1.pgm", dot(2)},
+            {"val/images/0.pgm", dot(3)},
+            {"test/images/0.pgm", dot(4)},
+            {"val/val_annotations.txt", "0.pgm\tdog\t0\t0\t1\t1\r\n"}});
+  expect_pets(load());
+  EXPECT_THAT(load().remarks, Contains(HasSubstr("test/images is no class of the training set")));
+  put("val/images/1.pgm", dot(5));
+  EXPECT_THAT(refused(), HasSubstr("1.pgm has no line in"));
+}
+
+TEST_F(Layouts, ClassesAreNumberedInEitherOrder) {
+  put_only({{"train/2/1.pgm", dot(2)}, {"train/10/1.pgm", dot(10)}, {"test/2/1.pgm", dot(2)}});
+  EXPECT_THAT(labels_of(load().train), ElementsAre(0, 1));
+  const Splits data = load({.class_order = "torchvision"});
+  EXPECT_THAT(data.class_names, ElementsAre("10", "2"));
+  EXPECT_THAT(labels_of(data.train), ElementsAre(1, 0));
+}
+
+TEST_F(Layouts, SixteenBitsHaveOneScale) {
+  put_only({{"train/a/1.pgm", dot(200, 65535)},
+            {"train/b/1.pgm", dot(4000, 65535)},
+            {"test/a/1.pgm", dot(208, 65535)}});
+  const Splits data = load();
+  EXPECT_EQ(data.full_scale, 4095);
+  EXPECT_THAT(pixels_of(data.train), ElementsAre(12, 250));
+  EXPECT_THAT(pixels_of(data.test), ElementsAre(13));
+  const Splits clipped = load({.full_scale = 1023});
+  EXPECT_THAT(pixels_of(clipped.train), ElementsAre(50, 255));
+  EXPECT_THAT(clipped.remarks, Contains(HasSubstr("warning: values above 1023")));
+}
+
+TEST_F(Layouts, ImagesGetTheModelsChannels) {
+  put_only(pets());
+  EXPECT_THAT(pixels_of(load({.channels = 3}).test), ElementsAre(3, 3, 3));
+  put("test/dog/1.pgm", "P3 1 1 255 255 0 0");
+  EXPECT_THAT(pixels_of(load({.channels = 1}).test), ElementsAre(76));
+}
+
+TEST_F(Layouts, BadFilesAreNamedAtOnceUpToTwenty) {
+  put_only(pets());
+  for (const char* name : {"train/cat/0.jpg", "train/dog/a\nb.jpg", "test/dog/2.jpg"})
+    put(name, "");
+  EXPECT_THAT(refused(), AllOf(HasSubstr("3 files"), HasSubstr("cat/0.jpg: it is empty"),
+                               HasSubstr(R"(a\nb.jpg)"), HasSubstr("dog/2.jpg")));
+  for (int i = 0; i < 22; ++i) put(fmt::format("test/cat/{}.jpg", i), "<html>");
+  EXPECT_THAT(refused(), AllOf(HasSubstr("25 files"), HasSubstr("and 5 more")));
+}
+
+TEST_F(Layouts, ALoopOfLinksIsRefused) {
+  put_only(pets());
+  fs::create_directory_symlink(".", folder_ / "data/train/cat/again");
+  EXPECT_THAT(refused(), HasSubstr("more than 32 folders deep"));
+}
+
+TEST_F(Layouts, AnArchiveIsKeptWithinItselfAndItsLimits) {
+  write_file(folder_ / "outside.pgm", dot(9));
+  const auto with = [](const std::string& name, const std::string& content, const char* suffix) {
+    Members members = pets();
+    members.emplace_back(name, content);
+    return archive_of(members, suffix);
+  };
+  std::string nested = archive_of(pets(), ".tar");
+  for (int i = 0; i < 3; ++i) nested = archive_of({{"a.tar", nested}}, ".tar");
+  std::string deep;
+  for (int i = 0; i < 40; ++i) deep += "a/";
+  const std::string zip = archive_of(pets(), ".zip");
+  std::string flipped = zip;
+  flipped[zip.find("PK\1\2") + 16] ^= 1;  // the first member's checksum
+  for (const auto& [archive, cause] : std::map<std::string, std::string>{
+           {with("../outside.pgm", dot(9), ".zip"), "../outside.pgm, which lies outside it"},
+           {with("train/cat/2.pgm", "-> ../../../outside.pgm", ".tar"),
+            "2.pgm is a link to no file within"},
+           {with("train/cat/2.pgm", "-> " + (folder_ / "outside.pgm").string(), ".zip"),
+            "2.pgm is a link to no file within"},
+           {with("zeros", std::string(80 << 20, '\0'), ".tar.bz2"), "unpacks to over 1032 times"},
+           {with(deep + "1.pgm", "", ".tar"), "or 32 folders"},
+           {nested, "lies within 3 other archives"},
+           {flipped, "damaged"},
+           {zip.substr(0, zip.size() - 30), "cut short"},
+           {archive_of(pets(), ".tar").substr(0, 2100), "cut short"}}) {
+    put_only({{"pets.zip", archive}});
+    EXPECT_THAT(refused(), HasSubstr(cause));
+  }
 }
 
 TEST(Figure, AThinDarkLineOnPaperBecomesAThickLightOneInTheMiddle) {

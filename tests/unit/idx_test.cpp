@@ -1,4 +1,4 @@
-#include "data/idx.h"
+#include "data/formats/idx.h"
 
 #include <sys/stat.h>
 
@@ -18,7 +18,7 @@ class Idx : public testing::Test {
   Dataset read(const std::string& images, const std::string& labels) const {
     write_file(folder_ / "images.gz", images);
     write_file(folder_ / "labels", labels);
-    return read_idx(folder_ / "images.gz", folder_ / "labels");
+    return read_idx(File(folder_ / "images.gz"), File(folder_ / "labels"));
   }
 
   Scratch folder_;
@@ -75,6 +75,16 @@ TEST_F(Idx, NoShortenedFileIsAccepted) {
   }
 }
 
+TEST_F(Idx, QmnistsClassIsItsFirstColumn) {
+  std::string labels = idx_file({2, 8}, std::string(64, '\0'));
+  labels[2] = 0x0c;
+  labels[12 + 3] = labels[12 + 32 + 7] = 1;
+  EXPECT_THAT(refusal([&] { read(images_, labels); }), HasSubstr("8 numbers for each image"));
+  labels[12 + 32 + 3] = 9;
+  const Dataset data = read(images_, labels);
+  EXPECT_THAT(std::vector(data.labels.get(), data.labels.get() + 2), ElementsAre(1, 9));
+}
+
 TEST_F(Idx, APipeIsRefusedAndNotWaitedFor) {
   ASSERT_EQ(mkfifo((folder_ / "pipe").c_str(), 0600), 0);
   EXPECT_THAT(refusal([&] { read_file(folder_ / "pipe"); }), HasSubstr("it is not a file"));
@@ -83,7 +93,7 @@ TEST_F(Idx, APipeIsRefusedAndNotWaitedFor) {
 class Source : public testing::Test {
  protected:
   DataSource source(const fs::path& data_dir, const std::string& name = "mnist") const {
-    return {folder_ / data_dir, name, catalogue().at(name)};
+    return {folder_ / data_dir, name, catalogue().at(name), {}, /*is_chosen=*/name != "mnist"};
   }
 
   Scratch folder_;

@@ -1,18 +1,17 @@
 // An image is 32x32 bytes of red, of green and of blue. A binary batch has a byte of label before
 // each. A Python batch is a pickled dict, with the images in "data" and a list in "labels".
-#include "data/cifar.h"
-
 #include <algorithm>
-#include <optional>
 #include <span>
 
+#include "data/formats/format.h"
 #include "data/pickle.h"
-#include "data/unpack.h"
 #include "util/memory.h"
 
 namespace ddp {
 namespace {
 
+constexpr std::array<std::string_view, 6> kCifarBatches{
+    "data_batch_1", "data_batch_2", "data_batch_3", "data_batch_4", "data_batch_5", "test_batch"};
 constexpr int kCifarSide = 32;
 constexpr size_t kImageBytes = size_t{3} * kCifarSide * kCifarSide;
 constexpr int kCifarClasses = 10;
@@ -89,58 +88,61 @@ CifarBatch parse_batch(std::string_view bytes) {
   return batch;
 }
 
-class CifarReader {
- public:
-  explicit CifarReader(fs::path place) : place_(std::move(place)) {
-    if (!fs::is_directory(place_)) members_ = tar_members(read_unpacked(place_), place_);
+// In the binary version each name ends in .bin.
+std::optional<File> find_batch(const std::vector<File>& entries, std::string_view stem) {
+  for (const std::string& name : {fmt::format("{}.bin", stem), std::string(stem)}) {
+    const auto found = std::ranges::find(entries, name, &File::name);
+    if (found != entries.end() && found->is_file()) return *found;
   }
+  return std::nullopt;
+}
 
-  Dataset read(std::span<const std::string_view> names) const {
-    std::vector<CifarBatch> batches;
-    std::vector<int32_t> labels;
-    for (const std::string_view name : names) {
-      const CifarBatch& batch = batches.emplace_back(read_batch(std::string(name)));
-      labels.insert(labels.end(), batch.labels.begin(), batch.labels.end());
-      require_memory(static_cast<double>(labels.size() * kImageBytes), place_);
+Dataset read_batches(const File& place, std::span<const std::string_view> stems) {
+  std::vector<CifarBatch> batches;
+  std::vector<int32_t> labels;
+  for (const std::string_view stem : stems) {
+    const std::optional<File> file = find_batch(place.entries(), stem);
+    if (!file) {
+      throw bad_input(
+          "{} has no {} (with or without .bin). Copy it there, or download all of cifar10 into "
+          "another --data_dir.",
+          place.shown(), stem);
     }
-    Dataset data{
-        .pixels = {}, .labels = {}, .height = kCifarSide, .width = kCifarSide, .channels = 3};
-    data.set_labels(std::move(labels));
-    for (uint8_t* next = data.allocate_pixels(); CifarBatch & batch : batches) {
-      const std::string moved = std::move(batch.pixels);  // freed as soon as it is copied
-      next = std::ranges::copy(moved, next).out;
+    const Bytes bytes = file->unpacked();
+    try {
+      batches.push_back(parse_batch(bytes.view));
+    } catch (const Error& error) {
+      throw bad_file(file->path(), error.what());
     }
-    return data;
+    labels.insert(labels.end(), batches.back().labels.begin(), batches.back().labels.end());
+    require_memory(static_cast<double>(labels.size() * kImageBytes), place.shown());
   }
-
- private:
-  CifarBatch read_batch(const std::string& stem) const {
-    for (const std::string& name : {stem + ".bin", stem}) {
-      if (members_ ? !members_->contains(name) : !fs::exists(place_ / name)) continue;
-      const Bytes bytes = members_ ? members_->at(name) : read_unpacked(place_ / name);
-      try {
-        return parse_batch(bytes.view);
-      } catch (const Error& error) {
-        if (!members_) throw bad_file(place_ / name, error.what());
-        throw bad_file(place_, fmt::format("has a {} that {}", name, error.what()));
-      }
-    }
-    throw bad_input(
-        "{} has no {} (with or without .bin). Copy it there, or download all of cifar10 into "
-        "another --data_dir.",
-        place_.string(), stem);
+  Dataset data{
+      .pixels = {}, .labels = {}, .height = kCifarSide, .width = kCifarSide, .channels = 3};
+  data.set_labels(std::move(labels));
+  for (uint8_t* next = data.allocate_pixels(); CifarBatch & batch : batches) {
+    const std::string moved = std::move(batch.pixels);  // freed as soon as it is copied
+    next = std::ranges::copy(moved, next).out;
   }
-
-  fs::path place_;
-  std::optional<std::map<std::string, Bytes>> members_;  // of an archive
-};
+  return data;
+}
 
 }  // namespace
 
-Splits read_cifar(const fs::path& place) {
-  const CifarReader reader(place);
-  return {reader.read(std::span(kCifarBatches).first(5)),
-          reader.read(std::span(kCifarBatches).last(1))};
+std::optional<Match> recognise_cifar(const File& place, const ReadOptions& /*options*/) {
+  // The official archives have the batches in a folder.
+  const std::vector<File> top = place.entries();
+  const bool is_wrapped = place.is_member() && top.size() == 1 && top[0].is_folder();
+  const File folder = is_wrapped ? top[0] : place;
+  const std::vector<File> entries = is_wrapped ? folder.entries() : top;
+  const auto found = std::ranges::count_if(
+      kCifarBatches, [&](std::string_view stem) { return find_batch(entries, stem).has_value(); });
+  if (found == 0) return std::nullopt;
+  const auto samples = [folder] {
+    return Contents{.train = {read_batches(folder, std::span(kCifarBatches).first(5))},
+                    .test = {read_batches(folder, std::span(kCifarBatches).last(1))}};
+  };
+  return Match{Format::cifar, place, samples, found == std::ssize(kCifarBatches)};
 }
 
 }  // namespace ddp

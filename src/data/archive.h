@@ -1,0 +1,44 @@
+// Zip and tar archives, by libarchive. Nothing is ever extracted, so no name can reach the disk.
+#pragma once
+
+#include <map>
+
+#include "data/unpack.h"
+
+struct archive;
+struct archive_entry;
+
+namespace ddp {
+
+// Of folders within a class's folder, or within an archive.
+constexpr int kMostDepth = 32;
+
+// Goes through an archive's members, from the first to the last.
+class ArchiveCursor {
+ public:
+  static constexpr int64_t kNowhere = -1;
+  // The position of each file's content, by its name. Folders end in a slash. They are kNowhere,
+  // and so is a link that leads to no file of the archive.
+  using Index = std::map<std::string, int64_t>;
+
+  // Reads `content` if there is any, and else the file at `path`.
+  ArchiveCursor(std::string path, Bytes content);
+
+  Index list() &&;
+
+  bool has_passed(int64_t position) const { return position < position_; }
+  Bytes read(int64_t position);
+
+ private:
+  bool advance();
+  Error damaged() const;
+
+  std::string path_;
+  Bytes content_;
+  std::unique_ptr<archive, int (*)(archive*)> archive_;
+  archive_entry* entry_ = nullptr;
+  int64_t position_ = -1;
+  Bytes member_;  // at that position, once it is read: several links may lead to it
+};
+
+}  // namespace ddp
