@@ -64,7 +64,7 @@ Knock knock_at(const std::vector<std::string>& addresses, const Launch& launch,
     std::vector<int> watched;
     watched.reserve(doors.size());
     for (const LineSocket& door : doors) watched.push_back(door.descriptor());
-    const std::vector<size_t> ready = wait_readable(watched, 0.1);
+    const std::vector<size_t> ready = wait_readable(watched, kAnswerSeconds - waited.seconds());
     if (ready.empty()) continue;
     const auto door = doors.begin() + static_cast<std::ptrdiff_t>(ready[0]);
     const std::optional<std::string> line = door->read();
@@ -87,11 +87,12 @@ Knock knock_at(const std::vector<std::string>& addresses, const Launch& launch,
   return knock;
 }
 
-std::string next_line(LineSocket& server, double seconds) {
+// Looks for a signal every `tick` seconds.
+std::string next_line(LineSocket& server, double seconds, double tick) {
   EarlySignal signal;
   bool told = false;
   for (const Stopwatch waited; waited.seconds() < seconds && !server.closed();) {
-    if (auto line = server.read(0.1)) return std::move(*line);
+    if (auto line = server.read(tick)) return std::move(*line);
     if (pending_stop_signal() != 0 && !std::exchange(told, true)) server.send("signal");
     if (signal.is_due()) throw stopped_early();
   }
@@ -100,7 +101,8 @@ std::string next_line(LineSocket& server, double seconds) {
 
 Meeting await_start(Link server, const Launch& launch, const MeetingOptions& options) {
   // The server began before it answered, so its own time-out, with the names, comes first.
-  const std::string line = next_line(server.socket, options.timeout + 1);
+  const std::string line =
+      next_line(server.socket, options.timeout + 1, std::max(0.1, kTurn * launch.size));
   if (line.starts_with("start")) {
     std::string address = local_address(server.socket.descriptor());
     if (is_loopback(address)) address = without_blanks(line.substr(5));
@@ -173,7 +175,8 @@ Meeting meet(const Launch& launch, const MeetingOptions& options) {
     const bool here = launch.on_meeting_host || is_this_host(launch.meeting_host);
     if (Descriptor claimed = here && may_serve ? claim(name) : Descriptor()) {
       Meeting meeting = host_meeting(listen_on_one_of(ports), launch, options);
-      meeting.claim = std::move(claimed);
+      meeting.claims.push_back(std::move(claimed));
+      meeting.claims.push_back(claim(name + " has met"));
       return meeting;
     }
     Knock knock = knock_at(addresses_of(here ? "127.0.0.1" : launch.meeting_host), launch, options);
@@ -181,7 +184,7 @@ Meeting meet(const Launch& launch, const MeetingOptions& options) {
     may_serve = launch.may_serve && (launch.rank == 0 || !knock.other_token);
 
     if (signal.is_due()) throw stopped_early();
-    const bool is_over = here && !knock.silent && is_claimed(name);
+    const bool is_over = here && !knock.silent && is_claimed(name + " has met");
     if (!is_over && !knock.other_token) shut_out = {};
     if (shut_out.seconds() > kGrace && is_over) {
       throw bad_input("a duplicate rank: the job has started with another rank {}. {}", launch.rank,

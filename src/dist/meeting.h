@@ -40,9 +40,9 @@ struct Link {
 };
 
 struct Meeting {
-  Link to_server;           // the server has one to itself
-  std::vector<Link> ranks;  // on the server alone
-  Descriptor claim;         // keeps this job from getting a second server
+  Link to_server;                  // the server has one to itself
+  std::vector<Link> ranks;         // on the server alone
+  std::vector<Descriptor> claims;  // keep this job from getting a second server, or late ranks
   int size = 1;
   std::string address{};  // this host's, on the network that joins the ranks; empty if none does
 };

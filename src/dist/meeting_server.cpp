@@ -130,7 +130,9 @@ class MeetingServer {
     poller_.watch(link.socket.descriptor(), link.rank);
     const std::string address = local_address(link.socket.descriptor());
     if (!is_loopback(address)) address_ = address;
-    present_[link.rank] = std::move(link);
+    const int rank = link.rank;
+    present_[rank] = std::move(link);
+    hear_rank(rank);  // it may have given up on this one already
   }
 
   // Ends the meeting soon, unless `rank` comes, or all do.

@@ -72,8 +72,9 @@ void Watchdog::run(const std::stop_token& stop) {
       note("rank {} is waiting for {}, silent", rank_, server);
     }
 
+    // No longer than a lap of the clock may be.
     wait_readable({hub_socket_.descriptor(), pmi_.closed() ? -1 : pmi_.descriptor()},
-                  std::min(period - since_beat, 0.25));
+                  std::min(period - since_beat, 0.45));
     const double passed = clock.lap();
     since_beat += passed;
     silent += passed;

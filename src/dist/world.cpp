@@ -93,9 +93,9 @@ World::World(const Launch& launch, MeetingOptions options, Watchdog::Leave leave
 // An MPI that does not know the launcher makes each process a world of one, without a word.
 void World::require_launchers_size(const Launch& launch) {
   constexpr const char* kCure =
-      "Use the mpiexec of the MPI that this was built with, or set RANK, WORLD_SIZE and "
-      "MASTER_ADDR; "
-      "docs/troubleshooting.md has the other causes.";
+      "Use the mpiexec of the MPI that this was built with; or set RANK, WORLD_SIZE and "
+      "MASTER_ADDR, "
+      "and add --launcher env. docs/troubleshooting.md has the other causes.";
   if (launch.size == 0 && launch.rank == 0 && size_ == 1 && launch.launcher != "mpi") {
     note("warning: MPI sees 1 rank, and {} does not tell how many it started. If more: {}",
          launch.launcher, kCure);

@@ -1,15 +1,17 @@
 // Thousands of ranks against the real rendezvous, PMI server and heartbeats. A rank is two threads:
 // its watchdog, and one that plays MPICH's part in MPI_Init.
+#include <gtest/gtest.h>
 #include <net/if.h>
 #include <sched.h>
 #include <sys/ioctl.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
 
 #include <fstream>
-#include <latch>
+#include <future>
 
+#include "dist/greeting.h"
 #include "dist/watchdog.h"
-#include "support/program.h"
 #include "util/log.h"
 #include "util/stopwatch.h"
 
@@ -24,34 +26,47 @@ std::string address_of(int rank) { return fmt::format("{:0400}", rank); }
 
 // Its requests are in the order of src/util/mpir_pmi.c. From 4.1 on, only the first rank of each
 // host publishes its address.
+//
+// MPICH asks for one address at a time. A rank's own watchdog answers all but the first, and here
+// two cores would have to switch threads for every host of the cluster. So with `roots_only`, which
+// is for the large worlds, those requests go out together.
 void play_mpich(LineSocket& pmi, int rank, int ranks, bool roots_only) {
   const auto ask = [&](const std::string& request) {
     pmi.send("cmd=" + request);
     return pmi.read(kPatience).value_or("no answer");
   };
-  const auto expect_value = [&](const std::string& key, const std::string& value) {
-    const std::string answer = ask("get kvsname=k key=" + key);
-    if (answer != "cmd=get_result rc=0 value=" + value) throw failure("{}: {}", key, answer);
+  const auto expect_values = [&](const std::vector<std::pair<std::string, std::string>>& entries) {
+    std::vector<std::string> requests;
+    requests.reserve(entries.size());
+    for (const auto& [key, value] : entries) requests.push_back("cmd=get kvsname=k key=" + key);
+    pmi.send(fmt::format("{}", fmt::join(requests, "\n")));
+    for (const auto& [key, value] : entries) {
+      const std::string answer = pmi.read(kPatience).value_or("no answer");
+      if (answer != "cmd=get_result rc=0 value=" + value) throw failure("{}: {}", key, answer);
+    }
   };
   for (const char* request : {"init pmi_version=1", "get_maxes", "get_appnum", "get_my_kvsname"}) {
     ask(request);
   }
-  expect_value("PMI_process_mapping",
-               fmt::format("(vector,(0,{},{}))", ranks / kRanksPerHost, kRanksPerHost));
+  const int hosts = ranks / kRanksPerHost;
+  expect_values({{"PMI_process_mapping", fmt::format("(vector,(0,{},{}))", hosts, kRanksPerHost)}});
 
   const int local_rank = rank % kRanksPerHost;
   const std::string segment = fmt::format("-bcast-1-{}", rank - local_rank);
   if (local_rank == 0) ask("put kvsname=k key=" + segment + " value=name");
   ask("barrier_in");
-  if (local_rank != 0) expect_value(segment, "name");
+  if (local_rank != 0) expect_values({{segment, "name"}});
 
   const int stride = roots_only ? kRanksPerHost : 1;
   const auto key_of = [](int owner) { return fmt::format("-allgather-shm-1-{}", owner); };
   if (rank % stride == 0) ask("put kvsname=k key=" + key_of(rank) + " value=" + address_of(rank));
   ask("barrier_in");
   const int share = ranks / stride / kRanksPerHost;
-  for (int i = local_rank * share; i < (local_rank + 1) * share; ++i) {
-    expect_value(key_of(i * stride), address_of(i * stride));
+  std::vector<std::pair<std::string, std::string>> wanted;
+  for (int i = 0; i < share; ++i) {
+    const int owner = (local_rank * share + i) * stride;
+    wanted.emplace_back(key_of(owner), address_of(owner));
+    if (!roots_only || i == 0 || i == share - 1) expect_values(std::exchange(wanted, {}));
   }
 }
 
@@ -70,13 +85,14 @@ class Simulation {
   Simulation(int ranks, bool roots_only) : ranks_(ranks), roots_only_(roots_only) {}
 
   void run() {
+    proof("", "");  // OpenSSL sets itself up under a lock, which only simulated ranks share
     std::vector<std::jthread> threads;
     threads.reserve(ranks_);
     for (int rank = 0; rank < ranks_; ++rank)
       threads.emplace_back(&Simulation::run_rank, this, rank);
     const Stopwatch stopwatch;
-    gun_.count_down();
-    started_.wait();
+    gun_.set_value();
+    all_started_.wait();
     const double seconds = stopwatch.seconds();
     threads.clear();
     print_line(stdout,
@@ -98,7 +114,7 @@ class Simulation {
     launch.meeting_host = "127.0.0.1";
     launch.on_meeting_host = true;
     launch.may_serve = rank == 0;
-    gun_.wait();
+    fired_.wait();
     std::optional<Watchdog> watchdog;
     try {
       Meeting meeting = meet(launch, {.timeout = kPatience});
@@ -110,7 +126,8 @@ class Simulation {
       ADD_FAILURE() << "rank " << rank << ": " << error.what();
       watchdog.reset();
     }
-    started_.arrive_and_wait();
+    if (++started_ == ranks_) last_started_.set_value();
+    all_started_.wait();
     if (!watchdog) return;
     if (rank == 0) {
       requests_ = watchdog->hub()->pmi_requests();
@@ -122,14 +139,17 @@ class Simulation {
 
   int ranks_;
   bool roots_only_;
-  std::latch gun_{1};
-  std::latch started_{ranks_};
+  std::promise<void> gun_;
+  std::shared_future<void> fired_ = gun_.get_future();
+  std::promise<void> last_started_;
+  std::shared_future<void> all_started_ = last_started_.get_future();
+  std::atomic<int> started_ = 0;
   size_t requests_ = 0;
   std::atomic<int> finished_ = 0;
   std::atomic<int> lost_ = 0;
 };
 
-// RANKS, a multiple of 64, overrides their number.
+// RANKS, a multiple of 64 up to 8,192, overrides their number.
 void simulate(int ranks, bool roots_only) {
   ranks = static_cast<int>(integer_of(current_environment(), "RANKS").value_or(ranks));
   rlimit files{};
