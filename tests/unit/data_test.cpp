@@ -323,6 +323,9 @@ TEST_F(Csv, LabelsThatAreNoClassNumbersAreNames) {
   put_both({replace("\n[0-2],", "\n-1,"), replace("\n[34],", "\n+1.0,")});
   EXPECT_THAT(load().class_names, ElementsAre("-1", "1"));
   EXPECT_EQ(load().train.labels.get()[0], data_.train.labels.get()[0] > 2 ? 1 : 0);
+  put("train.csv",
+      read_file(folder_ / "data/train.csv") + "nan,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16");
+  EXPECT_THAT(refused(), HasSubstr("line 42 has the label 'nan'"));
   std::string digits = "label,a,b,c,d\nblank,1,2,3,4\n";
   for (int i = 0; i < 9; ++i) digits += fmt::format("{},1,2,3,4\n", i);
   put("train.csv", digits);
@@ -510,6 +513,7 @@ TEST_F(Layouts, ImagesComeBeforeATableThatDescribesThem) {
   put("Train.csv",
       "Width,Height,X1,Y1,ClassId,Path\n1,1,0,0,0,train/cat/1.pgm\n1,1,0,0,1,train/dog/1.pgm\n");
   expect_pets(load());
+  EXPECT_THAT(load().remarks, Contains(HasSubstr("Train.csv is not used")));
 }
 
 TEST_F(Layouts, AThirdSplitIsTheValidationSet) {

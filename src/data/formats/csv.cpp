@@ -50,7 +50,8 @@ class Labels {
  public:
   Labels(const Table& train, size_t label, Contents& contents) {
     const Tally tally = train.tally(label);
-    if (5 * tally.words() < tally.rows) {
+    const bool are_numbers = 5 * tally.words() < tally.rows;
+    if (are_numbers) {
       const auto odd = std::ranges::find_if(tally.counts, [&](const auto& entry) {
         return is_class_name(entry.first, entry.second, tally);
       });
@@ -59,6 +60,7 @@ class Labels {
           "the labels are taken as names, since '{}' is no class's number", shown(odd->first)));
     }
     for (const auto& [cell, count] : tally.counts) {
+      if (are_numbers && !class_number(cell) && !is_class_name(cell, count, tally)) continue;
       if (!cell.empty() && is_utf8(cell)) numbers_.emplace(class_name(cell), 0);
     }
     std::vector<std::string>& names = contents.class_names;
@@ -77,7 +79,7 @@ class Labels {
         fmt::format("the label '{}'{}", shown(cell),
                     !is_utf8(cell)     ? ", which is not UTF-8. Save the table as CSV in UTF-8"
                     : numbers_.empty() ? ". Use whole numbers from 0 up, or names for all classes"
-                                       : ". Use a name that the training table has"));
+                                       : ". Use one of the training table's classes"));
   }
 
  private:

@@ -297,7 +297,15 @@ class Lister {
 };
 
 Match match_of(const File& place, const SplitFolders& layout, const ReadOptions& options) {
-  return {Format::image_folder, place, [=] { return Lister().list(layout, options); }};
+  const auto samples = [=] {
+    Contents contents = Lister().list(layout, options);
+    for (const File& entry : place.entries()) {
+      if (entry.is_file() && is_table(entry.name()))
+        contents.remarks.push_back(entry.path() + " is not used: the folders give the classes");
+    }
+    return contents;
+  };
+  return {Format::image_folder, place, samples};
 }
 
 // Not where the folders are splits without classes, or whole data sets.
