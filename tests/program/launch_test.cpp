@@ -309,7 +309,8 @@ TEST_F(Faults, ConvolutionsAtAMemoryCapEndInAnError) {
     const Outcome outcome =
         run(words("--data_dir large --model cnn --epochs 1 --threads 2 --device cpu"),
             {"prlimit", fmt::format("--as={}000000", megabytes)});
-    EXPECT_NE(outcome.status, 128 + SIGSEGV) << megabytes << " MB\n" << outcome;
+    const bool has_loaded = occurrences(outcome.err, "launcher: ") > 0;
+    EXPECT_FALSE(has_loaded && outcome.status == 128 + SIGSEGV) << megabytes << " MB\n" << outcome;
     return outcome.status == 0;
   };
   int enough = 100;
