@@ -7,6 +7,7 @@
 #include "check/trial_step.h"
 #include "cli/device.h"
 #include "cli/inputs.h"
+#include "cli/node_data.h"
 #include "data/synthetic.h"
 #include "dist/cores.h"
 #include "dist/host.h"
@@ -110,6 +111,7 @@ class Checker {
   void check_data() {
     std::string state = "unreadable";
     std::string print;
+    const int reader = ranks_sharing(world_, identity_of_data(options_))[0];
     attempt([&] {
       world_.together([&] {
         if (options_.description.dataset == kSynthetic) {
@@ -117,13 +119,14 @@ class Checker {
           return;
         }
         const DataSource source = data_source(options_);
+        if (reader != world_.rank()) return;
         const bool absent = source.needs_download();
         if (!absent) print = fingerprint(source.load());
         state = absent ? "absent" : "readable";
       });
     });
-    collect(&RankFacts::data, state);
-    const std::vector<std::string> prints = world_.gather(print);
+    collect(&RankFacts::data, world_.gather(state)[reader]);
+    const std::vector<std::string> prints = world_.gather(world_.gather(print)[reader]);
     std::set<std::string> hosts_without;
     std::map<std::string, std::string> holders;
     for (const RankFacts& rank : found_.ranks) {

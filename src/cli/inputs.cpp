@@ -19,17 +19,6 @@ bool is_chosen(const Options& options) {
          options.description.dataset != ModelDescription().dataset;
 }
 
-// Ranks of a node that agree in this would read the same.
-std::string identity_of_data(const Options& options) {
-  struct stat folder {};
-  const bool exists = stat(options.data_dir.c_str(), &folder) == 0;
-  std::error_code unknown;
-  return fmt::format("{} {} {} {} {} {} {}", folder.st_dev, folder.st_ino,
-                     exists ? "" : printable(fs::absolute(options.data_dir, unknown).string()),
-                     options.description.image_size, options.description.class_order,
-                     options.label_column, options.subset);
-}
-
 // Only one rank of a node looks, as a shared file system answers slowly.
 // One rank at a time downloads, and then all look again: those that share its folder are served.
 void download_where_missing(World& world, const DataSource& source, const Options& options) {
@@ -63,6 +52,16 @@ uint32_t crc_of(const Dataset& data, uint32_t crc) {
 }
 
 }  // namespace
+
+std::string identity_of_data(const Options& options) {
+  struct stat folder {};
+  const bool exists = stat(options.data_dir.c_str(), &folder) == 0;
+  std::error_code unknown;
+  return fmt::format("{} {} {} {} {} {} {}", folder.st_dev, folder.st_ino,
+                     exists ? "" : printable(fs::absolute(options.data_dir, unknown).string()),
+                     options.description.image_size, options.description.class_order,
+                     options.label_column, options.subset);
+}
 
 DataSource data_source(const Options& options) {
   const std::string& name = options.description.dataset;

@@ -7,6 +7,9 @@
 
 namespace ddp {
 
+// Ranks of a node that agree in this would read the same.
+std::string identity_of_data(const Options& options);
+
 DataSource data_source(const Options& options);
 
 // Downloads the data set if need be, once for each folder that lacks it, and reads it.
