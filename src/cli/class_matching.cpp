@@ -1,5 +1,7 @@
 #include "cli/class_matching.h"
 
+#include <set>
+
 #include "cli/model_file.h"
 #include "util/error.h"
 
@@ -12,8 +14,18 @@ std::map<std::string, int32_t> numbers_by_name(const ModelDescription& descripti
   return numbers;
 }
 
+// Where the labels are numbers, those are the names.
+std::string name_of(int label, const Splits& data) {
+  return data.class_names.empty() ? std::to_string(label) : data.class_names[label];
+}
+
 bool knows_all(const ModelDescription& description, const Splits& data) {
   const auto numbers = numbers_by_name(description);
+  for (const Dataset* part : {&data.train, &data.test}) {
+    for (const int label : std::set(part->labels.get(), part->labels.get() + part->count)) {
+      if (!numbers.contains(name_of(label, data))) return false;
+    }
+  }
   return std::ranges::all_of(data.class_names, [&](auto& name) { return numbers.contains(name); });
 }
 
@@ -36,17 +48,19 @@ LazyTensor with_rows(const LazyTensor& saved, const LazyTensor& fresh,
 }  // namespace
 
 void renumber_classes(Splits& data, const ModelDescription& description) {
-  if (data.class_names.empty() || !knows_all(description, data)) return;
+  if (!knows_all(description, data)) return;
   const auto numbers = numbers_by_name(description);
   std::vector<int32_t> labels(data.test.labels.get(), data.test.labels.get() + data.test.count);
-  for (int32_t& label : labels) label = numbers.at(data.class_names[label]);
+  for (int32_t& label : labels) label = numbers.at(name_of(label, data));
   data.test.set_labels(std::move(labels));
   data.class_names = description.class_names;
 }
 
 bool matches_by_name(const SavedModel& saved, const Splits& data) {
-  return saved.description && !data.class_names.empty() &&
-         (!saved.description->class_names.empty() || knows_all(*saved.description, data));
+  if (!saved.description) return false;
+  const int with_names =
+      (saved.description->class_names.empty() ? 0 : 1) + (data.class_names.empty() ? 0 : 1);
+  return with_names == 2 || (with_names == 1 && knows_all(*saved.description, data));
 }
 
 std::string match_head(SavedModel& saved, const ModelDescription& wanted, const StateDict& fresh) {

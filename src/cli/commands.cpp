@@ -124,8 +124,10 @@ Splits load_data_for(World& world, Options options, const SavedModel& saved,
   if (wants_own) options.description.dataset = ModelDescription().dataset;
   Splits data = load_data(world, options);
   const auto [height, width] = std::pair(data.train.height, data.train.width);
-  const int channels = saved.description ? 0 : channels_of(saved.weights, height * width);
-  if (channels != 0 && channels != data.train.channels) {
+  const int wanted = saved.description ? 0 : channels_of(saved.weights, height * width);
+  // Ranks may have different data, which is found out later.
+  if (const auto channels =
+          static_cast<int>(world.max(wanted == data.train.channels ? 0 : wanted))) {
     options.description.input = {channels, height, width};
     data = {};
     data = load_data(world, options);

@@ -49,7 +49,8 @@ std::string toml_string(const std::string& bytes) {
 
 // A value may also be bare words, as in `model = mlp` and `hidden = 256,128`. This puts them in
 // quotes. Several outside brackets become an array where they cannot be a decimal comma's halves.
-std::string with_words_quoted(const std::string& line) {
+// Backslashes that are no escapes of TOML's stay as they are.
+std::string with_words_quoted(const std::string& line, bool has_bad_escape) {
   const size_t start = line.substr(0, line.find('#')).find('=') + 1;  // 0 on an array's later lines
   const size_t first = line.find_first_not_of(" \t", start);
   const bool is_array = start == 0 || (first < line.size() && line[first] == '[');
@@ -65,11 +66,15 @@ std::string with_words_quoted(const std::string& line) {
     const bool is_quoted = line[at] == '"' || line[at] == '\'';
     const size_t end = line.find_first_of(gaps + '#', is_quoted ? line.find(line[at], at + 1) : at);
     const std::string word = line.substr(at, end - at);
-    array += words.emplace_back(is_quoted ? word : in_quotes(word));
+    const bool is_raw = has_bad_escape && word.size() > 1 && word[0] == '"' && word.back() == '"';
+    array += words.emplace_back(is_raw      ? in_quotes(word.substr(1, word.size() - 2))
+                                : is_quoted ? word
+                                            : in_quotes(word));
     at = end;
   }
   const std::string head = line.substr(0, start);
   const std::string comment = line.substr(std::min(at, line.size()));
+  if (!is_array && words.empty()) return head + "''" + comment;
   if (is_array || words.size() < 2) return head + array + comment;
   std::string key;
   std::istringstream(line.substr(0, start - 1)) >> key;
@@ -89,7 +94,8 @@ toml::table parse_lines(std::vector<std::string>& lines, const std::string& file
       std::string& line = lines[number - 1];
       std::string quoted;
       try {
-        quoted = with_words_quoted(line);
+        quoted =
+            with_words_quoted(line, error.description().find("escape") != std::string_view::npos);
       } catch (const Error& cause) {
         throw bad_input("{}:{}: {}.", file, number, cause.what());
       }

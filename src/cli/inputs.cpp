@@ -15,7 +15,7 @@ namespace ddp {
 namespace {
 
 bool is_chosen(const Options& options) {
-  return options.given.contains("--dataset") ||
+  return options.given.contains("--dataset") || options.command == Command::download ||
          options.description.dataset != ModelDescription().dataset;
 }
 
@@ -37,6 +37,13 @@ void download_where_missing(World& world, const DataSource& source, const Option
         note(
             "warning: the --data_dir {} does not exist, so the data is {}. If you meant your own, "
             "check the path",
+            printable(options.data_dir), options.description.dataset);
+      }
+      if (options.command == Command::eval && options.given.contains("--data-dir") &&
+          !options.given.contains("--dataset") && source.has_users_files()) {
+        throw bad_input(
+            "{0} holds other files than the model's data set, {1}. Make their own folder the "
+            "--data_dir, or add --dataset {1} to download that.",
             printable(options.data_dir), options.description.dataset);
       }
       source.download();

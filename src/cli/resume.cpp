@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "cli/config.h"
 #include "dist/host.h"
 #include "output/torch_file.h"
 #include "util/log.h"
@@ -78,6 +79,20 @@ StateDict best_beside(const fs::path& checkpoint) {
   }
 }
 
+// Whether data with another checksum may still be the checkpoint's: it has as many images, or lies
+// where the run's recipe says.
+bool may_be_same_files(const std::string& before, const std::string& now,
+                       const fs::path& checkpoint, const fs::path& data_dir) {
+  if (before.substr(0, before.find(',')) == now.substr(0, now.find(','))) return true;
+  std::error_code absent;
+  const fs::path recipe = checkpoint.parent_path() / "recipe.toml";
+  return fs::exists(recipe, absent) &&
+         std::ranges::any_of(read_config(recipe), [&](const Setting& setting) {
+           return setting.key == "data-dir" && setting.values.size() == 1 &&
+                  fs::equivalent(setting.values[0], data_dir, absent);
+         });
+}
+
 // Gives `options` the checkpoint's settings, and refuses flags that would change what is learnt.
 void inherit_settings(Options& options, const RunRecord& saved) {
   const auto given = [&](const std::string& flag) { return options.given.contains(flag); };
@@ -103,6 +118,12 @@ void inherit_settings(Options& options, const RunRecord& saved) {
   }
   options.description = saved.description;
   options.init.clear();
+  // What else the folder has come to hold does not take the place of the run's data set.
+  if (std::error_code absent;
+      fs::exists(fs::path(options.data_dir) / saved.description.dataset, absent) &&
+      saved.description.dataset != kOwnData) {
+    options.given.insert("--dataset");
+  }
 }
 
 }  // namespace
@@ -216,7 +237,9 @@ RunRecord RunStart::record(const Options& options, const std::string& data,
                            bool was_read_otherwise) const {
   const std::string init = options.init.empty() ? "" : fs::absolute(options.init).string();
   RunRecord record = checkpoint_ ? checkpoint_->record : RunRecord{.data = data, .init = init};
-  if (record.data != data && was_read_otherwise && checkpoint_->is_of_old_readers) {
+  // Rank 0 alone can see the run's folder, and its refusal is all ranks'.
+  if (record.data != data && was_read_otherwise && checkpoint_->is_of_old_readers &&
+      (!world_.is_root() || may_be_same_files(record.data, data, path_, options.data_dir))) {
     if (world_.is_root()) {
       note(
           "warning: the checkpoint's data has {}, and this has {}. That is taken to be because "

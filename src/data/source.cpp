@@ -42,7 +42,14 @@ std::vector<Match> DataSource::find() const {
           ".npz, .zip or .tar file.",
           place.shown());
     }
-    for (Match& match : recognise(is_table(place.name()) ? place : place.opened(), options_)) {
+    std::vector<Match> matches;
+    try {
+      matches = recognise(is_table(place.name()) ? place : place.opened(), options_);
+    } catch (const Error&) {
+      // A damaged archive beside the data set's own folder is named as unused.
+      if (std::ranges::none_of(found, &Match::is_complete)) throw;
+    }
+    for (Match& match : matches) {
       // MNIST's files may well lie in the same --data_dir as a set in colour.
       const bool of_another = entry_.mean.size() > 1 && candidate != own_folder() &&
                               (match.format == Format::idx || match.format == Format::csv);
@@ -138,11 +145,14 @@ std::string DataSource::warning_of_unused(const fs::path& used) const {
            (used / "").string().starts_with(entry.path() + '/');
   });
   if (entries.empty()) return "";
+  std::vector<std::string> more;
+  for (size_t i = 1; i < std::min(entries.size(), BadFiles::kMostNamed); ++i)
+    more.push_back(printable(entries[i].name()));
+  if (entries.size() > BadFiles::kMostNamed) more.emplace_back("others");
   return fmt::format(
-      "warning: {} is not used{}, and the data is in {}. For other data, make its folder or file "
+      "warning: {} is not used{}{}, and the data is in {}. For other data, make its folder or file "
       "the --data_dir",
-      entries[0].shown(),
-      entries.size() > 1 ? fmt::format(", nor are {} more", entries.size() - 1) : "",
+      entries[0].shown(), more.empty() ? "" : ", nor ", fmt::join(more, ", "),
       printable(used.string()));
 }
 
@@ -204,7 +214,7 @@ Splits DataSource::load() const {
                   train.channels == 1 ? "" : " in colour",
                   validation == 0 ? "" : fmt::format(", and {} for validation", validation),
                   used.place.path()));
-  if (found.size() == 1 && used.place.path() != data_dir_ && !is_chosen_) {
+  if (used.place.path() != data_dir_ && !is_chosen_) {
     if (std::string warning = warning_of_unused(used.place.path()); !warning.empty())
       data.remarks.push_back(std::move(warning));
   }

@@ -16,6 +16,7 @@ class DataSource {
   // and only if what it has is the catalogue's.
   bool needs_download() const;
   void download() const;
+  bool has_users_files() const { return !users_entries().empty(); }
 
   // Its first remark says what was read, and from where.
   Splits load() const;

@@ -236,7 +236,12 @@ void warn_of_stray_agents(const Environment& environment, Launch& launch) {
                     one_task_a_node(environment)));
     return;
   }
-  const std::optional<Task> task = started == 0 ? scheduled_task(environment) : std::nullopt;
+  std::optional<Task> task;
+  try {
+    if (started == 0) task = scheduled_task(environment);
+  } catch (const Error&) {
+    return;  // they are torchrun's to judge, which takes PET_NNODES=1:2
+  }
   if (task) started = std::max(task->size, task->rank + 1);
   if (launch.rank == 0 && integer_of(environment, "GROUP_WORLD_SIZE").value_or(started) < started) {
     launch.warnings.push_back(

@@ -69,6 +69,38 @@ TEST_F(OwnData, AFileWithoutNamesDrawsAWarningWhereOrdersDiffer) {
   }
 }
 
+TEST_F(OwnData, NumbersAreMatchedWithClassesOfThoseNames) {
+  write_file(folder_ / "train.csv", "label,a,b,c\n-1,255,0,0\n0,0,255,0\n1,0,0,255\n");
+  write_file(folder_ / "test.csv", read_file(folder_ / "train.csv"));
+  train("run", words("--data_dir train.csv --lr 1"));
+  fs::create_directory(folder_ / "two");
+  write_file(folder_ / "two/test.csv", "label,a,b,c\n0,0,255,0\n1,0,0,255\n");
+  EXPECT_THAT(run(words("eval --checkpoint run/model.safetensors --data_dir two/test.csv")).out,
+              HasSubstr("(2 of 2)"));
+}
+
+TEST_F(OwnData, ArchivesBesideClassFoldersAreNoClassesAndAnyNameMayBeOne) {
+  write_set("own", {{"cat", 0}, {"dog", 1}});
+  ASSERT_EQ(
+      Process(words("tar -C own/train -cf own/train/backup.tar cat"), folder_.path()).wait().status,
+      0);
+  write_file(folder_ / "own/train/a-cut.zip", "");
+  EXPECT_THAT(run(words("--data_dir own")).err,
+              testing::AllOf(HasSubstr("6 training"), HasSubstr("backup.tar is not used")));
+  write_images("flat", {{"valid", 0}, {"not_valid", 1}});
+  EXPECT_EQ(run(words("--data_dir flat")).status, 0);
+}
+
+TEST_F(OwnData, EvalDownloadsNothingBesideIt) {
+  fs::rename(folder_ / "data", folder_ / "idx");
+  train("run", words("--data_dir idx --dataset kmnist --epochs 1"));
+  write_set("above/flowers", {{"a", 0}, {"b", 1}});
+  EXPECT_THAT(
+      one_error({run(words("eval --checkpoint run/model.safetensors --data_dir above"))}, 2),
+      HasSubstr("holds other files"));
+  EXPECT_EQ(names_in(folder_ / "above"), Words{"flowers"});
+}
+
 TEST_F(OwnData, ImagesGetTheChannelsOfAFileWithoutADescription) {
   write_set("grey", {{"a", 0}, {"b", 1}});
   write_set("colour", {{"a", 0}, {"b", 1}}, 3);

@@ -137,8 +137,9 @@ TEST_F(Resume, ARestartDoesNotTakeAnotherJobsRunForItsOwn) {
 // system/torch_files_test.cpp has the real torchrun.
 TEST_F(Resume, UnderTorchrunARunBelongsToItsAgents) {
   const auto resumes = [&](const std::string& agent, const std::string& more) {
-    const Words variables = words("TORCHELASTIC_RUN_ID=same TORCHELASTIC_ERROR_FILE=/" + agent +
-                                  "/attempt_0/0/error.json " + more);
+    const Words variables =
+        words("PET_NNODES=1:2 PET_NODE_RANK=0 TORCHELASTIC_RUN_ID=same TORCHELASTIC_ERROR_FILE=/" +
+              agent + "/attempt_0/0/error.json " + more);
     const Outcome outcome = run(words("--epochs 1 --output-dir run --overwrite"),
                                 rank_variables(free_port(), 0, 1) + variables);
     EXPECT_EQ(outcome.status, 0) << outcome;
@@ -264,6 +265,10 @@ TEST_F(Resume, DataThatIsNowReadRightlyDrawsAWarningOnce) {
   EXPECT_THAT(run(flags + words("auto --epochs 3")),
               testing::FieldsAre(0, HasSubstr("Epoch 2"), Not(HasSubstr("warning")), testing::_));
   write_file(folder_ / "train.csv", table + table);
+  EXPECT_THAT(one_error({run({"--data_dir", "train.csv", "--resume",
+                              DDP_TESTS_DIR "/version-1/0.3.0/of-a-table.safetensors"})},
+                        2),
+              HasSubstr("cannot change the data"));
   EXPECT_THAT(one_error({run(flags + Words{"auto"})}, 2), HasSubstr("cannot change the data"));
 }
 

@@ -162,7 +162,7 @@ TEST(Config, AMistakeIsNamedWithItsLine) {
            {"epoch = 3", ":2: epoch is no flag"},
            {"config = 'other.toml'", ":2: config is no flag"},
            {"lr = -1", ":2: --lr: '-1' is not a number from 0"},
-           {"lr =", ":2: "},
+           {"lr =", ":2: --lr: '' is not a number"},
            {"lr = 0,1", ":2: lr takes one value"},
            {"mean = 0,5", ":2: mean takes one value"},
            {"data_dir = my data", ":2: data_dir takes one value"},
@@ -194,6 +194,7 @@ TEST(Config, IsTomlAndTakesBareWordsToo) {
                                           {"'''\nit's'''", "it's"},
                                           {"/data/it's-1 # why", "/data/it's-1"},
                                           {"1.10", "1.10"},
+                                          {R"("C:\data\new")", R"(C:\data\new)"},
                                           {"2026-01-02", "2026-01-02"},
                                           {"caf\u00e9", "caf\u00e9"},
                                           {"'caf\xe9'", "caf\xe9"}}) {

@@ -68,7 +68,9 @@ bool is_class(const File& entry) {
 }
 
 bool has_classes(const File& folder, int least = 1) {
-  return std::ranges::any_of(folders_in(folder),
+  std::vector<File> entries = folders_in(folder);
+  std::ranges::stable_partition(entries, &File::is_folder);  // an archive beside them stays shut
+  return std::ranges::any_of(entries,
                              [&](const File& entry) { return is_class(entry) && --least == 0; });
 }
 
@@ -195,7 +197,14 @@ class Lister {
         warn(entry, "is a link that leads nowhere, and is no class");
       }
     }
-    for (const File& entry : folders_in(split)) {
+    const std::vector<File> entries = folders_in(split);
+    const bool has_folders = std::ranges::any_of(
+        entries, [](const File& entry) { return entry.is_folder() && has_images(entry); });
+    for (const File& entry : entries) {
+      if (has_folders && !entry.is_folder()) {
+        warn(entry, "is not used, since the classes are the folders beside it");
+        continue;
+      }
       std::vector<File> images;
       if (entry.is_folder() || is_class(entry)) collect(entry.opened(), 0, images);
       images.empty()
@@ -320,7 +329,8 @@ bool are_classes(const std::vector<File>& folders) {
         find_splits(folder).splits.contains(Split::train))
       return false;
   }
-  return others > 0 && (splits.size() < 2 || !splits.contains(Split::train) || others > 2);
+  if (others == 0) return splits.size() == 1 && folders.size() > 1;  // as valid and not_valid
+  return splits.size() < 2 || !splits.contains(Split::train) || others > 2;
 }
 
 }  // namespace
