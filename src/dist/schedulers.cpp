@@ -68,7 +68,7 @@ std::optional<Task> task_of(const Scheduler& scheduler, const Environment& envir
   if (is_set(environment, size)) {
     if (integer_of(environment, size) == 1) return std::nullopt;
     task.size = number_of(environment, size, 1, kMostRanks);
-    task.evidence += " " + assignment(environment, size);
+    task.evidence += fmt::format(" {}", assignment(environment, size));
   }
   const int first = scheduler.first_rank;
   const int last = first + (task.size == 0 ? kMostRanks : task.size) - 1;
