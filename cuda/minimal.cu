@@ -117,8 +117,8 @@ __global__ void gather(float* x,               // (rows, pixels)
                        const uint8_t* images,  // (count, pixels)
                        const int* samples,     // (rows)
                        int rows, int pixels) {
-  const int i = thread_number();
-  if (i < rows * pixels) x[i] = images[samples[i / pixels] * pixels + i % pixels] / 127.5F - 1;
+  const int i = thread_number(), row = i / pixels;
+  if (row < rows) x[i] = images[samples[row] * pixels + i % pixels] / 127.5F - 1;
 }
 
 // Adds the bias to a row of logits, and replaces them by the gradient of the global batch's mean

@@ -58,9 +58,12 @@ void renumber_classes(Splits& data, const ModelDescription& description) {
 
 bool matches_by_name(const SavedModel& saved, const Splits& data) {
   if (!saved.description) return false;
-  const int with_names =
-      (saved.description->class_names.empty() ? 0 : 1) + (data.class_names.empty() ? 0 : 1);
-  return with_names == 2 || (with_names == 1 && knows_all(*saved.description, data));
+  const ModelDescription& own = *saved.description;
+  const int classes = std::max({data.train.classes, data.validation.classes, data.test.classes});
+  if (own.class_names.empty() && data.class_names.empty()) return classes > own.classes;
+  // Numbers and as many names that have nothing in common can only be meant in their order.
+  return own.class_names.empty() == data.class_names.empty() || classes != own.classes ||
+         knows_all(own, data);
 }
 
 std::string match_head(SavedModel& saved, const ModelDescription& wanted, const StateDict& fresh) {

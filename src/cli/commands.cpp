@@ -121,7 +121,15 @@ SavedModel open_model(World& world, Options& options, const std::string& path) {
 Splits load_data_for(World& world, Options options, const SavedModel& saved,
                      const std::string& path) {
   const bool wants_own = options.description.dataset == kOwnData;
-  if (wants_own) options.description.dataset = ModelDescription().dataset;
+  if (wants_own) {
+    options.description.dataset = ModelDescription().dataset;
+    world.on_root([&] {
+      if (!data_source(options).needs_download()) return;
+      throw bad_input(
+          "the model was trained on your own files, and {} has none. Name them with --data_dir.",
+          options.data_dir);
+    });
+  }
   Splits data = load_data(world, options);
   const auto [height, width] = std::pair(data.train.height, data.train.width);
   const int wanted = saved.description ? 0 : channels_of(saved.weights, height * width);
@@ -173,6 +181,9 @@ void train(World& world, Options options) {
       const std::string remark = by_name ? match_head(saved, record.description, fresh) : "";
       load_weights(model, std::move(saved.weights), options.init);
       if (!remark.empty()) note("{}", remark);
+      if (!by_name && saved.description && saved.description->class_names != data.class_names) {
+        note("--init: only one side names its classes, so they are matched by their order");
+      }
     });
     broadcast(world, device.replica().backend, model);
   } else if (!start.resumes()) {

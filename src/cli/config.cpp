@@ -85,13 +85,15 @@ std::string with_words_quoted(const std::string& line, bool has_bad_escape) {
 }
 
 toml::table parse_lines(std::vector<std::string>& lines, const std::string& file) {
-  constexpr int kMostRetries = 1000;  // far more than there are flags
+  constexpr int kMostRetries = 1000;     // far more than there are flags
+  std::map<size_t, std::string> causes;  // of each line as it was written
   for (int retries = 0;; ++retries) {
     try {
       return toml::parse(fmt::format("{}\n", fmt::join(lines, "\n")));
     } catch (const toml::parse_error& error) {
       const size_t number = std::clamp<size_t>(error.source().begin.line, 1, lines.size());
       std::string& line = lines[number - 1];
+      causes.try_emplace(number, error.description());
       std::string quoted;
       try {
         quoted =
@@ -101,7 +103,7 @@ toml::table parse_lines(std::vector<std::string>& lines, const std::string& file
       }
       if (std::exchange(line, quoted) != quoted && retries < kMostRetries) continue;
       throw bad_input("{}:{}: {}. Write key = value in TOML, with the flags' names as keys.", file,
-                      number, error.description());
+                      number, causes[number]);
     }
   }
 }

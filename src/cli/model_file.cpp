@@ -134,7 +134,8 @@ void load_weights(Model& model, StateDict weights, const std::string& path) {
     model.load_state_dict(std::move(weights));
   } catch (const Error& error) {
     throw bad_input(
-        "cannot load {}: {}. Give the --model, --hidden, --small-stem and --classes that it was "
+        "cannot load {}: {}. Give the --model, --hidden, --small-stem, --image-size and --classes "
+        "that it was "
         "made with; docs/files.md has the names and shapes.",
         path, error.what());
   }
@@ -153,17 +154,19 @@ ModelSpec fit_to_data(ModelDescription& description, const Recipe& recipe, const
         fmt::join(description.input, "x"), fmt::join(input, "x"));
   }
   description.input = input;
+  if (description.class_names.empty()) description.class_names = data.class_names;
+  if (!data.class_names.empty() && description.class_names != data.class_names) {
+    throw bad_input(
+        "the model's classes are {} and the data's are {}. Check --data_dir; for a new run on "
+        "other classes, use --init.",
+        description.class_names, data.class_names);
+  }
   const int classes = std::max({data.train.classes, data.validation.classes, data.test.classes});
   if (description.classes == 0) description.classes = classes;
   if (description.classes < classes) {
     throw bad_input(
         "the model has {} classes and the labels go up to {}. Check --classes and --data_dir.",
         description.classes, classes - 1);
-  }
-  if (description.class_names.empty()) description.class_names = data.class_names;
-  if (!data.class_names.empty() && description.class_names != data.class_names) {
-    throw bad_input("the model's classes are {} and the data's are {}. Check --data_dir.",
-                    description.class_names, data.class_names);
   }
   description.figure_size = figure_size(data.train);
   if (description.full_scale == 0) description.full_scale = data.full_scale;

@@ -59,6 +59,23 @@ std::array<int, 10> task_of(Operation operation, const ConvParams& layer, Images
           y.channels, size,    stride,   pad,     layer.bias != nullptr ? 1 : 0};
 }
 
+// Into how many bands of rows to cut c for so many tiles. Each tile packs its rows of a and its
+// columns of b, so the squarest is the cheapest.
+int bands_of(Columns c, int tiles) {
+  const auto packed = [&](int bands) { return c.rows / bands + c.cols / (tiles / bands); };
+  int best = 1;
+  for (int bands = 2; bands <= tiles; ++bands) {
+    if (tiles % bands == 0 && packed(bands) < packed(best)) best = bands;
+  }
+  return best;
+}
+
+double work_of(const ConvParams& layer, Images x, Images y) {
+  return static_cast<double>(layer.weight_count(x, y)) * static_cast<double>(y.pixels());
+}
+
+}  // namespace
+
 // A primitive, the layout that it likes its filters in, and the copy between that and ours.
 struct Pass {
   dnnl::primitive primitive;
@@ -108,23 +125,6 @@ struct Plan {
   std::optional<Pass> to_input;
   std::optional<Pass> to_weights;
 };
-
-// Into how many bands of rows to cut c for so many tiles. Each tile packs its rows of a and its
-// columns of b, so the squarest is the cheapest.
-int bands_of(Columns c, int tiles) {
-  const auto packed = [&](int bands) { return c.rows / bands + c.cols / (tiles / bands); };
-  int best = 1;
-  for (int bands = 2; bands <= tiles; ++bands) {
-    if (tiles % bands == 0 && packed(bands) < packed(best)) best = bands;
-  }
-  return best;
-}
-
-double work_of(const ConvParams& layer, Images x, Images y) {
-  return static_cast<double>(layer.weight_count(x, y)) * static_cast<double>(y.pixels());
-}
-
-}  // namespace
 
 // Does one part's convolutions. Its buffers serve all layers in turn.
 class OneDnn::Worker {

@@ -68,7 +68,8 @@ void write_safetensors(const TensorFile& file, const WriteAt& write) {
   header["__metadata__"]["crc32"] = kBlankChecksum;
   // The wider type comes first, so that every tensor is aligned.
   std::vector<std::pair<std::string, LazyTensor>> order(file.tensors.begin(), file.tensors.end());
-  std::ranges::stable_partition(order, [](const auto& entry) { return entry.second.is_count; });
+  std::stable_partition(order.begin(), order.end(),
+                        [](const auto& entry) { return entry.second.is_count; });
   for (int64_t end = 0; const auto& [name, tensor] : order) {
     const int64_t begin = std::exchange(end, end + tensor.size() * (tensor.is_count ? 8 : 4));
     header[name] = {{"dtype", tensor.is_count ? "I64" : "F32"},

@@ -71,7 +71,8 @@ Ranges zip_members(const OpenFile& file) {
          (status = archive_read_next_header(zip.get(), &entry)) != ARCHIVE_EOF) {
     if (status < ARCHIVE_WARN) break;
     if (std::strstr(archive_format_name(zip.get()), "uncompressed") == nullptr) {
-      throw bad_input("it is a compressed zip archive. Unpack it, and name the file of weights");
+      throw bad_input(
+          "it is TorchScript, or another compressed archive. Unpack it, or save the state_dict");
     }
     const Range range{static_cast<uint64_t>(archive_filter_bytes(zip.get(), -1)),
                       static_cast<uint64_t>(archive_entry_size(entry))};
@@ -131,7 +132,7 @@ class Search {
     if (!add_module(value, "", depth, tensors)) {
       for (const auto& [key, inner] : entries_of(value, path, depth)) {
         if (!add_tensor(*inner, key, tensors))
-          look_into(*inner, path.empty() ? key : path + "." + key, depth + 1);
+          look_into(*inner, path.empty() ? key : fmt::format("{}.{}", path, key), depth + 1);
       }
     }
     const auto is_weight = [](const auto& entry) { return entry.first.ends_with("weight"); };

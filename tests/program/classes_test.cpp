@@ -52,6 +52,16 @@ TEST_F(OwnData, InitMatchesClassesByName) {
       HasSubstr("0.png: ship"));
 }
 
+TEST_F(OwnData, InitTakesAModelOfNumberedClassesToNamedOrMoreOnes) {
+  write_dataset(folder_ / "three", {toy_dataset(9, 4, 4, 3, 1), toy_dataset(9, 4, 4, 3, 2)});
+  write_dataset(folder_ / "four", {toy_dataset(40, 4, 4, 4, 1), toy_dataset(9, 4, 4, 4, 2)});
+  write_set("named", {{"a", 0}, {"b", 1}});
+  train("old", words("--data_dir three"));
+  const Words init = words("--init old/model.safetensors --data_dir");
+  EXPECT_THAT(run(init + Words{"four"}).err, HasSubstr("3 kept, 1 new and 0 left out"));
+  EXPECT_THAT(run(init + Words{"named"}).err, HasSubstr("0 kept, 2 new and 3 left out"));
+}
+
 TEST_F(OwnData, AFileWithoutNamesDrawsAWarningWhereOrdersDiffer) {
   std::map<std::string, int> classes;
   for (int c = 0; c < 12; ++c) classes[std::to_string(c)] = c;
@@ -124,6 +134,9 @@ TEST_F(OwnData, ItsValidationSetIsScoredAndItIsNotRecordedAsMnist) {
   EXPECT_THAT(read_file(folder_ / "run/recipe.toml"), Not(HasSubstr("dataset")));
   train("run", words("--config run/recipe.toml --resume auto --epochs 11"));
   EXPECT_EQ(metrics("run").size(), 11);
+  fs::remove_all(folder_ / "data");
+  EXPECT_THAT(one_error({run(words("--resume auto --output-dir run"))}, 2),
+              HasSubstr("your own files"));
 }
 
 }  // namespace

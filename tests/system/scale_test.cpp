@@ -73,7 +73,7 @@ void play_mpich(LineSocket& pmi, int rank, int ranks, bool roots_only) {
 // For this thread and those that it starts: a loopback with a listen backlog of 128.
 bool enter_own_network() {
   if (unshare(CLONE_NEWNET) != 0) return false;
-  ifreq loopback{"lo", {}};
+  ifreq loopback{{"lo"}, {}};
   loopback.ifr_flags = IFF_UP;
   const Descriptor control(socket(AF_INET, SOCK_DGRAM, 0));
   return ioctl(control.get(), SIOCSIFFLAGS, &loopback) == 0 &&

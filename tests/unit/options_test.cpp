@@ -166,7 +166,7 @@ TEST(Config, AMistakeIsNamedWithItsLine) {
            {"lr = 0,1", ":2: lr takes one value"},
            {"mean = 0,5", ":2: mean takes one value"},
            {"data_dir = my data", ":2: data_dir takes one value"},
-           {"lr: 0.1", ":2: Error while parsing key-value pair: expected '='"},
+           {"lr: 0.1", ":2: Error while parsing key-value pair: expected '=', saw ':'"},
            {"[train]", ":2: train is a table"},
            {"nesterov = 2", ":2: nesterov is '2'. Write true or false"},
            {"hidden = [8]\nhidden = [4]",

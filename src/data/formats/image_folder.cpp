@@ -69,7 +69,8 @@ bool is_class(const File& entry) {
 
 bool has_classes(const File& folder, int least = 1) {
   std::vector<File> entries = folders_in(folder);
-  std::ranges::stable_partition(entries, &File::is_folder);  // an archive beside them stays shut
+  // Folders first, so that an archive beside them stays shut.
+  std::stable_partition(entries.begin(), entries.end(), std::mem_fn(&File::is_folder));
   return std::ranges::any_of(entries,
                              [&](const File& entry) { return is_class(entry) && --least == 0; });
 }
