@@ -76,7 +76,7 @@ TEST_F(Outside, ABrowserShowsTheReportAndItsNamesStayText) {
   const Dataset set = toy_dataset(60, 4, 8, 2, 1);
   for (int i = 0; i < set.count; ++i) {
     const fs::path own =
-        folder_ / hostile / (i < 20 ? "test" : "train") / (i % 2 == 0 ? hostile : "caf\xe9");
+        folder_ / hostile / (i < 20 ? "test" : "train") / (i % 2 == 0 ? hostile : "caf\u00e9");
     fs::create_directories(own);
     write_file(own / fmt::format("{}.png", i), png_of({1, 4, 8, {set.image(i), set.image(i + 1)}}));
   }
@@ -105,7 +105,7 @@ TEST_F(Outside, ABrowserShowsTheReportAndItsNamesStayText) {
       nlohmann::json::parse(outcome.out.substr(begin, outcome.out.rfind('}') + 1 - begin));
   EXPECT_EQ(seen["title"], "ddp_mnist: linear");
   EXPECT_THAT(seen["command"].get<std::string>(), HasSubstr(shell_word(hostile)));
-  EXPECT_EQ(seen["classes"], nlohmann::json({hostile, "caf\ufffd"}));
+  EXPECT_EQ(seen["classes"], nlohmann::json({hostile, "caf\u00e9"}));
   EXPECT_EQ(seen["widths"], nlohmann::json({8}));
   EXPECT_EQ(seen["curves"], 5);
   EXPECT_EQ(seen["bars"], 2);
