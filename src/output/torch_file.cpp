@@ -211,6 +211,7 @@ TorchWeights weights_in(const Pickle& object, const OpenFile& file, const Ranges
     throw bad_input("it has no weights. Write torch.save(model.state_dict(), path)");
   if (found.size() == 1) return {std::move(found.begin()->second), ""};
   std::vector<std::string> keys;
+  keys.reserve(found.size());
   for (const auto& entry : found) keys.push_back(entry.first);
   for (const char* usual : {"model", "state_dict", "model_state_dict", "net"}) {
     if (!found.contains(usual)) continue;
