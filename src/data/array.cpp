@@ -3,19 +3,11 @@
 #include <bit>
 #include <cmath>
 
+#include "util/half.h"
 #include "util/text.h"
 
 namespace ddp {
 namespace {
-
-double from_half(uint64_t bits) {
-  const auto exponent = static_cast<int>(bits >> 10 & 31);
-  const auto fraction = static_cast<double>(bits & 1023);
-  const double size = exponent == 31  ? NAN
-                      : exponent == 0 ? std::ldexp(fraction, -24)
-                                      : std::ldexp(1024 + fraction, exponent - 25);
-  return bits >> 15 != 0 ? -size : size;
-}
 
 // QMNIST has eight numbers an image: its class, and where it is from. Rows of only 0 and 1 are
 // one-hot labels instead.

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "util/error.h"
+#include "util/half.h"
 
 namespace ddp {
 namespace {
@@ -22,15 +23,7 @@ float from_number(const char* bytes) {
   return static_cast<float>(load<T>(bytes));
 }
 
-// A sign, five bits of exponent and ten of fraction.
-float from_fp16(const char* bytes) {
-  const auto bits = load<uint16_t>(bytes);
-  const int exponent = bits >> 10 & 31;
-  const int fraction = bits & 1023;
-  float size = std::ldexp(exponent == 0 ? 2.0F * fraction : 1024.0F + fraction, exponent - 25);
-  if (exponent == 31) size = fraction == 0 ? INFINITY : NAN;
-  return bits >> 15 == 0 ? size : -size;
-}
+float from_fp16(const char* bytes) { return from_half(load<uint16_t>(bytes)); }
 
 // The upper half of an fp32.
 float from_bf16(const char* bytes) {
