@@ -37,8 +37,8 @@ class Nccl final : public NcclCommunicator {
     // NCCL connects at the first sum. A fault in that belongs to start-up, not to the first step.
     peers.guarded("starting NCCL", [&] {
       check(ncclCommInitRank(&comm_, peers.size(), id, peers.rank()), "starting");
-      start_sum(spare, 1);
-      finish_sums();
+      start_all_reduce(spare, 1);
+      finish_all_reduces();
       drain();
     });
   }
@@ -52,7 +52,7 @@ class Nccl final : public NcclCommunicator {
 
   std::string name() const override { return "NCCL"; }
 
-  void start_sum(float* gradients, size_t count) override {
+  void start_all_reduce(float* gradients, size_t count) override {
     sums_.follow(compute_);
     const auto sum = [&] {
       check(ncclAllReduce(gradients, gradients, count, ncclFloat, ncclSum, comm_, sums_.get()),
@@ -61,7 +61,7 @@ class Nccl final : public NcclCommunicator {
     traced(sum, [this](Timeline& timeline) { return sums_.stamp(timeline); });
   }
 
-  void finish_sums() override { compute_.follow(sums_); }
+  void finish_all_reduces() override { compute_.follow(sums_); }
 
   // Behind a sum that never ends the stream fills up, and then even a launch blocks.
   void watch(const std::function<void()>& steps) override { peers_.guarded(kWaitingFor, steps); }

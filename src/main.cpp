@@ -3,8 +3,8 @@
 #include <csignal>
 #include <cstdlib>
 
-#include "cli/commands.h"
-#include "cli/launch.h"
+#include "commands/commands.h"
+#include "commands/launch.h"
 #include "dist/cores.h"
 #include "util/log.h"
 
@@ -65,7 +65,7 @@ int run(const std::vector<std::string>& arguments) {
     options = parse_options(arguments);
   } catch (const Error& error) {
     bad_flags = error;
-    options = parse_meeting_flags(arguments);
+    options = parse_rendezvous_flags(arguments);
   }
   options.meeting.token = text_of(environment, "DDP_MNIST_TOKEN");
   options.train.time_limit = TimeLimit(options.time_limit, environment);

@@ -39,7 +39,7 @@ int allocations_in_steps(const ModelSpec& spec, const UpdateRule& rule, int thre
   const Replica replica{world, *backend, model};
   const PlainReducer plain(model, *communicator, optimizer);
   std::unique_ptr<Reducer> reducer = std::make_unique<OverlappingReducer>(plain, 0);
-  if (optimizer.is_plain_sgd()) reducer = std::make_unique<DescendingReducer>(1, [] {});
+  if (optimizer.is_plain_sgd()) reducer = std::make_unique<FusedSgdReducer>(1, [] {});
   Profiler profiler(std::move(reducer), replica, *communicator, "");
   const PlacedData data(*backend, toy_dataset(400, 28, 28, 10, 0), {});
   const auto state = backend->make<StepState>();

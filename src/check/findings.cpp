@@ -11,7 +11,7 @@ namespace ddp {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankFacts, rank, host, local_rank, cpus, device, libraries,
                                    nccl_settings, data, step_seconds, step_difference)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LinkSpeed, from, to, latency_seconds, bandwidth, verified)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SumSpeed, bytes, seconds, bus_bandwidth, verified)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(AllReduceSpeed, bytes, seconds, bus_bandwidth, verified)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Findings, ranks, links, all_reduce, communicator, transport,
                                    output, rounds, warnings, failures)
 
@@ -61,7 +61,7 @@ std::string network_tables(const Findings& findings) {
                      gigabytes(link.bandwidth), mark(link.verified)});
   }
   TextRows sums{{"all-reduce, by " + findings.communicator, "latency", "bus bandwidth", "sums"}};
-  for (const SumSpeed& sum : findings.all_reduce) {
+  for (const AllReduceSpeed& sum : findings.all_reduce) {
     sums.push_back({fmt::format("{} bytes", sum.bytes), microseconds(sum.seconds),
                     gigabytes(sum.bus_bandwidth), mark(sum.verified)});
   }
@@ -75,7 +75,7 @@ std::string network_tables(const Findings& findings) {
 
 double Findings::bus_bandwidth() const {
   double best = 0;
-  for (const SumSpeed& sum : all_reduce) best = std::max(best, sum.bus_bandwidth);
+  for (const AllReduceSpeed& sum : all_reduce) best = std::max(best, sum.bus_bandwidth);
   return best;
 }
 

@@ -28,7 +28,7 @@ struct LinkSpeed {
   bool verified = true;
 };
 
-struct SumSpeed {
+struct AllReduceSpeed {
   size_t bytes = 0;
   double seconds = 0;
   double bus_bandwidth = 0;
@@ -39,7 +39,7 @@ struct SumSpeed {
 struct Findings {
   std::vector<RankFacts> ranks;
   std::vector<LinkSpeed> links;
-  std::vector<SumSpeed> all_reduce;
+  std::vector<AllReduceSpeed> all_reduce;
   std::string communicator;
   std::string transport;
   std::string output;

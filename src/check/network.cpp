@@ -61,7 +61,7 @@ std::vector<LinkSpeed> measure_ring(World& world) {
       found = {time_trips(world, link, 1, 20), time_trips(world, link, kLinkFloats, 3),
                link.verified ? 0.0 : 1.0};
     }
-    world.sum(found);
+    world.all_reduce(found);
     link.latency_seconds = found[0] / 2;
     link.bandwidth = kLinkFloats * sizeof(float) / found[1] / 1e9;
     link.verified = found[2] == 0;
@@ -70,14 +70,15 @@ std::vector<LinkSpeed> measure_ring(World& world) {
   return links;
 }
 
-std::vector<SumSpeed> measure_sums(World& world, Backend& backend, Communicator& communicator) {
+std::vector<AllReduceSpeed> measure_all_reduce(World& world, Backend& backend,
+                                               Communicator& communicator) {
   constexpr double kSecondsEach = 0.05;
   constexpr double kLongSum = 0.1;
   const int ranks = world.size();
   float all_weights = 0;
   for (int rank = 0; rank < ranks; ++rank) all_weights += weight_of(rank);
 
-  std::vector<SumSpeed> sums;
+  std::vector<AllReduceSpeed> sums;
   for (size_t count = 1; count <= kMostSumFloats; count *= 16) {
     const size_t bytes = count * sizeof(float);
     std::vector<float> values;
@@ -88,23 +89,23 @@ std::vector<SumSpeed> measure_sums(World& world, Backend& backend, Communicator&
       fill(values, weight_of(world.rank()));
       backend.upload(memory.get(), values.data(), bytes);
     });
-    const auto time_sums = [&](int repeats) {
+    const auto time_all_reduce = [&](int repeats) {
       world.max(0);  // a barrier
       const Stopwatch stopwatch;
       communicator.watch([&] {
-        for (int i = 0; i < repeats; ++i) communicator.start_sum(memory.get(), count);
-        communicator.finish_sums();
+        for (int i = 0; i < repeats; ++i) communicator.start_all_reduce(memory.get(), count);
+        communicator.finish_all_reduces();
       });
       backend.read(memory.get());
       return world.max(stopwatch.seconds()) / repeats;
     };
 
     // The first sum is the one that is verified, and warms up.
-    const double first = time_sums(1);
+    const double first = time_all_reduce(1);
     backend.download(values.data(), memory.get(), bytes);
     const bool verified = world.max(holds(values, all_weights) ? 0 : 1) == 0;
     const double seconds =
-        time_sums(static_cast<int>(std::clamp(kSecondsEach / first, 2.0, 100.0)));
+        time_all_reduce(static_cast<int>(std::clamp(kSecondsEach / first, 2.0, 100.0)));
 
     // In a ring, each byte of the array costs every link 2 (n - 1) / n bytes. Scaled so, the figure
     // can be held against the hardware's, whatever the number of ranks.

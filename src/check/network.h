@@ -12,6 +12,7 @@ namespace ddp {
 std::vector<LinkSpeed> measure_ring(World& world);
 
 // From one float up to 64 MiB, or to a size that takes long.
-std::vector<SumSpeed> measure_sums(World& world, Backend& backend, Communicator& communicator);
+std::vector<AllReduceSpeed> measure_all_reduce(World& world, Backend& backend,
+                                               Communicator& communicator);
 
 }  // namespace ddp

@@ -263,7 +263,7 @@ void add_launch_flags(CLI::App& app, LaunchOptions& launch) {
 
 }  // namespace
 
-void add_meeting_flags(CLI::App& app, Options& options) {
+void add_rendezvous_flags(CLI::App& app, Options& options) {
   app.option_defaults()->group("Ranks");
   app.add_option("--launcher", options.launcher, "Whose variables give the rank")
       ->check(CLI::IsMember(launcher_names()));
@@ -287,7 +287,7 @@ void add_flags(CLI::App& app, Options& options) {
   add_training_flags(app, options.recipe);
   add_optimizer_flags(app, options.recipe);
   add_run_flags(app, options);
-  add_meeting_flags(app, options);
+  add_rendezvous_flags(app, options);
   app.option_defaults()->group("For eval and predict");
   app.add_option("--checkpoint", options.checkpoint, "A model file or a checkpoint");
   app.add_flag("--as-is", options.predict.as_is,

@@ -12,6 +12,6 @@ constexpr const char* kLaunchGroup = "For launch";
 void add_flags(CLI::App& app, Options& options);
 
 // Only those with which a rank finds the others.
-void add_meeting_flags(CLI::App& app, Options& options);
+void add_rendezvous_flags(CLI::App& app, Options& options);
 
 }  // namespace ddp

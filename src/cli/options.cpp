@@ -221,12 +221,12 @@ Options parse_options(std::vector<std::string> arguments) {
   return options;
 }
 
-Options parse_meeting_flags(std::vector<std::string> arguments) {
+Options parse_rendezvous_flags(std::vector<std::string> arguments) {
   Options options;
   CLI::App app;
   app.set_help_flag();
   app.allow_extras()->option_defaults()->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
-  add_meeting_flags(app, options);
+  add_rendezvous_flags(app, options);
   // `launch` is no rank.
   if (!arguments.empty() && arguments[0] == "launch") arguments = {"--launcher", "none"};
   dash_flag_names(arguments);

@@ -3,8 +3,8 @@
 #include <optional>
 #include <set>
 
-#include "dist/meeting.h"
 #include "dist/node_plan.h"
+#include "dist/rendezvous.h"
 #include "recipe.h"
 #include "train/options.h"
 
@@ -29,7 +29,7 @@ struct Options {
   ModelDescription description;
   Recipe recipe;
   TrainOptions train;
-  MeetingOptions meeting;
+  RendezvousOptions meeting;
   std::string launcher = "auto";
   CheckOptions check;
   PredictOptions predict;
@@ -61,6 +61,6 @@ void check_recipe(const Recipe& recipe);
 Options parse_options(std::vector<std::string> arguments);
 
 // Of arguments that parse_options() refuses, what this rank needs to find the others and tell them.
-Options parse_meeting_flags(std::vector<std::string> arguments);
+Options parse_rendezvous_flags(std::vector<std::string> arguments);
 
 }  // namespace ddp

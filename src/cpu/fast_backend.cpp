@@ -7,7 +7,7 @@
 
 #include "cpu/onednn.h"
 #include "cpu/plain_backend.h"
-#include "cpu/team.h"
+#include "cpu/thread_pool.h"
 
 // Highway compiles the rest of this file once for each instruction set that the kernels are tiled
 // for, and once as portable code for all other processors.
@@ -36,7 +36,7 @@ namespace ddp::HWY_NAMESPACE {
 
 class FastBackend final : public PlainBackend {
  public:
-  explicit FastBackend(int threads) : team_(threads), onednn_(team_) {}
+  explicit FastBackend(int threads) : pool_(threads), onednn_(pool_) {}
 
   std::string details() const override {
     if (HWY_TARGET == HWY_AVX3) return "AVX-512";
@@ -56,10 +56,10 @@ class FastBackend final : public PlainBackend {
   void gather(const Batch& batch, Matrix x, int32_t* labels) override {
     constexpr size_t kMostCopied = size_t{1} << 17;
     const double work = 32.0 * x.size();  // it is memory that a gather waits for
-    const bool copies = team_.parts(work) > 1 && x.size() <= kMostCopied;
-    if (copies) scratch((team_.parts(work) - 1) * x.size());
+    const bool copies = pool_.parts(work) > 1 && x.size() <= kMostCopied;
+    if (copies) scratch((pool_.parts(work) - 1) * x.size());
     copied_ = copies ? x : Matrix{};
-    team_.share_numbered(work, batch.rows, [&](int part, int begin, int end) {
+    pool_.parallel_for_numbered(work, batch.rows, [&](int part, int begin, int end) {
       gather_rows(batch, copies ? Range{0, batch.rows} : Range{begin, end}, copy_of(x, part));
     });
     gather_labels(batch, labels);
@@ -71,7 +71,7 @@ class FastBackend final : public PlainBackend {
       onednn_.multiply(columns_of(x), columns_of(layer.weight).t(), /*keep=*/false, columns_of(y));
       return add_bias(layer, y);
     }
-    team_.share_numbered(work(layer, x.rows), y.cols, [&](int part, int begin, int end) {
+    pool_.parallel_for_numbered(work(layer, x.rows), y.cols, [&](int part, int begin, int end) {
       const Matrix own = copy_of(x, part);
       dot_rows<3, kRegisters / 4>([&](int r) -> const float* { return own[r]; }, layer.weight,
                                   /*scale=*/1, layer.bias.data, layer.relu, y, begin, end);
@@ -84,7 +84,7 @@ class FastBackend final : public PlainBackend {
     const Range units{0, dy.cols};
     const Range vectors{0, vectors_in(x.cols)};
     if (dx.data == nullptr) {
-      return team_.share_numbered(
+      return pool_.parallel_for_numbered(
           work(layer, x.rows), units.end, [&](int part, int begin, int end) {
             const LinearBackward backward{layer, copy_of(x, part), y, dy, target};
             backward.weights({begin, end}, vectors);
@@ -93,7 +93,7 @@ class FastBackend final : public PlainBackend {
     }
     // By columns, dx reads no weight that another thread may be updating.
     const LinearBackward backward{layer, x, y, dy, target};
-    team_.share(2 * work(layer, x.rows), vectors.end, [&](int begin, int end) {
+    pool_.parallel_for(2 * work(layer, x.rows), vectors.end, [&](int begin, int end) {
       backward.inputs(dx, {begin, end});
       backward.weights(units, {begin, end});
       const auto unit_at = [&](int64_t v) { return static_cast<int>(v * units.end / vectors.end); };
@@ -125,12 +125,12 @@ class FastBackend final : public PlainBackend {
 
     const RelativeLayer relative =
         relative_to_last(layer, batch.samples.shift, scratch(layer.weight.size()));
-    team_.share(work(layer, batch.rows), batch.rows, [&](int begin, int end) {
+    pool_.parallel_for(work(layer, batch.rows), batch.rows, [&](int begin, int end) {
       classifier_forward(batch, relative, logits, {begin, end});
     });
     loss_backward(criterion, logits, labels, scale, logits, loss);
     const GradientTarget target(layer, sink);
-    team_.share(work(layer, batch.rows), features / kLanes, [&](int begin, int end) {
+    pool_.parallel_for(work(layer, batch.rows), features / kLanes, [&](int begin, int end) {
       classifier_backward(batch, logits, target, {begin, end});
     });
     return true;
@@ -139,10 +139,10 @@ class FastBackend final : public PlainBackend {
   void update(const UpdateRule& rule, const UpdateArrays& arrays, const StepState* state) override {
     const auto kernel = rule.kind == UpdateRule::sgd ? sgd_update : adam_update;
     constexpr double kWorkPerWeight = 10;  // it is memory that an update waits for
-    team_.share(kWorkPerWeight * arrays.size, arrays.size / kRowAlignment,
-                [&](size_t begin, size_t end) {
-                  kernel(rule, arrays, *state, begin * kRowAlignment, end * kRowAlignment);
-                });
+    pool_.parallel_for(kWorkPerWeight * arrays.size, arrays.size / kRowAlignment,
+                       [&](size_t begin, size_t end) {
+                         kernel(rule, arrays, *state, begin * kRowAlignment, end * kRowAlignment);
+                       });
   }
 
  private:
@@ -165,9 +165,9 @@ class FastBackend final : public PlainBackend {
   std::shared_ptr<float> scratch_;
   size_t scratch_floats_ = 0;
   Matrix copied_;  // the x of which the scratch holds copies
-  Team team_;
+  ThreadPool pool_;
   OneDnn onednn_;
-  FastImageOps images_{*this, team_, onednn_};
+  FastImageOps images_{*this, pool_, onednn_};
 };
 
 std::unique_ptr<Backend> make_backend(int threads) {

@@ -119,8 +119,8 @@ inline void add_floats(float* sum, const float* term, ptrdiff_t begin, ptrdiff_t
 
 class FastImageOps final : public PlainImageOps {
  public:
-  FastImageOps(Backend& backend, Team& team, OneDnn& onednn)
-      : backend_(backend), team_(team), onednn_(onednn) {}
+  FastImageOps(Backend& backend, ThreadPool& team, OneDnn& onednn)
+      : backend_(backend), pool_(team), onednn_(onednn) {}
 
   void gather(const Batch& batch, Augment augment, Images x, int32_t* labels) override {
     share_images(x, [&](int first, int count) {
@@ -157,7 +157,7 @@ class FastImageOps final : public PlainImageOps {
                                             x.pixels())
                : layer.use_running_statistics(c);
     }
-    team_.share(work(x), x.pixels(), [&](ptrdiff_t begin, ptrdiff_t end) {
+    pool_.parallel_for(work(x), x.pixels(), [&](ptrdiff_t begin, ptrdiff_t end) {
       apply_norm(layer, x, shortcut, y, begin, end);
     });
   }
@@ -171,7 +171,7 @@ class FastImageOps final : public PlainImageOps {
     for (int c = 0; c < x.channels; ++c) {
       layer.use_gradient_sums(c, totals_[c], totals_[x.channels + c], x, accumulate, means);
     }
-    team_.share(work(x), x.pixels(), [&](ptrdiff_t begin, ptrdiff_t end) {
+    pool_.parallel_for(work(x), x.pixels(), [&](ptrdiff_t begin, ptrdiff_t end) {
       apply_norm_gradients(layer, x, dy, means, begin, end);
     });
   }
@@ -219,7 +219,7 @@ class FastImageOps final : public PlainImageOps {
 
   template <class Body>
   void share_images(Images x, const Body& body) {
-    team_.share(work(x), x.count, [&](int begin, int end) { body(begin, end - begin); });
+    pool_.parallel_for(work(x), x.count, [&](int begin, int end) { body(begin, end - begin); });
   }
 
   // sum(begin, end, sums) adds some pixels' values to sums (2, channels). Leaves those of all
@@ -233,7 +233,7 @@ class FastImageOps final : public PlainImageOps {
       capacity_ = chunks * width;
     }
     float* sums = sums_.get();
-    team_.share(work(x), chunks, [&](ptrdiff_t begin, ptrdiff_t end) {
+    pool_.parallel_for(work(x), chunks, [&](ptrdiff_t begin, ptrdiff_t end) {
       std::fill(sums + begin * width, sums + end * width, 0.0F);
       for (ptrdiff_t i = begin; i < end; ++i) {
         sum(i * kChunk, std::min((i + 1) * kChunk, x.pixels()), sums + i * width);
@@ -247,7 +247,7 @@ class FastImageOps final : public PlainImageOps {
   }
 
   Backend& backend_;
-  Team& team_;
+  ThreadPool& pool_;
   OneDnn& onednn_;
   std::shared_ptr<float> sums_;
   ptrdiff_t capacity_ = 0;

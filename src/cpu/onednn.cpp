@@ -204,13 +204,13 @@ class OneDnn::Worker {
   memory scratch_;
 };
 
-OneDnn::OneDnn(Team& team) : team_(team) {}
+OneDnn::OneDnn(ThreadPool& team) : pool_(team) {}
 OneDnn::~OneDnn() = default;
 
 // Calls body(worker, begin, end) for each part of [0, count) that is not empty.
 template <class Body>
 void OneDnn::share(const Task& task, double work, int count, const Body& body) try {
-  workers_.resize(team_.parts(kParallelWork));
+  workers_.resize(pool_.parts(kParallelWork));
   const bool is_new = known_.insert(task).second;
   const auto do_part = [&](int part, int begin, int end) {
     omp_set_num_threads(1);
@@ -222,7 +222,7 @@ void OneDnn::share(const Task& task, double work, int count, const Body& body) t
     }
   };
   // While code is generated, no other thread may take the room for it.
-  is_new ? team_.do_alone(work, count, do_part) : team_.share_numbered(work, count, do_part);
+  is_new ? pool_.do_alone(work, count, do_part) : pool_.parallel_for_numbered(work, count, do_part);
   for (Worker& worker : workers_) {
     if (worker.error) std::rethrow_exception(std::exchange(worker.error, nullptr));
   }
@@ -233,7 +233,7 @@ void OneDnn::share(const Task& task, double work, int count, const Body& body) t
 
 void OneDnn::multiply(Columns a, Columns b, bool keep, Columns c) {
   const double work = static_cast<double>(c.rows) * c.cols * a.inner();
-  const int tiles = team_.parts(work);
+  const int tiles = pool_.parts(work);
   const int bands = bands_of(c, tiles);
   const Task task{kProduct, c.rows, c.cols, a.inner(), a.transposed ? 1 : 0, b.transposed ? 1 : 0};
   share(task, work, tiles, [&](Worker& /*worker*/, int tile, int /*end*/) {
@@ -290,9 +290,9 @@ void OneDnn::conv_backward(const ConvParams& layer, Images x, Images dy, Images 
     }
   };
   constexpr double kWorkPerSum = 10;  // it is memory that a sum waits for
-  team_.share(kWorkPerSum * static_cast<double>(weights * more.size()),
-              static_cast<int64_t>(weights),
-              [&](size_t begin, size_t end) { add(layer.dweight, 0, begin, end); });
+  pool_.parallel_for(kWorkPerSum * static_cast<double>(weights * more.size()),
+                     static_cast<int64_t>(weights),
+                     [&](size_t begin, size_t end) { add(layer.dweight, 0, begin, end); });
   add(layer.dbias, weights, 0, biases);
 }
 

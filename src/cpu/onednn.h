@@ -5,7 +5,7 @@
 #include <set>
 #include <vector>
 
-#include "cpu/team.h"
+#include "cpu/thread_pool.h"
 #include "nn/images/small_conv.h"
 
 namespace ddp {
@@ -17,7 +17,7 @@ constexpr double kLargeGemm = 1 << 28;
 // change with their number. So the team divides the work, and oneDNN does each part on one thread.
 class OneDnn {
  public:
-  explicit OneDnn(Team& team);
+  explicit OneDnn(ThreadPool& team);
   ~OneDnn();
 
   // c = a b + (keep ? c : 0)
@@ -35,7 +35,7 @@ class OneDnn {
   template <class Body>
   void share(const Task& task, double work, int count, const Body& body);
 
-  Team& team_;
+  ThreadPool& pool_;
   std::vector<Worker> workers_;  // one for each part
   std::set<Task> known_;
 };

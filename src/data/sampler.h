@@ -45,7 +45,7 @@ inline Partition hold_out(int held_out, int count, uint64_t seed) {
 }
 
 // How many samples of a slice fall to `rank`. Rank 0's share is the largest; others may be empty.
-constexpr int share_of(int slice, int rank, int ranks) {
+constexpr int rank_batch_size(int slice, int rank, int ranks) {
   return slice / ranks + (rank < slice % ranks ? 1 : 0);
 }
 

@@ -9,8 +9,8 @@ class MpiCommunicator final : public Communicator {
  public:
   explicit MpiCommunicator(World& world) : world_(world) {}
   std::string name() const override { return "MPI"; }
-  void start_sum(float* gradients, size_t count) override {
-    traced([&] { world_.sum(std::span(gradients, count)); }, &Timeline::now);
+  void start_all_reduce(float* gradients, size_t count) override {
+    traced([&] { world_.all_reduce(std::span(gradients, count)); }, &Timeline::now);
   }
 
   // Two ranks, whose sum has only one order, thus get the same bits on two nodes as on one. The sum
@@ -20,7 +20,7 @@ class MpiCommunicator final : public Communicator {
     if (world_.size() != 2) return nullptr;
     return [this, values = weights.get(), count, loss] {
       values[count] = *loss;
-      start_sum(values, count + 1);
+      start_all_reduce(values, count + 1);
       *loss = values[count];
       for (float& value : std::span(values, count)) value /= 2;
     };

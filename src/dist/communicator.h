@@ -17,10 +17,10 @@ class Communicator {
   virtual std::string name() const = 0;
 
   // Sums in place, after the operations queued so far. Later ones may run meanwhile.
-  virtual void start_sum(float* gradients, size_t count) = 0;
+  virtual void start_all_reduce(float* gradients, size_t count) = 0;
 
   // Operations queued after this see the sums.
-  virtual void finish_sums() {}
+  virtual void finish_all_reduces() {}
 
   // Returns a function that replaces the weights by the ranks' mean, and *loss by their sum; or
   // null, where that is no shortcut. It may move the weights, behind which one float is spare.
@@ -42,7 +42,7 @@ class Communicator {
     if (timeline_ == nullptr) return sum();
     const Stamp begin = std::invoke(stamp, *timeline_);
     sum();
-    timeline_->add({"all-reduce", Timeline::sums, begin, std::invoke(stamp, *timeline_)});
+    timeline_->add({"all-reduce", Timeline::communication, begin, std::invoke(stamp, *timeline_)});
   }
 
  private:

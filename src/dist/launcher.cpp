@@ -100,13 +100,13 @@ Launch under_srun(const Environment& environment) {
   launch.job = slurm_step(environment);
   launch.offers_pmix = is_set(environment, "PMIX_RANK");
   launch.node = text_of(environment, "SLURMD_NODENAME");
-  launch.meeting_host = nodes.empty() ? "127.0.0.1" : nodes[0];
+  launch.rendezvous_host = nodes.empty() ? "127.0.0.1" : nodes[0];
   if (nodes.empty() || launch.node.empty() || !is_set(environment, "SLURM_LOCALID")) {
-    launch.may_serve = launch.on_meeting_host = launch.rank == 0;
+    launch.may_serve = launch.on_rendezvous_host = launch.rank == 0;
     return launch;
   }
   // Rank 0 need not be on the first node (--distribution=arbitrary), so the names decide.
-  launch.on_meeting_host = launch.node == launch.meeting_host;
+  launch.on_rendezvous_host = launch.node == launch.rendezvous_host;
   launch.may_serve = number_of(environment, "SLURM_LOCALID", 0) == 0;
   for (size_t i = 0; counts.size() == nodes.size() && i < nodes.size(); ++i) {
     launch.tasks_of_node[nodes[i]] = counts[i];
@@ -120,7 +120,7 @@ Launch under_variables(const Environment& environment, const std::string& launch
   Launch launch = numbered_by(environment, "RANK", size, Launch::meeting);
   if (size == 1) return launch;
 
-  std::string& host = launch.meeting_host = text_of(environment, "MASTER_ADDR");
+  std::string& host = launch.rendezvous_host = text_of(environment, "MASTER_ADDR");
   if (!host.empty()) host = host_in(host, "MASTER_ADDR");
   if (host.empty() && integer_of(environment, "LOCAL_WORLD_SIZE") == size) host = "127.0.0.1";
   if (host.empty()) {
@@ -145,7 +145,7 @@ Launch under_submitit(const Environment& environment) {
   const int tasks = number_of(environment, "SUBMITIT_LOCAL_NTASKS", 1, kMostRanks);
   Launch launch = numbered_by(environment, "SUBMITIT_LOCAL_GLOBALID", tasks, Launch::meeting);
   launch.job = "submitit/" + text_of(environment, "SUBMITIT_LOCAL_JOB_ID");
-  launch.meeting_host = "127.0.0.1";
+  launch.rendezvous_host = "127.0.0.1";
   launch.may_serve = launch.rank == 0;
   return launch;
 }
@@ -176,8 +176,8 @@ Launch under_scheduler(const Environment& environment) {
   // The scheduler's port is left alone, since a service of its own may listen there.
   launch.job = fmt::format("{}/{}/{}", task->scheduler, task->job,
                            without_blanks(text_of(environment, "MASTER_PORT")));
-  launch.meeting_host = task->first_host;
-  launch.may_serve = launch.on_meeting_host = task->rank == 0;
+  launch.rendezvous_host = task->first_host;
+  launch.may_serve = launch.on_rendezvous_host = task->rank == 0;
   launch.offers_pmix = task->serves_mpi;
   return launch;
 }

@@ -20,10 +20,10 @@ struct Launch {
 
   // For a meeting:
   std::string job;  // tells this job's ranks from another's
-  std::string meeting_host;
-  bool on_meeting_host = false;  // for certain; else the host's addresses tell
-  bool may_serve = false;        // it is local rank 0
-  int free_port = 0;             // one that the launcher leaves to the ranks
+  std::string rendezvous_host;
+  bool on_rendezvous_host = false;  // for certain; else the host's addresses tell
+  bool may_serve = false;           // it is local rank 0
+  int free_port = 0;                // one that the launcher leaves to the ranks
   bool offers_pmix = false;
   std::string node;                          // SLURM's name for this host
   std::map<std::string, int> tasks_of_node;  // where SLURM tells

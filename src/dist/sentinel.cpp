@@ -23,7 +23,7 @@ namespace {
   _exit(0);
 }
 
-pid_t start_watch(const Meeting& meeting) {
+pid_t start_watch(const Rendezvous& meeting) {
   std::vector<pollfd> connections{{meeting.to_server.socket.descriptor(), POLLRDHUP, 0}};
   for (const Link& link : meeting.ranks) {
     connections.push_back({link.socket.descriptor(), POLLRDHUP, 0});
@@ -36,7 +36,7 @@ pid_t start_watch(const Meeting& meeting) {
 
 }  // namespace
 
-Sentinel::Sentinel(const Meeting& meeting) : child_(start_watch(meeting)) {}
+Sentinel::Sentinel(const Rendezvous& meeting) : child_(start_watch(meeting)) {}
 
 Sentinel::~Sentinel() {
   if (child_ < 0) return;  // at the limit of processes, the job does without

@@ -2,7 +2,7 @@
 
 #include <sys/types.h>
 
-#include "dist/meeting.h"
+#include "dist/rendezvous.h"
 
 namespace ddp {
 
@@ -11,7 +11,7 @@ namespace ddp {
 // hang-up. A job that is suspended as a whole hangs up nothing.
 class Sentinel {
  public:
-  explicit Sentinel(const Meeting& meeting);
+  explicit Sentinel(const Rendezvous& meeting);
   Sentinel(const Sentinel&) = delete;
   Sentinel& operator=(const Sentinel&) = delete;
   ~Sentinel();

@@ -5,7 +5,7 @@
 
 #include <sstream>
 
-#include "dist/greeting.h"
+#include "dist/handshake.h"
 #include "dist/host.h"
 #include "dist/world.h"
 #include "util/files.h"

@@ -12,23 +12,23 @@
 
 namespace ddp {
 
-Watchdog::Watchdog(Meeting meeting, int rank, double timeout, Leave leave)
-    : meeting_(std::move(meeting)), rank_(rank), timeout_(timeout), leave_(std::move(leave)) {
+Watchdog::Watchdog(Rendezvous meeting, int rank, double timeout, Leave leave)
+    : rendezvous_(std::move(meeting)), rank_(rank), timeout_(timeout), leave_(std::move(leave)) {
   auto [own_end, mpichs_end] = socket_pair();
   pmi_ = LineSocket(std::move(own_end));
   mpichs_end_ = std::move(mpichs_end);
-  if (!meeting_.ranks.empty()) hub_.emplace(std::move(meeting_.ranks), timeout);
+  if (!rendezvous_.ranks.empty()) monitor_.emplace(std::move(rendezvous_.ranks), timeout);
   thread_ = std::jthread([this](const std::stop_token& stop) { run(stop); });
 }
 
 Watchdog::~Watchdog() {
   thread_.request_stop();
-  shutdown(hub_socket_.descriptor(), SHUT_RDWR);  // wakes both threads
+  shutdown(monitor_socket_.descriptor(), SHUT_RDWR);  // wakes both threads
 }
 
-Meeting Watchdog::lone_meeting(int rank) {
+Rendezvous Watchdog::lone_rendezvous(int rank) {
   auto [own_end, hubs_end] = socket_pair();
-  Meeting meeting{{rank, host_name(), LineSocket(std::move(own_end))}, {}, {}};
+  Rendezvous meeting{{rank, host_name(), LineSocket(std::move(own_end))}, {}, {}};
   meeting.ranks.push_back({rank, host_name(), LineSocket(std::move(hubs_end))});
   return meeting;
 }
@@ -39,7 +39,7 @@ Watchdog::Wait::Wait(Watchdog& watchdog, const char* what)
 }
 
 void Watchdog::run(const std::stop_token& stop) {
-  const double period = std::min(beat_period(meeting_.size), timeout_ / 5);
+  const double period = std::min(beat_period(rendezvous_.size), timeout_ / 5);
   RunningTime clock;
   double since_beat = period;
   double silent = 0;
@@ -52,28 +52,29 @@ void Watchdog::run(const std::stop_token& stop) {
       const uint64_t begun = waits_begun_;
       waited =
           wait != nullptr && std::exchange(wait_seen, begun) == begun ? waited + since_beat : 0;
-      hub_socket_.send(wait != nullptr ? fmt::format("beat {:.2f} {}", waited, wait) : "beat");
+      monitor_socket_.send(wait != nullptr ? fmt::format("beat {:.2f} {}", waited, wait) : "beat");
       since_beat = 0;
     }
-    if (signal.is_due() && !defers_signals_) hub_socket_.send("signal");
+    if (signal.is_due() && !defers_signals_) monitor_socket_.send("signal");
     while (const auto request = pmi_.read()) {
       const std::optional<std::string> answer = pmi_cache_.answer(*request);
-      answer ? pmi_.send(*answer) : hub_socket_.send(*request);
+      answer ? pmi_.send(*answer) : monitor_socket_.send(*request);
     }
-    while (const auto line = hub_socket_.read()) {
+    while (const auto line = monitor_socket_.read()) {
       if (*line == "bye") return;
       silent = 0;
       obey(*line);
     }
-    const std::string server = meeting_.to_server.name();
-    if (hub_socket_.closed() && !stop.stop_requested()) leave(failure("{}", lost_message(server)));
+    const std::string server = rendezvous_.to_server.name();
+    if (monitor_socket_.closed() && !stop.stop_requested())
+      leave(failure("{}", lost_message(server)));
     if (silent > timeout_) leave(failure("{}", silent_message(server, timeout_)));
     if (!std::exchange(told, silent > kQuietWait + period) && told) {
       note("rank {} is waiting for {}, silent", rank_, server);
     }
 
     // No longer than a lap of the clock may be.
-    wait_readable({hub_socket_.descriptor(), pmi_.closed() ? -1 : pmi_.descriptor()},
+    wait_readable({monitor_socket_.descriptor(), pmi_.closed() ? -1 : pmi_.descriptor()},
                   std::min(period - since_beat, 0.45));
     const double passed = clock.lap();
     since_beat += passed;
@@ -115,14 +116,14 @@ void Watchdog::fail(const Error& error) {
   // MPI and NCCL fail when a peer is lost, and then the hub has the better message.
   std::this_thread::sleep_for(Seconds(0.5));
   own_error_ = &error;
-  hub_socket_.send(fmt::format("failed {}", static_cast<int>(error.status)));
+  monitor_socket_.send(fmt::format("failed {}", static_cast<int>(error.status)));
   std::this_thread::sleep_for(Seconds(kGrace));
   leave(error);
 }
 
 void Watchdog::finish() {
   const Wait wait(*this, "the end of the job");
-  hub_socket_.send("bye");
+  monitor_socket_.send("bye");
   thread_.join();
   // From 4.2 on, MPICH finalizes PMI only as the process exits. Its answer will be waiting, in a
   // socket that stays open until then.

@@ -3,7 +3,7 @@
 #include <atomic>
 #include <functional>
 
-#include "dist/hub.h"
+#include "dist/heartbeat_monitor.h"
 #include "util/error.h"
 
 namespace ddp {
@@ -15,11 +15,11 @@ class Watchdog {
   // Ends the process at once. A rank that is stuck inside MPI or NCCL has no other way out.
   using Leave = std::function<void(Status)>;
 
-  Watchdog(Meeting meeting, int rank, double timeout, Leave leave);
+  Watchdog(Rendezvous meeting, int rank, double timeout, Leave leave);
   ~Watchdog();
 
   // A meeting of one, for as long as the other ranks are out of sight.
-  static Meeting lone_meeting(int rank);
+  static Rendezvous lone_rendezvous(int rank);
 
   // While one lives, the rank waits for others. `what` names the wait in messages.
   class Wait {
@@ -38,7 +38,7 @@ class Watchdog {
   int take_pmi_socket() { return mpichs_end_.release(); }
 
   // Null but on the rank that served the meeting.
-  const Hub* hub() const { return hub_ ? &*hub_ : nullptr; }
+  const HeartbeatMonitor* hub() const { return monitor_ ? &*monitor_ : nullptr; }
 
   bool is_leaving() const { return leaving_.load(std::memory_order_relaxed); }
 
@@ -57,8 +57,8 @@ class Watchdog {
   void leave(Status status, const std::string& line);
   void leave(const Error& error);
 
-  Meeting meeting_;
-  LineSocket& hub_socket_ = meeting_.to_server.socket;
+  Rendezvous rendezvous_;
+  LineSocket& monitor_socket_ = rendezvous_.to_server.socket;
   int rank_;
   double timeout_;
   Leave leave_;
@@ -70,7 +70,7 @@ class Watchdog {
   std::atomic<const Error*> own_error_ = nullptr;
   std::atomic<bool> leaving_ = false;
   std::atomic<bool> defers_signals_ = false;
-  std::optional<Hub> hub_;
+  std::optional<HeartbeatMonitor> monitor_;
   std::jthread thread_;
 };
 

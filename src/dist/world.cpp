@@ -8,7 +8,7 @@
 #include <future>
 #include <sstream>
 
-#include "dist/greeting.h"
+#include "dist/handshake.h"
 #include "dist/host.h"
 #include "dist/mpi_library.h"
 #include "dist/mpi_settings.h"
@@ -59,7 +59,7 @@ bool sleep_unless(const std::stop_token& stop, double seconds) {
 
 }  // namespace
 
-World::World(const Launch& launch, MeetingOptions options, Watchdog::Leave leave)
+World::World(const Launch& launch, RendezvousOptions options, Watchdog::Leave leave)
     : options_(std::move(options)), leave_(std::move(leave)), rank_(launch.rank) {
   if (launch.kind == Launch::alone) {
     if (leave_) watch_for_signal();
@@ -68,7 +68,7 @@ World::World(const Launch& launch, MeetingOptions options, Watchdog::Leave leave
   const bool meets = launch.kind == Launch::meeting && !mpi_library().starts_with("Open MPI");
   reserve_connections(meets ? launch.size : 0);  // on all ranks, so that none waits for the server
   if (meets) {
-    meet_for_mpi(launch);
+    rendezvous_for_mpi(launch);
   } else if (launch.kind == Launch::meeting && !launch.offers_pmix) {
     throw bad_input(
         "this build uses Open MPI, which only mpirun and `srun --mpi=pmix` can start, and the "
@@ -77,7 +77,7 @@ World::World(const Launch& launch, MeetingOptions options, Watchdog::Leave leave
   } else {
     const std::string& other = launch.other_host;
     prepare_transports(other.empty() ? "" : address_towards(other), launch);
-    watchdog_.emplace(Watchdog::lone_meeting(rank_), rank_, options_.timeout, leave_);
+    watchdog_.emplace(Watchdog::lone_rendezvous(rank_), rank_, options_.timeout, leave_);
   }
   guarded("starting MPI", [] {
     int provided = 0;
@@ -87,24 +87,24 @@ World::World(const Launch& launch, MeetingOptions options, Watchdog::Leave leave
   MPI_Comm_size(MPI_COMM_WORLD, &size_);
   require_launchers_size(launch);
   MPI_Comm_rank(MPI_COMM_WORLD, &rank_);
-  if (!meets && size_ > 1) meet_through_mpi();
+  if (!meets && size_ > 1) rendezvous_through_mpi();
 }
 
 // An MPI that does not know the launcher makes each process a world of one, without a word.
 void World::require_launchers_size(const Launch& launch) {
-  constexpr const char* kCure =
+  constexpr const char* kFix =
       "Use the mpiexec of the MPI that this was built with; or set RANK, WORLD_SIZE and "
       "MASTER_ADDR, "
       "and add --launcher env. docs/troubleshooting.md has the other causes.";
   if (launch.size == 0 && launch.rank == 0 && size_ == 1 && launch.launcher != "mpi") {
     note("warning: MPI sees 1 rank, and {} does not tell how many it started. If more: {}",
-         launch.launcher, kCure);
+         launch.launcher, kFix);
   }
   if (launch.size == 0 ? launch.rank < size_ : launch.size == size_) return;
   finish(Status::bad_input);
   throw bad_input("the launcher started {}{} ranks, but MPI sees {}. {}",
                   launch.size == 0 ? "at least " : "", std::max(launch.size, launch.rank + 1),
-                  size_, kCure);
+                  size_, kFix);
 }
 
 void World::prepare_transports(const std::string& address, const Launch& launch) const {
@@ -112,7 +112,7 @@ void World::prepare_transports(const std::string& address, const Launch& launch)
   if (is_root() && !interfaces.empty()) note("MPI between nodes uses {}", interfaces);
 }
 
-void World::start_heartbeats(Meeting meeting) {
+void World::start_heartbeats(Rendezvous meeting) {
   watchdog_.reset();  // first, or the sentinel would keep its sockets open
   sentinel_.emplace(meeting);
   watchdog_.emplace(std::move(meeting), rank_, options_.timeout, leave_);
@@ -134,8 +134,8 @@ void World::defer_signals() {
 }
 
 // Does for MPICH what mpiexec would: gives it a socket to a PMI server, a rank and a size.
-void World::meet_for_mpi(const Launch& launch) {
-  Meeting meeting = meet(launch, options_);
+void World::rendezvous_for_mpi(const Launch& launch) {
+  Rendezvous meeting = meet(launch, options_);
   prepare_transports(meeting.address.empty() ? "127.0.0.1" : meeting.address, launch);
   start_heartbeats(std::move(meeting));
   setenv("PMI_FD", std::to_string(watchdog_->take_pmi_socket()).c_str(), 1);
@@ -148,25 +148,25 @@ void World::meet_for_mpi(const Launch& launch) {
 
 // Where the launcher has joined the ranks, their watchdogs have yet to meet. Rank 0 tells the
 // others a fresh token, its port, its name and its addresses.
-void World::meet_through_mpi() {
+void World::rendezvous_through_mpi() {
   Descriptor listener = is_root() ? listen_on(options_.port) : Descriptor();
   if (is_root() && !listener) listener = listen_on(0);
   std::string invitation = fmt::format("{} {} {} {}", random_word(), port_of(listener), host_name(),
                                        fmt::join(own_addresses(), " "));
   broadcast(invitation);
-  MeetingOptions options{.timeout = kGrace + 20 * kTurn * size_};
+  RendezvousOptions options{.timeout = kGrace + 20 * kTurn * size_};
   Launch launch;
   launch.rank = rank_;
   launch.size = size_;
   std::istringstream words(invitation);
-  words >> options.token >> options.port >> launch.meeting_host;
+  words >> options.token >> options.port >> launch.rendezvous_host;
   std::vector<std::string> addresses{std::istream_iterator<std::string>(words), {}};
-  if (launch.meeting_host == host_name()) addresses.insert(addresses.begin(), "127.0.0.1");
+  if (launch.rendezvous_host == host_name()) addresses.insert(addresses.begin(), "127.0.0.1");
 
-  std::optional<Meeting> meeting;
+  std::optional<Rendezvous> meeting;
   try {
-    meeting = is_root() ? host_meeting(std::move(listener), launch, options)
-                        : join_meeting(addresses, launch, options);
+    meeting = is_root() ? host_rendezvous(std::move(listener), launch, options)
+                        : join_rendezvous(addresses, launch, options);
   } catch (const Error& error) {
     // MPI may have a network of its own, and the job can do with that.
     if (is_root()) note("warning: no heartbeats, so a lost rank will go unnamed. {}", error.what());
@@ -212,13 +212,13 @@ void World::fail(const Error& error) {
   if (watchdog_) watchdog_->fail(error);
 }
 
-void World::sum(std::span<float> values) {
+void World::all_reduce(std::span<float> values) {
   for (size_t i = 0; i < values.size(); i += kLargestMessage) {
     all_reduce(*this, &values[i], std::min(kLargestMessage, values.size() - i), MPI_FLOAT, MPI_SUM);
   }
 }
 
-void World::sum(std::span<double> values) {
+void World::all_reduce(std::span<double> values) {
   all_reduce(*this, values.data(), values.size(), MPI_DOUBLE, MPI_SUM);
 }
 

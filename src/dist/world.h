@@ -19,7 +19,7 @@ struct SharedError : Error {
 // watchdog ends the process if one waits in vain. A lone process starts neither.
 class World final : public Peers {
  public:
-  World(const Launch& launch, MeetingOptions options, Watchdog::Leave leave);
+  World(const Launch& launch, RendezvousOptions options, Watchdog::Leave leave);
 
   // Leaves in good order, also after a SharedError. The process is to exit with `status`.
   void finish(Status status);
@@ -40,8 +40,8 @@ class World final : public Peers {
   bool is_root() const { return rank_ == 0; }
 
   // In place, on every rank.
-  void sum(std::span<float> values);
-  void sum(std::span<double> values);
+  void all_reduce(std::span<float> values);
+  void all_reduce(std::span<double> values);
   double max(double value);
   void broadcast(std::string& bytes) override;
 
@@ -70,13 +70,13 @@ class World final : public Peers {
  private:
   void shut_library_down(Status status);
   void watch_for_signal();
-  void start_heartbeats(Meeting meeting);
+  void start_heartbeats(Rendezvous meeting);
   void prepare_transports(const std::string& address, const Launch& launch) const;
   void require_launchers_size(const Launch& launch);
-  void meet_for_mpi(const Launch& launch);
-  void meet_through_mpi();
+  void rendezvous_for_mpi(const Launch& launch);
+  void rendezvous_through_mpi();
 
-  MeetingOptions options_;
+  RendezvousOptions options_;
   Watchdog::Leave leave_;
   const char* library_ = nullptr;
   std::function<void()> shut_down_;

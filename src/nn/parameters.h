@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "nn/backend.h"
-#include "util/tensor.h"
+#include "util/state_dict.h"
 
 namespace ddp {
 

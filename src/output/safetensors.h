@@ -1,7 +1,7 @@
 #pragma once
 
 #include "util/files.h"
-#include "util/tensor.h"
+#include "util/state_dict.h"
 
 namespace ddp {
 

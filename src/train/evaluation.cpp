@@ -48,7 +48,7 @@ Evaluation evaluate(const Replica& replica, const Samples& data, const Evaluatio
   }
   // Ranks add up counts, not averages, since their shares differ.
   std::array<double, 2> sums{own.loss_sum, own.correct};
-  replica.world.sum(sums);
+  replica.world.all_reduce(sums);
   return {sums[0] / data.count, sums[1] / data.count};
 }
 
@@ -57,7 +57,7 @@ double drift(const Replica& replica) {
   std::vector<float> own(model.layout().size());
   backend.download(own.data(), model.weights(), own.size() * sizeof(float));
   std::vector<float> roots = world.is_root() ? own : std::vector<float>(own.size());
-  world.sum(roots);
+  world.all_reduce(roots);
   float largest = 0;
   for (size_t i = 0; i < own.size(); ++i) largest = std::max(largest, std::abs(own[i] - roots[i]));
   return world.max(largest);

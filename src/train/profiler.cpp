@@ -132,7 +132,7 @@ void Profiler::write_trace() const {
   };
   add("M", "process_name", 0, named(fmt::format("rank {} on {}", world.rank(), host_name())));
   add("M", "thread_name", Timeline::compute, named("compute"));
-  add("M", "thread_name", Timeline::sums, named("communication"));
+  add("M", "thread_name", Timeline::communication, named("communication"));
   for (const Timeline::Span& span : trace_->spans()) {
     const auto begin = std::llround(1e9 * span.begin());
     add("X", span.name, span.lane,
@@ -151,7 +151,7 @@ std::vector<RankTimes> Profiler::gather_times() const {
   std::vector<double> all(3 * world.size());
   std::ranges::copy(std::array{times_.compute, times_.communication, times_.waiting},
                     &all[3 * world.rank()]);
-  world.sum(all);
+  world.all_reduce(all);
   std::vector<RankTimes> ranks;
   for (const std::string& host : world.gather(host_name())) {
     const double* own = &all[3 * ranks.size()];

@@ -38,8 +38,8 @@ class PlainReducer : public Reducer {
   }
 
   void sum() override {
-    communicator_.start_sum(gradients_.data(), gradients_.size());
-    communicator_.finish_sums();
+    communicator_.start_all_reduce(gradients_.data(), gradients_.size());
+    communicator_.finish_all_reduces();
   }
 
   void update(const StepState* state) override { optimizer_.step(state); }
@@ -63,11 +63,11 @@ class OverlappingReducer final : public PlainReducer {
 
   void finished(size_t offset) override {
     if (offset >= unsent_ || (offset > 0 && unsent_ - offset < bucket_floats_)) return;
-    communicator_.start_sum(&gradients_[offset], unsent_ - offset);
+    communicator_.start_all_reduce(&gradients_[offset], unsent_ - offset);
     unsent_ = offset;
   }
 
-  void sum() override { communicator_.finish_sums(); }
+  void sum() override { communicator_.finish_all_reduces(); }
 
  private:
   size_t bucket_floats_;
@@ -76,9 +76,9 @@ class OverlappingReducer final : public PlainReducer {
 
 // For plain SGD with one batch a rank: backward updates the weights, and writes no gradients. Each
 // of R ranks steps R times as far, and they take the mean, since w - lr Σ g = mean(w - lr R g).
-class DescendingReducer final : public Reducer {
+class FusedSgdReducer final : public Reducer {
  public:
-  DescendingReducer(int ranks, std::function<void()> average)
+  FusedSgdReducer(int ranks, std::function<void()> average)
       : ranks_(ranks), average_(std::move(average)) {}
 
   float sample_weight(int slice) const override { return ranks_ * Reducer::sample_weight(slice); }

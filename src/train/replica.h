@@ -18,7 +18,7 @@ struct Replica {
   template <class Visit>
   void for_each_batch(const Samples& data, int slice, const StepState* state,
                       const Visit& visit) const {
-    const int share = share_of(slice, world.rank(), world.size());
+    const int share = rank_batch_size(slice, world.rank(), world.size());
     int done = 0;
     do {
       const int rows = std::min(model.max_rows(), share - done);

@@ -15,11 +15,11 @@ std::unique_ptr<Reducer> choose_reducer(const Replica& replica, Communicator& co
   if (options.no_sync) return std::make_unique<UnsyncedReducer>(plain);
   if (options.reference) return std::make_unique<PlainReducer>(plain);
   if (optimizer.is_plain_sgd() && !model.has_image_layers() &&
-      share_of(slice, 0, ranks) <= model.max_rows()) {
-    if (ranks == 1) return std::make_unique<DescendingReducer>(1, [] {});
+      rank_batch_size(slice, 0, ranks) <= model.max_rows()) {
+    if (ranks == 1) return std::make_unique<FusedSgdReducer>(1, [] {});
     if (auto average = communicator.prepare_average(model.weights_memory(), model.layout().size(),
                                                     model.loss())) {
-      return std::make_unique<DescendingReducer>(ranks, std::move(average));
+      return std::make_unique<FusedSgdReducer>(ranks, std::move(average));
     }
   }
   return std::make_unique<OverlappingReducer>(plain, options.bucket_floats());
@@ -55,7 +55,7 @@ void Trainer::run() {
 }
 
 std::string Trainer::exchange() const {
-  const bool averages = dynamic_cast<const DescendingReducer*>(&profiler_.inner()) != nullptr;
+  const bool averages = dynamic_cast<const FusedSgdReducer*>(&profiler_.inner()) != nullptr;
   return fmt::format("{} through {}",
                      options_.no_sync ? "only the loss is summed"
                      : averages       ? "weights are averaged"
@@ -181,7 +181,7 @@ Evaluation Trainer::test_keeping_answers() {
     table[2 * i + 1] = *likeliest;
   };
   const Evaluation result = test(test_, {.observe = keep});
-  world_.sum(table);
+  world_.all_reduce(table);
   for (size_t i = 0; i < table.size(); i += 2)
     answers_.push_back({static_cast<int32_t>(table[i]), table[i + 1]});
   return result;

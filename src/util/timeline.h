@@ -15,7 +15,7 @@ using Stamp = std::function<double()>;
 // What a rank did when, in the few steps that are traced.
 class Timeline {
  public:
-  enum Lane { compute, sums };
+  enum Lane { compute, communication };
   struct Span {
     const char* name;
     Lane lane;

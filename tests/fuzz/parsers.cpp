@@ -7,7 +7,7 @@
 #include "cli/config.h"
 #include "data/codecs/raster.h"
 #include "data/formats/idx.h"
-#include "dist/greeting.h"
+#include "dist/handshake.h"
 #include "dist/pmi_server.h"
 #include "dist/slurm.h"
 #include "dist/socket.h"
@@ -129,7 +129,7 @@ void parse_node_lists(const std::string& bytes) {
 }
 
 // What a stranger may send to the port, and what a rank may send once it is in.
-void parse_meeting(const std::string& bytes) {
+void parse_rendezvous(const std::string& bytes) {
   auto [own_end, other_end] = socket_pair();
   LineSocket(std::move(other_end)).send(bytes.substr(0, 1 << 14));
   LineSocket socket(std::move(own_end));
@@ -212,7 +212,7 @@ std::map<std::string, Parser> parsers() {
        {{Signature{"token", "rank", "challenge"}.sign("123 1 host"),
          "cmd=init pmi_version=1\ncmd=put kvsname=job key=a value=b\ncmd=barrier_in\ncmd=get "
          "kvsname=job key=a"},
-        parse_meeting}},
+        parse_rendezvous}},
       {"images", {small_images(), parse_image}}};
 }
 

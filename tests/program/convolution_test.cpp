@@ -43,8 +43,8 @@ TEST_F(Convolutional, ResNetSurvivesTheSmallestSharesResumesAndIsEvaluated) {
   EXPECT_THAT(outcome.err,
               testing::AllOf(HasSubstr("11181642 parameters"), HasSubstr("beside backward")));
   const Tensors weights = read_tensors(folder_ / "unbroken/model.safetensors");
-  EXPECT_EQ(weights.at("layer3.1.bn2.num_batches_tracked"), (Tensor{{}, {2}, true}));
-  EXPECT_EQ(weights.at("layer4.1.bn2.num_batches_tracked"), (Tensor{{}, {1}, true}));
+  EXPECT_EQ(weights.at("layer3.1.bn2.num_batches_tracked"), (HostTensor{{}, {2}, true}));
+  EXPECT_EQ(weights.at("layer4.1.bn2.num_batches_tracked"), (HostTensor{{}, {1}, true}));
 
   EXPECT_EQ(train_stepwise("run", flags, mpiexec(2)), 1);
   expect_same_run("run", "unbroken");

@@ -5,15 +5,15 @@
 
 namespace ddp {
 
-struct Tensor {
+struct HostTensor {
   std::vector<int64_t> shape;
   std::vector<float> values;
   bool is_count = false;
 
-  bool operator==(const Tensor&) const = default;
+  bool operator==(const HostTensor&) const = default;
 };
 
-using Tensors = std::map<std::string, Tensor>;
+using Tensors = std::map<std::string, HostTensor>;
 
 inline Tensors on_host(const StateDict& lazy) {
   Tensors tensors;

@@ -10,7 +10,7 @@
 #include <fstream>
 #include <future>
 
-#include "dist/greeting.h"
+#include "dist/handshake.h"
 #include "dist/watchdog.h"
 #include "util/log.h"
 #include "util/stopwatch.h"
@@ -111,13 +111,13 @@ class Simulation {
     launch.rank = rank;
     launch.size = ranks_;
     launch.job = "simulated";
-    launch.meeting_host = "127.0.0.1";
-    launch.on_meeting_host = true;
+    launch.rendezvous_host = "127.0.0.1";
+    launch.on_rendezvous_host = true;
     launch.may_serve = rank == 0;
     fired_.wait();
     std::optional<Watchdog> watchdog;
     try {
-      Meeting meeting = meet(launch, {.timeout = kPatience});
+      Rendezvous meeting = meet(launch, {.timeout = kPatience});
       for (Link& link : meeting.ranks) link.hostname = std::to_string(link.rank / kRanksPerHost);
       watchdog.emplace(std::move(meeting), rank, kPatience, [this](Status) { ++lost_; });
       LineSocket pmi{Descriptor(watchdog->take_pmi_socket())};

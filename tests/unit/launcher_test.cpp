@@ -165,12 +165,13 @@ TEST(Launcher, LocalTaskZeroOnTheFirstNodeServesWhateverItsRank) {
       "SLURM_JOB_ID=7 SLURM_STEP_ID=2 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_NODELIST=n[1-2] "
       "SLURM_STEP_TASKS_PER_NODE=3,1 SLURM_LAUNCH_NODE_IPADDR=10.0.0.9 ";
   const Launch server = detect(step + "SLURM_PROCID=2 SLURMD_NODENAME=n1 SLURM_LOCALID=0");
-  EXPECT_TRUE(server.may_serve && server.on_meeting_host);
-  EXPECT_EQ(server.meeting_host, "n1");
+  EXPECT_TRUE(server.may_serve && server.on_rendezvous_host);
+  EXPECT_EQ(server.rendezvous_host, "n1");
   EXPECT_EQ(server.job, "7.2");
   EXPECT_THAT(server.tasks_of_node, ElementsAre(std::pair("n1", 3), std::pair("n2", 1)));
   EXPECT_FALSE(detect(step + "SLURM_PROCID=3 SLURMD_NODENAME=n1 SLURM_LOCALID=1").may_serve);
-  EXPECT_FALSE(detect(step + "SLURM_PROCID=0 SLURMD_NODENAME=n2 SLURM_LOCALID=0").on_meeting_host);
+  EXPECT_FALSE(
+      detect(step + "SLURM_PROCID=0 SLURMD_NODENAME=n2 SLURM_LOCALID=0").on_rendezvous_host);
 }
 
 TEST(Launcher, TorchrunsJobIsTheSameInEveryStepAndAttemptAndLeavesTheAgentsPortAlone) {
@@ -185,8 +186,8 @@ TEST(Launcher, TorchrunsJobIsTheSameInEveryStepAndAttemptAndLeavesTheAgentsPortA
 }
 
 TEST(Launcher, TakesAnIpv6AddressBareOrInBrackets) {
-  EXPECT_EQ(detect(kBare + "MASTER_ADDR=::1").meeting_host, "::1");
-  EXPECT_EQ(detect(kBare + "MASTER_ADDR=[fd00::2]").meeting_host, "fd00::2");
+  EXPECT_EQ(detect(kBare + "MASTER_ADDR=::1").rendezvous_host, "::1");
+  EXPECT_EQ(detect(kBare + "MASTER_ADDR=[fd00::2]").rendezvous_host, "fd00::2");
 }
 
 TEST(Launcher, TrimsValuesAndQuotesWhatCannotBeAHost) {
@@ -194,7 +195,7 @@ TEST(Launcher, TrimsValuesAndQuotesWhatCannotBeAHost) {
   environment["WORLD_SIZE"] = " 3\n";
   for (const char* text : {" node-1.site", "node-1.site\n", "\tnode-1.site \r\n"}) {
     environment["MASTER_ADDR"] = text;
-    EXPECT_EQ(detect_launch(environment).meeting_host, "node-1.site");
+    EXPECT_EQ(detect_launch(environment).rendezvous_host, "node-1.site");
   }
   for (const char* text :
        {" ", "a b", "a\nb", "a,b", "n[1-2]", "a:29500", "tcp://a", "$(hostname)"}) {
@@ -230,7 +231,7 @@ TEST(Schedulers, GiveOneWorld) {
            {R"(SM_HOSTS=["a","b","c"] SM_CURRENT_HOST=b)", "sagemaker"}}) {
     const Launch launch = detect(variables);
     EXPECT_THAT(
-        std::tie(launch.launcher, launch.kind, launch.rank, launch.size, launch.meeting_host),
+        std::tie(launch.launcher, launch.kind, launch.rank, launch.size, launch.rendezvous_host),
         FieldsAre(name, Launch::meeting, 1, 3, "a"));
     EXPECT_THAT(launch.warnings, IsEmpty()) << name;
 
@@ -324,12 +325,12 @@ const std::string kJob = "SLURM_JOB_ID=7 SLURM_JOB_NODELIST=n[1-3] SLURM_JOB_NUM
 TEST(NodePlan, TakesFromSlurmWhatNoFlagGives) {
   const std::string step = kJob + kPmi2 + "SLURM_STEP_NODELIST=n[2-3] SLURMD_NODENAME=n3 ";
   Launch launch = launched({.ranks_per_node = 4}, step);
-  EXPECT_THAT(std::tie(launch.kind, launch.rank, launch.size, launch.meeting_host),
+  EXPECT_THAT(std::tie(launch.kind, launch.rank, launch.size, launch.rendezvous_host),
               FieldsAre(Launch::meeting, 7, 8, "n2"));
   EXPECT_NE(launched({.ranks_per_node = 4}, step + "SLURM_STEP_ID=1").job, launch.job);
 
   launch = launched({.node_rank = 0, .master_addr = "other", .master_port = 99}, step);
-  EXPECT_THAT(std::tie(launch.rank, launch.size, launch.meeting_host, launch.free_port),
+  EXPECT_THAT(std::tie(launch.rank, launch.size, launch.rendezvous_host, launch.free_port),
               FieldsAre(0, 2, "other", 99));
 }
 
@@ -342,7 +343,7 @@ TEST(NodePlan, JoinsNodesThatAreEachAStep) {
         step);
   };
   const Launch last = on("n3", "1");
-  EXPECT_THAT(std::tie(last.rank, last.size, last.meeting_host, last.job),
+  EXPECT_THAT(std::tie(last.rank, last.size, last.rendezvous_host, last.job),
               FieldsAre(2, 3, "n1", on("n1", "0").job));
 }
 

@@ -27,7 +27,7 @@ TEST(Model, HasPyTorchsNamesAndFirstWeights) {
   EXPECT_NE(tensors, on_host(mlp.layout().random_tensors(1)));
 
   // Uniform within 1/28 of zero.
-  const Tensor& weight = tensors.at("net.0.weight");
+  const HostTensor& weight = tensors.at("net.0.weight");
   EXPECT_THAT(weight.shape, ElementsAre(256, 784));
   std::vector<double> quarters(4);
   for (const float w : weight.values) quarters.at(std::floor(w * 56 + 2)) += 1.0 / (256 * 784);
@@ -99,7 +99,7 @@ TEST(Optimizer, RefusesTheStateOfAnother) {
 TEST(Step, SumsTheGradientsOnceHoweverManyBatchesItAccumulates) {
   struct : Communicator {
     std::string name() const override { return {}; }
-    void start_sum(float* /*gradients*/, size_t count) override { sums.push_back(count); }
+    void start_all_reduce(float* /*gradients*/, size_t count) override { sums.push_back(count); }
     std::vector<size_t> sums;
   } communicator;
   World world({}, {}, nullptr);
@@ -123,7 +123,7 @@ TEST(Step, SumsTheGradientsOnceHoweverManyBatchesItAccumulates) {
 TEST(Step, BackgroundSumsRunMeanwhileInOrderAndPassOnAFailure) {
   struct Gated : Communicator {
     std::string name() const override { return {}; }
-    void start_sum(float* gradients, size_t count) override {
+    void start_all_reduce(float* gradients, size_t count) override {
       gate.wait();
       if (count == 0) throw failure("lost");
       *gradients = *gradients * 10 + static_cast<float>(count);
@@ -136,12 +136,12 @@ TEST(Step, BackgroundSumsRunMeanwhileInOrderAndPassOnAFailure) {
   World world({}, {}, nullptr);
   const auto sums = in_background(world, std::move(inner));
   float digits = 0;
-  for (const size_t count : {1, 2, 3}) sums->start_sum(&digits, count);
+  for (const size_t count : {1, 2, 3}) sums->start_all_reduce(&digits, count);
   gate.set_value();
-  sums->finish_sums();
+  sums->finish_all_reduces();
   EXPECT_EQ(digits, 123);
-  sums->start_sum(&digits, 0);
-  EXPECT_THROW(sums->finish_sums(), Error);
+  sums->start_all_reduce(&digits, 0);
+  EXPECT_THROW(sums->finish_all_reduces(), Error);
 }
 
 TEST(Augment, ShiftsByUpToFourOverBlackAndFlips) {

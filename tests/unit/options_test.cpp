@@ -67,7 +67,8 @@ TEST(Options, LaunchHandsOnWhatFollowsTwoDashes) {
 }
 
 TEST(Options, BadOnesStillSayWhereToMeet) {
-  const Options options = parse_meeting_flags({"--lr", "x", "--port=5", "--launcher", "env", "-?"});
+  const Options options =
+      parse_rendezvous_flags({"--lr", "x", "--port=5", "--launcher", "env", "-?"});
   EXPECT_EQ(options.meeting.port, 5);
   EXPECT_EQ(options.launcher, "env");
 }

@@ -1,6 +1,6 @@
-#include "cli/model_file.h"
 #include "output/formats.h"
 #include "output/run_folder.h"
+#include "setup/model_file.h"
 #include "support/process.h"
 
 namespace ddp {
@@ -48,7 +48,7 @@ TEST(Safetensors, ReadsOtherProgramsFilesOrSaysWhyNot) {
                         8);
   };
   EXPECT_EQ(on_host(decode_safetensors(file("F32", "[2]", 8)).tensors).at("w"),
-            (Tensor{{2}, {0, 0}}));
+            (HostTensor{{2}, {0, 0}}));
   for (const auto& bad : std::map<std::string, std::string>{
            {file("I32", "[2]", 8), "w is I32, not F32, F64, F16 or BF16"},
            {file("F32", std::string(20, '[') + std::string(20, ']'), 8), "header is damaged"},

@@ -43,7 +43,7 @@ TEST(Sampler, SharesAreThePositionsThatFallToEachRank) {
     std::vector<int> counted(ranks);
     for (int slice = 0; slice < 20; ++counted[slice++ % ranks]) {
       for (int rank = 0; rank < ranks; ++rank)
-        EXPECT_EQ(share_of(slice, rank, ranks), counted[rank]);
+        EXPECT_EQ(rank_batch_size(slice, rank, ranks), counted[rank]);
     }
   }
 }

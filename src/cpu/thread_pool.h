@@ -12,25 +12,25 @@ namespace ddp {
 constexpr double kParallelWork = 1e6;
 
 // OpenMP threads that step aside when they do harm. Where other programs want the cores too, a loop
-// of microseconds waits milliseconds for a thread that has none. So the team keeps account of the
+// of microseconds waits milliseconds for a thread that has none. So the pool keeps account of the
 // time that it saves, and after a loss leaves the work to one thread for a while.
-class Team {
+class ThreadPool {
  public:
-  explicit Team(int size) : size_(size) {}
+  explicit ThreadPool(int size) : size_(size) {}
 
   int parts(double work) const { return work < kParallelWork ? 1 : size_; }
 
   // Calls body(begin, end) on parts of [0, count). The parts do not depend on who does them, so
   // neither does the result.
   template <class Body>
-  void share(double work, int64_t count, const Body& body) {
-    share_numbered(work, count, [&](int, int64_t begin, int64_t end) { body(begin, end); });
+  void parallel_for(double work, int64_t count, const Body& body) {
+    parallel_for_numbered(work, count, [&](int, int64_t begin, int64_t end) { body(begin, end); });
   }
 
   // The same with body(part, begin, end). All threads take part or one, since OpenMP destroys those
-  // that a smaller team leaves out.
+  // that a smaller pool leaves out.
   template <class Body>
-  void share_numbered(double work, int64_t count, const Body& body) {
+  void parallel_for_numbered(double work, int64_t count, const Body& body) {
     if (parts(work) == 1 || since_loss_.seconds() < rest_) return do_alone(work, count, body);
     const auto begin_of = [&](int part) { return count * part / size_; };
     const Stopwatch whole;
@@ -53,7 +53,7 @@ class Team {
   }
 
  private:
-  // In seconds. Savings carry the team over the odd interruption.
+  // In seconds. Savings carry the pool over the odd interruption.
   static constexpr double kMostSaved = 0.02;
   static constexpr double kLongestRest = 1;
   static constexpr double kRestPerLoss = 30;

@@ -1,4 +1,4 @@
-#include "cli/model_file.h"
+#include "setup/model_file.h"
 
 #include <algorithm>
 #include <nlohmann/json.hpp>

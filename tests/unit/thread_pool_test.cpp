@@ -1,4 +1,4 @@
-#include "cpu/team.h"
+#include "cpu/thread_pool.h"
 
 #include <gmock/gmock.h>
 
@@ -9,8 +9,8 @@
 namespace ddp {
 namespace {
 
-TEST(Team, AfterAStallOneThreadDoesTheSameParts) {
-  Team team(2);
+TEST(ThreadPool, AfterAStallOneThreadDoesTheSameParts) {
+  ThreadPool pool(2);
   const auto caller = std::this_thread::get_id();
   std::vector<std::thread::id> doers(7);
   const auto stall_on_other_threads = [&](int begin, int end) {
@@ -19,14 +19,14 @@ TEST(Team, AfterAStallOneThreadDoesTheSameParts) {
   };
   const std::thread::id nobody;
   const auto other = testing::AllOf(testing::Ne(caller), testing::Ne(nobody));
-  team.share(kParallelWork, 7, stall_on_other_threads);
+  pool.parallel_for(kParallelWork, 7, stall_on_other_threads);
   EXPECT_THAT(doers, testing::ElementsAre(caller, nobody, caller, other, nobody, nobody, other));
-  team.share(kParallelWork, 7, stall_on_other_threads);
+  pool.parallel_for(kParallelWork, 7, stall_on_other_threads);
   EXPECT_THAT(doers, testing::ElementsAre(caller, nobody, caller, caller, nobody, nobody, caller));
 }
 
-// The first call of each size runs on one thread, and so shows what a team that rests would give.
-TEST(Team, OneDnnGivesTheSameBitsWhoeverDoesTheParts) {
+// The first call of each size runs on one thread, and so shows what a pool that rests would give.
+TEST(ThreadPool, OneDnnGivesTheSameBitsWhoeverDoesTheParts) {
   constexpr int kImages = 7, kSide = 12, kChannels = 32, kWeights = kChannels * kChannels * 9;
   std::vector<float> x(kImages * kSide * kSide * kChannels);
   for (size_t i = 0; i < x.size(); ++i) x[i] = std::sin(static_cast<float>(i));
@@ -50,12 +50,12 @@ TEST(Team, OneDnnGivesTheSameBitsWhoeverDoesTheParts) {
     onednn.conv_backward(layer, images(x), images(y), Images{}, /*accumulate=*/false);
     return dweight;
   };
-  Team one(1);
+  ThreadPool one(1);
   OneDnn alone(one);
   const std::vector<float> whole = gradient(alone);
   for (const int threads : {3, 9}) {
-    Team team(threads);
-    OneDnn onednn(team);
+    ThreadPool pool(threads);
+    OneDnn onednn(pool);
     const std::vector<float> first = gradient(onednn);
     EXPECT_EQ(gradient(onednn), first);
     // Sums of a thousand products in another order.

@@ -1,4 +1,4 @@
-#include "cli/job_identity.h"
+#include "setup/job_identity.h"
 
 #include <unistd.h>
 

@@ -1,4 +1,4 @@
-#include "cli/launch.h"
+#include "commands/launch.h"
 
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -7,7 +7,7 @@
 #include <cstring>
 
 #include "dist/host.h"
-#include "dist/meeting.h"
+#include "dist/rendezvous.h"
 #include "dist/stop.h"
 #include "nn/gpu.h"
 #include "util/error.h"

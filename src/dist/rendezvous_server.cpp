@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <sstream>
 
-#include "dist/greeting.h"
+#include "dist/handshake.h"
 #include "dist/host.h"
-#include "dist/meeting.h"
+#include "dist/rendezvous.h"
 #include "dist/stop.h"
 #include "util/error.h"
 #include "util/log.h"
@@ -22,12 +22,12 @@ std::string first_few(const std::vector<T>& items) {
                      named < items.size() ? fmt::format(" and {} more", items.size() - named) : "");
 }
 
-class MeetingServer {
+class RendezvousServer {
  public:
-  MeetingServer(Descriptor listener, const Launch& launch, const MeetingOptions& options)
+  RendezvousServer(Descriptor listener, const Launch& launch, const RendezvousOptions& options)
       : listener_(std::move(listener)), launch_(launch), options_(options) {}
 
-  Meeting run() {
+  Rendezvous run() {
     auto [own_end, servers_end] = socket_pair();
     present_[launch_.rank] = {launch_.rank, host_, LineSocket(std::move(servers_end)), host_name()};
     poller_.watch(listener_.get(), kListener);
@@ -40,7 +40,7 @@ class MeetingServer {
       }
       listen();
     }
-    Meeting meeting{
+    Rendezvous meeting{
         {launch_.rank, host_, LineSocket(std::move(own_end))}, {}, {}, launch_.size, address_};
     for (auto& [rank, link] : present_) {
       // Version 0.3.0 tells no hostname, and knows only the bare word.
@@ -122,7 +122,7 @@ class MeetingServer {
       stranger.socket.send(
           signature.sign(fmt::format("taken {} {}", link.rank, holder->second.host)));
       return doubt(-1, bad_input("rank {} came twice, and {} not at all. {}", link.rank, absent(),
-                                 kDuplicateCure));
+                                 kDuplicateFix));
     }
     stranger.socket.send(signature.sign(fmt::format("welcome {} {}", launch_.rank, host_)));
     if (link.rank == doubted_rank_) doubt_.reset();
@@ -160,8 +160,8 @@ class MeetingServer {
 
   std::string place() const {
     return fmt::format(
-        "{} port {}{}", launch_.meeting_host, port_of(listener_),
-        launch_.meeting_host.starts_with("localhost") || is_loopback(launch_.meeting_host)
+        "{} port {}{}", launch_.rendezvous_host, port_of(listener_),
+        launch_.rendezvous_host.starts_with("localhost") || is_loopback(launch_.rendezvous_host)
             ? " (which no other host can reach by that name)"
             : "");
   }
@@ -182,7 +182,7 @@ class MeetingServer {
 
   Descriptor listener_;
   const Launch& launch_;
-  const MeetingOptions& options_;
+  const RendezvousOptions& options_;
   std::string host_ = launch_.node.empty() ? host_name() : launch_.node;
   std::map<int, Link> present_;
   std::map<int64_t, Stranger> strangers_;
@@ -200,9 +200,10 @@ class MeetingServer {
 
 std::string name_ranks(const std::vector<int>& ranks) { return "rank " + first_few(ranks); }
 
-Meeting host_meeting(Descriptor listener, const Launch& launch, const MeetingOptions& options) {
+Rendezvous host_rendezvous(Descriptor listener, const Launch& launch,
+                           const RendezvousOptions& options) {
   reserve_connections(launch.size);
-  return MeetingServer(std::move(listener), launch, options).run();
+  return RendezvousServer(std::move(listener), launch, options).run();
 }
 
 }  // namespace ddp

@@ -10,9 +10,9 @@ namespace {
 
 // MPI moves data only while a thread is inside it, so a non-blocking all-reduce would stand still
 // during backward. The main thread makes no call to the world until the sums are finished.
-class BackgroundSums final : public Communicator {
+class BackgroundAllReduce final : public Communicator {
  public:
-  BackgroundSums(World& world, std::unique_ptr<Communicator> inner)
+  BackgroundAllReduce(World& world, std::unique_ptr<Communicator> inner)
       : world_(world),
         inner_(std::move(inner)),
         thread_([this](const std::stop_token& stop) { work(stop); }) {}
@@ -20,14 +20,14 @@ class BackgroundSums final : public Communicator {
   std::string name() const override { return inner_->name() + ", beside backward"; }
   void trace_into(Timeline* timeline) override { inner_->trace_into(timeline); }
 
-  void start_sum(float* gradients, size_t count) override {
+  void start_all_reduce(float* gradients, size_t count) override {
     world_.nap_while_waiting(true);  // backward needs the core
     const std::lock_guard lock(mutex_);
     buckets_.emplace_back(gradients, count);
     changed_.notify_all();
   }
 
-  void finish_sums() override {
+  void finish_all_reduces() override {
     world_.nap_while_waiting(false);
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [this] { return buckets_.empty() || error_; });
@@ -42,7 +42,7 @@ class BackgroundSums final : public Communicator {
       lock.unlock();
       std::exception_ptr error;
       try {
-        inner_->start_sum(bucket.data(), bucket.size());
+        inner_->start_all_reduce(bucket.data(), bucket.size());
       } catch (...) {
         error = std::current_exception();
       }
@@ -65,7 +65,7 @@ class BackgroundSums final : public Communicator {
 }  // namespace
 
 std::unique_ptr<Communicator> in_background(World& world, std::unique_ptr<Communicator> inner) {
-  return std::make_unique<BackgroundSums>(world, std::move(inner));
+  return std::make_unique<BackgroundAllReduce>(world, std::move(inner));
 }
 
 }  // namespace ddp

@@ -9,7 +9,7 @@
 
 namespace ddp {
 
-struct MeetingOptions {
+struct RendezvousOptions {
   double timeout = 300;  // seconds
   int port = 0;          // 0: the first that is free of the job's own
   std::string token{};   // a secret that keeps out whoever lacks it
@@ -25,7 +25,7 @@ constexpr double kGrace = 5;
 // listen backlog, and TCP would try again only after seconds.
 constexpr double kTurn = 250e-6;
 
-constexpr const char* kDuplicateCure =
+constexpr const char* kDuplicateFix =
     "Give each process its own RANK and each job its own MASTER_PORT, start one torchrun a node "
     "(srun --ntasks=$SLURM_NNODES, or -n1 for each node), or choose another --launcher.";
 
@@ -39,7 +39,7 @@ struct Link {
   std::string name() const { return "rank " + std::to_string(rank) + " on " + host; }
 };
 
-struct Meeting {
+struct Rendezvous {
   Link to_server;                  // the server has one to itself
   std::vector<Link> ranks;         // on the server alone
   std::vector<Descriptor> claims;  // keep this job from getting a second server, or late ranks
@@ -48,16 +48,17 @@ struct Meeting {
 };
 
 // Serves or joins, as falls to this process.
-Meeting meet(const Launch& launch, const MeetingOptions& options);
+Rendezvous meet(const Launch& launch, const RendezvousOptions& options);
 
-std::vector<int> meeting_ports(const Launch& launch, const MeetingOptions& options);
+std::vector<int> rendezvous_ports(const Launch& launch, const RendezvousOptions& options);
 
 // The server's side. The port closes once all have come.
-Meeting host_meeting(Descriptor listener, const Launch& launch, const MeetingOptions& options);
+Rendezvous host_rendezvous(Descriptor listener, const Launch& launch,
+                           const RendezvousOptions& options);
 
 // The other side, for a server that is known to listen at one of these addresses.
-Meeting join_meeting(const std::vector<std::string>& addresses, const Launch& launch,
-                     const MeetingOptions& options);
+Rendezvous join_rendezvous(const std::vector<std::string>& addresses, const Launch& launch,
+                           const RendezvousOptions& options);
 
 // As "rank 1, 2, 5", cut short if they are many.
 constexpr size_t kMostNamed = 8;

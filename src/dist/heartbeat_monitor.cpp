@@ -1,10 +1,10 @@
-#include "dist/hub.h"
+#include "dist/heartbeat_monitor.h"
 
 #include <algorithm>
 #include <set>
 #include <sstream>
 
-#include "dist/greeting.h"
+#include "dist/handshake.h"
 #include "util/error.h"
 #include "util/log.h"
 #include "util/stopwatch.h"
@@ -98,7 +98,7 @@ std::string hold_up(const std::vector<Pulse>& ranks) {
   return fmt::format("waiting for {}, still at work: {}", whom, who_waits_where(ranks));
 }
 
-Hub::Hub(std::vector<Link> ranks, double timeout)
+HeartbeatMonitor::HeartbeatMonitor(std::vector<Link> ranks, double timeout)
     : links_(std::move(ranks)),
       timeout_(timeout),
       pmi_(hostnames_of(links_), "ddp_mnist_" + random_word()) {
@@ -106,7 +106,7 @@ Hub::Hub(std::vector<Link> ranks, double timeout)
   thread_ = std::jthread([this] { run(); });
 }
 
-void Hub::run() {
+void HeartbeatMonitor::run() {
   for (size_t i = 0; i < links_.size(); ++i) {
     poller_.watch(links_[i].socket.descriptor(), static_cast<int64_t>(i));
   }
@@ -127,7 +127,7 @@ void Hub::run() {
   }
 }
 
-void Hub::judge(double passed) {
+void HeartbeatMonitor::judge(double passed) {
   if (const std::string why = verdict(pulses_, timeout_); !why.empty()) end_with("stop " + why);
   const std::string notice = hold_up(pulses_);
   if (!std::exchange(told_of_hold_up_, !notice.empty()) && !notice.empty() && !ended_) {
@@ -136,7 +136,7 @@ void Hub::judge(double passed) {
   for (Pulse& pulse : pulses_) pulse.silent += passed;
 }
 
-void Hub::hear(size_t i, const std::string& line) {
+void HeartbeatMonitor::hear(size_t i, const std::string& line) {
   const Link& link = links_[i];
   Pulse& pulse = pulses_[i];
   pulse.silent = 0;
@@ -165,7 +165,7 @@ void Hub::hear(size_t i, const std::string& line) {
   }
 }
 
-void Hub::end_with(const std::string& line) {
+void HeartbeatMonitor::end_with(const std::string& line) {
   if (std::exchange(ended_, true)) return;
   for (const Link& link : links_) link.socket.send(line);
 }

@@ -1,4 +1,4 @@
-#include "cli/inputs.h"
+#include "setup/inputs.h"
 
 #include <libdeflate.h>
 #include <sys/stat.h>
@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <sstream>
 
-#include "cli/node_data.h"
 #include "data/synthetic.h"
+#include "setup/node_data.h"
 #include "util/log.h"
 #include "util/text.h"
 

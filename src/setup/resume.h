@@ -1,8 +1,8 @@
 // Where a run writes, and from which checkpoint it goes on.
 #pragma once
 
-#include "cli/job_identity.h"
 #include "cli/options.h"
+#include "setup/job_identity.h"
 #include "train/trainer.h"
 
 namespace ddp {

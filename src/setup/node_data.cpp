@@ -1,4 +1,4 @@
-#include "cli/node_data.h"
+#include "setup/node_data.h"
 
 #include <sys/mman.h>
 

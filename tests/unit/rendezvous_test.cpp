@@ -1,9 +1,9 @@
 // The meeting and the watchdogs, with threads for ranks.
-#include "dist/meeting.h"
+#include "dist/rendezvous.h"
 
 #include <future>
 
-#include "dist/greeting.h"
+#include "dist/handshake.h"
 #include "dist/watchdog.h"
 #include "support/program.h"
 #include "util/stopwatch.h"
@@ -20,13 +20,13 @@ Launch task(int rank, int size, const std::string& step = "0") {
   launch.rank = rank;
   launch.size = size;
   launch.job = fmt::format("{}.{}", getpid(), step);
-  launch.meeting_host = "localhost";
+  launch.rendezvous_host = "localhost";
   launch.may_serve = rank == 0;
   launch.node = fmt::format("n{}", rank);
   return launch;
 }
 
-std::future<Meeting> arrive(const Launch& launch, MeetingOptions options = {}) {
+std::future<Rendezvous> arrive(const Launch& launch, RendezvousOptions options = {}) {
   return std::async(std::launch::async, meet, launch, options);
 }
 
@@ -38,35 +38,35 @@ std::pair<LineSocket, std::string> call(int port) {
   }
 }
 
-TEST(Meeting, StepsOfOneJobGetOtherPorts) {
-  const std::vector<int> ports = meeting_ports(task(0, 2), {});
+TEST(Rendezvous, StepsOfOneJobGetOtherPorts) {
+  const std::vector<int> ports = rendezvous_ports(task(0, 2), {});
   EXPECT_THAT(ports, AllOf(testing::SizeIs(4), testing::Each(testing::Lt(32768))));
-  EXPECT_NE(ports, meeting_ports(task(0, 2, "1"), {}));
-  EXPECT_THAT(meeting_ports(task(0, 2), {.port = 1234}), testing::ElementsAre(1234));
+  EXPECT_NE(ports, rendezvous_ports(task(0, 2, "1"), {}));
+  EXPECT_THAT(rendezvous_ports(task(0, 2), {.port = 1234}), testing::ElementsAre(1234));
 }
 
-TEST(Meeting, MovesOnFromAPortThatIsTaken) {
-  const Descriptor squatter = listen_on(meeting_ports(task(0, 2), {})[0]);
+TEST(Rendezvous, MovesOnFromAPortThatIsTaken) {
+  const Descriptor squatter = listen_on(rendezvous_ports(task(0, 2), {})[0]);
   auto server = arrive(task(0, 2));
   EXPECT_EQ(meet(task(1, 2), {}).to_server.name(), "rank 0 on n0");
   EXPECT_EQ(server.get().ranks.at(1).name(), "rank 1 on n1");
 }
 
-TEST(Meeting, HasOneServerWhereSeveralMayServe) {
-  std::vector<std::future<Meeting>> ranks;
+TEST(Rendezvous, HasOneServerWhereSeveralMayServe) {
+  std::vector<std::future<Rendezvous>> ranks;
   for (int rank = 0; rank < 4; ++rank) {
     Launch launch = task(rank, 4);
     launch.may_serve = rank > 0;
     ranks.push_back(arrive(launch));
   }
   size_t served = 0;
-  std::vector<Meeting> meetings;
+  std::vector<Rendezvous> meetings;
   for (auto& rank : ranks) served += meetings.emplace_back(rank.get()).ranks.size();
   EXPECT_EQ(served, 4);
 }
 
-TEST(Meeting, DropsStrangersAndThenClosesItsPort) {
-  const MeetingOptions options{.port = free_port(), .token = "secret"};
+TEST(Rendezvous, DropsStrangersAndThenClosesItsPort) {
+  const RendezvousOptions options{.port = free_port(), .token = "secret"};
   auto server = arrive(task(0, 2), options);
   const auto silent = call(options.port);
   for (const std::string& garbage : {std::string("GET / HTTP/1.1"), std::string(9000, 'x')}) {
@@ -89,7 +89,7 @@ TEST(Meeting, DropsStrangersAndThenClosesItsPort) {
   EXPECT_EQ(LineSocket(connect_to("127.0.0.1", options.port)).read(60), std::nullopt);
 }
 
-TEST(Meeting, AProofServesForOneChallengeAndOneSide) {
+TEST(Rendezvous, AProofServesForOneChallengeAndOneSide) {
   const Signature signature{"secret", "rank", random_word()};
   const std::string line = signature.sign("1 n1");
   EXPECT_EQ(signature.verify(line), "1 n1");
@@ -100,11 +100,11 @@ TEST(Meeting, AProofServesForOneChallengeAndOneSide) {
   EXPECT_FALSE((Signature{"secret", "server", signature.challenge}.verify(line)));
 }
 
-TEST(Meeting, NamesWhoIsMissing) {
+TEST(Rendezvous, NamesWhoIsMissing) {
   Launch server = task(1, 3);
   server.may_serve = true;
   server.tasks_of_node = {{"n1", 1}, {"n2", 2}};
-  EXPECT_THAT([&] { host_meeting(listen_on(0), server, {.timeout = 0.1}); },
+  EXPECT_THAT([&] { host_rendezvous(listen_on(0), server, {.timeout = 0.1}); },
               ThrowsMessage<Error>(HasSubstr("rank 0, 2 on n2 did not come to localhost port")));
   EXPECT_THAT([] { meet(task(1, 3), {.timeout = 0.1}); },
               ThrowsMessage<Error>(HasSubstr("found no meeting at localhost port")));
@@ -141,7 +141,7 @@ TEST(PmiCache, ForgetsAtABarrier) {
   EXPECT_EQ(cache.answer("cmd=get kvsname=k key=a-2"), std::nullopt);
 }
 
-TEST(Hub, TellsSlowFromSilentFromDeadlocked) {
+TEST(HeartbeatMonitor, TellsSlowFromSilentFromDeadlocked) {
   const Pulse waiting{0, "a", 0, "a sum", 1000};
   const Pulse working{1, "b", 0, "", 0};
   const Pulse frozen{2, "c", 31, "a sum", 1000};

@@ -30,7 +30,7 @@ class SharedMemoryCommunicator final : public Communicator {
 
   std::string name() const override { return "shared memory"; }
 
-  void start_sum(float* gradients, size_t count) override {
+  void start_all_reduce(float* gradients, size_t count) override {
     const size_t most = slot_size_ * boards_.size();
     const auto sum = [&] {
       for (size_t i = 0; i < count; i += most)

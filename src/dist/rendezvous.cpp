@@ -1,10 +1,10 @@
-#include "dist/meeting.h"
+#include "dist/rendezvous.h"
 
 #include <algorithm>
 #include <sstream>
 #include <thread>
 
-#include "dist/greeting.h"
+#include "dist/handshake.h"
 #include "dist/host.h"
 #include "dist/stop.h"
 #include "util/error.h"
@@ -26,7 +26,7 @@ struct Knock {
 
 // Answers the banner of this job's server.
 void greet(LineSocket socket, const std::string& challenge, const Launch& launch,
-           const MeetingOptions& options, Knock& knock) {
+           const RendezvousOptions& options, Knock& knock) {
   const Signature servers{options.token, "server", random_word()};
   socket.send(Signature{options.token, "rank", challenge}.sign(
       fmt::format("{} {} {} {}", servers.challenge, launch.rank,
@@ -40,7 +40,7 @@ void greet(LineSocket socket, const std::string& challenge, const Launch& launch
   Link link;
   std::istringstream(*answer) >> word >> link.rank >> link.host;
   if (word != "welcome") {
-    throw bad_input("a duplicate rank: the job already has a {}. {}", link.name(), kDuplicateCure);
+    throw bad_input("a duplicate rank: the job already has a {}. {}", link.name(), kDuplicateFix);
   }
   link.socket = std::move(socket);
   knock.server = std::move(link);
@@ -48,11 +48,11 @@ void greet(LineSocket socket, const std::string& challenge, const Launch& launch
 
 // All at once, so that an address that leads nowhere holds up no other.
 Knock knock_at(const std::vector<std::string>& addresses, const Launch& launch,
-               const MeetingOptions& options) {
+               const RendezvousOptions& options) {
   Knock knock;
   std::vector<LineSocket> doors;
   for (const std::string& address : addresses) {
-    for (const int port : meeting_ports(launch, options)) {
+    for (const int port : rendezvous_ports(launch, options)) {
       Descriptor socket = connect_to(address, port);
       knock.cause = socket ? "no answer" : errno_text();
       if (socket) doors.emplace_back(std::move(socket));
@@ -99,7 +99,7 @@ std::string next_line(LineSocket& server, double seconds, double tick) {
   return "";
 }
 
-Meeting await_start(Link server, const Launch& launch, const MeetingOptions& options) {
+Rendezvous await_start(Link server, const Launch& launch, const RendezvousOptions& options) {
   // The server began before it answered, so its own time-out, with the names, comes first.
   const std::string line =
       next_line(server.socket, options.timeout + 1, std::max(0.1, kTurn * launch.size));
@@ -131,7 +131,8 @@ Descriptor listen_on_one_of(const std::vector<int>& ports) {
                 fmt::join(ports, ", "), errno_text());
 }
 
-Error no_meeting(const std::string& place, const Knock& knock, const MeetingOptions& options) {
+Error no_rendezvous(const std::string& place, const Knock& knock,
+                    const RendezvousOptions& options) {
   return failure(
       "found no meeting at {} within {} s ({}). The first rank there, usually rank 0, did not "
       "start or cannot be reached; --port and --timeout change the port and the wait.",
@@ -147,7 +148,7 @@ void pause_after(const Stopwatch& waited, const Launch& launch) {
 
 }  // namespace
 
-std::vector<int> meeting_ports(const Launch& launch, const MeetingOptions& options) {
+std::vector<int> rendezvous_ports(const Launch& launch, const RendezvousOptions& options) {
   if (options.port != 0) return {options.port};
   std::vector<int> ports;
   if (launch.free_port != 0) ports.push_back(launch.free_port);
@@ -161,9 +162,10 @@ std::vector<int> meeting_ports(const Launch& launch, const MeetingOptions& optio
   return ports;
 }
 
-Meeting meet(const Launch& launch, const MeetingOptions& options) {
-  const std::vector<int> ports = meeting_ports(launch, options);
-  const std::string place = fmt::format("{} port {}", launch.meeting_host, fmt::join(ports, ", "));
+Rendezvous meet(const Launch& launch, const RendezvousOptions& options) {
+  const std::vector<int> ports = rendezvous_ports(launch, options);
+  const std::string place =
+      fmt::format("{} port {}", launch.rendezvous_host, fmt::join(ports, ", "));
   // Several agents on one host each have a local rank 0. The one that gets this name serves.
   const std::string name = "ddp_mnist " + proof(options.token, banner(launch));
   await_turn(launch);
@@ -172,14 +174,15 @@ Meeting meet(const Launch& launch, const MeetingOptions& options) {
   EarlySignal signal;
   for (bool may_serve = launch.may_serve && launch.rank == 0, told = false;;
        pause_after(waited, launch)) {
-    const bool here = launch.on_meeting_host || is_this_host(launch.meeting_host);
+    const bool here = launch.on_rendezvous_host || is_this_host(launch.rendezvous_host);
     if (Descriptor claimed = here && may_serve ? claim(name) : Descriptor()) {
-      Meeting meeting = host_meeting(listen_on_one_of(ports), launch, options);
+      Rendezvous meeting = host_rendezvous(listen_on_one_of(ports), launch, options);
       meeting.claims.push_back(std::move(claimed));
       meeting.claims.push_back(claim(name + " has met"));
       return meeting;
     }
-    Knock knock = knock_at(addresses_of(here ? "127.0.0.1" : launch.meeting_host), launch, options);
+    Knock knock =
+        knock_at(addresses_of(here ? "127.0.0.1" : launch.rendezvous_host), launch, options);
     if (knock.server) return await_start(std::move(*knock.server), launch, options);
     may_serve = launch.may_serve && (launch.rank == 0 || !knock.other_token);
 
@@ -188,25 +191,26 @@ Meeting meet(const Launch& launch, const MeetingOptions& options) {
     if (!is_over && !knock.other_token) shut_out = {};
     if (shut_out.seconds() > kGrace && is_over) {
       throw bad_input("a duplicate rank: the job has started with another rank {}. {}", launch.rank,
-                      kDuplicateCure);
+                      kDuplicateFix);
     }
     if (shut_out.seconds() > kGrace) {
       throw bad_input("refused at {}: {}. Give all ranks the same.", place, knock.cause);
     }
-    if (waited.seconds() > options.timeout) throw no_meeting(place, knock, options);
+    if (waited.seconds() > options.timeout) throw no_rendezvous(place, knock, options);
     if (waited.seconds() > kQuietWait && !std::exchange(told, true)) {
       note("rank {} is waiting for the meeting at {} ({})", launch.rank, place, knock.cause);
     }
   }
 }
 
-Meeting join_meeting(const std::vector<std::string>& addresses, const Launch& launch,
-                     const MeetingOptions& options) {
+Rendezvous join_rendezvous(const std::vector<std::string>& addresses, const Launch& launch,
+                           const RendezvousOptions& options) {
   await_turn(launch);
   for (const Stopwatch waited;; pause_after(waited, launch)) {
     Knock knock = knock_at(addresses, launch, options);
     if (knock.server) return await_start(std::move(*knock.server), launch, options);
-    if (waited.seconds() > options.timeout) throw no_meeting(launch.meeting_host, knock, options);
+    if (waited.seconds() > options.timeout)
+      throw no_rendezvous(launch.rendezvous_host, knock, options);
   }
 }
 

@@ -1,4 +1,4 @@
-#include "cli/resume.h"
+#include "setup/resume.h"
 
 #include <nlohmann/json.hpp>
 

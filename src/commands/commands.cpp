@@ -1,16 +1,16 @@
-#include "cli/commands.h"
+#include "commands/commands.h"
 
 #include <nlohmann/json.hpp>
 
 #include "build_info.h"
-#include "cli/check.h"
-#include "cli/class_matching.h"
 #include "cli/config.h"
-#include "cli/device.h"
-#include "cli/inputs.h"
-#include "cli/model_file.h"
-#include "cli/predict.h"
-#include "cli/resume.h"
+#include "commands/check.h"
+#include "commands/predict.h"
+#include "setup/class_matching.h"
+#include "setup/device.h"
+#include "setup/inputs.h"
+#include "setup/model_file.h"
+#include "setup/resume.h"
 #include "train/broadcast.h"
 #include "util/log.h"
 

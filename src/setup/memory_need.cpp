@@ -1,4 +1,4 @@
-#include "cli/memory_need.h"
+#include "setup/memory_need.h"
 
 #include <algorithm>
 

@@ -1,8 +1,8 @@
-#include "cli/class_matching.h"
+#include "setup/class_matching.h"
 
 #include <set>
 
-#include "cli/model_file.h"
+#include "setup/model_file.h"
 #include "util/error.h"
 
 namespace ddp {

@@ -1,18 +1,18 @@
-#include "cli/check.h"
+#include "commands/check.h"
 
 #include <algorithm>
 
 #include "check/libraries.h"
 #include "check/network.h"
 #include "check/trial_step.h"
-#include "cli/device.h"
-#include "cli/inputs.h"
-#include "cli/node_data.h"
 #include "data/synthetic.h"
 #include "dist/cores.h"
 #include "dist/host.h"
 #include "dist/mpi_library.h"
 #include "nn/gpu.h"
+#include "setup/device.h"
+#include "setup/inputs.h"
+#include "setup/node_data.h"
 #include "util/log.h"
 #include "util/progress.h"
 
@@ -80,7 +80,7 @@ class Checker {
   void collect(double RankFacts::*fact, double own) {
     std::vector<double> all(world_.size());
     all[world_.rank()] = own;
-    world_.sum(all);
+    world_.all_reduce(all);
     for (RankFacts& rank : found_.ranks) rank.*fact = std::max(rank.*fact, all[rank.rank]);
   }
 
@@ -170,8 +170,9 @@ class Checker {
 
   void check_network(Communicator& communicator) {
     keep_worst(found_.links, measure_ring(world_), &LinkSpeed::bandwidth);
-    keep_worst(found_.all_reduce, measure_sums(world_, device_->replica().backend, communicator),
-               &SumSpeed::bus_bandwidth);
+    keep_worst(found_.all_reduce,
+               measure_all_reduce(world_, device_->replica().backend, communicator),
+               &AllReduceSpeed::bus_bandwidth);
   }
 
   template <class Speed>
@@ -216,7 +217,7 @@ class Checker {
           "--exclude.",
           name_of(link.from), name_of(link.to));
     }
-    const auto wrong = std::ranges::find(found_.all_reduce, false, &SumSpeed::verified);
+    const auto wrong = std::ranges::find(found_.all_reduce, false, &AllReduceSpeed::verified);
     if (wrong != found_.all_reduce.end()) {
       fail(
           "{} summed {} bytes wrongly. Do not train here. Try {}, and fewer nodes, to find the "

@@ -1,4 +1,4 @@
-#include "dist/greeting.h"
+#include "dist/handshake.h"
 
 #include <openssl/crypto.h>
 #include <openssl/hmac.h>

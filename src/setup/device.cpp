@@ -1,14 +1,14 @@
-#include "cli/device.h"
+#include "setup/device.h"
 
 #include <nlohmann/json.hpp>
 
-#include "cli/memory_need.h"
 #include "cpu/fast_backend.h"
 #include "cpu/plain_backend.h"
 #include "data/sampler.h"
 #include "dist/cores.h"
 #include "dist/gpu_choice.h"
 #include "dist/host.h"
+#include "setup/memory_need.h"
 #include "util/log.h"
 
 namespace ddp {
@@ -51,7 +51,7 @@ Device::Device(World& world, const Options& options, const ModelSpec& spec, int 
       reference_(options.train.reference),
       bucket_floats_(options.train.bucket_floats()) {
   const std::optional<int> gpu = agree_on_gpu(world, options);
-  int rows = std::min(options.recipe.batch_size, share_of(slice, 0, world.size()));
+  int rows = std::min(options.recipe.batch_size, rank_batch_size(slice, 0, world.size()));
   threads_ = std::min(usable_cores(world), useful_threads(spec.multiply_adds() * rows));
   if (options.threads != 0) threads_ = options.threads;
   if (reference_ || gpu) threads_ = 1;

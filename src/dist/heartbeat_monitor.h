@@ -15,8 +15,8 @@
 #include <atomic>
 #include <thread>
 
-#include "dist/meeting.h"
 #include "dist/pmi_server.h"
+#include "dist/rendezvous.h"
 
 namespace ddp {
 
@@ -44,9 +44,9 @@ std::string lost_message(const std::string& name);
 std::string silent_message(const std::string& name, double timeout);
 
 // Runs on a thread of the rank that served the meeting, until the job ends either way.
-class Hub {
+class HeartbeatMonitor {
  public:
-  Hub(std::vector<Link> ranks, double timeout);
+  HeartbeatMonitor(std::vector<Link> ranks, double timeout);
 
   size_t pmi_requests() const { return pmi_requests_; }
 

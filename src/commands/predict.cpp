@@ -1,12 +1,12 @@
-#include "cli/predict.h"
+#include "commands/predict.h"
 
 #include <nlohmann/json.hpp>
 #include <numeric>
 
-#include "cli/device.h"
 #include "data/bad_files.h"
 #include "data/figure.h"
 #include "nn/architectures.h"
+#include "setup/device.h"
 #include "train/evaluation.h"
 #include "train/placed_data.h"
 #include "util/text.h"
