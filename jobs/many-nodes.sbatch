@@ -15,5 +15,5 @@ set -euo pipefail
 # export NCCL_DEBUG=INFO         # logs what it chose
 
 # From SLURM 22.05 on, srun may not inherit --cpus-per-task. Add --cpu-bind=verbose to see the cores.
-# --wait ends the step a minute after its first task, even if another froze before the ranks met.
+# --wait ends the step a minute after its first task, even if another froze before the rendezvous.
 srun --wait=60 --cpus-per-task="$SLURM_CPUS_PER_TASK" ./ddp_mnist "$@"

@@ -1,4 +1,4 @@
-// What a rank and a meeting's server say to each other, a line each:
+// The handshake between a rank and the rendezvous server, a line each:
 //
 //   server: ddp_mnist <job> <size> <challenge>     a rank of another job says nothing
 //   rank:   <proof> <challenge> <rank> <host> <hostname>     anything else is dropped

@@ -1,13 +1,13 @@
-// The hub hears every rank's watchdog, and decides when the job cannot go on. Their lines:
+// The heartbeat monitor hears every rank's watchdog, and decides when the job cannot go on:
 //
-//   rank: beat <seconds> <wait>   in which wait it is, and since when; just "beat" while it works
-//   hub:  beat
-//   rank: failed <status>         it has an error of its own
-//   hub:  failed <status> <rank> <name>, or stop <why>     to all, which then end at once
-//   rank: signal                  it was asked to stop before training
-//   hub:  signal                  to all, which then end at once
-//   rank: bye                     it is done
-//   hub:  bye                     all are
+//   rank:    beat <seconds> <wait>   in which wait it is, and how long; just "beat" while it works
+//   monitor: beat
+//   rank:    failed <status>         it has an error of its own
+//   monitor: failed <status> <rank> <name>, or stop <why>     to all, which then end at once
+//   rank:    signal                  it was asked to stop before training
+//   monitor: signal                  to all, which then end at once
+//   rank:    bye                     it is done
+//   monitor: bye                     all are
 //
 // Lines that start with "cmd=" or "ahead" are MPICH's PMI requests and their answers.
 #pragma once
@@ -20,7 +20,7 @@
 
 namespace ddp {
 
-// What the hub knows of one rank.
+// What the monitor knows of one rank.
 struct Pulse {
   int rank = 0;
   std::string host;
@@ -29,8 +29,8 @@ struct Pulse {
   double waited = 0;  // seconds in that one wait
 };
 
-// The seconds between a rank's heartbeats. They grow with the job, so that the hub hears at most a
-// thousand a second.
+// The seconds between a rank's heartbeats. They grow with the job, so that the monitor hears at
+// most a thousand a second.
 double beat_period(size_t ranks);
 
 // Why the job must end, or nothing. A rank that works is waited for, however long. With one pulse,
@@ -43,7 +43,7 @@ std::string hold_up(const std::vector<Pulse>& ranks);
 std::string lost_message(const std::string& name);
 std::string silent_message(const std::string& name, double timeout);
 
-// Runs on a thread of the rank that served the meeting, until the job ends either way.
+// Runs on a thread of the rank that hosted the rendezvous, until the job ends either way.
 class HeartbeatMonitor {
  public:
   HeartbeatMonitor(std::vector<Link> ranks, double timeout);

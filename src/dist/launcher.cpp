@@ -86,7 +86,7 @@ Launch under_srun(const Environment& environment) {
   if (tasks == 0) throw bad_input("--launcher srun, but this is no step. Put srun before it.");
   const bool pmi2 = has_pmi_socket(environment) && integer_of(environment, "PMI_SIZE") == tasks;
   Launch launch =
-      numbered_by(environment, "SLURM_PROCID", tasks, pmi2 ? Launch::mpi : Launch::meeting);
+      numbered_by(environment, "SLURM_PROCID", tasks, pmi2 ? Launch::mpi : Launch::rendezvous);
   if (tasks == 1) return launch;
   if (launch.rank == 0 && is_set(environment, "SLURM_PTY_PORT")) {
     launch.warnings.push_back(fmt::format(
@@ -117,7 +117,7 @@ Launch under_srun(const Environment& environment) {
 // PyTorch's variables, whoever sets them.
 Launch under_variables(const Environment& environment, const std::string& launcher) {
   const int size = number_of(environment, "WORLD_SIZE", 1, kMostRanks);
-  Launch launch = numbered_by(environment, "RANK", size, Launch::meeting);
+  Launch launch = numbered_by(environment, "RANK", size, Launch::rendezvous);
   if (size == 1) return launch;
 
   std::string& host = launch.rendezvous_host = text_of(environment, "MASTER_ADDR");
@@ -143,7 +143,7 @@ Launch under_variables(const Environment& environment, const std::string& launch
 
 Launch under_submitit(const Environment& environment) {
   const int tasks = number_of(environment, "SUBMITIT_LOCAL_NTASKS", 1, kMostRanks);
-  Launch launch = numbered_by(environment, "SUBMITIT_LOCAL_GLOBALID", tasks, Launch::meeting);
+  Launch launch = numbered_by(environment, "SUBMITIT_LOCAL_GLOBALID", tasks, Launch::rendezvous);
   launch.job = "submitit/" + text_of(environment, "SUBMITIT_LOCAL_JOB_ID");
   launch.rendezvous_host = "127.0.0.1";
   launch.may_serve = launch.rank == 0;
@@ -166,7 +166,7 @@ Launch under_scheduler(const Environment& environment) {
   launch.launcher = task->scheduler;
   launch.rank = task->rank;
   launch.size = task->size;
-  launch.kind = task->size > 1 && !task->first_host.empty() ? Launch::meeting : Launch::mpi;
+  launch.kind = task->size > 1 && !task->first_host.empty() ? Launch::rendezvous : Launch::mpi;
   if (launch.kind == Launch::mpi && !task->serves_mpi) {
     throw bad_input(
         "{} started {} ranks ({}), but does not tell where. Set MASTER_ADDR to rank 0's host, or "

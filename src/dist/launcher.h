@@ -10,15 +10,15 @@ namespace ddp {
 struct Launch {
   enum Kind {
     alone,
-    mpi,      // the launcher tells MPI where its peers are: mpiexec, srun --mpi=pmi2
-    meeting,  // it does not, so the ranks meet by themselves
+    mpi,         // the launcher tells MPI where its peers are: mpiexec, srun --mpi=pmi2
+    rendezvous,  // it does not, so the ranks find each other themselves
   };
   Kind kind = alone;
   std::string launcher = "none";  // as --launcher names it, or the scheduler
   int rank = 0;
   int size = 1;  // 0 where only MPI knows
 
-  // For a meeting:
+  // For a rendezvous:
   std::string job;  // tells this job's ranks from another's
   std::string rendezvous_host;
   bool on_rendezvous_host = false;  // for certain; else the host's addresses tell

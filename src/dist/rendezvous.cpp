@@ -25,8 +25,8 @@ struct Knock {
 };
 
 // Answers the banner of this job's server.
-void greet(LineSocket socket, const std::string& challenge, const Launch& launch,
-           const RendezvousOptions& options, Knock& knock) {
+void handshake(LineSocket socket, const std::string& challenge, const Launch& launch,
+               const RendezvousOptions& options, Knock& knock) {
   const Signature servers{options.token, "server", random_word()};
   socket.send(Signature{options.token, "rank", challenge}.sign(
       fmt::format("{} {} {} {}", servers.challenge, launch.rank,
@@ -72,10 +72,10 @@ Knock knock_at(const std::vector<std::string>& addresses, const Launch& launch,
     if (!line) {
       knock.cause = door->cause();
     } else if (line->starts_with(expected)) {
-      greet(std::move(*door), line->substr(expected.size()), launch, options, knock);
+      handshake(std::move(*door), line->substr(expected.size()), launch, options, knock);
       if (knock.server) return knock;
     } else if (line->starts_with("ddp_mnist " + job_word(launch))) {
-      stranger = "the meeting there has another WORLD_SIZE";
+      stranger = "the server there has another WORLD_SIZE";
     } else if (stranger.empty()) {
       stranger = "another program or job has the port";
     }
@@ -83,7 +83,7 @@ Knock knock_at(const std::vector<std::string>& addresses, const Launch& launch,
   }
   if (!stranger.empty()) knock.cause = stranger;
   knock.silent |= !doors.empty();
-  if (knock.other_token) knock.cause = "the meeting there has another DDP_MNIST_TOKEN, or none";
+  if (knock.other_token) knock.cause = "the server there has another DDP_MNIST_TOKEN, or none";
   return knock;
 }
 
@@ -134,7 +134,7 @@ Descriptor listen_on_one_of(const std::vector<int>& ports) {
 Error no_rendezvous(const std::string& place, const Knock& knock,
                     const RendezvousOptions& options) {
   return failure(
-      "found no meeting at {} within {} s ({}). The first rank there, usually rank 0, did not "
+      "found no rendezvous at {} within {} s ({}). The first rank there, usually rank 0, did not "
       "start or cannot be reached; --port and --timeout change the port and the wait.",
       place, options.timeout, knock.cause);
 }
@@ -162,7 +162,7 @@ std::vector<int> rendezvous_ports(const Launch& launch, const RendezvousOptions&
   return ports;
 }
 
-Rendezvous meet(const Launch& launch, const RendezvousOptions& options) {
+Rendezvous run_rendezvous(const Launch& launch, const RendezvousOptions& options) {
   const std::vector<int> ports = rendezvous_ports(launch, options);
   const std::string place =
       fmt::format("{} port {}", launch.rendezvous_host, fmt::join(ports, ", "));
@@ -176,10 +176,10 @@ Rendezvous meet(const Launch& launch, const RendezvousOptions& options) {
        pause_after(waited, launch)) {
     const bool here = launch.on_rendezvous_host || is_this_host(launch.rendezvous_host);
     if (Descriptor claimed = here && may_serve ? claim(name) : Descriptor()) {
-      Rendezvous meeting = host_rendezvous(listen_on_one_of(ports), launch, options);
-      meeting.claims.push_back(std::move(claimed));
-      meeting.claims.push_back(claim(name + " has met"));
-      return meeting;
+      Rendezvous rendezvous = host_rendezvous(listen_on_one_of(ports), launch, options);
+      rendezvous.claims.push_back(std::move(claimed));
+      rendezvous.claims.push_back(claim(name + " has met"));
+      return rendezvous;
     }
     Knock knock =
         knock_at(addresses_of(here ? "127.0.0.1" : launch.rendezvous_host), launch, options);
@@ -198,7 +198,7 @@ Rendezvous meet(const Launch& launch, const RendezvousOptions& options) {
     }
     if (waited.seconds() > options.timeout) throw no_rendezvous(place, knock, options);
     if (waited.seconds() > kQuietWait && !std::exchange(told, true)) {
-      note("rank {} is waiting for the meeting at {} ({})", launch.rank, place, knock.cause);
+      note("rank {} is waiting for the rendezvous at {} ({})", launch.rank, place, knock.cause);
     }
   }
 }

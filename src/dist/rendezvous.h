@@ -1,5 +1,5 @@
-// How ranks find each other. One process listens on a port that follows from the job's identity,
-// and every other connects to it. greeting.h has their words.
+// The rendezvous, at which ranks find each other. One process listens on a port that follows from
+// the job's identity, and every other connects to it. handshake.h has the protocol.
 #pragma once
 
 #include <vector>
@@ -18,7 +18,7 @@ struct RendezvousOptions {
 // After this many seconds, a wait says what it is for.
 constexpr double kQuietWait = 10;
 
-// What shows that a meeting cannot succeed gets this many seconds to mend, and not the time-out.
+// A sign that the rendezvous cannot succeed gets this many seconds to clear, and not the time-out.
 constexpr double kGrace = 5;
 
 // Ranks call the server so many seconds apart. Were all to call at once, most would overflow its
@@ -47,8 +47,8 @@ struct Rendezvous {
   std::string address{};  // this host's, on the network that joins the ranks; empty if none does
 };
 
-// Serves or joins, as falls to this process.
-Rendezvous meet(const Launch& launch, const RendezvousOptions& options);
+// Hosts or joins, as falls to this process.
+Rendezvous run_rendezvous(const Launch& launch, const RendezvousOptions& options);
 
 std::vector<int> rendezvous_ports(const Launch& launch, const RendezvousOptions& options);
 

@@ -40,15 +40,15 @@ class RendezvousServer {
       }
       listen();
     }
-    Rendezvous meeting{
+    Rendezvous rendezvous{
         {launch_.rank, host_, LineSocket(std::move(own_end))}, {}, {}, launch_.size, address_};
     for (auto& [rank, link] : present_) {
       // Version 0.3.0 tells no hostname, and knows only the bare word.
       if (rank != launch_.rank)
         link.socket.send(link.hostname.empty() ? "start" : "start " + address_);
-      meeting.ranks.push_back(std::move(link));
+      rendezvous.ranks.push_back(std::move(link));
     }
-    return meeting;
+    return rendezvous;
   }
 
  private:
@@ -68,7 +68,7 @@ class RendezvousServer {
         hear_rank(static_cast<int>(id));
       } else if (const auto stranger = strangers_.find(id); stranger != strangers_.end()) {
         const std::optional<std::string> line = stranger->second.socket.read();
-        if (line) hear(stranger->second, *line);
+        if (line) handshake(stranger->second, *line);
         if (line || stranger->second.socket.closed()) strangers_.erase(stranger);
       }
     }
@@ -103,9 +103,9 @@ class RendezvousServer {
     present_.erase(found);
   }
 
-  void hear(Stranger& stranger, const std::string& line) {
-    const auto greeting = Signature{options_.token, "rank", stranger.challenge}.verify(line);
-    if (!greeting) {
+  void handshake(Stranger& stranger, const std::string& line) {
+    const auto request = Signature{options_.token, "rank", stranger.challenge}.verify(line);
+    if (!request) {
       // That version speaks first, and knows no token.
       if (options_.token.empty() && line.starts_with("ddp_mnist 0.1.0 job=" + launch_.job + " ")) {
         doubt(-1, bad_input("a rank runs version 0.1.0. Give all ranks the same ddp_mnist."));
@@ -115,7 +115,7 @@ class RendezvousServer {
 
     Signature signature{options_.token, "server", ""};
     Link link;
-    std::istringstream(*greeting) >> signature.challenge >> link.rank >> link.host >> link.hostname;
+    std::istringstream(*request) >> signature.challenge >> link.rank >> link.host >> link.hostname;
     if (link.rank < 0 || link.rank >= launch_.size) return;
     hear_rank(link.rank);  // its earlier connection may have closed just now
     if (const auto holder = present_.find(link.rank); holder != present_.end()) {
@@ -135,7 +135,7 @@ class RendezvousServer {
     hear_rank(rank);  // it may have given up on this one already
   }
 
-  // Ends the meeting soon, unless `rank` comes, or all do.
+  // Ends the rendezvous soon, unless `rank` comes, or all do.
   void doubt(int rank, const Error& error, double seconds = kGrace) {
     if (doubt_) return;
     doubt_ = error;

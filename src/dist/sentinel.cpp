@@ -23,9 +23,9 @@ namespace {
   _exit(0);
 }
 
-pid_t start_watch(const Rendezvous& meeting) {
-  std::vector<pollfd> connections{{meeting.to_server.socket.descriptor(), POLLRDHUP, 0}};
-  for (const Link& link : meeting.ranks) {
+pid_t start_watch(const Rendezvous& rendezvous) {
+  std::vector<pollfd> connections{{rendezvous.to_server.socket.descriptor(), POLLRDHUP, 0}};
+  for (const Link& link : rendezvous.ranks) {
     connections.push_back({link.socket.descriptor(), POLLRDHUP, 0});
   }
   const pid_t rank = getpid();
@@ -36,7 +36,7 @@ pid_t start_watch(const Rendezvous& meeting) {
 
 }  // namespace
 
-Sentinel::Sentinel(const Rendezvous& meeting) : child_(start_watch(meeting)) {}
+Sentinel::Sentinel(const Rendezvous& rendezvous) : child_(start_watch(rendezvous)) {}
 
 Sentinel::~Sentinel() {
   if (child_ < 0) return;  // at the limit of processes, the job does without

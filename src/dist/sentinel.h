@@ -11,7 +11,7 @@ namespace ddp {
 // hang-up. A job that is suspended as a whole hangs up nothing.
 class Sentinel {
  public:
-  explicit Sentinel(const Rendezvous& meeting);
+  explicit Sentinel(const Rendezvous& rendezvous);
   Sentinel(const Sentinel&) = delete;
   Sentinel& operator=(const Sentinel&) = delete;
   ~Sentinel();

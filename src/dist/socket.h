@@ -1,5 +1,5 @@
-// Sockets, as much as the meeting and the watchdog need. Nothing here blocks, but for looking up a
-// name. A call that fails returns an empty Descriptor.
+// Sockets, as much as the rendezvous and the watchdog need. Nothing here blocks, but for looking up
+// a name. A call that fails returns an empty Descriptor.
 #pragma once
 
 #include <cstdint>

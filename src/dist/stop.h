@@ -20,7 +20,7 @@ int pending_stop_signal();
 std::string signal_name(int signal);
 
 // Before training there is nothing to save, and a signal may end the process at any point. It waits
-// these seconds, in which the ranks may meet and can then all stop.
+// these seconds, in which the ranks may finish the rendezvous and can then all stop.
 constexpr double kSignalPatience = 1;
 
 class EarlySignal {

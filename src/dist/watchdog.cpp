@@ -12,8 +12,8 @@
 
 namespace ddp {
 
-Watchdog::Watchdog(Rendezvous meeting, int rank, double timeout, Leave leave)
-    : rendezvous_(std::move(meeting)), rank_(rank), timeout_(timeout), leave_(std::move(leave)) {
+Watchdog::Watchdog(Rendezvous rendezvous, int rank, double timeout, Leave leave)
+    : rendezvous_(std::move(rendezvous)), rank_(rank), timeout_(timeout), leave_(std::move(leave)) {
   auto [own_end, mpichs_end] = socket_pair();
   pmi_ = LineSocket(std::move(own_end));
   mpichs_end_ = std::move(mpichs_end);
@@ -27,10 +27,10 @@ Watchdog::~Watchdog() {
 }
 
 Rendezvous Watchdog::lone_rendezvous(int rank) {
-  auto [own_end, hubs_end] = socket_pair();
-  Rendezvous meeting{{rank, host_name(), LineSocket(std::move(own_end))}, {}, {}};
-  meeting.ranks.push_back({rank, host_name(), LineSocket(std::move(hubs_end))});
-  return meeting;
+  auto [own_end, monitors_end] = socket_pair();
+  Rendezvous lone{{rank, host_name(), LineSocket(std::move(own_end))}, {}, {}};
+  lone.ranks.push_back({rank, host_name(), LineSocket(std::move(monitors_end))});
+  return lone;
 }
 
 Watchdog::Wait::Wait(Watchdog& watchdog, const char* what)
@@ -113,7 +113,7 @@ void Watchdog::leave(Status status, const std::string& line) {
 }
 
 void Watchdog::fail(const Error& error) {
-  // MPI and NCCL fail when a peer is lost, and then the hub has the better message.
+  // MPI and NCCL fail when a peer is lost, and then the monitor has the better message.
   std::this_thread::sleep_for(Seconds(0.5));
   own_error_ = &error;
   monitor_socket_.send(fmt::format("failed {}", static_cast<int>(error.status)));

@@ -8,17 +8,18 @@
 
 namespace ddp {
 
-// Keeps a rank from hanging. On a thread and a connection of its own, it tells the hub whether the
-// rank works or waits, and ends the process when the hub says so, or is gone.
+// Keeps a rank from hanging. On a thread and a connection of its own, it tells the heartbeat
+// monitor whether the rank works or waits, and ends the process when the monitor says so, or is
+// gone.
 class Watchdog {
  public:
   // Ends the process at once. A rank that is stuck inside MPI or NCCL has no other way out.
   using Leave = std::function<void(Status)>;
 
-  Watchdog(Rendezvous meeting, int rank, double timeout, Leave leave);
+  Watchdog(Rendezvous rendezvous, int rank, double timeout, Leave leave);
   ~Watchdog();
 
-  // A meeting of one, for as long as the other ranks are out of sight.
+  // A rendezvous of one, for as long as the other ranks are out of sight.
   static Rendezvous lone_rendezvous(int rank);
 
   // While one lives, the rank waits for others. `what` names the wait in messages.
@@ -34,11 +35,11 @@ class Watchdog {
     const char* outer_;
   };
 
-  // For MPICH, which then owns it. Its requests go to the hub's PMI server.
+  // For MPICH, which then owns it. Its requests go to the monitor's PMI server.
   int take_pmi_socket() { return mpichs_end_.release(); }
 
-  // Null but on the rank that served the meeting.
-  const HeartbeatMonitor* hub() const { return monitor_ ? &*monitor_ : nullptr; }
+  // Null but on the rank that hosted the rendezvous.
+  const HeartbeatMonitor* monitor() const { return monitor_ ? &*monitor_ : nullptr; }
 
   bool is_leaving() const { return leaving_.load(std::memory_order_relaxed); }
 

@@ -65,11 +65,12 @@ World::World(const Launch& launch, RendezvousOptions options, Watchdog::Leave le
     if (leave_) watch_for_signal();
     return;
   }
-  const bool meets = launch.kind == Launch::meeting && !mpi_library().starts_with("Open MPI");
-  reserve_connections(meets ? launch.size : 0);  // on all ranks, so that none waits for the server
-  if (meets) {
+  const bool own_pmi = launch.kind == Launch::rendezvous && !mpi_library().starts_with("Open MPI");
+  reserve_connections(own_pmi ? launch.size
+                              : 0);  // on all ranks, so that none waits for the server
+  if (own_pmi) {
     rendezvous_for_mpi(launch);
-  } else if (launch.kind == Launch::meeting && !launch.offers_pmix) {
+  } else if (launch.kind == Launch::rendezvous && !launch.offers_pmix) {
     throw bad_input(
         "this build uses Open MPI, which only mpirun and `srun --mpi=pmix` can start, and the "
         "launcher is {}. Use one of those, or build against MPICH.",
@@ -87,7 +88,7 @@ World::World(const Launch& launch, RendezvousOptions options, Watchdog::Leave le
   MPI_Comm_size(MPI_COMM_WORLD, &size_);
   require_launchers_size(launch);
   MPI_Comm_rank(MPI_COMM_WORLD, &rank_);
-  if (!meets && size_ > 1) rendezvous_through_mpi();
+  if (!own_pmi && size_ > 1) rendezvous_through_mpi();
 }
 
 // An MPI that does not know the launcher makes each process a world of one, without a word.
@@ -112,10 +113,10 @@ void World::prepare_transports(const std::string& address, const Launch& launch)
   if (is_root() && !interfaces.empty()) note("MPI between nodes uses {}", interfaces);
 }
 
-void World::start_heartbeats(Rendezvous meeting) {
+void World::start_heartbeats(Rendezvous rendezvous) {
   watchdog_.reset();  // first, or the sentinel would keep its sockets open
-  sentinel_.emplace(meeting);
-  watchdog_.emplace(std::move(meeting), rank_, options_.timeout, leave_);
+  sentinel_.emplace(rendezvous);
+  watchdog_.emplace(std::move(rendezvous), rank_, options_.timeout, leave_);
 }
 
 void World::watch_for_signal() {
@@ -135,9 +136,9 @@ void World::defer_signals() {
 
 // Does for MPICH what mpiexec would: gives it a socket to a PMI server, a rank and a size.
 void World::rendezvous_for_mpi(const Launch& launch) {
-  Rendezvous meeting = meet(launch, options_);
-  prepare_transports(meeting.address.empty() ? "127.0.0.1" : meeting.address, launch);
-  start_heartbeats(std::move(meeting));
+  Rendezvous rendezvous = run_rendezvous(launch, options_);
+  prepare_transports(rendezvous.address.empty() ? "127.0.0.1" : rendezvous.address, launch);
+  start_heartbeats(std::move(rendezvous));
   setenv("PMI_FD", std::to_string(watchdog_->take_pmi_socket()).c_str(), 1);
   setenv("PMI_RANK", std::to_string(launch.rank).c_str(), 1);
   setenv("PMI_SIZE", std::to_string(launch.size).c_str(), 1);
@@ -146,8 +147,8 @@ void World::rendezvous_for_mpi(const Launch& launch) {
   for (const char* name : {"I_MPI_PMI_LIBRARY", "I_MPI_PMI"}) unsetenv(name);
 }
 
-// Where the launcher has joined the ranks, their watchdogs have yet to meet. Rank 0 tells the
-// others a fresh token, its port, its name and its addresses.
+// Where the launcher has joined the ranks, their watchdogs still need a rendezvous. Rank 0 tells
+// the others a fresh token, its port, its name and its addresses.
 void World::rendezvous_through_mpi() {
   Descriptor listener = is_root() ? listen_on(options_.port) : Descriptor();
   if (is_root() && !listener) listener = listen_on(0);
@@ -163,15 +164,15 @@ void World::rendezvous_through_mpi() {
   std::vector<std::string> addresses{std::istream_iterator<std::string>(words), {}};
   if (launch.rendezvous_host == host_name()) addresses.insert(addresses.begin(), "127.0.0.1");
 
-  std::optional<Rendezvous> meeting;
+  std::optional<Rendezvous> rendezvous;
   try {
-    meeting = is_root() ? host_rendezvous(std::move(listener), launch, options)
-                        : join_rendezvous(addresses, launch, options);
+    rendezvous = is_root() ? host_rendezvous(std::move(listener), launch, options)
+                           : join_rendezvous(addresses, launch, options);
   } catch (const Error& error) {
     // MPI may have a network of its own, and the job can do with that.
     if (is_root()) note("warning: no heartbeats, so a lost rank will go unnamed. {}", error.what());
   }
-  if (max(meeting ? 0 : 1) == 0) start_heartbeats(std::move(*meeting));
+  if (max(rendezvous ? 0 : 1) == 0) start_heartbeats(std::move(*rendezvous));
 }
 
 void World::at_finish(const char* library, std::function<void()> shut_down) {

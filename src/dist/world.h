@@ -70,7 +70,7 @@ class World final : public Peers {
  private:
   void shut_library_down(Status status);
   void watch_for_signal();
-  void start_heartbeats(Rendezvous meeting);
+  void start_heartbeats(Rendezvous rendezvous);
   void prepare_transports(const std::string& address, const Launch& launch) const;
   void require_launchers_size(const Launch& launch);
   void rendezvous_for_mpi(const Launch& launch);

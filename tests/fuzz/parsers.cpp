@@ -208,7 +208,7 @@ std::map<std::string, Parser> parsers() {
          "'b\xe9']\n"},
         parse_config}},
       {"node-lists", {{"gpu[01-03,07]-a[1-2],login~~2(x3),1"}, parse_node_lists}},
-      {"meeting",
+      {"rendezvous",
        {{Signature{"token", "rank", "challenge"}.sign("123 1 host"),
          "cmd=init pmi_version=1\ncmd=put kvsname=job key=a value=b\ncmd=barrier_in\ncmd=get "
          "kvsname=job key=a"},

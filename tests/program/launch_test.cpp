@@ -143,7 +143,7 @@ TEST_F(Variables, StrangersAndRanksWithoutTheTokenHarmNoJob) {
   }
   // It holds on to few of them, so its memory is bounded.
   EXPECT_LT(names_in(fmt::format("/proc/{}/fd", first->id())).size(), 290);
-  EXPECT_THAT(one_error({other_job->wait()}, 1), HasSubstr("found no meeting"));
+  EXPECT_THAT(one_error({other_job->wait()}, 1), HasSubstr("found no rendezvous"));
 
   const auto second = start(1, 2, {}, token);
   expect_world_of(2, first->wait());

@@ -106,7 +106,7 @@ TEST_F(Stop, InADownloadThereIsNothingToSave) {
   EXPECT_FALSE(fs::exists(folder_ / "runs"));
 }
 
-TEST_F(Stop, AMeetingThatWaitsEndsForAllWhoHaveCome) {
+TEST_F(Stop, ARendezvousThatWaitsEndsForAllWhoHaveCome) {
   Process server(task_variables(0, 0, 3) + program_, folder_.path());
   server.wait_for_output("launcher");
   Process joiner(task_variables(0, 1, 3) + program_, folder_.path());

@@ -80,7 +80,7 @@ TEST_F(NodeFault, ARankThatNeverStartsEndsTheOthers) {
   const auto first = start_run("none", "", kTimeout, 3, 0);
   const auto last = start_run("none", "", kTimeout, 3, 3);
   const auto pmi2 = start_run("pmi2", "", kTimeout, 3, 3);
-  expect_to_say(logs_of(*first), {1, 2, 3}, "found no meeting at node1");
+  expect_to_say(logs_of(*first), {1, 2, 3}, "found no rendezvous at node1");
   expect_to_say(logs_of(*last), {0, 1, 2}, "rank 3 on node2 did not come");
   // There the ranks wait within MPI_Init, which does not tell for whom.
   expect_to_say(logs_of(*pmi2), {0, 1, 2}, "One has not started");

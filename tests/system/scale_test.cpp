@@ -117,9 +117,9 @@ class Simulation {
     fired_.wait();
     std::optional<Watchdog> watchdog;
     try {
-      Rendezvous meeting = meet(launch, {.timeout = kPatience});
-      for (Link& link : meeting.ranks) link.hostname = std::to_string(link.rank / kRanksPerHost);
-      watchdog.emplace(std::move(meeting), rank, kPatience, [this](Status) { ++lost_; });
+      Rendezvous rendezvous = run_rendezvous(launch, {.timeout = kPatience});
+      for (Link& link : rendezvous.ranks) link.hostname = std::to_string(link.rank / kRanksPerHost);
+      watchdog.emplace(std::move(rendezvous), rank, kPatience, [this](Status) { ++lost_; });
       LineSocket pmi{Descriptor(watchdog->take_pmi_socket())};
       play_mpich(pmi, rank, ranks_, roots_only_);
     } catch (const Error& error) {
@@ -130,7 +130,7 @@ class Simulation {
     all_started_.wait();
     if (!watchdog) return;
     if (rank == 0) {
-      requests_ = watchdog->hub()->pmi_requests();
+      requests_ = watchdog->monitor()->pmi_requests();
       std::this_thread::sleep_for(Seconds(beat_period(ranks_)));  // all send another heartbeat
     }
     watchdog->finish();

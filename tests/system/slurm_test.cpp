@@ -35,8 +35,8 @@ TEST_F(Slurm, StepsWithinAJob) {
   });
 }
 
-// Each rank 1 holds back until both ranks 0 listen, so the two meetings are open together.
-TEST_F(Slurm, TwoJobsOrStepsMeetOnTheSameNodesAtOnce) {
+// Each rank 1 holds back until both ranks 0 listen, so the two rendezvous overlap.
+TEST_F(Slurm, TwoJobsOrStepsRendezvousOnTheSameNodesAtOnce) {
   write_file(folder_ / "late", R"sh(
       while [ $SLURM_PROCID = 1 ] && [ ! -e both ]; do sleep 0.05; done
       ./ddp_mnist "$@" &

@@ -54,45 +54,46 @@ TEST(Launcher, TheInnermostWins) {
     int size;
   } cases[]{
       {"", "none", Launch::alone, 0, 1},
-      {kSrun, "srun", Launch::meeting, 1, 2},
-      {kSrun + "PMIX_RANK=1", "srun", Launch::meeting, 1, 2},
+      {kSrun, "srun", Launch::rendezvous, 1, 2},
+      {kSrun + "PMIX_RANK=1", "srun", Launch::rendezvous, 1, 2},
       {kPmi2, "srun", Launch::mpi, 1, 2},
-      {kBare, "env", Launch::meeting, 2, 3},
-      {kTorchrun, "torchrun", Launch::meeting, 2, 3},
+      {kBare, "env", Launch::rendezvous, 2, 3},
+      {kTorchrun, "torchrun", Launch::rendezvous, 2, 3},
       {kHydra, "mpi", Launch::mpi, 3, 4},
       {kOpenMpi, "mpi", Launch::mpi, 4, 5},
-      {kSubmitit, "submitit", Launch::meeting, 5, 6},
+      {kSubmitit, "submitit", Launch::rendezvous, 5, 6},
       {"PMI_PORT=login:1 PMI_ID=3", "mpi", Launch::mpi, 3, 0},
       {"PMI_RANK=2 PMI_SIZE=4", "mpi", Launch::mpi, 2, 4},
 
       // The step's count, not the job's.
-      {"SLURM_STEP_ID=0 SLURM_NTASKS=3 SLURM_PROCID=2", "srun", Launch::meeting, 2, 3},
-      {kSrun + "SLURM_NTASKS=8", "srun", Launch::meeting, 1, 2},
+      {"SLURM_STEP_ID=0 SLURM_NTASKS=3 SLURM_PROCID=2", "srun", Launch::rendezvous, 2, 3},
+      {kSrun + "SLURM_NTASKS=8", "srun", Launch::rendezvous, 1, 2},
       {kOneTask + "SLURM_NTASKS_PER_NODE=2 SLURM_TASKS_PER_NODE=2", "srun", Launch::alone, 0, 1},
-      {kSrun + "SLURM_TASKS_PER_NODE=4(x2)", "srun", Launch::meeting, 1, 2},
+      {kSrun + "SLURM_TASKS_PER_NODE=4(x2)", "srun", Launch::rendezvous, 1, 2},
 
       // One launcher within another.
-      {kSrun + kTorchrun, "torchrun", Launch::meeting, 2, 3},
-      {kOneTask + kTorchrun, "torchrun", Launch::meeting, 2, 3},
-      {kPmi2 + kTorchrun, "torchrun", Launch::meeting, 2, 3},
+      {kSrun + kTorchrun, "torchrun", Launch::rendezvous, 2, 3},
+      {kOneTask + kTorchrun, "torchrun", Launch::rendezvous, 2, 3},
+      {kPmi2 + kTorchrun, "torchrun", Launch::rendezvous, 2, 3},
       {kSrun + kTorchrun + "RANK=0 WORLD_SIZE=1", "torchrun", Launch::alone, 0, 1},
-      {kHydra + kNoSocket + kTorchrun, "torchrun", Launch::meeting, 2, 3},
-      {kOpenMpi + kTorchrun, "torchrun", Launch::meeting, 2, 3},
-      {kOneTask + kBare, "env", Launch::meeting, 2, 3},
-      {kOneTask + "PMI_FD=9 PMI_RANK=0 PMI_SIZE=1 " + kBare, "env", Launch::meeting, 2, 3},
-      {kOneTask + kSubmitit, "submitit", Launch::meeting, 5, 6},
+      {kHydra + kNoSocket + kTorchrun, "torchrun", Launch::rendezvous, 2, 3},
+      {kOpenMpi + kTorchrun, "torchrun", Launch::rendezvous, 2, 3},
+      {kOneTask + kBare, "env", Launch::rendezvous, 2, 3},
+      {kOneTask + "PMI_FD=9 PMI_RANK=0 PMI_SIZE=1 " + kBare, "env", Launch::rendezvous, 2, 3},
+      {kOneTask + kSubmitit, "submitit", Launch::rendezvous, 5, 6},
       {kProxies + kHydra, "mpi", Launch::mpi, 3, 4},
       {kProxies + kOpenMpi, "mpi", Launch::mpi, 4, 5},
-      {kPmi2 + kNoSocket, "srun", Launch::meeting, 1, 2},
+      {kPmi2 + kNoSocket, "srun", Launch::rendezvous, 1, 2},
 
       // What an earlier job has left.
-      {kSrun + kBare, "srun", Launch::meeting, 1, 2},
-      {kSrun + "RANK=x WORLD_SIZE=y", "srun", Launch::meeting, 1, 2},
-      {kSrun + "PMI_RANK=0 PMI_SIZE=1", "srun", Launch::meeting, 1, 2},
-      {kSrun + kHydra + kNoSocket, "srun", Launch::meeting, 1, 2},
-      {kSrun + kOpenMpi, "srun", Launch::meeting, 1, 2},
-      {kProxies + "OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=1", "srun", Launch::meeting, 1, 2},
-      {kSrun + kSubmitit, "srun", Launch::meeting, 1, 2},
+      {kSrun + kBare, "srun", Launch::rendezvous, 1, 2},
+      {kSrun + "RANK=x WORLD_SIZE=y", "srun", Launch::rendezvous, 1, 2},
+      {kSrun + "PMI_RANK=0 PMI_SIZE=1", "srun", Launch::rendezvous, 1, 2},
+      {kSrun + kHydra + kNoSocket, "srun", Launch::rendezvous, 1, 2},
+      {kSrun + kOpenMpi, "srun", Launch::rendezvous, 1, 2},
+      {kProxies + "OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=1", "srun", Launch::rendezvous, 1,
+       2},
+      {kSrun + kSubmitit, "srun", Launch::rendezvous, 1, 2},
       {kHydra + kTorchrun, "mpi", Launch::mpi, 3, 4},
       {kHydra + kOpenMpi, "mpi", Launch::mpi, 3, 4},
       {kHydra + "PMI_RANK=0 PMI_SIZE=1 " + kBare, "mpi", Launch::alone, 0, 1},
@@ -232,7 +233,7 @@ TEST(Schedulers, GiveOneWorld) {
     const Launch launch = detect(variables);
     EXPECT_THAT(
         std::tie(launch.launcher, launch.kind, launch.rank, launch.size, launch.rendezvous_host),
-        FieldsAre(name, Launch::meeting, 1, 3, "a"));
+        FieldsAre(name, Launch::rendezvous, 1, 3, "a"));
     EXPECT_THAT(launch.warnings, IsEmpty()) << name;
 
     // `launch` takes each task for a node.
@@ -326,7 +327,7 @@ TEST(NodePlan, TakesFromSlurmWhatNoFlagGives) {
   const std::string step = kJob + kPmi2 + "SLURM_STEP_NODELIST=n[2-3] SLURMD_NODENAME=n3 ";
   Launch launch = launched({.ranks_per_node = 4}, step);
   EXPECT_THAT(std::tie(launch.kind, launch.rank, launch.size, launch.rendezvous_host),
-              FieldsAre(Launch::meeting, 7, 8, "n2"));
+              FieldsAre(Launch::rendezvous, 7, 8, "n2"));
   EXPECT_NE(launched({.ranks_per_node = 4}, step + "SLURM_STEP_ID=1").job, launch.job);
 
   launch = launched({.node_rank = 0, .master_addr = "other", .master_port = 99}, step);

@@ -1,4 +1,4 @@
-// The meeting and the watchdogs, with threads for ranks.
+// The rendezvous and the watchdogs, with threads for ranks.
 #include "dist/rendezvous.h"
 
 #include <future>
@@ -27,7 +27,7 @@ Launch task(int rank, int size, const std::string& step = "0") {
 }
 
 std::future<Rendezvous> arrive(const Launch& launch, RendezvousOptions options = {}) {
-  return std::async(std::launch::async, meet, launch, options);
+  return std::async(std::launch::async, run_rendezvous, launch, options);
 }
 
 // A connection to the server, and its banner.
@@ -48,7 +48,7 @@ TEST(Rendezvous, StepsOfOneJobGetOtherPorts) {
 TEST(Rendezvous, MovesOnFromAPortThatIsTaken) {
   const Descriptor squatter = listen_on(rendezvous_ports(task(0, 2), {})[0]);
   auto server = arrive(task(0, 2));
-  EXPECT_EQ(meet(task(1, 2), {}).to_server.name(), "rank 0 on n0");
+  EXPECT_EQ(run_rendezvous(task(1, 2), {}).to_server.name(), "rank 0 on n0");
   EXPECT_EQ(server.get().ranks.at(1).name(), "rank 1 on n1");
 }
 
@@ -60,8 +60,8 @@ TEST(Rendezvous, HasOneServerWhereSeveralMayServe) {
     ranks.push_back(arrive(launch));
   }
   size_t served = 0;
-  std::vector<Rendezvous> meetings;
-  for (auto& rank : ranks) served += meetings.emplace_back(rank.get()).ranks.size();
+  std::vector<Rendezvous> finished;
+  for (auto& rank : ranks) served += finished.emplace_back(rank.get()).ranks.size();
   EXPECT_EQ(served, 4);
 }
 
@@ -84,7 +84,7 @@ TEST(Rendezvous, DropsStrangersAndThenClosesItsPort) {
     auto refused = arrive(stranger, {.timeout = 0, .port = options.port, .token = token});
     EXPECT_THAT([&] { refused.get(); }, ThrowsMessage<Error>(HasSubstr(cause)));
   }
-  EXPECT_EQ(meet(task(1, 2), options).to_server.rank, 0);
+  EXPECT_EQ(run_rendezvous(task(1, 2), options).to_server.rank, 0);
   EXPECT_EQ(server.get().ranks.size(), 2);
   EXPECT_EQ(LineSocket(connect_to("127.0.0.1", options.port)).read(60), std::nullopt);
 }
@@ -106,8 +106,8 @@ TEST(Rendezvous, NamesWhoIsMissing) {
   server.tasks_of_node = {{"n1", 1}, {"n2", 2}};
   EXPECT_THAT([&] { host_rendezvous(listen_on(0), server, {.timeout = 0.1}); },
               ThrowsMessage<Error>(HasSubstr("rank 0, 2 on n2 did not come to localhost port")));
-  EXPECT_THAT([] { meet(task(1, 3), {.timeout = 0.1}); },
-              ThrowsMessage<Error>(HasSubstr("found no meeting at localhost port")));
+  EXPECT_THAT([] { run_rendezvous(task(1, 3), {.timeout = 0.1}); },
+              ThrowsMessage<Error>(HasSubstr("found no rendezvous at localhost port")));
 }
 
 TEST(PmiServer, SharesKeysAcrossItsBarrier) {
@@ -166,7 +166,8 @@ class Watchdogs : public testing::Test {
 
   Watchdogs() {
     auto server = arrive(task(0, 2));
-    second_.emplace(meet(task(1, 2), {}), 1, kTimeout, [this](Status s) { left_[1].set_value(s); });
+    second_.emplace(run_rendezvous(task(1, 2), {}), 1, kTimeout,
+                    [this](Status s) { left_[1].set_value(s); });
     first_.emplace(server.get(), 0, kTimeout, [this](Status s) { left_[0].set_value(s); });
   }
 
