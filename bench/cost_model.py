@@ -12,7 +12,7 @@ from harness import at_least, print_table
 PARAMETERS = {"linear": 7850, "mlp": 235146, "resnet18": 11181642}  # with ten classes
 
 
-def sum_seconds(parameters: int, ranks: int, latency: float, bandwidth: float) -> float:
+def all_reduce_seconds(parameters: int, ranks: int, latency: float, bandwidth: float) -> float:
     """An all-reduce is a reduce-scatter and an all-gather. Each takes log2(ranks) rounds at best,
     in which a rank sends all of the array but its own part."""
     rounds = math.ceil(math.log2(ranks))
@@ -20,7 +20,7 @@ def sum_seconds(parameters: int, ranks: int, latency: float, bandwidth: float) -
 
 
 def step_seconds(compute: float, communication: float, overlap: bool) -> float:
-    """At best the sums run beside all of backward, which is about two thirds of the compute."""
+    """At best the all-reduce runs beside all of backward, about two thirds of the compute."""
     return compute + max(0, communication - (2 / 3 * compute if overlap else 0))
 
 
@@ -42,7 +42,7 @@ def main() -> None:
     rows = []
     compute = args.step_ms / 1e3
     for ranks in args.ranks:
-        total = sum_seconds(
+        total = all_reduce_seconds(
             PARAMETERS[args.model], ranks, args.latency_us / 1e6, args.bandwidth * 1e9
         )
         row = [ranks, f"{1e3 * total:.3g}"]

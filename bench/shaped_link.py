@@ -15,7 +15,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from cost_model import PARAMETERS, step_seconds, sum_seconds
+from cost_model import PARAMETERS, all_reduce_seconds, step_seconds
 from harness import Result, at_least, output_of, print_table, write_noise
 
 # The data set, the batch of a rank, and the steps of an epoch.
@@ -38,7 +38,7 @@ def shape(megabits: int, message_bytes: int) -> None:
 
 
 def check_link(trainer: list[str], message_bytes: int, scratch: Path) -> tuple[float, float]:
-    """Seconds one way, and bytes a second of the sum that is nearest to the message in size."""
+    """Seconds one way, and bytes a second of the all-reduce nearest in size to the message."""
     check = ["check", "--json", "--device", "cpu", "--dataset", "synthetic", "--output-dir"]
     report = json.loads(re.findall(r"\{.*\}", output_of(*trainer, *check, str(scratch)))[0])
     nearest = min(report["all_reduce"], key=lambda row: abs(math.log(row["bytes"] / message_bytes)))
@@ -56,14 +56,14 @@ def measure(program: str, megabits: int, rounds: int, scratch: Path) -> Iterator
         data = scratch / f"{megabits}-{model}-{batch}"
         write_noise(data, dataset, 2 * batch * steps)
         flags = f"--model {model} --dataset {dataset} --batch_size {batch} --device cpu --epochs 4"
-        flags += " --momentum 0.9"  # so that every way sums gradients, and makes the same update
+        flags += " --momentum 0.9"  # so every way all-reduces gradients, and makes the same update
         ways = list(WAYS)[: 3 if model == "resnet18" else 2]  # the others fill no bucket early
         results: dict[str, Result] = defaultdict(Result)
         for way in ways * rounds:
             more = [*WAYS[way].split(), "--data_dir", str(data)]
             results[way].take_turn([*srun, *flags.split(), *more], scratch)
-        compute = results["compute"].epoch / steps - sum_seconds(1, 2, latency, bandwidth)
-        total = sum_seconds(PARAMETERS[model], 2, latency, bandwidth)
+        compute = results["compute"].epoch / steps - all_reduce_seconds(1, 2, latency, bandwidth)
+        total = all_reduce_seconds(PARAMETERS[model], 2, latency, bandwidth)
         for way in ways[1:]:
             predicted = step_seconds(compute, total, overlap=way == "overlap")
             measured = results[way].epoch / steps

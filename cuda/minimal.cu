@@ -122,7 +122,7 @@ __global__ void gather(float* x,               // (rows, pixels)
 }
 
 // Adds the bias to a row of logits, and replaces them by the gradient of the global batch's mean
-// loss. Since each rank divides by the global batch, the plain sum over ranks is the gradient.
+// loss. Since each rank divides by the global batch, a plain all-reduce gives the gradient.
 __global__ void cross_entropy(float* logits,          // (rows, classes)
                               float* losses,          // (rows)
                               const float* bias,      // (classes)

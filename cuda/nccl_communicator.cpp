@@ -1,7 +1,7 @@
-// Gradients are summed on a stream of their own, so that backward goes on meanwhile:
+// Gradients are all-reduced on a stream of their own, so that backward goes on meanwhile:
 //
-//   compute:  backward 3 | backward 2 | backward 1 |          | update
-//   sums:                | bucket A   |            | bucket B |
+//   compute:     backward 3 | backward 2 | backward 1 |          | update
+//   all-reduce:             | bucket A   |            | bucket B |
 #include "cuda/nccl_communicator.h"
 
 #include <nccl.h>
@@ -34,7 +34,7 @@ class Nccl final : public NcclCommunicator {
     peers.broadcast(bytes);
     std::memcpy(id.internal, bytes.data(), sizeof id.internal);
 
-    // NCCL connects at the first sum. A fault in that belongs to start-up, not to the first step.
+    // NCCL connects at the first all-reduce. A fault in that belongs to start-up, not to a step.
     peers.guarded("starting NCCL", [&] {
       check(ncclCommInitRank(&comm_, peers.size(), id, peers.rank()), "starting");
       start_all_reduce(spare, 1);
@@ -53,35 +53,35 @@ class Nccl final : public NcclCommunicator {
   std::string name() const override { return "NCCL"; }
 
   void start_all_reduce(float* gradients, size_t count) override {
-    sums_.follow(compute_);
-    const auto sum = [&] {
-      check(ncclAllReduce(gradients, gradients, count, ncclFloat, ncclSum, comm_, sums_.get()),
+    stream_.follow(compute_);
+    const auto all_reduce = [&] {
+      check(ncclAllReduce(gradients, gradients, count, ncclFloat, ncclSum, comm_, stream_.get()),
             "queueing an all-reduce");
     };
-    traced(sum, [this](Timeline& timeline) { return sums_.stamp(timeline); });
+    traced(all_reduce, [this](Timeline& timeline) { return stream_.stamp(timeline); });
   }
 
-  void finish_all_reduces() override { compute_.follow(sums_); }
+  void finish_all_reduces() override { compute_.follow(stream_); }
 
-  // Behind a sum that never ends the stream fills up, and then even a launch blocks.
+  // Behind an all-reduce that never ends the stream fills up, and then even a launch blocks.
   void watch(const std::function<void()>& steps) override { peers_.guarded(kWaitingFor, steps); }
 
   void drain() override {
     const auto done = [this] {
       ncclResult_t state = ncclSuccess;
       check(ncclCommGetAsyncError(comm_, &state), "reporting its state");
-      check(state, "summing the gradients");
+      check(state, "all-reducing the gradients");
       return compute_.idle();
     };
     peers_.wait_until(done, kWaitingFor);
   }
 
  private:
-  static constexpr const char* kWaitingFor = "NCCL's sum of the gradients";
+  static constexpr const char* kWaitingFor = "NCCL's all-reduce of the gradients";
 
   Peers& peers_;
   Stream& compute_;
-  Stream sums_;
+  Stream stream_;
   ncclComm_t comm_ = nullptr;
 };
 

@@ -60,12 +60,12 @@ std::string network_tables(const Findings& findings) {
     links.push_back({name_link(findings, link), microseconds(link.latency_seconds),
                      gigabytes(link.bandwidth), mark(link.verified)});
   }
-  TextRows sums{{"all-reduce, by " + findings.communicator, "latency", "bus bandwidth", "sums"}};
-  for (const AllReduceSpeed& sum : findings.all_reduce) {
-    sums.push_back({fmt::format("{} bytes", sum.bytes), microseconds(sum.seconds),
-                    gigabytes(sum.bus_bandwidth), mark(sum.verified)});
+  TextRows sizes{{"all-reduce, by " + findings.communicator, "latency", "bus bandwidth", "values"}};
+  for (const AllReduceSpeed& speed : findings.all_reduce) {
+    sizes.push_back({fmt::format("{} bytes", speed.bytes), microseconds(speed.seconds),
+                     gigabytes(speed.bus_bandwidth), mark(speed.verified)});
   }
-  return aligned(links) + aligned(sums) +
+  return aligned(links) + aligned(sizes) +
          fmt::format("transport: {}\nbus bandwidth: {}\nslowest link: {}\n", findings.transport,
                      gigabytes(findings.bus_bandwidth()),
                      name_link(findings, findings.slowest_link()));
@@ -75,7 +75,7 @@ std::string network_tables(const Findings& findings) {
 
 double Findings::bus_bandwidth() const {
   double best = 0;
-  for (const AllReduceSpeed& sum : all_reduce) best = std::max(best, sum.bus_bandwidth);
+  for (const AllReduceSpeed& speed : all_reduce) best = std::max(best, speed.bus_bandwidth);
   return best;
 }
 

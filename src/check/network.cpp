@@ -9,7 +9,7 @@ namespace ddp {
 namespace {
 
 constexpr size_t kLinkFloats = size_t{1} << 20;
-constexpr size_t kMostSumFloats = size_t{1} << 24;
+constexpr size_t kMostAllReduceFloats = size_t{1} << 24;
 
 // Small whole numbers, so that their sum is exact in any order. The period is a prime, so that a
 // block in the wrong place shows.
@@ -73,13 +73,13 @@ std::vector<LinkSpeed> measure_ring(World& world) {
 std::vector<AllReduceSpeed> measure_all_reduce(World& world, Backend& backend,
                                                Communicator& communicator) {
   constexpr double kSecondsEach = 0.05;
-  constexpr double kLongSum = 0.1;
+  constexpr double kLongAllReduce = 0.1;
   const int ranks = world.size();
   float all_weights = 0;
   for (int rank = 0; rank < ranks; ++rank) all_weights += weight_of(rank);
 
-  std::vector<AllReduceSpeed> sums;
-  for (size_t count = 1; count <= kMostSumFloats; count *= 16) {
+  std::vector<AllReduceSpeed> speeds;
+  for (size_t count = 1; count <= kMostAllReduceFloats; count *= 16) {
     const size_t bytes = count * sizeof(float);
     std::vector<float> values;
     std::shared_ptr<float> memory;
@@ -100,7 +100,7 @@ std::vector<AllReduceSpeed> measure_all_reduce(World& world, Backend& backend,
       return world.max(stopwatch.seconds()) / repeats;
     };
 
-    // The first sum is the one that is verified, and warms up.
+    // The first all-reduce is the one that is verified, and warms up.
     const double first = time_all_reduce(1);
     backend.download(values.data(), memory.get(), bytes);
     const bool verified = world.max(holds(values, all_weights) ? 0 : 1) == 0;
@@ -110,10 +110,10 @@ std::vector<AllReduceSpeed> measure_all_reduce(World& world, Backend& backend,
     // In a ring, each byte of the array costs every link 2 (n - 1) / n bytes. Scaled so, the figure
     // can be held against the hardware's, whatever the number of ranks.
     const double on_the_bus = 2.0 * (ranks - 1) / ranks * static_cast<double>(bytes);
-    sums.push_back({bytes, seconds, on_the_bus / seconds / 1e9, verified});
-    if (seconds > kLongSum && count > 1024) break;
+    speeds.push_back({bytes, seconds, on_the_bus / seconds / 1e9, verified});
+    if (seconds > kLongAllReduce && count > 1024) break;
   }
-  return sums;
+  return speeds;
 }
 
 }  // namespace ddp

@@ -9,7 +9,7 @@ namespace ddp {
 namespace {
 
 // MPI moves data only while a thread is inside it, so a non-blocking all-reduce would stand still
-// during backward. The main thread makes no call to the world until the sums are finished.
+// during backward. The main thread makes no call to the world until the all-reduces are finished.
 class BackgroundAllReduce final : public Communicator {
  public:
   BackgroundAllReduce(World& world, std::unique_ptr<Communicator> inner)
@@ -57,7 +57,7 @@ class BackgroundAllReduce final : public Communicator {
   std::unique_ptr<Communicator> inner_;
   std::mutex mutex_;
   std::condition_variable_any changed_;
-  std::deque<std::span<float>> buckets_;  // the first is being summed
+  std::deque<std::span<float>> buckets_;  // the first is being all-reduced
   std::exception_ptr error_;
   std::jthread thread_;
 };

@@ -10,7 +10,7 @@ namespace ddp {
 
 class World;
 
-// Sums gradients, which lie in backend memory, over the ranks. All end with the same bits.
+// All-reduces gradients, which lie in backend memory. All ranks end with the same bits.
 class Communicator {
  public:
   virtual ~Communicator() = default;
@@ -19,7 +19,7 @@ class Communicator {
   // Sums in place, after the operations queued so far. Later ones may run meanwhile.
   virtual void start_all_reduce(float* gradients, size_t count) = 0;
 
-  // Operations queued after this see the sums.
+  // Operations queued after this see the results.
   virtual void finish_all_reduces() {}
 
   // Returns a function that replaces the weights by the ranks' mean, and *loss by their sum; or
@@ -32,16 +32,16 @@ class Communicator {
   // Runs `steps`. A communicator whose waits can happen anywhere in them tells the watchdog here.
   virtual void watch(const std::function<void()>& steps) { steps(); }
 
-  // Each sum then goes on that timeline, unless it is null.
+  // Each all-reduce then goes on that timeline, unless it is null.
   virtual void trace_into(Timeline* timeline) { timeline_ = timeline; }
 
  protected:
-  // Runs `sum` between two calls of stamp(timeline).
-  template <class Sum, class Clock>
-  void traced(const Sum& sum, const Clock& stamp) {
-    if (timeline_ == nullptr) return sum();
+  // Runs `all_reduce` between two calls of stamp(timeline).
+  template <class AllReduce, class Clock>
+  void traced(const AllReduce& all_reduce, const Clock& stamp) {
+    if (timeline_ == nullptr) return all_reduce();
     const Stamp begin = std::invoke(stamp, *timeline_);
-    sum();
+    all_reduce();
     timeline_->add({"all-reduce", Timeline::communication, begin, std::invoke(stamp, *timeline_)});
   }
 
@@ -55,7 +55,7 @@ std::unique_ptr<Communicator> make_mpi_communicator(World& world);
 // Through shared memory where all ranks are on one node, and else the plain one.
 std::unique_ptr<Communicator> make_fast_communicator(World& world);
 
-// Leaves the sums of one of those two to a thread, so that backward goes on meanwhile.
+// Leaves the all-reduces of one of those two to a thread, so that backward goes on meanwhile.
 std::unique_ptr<Communicator> in_background(World& world, std::unique_ptr<Communicator> inner);
 
 }  // namespace ddp

@@ -41,7 +41,7 @@ void wait_for(World& world, MPI_Request& request, const char* what) {
   world.wait_until(done, what);
 }
 
-void all_reduce(World& world, void* values, size_t count, MPI_Datatype type, MPI_Op op) {
+void mpi_all_reduce(World& world, void* values, size_t count, MPI_Datatype type, MPI_Op op) {
   if (world.size() == 1) return;
   MPI_Request request = MPI_REQUEST_NULL;
   check_mpi(MPI_Iallreduce(MPI_IN_PLACE, values, static_cast<int>(count), type, op, MPI_COMM_WORLD,
@@ -215,16 +215,17 @@ void World::fail(const Error& error) {
 
 void World::all_reduce(std::span<float> values) {
   for (size_t i = 0; i < values.size(); i += kLargestMessage) {
-    all_reduce(*this, &values[i], std::min(kLargestMessage, values.size() - i), MPI_FLOAT, MPI_SUM);
+    mpi_all_reduce(*this, &values[i], std::min(kLargestMessage, values.size() - i), MPI_FLOAT,
+                   MPI_SUM);
   }
 }
 
 void World::all_reduce(std::span<double> values) {
-  all_reduce(*this, values.data(), values.size(), MPI_DOUBLE, MPI_SUM);
+  mpi_all_reduce(*this, values.data(), values.size(), MPI_DOUBLE, MPI_SUM);
 }
 
 double World::max(double value) {
-  all_reduce(*this, &value, 1, MPI_DOUBLE, MPI_MAX);
+  mpi_all_reduce(*this, &value, 1, MPI_DOUBLE, MPI_MAX);
   return value;
 }
 

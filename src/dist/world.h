@@ -39,7 +39,7 @@ class World final : public Peers {
   int size() const override { return size_; }
   bool is_root() const { return rank_ == 0; }
 
-  // In place, on every rank.
+  // Sums in place, on every rank.
   void all_reduce(std::span<float> values);
   void all_reduce(std::span<double> values);
   double max(double value);

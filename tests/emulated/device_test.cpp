@@ -146,15 +146,16 @@ TEST_F(FailureOfRanks, AnErrorWithinNcclEndsTheRun) {
   set_machine({"DDP_EMULATOR_DEFECT=nccl-error"});
   EXPECT_THAT(
       one_error(run_ranks({kOnCuda, kOnCuda}), 1),
-      testing::ContainsRegex("on rank .: NCCL failed while summing the gradients: emulated"));
+      testing::ContainsRegex("on rank .: NCCL failed while all-reducing the gradients: emulated"));
 }
 
-TEST_F(FailureOfRanks, ASumThatNeverEndsIsADeadlock) {
-  set_machine({"DDP_EMULATOR_DEFECT=endless-sum"});
+TEST_F(FailureOfRanks, AnAllReduceThatNeverEndsIsADeadlock) {
+  set_machine({"DDP_EMULATOR_DEFECT=endless-all-reduce"});
   const Words flags{"--timeout", "5"};
   for (const Outcome& rank : run_ranks({flags, flags})) {
-    EXPECT_THAT(one_error({rank}, 1), AllOf(HasSubstr("deadlock"),
-                                            HasSubstr("rank 0, 1 in NCCL's sum of the gradients")));
+    EXPECT_THAT(
+        one_error({rank}, 1),
+        AllOf(HasSubstr("deadlock"), HasSubstr("rank 0, 1 in NCCL's all-reduce of the gradients")));
   }
 }
 
@@ -205,7 +206,7 @@ TEST_F(ChoiceOfRanks, LaunchStartsARankForEachGpu) {
 
 using CheckOfGpus = OnEmulator<ProgramTest>;
 
-TEST_F(CheckOfGpus, SumsThroughNcclAndNamesItsTransport) {
+TEST_F(CheckOfGpus, AllReducesThroughNcclAndNamesItsTransport) {
   const Outcome outcome = run({"check", "--json"}, mpiexec(2));
   ASSERT_EQ(outcome.status, 0) << outcome;
   const auto report = nlohmann::json::parse(outcome.out);
@@ -218,10 +219,10 @@ TEST_F(CheckOfGpus, SumsThroughNcclAndNamesItsTransport) {
           "CUDA .*cuBLAS [0-9.]+ from the emulator, .*cuDNN .*NCCL 2[0-9.]+ from the emulator"));
 }
 
-TEST_F(CheckOfGpus, FailsOnOneThatComputesOrSumsWronglyOrCannotBeUsed) {
+TEST_F(CheckOfGpus, FailsOnOneThatComputesOrAllReducesWronglyOrCannotBeUsed) {
   for (const auto& [defect, ranks, cause] : std::vector<std::tuple<std::string, int, std::string>>{
            {"wrong-product", 1, "is off the plain CPU's by"},
-           {"wrong-sum", 2, "NCCL summed 1024 bytes wrongly"},
+           {"wrong-all-reduce", 2, "NCCL all-reduced 1024 bytes wrongly"},
            {"old-driver", 1, "update the driver"}}) {
     set_machine({"DDP_EMULATOR_DEFECT=" + defect});
     const Outcome outcome = run(Words{"check"} + kOnCuda, mpiexec(ranks));

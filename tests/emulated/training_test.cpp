@@ -88,7 +88,7 @@ TEST_F(Training, IsTracedByEventsAndNamedForNsight) {
   const Words flags = kSmallMlp + kOnCuda + words("--batch_size 5 --epochs 1 --bucket-mb 0");
   EXPECT_EQ(train("traced", flags + words("--trace trace.json"), mpiexec(2)),
             train("plain", flags, mpiexec(2)));
-  expect_trace("trace.json", /*ranks=*/2, /*steps=*/5, /*sums=*/3);
+  expect_trace("trace.json", /*ranks=*/2, /*steps=*/5, /*all_reduces=*/3);
   train("timed", kOnCuda + words("--batch_size 2 --epochs 1"), mpiexec(2));
   EXPECT_GT(occurrences(trace(0), "stamp"), 0);
 #ifdef DDP_NVTX_TOOL

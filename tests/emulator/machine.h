@@ -7,7 +7,8 @@
 //   DDP_EMULATOR_SEED        of the orders in which streams, blocks and threads run (0)
 //   DDP_EMULATOR_TRACE       a file name; with the GPU's number added, it gets a line for each call
 //   DDP_EMULATOR_DEFECT      no-driver, stub, old-driver, wrong-architecture, few-registers,
-//                            wrong-product, nccl-error, wrong-sum, endless-sum or endless-finalize
+//                            wrong-product, nccl-error, wrong-all-reduce, endless-all-reduce or
+//                            endless-finalize
 #pragma once
 
 #include <cuda_runtime_api.h>

@@ -16,16 +16,16 @@
 #include "emulator/streams.h"
 
 struct ncclComm {
-  std::shared_ptr<MPI_Comm> peers = std::make_shared<MPI_Comm>();  // shared with every sum
+  std::shared_ptr<MPI_Comm> peers = std::make_shared<MPI_Comm>();  // shared with every all-reduce
   int gpu = 0;
-  int sums_started = 0;
+  int all_reduces_started = 0;
   ncclResult_t state = ncclSuccess;
 };
 
 namespace ddp::emulator {
 namespace {
 
-constexpr int kSumsBeforeDefect = 5;
+constexpr int kAllReducesBeforeDefect = 5;
 
 bool is_complete(MPI_Request& request) {
   int complete = 0;
@@ -39,9 +39,9 @@ void wait_for(MPI_Request& request) {
 }
 
 // One all-reduce on a stream. The ranks first compare their calls, and then add.
-class Sum {
+class AllReduce {
  public:
-  Sum(ncclComm& comm, const void* from, void* to, int count)
+  AllReduce(ncclComm& comm, const void* from, void* to, int count)
       : comm_(&comm),
         peers_(comm.peers),
         from_(from),
@@ -53,7 +53,7 @@ class Sum {
     if (stage_ == queued) compare();
     if (stage_ == comparing && is_complete(request_)) add();
     if (stage_ != adding || !is_complete(request_)) return false;
-    if (has_defect("wrong-sum") && count_ > 100) ++values_[100];
+    if (has_defect("wrong-all-reduce") && count_ > 100) ++values_[100];
     touch(to_, bytes());
     std::memcpy(to_, values_.data(), bytes());
     return true;
@@ -63,8 +63,8 @@ class Sum {
   size_t bytes() const { return count_ * sizeof(float); }
 
   void compare() {
-    if (++comm_->sums_started > kSumsBeforeDefect &&
-        (has_defect("nccl-error") || has_defect("endless-sum"))) {
+    if (++comm_->all_reduces_started > kAllReducesBeforeDefect &&
+        (has_defect("nccl-error") || has_defect("endless-all-reduce"))) {
       if (has_defect("nccl-error")) comm_->state = ncclSystemError;
       stage_ = stuck;
       return;
@@ -191,6 +191,7 @@ ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataTyp
   if (type != ncclFloat || op != ncclSum) fault("only sums of floats are emulated");
   if (count == 0) return ncclSuccess;
   if (comm->gpu != current_gpu()) return ncclUnhandledCudaError;
-  const Sum sum(*comm, from, to, static_cast<int>(count));
-  return enqueue(stream, "all-reduce", sum) == cudaSuccess ? ncclSuccess : ncclUnhandledCudaError;
+  const AllReduce all_reduce(*comm, from, to, static_cast<int>(count));
+  return enqueue(stream, "all-reduce", all_reduce) == cudaSuccess ? ncclSuccess
+                                                                  : ncclUnhandledCudaError;
 }

@@ -91,7 +91,7 @@ void finish(const Tasks& tasks) {
 }
 
 std::shared_ptr<Task> add_task(Tasks& list, Task task) {
-  // Once only. If each poll drew anew, other work would always overtake a sum that waits.
+  // Once only. If each poll drew anew, other work would always overtake a waiting all-reduce.
   std::ranges::shuffle(task.after, chance());
   return list.emplace_back(std::make_shared<Task>(std::move(task)));
 }

@@ -37,9 +37,9 @@ TEST_F(Check, ReportsEveryRankLinkAndSizeAndLeavesNothingBehind) {
     EXPECT_GE(link["bandwidth"], report["slowest_link"]["bandwidth"]);
   }
   ASSERT_GE(report["all_reduce"].size(), 4);
-  for (const auto& sum : report["all_reduce"]) {
-    const double rate = sum["bytes"].get<double>() / sum["seconds"].get<double>() / 1e9;
-    EXPECT_NEAR(sum["bus_bandwidth"].get<double>() / rate, 4.0 / 3, 1e-9);
+  for (const auto& speed : report["all_reduce"]) {
+    const double rate = speed["bytes"].get<double>() / speed["seconds"].get<double>() / 1e9;
+    EXPECT_NEAR(speed["bus_bandwidth"].get<double>() / rate, 4.0 / 3, 1e-9);
   }
 }
 
@@ -72,7 +72,7 @@ TEST_F(Check, FindsAnMpiThatChangesWhatItCarries) {
   const std::vector<Outcome> ranks = run_ranks({{"check"}, {"check"}});
   EXPECT_EQ(ranks[1].status, 1);
   EXPECT_THAT(ranks[0].err,
-              AllOf(HasSubstr("arrived changed"), HasSubstr("MPI summed 16384 bytes")));
+              AllOf(HasSubstr("arrived changed"), HasSubstr("MPI all-reduced 16384 bytes")));
 }
 
 TEST_F(Check, RepeatsForAsLongAsAsked) {

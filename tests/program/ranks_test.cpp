@@ -45,7 +45,7 @@ TEST_F(Ranks, AveragingEqualWeightsChangesNoBit) {
   EXPECT_EQ(train("three", flags, mpiexec(3)), train("one", flags));
 }
 
-TEST_F(Ranks, DriftApartWithoutTheirSums) {
+TEST_F(Ranks, DriftApartWithoutTheAllReduce) {
   const auto drift = [this](const std::string& flags, int ranks) {
     const std::string line =
         run(words("--no-sync --epochs 1 --batch_size 5 " + flags), mpiexec(ranks)).out;
@@ -64,7 +64,7 @@ TEST_F(Ranks, MayOutnumberTheSamples) {
   EXPECT_NEAR(metrics("three").back()["test_loss"], metrics("one").back()["test_loss"], 1e-6);
 }
 
-TEST_F(Ranks, SumMoreGradientsThanTheirSharedMemoryHolds) {
+TEST_F(Ranks, AllReduceMoreGradientsThanTheirSharedMemoryHolds) {
   const Words flags{"--model",     "mlp", "--hidden", "900,700", "--global-batch-size", "8",
                     "--max-steps", "2",   "--lr",     "0.1",     "--momentum",          "0.9"};
   EXPECT_LE(largest_difference(train("three", flags, mpiexec(3)), train("one", flags)), 1e-6);

@@ -48,7 +48,7 @@ TEST_F(Results, TheTraceHasEveryRanksStepsAndChangesNothing) {
   const Words flags = words("--model mlp --batch_size 10 --epochs 2 --bucket-mb 0");
   EXPECT_EQ(train("traced", flags + words("--trace new/trace.json"), mpiexec(2)),
             train("plain", flags, mpiexec(2)));
-  expect_trace("new/trace.json", /*ranks=*/2, /*steps=*/5, /*sums=*/3);
+  expect_trace("new/trace.json", /*ranks=*/2, /*steps=*/5, /*all_reduces=*/3);
   train("short", words("--max-steps 2 --batch_size 5 --trace trace.json"), mpiexec(2));
   expect_trace("trace.json", 2, 2, 1);
   EXPECT_THAT(one_error({run(words("--trace data"))}, 2), HasSubstr("no plain file"));
@@ -119,7 +119,7 @@ TEST_F(Results, ALaunchedRunSaysWhatItExchangesAndGivesACommandThatRepeatsIt) {
   const std::string flags =
       "launch --nproc-per-node 2 -- --log-every 1 --overwrite --output-dir run";
   EXPECT_THAT(run(words(flags + " --momentum 0.9")).err,
-              HasSubstr("; gradients are summed through"));
+              HasSubstr("; gradients are all-reduced through"));
   EXPECT_THAT(run(words(flags)).err, HasSubstr("; weights are averaged through"));
   EXPECT_THAT(read_file(folder_ / "run/report.html"),
               AllOf(HasSubstr(">ddp_mnist " + flags + "<"), HasSubstr("train, step 10: ")));

@@ -73,7 +73,8 @@ void ProgramTest::expect_same_run(const std::string& output, const std::string& 
   }
 }
 
-void ProgramTest::expect_trace(const std::string& file, int ranks, int steps, int sums) const {
+void ProgramTest::expect_trace(const std::string& file, int ranks, int steps,
+                               int all_reduces) const {
   const auto trace = nlohmann::json::parse(read_file(folder_ / file));
   for (int rank = 0; rank < ranks; ++rank) {
     std::map<std::string, std::vector<double>> ends;
@@ -83,10 +84,10 @@ void ProgramTest::expect_trace(const std::string& file, int ranks, int steps, in
       ends[event["name"]].push_back(event["ts"].get<double>() + event["dur"].get<double>());
     }
     ASSERT_EQ(ends["update"].size(), steps);
-    ASSERT_EQ(ends["all-reduce"].size(), steps * sums);
-    for (int i = 0; i < steps * sums; ++i) {
-      EXPECT_GT(ends["all-reduce"][i], ends["forward, loss and last layer"].at(i / sums));
-      EXPECT_LT(ends["all-reduce"][i], ends["update"][i / sums]);
+    ASSERT_EQ(ends["all-reduce"].size(), steps * all_reduces);
+    for (int i = 0; i < steps * all_reduces; ++i) {
+      EXPECT_GT(ends["all-reduce"][i], ends["forward, loss and last layer"].at(i / all_reduces));
+      EXPECT_LT(ends["all-reduce"][i], ends["update"][i / all_reduces]);
     }
   }
 }

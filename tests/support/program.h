@@ -33,9 +33,9 @@ class ProgramTest : public testing::Test {
   // Of a resumed run: its models bit for bit, and its logs but for the times.
   void expect_same_run(const std::string& output, const std::string& unbroken) const;
 
-  // Each rank has so many steps, and in each so many sums, which lie between its backward's start
-  // and its update.
-  void expect_trace(const std::string& file, int ranks, int steps, int sums) const;
+  // Each rank has so many steps, and in each so many all-reduces, which lie between its backward's
+  // start and its update.
+  void expect_trace(const std::string& file, int ranks, int steps, int all_reduces) const;
 
   Scratch folder_;
   Words program_{DDP_PROGRAM};

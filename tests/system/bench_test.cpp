@@ -101,16 +101,16 @@ TEST_F(Rehearsal, GpuCheckPassesOnOneGpuAndCountsNoSkipAsAPass) {
   EXPECT_THAT(outcome.out, HasSubstr("9 passed, 0 failed, 2 skipped, 0 not run (in emulation"));
 }
 
-TEST_F(Rehearsal, GpuCheckFindsWrongSumsAndGoesOn) {
+TEST_F(Rehearsal, GpuCheckFindsAWrongAllReduceAndGoesOn) {
   const Outcome outcome =
-      gpu_check("--only ranks minimal stop check", {"DDP_EMULATOR_DEFECT=wrong-sum"});
+      gpu_check("--only ranks minimal stop check", {"DDP_EMULATOR_DEFECT=wrong-all-reduce"});
   EXPECT_EQ(outcome.status, 1) << outcome;
   EXPECT_THAT(outcome.out, HasSubstr("- passed: stop\n- failed: ranks, minimal, check\n"));
 }
 
 TEST_F(Rehearsal, GpuCheckLeavesAHangWhenTheBudgetIsSpent) {
   const Outcome outcome =
-      gpu_check("--only ranks stop --budget 10", {"DDP_EMULATOR_DEFECT=endless-sum"});
+      gpu_check("--only ranks stop --budget 10", {"DDP_EMULATOR_DEFECT=endless-all-reduce"});
   EXPECT_EQ(outcome.status, 1) << outcome;
   EXPECT_THAT(outcome.out, HasSubstr("make gpu-check REHEARSE=1 ONLY=ranks,stop"));
   EXPECT_THAT(outcome.out, HasSubstr("0 passed, 0 failed, 0 skipped, 2 not run"));

@@ -142,22 +142,25 @@ TEST(PmiCache, ForgetsAtABarrier) {
 }
 
 TEST(HeartbeatMonitor, TellsSlowFromSilentFromDeadlocked) {
-  const Pulse waiting{0, "a", 0, "a sum", 1000};
+  const Pulse waiting{0, "a", 0, "an all-reduce", 1000};
   const Pulse working{1, "b", 0, "", 0};
-  const Pulse frozen{2, "c", 31, "a sum", 1000};
+  const Pulse frozen{2, "c", 31, "an all-reduce", 1000};
   const Pulse frozen_too{3, "c", 29.8, "", 0};
   EXPECT_EQ(verdict({waiting, working}, 30), "");
   EXPECT_EQ(verdict({waiting, {1, "b", 0, "a gather", 29}}, 30), "");
-  EXPECT_THAT(verdict({waiting, {1, "b", 0, "a gather", 31}}, 30),
-              AllOf(HasSubstr("deadlock"), HasSubstr("rank 1 in a gather; rank 0 in a sum")));
+  EXPECT_THAT(
+      verdict({waiting, {1, "b", 0, "a gather", 31}}, 30),
+      AllOf(HasSubstr("deadlock"), HasSubstr("rank 1 in a gather; rank 0 in an all-reduce")));
   EXPECT_THAT(verdict({waiting, working, frozen, frozen_too}, 30),
               HasSubstr("lost rank 2, 3 on c: silent for 30 s"));
-  EXPECT_THAT(verdict({waiting}, 30), HasSubstr("gave up on the other ranks after 30 s in a sum"));
+  EXPECT_THAT(verdict({waiting}, 30),
+              HasSubstr("gave up on the other ranks after 30 s in an all-reduce"));
 
-  EXPECT_EQ(hold_up({{0, "a", 0, "a sum", 9}, working}), "");
-  EXPECT_EQ(hold_up({waiting, working}), "waiting for rank 1 on b, still at work: rank 0 in a sum");
+  EXPECT_EQ(hold_up({{0, "a", 0, "an all-reduce", 9}, working}), "");
+  EXPECT_EQ(hold_up({waiting, working}),
+            "waiting for rank 1 on b, still at work: rank 0 in an all-reduce");
   EXPECT_EQ(hold_up({waiting, working, frozen}),
-            "waiting for rank 2 on c, silent: rank 0 in a sum");
+            "waiting for rank 2 on c, silent: rank 0 in an all-reduce");
 }
 
 class Watchdogs : public testing::Test {
@@ -185,7 +188,7 @@ TEST_F(Watchdogs, WaitForARankThatWorksLongerThanTheTimeOut) {
 }
 
 TEST_F(Watchdogs, EndRanksThatAllWait) {
-  const Watchdog::Wait one(*first_, "a sum");
+  const Watchdog::Wait one(*first_, "an all-reduce");
   const Watchdog::Wait other(*second_, "a gather");
   for (auto& left : left_) EXPECT_EQ(left.get_future().get(), Status::failed);
 }
