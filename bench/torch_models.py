@@ -40,13 +40,13 @@ def convolutional(model: str, channels: int, side: int) -> nn.Module:
 @cache  # a copy to a GPU waits for all its work
 def colour_statistics(device: torch.device) -> tuple[Tensor, Tensor]:
     mean = torch.tensor([0.4914, 0.4822, 0.4465], device=device).view(3, 1, 1)
-    deviation = torch.tensor([0.2023, 0.1994, 0.2010], device=device).view(3, 1, 1)
-    return mean, deviation
+    std = torch.tensor([0.2023, 0.1994, 0.2010], device=device).view(3, 1, 1)
+    return mean, std
 
 
 def normalise(pixels: Tensor) -> Tensor:
     """As ddp_mnist does MNIST and, in colour, CIFAR-10."""
     if pixels.shape[1] == 1:
         return pixels.float().div_(255).sub_(0.5).div_(0.5)
-    mean, deviation = colour_statistics(pixels.device)
-    return ((pixels / 255 - mean) / deviation).contiguous(memory_format=torch.channels_last)
+    mean, std = colour_statistics(pixels.device)
+    return ((pixels / 255 - mean) / std).contiguous(memory_format=torch.channels_last)

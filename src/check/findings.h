@@ -45,7 +45,7 @@ struct Findings {
   std::string output;
   int rounds = 0;
   std::vector<std::string> warnings;
-  std::vector<std::string> failures;  // each with its cure
+  std::vector<std::string> failures;  // each with its fix
 
   // The best of the sizes'.
   double bus_bandwidth() const;

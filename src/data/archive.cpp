@@ -73,7 +73,7 @@ ArchiveCursor::Index ArchiveCursor::list() && {
     }
     unpacked += 512 + std::max<double>(archive_entry_size(entry_), 0);
     if (unpacked > kBestDeflateRatio * packed + 0x1p26) {
-      throw bad_input("{} unpacks to over {} times its size. If it is sound, unpack it yourself.",
+      throw bad_input("{} unpacks to over {} times its size. If it is valid, unpack it yourself.",
                       printable(path_), kBestDeflateRatio);
     }
     const char* given = archive_entry_pathname(entry_);

@@ -7,7 +7,7 @@
 namespace ddp {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(CatalogueEntry, credit, folders, mirrors, digest, files, mean,
-                                   deviation)
+                                   std)
 
 std::map<std::string, CatalogueEntry> catalogue() {
   return nlohmann::json::parse(kCatalogueJson).get<std::map<std::string, CatalogueEntry>>();

@@ -14,7 +14,7 @@ struct CatalogueEntry {
   std::string digest;                        // sha256 or md5
   std::map<std::string, std::string> files;  // name -> digest in hex
   std::vector<double> mean{};                // the usual normalisation
-  std::vector<double> deviation{};
+  std::vector<double> std{};
 };
 
 // data/catalogue.json, which the build puts into the executable.

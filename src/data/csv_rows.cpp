@@ -15,14 +15,14 @@ Bytes from_utf16(std::string_view wide, const std::string& name) {
   char* in = const_cast<char*>(wide.data());
   char* out = text->data();
   size_t left = wide.size();
-  size_t room = text->size();
+  size_t out_left = text->size();
   iconv_t converter = iconv_open("UTF-8", "UTF-16");
   if (reinterpret_cast<intptr_t>(converter) != -1) {
-    iconv(converter, &in, &left, &out, &room);
+    iconv(converter, &in, &left, &out, &out_left);
     iconv_close(converter);
   }
   if (left != 0) throw bad_input("cannot read {} as UTF-16. Save it as UTF-8.", name);
-  return {text, {text->data(), text->size() - room}};
+  return {text, {text->data(), text->size() - out_left}};
 }
 
 // Of the early line with the most digits. A comma comes late, since it may be a decimal one.

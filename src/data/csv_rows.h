@@ -20,7 +20,7 @@ class CsvRows {
   // end.
   bool next(Cells& cells);
 
-  // About that row. `cause` continues "it has", and ends with the cure.
+  // About that row. `cause` continues "it has", and ends with the fix.
   Error bad_row(const std::string& cause) const;
 
   size_t bytes_left() const { return text_.view.size(); }

@@ -33,9 +33,9 @@ void in_parallel(size_t count, const std::function<void(size_t)>& work) {
       }
     }
   };
-  std::vector<std::jthread> team(threads);
-  for (std::jthread& thread : team) thread = std::jthread(take_turns);
-  team.clear();
+  std::vector<std::jthread> pool(threads);
+  for (std::jthread& thread : pool) thread = std::jthread(take_turns);
+  pool.clear();
   if (!errors.empty()) std::rethrow_exception(errors.begin()->second);
 }
 

@@ -15,16 +15,16 @@ bool is_gzip(std::string_view bytes) { return bytes.starts_with("\x1f\x8b"); }
 bool gunzip(std::string_view packed, double capacity, const std::string& path, Bytes& content) {
   const std::unique_ptr<libdeflate_decompressor, decltype(&libdeflate_free_decompressor)> inflater(
       libdeflate_alloc_decompressor(), libdeflate_free_decompressor);
-  const auto room = static_cast<size_t>(capacity);
+  const auto limit = static_cast<size_t>(capacity);
   content = {};
-  const std::shared_ptr<char> buffer = allocate_pages(room);
+  const std::shared_ptr<char> buffer = allocate_pages(limit);
   size_t size = 0;
   libdeflate_result result = LIBDEFLATE_SUCCESS;
   while (is_gzip(packed) && result == LIBDEFLATE_SUCCESS) {
     size_t consumed = 0;
     size_t produced = 0;
     result = libdeflate_gzip_decompress_ex(inflater.get(), packed.data(), packed.size(),
-                                           buffer.get() + size, room - size, &consumed, &produced);
+                                           buffer.get() + size, limit - size, &consumed, &produced);
     packed.remove_prefix(consumed);
     size += produced;
   }
@@ -32,7 +32,7 @@ bool gunzip(std::string_view packed, double capacity, const std::string& path, B
   if (!fits && result != LIBDEFLATE_INSUFFICIENT_SPACE) {
     throw bad_file(path, "is a gzip file that is cut short or damaged");
   }
-  content = {buffer, {buffer.get(), fits ? size : room}};
+  content = {buffer, {buffer.get(), fits ? size : limit}};
   return fits;
 }
 
@@ -40,7 +40,7 @@ bool gunzip(std::string_view packed, double capacity, const std::string& path, B
 
 Error bad_file(const std::string& path, const std::string& cause) {
   return bad_input(
-      "{} {}. Put a sound copy in its place; or, if it was downloaded, delete it and run "
+      "{} {}. Put a valid copy in its place; or, if it was downloaded, delete it and run "
       "`ddp_mnist download` with the same flags.",
       printable(path), cause);
 }
@@ -58,7 +58,7 @@ Bytes gunzipped(const Bytes& file, const std::string& path, const ExpectedSize& 
   if (gunzip(file.view, std::min(most, allowed), path, content)) return content;
   if (expected) throw bad_file(path, "is too long: it unpacks to more than its header promises");
   require_memory(std::min(most, allowed + 1), printable(path));
-  throw bad_input("{} unpacks to over 200 times its size. If it is sound, unpack it yourself.",
+  throw bad_input("{} unpacks to over 200 times its size. If it is valid, unpack it yourself.",
                   printable(path));
 }
 

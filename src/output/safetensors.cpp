@@ -57,7 +57,7 @@ void verify_checksum(const OpenFile& file, std::string header, const std::string
     if (stated == fmt::format("{:08x}", crc)) return;
   }
   throw bad_input(
-      "it does not match its checksum. Use a sound copy; if you changed it on purpose, leave "
+      "it does not match its checksum. Use a valid copy; if you changed it on purpose, leave "
       "crc32 out of its metadata");
 }
 

@@ -66,14 +66,14 @@ LazyTensor stored_tensor(const OpenFile& file, uint64_t offset, uint64_t bytes,
   const Element element = element_of(type);
   double count = 1;  // doubles cannot overflow
   double last = 0;
-  bool sound = strides.empty() || strides.size() == shape.size();
-  for (size_t d = 0; sound && d < shape.size(); ++d) {
+  bool valid = strides.empty() || strides.size() == shape.size();
+  for (size_t d = 0; valid && d < shape.size(); ++d) {
     count *= static_cast<double>(shape[d]);
     if (!strides.empty()) last += (shape[d] - 1.0) * static_cast<double>(strides[d]);
-    sound = shape[d] >= 0 && count < 0x1p50 && (strides.empty() || strides[d] >= 0);
+    valid = shape[d] >= 0 && count < 0x1p50 && (strides.empty() || strides[d] >= 0);
   }
   const double needed = element.size * (strides.empty() || count == 0 ? count : last + 1);
-  if (!sound || needed > static_cast<double>(bytes)) {
+  if (!valid || needed > static_cast<double>(bytes)) {
     throw bad_input("the size of {} does not fit its shape. Save the file again", name);
   }
   const bool is_count = type == "I64" && shape.empty();

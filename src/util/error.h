@@ -12,7 +12,7 @@ namespace ddp {
 // The process's exit status.
 enum class Status { done = 0, failed = 1, bad_input = 2, stopped = 75 };
 
-// The message is for the user: it gives the cause and the cure.
+// The message is for the user: it gives the cause and the fix.
 struct Error : std::runtime_error {
   Error(Status status, const std::string& message) : runtime_error(message), status(status) {}
   Status status;

@@ -21,7 +21,7 @@ MemoryUse memory_use();
 // Refuses, before anything is allocated, a file whose content would take more than half of that.
 void require_memory(double bytes, const fs::path& file);
 
-// Zeroed memory for a data set. Only the pages that are touched take room.
+// Zeroed memory for a data set. Only the pages that are touched are allocated.
 std::shared_ptr<char> allocate_pages(size_t size);
 
 }  // namespace ddp

@@ -80,14 +80,14 @@ TEST_F(Choice, FewerRanksThanGpusDrawAWarning) {
 }
 
 TEST_F(Choice, AGpuThatCannotBeUsedIsExplained) {
-  for (const auto& [variable, cause, cure] : std::vector<std::array<std::string, 3>>{
+  for (const auto& [variable, cause, fix] : std::vector<std::array<std::string, 3>>{
            {"DDP_EMULATOR_GPUS=0", "no GPU is visible", "--gpus-per-node"},
            {"DDP_EMULATOR_DEFECT=no-driver", "no NVIDIA driver", "apptainer --nv"},
            {"DDP_EMULATOR_DEFECT=stub", "the toolkit's stub", "LD_LIBRARY_PATH"},
            {"DDP_EMULATOR_DEFECT=old-driver", "driver serves CUDA 10.2", "update the driver"},
            {"DDP_EMULATOR_DEFECT=wrong-architecture", "has no code", "make CUDAARCHS=80"}}) {
     SCOPED_TRACE(variable);
-    const auto explains = AllOf(HasSubstr(cause), HasSubstr(cure));
+    const auto explains = AllOf(HasSubstr(cause), HasSubstr(fix));
     set_machine({variable});
     const Outcome unasked = run(kOneStep);
     EXPECT_EQ(unasked.status, 0) << unasked;

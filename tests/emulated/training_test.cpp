@@ -48,17 +48,17 @@ class Training : public OnEmulator<ProgramTest> {
   }
 };
 
-// The last of 103 samples in 17s is a slice of one, which leaves the other ranks nothing.
-const Words kShortLastSlice{"--global-batch-size", "17", "--epochs", "2"};
+// The last of 103 samples in 17s is a global batch of one, which leaves the other ranks nothing.
+const Words kShortLastBatch{"--global-batch-size", "17", "--epochs", "2"};
 
 TEST_F(Training, LinearMatchesTheCpu) {
   expect_cpu_results(
-      kShortLastSlice + Words{"--lr", "0.1"},
+      kShortLastBatch + Words{"--lr", "0.1"},
       {{1, {}}, {1, {"--reference"}}, {1, {"--batch_size", "5"}}, {2, {}}, {3, {"--reference"}}});
 }
 
 TEST_F(Training, MlpMatchesTheCpu) {
-  expect_cpu_results(kShortLastSlice + kSmallMlp + Words{"--lr", "0.03", "--momentum", "0.9"},
+  expect_cpu_results(kShortLastBatch + kSmallMlp + Words{"--lr", "0.03", "--momentum", "0.9"},
                      {{1, {}},
                       {2, {"--reference"}},
                       {2, {"--bucket-mb", "0"}},
@@ -127,7 +127,7 @@ TEST_F(Training, TwentyStepsMatchPyTorch) {
 
 TEST_F(Training, RepeatsBitForBitInWhateverOrderTheGpuWorks) {
   const Words flags =
-      kShortLastSlice + kSmallMlp + kOnCuda + Words{"--optimizer", "adam", "--bucket-mb", "0"};
+      kShortLastBatch + kSmallMlp + kOnCuda + Words{"--optimizer", "adam", "--bucket-mb", "0"};
   const Tensors first = train("first", flags, mpiexec(2));
   set_machine({"DDP_EMULATOR_SEED=7"});
   EXPECT_EQ(train("second", flags, mpiexec(2)), first);
@@ -188,7 +188,7 @@ TEST_F(Training, EvalGivesTheCpusResult) {
 }
 
 TEST_F(Training, LowerPrecisionsDifferALittle) {
-  const Words flags = kShortLastSlice + kOnCuda + Words{"--lr", "0.1", "--precision"};
+  const Words flags = kShortLastBatch + kOnCuda + Words{"--lr", "0.1", "--precision"};
   const Tensors fp32 = train("fp32", flags + Words{"fp32"});
   const double tf32 = largest_difference(train("tf32", flags + Words{"tf32"}), fp32);
   const double bf16 = largest_difference(train("bf16", flags + Words{"bf16"}), fp32);

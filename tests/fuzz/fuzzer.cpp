@@ -7,8 +7,8 @@ extern "C" int LLVMFuzzerInitialize(int* /*argc*/, char*** /*argv*/) {
   if (std::getenv("PARSER") != nullptr) return 0;
   for (const auto& [name, parser] : ddp::parsers()) {
     ddp::fs::create_directory(name);
-    for (int i = 0; const std::string& input : parser.sound_inputs) {
-      ddp::write_file(fmt::format("{}/sound-{}", name, i++), input);
+    for (int i = 0; const std::string& input : parser.valid_inputs) {
+      ddp::write_file(fmt::format("{}/valid-{}", name, i++), input);
     }
     fmt::print("{}\n", name);
   }

@@ -9,7 +9,7 @@
 namespace ddp {
 
 struct Parser {
-  std::vector<std::string> sound_inputs;
+  std::vector<std::string> valid_inputs;
 
   // Reads all that it has parsed. It may throw an Error of bad input, and nothing else.
   std::function<void(const std::string&)> parse;

@@ -50,7 +50,7 @@ TEST_F(Check, FindsAllItsCpusThoughOpenMpBindsThreads) {
   }
 }
 
-TEST_F(Check, ListsEveryFailureWithItsCure) {
+TEST_F(Check, ListsEveryFailureWithItsFix) {
   fs::copy(folder_ / "data", folder_ / "bad");
   write_file(folder_ / "bad/t10k-labels-idx1-ubyte.gz", "<html>");
   write_dataset(folder_ / "other", {toy_dataset(9, 4, 8, 5, 3), toy_dataset(9, 4, 8, 5, 2)});

@@ -13,7 +13,7 @@ class Convolutional : public ProgramTest {
 
 TEST_F(Convolutional, AugmentedTrainingIsTheSameOnAnyNumberOfRanks) {
   for (const std::string model : {"cnn --dropout 0.1", "linear"}) {
-    // The last slice is one sample.
+    // The last global batch is one sample.
     const Words flags = words(
         "--dataset cifar10 --lr 0.01 --epochs 2 --global-batch-size 10 --overwrite "
         "--augment crop,flip --model " +
@@ -36,7 +36,7 @@ TEST_F(Convolutional, TestingIsNotAugmented) {
 }
 
 // The second step has one sample: rank 1 has none, and rank 0's last stage one value a channel.
-TEST_F(Convolutional, ResNetSurvivesTheSmallestSharesResumesAndIsEvaluated) {
+TEST_F(Convolutional, ResNetSurvivesTheSmallestBatchesResumesAndIsEvaluated) {
   const Words flags =
       words("--dataset cifar10 --model resnet18 --momentum 0.9 --batch_size 10 --epochs 1");
   const Outcome outcome = run(flags + words("--output-dir unbroken"), mpiexec(2));

@@ -15,7 +15,7 @@ using Ranks = ProgramTest;
 using PlainSrun = PlainSrunTest;
 
 TEST_F(Ranks, AnyNumberTrainsTheSameModel) {
-  // The last of 103 samples in 17s is a slice of one, and 41 test samples divide among no ranks.
+  // 103 samples in 17s end in a global batch of one, and 41 test samples divide among no ranks.
   for (const Words& model :
        {Words{"--model", "linear", "--lr", "0.1"}, words("--model mlp --lr 0.1"),
         Words{"--model", "mlp", "--lr", "0.03", "--momentum", "0.9"}}) {
@@ -85,7 +85,7 @@ TEST_F(PlainSrun, FormsOneWorldInWhichRankZeroAloneSpeaks) {
 
 TEST_F(PlainSrun, RanksWithUnequalThreadsCutALargeBatchAlike) {
   write_dataset(folder_ / "data", {toy_dataset(2000, 4, 8, 3, 1), toy_dataset(41, 4, 8, 3, 2)});
-  for (const std::string batch : {"300", "700"}) {  // whole for two threads, and in parts
+  for (const std::string batch : {"300", "700"}) {  // whole for two threads, and in micro-batches
     const Words flags = words("--model mlp --lr 0.1 --epochs 1 --overwrite --batch_size " + batch);
     const Words first = flags + words("--output-dir run --threads 1");
     const Outcome root = run_ranks({first, flags + words("--threads 2")})[0];

@@ -204,7 +204,7 @@ TEST_F(Resume, PassesOverADamagedCheckpointButNeverStartsAgain) {
 
     for (const char* name : {"checkpoint-6.safetensors", "checkpoint-8.safetensors"})
       damage(name, edit);
-    EXPECT_THAT(refused("--resume auto --output-dir run --overwrite"), HasSubstr("is sound"));
+    EXPECT_THAT(refused("--resume auto --output-dir run --overwrite"), HasSubstr("is valid"));
   }
   for (const char* name : {"checkpoint-6.safetensors", "checkpoint-8.safetensors"})
     ASSERT_TRUE(fs::remove(folder_ / "run" / name));

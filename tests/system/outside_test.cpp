@@ -15,9 +15,9 @@ class Outside : public ProgramTest {
   std::string python(const Words& arguments) const { return run_python(arguments, folder_.path()); }
 };
 
-TEST_F(Outside, PicturesAreDecodedTurnedAndResizedAsByPillow) {
+TEST_F(Outside, ImagesAreDecodedTurnedAndResizedAsByPillow) {
   if (!python_has({"PIL"})) GTEST_SKIP() << "PYTHON lacks Pillow";
-  python({DDP_TESTS_DIR "/system/pictures.py", "twins"});
+  python({DDP_TESTS_DIR "/system/image_files.py", "twins"});
   const Dataset pillows = read_idx(File(folder_ / "images"), File(folder_ / "labels"));
   const Dataset own =
       DataSource(folder_ / "folders", "mnist", catalogue().at("mnist"), {{9, 11}}).load().train;
@@ -31,7 +31,7 @@ TEST_F(Outside, AnMnistModelRecognisesDarkDigitsOnPaper) {
   const char* mnist = std::getenv("MNIST_DIR");
   if (mnist == nullptr || *mnist == 0) GTEST_SKIP() << "MNIST_DIR is not set";
   if (!python_has({"PIL"})) GTEST_SKIP() << "PYTHON lacks Pillow";
-  python({DDP_TESTS_DIR "/system/pictures.py", "drawings"});
+  python({DDP_TESTS_DIR "/system/image_files.py", "drawings"});
   train("run", words("--model mlp --opt adamw --epochs 2") + Words{"--data_dir", mnist});
   Words files = names_in(folder_.path());
   std::erase_if(files, [](const std::string& name) { return name[1] != '-'; });

@@ -624,13 +624,13 @@ TEST(Figure, AThinDarkLineOnPaperBecomesAThickLightOneInTheMiddle) {
 TEST(Parsers, TakeChangedInputsOrRefuseThem) {
   for (const auto& [name, parser] : parsers()) {
     std::mt19937 random(0);
-    for (const std::string& sound : parser.sound_inputs) {
-      ASSERT_NO_THROW(parser.parse(sound)) << name;
+    for (const std::string& valid : parser.valid_inputs) {
+      ASSERT_NO_THROW(parser.parse(valid)) << name;
       for (int i = 0; i < 300; ++i) {
-        std::string input = sound;
+        std::string input = valid;
         const size_t at = random() % std::min<size_t>(input.size(), 900);
         const std::string pieces[]{"", std::string(1, static_cast<char>(random())),
-                                   sound.substr(random() % sound.size(), 3)};
+                                   valid.substr(random() % valid.size(), 3)};
         input.replace(at, random() % 3, pieces[random() % 3]);
         try {
           parser.parse(input);

@@ -43,7 +43,7 @@ TEST_F(Idx, UnpacksFilesThatPackVeryWell) {
   EXPECT_EQ(data.pixels.get()[data.pixel_count() - 1], 7);
 }
 
-TEST_F(Idx, ABadFileIsNamedWithCauseAndCure) {
+TEST_F(Idx, ABadFileIsNamedWithCauseAndFix) {
   std::string flipped = gzip(images_);
   flipped[flipped.size() - 6] ^= 1;
   std::string odd_type = images_;
@@ -61,7 +61,7 @@ TEST_F(Idx, ABadFileIsNamedWithCauseAndCure) {
            {idx_file({1U << 30, 1U << 30, 16}, ""), "is cut short"},
            {idx_file({~0U, 1, 1}, "x"), "a dimension of 4294967295"}}) {
     EXPECT_THAT(refusal([&] { read(bad.first, labels_); }),
-                AllOf(HasSubstr("images.gz"), HasSubstr(bad.second), HasSubstr("a sound copy")));
+                AllOf(HasSubstr("images.gz"), HasSubstr(bad.second), HasSubstr("a valid copy")));
   }
   EXPECT_THAT(refusal([&] { read(images_, idx_file({1}, "x")); }),
               HasSubstr("labels has 1 labels for the 2 images"));

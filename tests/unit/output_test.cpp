@@ -30,7 +30,7 @@ TEST(Safetensors, KeepsTensorsAndMetadata) {
 
 TEST(Safetensors, NoFlippedBitOrCutChangesWhatIsRead) {
   const std::string whole = encode_safetensors(small_model());
-  const size_t key = whole.find("crc32");  // without it, the file is sound and has no checksum
+  const size_t key = whole.find("crc32");  // without it, the file is valid and has no checksum
   for (size_t i = 0; i < whole.size(); ++i) {
     refusal([&] { decode_safetensors(whole.substr(0, i)); });
     for (int bit = 0; bit < 8 && (i < key || i >= key + 5); ++bit) {

@@ -27,7 +27,7 @@ TEST(Sampler, EveryOrderIsAsLikely) {
   std::map<std::vector<int32_t>, int> seen;
   for (int epoch = 0; epoch < 24000; ++epoch) ++seen[shuffled_order(4, 0, epoch)];
   ASSERT_EQ(seen.size(), 24);
-  for (const auto& [order, times] : seen) EXPECT_NEAR(times, 1000, 125);  // four deviations
+  for (const auto& [order, times] : seen) EXPECT_NEAR(times, 1000, 125);  // four stds
 }
 
 TEST(Sampler, TheSeedAloneDecidesWhatIsHeldOut) {
@@ -38,12 +38,12 @@ TEST(Sampler, TheSeedAloneDecidesWhatIsHeldOut) {
   EXPECT_EQ(hold_out(0, 8, 0).train, file_order(8));
 }
 
-TEST(Sampler, SharesAreThePositionsThatFallToEachRank) {
+TEST(Sampler, ARanksBatchIsThePositionsThatFallToIt) {
   for (int ranks = 1; ranks < 8; ++ranks) {
     std::vector<int> counted(ranks);
-    for (int slice = 0; slice < 20; ++counted[slice++ % ranks]) {
+    for (int global_batch = 0; global_batch < 20; ++counted[global_batch++ % ranks]) {
       for (int rank = 0; rank < ranks; ++rank)
-        EXPECT_EQ(rank_batch_size(slice, rank, ranks), counted[rank]);
+        EXPECT_EQ(rank_batch_size(global_batch, rank, ranks), counted[rank]);
     }
   }
 }

@@ -1,4 +1,4 @@
-"""Makes picture files with Pillow, as people's tools would, for outside_test.cpp."""
+"""Makes image files with Pillow, as people's tools would, for outside_test.cpp."""
 
 import struct
 import sys
@@ -27,15 +27,15 @@ def drawings():
     that was taken sideways."""
     for digit, strokes in enumerate(DIGITS):
         for kind, paper, width in [("pen", "white", 4), ("canvas", 0, 24), ("photo", "#d8d4c8", 9)]:
-            picture = Image.new("RGBA", (640, 480), paper)
+            image = Image.new("RGBA", (640, 480), paper)
             line = [(90 + 2.5 * x, 60 + 2.5 * y) for x, y in strokes]
-            ImageDraw.Draw(picture).line(line, "#102060", width, "curve")
+            ImageDraw.Draw(image).line(line, "#102060", width, "curve")
             if kind != "photo":
-                picture.save(f"{digit}-{kind}.png")
+                image.save(f"{digit}-{kind}.png")
                 continue
             exif = Image.Exif()
             exif[0x112] = 6
-            picture.convert("RGB").rotate(90, expand=True).save(f"{digit}-{kind}.jpg", exif=exif)
+            image.convert("RGB").rotate(90, expand=True).save(f"{digit}-{kind}.jpg", exif=exif)
 
 
 def twins():
@@ -47,15 +47,15 @@ def twins():
     kinds += [("L", "jpeg", 1), ("RGB", "png", 6)]
     for label, (mode, suffix, turn) in enumerate(kinds):
         shape = (5 + 7 * label, 40 - label, 3)
-        picture = Image.fromarray(random.integers(0, 256, shape, np.uint8))
-        picture = (picture.convert("L") if mode == "I;16" else picture).convert(mode)
+        image = Image.fromarray(random.integers(0, 256, shape, np.uint8))
+        image = (image.convert("L") if mode == "I;16" else image).convert(mode)
         exif = Image.Exif()
         exif[0x112] = turn
         file = Path(f"folders/train/{label}/image.{suffix}")
         file.parent.mkdir(parents=True)
         linear = PngImagePlugin.PngInfo()
         linear.add(b"gAMA", struct.pack(">I", 100000))
-        picture.save(file, exif=exif, pnginfo=linear)
+        image.save(file, exif=exif, pnginfo=linear)
         upright = ImageOps.exif_transpose(Image.open(file)).convert("RGB")
         pixels += upright.resize((11, 9), Image.BILINEAR).tobytes()
     Path("folders/test").symlink_to("train")
