@@ -178,8 +178,7 @@ class Table {
     if (beats(last, first)) return columns_.size() - 1;
     throw bad_input(
         "cannot tell whether {} or {} of {} has the labels. Give --label-column first or last, or "
-        "a "
-        "header that names it 'label'.",
+        "a header that names it 'label'.",
         describe_column(0), describe_column(columns_.size() - 1), name());
   }
 

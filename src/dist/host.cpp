@@ -130,8 +130,7 @@ std::string host_in(const std::string& text, const std::string& source) {
   if (is_name || look_up(host, AI_NUMERICHOST)) return host;
   throw bad_input(
       "{} is {:?}, which cannot be a host. Give one name or address, that of rank 0's host, "
-      "without "
-      "a port.",
+      "without a port.",
       source, text);
 }
 

@@ -90,8 +90,7 @@ std::optional<Task> sagemaker_task(const Environment& environment) {
   if (own == hosts.end()) {
     throw bad_input(
         "SM_HOSTS names {} hosts, and SM_CURRENT_HOST is none of them. Leave both as SageMaker "
-        "sets "
-        "them, or run alone with --launcher none.",
+        "sets them, or run alone with --launcher none.",
         hosts.size());
   }
   return Task{"sagemaker",

@@ -9,8 +9,7 @@
 namespace ddp {
 
 // Keeps a rank from hanging. On a thread and a connection of its own, it tells the heartbeat
-// monitor whether the rank works or waits, and ends the process when the monitor says so, or is
-// gone.
+// monitor whether the rank works or waits, and ends the process when that says so, or is gone.
 class Watchdog {
  public:
   // Ends the process at once. A rank that is stuck inside MPI or NCCL has no other way out.

@@ -66,8 +66,7 @@ World::World(const Launch& launch, RendezvousOptions options, Watchdog::Leave le
     return;
   }
   const bool own_pmi = launch.kind == Launch::rendezvous && !mpi_library().starts_with("Open MPI");
-  reserve_connections(own_pmi ? launch.size
-                              : 0);  // on all ranks, so that none waits for the server
+  reserve_connections(own_pmi ? launch.size : 0);  // on all ranks, so none waits for the server
   if (own_pmi) {
     rendezvous_for_mpi(launch);
   } else if (launch.kind == Launch::rendezvous && !launch.offers_pmix) {
@@ -95,8 +94,7 @@ World::World(const Launch& launch, RendezvousOptions options, Watchdog::Leave le
 void World::require_launchers_size(const Launch& launch) {
   constexpr const char* kFix =
       "Use the mpiexec of the MPI that this was built with; or set RANK, WORLD_SIZE and "
-      "MASTER_ADDR, "
-      "and add --launcher env. docs/troubleshooting.md has the other causes.";
+      "MASTER_ADDR, and add --launcher env. docs/troubleshooting.md has the other causes.";
   if (launch.size == 0 && launch.rank == 0 && size_ == 1 && launch.launcher != "mpi") {
     note("warning: MPI sees 1 rank, and {} does not tell how many it started. If more: {}",
          launch.launcher, kFix);
@@ -215,8 +213,8 @@ void World::fail(const Error& error) {
 
 void World::all_reduce(std::span<float> values) {
   for (size_t i = 0; i < values.size(); i += kLargestMessage) {
-    mpi_all_reduce(*this, &values[i], std::min(kLargestMessage, values.size() - i), MPI_FLOAT,
-                   MPI_SUM);
+    const size_t count = std::min(kLargestMessage, values.size() - i);
+    mpi_all_reduce(*this, &values[i], count, MPI_FLOAT, MPI_SUM);
   }
 }
 

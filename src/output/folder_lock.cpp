@@ -70,8 +70,7 @@ void FolderLock::within(const std::function<void(const fs::path&)>& work) const 
   if (!is_in_place()) {
     throw failure(
         "the run's folder {} or its .lock was removed, so another run may be using that name. "
-        "Start "
-        "again, and leave the folder in place.",
+        "Start again, and leave the folder in place.",
         name_.string());
   }
   try {

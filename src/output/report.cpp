@@ -55,8 +55,8 @@ std::string summary(const Report& report) {
         std::ranges::max_element(metrics, {}, &EpochMetrics::accuracy)->epoch);
   }
   return fmt::format(
-      "<title>ddp_mnist: {0}</title>\n<h1>ddp_mnist: {0}</h1>\n<p>{1}</p>\n<pre "
-      "id=\"command\">{2}</pre>\n",
+      "<title>ddp_mnist: {0}</title>\n<h1>ddp_mnist: {0}</h1>\n<p>{1}</p>\n"
+      "<pre id=\"command\">{2}</pre>\n",
       escaped(description.model), text, escaped(report.command));
 }
 
@@ -178,9 +178,8 @@ std::string times(const std::vector<RankTimes>& ranks) {
                         escaped(host), cells, bar);
   }
   return "<h2>Where the time went</h2>\n<p>Seconds in training steps, since the run was last "
-         "started. Communication is "
-         "what backward did not hide, and waiting is for slower ranks.</p>\n<div "
-         "class=\"scroll\"><table id=\"times\">"
+         "started. Communication is what backward did not hide, and waiting is for slower "
+         "ranks.</p>\n<div class=\"scroll\"><table id=\"times\">"
          R"(<tr><th>rank<th>host<th class="c0">compute<th class="c1">communication<th class="c2">waiting)" +
          rows + "</table></div>\n";
 }

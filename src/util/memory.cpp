@@ -70,8 +70,7 @@ void require_memory(double bytes, const fs::path& file) {
   if (bytes < 0x1p20 || bytes <= memory_limit() / 2) return;
   throw bad_input(
       "{} would take {:.0f} MB, and data may have half of this job's {:.0f} MB. Ask for more "
-      "memory, "
-      "or use fewer or smaller images.",
+      "memory, or use fewer or smaller images.",
       file.string(), bytes / 1e6, memory_limit() / 1e6);
 }
 

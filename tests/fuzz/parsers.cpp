@@ -185,8 +185,8 @@ std::map<std::string, Parser> parsers() {
         parse_idx}},
       {"csv",
        {{"label,1x1,1x2,2x1,2x2\n1,0,255,3,4\n0,1,2,3,4\n~~1x1,1x2,2x1,2x2\n1,2,3,4\n",
-         "\xef\xbb\xbfTitle\r\n\r\n0,5;0;1;\"0,25\";\"a "
-         "\"\"b\"\"\"\r\n0;0;1;1;cat\r\n~~0;0;0;1;cat"},
+         "\xef\xbb\xbfTitle\r\n\r\n0,5;0;1;\"0,25\";\"a \"\"b\"\"\"\r\n"
+         "0;0;1;1;cat\r\n~~0;0;0;1;cat"},
         parse_csv}},
       {"cifar", {{record, pickle}, parse_cifar}},
       {"npy",

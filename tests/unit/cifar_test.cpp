@@ -11,9 +11,8 @@ using testing::HasSubstr;
 
 // As Python 2 wrote the official batches, for one image of the class 7.
 std::string python_batch(const std::string& pixels) {
-  return "\x80\2}q\1(U\6labelsq\2]q\3K\7aU\4dataq\4cnumpy.core.multiarray\n_"
-         "reconstruct\nq\5cnumpy\n"
-         "ndarray\nq\6K\0\x85U\1b\x87Rq\7(K\1K\1M\0\x0c\x86"s +
+  return "\x80\2}q\1(U\6labelsq\2]q\3K\7aU\4dataq\4cnumpy.core.multiarray\n"
+         "_reconstruct\nq\5cnumpy\nndarray\nq\6K\0\x85U\1b\x87Rq\7(K\1K\1M\0\x0c\x86"s +
          "cnumpy\ndtype\nq\x08U\2u1K\0K\1\x87Rq\x09"
          "(K\3U\1|NNNJ\xff\xff\xff\xffJ\xff\xff\xff\xffK\0tb\x89T\0\x0c\0\0"s +
          pixels + "tbu.";

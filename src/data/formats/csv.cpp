@@ -116,8 +116,7 @@ size_t find_label(const Table& train, const ReadOptions& options,
   if (const std::vector<size_t> files = train.columns_of(is_image); !files.empty()) {
     throw bad_input(
         "{} of {} names image files, but a table must hold the pixels themselves. Remove that "
-        "column "
-        "if it does; or else put the images into a folder for each class.",
+        "column if it does; or else put the images into a folder for each class.",
         train.describe_column(files[0]), train.name());
   }
   refuse_text(train,

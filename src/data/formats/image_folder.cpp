@@ -140,8 +140,7 @@ class Lister {
     if (strays_ > 0) {
       contents_.remarks.push_back(
           fmt::format("ignored {}, such as {}: images lie in their class's folder, and end in "
-                      ".jpg, .jpeg, .png, "
-                      ".bmp, .ppm, .pgm, .tif, .tiff or .webp",
+                      ".jpg, .jpeg, .png, .bmp, .ppm, .pgm, .tif, .tiff or .webp",
                       count_of(strays_, "file"), first_stray_));
     }
     contents_.is_test_set = is_for_testing(train);
@@ -368,13 +367,13 @@ std::optional<Match> recognise_nested_classes(const File& place, const ReadOptio
     return std::nullopt;
   const auto deeper =
       std::ranges::find_if(folders, [](const File& folder) { return has_classes(folder, 2); });
-  const std::string remark = deeper == folders.end()
-                                 ? ""
-                                 : fmt::format(
-                                       "warning: all the folders in {} are taken as one class, as "
-                                       "torchvision takes them. If they are "
-                                       "the classes, make that the --data_dir",
-                                       deeper->path());
+  const std::string remark =
+      deeper == folders.end()
+          ? ""
+          : fmt::format(
+                "warning: all the folders in {} are taken as one class, as torchvision takes them. "
+                "If they are the classes, make that the --data_dir",
+                deeper->path());
   Match match = match_of(place, {{{Split::train, place}}, {}}, options);
   match.samples = [list = match.samples, remark] {
     Contents contents = list();
