@@ -5,6 +5,9 @@ option(DDP_CUDA "Build the CUDA backend if the toolkit is found" ON)
 option(DDP_TESTS "Build the tests" OFF)
 option(DDP_WERROR "Make warnings errors" OFF)
 option(DDP_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+# The libraries' templates are most of the compiler's work, so files share it.
+option(CMAKE_UNITY_BUILD "Compile the files of a folder as one" ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -41,10 +44,6 @@ target_link_libraries(mpi_probe PRIVATE MPI::MPI_CXX)
 if(DDP_SANITIZE)
   add_compile_options(-O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
   add_link_options(-fsanitize=address,undefined)
-  # Instrumenting the libraries' templates is most of the work, so files share it.
-  set(CMAKE_UNITY_BUILD ON)
-  set(CMAKE_UNITY_BUILD_BATCH_SIZE 16)
-  set_source_files_properties(src/cpu/fast_backend.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 endif()
 
 file(READ data/catalogue.json CATALOGUE_JSON)
@@ -60,10 +59,32 @@ target_link_libraries(all_but_mpi INTERFACE
 target_include_directories(all_but_mpi SYSTEM INTERFACE
   ${DEFLATE_INCLUDE_DIR} ${DNNL_INCLUDE_DIR} ${WEBP_INCLUDE_DIR})
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
+file(GLOB_RECURSE sources RELATIVE ${PROJECT_SOURCE_DIR} CONFIGURE_DEPENDS src/*.cpp)
 list(FILTER sources EXCLUDE REGEX "/main\\.cpp$")
-add_library(ddp STATIC ${sources})
+foreach(file ${sources})
+  if(file MATCHES "^src/([^/]+)/")
+    set_source_files_properties(${file} PROPERTIES UNITY_GROUP ${CMAKE_MATCH_1})
+  endif()
+endforeach()
+# Highway includes this file once for each instruction set.
+set_source_files_properties(src/cpu/fast_backend.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# Only these include mpi.h. The tests replace them, to link another MPI.
+set(mpi_sources src/dist/mpi_library.cpp src/dist/world.cpp)
+set_source_files_properties(${mpi_sources} PROPERTIES UNITY_GROUP mpi)
+
+# No time is spent in these folders, and -O1 compiles them faster.
+set(cold_sources ${sources})
+list(FILTER cold_sources INCLUDE REGEX "^src/(check|cli|commands|config|output|setup)/")
+list(REMOVE_ITEM sources ${cold_sources})
+add_library(ddp_cold OBJECT ${cold_sources})
+target_link_libraries(ddp_cold PRIVATE all_but_mpi)
+if(NOT DDP_SANITIZE)
+  target_compile_options(ddp_cold PRIVATE $<$<CONFIG:Release>:-O1>)
+endif()
+
+add_library(ddp STATIC ${sources} $<TARGET_OBJECTS:ddp_cold>)
 target_link_libraries(ddp PUBLIC all_but_mpi MPI::MPI_CXX)
+set_target_properties(ddp ddp_cold PROPERTIES UNITY_BUILD_MODE GROUP)
 
 add_subdirectory(cuda)
 

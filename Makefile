@@ -77,7 +77,7 @@ sanitize: ## run the unit tests under AddressSanitizer and UndefinedBehaviorSani
 lint: ## build with warnings as errors, and check all C++, shell and Python
 	@WERROR=1 scripts/configure --install build/release -DDDP_TESTS=ON
 	@scripts/build build/release all
-	@scripts/lint build/release
+	@scripts/lint
 
 bench: ## install PyTorch and JAX, and time ./ddp_mnist beside them; ARGS goes to bench/run.py
 	@scripts/configure --install build/release

@@ -46,13 +46,13 @@ target_compile_definitions(program_tests PRIVATE DDP_FAULTY_MPI="$<TARGET_FILE:f
 add_dependencies(program_tests ddp_mnist faulty_mpi)
 add_dependencies(system_tests ddp_mnist ddp_mnist_installed fma_peak)
 
-# The product once more, on Debian's Open MPI. Only two files include mpi.h, and the linker takes
-# these copies before the archive's. The glob notices when Open MPI is installed later.
+# The product once more, on Debian's Open MPI. The linker takes these copies of the files that
+# include mpi.h before the archive's. The glob notices when Open MPI is installed later.
 set(open_mpi /usr/lib/${CMAKE_LIBRARY_ARCHITECTURE}/openmpi)
 file(GLOB open_mpi_library CONFIGURE_DEPENDS ${open_mpi}/lib/libmpi.so)
 if(open_mpi_library AND MPI_CXX_COMPILER STREQUAL /usr/bin/mpicxx.mpich AND NOT DDP_SANITIZE)
-  add_executable(ddp_mnist_open_mpi
-    ../src/dist/mpi_library.cpp ../src/dist/world.cpp $<TARGET_OBJECTS:ddp_main>)
+  list(TRANSFORM mpi_sources PREPEND ../)
+  add_executable(ddp_mnist_open_mpi ${mpi_sources} $<TARGET_OBJECTS:ddp_main>)
   target_include_directories(ddp_mnist_open_mpi SYSTEM PRIVATE ${open_mpi}/include)
   target_compile_options(ddp_mnist_open_mpi PRIVATE -O0 -DOMPI_SKIP_MPICXX)
   target_link_libraries(ddp_mnist_open_mpi PRIVATE
@@ -108,5 +108,6 @@ set_tests_properties(Make.ScriptsDecideRightly Source.IncludesPointOneWay PROPER
 
 foreach(way from_a_clone in_a_bare_root with_a_new_layer with_the_oldest_cuda)
   add_test(NAME Install.${way} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/install/${way} ${PROJECT_BINARY_DIR})
-  set_tests_properties(Install.${way} PROPERTIES LABELS system SKIP_RETURN_CODE 77 TIMEOUT 900)
+  # The cost starts these long tests first.
+  set_tests_properties(Install.${way} PROPERTIES LABELS system SKIP_RETURN_CODE 77 TIMEOUT 900 COST 100)
 endforeach()
