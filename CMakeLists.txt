@@ -78,13 +78,13 @@ list(FILTER cold_sources INCLUDE REGEX "^src/(check|cli|commands|config|output|s
 list(REMOVE_ITEM sources ${cold_sources})
 add_library(ddp_cold OBJECT ${cold_sources})
 target_link_libraries(ddp_cold PRIVATE all_but_mpi)
-if(NOT DDP_SANITIZE)
-  target_compile_options(ddp_cold PRIVATE $<$<CONFIG:Release>:-O1>)
-endif()
 
 add_library(ddp STATIC ${sources} $<TARGET_OBJECTS:ddp_cold>)
 target_link_libraries(ddp PUBLIC all_but_mpi MPI::MPI_CXX)
-set_target_properties(ddp ddp_cold PROPERTIES UNITY_BUILD_MODE GROUP)
+if(NOT DDP_SANITIZE)  # which is at -O0, and so slow to compile that each library is one unit
+  set_target_properties(ddp ddp_cold PROPERTIES UNITY_BUILD_MODE GROUP)
+  target_compile_options(ddp_cold PRIVATE $<$<CONFIG:Release>:-O1>)
+endif()
 
 add_subdirectory(cuda)
 
