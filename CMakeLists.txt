@@ -77,7 +77,7 @@ set(cold_sources ${sources})
 list(FILTER cold_sources INCLUDE REGEX "^src/(check|cli|commands|config|output|setup)/")
 list(REMOVE_ITEM sources ${cold_sources})
 add_library(ddp_cold OBJECT ${cold_sources})
-target_link_libraries(ddp_cold PRIVATE all_but_mpi)
+target_link_libraries(ddp_cold PRIVATE all_but_mpi MPI::MPI_CXX)  # clang-tidy reads src/ with its flags
 
 add_library(ddp STATIC ${sources} $<TARGET_OBJECTS:ddp_cold>)
 target_link_libraries(ddp PUBLIC all_but_mpi MPI::MPI_CXX)
