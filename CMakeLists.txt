@@ -66,6 +66,15 @@ foreach(file ${sources})
     set_source_files_properties(${file} PROPERTIES UNITY_GROUP ${CMAKE_MATCH_1})
   endif()
 endforeach()
+
+# A model's file needs no entry anywhere, and may give its helpers any names.
+file(GLOB models CONFIGURE_DEPENDS src/models/*.cpp)
+set_source_files_properties(${models} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+list(TRANSFORM models REPLACE ".*/(.*)\\.cpp" "\\1_models()")
+list(JOIN models ", " MODEL_FAMILIES)
+configure_file(cmake/models.cpp.in generated/models.cpp @ONLY)
+list(APPEND sources ${PROJECT_BINARY_DIR}/generated/models.cpp)
+
 # Highway includes this file once for each instruction set.
 set_source_files_properties(src/cpu/fast_backend.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # Only these include mpi.h. The tests replace them, to link another MPI.
@@ -74,7 +83,7 @@ set_source_files_properties(${mpi_sources} PROPERTIES UNITY_GROUP mpi)
 
 # No time is spent in these folders, and -O1 compiles them faster.
 set(cold_sources ${sources})
-list(FILTER cold_sources INCLUDE REGEX "^src/(check|cli|commands|config|output|setup)/")
+list(FILTER cold_sources INCLUDE REGEX "^src/(check|cli|commands|config|models|output|setup|tasks)/")
 list(REMOVE_ITEM sources ${cold_sources})
 add_library(ddp_cold OBJECT ${cold_sources})
 target_link_libraries(ddp_cold PRIVATE all_but_mpi MPI::MPI_CXX)  # clang-tidy reads src/ with its flags

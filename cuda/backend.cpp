@@ -1,4 +1,4 @@
-// The backend's operations, from kernels and cuBLAS, all on one stream.
+// The backend's memory and graphs. All its work is on one stream.
 #ifdef DDP_NVTX
 #include <nvtx3/nvToolsExt.h>
 #endif
@@ -7,9 +7,9 @@
 #include <list>
 #include <utility>
 
-#include "cuda/image_ops.h"
-#include "cuda/kernels.h"
 #include "cuda/nccl_communicator.h"
+#include "cuda/operations.h"
+#include "ops/fusion.h"
 #include "util/error.h"
 
 namespace ddp::cuda {
@@ -28,11 +28,7 @@ struct Recording {
 class CudaBackend final : public GpuBackend {
  public:
   CudaBackend(std::string details, Precision precision, bool fuse)
-      : details_(std::move(details)),
-        fuse_(fuse),
-        scratch_(make<Scratch>()),
-        blas_(stream_, precision, allocate(Blas::kWorkspaceBytes)),
-        images_(stream_, blas_, scratch_.get(), precision) {}
+      : details_(std::move(details)), fuse_(fuse), operations_(stream_, precision, *this) {}
 
   std::string device() const override { return "cuda"; }
   std::string details() const override { return details_; }
@@ -86,57 +82,13 @@ class CudaBackend final : public GpuBackend {
   void close_range() override { nvtxRangePop(); }
 #endif
 
-  ImageOps& image_ops() override { return images_; }
+  Form run(const Op& op) override { return operations_.run(op); }
 
-  void gather(const Batch& batch, Matrix x, int32_t* labels) override {
-    cuda::gather(stream_.get(), batch, x, labels);
-  }
-
-  void linear_forward(const LinearParams& layer, Matrix x, Matrix y) override {
-    if (x.rows == 0) return;
-    product_forward(layer, x, y);
-    add_bias(stream_.get(), layer, y);
-  }
-
-  void linear_backward(const LinearParams& layer, Matrix x, Matrix y, Matrix dy, Matrix dx,
-                       GradientSink sink) override {
-    bias_backward(stream_.get(), layer, y, dy, sink, scratch_.get());
-    products_backward(layer, x, dy, dx, sink);
-  }
-
-  void dropout(const Dropout& dropout, const Batch& batch, Matrix x) override {
-    cuda::dropout(stream_.get(), dropout, batch, x);
-  }
-
-  void loss_backward(Criterion criterion, Matrix logits, const int32_t* labels, float scale,
-                     Matrix dlogits, float* loss) override {
-    cuda::loss_backward(stream_.get(), criterion, logits, labels, scale, dlogits, loss,
-                        scratch_.get());
-  }
-
-  bool fused_head(Criterion criterion, const LinearParams& layer, Matrix x, const int32_t* labels,
-                  float scale, Matrix logits, Matrix dx, GradientSink sink, float* loss) override {
-    if (!fuse_ || x.rows == 0 || logits.cols > kMostHeadClasses) return false;
-    product_forward(layer, x, logits);
-    head(stream_.get(), criterion, layer, logits, labels, scale, sink, loss, scratch_.get());
-    products_backward(layer, x, logits, dx, sink);
-    return true;
-  }
-
-  void score(Criterion criterion, Matrix logits, const int32_t* labels, Score* total) override {
-    cuda::score(stream_.get(), criterion, logits, labels, total, scratch_.get());
-  }
-
-  void clip(float* gradients, size_t size, float max_norm) override {
-    cuda::clip(stream_.get(), gradients, size, max_norm, scratch_.get());
-  }
-
-  void update(const UpdateRule& rule, const UpdateArrays& arrays, const StepState* state) override {
-    cuda::update(stream_.get(), rule, arrays, state);
-  }
-
-  void advance(const Schedule& schedule, StepState* state, int samples, float* loss) override {
-    cuda::advance(stream_.get(), schedule, state, samples, loss);
+  void rewrite(Ops& ops) override {
+    operations_.prepare(ops);
+    if (!fuse_) return;
+    fuse_layers(ops);
+    fuse_head(ops, kMostHeadClasses);
   }
 
  private:
@@ -165,31 +117,10 @@ class CudaBackend final : public GpuBackend {
     check(cudaStreamSynchronize(stream_.get()), "running queued work");
   }
 
-  void product_forward(const LinearParams& layer, Matrix x, Matrix y) {
-    blas_.multiply(columns_of(x), columns_of(layer.weight).t(), /*keep=*/false, columns_of(y));
-  }
-
-  // After the kernel that set alpha and beta. dx comes first: the sink may change the weights.
-  void products_backward(const LinearParams& layer, Matrix x, Matrix dy, Matrix dx,
-                         GradientSink sink) {
-    const GradientPlace place(layer, sink);
-    if (x.rows > 0) {
-      if (dx.data != nullptr) {
-        blas_.multiply(columns_of(dy), columns_of(layer.weight), /*keep=*/false, columns_of(dx));
-      }
-      blas_.multiply(&scratch_->alpha, columns_of(dy).t(), columns_of(x), &scratch_->beta,
-                     columns_of(place.weight));
-    } else if (!place.keep) {
-      stream_.zero(place.weight.data, place.weight.size() * sizeof(float));
-    }
-  }
-
   std::string details_;
   bool fuse_;
   Stream stream_;
-  std::shared_ptr<Scratch> scratch_;
-  Blas blas_;
-  CudaImageOps images_;
+  Operations operations_;
   std::unique_ptr<NcclCommunicator> nccl_;
   std::list<Recording> recordings_;
 };

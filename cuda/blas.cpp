@@ -33,25 +33,25 @@ Blas::Blas(const Stream& stream, Precision precision, std::shared_ptr<void> work
   check(cublasSetWorkspace(handle, workspace_.get(), kWorkspaceBytes), "taking its workspace");
 }
 
-void Blas::multiply(Columns a, Columns b, bool keep, Columns c) {
+void Blas::multiply(Factor a, Factor b, bool keep, Tensor c) {
   gemm(CUBLAS_POINTER_MODE_HOST, &kOne, a, b, keep ? &kOne : &kZero, c);
 }
 
-void Blas::multiply(const float* alpha, Columns a, Columns b, const float* beta, Columns c) {
+void Blas::multiply(const float* alpha, Factor a, Factor b, const float* beta, Tensor c) {
   gemm(CUBLAS_POINTER_MODE_DEVICE, alpha, a, b, beta, c);
 }
 
 // cuBLAS is column-major and sees each of our matrices transposed, so it is asked for
 // c^T = b^T a^T: the same product with the factors swapped.
-void Blas::gemm(cublasPointerMode_t where, const float* alpha, Columns a, Columns b,
-                const float* beta, Columns c) {
-  const auto on = [](Columns m) { return m.transposed ? CUBLAS_OP_T : CUBLAS_OP_N; };
+void Blas::gemm(cublasPointerMode_t where, const float* alpha, Factor a, Factor b,
+                const float* beta, Tensor c) {
+  const auto on = [](Factor m) { return m.transposed ? CUBLAS_OP_T : CUBLAS_OP_N; };
   check(cublasSetPointerMode(handle_.get(), where), "choosing its pointer mode");
-  check(cublasGemmEx(handle_.get(), on(b), on(a), c.cols, c.rows, a.inner(), alpha,  //
-                     b.data, CUDA_R_32F, static_cast<int>(b.stride),                 //
-                     a.data, CUDA_R_32F, static_cast<int>(a.stride), beta,           //
-                     c.data, CUDA_R_32F, static_cast<int>(c.stride), arithmetic_,
-                     CUBLAS_GEMM_DEFAULT),
+  check(cublasGemmEx(handle_.get(), on(b), on(a), c.cols(), static_cast<int>(c.rows()), a.inner(),
+                     alpha,                               //
+                     b.data, CUDA_R_32F, b.stride,        //
+                     a.data, CUDA_R_32F, a.stride, beta,  //
+                     c.data, CUDA_R_32F, c.stride, arithmetic_, CUBLAS_GEMM_DEFAULT),
         "multiplying");
 }
 

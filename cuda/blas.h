@@ -3,8 +3,8 @@
 #include <cublas_v2.h>
 
 #include "cuda/runtime.h"
-#include "nn/gpu.h"
-#include "nn/images/small_conv.h"
+#include "ops/gpu.h"
+#include "ops/linear.h"
 
 namespace ddp::cuda {
 
@@ -17,14 +17,14 @@ class Blas {
   Blas(const Stream& stream, Precision precision, std::shared_ptr<void> workspace);
 
   // c = a b + (keep ? c : 0)
-  void multiply(Columns a, Columns b, bool keep, Columns c);
+  void multiply(Factor a, Factor b, bool keep, Tensor c);
 
   // c = *alpha a b + *beta c, with alpha and beta in device memory
-  void multiply(const float* alpha, Columns a, Columns b, const float* beta, Columns c);
+  void multiply(const float* alpha, Factor a, Factor b, const float* beta, Tensor c);
 
  private:
-  void gemm(cublasPointerMode_t where, const float* alpha, Columns a, Columns b, const float* beta,
-            Columns c);
+  void gemm(cublasPointerMode_t where, const float* alpha, Factor a, Factor b, const float* beta,
+            Tensor c);
 
   std::shared_ptr<void> workspace_;
   Owned<cublasHandle_t, cublasDestroy> handle_;

@@ -1,5 +1,5 @@
 // Two sums down each column of a row-major array, in one launch: for a bias's gradient, and for
-// batch norm, whose rows are the pixels and whose columns are the channels.
+// the norms, where an image's rows are its pixels and its columns the channels.
 #pragma once
 
 #include "cuda/device.cuh"
@@ -26,8 +26,8 @@ __device__ inline float2 sum_down_tile(Four first, Four second, int width) {
 }
 
 // The grid is (tiles across, blocks that share a tile's rows).
-template <class Sums>
-__global__ void column_sums_kernel(Sums sums, int rows, int cols, Scratch* scratch) {
+template <class Op>
+__global__ void column_sums_kernel(Op op, int rows, int cols, Scratch* scratch) {
   const int width = tile_width(cols);
   const int height = 4 * kThreads / width;
   const int row = 4 * threadIdx.x / width;
@@ -35,7 +35,7 @@ __global__ void column_sums_kernel(Sums sums, int rows, int cols, Scratch* scrat
   Four first{};
   Four second{};
   for (int r = blockIdx.y * height + row; r < rows; r += gridDim.y * height) {
-    sums.add(r * cols + c, c, first, second);
+    op.add(r, c, first, second);
   }
   float2 total = sum_down_tile(first, second, width);
 
@@ -55,20 +55,21 @@ __global__ void column_sums_kernel(Sums sums, int rows, int cols, Scratch* scrat
     }
     total = sum_down_tile(first, second, width);
   }
-  if (has_total) sums.finish(column, total.x, total.y);
+  if (has_total) op.finish(column, {total.x, total.y});
 }
 
-// sums.add(index, column, first, second) adds four elements' terms to their columns' two sums, and
-// sums.finish(column, first, second) gets the totals. `cols` is a multiple of kRowAlignment.
-template <class Sums>
-void sum_columns(cudaStream_t stream, ptrdiff_t rows, int cols, const Sums& sums,
-                 Scratch* scratch) {
+// op.add(r, c, first, second) adds four elements' terms to their columns' two sums, and
+// op.finish(c, sums) gets the totals. The columns are rounded up to a multiple of kRowAlignment.
+template <class Op>
+void sum_columns(cudaStream_t stream, const Tensor& all, const Op& op, Scratch* scratch) {
+  const auto rows = static_cast<int>(all.rows());
+  const int cols = (all.cols() + kRowAlignment - 1) / kRowAlignment * kRowAlignment;
   const int tiles = cols / tile_width(cols);
   const int height = 4 * kThreads / tile_width(cols);
   // A few rows a thread take less time than a second round of adding does.
   const int most = rows <= 4 * height ? 1 : std::max(Scratch::kFullGrid / tiles, 1);
-  launch(column_sums_kernel<Sums>, dim3(tiles, blocks_for(rows, height, most)), kThreads, stream,
-         sums, static_cast<int>(rows), cols, scratch);
+  launch(column_sums_kernel<Op>, dim3(tiles, blocks_for(rows, height, most)), kThreads, stream, op,
+         rows, cols, scratch);
 }
 
 }  // namespace ddp::cuda

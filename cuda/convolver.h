@@ -1,8 +1,7 @@
 #pragma once
 
 #include "cuda/runtime.h"
-#include "nn/gpu.h"
-#include "nn/images/ops.h"
+#include "ops/gpu.h"
 
 namespace ddp::cuda {
 
@@ -10,9 +9,8 @@ namespace ddp::cuda {
 class Convolver {
  public:
   virtual ~Convolver() = default;
-  virtual void forward(const ConvParams& layer, Images x, Images y) = 0;
-  virtual void backward(const ConvParams& layer, Images x, Images dy, Images dx,
-                        bool accumulate) = 0;
+  virtual void convolve(const Conv& op) = 0;
+  virtual void convolve(const ConvBackward& op) = 0;
 };
 
 // Both throw, with the fix, where cuDNN is missing. The first returns its version and file.

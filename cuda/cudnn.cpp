@@ -5,7 +5,7 @@
 
 #include "cuda/convolver.h"
 #include "cuda/cudnn_engines.h"
-#include "cuda/image_kernels.h"
+#include "cuda/kernels.h"
 #include "cuda/libraries.h"
 #include "util/error.h"
 
@@ -36,27 +36,27 @@ class Cudnn final : public Convolver {
     check(cudnnSetStream(handle, stream.get()), "taking its stream");
   }
 
-  void forward(const ConvParams& layer, Images x, Images y) override {
-    run({kY, layer.window, x, y, precision_}, layer.weight);
+  void convolve(const Conv& op) override {
+    run({kY, op.window, op.x, op.y, precision_}, op.weight);
   }
 
-  void backward(const ConvParams& layer, Images x, Images dy, Images dx, bool accumulate) override {
-    const Convolution to_filters{kFilters, layer.window, x, dy, precision_};
-    const Convolution to_input{kX, layer.window, dx, dy, precision_};
+  void convolve(const ConvBackward& op) override {
+    const Convolution to_filters{kFilters, op.window, op.x, op.dy, precision_};
+    const Convolution to_input{kX, op.window, op.dx, op.dy, precision_};
     // Both plans come first, so that the workspace stays in place, and dy's copy in it.
-    if (dx.data != nullptr) plan_for(to_input);
-    run(to_filters, layer.dweight, accumulate);
-    if (dx.data != nullptr) run(to_input, layer.weight, /*accumulate=*/false, /*has_y=*/true);
+    if (op.dx) plan_for(to_input);
+    run(to_filters, op.dweight, op.dweight.accumulate);
+    if (op.dx) run(to_input, op.weight, /*accumulate=*/false, /*has_y=*/true);
   }
 
  private:
-  void run(const Convolution& convolution, float* filters, bool accumulate = false,
+  void run(const Convolution& convolution, Tensor filters, bool accumulate = false,
            bool has_y = false) {
     const Plan& plan = plan_for(convolution);
     if (stream_.is_capturing()) in_graphs_.insert(workspace_);
     const Operand made = convolution.made;
     const bool bf16 = convolution.is_bf16();
-    const std::array arrays{convolution.x.data, filters, convolution.y.data};
+    const std::array arrays{convolution.x[0], filters[0], convolution.y[0]};
     std::array<void*, 3> given{};
     auto* rest = static_cast<char*>(workspace_.get());
     for (const Operand operand : {kX, kFilters, kY}) {
@@ -79,16 +79,17 @@ class Cudnn final : public Convolver {
     if (bf16) {
       widen(stream_.get(), static_cast<Bf16*>(given[made]), count, accumulate, arrays[made]);
     } else if (accumulate) {
-      add(stream_.get(), {{1, 1, static_cast<int>(count)}, 1, arrays[made]},
-          static_cast<float*>(given[made]));
+      Tensor term = filters;
+      term.data = given[made];
+      add(stream_.get(), term, filters);
     }
   }
 
   // A step runs eagerly before it is captured, so no plan is made within a capture.
   const Plan& plan_for(const Convolution& convolution) {
     const auto& [made, window, x, y, precision] = convolution;
-    const std::array key{int{made},  x.count,     x.height,      x.width,   x.channels,
-                         y.channels, window.size, window.stride, window.pad};
+    const std::array key{int{made}, x.count(),   x.height(),    x.width(), x.cols(),
+                         y.cols(),  window.size, window.stride, window.pad};
     if (const auto found = plans_.find(key); found != plans_.end()) return found->second;
 
     const Plan& plan = plans_.emplace(key, make_plan(convolution)).first->second;

@@ -154,9 +154,9 @@ std::vector<Descriptor> Descriptor::read(Name name, cudnnBackendDescriptorType_t
 }
 
 std::array<int64_t, 4> Convolution::shape(Operand operand) const {
-  if (operand == kFilters) return {y.channels, x.channels, window.size, window.size};
-  const Images& images = operand == kX ? x : y;
-  return {images.count, images.channels, images.height, images.width};
+  if (operand == kFilters) return {y.cols(), x.cols(), window.size, window.size};
+  const Tensor& images = operand == kX ? x : y;
+  return {images.count(), images.cols(), images.height(), images.width()};
 }
 
 size_t Convolution::size(Operand operand) const {

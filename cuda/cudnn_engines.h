@@ -7,8 +7,7 @@
 #include <vector>
 
 #include "cuda/runtime.h"
-#include "nn/gpu.h"
-#include "nn/images/ops.h"
+#include "ops/gpu.h"
 
 namespace ddp::cuda {
 
@@ -52,12 +51,14 @@ enum Operand { kX, kFilters, kY };
 struct Convolution {
   Operand made;
   Window window;
-  Images x;
-  Images y;
+  Tensor x;
+  Tensor y;
   Precision precision;
 
   // Tensor cores take bf16 eight channels at a time. A first layer has too few, and gets TF32.
-  bool is_bf16() const { return precision == Precision::bf16 && x.channels % 8 == 0; }
+  bool is_bf16() const {
+    return precision == Precision::bf16 && x.cols() % 8 == 0 && y.cols() % 8 == 0;
+  }
   std::array<int64_t, 4> shape(Operand operand) const;  // n, c, h, w
   size_t size(Operand operand) const;
 };

@@ -14,6 +14,13 @@ constexpr int kLanes = 32;
 constexpr unsigned kAllLanes = 0xffffffff;
 
 constexpr int kThreads = 256;  // in a block
+constexpr int kWarps = kThreads / kLanes;
+
+// Where a warp takes a row, and its lanes the columns.
+__device__ inline int lane() { return threadIdx.x % kLanes; }
+__device__ inline int warp() { return threadIdx.x / kLanes; }
+__device__ inline int first_row() { return blockIdx.x * kWarps + warp(); }
+__device__ inline int row_step() { return gridDim.x * kWarps; }
 
 // launch(kernel, blocks, threads in a block, stream, the kernel's arguments...)
 template <class... Arguments>
@@ -40,17 +47,6 @@ struct alignas(16) Four {
 __device__ inline Four& four(float* first) { return *reinterpret_cast<Four*>(first); }
 __device__ inline Four four(const float* first) { return *reinterpret_cast<const Four*>(first); }
 
-// Not fmaxf, which would turn a NaN into zero and hide that the run has diverged.
-__device__ inline Four relu(Four z) {
-  for (int k = 0; k < 4; ++k) z[k] = z[k] < 0 ? 0 : z[k];
-  return z;
-}
-
-__device__ inline Four relu_backward(Four y, Four dy) {
-  for (int k = 0; k < 4; ++k) dy[k] = y[k] > 0 ? dy[k] : 0;
-  return dy;
-}
-
 // Combines the lanes' values, and gives every lane the result. In each of five rounds a lane swaps
 // with the one whose number differs in one bit. All 32 lanes must call it.
 template <class T, class Combine>
@@ -61,10 +57,19 @@ __device__ T across_warp(T value, Combine combine) {
   return value;
 }
 
-template <class T>
-__device__ T warp_sum(T value) {
-  return across_warp(value, [](T a, T b) { return a + b; });
-}
+// The lanes of a row, as OneLane is on the host.
+struct Warp {
+  int first;
+  static constexpr int count = kLanes;
+
+  template <class T>
+  __device__ static T sum(T own) {
+    return across_warp(own, [](T a, T b) { return a + b; });
+  }
+  __device__ static float max(float own) {
+    return across_warp(own, [](float a, float b) { return fmaxf(a, b); });
+  }
+};
 
 // Blocks cannot wait for each other. So each leaves its part of a sum in memory and calls this,
 // with all its threads, and the last to do so adds the parts up. That saves a launch, and the order

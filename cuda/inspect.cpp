@@ -11,7 +11,7 @@
 #include "cuda/kernels.h"
 #include "cuda/libraries.h"
 #include "cuda/nccl_communicator.h"
-#include "nn/gpu.h"
+#include "ops/gpu.h"
 #include "util/error.h"
 
 namespace ddp {

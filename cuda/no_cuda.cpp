@@ -1,5 +1,5 @@
 // Takes the place of all else in this folder in a build without CUDA.
-#include "nn/gpu.h"
+#include "ops/gpu.h"
 #include "util/error.h"
 
 namespace ddp {

@@ -3,6 +3,7 @@
 #include <csignal>
 #include <cstdlib>
 
+#include "cli/options.h"
 #include "commands/commands.h"
 #include "commands/launch.h"
 #include "dist/cores.h"
@@ -25,7 +26,7 @@ namespace {
   leave(error.status);
 }
 
-// Before the ranks meet, since it may explain why they do not.
+// Before the rendezvous, since it may explain why that fails.
 void announce(const Launch& launch) {
   if (launch.rank == 0) {
     note("launcher: {}{}", launch.launcher,
@@ -36,15 +37,17 @@ void announce(const Launch& launch) {
 
 // Even bad flags are reported from within the world. A rank that left by itself could get rank 0
 // killed by the launcher before it has said why.
-Status run_in_world(const Launch& launch, const Options& options,
+Status run_in_world(const Launch& launch, const Options& options, const Environment& environment,
                     const std::optional<Error>& bad_flags) {
-  World world(launch, options.meeting, leave);
+  const TimeLimit time_limit(options.time_limit, environment);
+  World world(launch, {options.timeout, options.port, text_of(environment, "DDP_MNIST_TOKEN")},
+              leave);
   Status status = Status::done;
   try {
     world.together([&] {
       if (bad_flags) throw Error(*bad_flags);
     });
-    run_command(world, options);
+    run_command(world, options, time_limit);
   } catch (const SharedError& error) {
     if (world.is_root())
       note("{}{}", error.status == Status::stopped ? "" : "error: ", error.what());
@@ -67,8 +70,6 @@ int run(const std::vector<std::string>& arguments) {
     bad_flags = error;
     options = parse_rendezvous_flags(arguments);
   }
-  options.meeting.token = text_of(environment, "DDP_MNIST_TOKEN");
-  options.train.time_limit = TimeLimit(options.time_limit, environment);
   if (options.command != Command::train && options.command != Command::launch) {
     const sigset_t signals = stop_signals();  // with nothing to save, they may just end it
     sigprocmask(SIG_UNBLOCK, &signals, nullptr);
@@ -76,7 +77,11 @@ int run(const std::vector<std::string>& arguments) {
 
   Launch launch;
   try {
-    if (options.command == Command::launch) return launch_ranks(options.launch, environment);
+    if (options.command == Command::launch) {
+      return launch_ranks({options.nproc_per_node, options.nnodes, options.node_rank,
+                           options.master_addr, options.master_port, options.operands},
+                          environment);
+    }
     if (options.command == Command::help) {
       if (is_first_process(environment)) print_line(stdout, options.help);
       return 0;
@@ -85,7 +90,7 @@ int run(const std::vector<std::string>& arguments) {
     const bool needs_no_ranks =
         options.command == Command::download || options.command == Command::predict;
     if (!bad_flags && !(needs_no_ranks && launch.size == 1)) announce(launch);
-    return static_cast<int>(run_in_world(launch, options, bad_flags));
+    return static_cast<int>(run_in_world(launch, options, environment, bad_flags));
   } catch (const std::exception& exception) {
     Error error = bad_flags.value_or(as_error(exception));
     if (options.command == Command::check) error.status = Status::failed;

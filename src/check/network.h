@@ -4,7 +4,7 @@
 #include "check/findings.h"
 #include "dist/communicator.h"
 #include "dist/world.h"
-#include "nn/backend.h"
+#include "ops/backend.h"
 
 namespace ddp {
 

@@ -1,7 +1,7 @@
 #include "check/trial_step.h"
 
 #include "cpu/plain_backend.h"
-#include "train/placed_data.h"
+#include "tasks/image_loader.h"
 #include "train/replica.h"
 #include "util/random.h"
 #include "util/stopwatch.h"
@@ -34,7 +34,7 @@ class Trial {
         data_(backend, trial_data(), {}),
         optimizer_(backend, model, {}),
         state_(backend.make<StepState>()) {
-    // Near zero, rounding could switch a ReLU, and sound devices would differ.
+    // Near zero, rounding could switch a ReLU, and healthy devices would differ.
     StateDict weights = model.layout().random_tensors(0);
     weights.at("net.0.bias").read = [](int64_t first, std::span<float> bias) {
       for (float& value : bias) value = first++ % 2 == 0 ? 4 : -4;
@@ -53,7 +53,7 @@ class Trial {
   World alone_{{}, {}, {}};
   std::unique_ptr<Communicator> nobody_ = make_mpi_communicator(alone_);
   Replica replica_;
-  PlacedData data_;
+  ImageLoader data_;
   Optimizer optimizer_;
   PlainReducer reducer_{replica_.model, *nobody_, optimizer_};
   std::shared_ptr<StepState> state_;
@@ -74,11 +74,17 @@ double largest_gap(const StateDict& a, const StateDict& b) {
 
 }  // namespace
 
-ModelSpec trial_model() { return {kTrialSide * kTrialSide, {256}, kTrialClasses}; }
+Classification trial_task() {
+  return {{.input = {1, kTrialSide, kTrialSide},
+           .model = "mlp",
+           .hidden = {256},
+           .classes = kTrialClasses},
+          {}};
+}
 
 TrialStep take_trial_step(Backend& backend, Model& model) {
   PlainBackend plain;
-  Model expected(plain, trial_model(), kTrialBatch);
+  Model expected(plain, trial_task().as_forward(), kTrialBatch);
   Trial(plain, expected).step(0.1F);
   Trial trial(backend, model);
   trial.step(0.1F);

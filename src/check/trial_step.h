@@ -1,7 +1,7 @@
 // A training step on made-up data, which every rank takes by itself.
 #pragma once
 
-#include "nn/model.h"
+#include "tasks/classification.h"
 
 namespace ddp {
 
@@ -10,7 +10,7 @@ constexpr int kTrialBatch = 64;
 // Rounding alone stays well below this.
 constexpr double kTrialTolerance = 1e-5;
 
-ModelSpec trial_model();
+Classification trial_task();
 
 struct TrialStep {
   double difference;  // the largest, from the weights that the plain CPU backend gets

@@ -1,13 +1,16 @@
 #include "cli/options.h"
 
+#include <CLI/CLI.hpp>
 #include <algorithm>
 #include <span>
 
-#include "cli/config.h"
-#include "cli/flags.h"
 #include "cli/version.h"
+#include "config/table.h"
+#include "config/toml.h"
 #include "data/catalogue.h"
 #include "data/synthetic.h"
+#include "dist/rendezvous.h"
+#include "util/error.h"
 #include "util/text.h"
 
 namespace ddp {
@@ -24,59 +27,50 @@ std::vector<std::string> split_off_flags(std::vector<std::string>& arguments) {
 }
 
 // NOLINTNEXTLINE(misc-no-recursion): the ranks' flags are parsed too
-void check_launch_flags(const CLI::App& app, const Options& options) {
+void check_launch_flags(Options& options) {
   const bool launching = options.command == Command::launch;
-  for (const CLI::Option* option : app.get_options()) {
-    if (option->count() == 0 || launching == (option->get_group() == kLaunchGroup)) continue;
-    throw bad_input("--{} is {}: ddp_mnist launch --nproc-per-node 2 -- --epochs 10",
-                    option->get_single_name(),
+  for (const Setting& setting : flags_of(options)) {
+    const bool is_launchs = setting.group == std::string_view(kLaunchGroup);
+    if (!options.given.contains(setting.flag()) || launching == is_launchs) continue;
+    throw bad_input("{} is {}: ddp_mnist launch --nproc-per-node 2 -- --epochs 10", setting.flag(),
                     launching ? "for the ranks, and goes after two dashes" : "for launch");
   }
-  if (launching && parse_options(options.launch.flags).command == Command::launch) {
+  if (launching && parse_options(options.operands).command == Command::launch) {
     throw bad_input("launch cannot start launch. Give the ranks' flags after the two dashes.");
   }
 }
 
-// --batch_size is --batch-size. What follows '=' is a value, and stays as it is.
-void dash_flag_names(std::vector<std::string>& arguments) {
+void add_flag(CLI::App& app, const Setting& setting, bool show_rare) {
+  const std::string names =
+      setting.flag() + (setting.alias != nullptr ? fmt::format(",--{}", setting.alias) : "");
+  const std::string help = setting.help;
+  const Texts& choices = setting.accepted.choices;
+  CLI::Option* flag = setting.is_switch() ? app.add_flag(names, help) : app.add_option(names, help);
+  flag->take_last()->group(setting.is(kRare) && !show_rare ? "" : setting.group);
+  if (setting.is_switch()) return;
+  flag->type_name(choices.empty() ? "VALUE" : fmt::format("{{{}}}", fmt::join(choices, ",")));
+  if (setting.has_value()) flag->default_str(setting.text());
+}
+
+// Gives the settings what the command line has for them. The last value wins.
+void parse_into(Options& options, const std::vector<Setting>& settings, CLI::App& app,
+                Texts arguments) {
+  const bool show_rare =
+      std::ranges::count(arguments, "--help-all") + std::ranges::count(arguments, "--help_all") > 0;
+  for (const Setting& setting : settings) add_flag(app, setting, show_rare);
+  // --batch_size is --batch-size. What follows '=' is a value, and stays as it is.
   for (std::string& word : arguments) {
     if (word.starts_with("--")) std::replace(word.begin(), std::ranges::find(word, '='), '_', '-');
   }
-}
-
-// Gives the flag the setting's values, unless the command line has.
-void apply_setting(CLI::App& app, const Setting& setting, std::set<const CLI::Option*>& seen) {
-  const auto& [place, key, values] = setting;
-  CLI::Option* flag = app.get_option_no_throw("--" + CLI::detail::find_and_replace(key, "_", "-"));
-  if (flag == nullptr || !flag->get_configurable()) {
-    throw bad_input("{} is no flag that a file can give. See ddp_mnist --help", key);
-  }
-  const std::string name = flag->get_single_name();
-  if (!seen.insert(flag).second) throw bad_input("{} is there twice. Keep one", name);
-  const std::set<std::string> lists{"hidden",  "betas",      "mean",  "std",
-                                    "augment", "image-size", "mirror"};
-  if (values.size() != 1 && !lists.contains(name)) throw bad_input("{} takes one value", key);
-  const std::string joined = CLI::detail::join(values, ",");
-  if (flag->get_expected_min() == 0 && joined != "true" && joined != "false") {
-    throw bad_input("{} is '{}'. Write true or false", key, joined);
-  }
-  if (flag->count() > 0 || (name == "mirror" && values.empty())) return;
-  flag->add_result(name == "mirror" ? values : std::vector{joined})->run_callback();
-}
-
-void apply_config(CLI::App& app, const std::string& path) {
-  constexpr size_t kMostListed = 20;
-  std::set<const CLI::Option*> seen;
-  std::vector<std::string> mistakes;
-  for (const Setting& setting : read_config(path)) {
-    try {
-      apply_setting(app, setting, seen);
-    } catch (const std::runtime_error& error) {  // CLI11's too
-      if (mistakes.size() < kMostListed)
-        mistakes.push_back(fmt::format("{}: {}.", setting.place, error.what()));
+  std::ranges::reverse(arguments);  // as CLI11 wants them
+  app.parse(arguments);
+  for (const Setting& setting : settings) {
+    const CLI::Option& flag = *app.get_option(setting.flag());
+    for (const std::string& text : flag.results()) {
+      setting.set(setting.is_switch() ? fmt::format("{}", flag.as<bool>()) : text);
+      options.given.insert(setting.flag());
     }
   }
-  if (!mistakes.empty()) throw bad_input("{}", fmt::join(mistakes, "\n"));
 }
 
 Error unknown_words(const CLI::App& app, const std::vector<std::string>& words) {
@@ -115,29 +109,10 @@ void take_normalisation_of_dataset(Options& options) {
   if (description.dataset == kSynthetic) return;
   const CatalogueEntry entry = catalogue().at(description.dataset);
   if (!options.given.contains("--mean")) description.mean = entry.mean;
-  if (!options.given.contains("--std")) description.deviation = entry.deviation;
+  if (!options.given.contains("--std")) description.std = entry.std;
 }
 
 }  // namespace
-
-void check_recipe(const Recipe& recipe) {
-  if (recipe.momentum != 0 && recipe.optimizer != "sgd") {
-    throw bad_input("--momentum is for sgd, and {} has its own. Leave it out.", recipe.optimizer);
-  }
-  if (recipe.nesterov && recipe.momentum == 0) {
-    throw bad_input("--nesterov is for sgd with momentum. Give a --momentum above 0, up to 1.");
-  }
-  if (recipe.warmup_steps != 0 && recipe.warmup_epochs != 0) {
-    throw bad_input("--warmup-steps and --warmup-epochs both set the warm-up. Make one of them 0.");
-  }
-  if (recipe.min_lr > recipe.lr) {
-    throw bad_input("--min-lr {} is above --lr. Give a number from 0 to {}.", recipe.min_lr,
-                    recipe.lr);
-  }
-  if (recipe.label_smoothing != 0 && recipe.loss == "mse") {
-    throw bad_input("--label-smoothing is for cross-entropy, not mse. Leave it out.");
-  }
-}
 
 // NOLINTNEXTLINE(misc-no-recursion)
 Options parse_options(std::vector<std::string> arguments) {
@@ -152,9 +127,7 @@ Options parse_options(std::vector<std::string> arguments) {
   app.get_formatter()->column_width(36);
   app.set_version_flag("--version", version_text,
                        "Print the version, the backends, the GPUs and the libraries");
-  app.option_defaults()->always_capture_default()->multi_option_policy(
-      CLI::MultiOptionPolicy::TakeLast);
-  add_flags(app, options);
+  app.set_help_flag("-h,--help,--help-all", "Print the usual flags, or all");
 
   // All commands take all flags, so a job script can give each the same ones.
   app.allow_extras()->fallthrough()->require_subcommand(0, 1);
@@ -162,7 +135,7 @@ Options parse_options(std::vector<std::string> arguments) {
   const CLI::App* eval = app.add_subcommand("eval", "Test the model in --checkpoint");
   CLI::App* predict =
       app.add_subcommand("predict", "Classify image files: predict --checkpoint F IMAGE...");
-  predict->add_option("images", options.predict.images)
+  predict->add_option("images", options.operands)
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
   const CLI::App* download = app.add_subcommand("download", "Get the data set, on a login node");
   const CLI::App* check = app.add_subcommand("check", "Test the cluster, in place of training");
@@ -170,17 +143,15 @@ Options parse_options(std::vector<std::string> arguments) {
       app.add_subcommand("launch", "Start this node's ranks: launch --nproc-per-node N -- FLAGS");
   for (CLI::App* command : app.get_subcommands({})) command->set_help_flag();
 
-  options.train.command = command_of(arguments);
-  options.launch.flags = split_off_flags(arguments);
-  dash_flag_names(arguments);
-  std::ranges::reverse(arguments);  // as CLI11 wants them
+  options.command_line = command_of(arguments);
+  options.operands = split_off_flags(arguments);
   try {
-    app.parse(arguments);
+    parse_into(options, flags_of(options), app, arguments);
   } catch (const CLI::CallForHelp&) {
     options.help = app.get_formatter()->make_help(&app, "ddp_mnist", CLI::AppFormatMode::Normal);
   } catch (const CLI::CallForVersion& version) {
     options.help = version.what();
-  } catch (const CLI::ParseError& error) {
+  } catch (const std::runtime_error& error) {  // CLI11's, and ours
     throw bad_input("{}. See ddp_mnist --help.", error.what());
   }
   if (!options.help.empty()) {
@@ -191,21 +162,18 @@ Options parse_options(std::vector<std::string> arguments) {
   if (const auto extras = app.remaining(/*recurse=*/true); !extras.empty()) {
     throw unknown_words(app, extras);
   }
-  if (!options.config.empty()) apply_config(app, options.config);
-  for (const CLI::Option* option : app.get_options()) {
-    if (option->count() > 0) options.given.insert("--" + option->get_single_name());
-  }
+  if (!options.config.empty()) apply_config(options);
   if (eval->parsed()) options.command = Command::eval;
   if (download->parsed()) options.command = Command::download;
   if (check->parsed()) options.command = Command::check;
   if (predict->parsed()) options.command = Command::predict;
   if (launch->parsed()) options.command = Command::launch;
-  check_launch_flags(app, options);
+  check_launch_flags(options);
   if ((eval->parsed() || predict->parsed()) && options.checkpoint.empty()) {
     throw bad_input("{} needs a model. Name its file with --checkpoint.",
                     eval->parsed() ? "eval" : "predict");
   }
-  if (predict->parsed() && options.predict.images.empty()) {
+  if (predict->parsed() && options.operands.empty()) {
     throw bad_input("predict needs images. Name their files after the flags.");
   }
   if (options.command == Command::train && !options.checkpoint.empty()) {
@@ -223,20 +191,19 @@ Options parse_options(std::vector<std::string> arguments) {
 
 Options parse_rendezvous_flags(std::vector<std::string> arguments) {
   Options options;
+  std::vector<Setting> settings = flags_of(options);
+  std::erase_if(settings,
+                [](const Setting& each) { return each.group != std::string_view(kRanksGroup); });
   CLI::App app;
-  app.set_help_flag();
-  app.allow_extras()->option_defaults()->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
-  add_rendezvous_flags(app, options);
+  app.allow_extras()->set_help_flag();
   // `launch` is no rank.
   if (!arguments.empty() && arguments[0] == "launch") arguments = {"--launcher", "none"};
-  dash_flag_names(arguments);
-  std::ranges::reverse(arguments);
   try {
-    app.parse(arguments);
-  } catch (const CLI::ParseError&) {
+    parse_into(options, settings, app, arguments);
+  } catch (const std::runtime_error&) {
     options = {};
   }
-  options.meeting.timeout = std::min(options.meeting.timeout, kQuietWait);
+  options.timeout = std::min(options.timeout, kQuietWait);
   return options;
 }
 

@@ -13,7 +13,7 @@
 #include "check/libraries.h"
 #include "cpu/fast_backend.h"
 #include "dist/mpi_library.h"
-#include "nn/gpu.h"
+#include "ops/gpu.h"
 
 namespace ddp {
 

@@ -9,7 +9,7 @@
 #include "dist/cores.h"
 #include "dist/host.h"
 #include "dist/mpi_library.h"
-#include "nn/gpu.h"
+#include "ops/gpu.h"
 #include "setup/device.h"
 #include "setup/inputs.h"
 #include "setup/node_data.h"
@@ -24,7 +24,7 @@ class Checker {
   Checker(World& world, Options options) : world_(world), options_(std::move(options)) {
     options_.recipe.batch_size = kTrialBatch;
     options_.recipe.precision = "fp32";
-    options_.train.reference = false;
+    options_.reference = false;
   }
 
   Findings run() {
@@ -42,13 +42,12 @@ class Checker {
 
     Progress progress("Checking");
     const Stopwatch stopwatch;
-    for (double elapsed = 0; found_.rounds == 0 || elapsed < options_.check.seconds;) {
+    for (double elapsed = 0; found_.rounds == 0 || elapsed < options_.seconds;) {
       check_step();
       if (world_.size() > 1) check_network(communicator);
       ++found_.rounds;
       elapsed = world_.max(stopwatch.seconds());
-      if (world_.is_root())
-        progress.show(std::llround(elapsed), std::llround(options_.check.seconds));
+      if (world_.is_root()) progress.show(std::llround(elapsed), std::llround(options_.seconds));
     }
     if (world_.size() > 1) name_transport(communicator, nccl_log);
     judge();
@@ -67,7 +66,7 @@ class Checker {
   }
 
   void open_device() {
-    device_.emplace(world_, options_, trial_model(), kTrialBatch * world_.size());
+    device_.emplace(world_, options_, trial_task(), kTrialBatch * world_.size());
   }
   bool on_gpu() { return device_->replica().backend.device() == "cuda"; }
 
@@ -220,20 +219,19 @@ class Checker {
     const auto wrong = std::ranges::find(found_.all_reduce, false, &AllReduceSpeed::verified);
     if (wrong != found_.all_reduce.end()) {
       fail(
-          "{} summed {} bytes wrongly. Do not train here. Try {}, and fewer nodes, to find the "
-          "part "
-          "at fault.",
+          "{} all-reduced {} bytes wrongly. Do not train here. Try {}, and fewer nodes, to find "
+          "the "
+          "part at fault.",
           found_.communicator, wrong->bytes,
           on_gpu() ? "NCCL_P2P_DISABLE=1 or NCCL_IB_DISABLE=1" : "UCX_TLS=tcp");
     }
-    const double mark = options_.check.min_bandwidth;
+    const double mark = options_.min_bandwidth;
     if (found_.bus_bandwidth() >= mark) return;
     if (found_.links.empty())
       return fail("--min-bandwidth needs a network. Start two ranks or more.");
     fail(
         "the bus bandwidth is {:.3g} GB/s, below --min-bandwidth {}. The slowest link is from {} "
-        "to "
-        "{}. Choose the fast network with {}, and give each rank cores of its own.",
+        "to {}. Choose the fast network with {}, and give each rank cores of its own.",
         found_.bus_bandwidth(), mark, name_of(found_.slowest_link().from),
         name_of(found_.slowest_link().to),
         on_gpu() ? "NCCL_IB_HCA or NCCL_SOCKET_IFNAME" : "UCX_NET_DEVICES");

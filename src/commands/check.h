@@ -1,7 +1,7 @@
 #pragma once
 
-#include "cli/options.h"
 #include "dist/world.h"
+#include "settings.h"
 
 namespace ddp {
 

@@ -3,14 +3,17 @@
 #include <nlohmann/json.hpp>
 
 #include "build_info.h"
-#include "cli/config.h"
 #include "commands/check.h"
 #include "commands/predict.h"
+#include "config/table.h"
+#include "config/toml.h"
 #include "setup/class_matching.h"
 #include "setup/device.h"
 #include "setup/inputs.h"
 #include "setup/model_file.h"
 #include "setup/resume.h"
+#include "tasks/classification.h"
+#include "tasks/image_loader.h"
 #include "train/broadcast.h"
 #include "util/log.h"
 
@@ -38,16 +41,19 @@ void describe_run(const World& world, const Options& options, const RunRecord& r
   }
 }
 
-void warn_of_idle_flags(const Options& options, const RunRecord& record, const Schedule& schedule) {
-  const auto warn = [](bool idle, const char* flag, const char* need) {
+void warn_of_idle_flags(Options options, const RunRecord& record, const Schedule& schedule) {
+  const auto warn = [](bool idle, const std::string& flag, const std::string& need) {
     if (idle) note("warning: {} has no effect without {}", flag, need);
   };
+  for (const Setting& setting : flags_of(options)) {
+    const Texts models = only_for(setting.flag(), record.description.model);
+    const bool is_on = options.given.contains(setting.flag()) && setting.text() != "0" &&
+                       setting.text() != "false";
+    warn(is_on && !models.empty(), setting.flag(),
+         fmt::format("--model {}", fmt::join(models, " or ")));
+  }
   const Recipe& recipe = record.recipe;
-  const std::string& model = record.description.model;
   const bool sgd = recipe.optimizer == "sgd";
-  warn(model != "mlp" && options.given.contains("--hidden"), "--hidden", "--model mlp");
-  warn(model != "mlp" && model != "cnn" && recipe.dropout != 0, "--dropout", "--model mlp or cnn");
-  warn(model != "resnet18" && options.description.small_stem, "--small-stem", "--model resnet18");
   warn(sgd && recipe.betas != Recipe().betas, "--betas", "--optimizer adam or adamw");
   warn(sgd && recipe.eps != Recipe().eps, "--eps", "--optimizer adam or adamw");
   warn(schedule.kind == Schedule::constant && recipe.min_lr != 0, "--min-lr",
@@ -60,45 +66,34 @@ void warn_of_idle_flags(const Options& options, const RunRecord& record, const S
 }
 
 // What a file says of its model holds, but for what the user has typed.
-ModelDescription describe(const SavedModel& saved, const Options& options) {
-  const ModelDescription& typed = options.description;
-  if (!saved.description) return typed;
-  ModelDescription merged = *saved.description;
-  const auto given = [&](const char* flag) { return options.given.contains(flag); };
-  if (given("--model")) merged.model = typed.model;
-  if (given("--hidden") || merged.hidden.empty()) merged.hidden = typed.hidden;
-  if (given("--small-stem")) merged.small_stem = typed.small_stem;
-  if (given("--classes")) merged.classes = typed.classes;
-  if (given("--dataset") || options.command == Command::train) merged.dataset = typed.dataset;
-  if (options.command == Command::train) merged.class_names.clear();
-  if (given("--image-size")) merged.image_size = typed.image_size;
-  if (given("--class-order")) merged.class_order = typed.class_order;
-  if (given("--mean")) merged.mean = typed.mean;
-  if (given("--std")) merged.deviation = typed.deviation;
-  return merged;
+ModelDescription describe(const SavedModel& saved, Options options) {
+  if (!saved.description) return options.description;
+  Options merged{*saved.description};
+  if (merged.description.hidden.empty()) options.given.insert("--hidden");
+  if (options.command == Command::train) {
+    merged.description.dataset = options.description.dataset;
+    merged.description.class_names.clear();
+  }
+  const std::vector<Setting> typed = flags_of(options);
+  for (size_t i = 0; const Setting& setting : flags_of(merged)) {
+    const Setting& own = typed[i++];
+    if (own.part == Setting::model && options.given.contains(own.flag())) setting.set(own.text());
+  }
+  return merged.description;
 }
 
 // What decides which calls to the world a rank makes.
-std::string conduct_text(const Options& options) {
+std::string conduct_text(Options options) {
   constexpr std::array kCommands{"train", "eval", "download", "check", "predict"};
-  const TrainOptions& train = options.train;
   std::string text = fmt::format("version {}\nthe command {}", kVersion,
                                  kCommands.at(static_cast<int>(options.command)));
-  const auto add = [&text](const char* flag, const auto& value) {
-    text += fmt::format("\n{} {}", flag, value);
-  };
-  add("--init:", !options.init.empty());
-  add("--reference:", train.reference);
-  add("--no-sync:", train.no_sync);
-  add("--trace:", !train.trace.empty());
-  add("--checkpoint-every", train.checkpoint_every);
-  add("--log-every", train.log_every);
-  add("--eval-every", train.eval_every);
-  add("--bucket-mb", train.bucket_mb);
-  add("--device", options.device);
-  add("--dataset", options.description.dataset);
-  add("--seconds", options.check.seconds);
-  add("--min-bandwidth", options.check.min_bandwidth);
+  for (const Setting& setting : flags_of(options)) {
+    if (setting.is(kAllOrNoRanks))
+      text += fmt::format("\n{}: {}", setting.flag(), setting.has_value());
+    if (!setting.is(kAllRanks)) continue;
+    text +=
+        fmt::format("\n{}{} {}", setting.flag(), setting.is_switch() ? ":" : "", setting.text());
+  }
   return text;
 }
 
@@ -132,7 +127,8 @@ Splits load_data_for(World& world, Options options, const SavedModel& saved,
   }
   Splits data = load_data(world, options);
   const auto [height, width] = std::pair(data.train.height, data.train.width);
-  const int wanted = saved.description ? 0 : channels_of(saved.weights, height * width);
+  const int wanted =
+      saved.description ? 0 : channels_of(saved.weights, options.description, height * width);
   // Ranks may have different data, which is found out later.
   if (const auto channels =
           static_cast<int>(world.max(wanted == data.train.channels ? 0 : wanted))) {
@@ -153,7 +149,21 @@ Splits load_data_for(World& world, Options options, const SavedModel& saved,
   return data;
 }
 
-void train(World& world, Options options) {
+Loaders loaders_of(Backend& backend, const Splits& data, const Run& run) {
+  const auto of = [&](const Dataset& part) {
+    return std::make_unique<ImageLoader>(backend, part, run.record.description);
+  };
+  auto train = of(data.train);
+  std::unique_ptr<Loader> validation;
+  if (run.plan.held_out != 0) {
+    validation = train->split_off(run.plan.held_out, run.record.recipe.seed);
+  } else if (data.validation.count != 0) {
+    validation = of(data.validation);
+  }
+  return {std::move(train), of(data.test), std::move(validation)};
+}
+
+void train(World& world, Options options, TimeLimit time_limit) {
   RunStart start(world, options);
   SavedModel saved = options.init.empty() ? SavedModel() : open_model(world, options, options.init);
   const Splits data = load_data_for(world, options, saved, options.init);
@@ -164,15 +174,15 @@ void train(World& world, Options options) {
   }
   RunRecord record;
   Recipe& recipe = record.recipe;
-  ModelSpec spec;
   world.together([&] {
     record = start.record(options, fingerprint(data), data.was_read_otherwise);
-    spec = fit_to_data(record.description, recipe, data);
+    fit_to_data(record.description, data);
     settle_global_batch(recipe, world.size(), data.train.count);
   });
   require_same_on_all_ranks(world, record.data + "\n" + settings_text(record.description, recipe));
 
-  Device device(world, options, spec, std::min(recipe.global_batch_size, data.train.count));
+  const Classification task(record.description, recipe, data.test);
+  Device device(world, options, task, std::min(recipe.global_batch_size, data.train.count));
   device.announce();
   Model& model = device.replica().model;
   const StateDict fresh = model.random_state_dict(recipe.seed);
@@ -193,12 +203,15 @@ void train(World& world, Options options) {
 
   RunFolder* folder = nullptr;
   world.on_root([&] { folder = &start.folder(options); });
+  const RunPlan plan(recipe, data.train.count);
   std::optional<Trainer> trainer;
   world.together([&] {
-    trainer.emplace(device.replica(), communicator, data, record, options.train, folder);
+    const Run run{record, plan};
+    trainer.emplace(device.replica(), communicator, task,
+                    loaders_of(device.replica().backend, data, run), run, options, time_limit,
+                    folder);
   });
   world.on_root([&] {
-    const RunPlan plan(recipe, data.train.count);
     describe_run(world, options, record, model, trainer->exchange(), plan, start.resumes());
     warn_of_idle_flags(options, record, plan.schedule);
     if (plan.held_out != 0 && data.validation.count != 0) {
@@ -206,7 +219,10 @@ void train(World& world, Options options) {
     }
     if (options.tensorboard) folder->use_tensorboard();
     if (!start.has_done(plan.schedule.total_steps)) {
-      folder->save_recipe(config_text(options, record, world.size()));
+      Options settled = options;
+      std::tie(settled.description, settled.recipe, settled.init) =
+          std::tie(record.description, recipe, record.init);
+      folder->save_recipe(config_text(settled, world.size()));
     }
     note("output: {}", folder->path().string());
   });
@@ -220,16 +236,16 @@ void eval(World& world, Options options) {
   renumber_classes(data, options.description);
   require_same_on_all_ranks(
       world, fingerprint(data) + "\n" + settings_text(options.description, options.recipe));
-  ModelSpec spec;
-  world.together([&] { spec = fit_to_data(options.description, options.recipe, data); });
+  world.together([&] { fit_to_data(options.description, data); });
 
-  Device device(world, options, spec, data.test.count);
+  const Classification task(options.description, options.recipe);
+  Device device(world, options, task, data.test.count);
   device.announce();
   const Replica replica = device.replica();
   world.on_root([&] { load_weights(replica.model, std::move(saved.weights), options.checkpoint); });
   broadcast(world, replica.backend, replica.model);
-  const PlacedData test(replica.backend, data.test, options.description);
-  const Evaluation result = evaluate(replica, test.samples());
+  ImageLoader test(replica.backend, data.test, options.description);
+  const Evaluation result = evaluate(replica, task, test);
   world.on_root([&] {
     const int64_t correct = std::llround(result.accuracy * data.test.count);
     const nlohmann::json fields{{"test_loss", result.loss},
@@ -254,9 +270,9 @@ void classify(World& world, Options options) {
 
 }  // namespace
 
-void run_command(World& world, const Options& options) {
+void run_command(World& world, const Options& options, TimeLimit time_limit) {
   require_same_on_all_ranks(world, conduct_text(options));
-  if (options.command == Command::train) train(world, options);
+  if (options.command == Command::train) train(world, options, time_limit);
   if (options.command == Command::eval) eval(world, options);
   if (options.command == Command::predict) classify(world, options);
   if (options.command == Command::download) load_data(world, options);

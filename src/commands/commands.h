@@ -1,11 +1,12 @@
 #pragma once
 
-#include "cli/options.h"
+#include "dist/stop.h"
 #include "dist/world.h"
+#include "settings.h"
 
 namespace ddp {
 
-// Runs train, eval, download or check on this rank.
-void run_command(World& world, const Options& options);
+// Runs train, eval, predict, download or check on this rank.
+void run_command(World& world, const Options& options, TimeLimit time_limit);
 
 }  // namespace ddp

@@ -9,7 +9,7 @@
 #include "dist/host.h"
 #include "dist/rendezvous.h"
 #include "dist/stop.h"
-#include "nn/gpu.h"
+#include "ops/gpu.h"
 #include "util/error.h"
 #include "util/files.h"
 #include "util/log.h"

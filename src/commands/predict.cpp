@@ -5,10 +5,10 @@
 
 #include "data/bad_files.h"
 #include "data/figure.h"
-#include "nn/architectures.h"
 #include "setup/device.h"
+#include "tasks/classification.h"
+#include "tasks/image_loader.h"
 #include "train/evaluation.h"
-#include "train/placed_data.h"
 #include "util/text.h"
 
 namespace ddp {
@@ -34,13 +34,13 @@ Dataset read_inputs(const Options& options, const ModelDescription& description)
                .height = description.input[1],
                .width = description.input[2],
                .channels = description.input[0]};
-  data.set_labels(std::vector<int32_t>(options.predict.images.size()));
+  data.set_labels(std::vector<int32_t>(options.operands.size()));
   uint8_t* pixels = data.allocate_pixels();
   BadFiles bad;
-  for (size_t i = 0; i < options.predict.images.size(); ++i) {
+  for (size_t i = 0; i < options.operands.size(); ++i) {
     bad.attempt(i, [&] {
-      const Image image = read_image(options.predict.images[i], description.full_scale);
-      std::ranges::copy(as_input(image, description, options.predict.as_is).pixels,
+      const Image image = read_image(options.operands[i], description.full_scale);
+      std::ranges::copy(as_input(image, description, options.as_is).pixels,
                         pixels + i * data.features());
     });
   }
@@ -56,16 +56,18 @@ std::string predict(const Options& given, const std::function<void(Model&)>& loa
   const ModelDescription& description = options.description;
   const Dataset data = read_inputs(options, description);
   World alone({}, {}, nullptr);
-  Device device(alone, options, model_spec_of(description, {}), data.count);
+  const Classification task(description, {});
+  Device device(alone, options, task, data.count);
   load_weights(device.replica().model);
 
   nlohmann::json results = nlohmann::json::array();
   std::vector<std::string> lines;
-  const auto report = [&](int i, const std::vector<float>& probabilities) {
+  const auto report = [&](int i, std::span<const float> logits) {
+    const std::vector<float> probabilities = softmax(logits);
     std::vector<int> ranking(probabilities.size());
     std::iota(ranking.begin(), ranking.end(), 0);
     std::ranges::stable_sort(ranking, std::greater(), [&](int c) { return probabilities[c]; });
-    const std::string& file = options.predict.images[i];
+    const std::string& file = options.operands[i];
     results.push_back({{"file", valid_utf8(file)},
                        {"class", ranking[0]},
                        {"name", description.name_of(ranking[0])},
@@ -78,8 +80,8 @@ std::string predict(const Options& given, const std::function<void(Model&)>& loa
     }
     lines.push_back(fmt::format("{}: {}", printable(file), fmt::join(likeliest, ", ")));
   };
-  const PlacedData placed(device.replica().backend, data, description);
-  evaluate(device.replica(), placed.samples(), {.observe = report});
+  ImageLoader images(device.replica().backend, data, description);
+  evaluate(device.replica(), task, images, {.observe = report});
   return options.json ? results.dump() : fmt::format("{}", fmt::join(lines, "\n"));
 }
 

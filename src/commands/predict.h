@@ -1,7 +1,7 @@
 #pragma once
 
-#include "cli/options.h"
 #include "nn/model.h"
+#include "settings.h"
 
 namespace ddp {
 

@@ -11,8 +11,8 @@ struct RowSums {
   const float* factors;    // factor(i, j) = factors[i * i_step + j * j_step]
   ptrdiff_t i_step;
   ptrdiff_t j_step;
-  Matrix source;  // at most kBlock rows, and so has `out`
-  Matrix out;
+  Tensor source;  // at most kBlock rows, and so has `out`
+  Tensor out;
   float scale;
   bool keep;
 };
@@ -27,12 +27,12 @@ HWY_NOINLINE void sum_tile(const RowSums& job, const int* rows, uint64_t terms, 
     factors[r] = job.factors + rows[r] * job.i_step;
     prefetch(job.out[rows[r]] + col, Width * kLanes);
   }
-  const ptrdiff_t stride = job.source.stride();
+  const ptrdiff_t stride = job.source.stride;
   for (; terms != 0; terms &= terms - 1) {
     const ptrdiff_t j = std::countr_zero(terms);
     Vec factor[Rows];
     DDP_UNROLL for (int r = 0; r < Rows; ++r) factor[r] = splat(factors[r][j * job.j_step]);
-    const float* row = job.source.data + j * stride + col;
+    const float* row = job.source[0] + j * stride + col;
     asm("" : "+r"(row));  // or GCC gives each vector an address register of its own
     DDP_UNROLL for (int v = 0; v < Width; ++v) {
       const Vec x = Rows > 1 ? load_once(row + v * kLanes) : load(row + v * kLanes);
@@ -53,11 +53,11 @@ HWY_NOINLINE void sum_tile(const RowSums& job, const int* rows, uint64_t terms, 
 // of the terms go in tiles that share each load; the others go alone, and take only their own.
 inline void sum_rows(const RowSums& job, Range vectors) {
   uint64_t all_terms = 0;
-  for (int i = 0; i < job.out.rows; ++i) all_terms |= job.terms[i];
+  for (int i = 0; i < job.out.count(); ++i) all_terms |= job.terms[i];
   int rows[kBlock];  // the dense ones from the front, and the sparse ones from the back
   int dense_end = 0;
   int sparse_begin = kBlock;
-  for (int i = 0; i < job.out.rows; ++i) {
+  for (int i = 0; i < job.out.count(); ++i) {
     if (job.terms[i] == 0 && job.keep) continue;
     const bool dense = 2 * std::popcount(job.terms[i]) > std::popcount(all_terms);
     rows[dense ? dense_end++ : --sparse_begin] = i;
@@ -73,19 +73,13 @@ inline void sum_rows(const RowSums& job, Range vectors) {
 }
 
 // One layer's backward, in parts that threads can share.
-struct LinearBackward {
-  const LinearParams& layer;
-  Matrix x;
-  Matrix y;
-  Matrix dy;
-  GradientTarget target;
-
+struct BackwardParts : LinearBackward {
   // Those vectors of each row of dx.
-  void inputs(Matrix dx, Range vectors) const {
-    for_each_block({0, dy.rows}, [&](Range samples) HWY_ATTR {
-      for_each_block({0, dy.cols}, [&](Range units) HWY_ATTR {
+  void inputs(Range vectors) const {
+    for_each_block(all_rows(), [&](Range samples) HWY_ATTR {
+      for_each_block({0, dy.cols()}, [&](Range units) HWY_ATTR {
         HWY_ALIGN float dz[kBlock][kRow];
-        RowSums job{{}, dz[0],          kRow, 1, rows_of(layer.weight, units), rows_of(dx, samples),
+        RowSums job{{}, dz[0],          kRow, 1, rows_of(weight, units), rows_of(dx, samples),
                     1,  units.begin > 0};
         for (int r = 0; r < samples.size(); ++r) {
           uint64_t terms = 0;
@@ -102,7 +96,7 @@ struct LinearBackward {
 
   // Those vectors of those units' weights.
   void weights(Range all_units, Range vectors) const {
-    for_each_block({0, dy.rows}, [&](Range samples) HWY_ATTR {
+    for_each_block(all_rows(), [&](Range samples) HWY_ATTR {
       for_each_block(all_units, [&](Range units) HWY_ATTR {
         HWY_ALIGN float dz[kBlock][kRow];
         RowSums job{{},
@@ -110,9 +104,9 @@ struct LinearBackward {
                     1,
                     kRow,
                     rows_of(x, samples),
-                    rows_of(target.weight, units),
-                    target.scale,
-                    target.keep || samples.begin > 0};
+                    rows_of(dweight, units),
+                    gradient_scale(),
+                    dweight.accumulate || samples.begin > 0};
         for (int r = 0; r < samples.size(); ++r) {
           for (int u = 0; u < units.size(); ++u) {
             dz[r][u] = before_relu(samples.begin + r, units.begin + u);
@@ -127,23 +121,23 @@ struct LinearBackward {
   void biases(Range all_units) const {
     for_each_block(all_units, [&](Range units) HWY_ATTR {
       float sums[kBlock] = {};
-      for (int r = 0; r < dy.rows; ++r) {
+      for (int r = 0; r < dy.rows(); ++r) {
         for (int u = 0; u < units.size(); ++u) sums[u] += before_relu(r, units.begin + u);
       }
-      float* bias = target.bias.data + units.begin;
-      for (int u = 0; u < units.size(); ++u) {
-        bias[u] = (target.keep ? bias[u] : 0) + target.scale * sums[u];
-      }
+      for (int u = 0; u < units.size(); ++u)
+        dbias.put(0, units.begin + u, gradient_scale() * sums[u]);
     });
   }
 
  private:
   static constexpr int kRow = row_stride(kBlock);
 
+  Range all_rows() const { return {0, static_cast<int>(dy.rows())}; }
+
   // dy, or 0 where the ReLU was off. Without a branch, so that loops over it vectorise.
   float before_relu(int sample, ptrdiff_t unit) const {
-    const uint32_t passes =
-        static_cast<uint32_t>(y[sample][unit] > 0) | static_cast<uint32_t>(!layer.relu);
+    const uint32_t passes = static_cast<uint32_t>((relu_y ? relu_y : dy)[sample][unit] > 0) |
+                            static_cast<uint32_t>(!relu_y);
     return std::bit_cast<float>(std::bit_cast<uint32_t>(dy[sample][unit]) & -passes);
   }
 };

@@ -16,19 +16,19 @@ constexpr int kPixelTile = kRegisters == 32 ? 3 : 2;
 
 // The other classes' weights and biases, less the last one's.
 struct RelativeLayer {
-  Matrix weight;  // (classes - 1, features)
+  Tensor weight;  // (classes - 1, features)
   float bias[kMaxClasses];
 };
 
-inline RelativeLayer relative_to_last(const LinearParams& layer, float shift, float* room) {
-  const int last = layer.weight.rows - 1;
-  RelativeLayer relative{{room, last, layer.weight.cols}, {}};
+inline RelativeLayer relative_to_last(const Linear& layer, float shift, float* scratch) {
+  const int last = layer.y.cols() - 1;
+  RelativeLayer relative{{scratch, {last, layer.weight.cols()}}, {}};
   for_each_tile<kClassTile>(0, last, [&]<int Classes>(int first) HWY_ATTR {
-    const Matrix from = layer.weight;
-    const Matrix to = relative.weight;
+    const Tensor from = layer.weight;
+    const Tensor to = relative.weight;
     Vec sums[Classes];
     for (Vec& sum : sums) sum = splat(0);
-    for (int i = 0; i < from.cols; i += kLanes) {
+    for (int i = 0; i < from.cols(); i += kLanes) {
       const Vec lasts = load(from[last] + i);
       DDP_UNROLL for (int c = 0; c < Classes; ++c) {
         const Vec difference = hn::Sub(load(from[first + c] + i), lasts);
@@ -36,7 +36,7 @@ inline RelativeLayer relative_to_last(const LinearParams& layer, float shift, fl
         sums[c] = hn::Add(sums[c], difference);
       }
     }
-    const float* bias = layer.bias.data;
+    const float* bias = layer.bias[0];
     for (int c = 0; c < Classes; ++c) {
       relative.bias[first + c] = shift * sum_of(sums[c]) + (bias[first + c] - bias[last]);
     }
@@ -44,14 +44,12 @@ inline RelativeLayer relative_to_last(const LinearParams& layer, float shift, fl
   return relative;
 }
 
-inline void classifier_forward(const Batch& batch, const RelativeLayer& layer, Matrix logits,
+inline void classifier_forward(const MicroBatch& batch, const RelativeLayer& layer, Tensor logits,
                                Range rows) {
-  const auto pixels = [&](int r) {
-    return pixels_at(batch.samples, position_of(batch, rows.begin + r));
-  };
-  const int last = layer.weight.rows;
+  const auto pixels = [&](int r) { return batch.input(rows.begin + r); };
+  const int last = layer.weight.count();
   for (int r = rows.begin; r < rows.end; ++r) logits[r][last] = 0;
-  dot_rows<kPixelTile, kClassTile>(pixels, layer.weight, batch.samples.scale, layer.bias,
+  dot_rows<kPixelTile, kClassTile>(pixels, layer.weight, batch.samples.affine->scale, layer.bias,
                                    /*relu=*/false, rows_of(logits, rows), 0, last);
 }
 
@@ -59,18 +57,19 @@ inline void classifier_forward(const Batch& batch, const RelativeLayer& layer, M
 struct PixelBlock {
   const uint8_t* pixels[kBlock];
   const uint8_t* upcoming[kBlock];  // the next step's samples, which lie anywhere in memory
-  Matrix dlogits;                   // (rows, classes)
+  Tensor dlogits;                   // (rows, classes)
   float shift[kMaxClasses];         // added to each row of the gradient
   float scale;
   bool keep;
 };
 
 template <int Classes, int Width>
-HWY_NOINLINE void pixel_tile(const PixelBlock& block, int first_class, ptrdiff_t col, Matrix out) {
+HWY_NOINLINE void pixel_tile(const PixelBlock& block, int first_class, ptrdiff_t col,
+                             const Tensor& to_write) {
   Vec sums[Classes][Width];
   DDP_UNROLL for (auto& row : sums) std::fill_n(row, Width, splat(0));
-  const float* dlogits = block.dlogits.data + first_class;
-  for (int r = 0; r < block.dlogits.rows; ++r, dlogits += row_stride(kMaxClasses)) {
+  const float* dlogits = block.dlogits[0] + first_class;
+  for (int r = 0; r < block.dlogits.count(); ++r, dlogits += row_stride(kMaxClasses)) {
     __builtin_prefetch(block.upcoming[r] + col + (Width * kLanes - 1), 0, 2);
     Vec inputs[Width];
     DDP_UNROLL for (int v = 0; v < Width; ++v) inputs[v] = load(block.pixels[r] + col + v * kLanes);
@@ -82,6 +81,7 @@ HWY_NOINLINE void pixel_tile(const PixelBlock& block, int first_class, ptrdiff_t
     }
   }
   const bool keep = block.keep;
+  const Tensor out = to_write;
   const Vec scale = splat(block.scale);
   DDP_UNROLL for (int v = 0; v < Width; ++v, col += kLanes) {
     Vec total = splat(0);
@@ -91,36 +91,37 @@ HWY_NOINLINE void pixel_tile(const PixelBlock& block, int first_class, ptrdiff_t
       store(keep ? hn::Add(load(to), change) : change, to);
       total = hn::Add(total, change);
     }
-    float* last = out[out.rows - 1] + col;
+    float* last = out[block.dlogits.cols() - 1] + col;
     store(hn::Sub(keep || first_class > 0 ? load(last) : splat(0), total), last);
   }
 }
 
 // Those vectors of each row of the weight gradient, and with the first of them the bias's.
-inline void classifier_backward(const Batch& batch, Matrix dlogits, const GradientTarget& target,
+inline void classifier_backward(const MicroBatch& batch, const LinearBackward& layer,
                                 Range vectors) {
   const Samples& samples = batch.samples;
-  for_each_block({0, batch.rows}, [&](Range rows) HWY_ATTR {
+  const Tensor& dlogits = layer.dy;
+  for_each_block({0, batch.size}, [&](Range rows) HWY_ATTR {
     PixelBlock block;
     block.dlogits = rows_of(dlogits, rows);
-    block.scale = target.scale * samples.scale;
-    block.keep = target.keep || rows.begin > 0;
-    for (int c = 0; c < dlogits.cols; c += kLanes) {
-      const Vec dbias = hn::Mul(splat(target.scale), column_sums(block.dlogits, c));
-      hn::StoreU(hn::Mul(splat(samples.shift), dbias), kFloats, block.shift + c);
-      float* bias = target.bias.data + c;
+    block.scale = layer.gradient_scale() * samples.affine->scale;
+    block.keep = layer.dweight.accumulate || rows.begin > 0;
+    for (int c = 0; c < dlogits.cols(); c += kLanes) {
+      const Vec dbias = hn::Mul(splat(layer.gradient_scale()), column_sums(block.dlogits, c));
+      hn::StoreU(hn::Mul(splat(samples.affine->shift), dbias), kFloats, block.shift + c);
+      float* bias = layer.dbias[0] + c;
       if (vectors.begin == 0 && vectors.end > 0) {
-        store(block.keep ? hn::Add(load(bias), dbias) : dbias, bias);
+        store(layer.dbias.accumulate || rows.begin > 0 ? hn::Add(load(bias), dbias) : dbias, bias);
       }
     }
     for (int r = 0; r < rows.size(); ++r) {
-      block.pixels[r] = pixels_at(samples, position_of(batch, rows.begin + r));
-      const int64_t next = position_of(batch, rows.begin + r + batch.rows);
-      block.upcoming[r] = pixels_at(samples, std::min<int64_t>(next, samples.count - 1));
+      block.pixels[r] = batch.input(rows.begin + r);
+      const int64_t next = batch.position(rows.begin + r + batch.size);
+      block.upcoming[r] = samples.input_at(std::min<int64_t>(next, samples.count - 1));
     }
     for_each_tile<kPixelTile>(vectors.begin, vectors.end, [&]<int Width>(int v) HWY_ATTR {
-      for_each_tile<kClassTile>(0, dlogits.cols - 1, [&]<int Classes>(int c) HWY_ATTR {
-        pixel_tile<Classes, Width>(block, c, v * kLanes, target.weight);
+      for_each_tile<kClassTile>(0, dlogits.cols() - 1, [&]<int Classes>(int c) HWY_ATTR {
+        pixel_tile<Classes, Width>(block, c, v * kLanes, layer.dweight);
       });
     });
     for (int r = 0; r < rows.size(); ++r) __builtin_prefetch(block.upcoming[r], 0, 2);

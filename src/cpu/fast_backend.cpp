@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <numeric>
+#include <span>
 #include <utility>
 
 #include "cpu/onednn.h"
 #include "cpu/plain_backend.h"
-#include "cpu/thread_pool.h"
+#include "ops/fusion.h"
 
 // Highway compiles the rest of this file once for each instruction set that the kernels are tiled
 // for, and once as portable code for all other processors.
@@ -34,9 +36,10 @@
 HWY_BEFORE_NAMESPACE();
 namespace ddp::HWY_NAMESPACE {
 
+// Each tuned() returns false, having done nothing, for a shape that it leaves to the plain form.
 class FastBackend final : public PlainBackend {
  public:
-  explicit FastBackend(int threads) : pool_(threads), onednn_(pool_) {}
+  using PlainBackend::PlainBackend;
 
   std::string details() const override {
     if (HWY_TARGET == HWY_AVX3) return "AVX-512";
@@ -44,130 +47,257 @@ class FastBackend final : public PlainBackend {
     return HWY_TARGET == HWY_NEON ? "NEON" : "portable";
   }
 
-  ImageOps& image_ops() override { return images_; }
+  Form run(const Op& op) override {
+    const bool done = std::visit([this](const auto& own) { return tuned(own); }, op);
+    return done ? Form::tuned : PlainBackend::run(op);
+  }
 
-  std::shared_ptr<void> allocate(std::size_t bytes) override {
-    copied_ = {};  // its address may come again
-    return PlainBackend::allocate(bytes);
+  void rewrite(Ops& ops) override {
+    fuse_layers(ops);
+    const Gather* gather = ops.empty() ? nullptr : std::get_if<Gather>(ops.data());
+    if (gather == nullptr || !gather->is_flat_and_grey()) return;
+    const Tensor x = gather->x;
+    // The data set's rows have no padding, so they must end where a vector does.
+    if (ops.size() == 4 && x.cols() % kRowAlignment == 0) {
+      Ops fused = ops;
+      fuse_head(fused, kMaxClasses);
+      fuse_classifier(fused);
+      const auto* whole = std::get_if<Classifier>(fused.data());
+      if (whole != nullptr && suits(whole->head)) ops = fused;
+    }
+    give_threads_copies(ops, x);
+  }
+
+ private:
+  template <class Other>
+  bool tuned(const Other& /*op*/) {
+    return false;
   }
 
   // Every thread will read all of x. While that fits in a cache, it is quicker for each to gather a
   // copy of its own than to fetch the others' rows from their cores.
-  void gather(const Batch& batch, Matrix x, int32_t* labels) override {
-    constexpr size_t kMostCopied = size_t{1} << 17;
-    const double work = 32.0 * x.size();  // it is memory that a gather waits for
-    const bool copies = pool_.parts(work) > 1 && x.size() <= kMostCopied;
-    if (copies) scratch((pool_.parts(work) - 1) * x.size());
-    copied_ = copies ? x : Matrix{};
-    pool_.parallel_for_numbered(work, batch.rows, [&](int part, int begin, int end) {
-      gather_rows(batch, copies ? Range{0, batch.rows} : Range{begin, end}, copy_of(x, part));
-    });
-    gather_labels(batch, labels);
+  void give_threads_copies(Ops& ops, Tensor x) {
+    const int threads = pool_.parts(work(x));
+    if (threads == 1 || x.size() > 1 << 17 || !std::holds_alternative<Gather>(ops[0])) return;
+    float* copies = copies_.emplace_back(make<float>((threads - 1) * x.size())).get();
+    for (Op& op : ops) {
+      const auto wrap = [&]<class Part>(const Part* part) {
+        if (part != nullptr && part->x.data == x.data) op = WithCopies<Part>{*part, copies};
+      };
+      wrap(std::get_if<Gather>(&op));
+      wrap(std::get_if<Linear>(&op));
+      wrap(std::get_if<LinearBackward>(&op));
+    }
+  }
+
+  static Tensor copy_of(Tensor x, float* copies, int thread) {
+    if (copies != nullptr && thread > 0) x.data = copies + (thread - 1) * x.size();
+    return x;
+  }
+
+  template <class Part>
+  bool tuned(const WithCopies<Part>& op) {
+    return tuned(op.part, op.copies);
+  }
+
+  bool tuned(const Gather& op, float* copies = nullptr) {
+    if (!op.is_flat_and_grey()) return false;
+    const Range all{0, op.batch.size};
+    pool_.parallel_for_numbered(copies != nullptr ? kParallelWork : work(op.x), all.end,
+                                [&](int thread, int begin, int end) {
+                                  gather_rows(op.batch, copies != nullptr ? all : Range{begin, end},
+                                              copy_of(op.x, copies, thread));
+                                });
+    gather_labels(op);
+    return true;
   }
 
   // Here and in backward a thread takes the same rows of the weights, which stay in its cache.
-  void linear_forward(const LinearParams& layer, Matrix x, Matrix y) override {
-    if (work(layer, x.rows) >= kLargeGemm) {
-      onednn_.multiply(columns_of(x), columns_of(layer.weight).t(), /*keep=*/false, columns_of(y));
-      return add_bias(layer, y);
+  bool tuned(const Linear& op, float* copies = nullptr) {
+    if (!op.x.is_aligned() || !op.weight.is_aligned() || !op.y.is_aligned()) return false;
+    if (work(op.weight, op.x) >= kLargeGemm) {
+      onednn_.multiply({op.x}, transposed(op.weight), /*keep=*/false, op.y);
+      add_bias(op);
+      return true;
     }
-    pool_.parallel_for_numbered(work(layer, x.rows), y.cols, [&](int part, int begin, int end) {
-      const Matrix own = copy_of(x, part);
-      dot_rows<3, kRegisters / 4>([&](int r) -> const float* { return own[r]; }, layer.weight,
-                                  /*scale=*/1, layer.bias.data, layer.relu, y, begin, end);
-    });
+    pool_.parallel_for_numbered(
+        work(op.weight, op.x), op.y.cols(), [&](int thread, int begin, int end) {
+          const Tensor x = copy_of(op.x, copies, thread);
+          dot_rows<3, kRegisters / 4>([&](int r) -> const float* { return x[r]; }, op.weight,
+                                      /*scale=*/1, op.bias[0], op.relu, op.y, begin, end);
+        });
+    return true;
   }
 
-  void linear_backward(const LinearParams& layer, Matrix x, Matrix y, Matrix dy, Matrix dx,
-                       GradientSink sink) override {
-    const GradientTarget target(layer, sink);
-    const Range units{0, dy.cols};
-    const Range vectors{0, vectors_in(x.cols)};
-    if (dx.data == nullptr) {
-      return pool_.parallel_for_numbered(
-          work(layer, x.rows), units.end, [&](int part, int begin, int end) {
-            const LinearBackward backward{layer, copy_of(x, part), y, dy, target};
-            backward.weights({begin, end}, vectors);
-            backward.biases({begin, end});
-          });
+  bool tuned(const LinearBackward& op, float* copies = nullptr) {
+    if (!op.x.is_aligned() || !op.weight.is_aligned()) return false;
+    const Range units{0, op.dy.cols()};
+    const Range vectors{0, vectors_in(op.x.cols())};
+    if (!op.dx) {
+      pool_.parallel_for_numbered(work(op.weight, op.x), units.end,
+                                  [&](int thread, int begin, int end) {
+                                    BackwardParts parts{op};
+                                    parts.x = copy_of(op.x, copies, thread);
+                                    parts.weights({begin, end}, vectors);
+                                    parts.biases({begin, end});
+                                  });
+      return true;
     }
     // By columns, dx reads no weight that another thread may be updating.
-    const LinearBackward backward{layer, x, y, dy, target};
-    pool_.parallel_for(2 * work(layer, x.rows), vectors.end, [&](int begin, int end) {
-      backward.inputs(dx, {begin, end});
-      backward.weights(units, {begin, end});
+    pool_.parallel_for(2 * work(op.weight, op.x), vectors.end, [&](int begin, int end) {
+      const BackwardParts parts{op};
+      parts.inputs({begin, end});
+      parts.weights(units, {begin, end});
       const auto unit_at = [&](int64_t v) { return static_cast<int>(v * units.end / vectors.end); };
-      backward.biases({unit_at(begin), unit_at(end)});
-    });
-  }
-
-  void loss_backward(Criterion criterion, Matrix logits, const int32_t* labels, float scale,
-                     Matrix dlogits, float* loss) override {
-    if (criterion.kind == Criterion::mse) {
-      PlainBackend::loss_backward(criterion, logits, labels, scale, dlogits, loss);
-    } else if (criterion.smoothing != 0) {
-      *loss += smoothed_cross_entropy(criterion.smoothing, logits, labels, scale, dlogits);
-    } else {
-      *loss += softmax_cross_entropy(logits, labels, scale, dlogits);
-    }
-  }
-
-  bool fused_classifier(Criterion criterion, const Batch& batch, const LinearParams& layer,
-                        Matrix logits, int32_t* labels, float scale, GradientSink sink,
-                        float* loss) override {
-    // The data set's rows have no padding, so they must end where a vector does.
-    const int features = batch.samples.features;
-    if (features % kRowAlignment != 0 || logits.cols < 2 || logits.cols > kMaxClasses ||
-        criterion.kind != Criterion::cross_entropy) {
-      return false;
-    }
-    gather_labels(batch, labels);
-
-    const RelativeLayer relative =
-        relative_to_last(layer, batch.samples.shift, scratch(layer.weight.size()));
-    pool_.parallel_for(work(layer, batch.rows), batch.rows, [&](int begin, int end) {
-      classifier_forward(batch, relative, logits, {begin, end});
-    });
-    loss_backward(criterion, logits, labels, scale, logits, loss);
-    const GradientTarget target(layer, sink);
-    pool_.parallel_for(work(layer, batch.rows), features / kLanes, [&](int begin, int end) {
-      classifier_backward(batch, logits, target, {begin, end});
+      parts.biases({unit_at(begin), unit_at(end)});
     });
     return true;
   }
 
-  void update(const UpdateRule& rule, const UpdateArrays& arrays, const StepState* state) override {
-    const auto kernel = rule.kind == UpdateRule::sgd ? sgd_update : adam_update;
-    constexpr double kWorkPerWeight = 10;  // it is memory that an update waits for
-    pool_.parallel_for(kWorkPerWeight * arrays.size, arrays.size / kRowAlignment,
-                       [&](size_t begin, size_t end) {
-                         kernel(rule, arrays, *state, begin * kRowAlignment, end * kRowAlignment);
+  bool tuned(const Loss& op) {
+    if (op.criterion.kind == Criterion::mse || !op.total || op.logits.rank != 2) return false;
+    const float scale = op.batch.scale * op.weight;
+    const float smoothing = op.criterion.smoothing;
+    const int32_t* labels = op.labels.as<int32_t>();
+    op.finish({smoothing == 0
+                   ? softmax_cross_entropy(op.logits, labels, scale, op.dlogits)
+                   : smoothed_cross_entropy(smoothing, op.logits, labels, scale, op.dlogits)});
+    return true;
+  }
+
+  static bool suits(const Head& head) {
+    return head.loss.criterion.kind == Criterion::cross_entropy && head.forward.y.cols() > 1 &&
+           head.forward.weight.is_aligned();
+  }
+
+  bool tuned(const Classifier& op) {
+    const MicroBatch& batch = op.gather.batch;
+    const Linear& layer = op.head.forward;
+    gather_labels(op.gather);
+    const RelativeLayer relative = relative_to_last(
+        layer, batch.samples.affine->shift, scratch(layer.y.cols() * row_stride(layer.x.cols())));
+    pool_.parallel_for(work(layer.weight, layer.x), batch.size, [&](int begin, int end) {
+      classifier_forward(batch, relative, layer.y, {begin, end});
+    });
+    tuned(op.head.loss);
+    pool_.parallel_for(work(layer.weight, layer.x), layer.x.cols() / kLanes,
+                       [&](int begin, int end) {
+                         classifier_backward(batch, op.head.backward, {begin, end});
                        });
+    return true;
   }
 
- private:
-  static double work(const LinearParams& layer, int rows) {
-    return static_cast<double>(layer.weight.size()) * rows;
+  // oneDNN's kernels fill their registers along an image's row, and a short one starves them.
+  static bool is_small(Tensor y, Tensor bias) { return !bias && y.area() <= 16; }
+
+  bool tuned(const Conv& op) {
+    if (op.x.count() == 0) return false;
+    is_small(op.y, op.bias) ? small_conv(op, onednn_) : onednn_.convolve(op);
+    return true;
   }
 
-  // That part's own copy of x, if gather made one.
-  Matrix copy_of(Matrix x, int part) const {
-    if (part > 0 && x.data == copied_.data) x.data = scratch_.get() + (part - 1) * copied_.size();
-    return x;
+  bool tuned(const ConvBackward& op) {
+    if (op.x.count() == 0 || (op.dbias && op.dbias.accumulate != op.dweight.accumulate))
+      return false;
+    if (!is_small(op.dy, op.dbias)) {
+      onednn_.convolve(op);
+      return true;
+    }
+    if (op.dx) std::fill_n(op.dx[0], op.dx.size(), 0.0F);
+    if (!op.dweight.accumulate) std::fill_n(op.dweight[0], op.dweight.size(), 0.0F);
+    small_conv(op, onednn_);
+    return true;
   }
 
+  bool tuned(const BatchNorm& op) {
+    if (!op.x.is_packed() || op.x.count() == 0) return false;
+    sum_columns(op, op.training ? op.x.rows() : 0,
+                [&](auto begin, auto end, float* sums) { sum_moments(op.x, begin, end, sums); });
+    pool_.parallel_for(work(op.x), op.x.rows(),
+                       [&](auto begin, auto end) { apply_norm(op, begin, end); });
+    return true;
+  }
+
+  bool tuned(const BatchNormBackward& op) {
+    if (!op.x.is_packed()) return false;
+    sum_columns(op, op.x.rows(), [&](auto begin, auto end, float* sums) {
+      sum_norm_gradients(op, begin, end, sums);
+    });
+    pool_.parallel_for(work(op.x), op.x.rows(),
+                       [&](auto begin, auto end) { apply_norm_gradients(op, begin, end); });
+    return true;
+  }
+
+  bool tuned(const MaxPool& op) { return pool(op, op.x); }
+  bool tuned(const MaxPoolBackward& op) { return pool(op, op.dx); }
+
+  template <class Pooling>
+  bool pool(const Pooling& op, Tensor x) {
+    if (!x.is_packed() || op.window.size < 2 || op.window.size > 3) return false;
+    pool_.parallel_for(work(x), x.count(), [&](int begin, int end) {
+      for (int n = begin; n < end; ++n)
+        op.window.size == 2 ? pool_image<2>(op, n) : pool_image<3>(op, n);
+    });
+    return true;
+  }
+
+  // As many sums as the widest vector has lanes keep the order the same on every processor.
+  bool tuned(const Clip& op) {
+    const std::span all(op.gradients[0], op.gradients.size());
+    std::array<double, kRowAlignment> sums{};
+    for (size_t i = 0; i < all.size(); i += sums.size()) {
+      for (size_t j = 0; j < sums.size(); ++j) sums[j] += double{all[i + j]} * all[i + j];
+    }
+    op.finish({std::accumulate(sums.begin(), sums.end(), 0.0)});
+    const float factor = op.factor[0][0];
+    for (float& gradient : all.first(factor >= 1 ? 0 : all.size())) gradient *= factor;
+    return true;
+  }
+
+  bool tuned(const Update& op) {
+    const auto kernel = op.rule.kind == UpdateRule::sgd ? sgd_update : adam_update;
+    pool_.parallel_for(work(op.weights) / 3, op.weights.rows(),
+                       [&](int begin, int end) { kernel(op, begin, end); });
+    return true;
+  }
+
+  // sum(begin, end, sums) adds some rows' terms to sums (2, channels), for op.finish().
+  template <class Norm, class Sum>
+  void sum_columns(const Norm& op, ptrdiff_t rows, const Sum& sum) {
+    const ptrdiff_t chunks = (rows + kChunk - 1) / kChunk;
+    const int cols = op.x.cols();
+    const Tensor sums = matrix_at(scratch(chunks * 2 * cols), chunks, 2 * cols, 2 * cols);
+    pool_.parallel_for(work(op.x), chunks, [&](ptrdiff_t begin, ptrdiff_t end) {
+      std::fill(sums[begin], sums[end], 0.0F);
+      for (ptrdiff_t i = begin; i < end; ++i)
+        sum(i * kChunk, std::min((i + 1) * kChunk, rows), sums[i]);
+    });
+    for (int first = 0; first < cols; first += kRowAlignment) {
+      std::array<Sums, kRowAlignment> totals{};
+      for (ptrdiff_t i = 0; i < chunks; ++i) {
+        for (int k = 0; k < kRowAlignment; ++k)
+          totals[k] += {sums[i][first + k], sums[i][cols + first + k]};
+      }
+      for (int c = first; const Sums& total : totals) op.finish(c++, total);
+    }
+  }
+
+  // In multiply-adds, or as many as would take as long.
+  static double work(Tensor weight, Tensor x) {
+    return static_cast<double>(weight.size()) * x.rows();
+  }
+  static double work(Tensor x) { return kWorkPerElement * static_cast<double>(x.size()); }
+
+  // Nothing stays in it from one operation to the next.
   float* scratch(size_t floats) {
-    copied_ = {};
     if (floats > scratch_floats_) scratch_ = make<float>(scratch_floats_ = floats);
     return scratch_.get();
   }
 
   std::shared_ptr<float> scratch_;
   size_t scratch_floats_ = 0;
-  Matrix copied_;  // the x of which the scratch holds copies
-  ThreadPool pool_;
-  OneDnn onednn_;
-  FastImageOps images_{*this, pool_, onednn_};
+  std::vector<std::shared_ptr<float>> copies_;
+  OneDnn onednn_{pool_};
 };
 
 std::unique_ptr<Backend> make_backend(int threads) {
@@ -187,7 +317,7 @@ std::unique_ptr<Backend> make_fast_backend(int threads) {
   return HWY_DYNAMIC_DISPATCH(make_backend)(threads);
 }
 
-void average_rows(Matrix m, int begin, int end) {
+void average_rows(Tensor m, int begin, int end) {
   HWY_DYNAMIC_DISPATCH(average_rows)(m, begin, end);
 }
 
@@ -197,9 +327,9 @@ int useful_threads(double multiply_adds) {
 
 // A part's activations are still in the cache when backward wants them. With larger weights it is
 // they that have to be fetched, and once is best.
-int cached_rows(int rows, double multiply_adds, int threads) {
+int cached_micro_batch(int samples, double multiply_adds, int threads) {
   const int part = 128 * threads;
-  return rows > 2 * part && multiply_adds < (1 << 20) ? part : rows;
+  return samples > 2 * part && multiply_adds < (1 << 20) ? part : samples;
 }
 
 }  // namespace ddp

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "nn/backend.h"
+#include "ops/backend.h"
 
 namespace ddp {
 
@@ -10,10 +10,10 @@ std::unique_ptr<Backend> make_fast_backend(int threads);
 // How many threads gain from a forward pass of this many multiply-adds.
 int useful_threads(double multiply_adds);
 
-// How many of a batch's rows a dense model should take at once, at so many multiply-adds a row.
-int cached_rows(int rows, double multiply_adds, int threads);
+// How many of these samples a dense model should take at once, at so many multiply-adds each.
+int cached_micro_batch(int samples, double multiply_adds, int threads);
 
 // Gives every row the mean of all rows, in the columns [begin, end): multiples of kRowAlignment.
-void average_rows(Matrix m, int begin, int end);
+void average_rows(Tensor m, int begin, int end);
 
 }  // namespace ddp

@@ -19,8 +19,8 @@ memory::desc floats(const memory::dims& dims, Layout layout) {
   return {dims, memory::data_type::f32, layout};
 }
 
-memory::desc describe_images(Images x) {
-  return floats({x.count, x.channels, x.height, x.width}, Layout::nhwc);
+memory::desc describe(Tensor images, Layout layout = Layout::nhwc) {
+  return floats({images.count(), images.cols(), images.height(), images.width()}, layout);
 }
 
 // oneDNN 2 has a step more between a primitive's arguments and its choice of kernel.
@@ -44,25 +44,32 @@ typename Primitive::primitive_desc choose(const dnnl::engine& engine,
 }
 
 // oneDNN writes the code that it generates without looking whether it got memory for it.
-void require_room_for_code() {
+void require_memory_for_code() {
   constexpr size_t kBytes = 16 << 20;
-  void* room = mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (room == MAP_FAILED) throw std::bad_alloc();
-  munmap(room, kBytes);
+  void* trial = mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (trial == MAP_FAILED) throw std::bad_alloc();
+  munmap(trial, kBytes);
 }
 
 enum Operation { kForward, kBackward, kWeightsAlone, kProduct };
 
-std::array<int, 10> task_of(Operation operation, const ConvParams& layer, Images x, Images y) {
-  const auto [size, stride, pad] = layer.window;
-  return {operation,  x.count, x.height, x.width, x.channels,
-          y.channels, size,    stride,   pad,     layer.bias != nullptr ? 1 : 0};
+std::array<int, 10> task_of(Operation operation, const Conv& op) {
+  const auto [size, stride, pad] = op.window;
+  const auto [count, height, width, channels] = op.x.shape;
+  return {operation,   count, height, width, channels,
+          op.y.cols(), size,  stride, pad,   op.bias ? 1 : 0};
+}
+
+// The same for some of the samples.
+Conv part_of(const Conv& op, int begin, int end) {
+  return {op.window, op.x.slice(begin, end - begin), op.weight, op.bias,
+          op.y.slice(begin, end - begin)};
 }
 
 // Into how many bands of rows to cut c for so many tiles. Each tile packs its rows of a and its
 // columns of b, so the squarest is the cheapest.
-int bands_of(Columns c, int tiles) {
-  const auto packed = [&](int bands) { return c.rows / bands + c.cols / (tiles / bands); };
+int bands_of(Tensor c, int tiles) {
+  const auto packed = [&](int bands) { return c.rows() / bands + c.cols() / (tiles / bands); };
   int best = 1;
   for (int bands = 2; bands <= tiles; ++bands) {
     if (tiles % bands == 0 && packed(bands) < packed(best)) best = bands;
@@ -70,9 +77,7 @@ int bands_of(Columns c, int tiles) {
   return best;
 }
 
-double work_of(const ConvParams& layer, Images x, Images y) {
-  return static_cast<double>(layer.weight_count(x, y)) * static_cast<double>(y.pixels());
-}
+double work_of(const Conv& op) { return static_cast<double>(op.weight.size()) * op.y.rows(); }
 
 }  // namespace
 
@@ -86,16 +91,14 @@ struct Pass {
 
 // The passes for one shape. Each is made at its first use.
 struct Plan {
-  Plan(const ConvParams& layer, Images input, Images output)
-      : x(describe_images(input)),
-        y(describe_images(output)),
-        filters(floats({output.channels, input.channels, layer.window.size, layer.window.size},
-                       Layout::ohwi)),
-        any_filters(floats({output.channels, input.channels, layer.window.size, layer.window.size},
-                           Layout::any)),
-        bias(layer.bias != nullptr ? floats({output.channels}, Layout::x) : memory::desc()),
-        stride(2, layer.window.stride),
-        pad(2, layer.window.pad) {}
+  explicit Plan(const Conv& op)
+      : x(describe(op.x)),
+        y(describe(op.y)),
+        filters(describe(op.weight, Layout::ohwi)),
+        any_filters(describe(op.weight, Layout::any)),
+        bias(op.bias ? floats({op.y.cols()}, Layout::x) : memory::desc()),
+        stride(2, op.window.stride),
+        pad(2, op.window.pad) {}
 
   static constexpr auto kDirect = dnnl::algorithm::convolution_direct;
 
@@ -126,33 +129,34 @@ struct Plan {
   std::optional<Pass> to_weights;
 };
 
-// Does one part's convolutions. Its buffers serve all layers in turn.
+// Does one part's convolutions. Its buffers serve all layers in turn. Backward comes as a Conv too,
+// with gradients in the places of their tensors.
 class OneDnn::Worker {
  public:
-  void forward(const ConvParams& layer, Images x, Images y) {
-    Plan& plan = plan_for(layer, x, y);
+  void forward(const Conv& op) {
+    Plan& plan = plan_for(op);
     if (!plan.forward) plan.forward = pass_of(plan.forward_choice(engine_), plan);
-    run(*plan.forward, {{DNNL_ARG_SRC, at(plan.x, x.data)},
-                        {DNNL_ARG_WEIGHTS, filters_for(*plan.forward, plan, layer)},
-                        {DNNL_ARG_BIAS, at(plan.bias, layer.bias)},
-                        {DNNL_ARG_DST, at(plan.y, y.data)}});
+    run(*plan.forward, {{DNNL_ARG_SRC, at(plan.x, op.x.data)},
+                        {DNNL_ARG_WEIGHTS, filters_for(*plan.forward, plan, op.weight)},
+                        {DNNL_ARG_BIAS, at(plan.bias, op.bias.data)},
+                        {DNNL_ARG_DST, at(plan.y, op.y.data)}});
   }
 
-  void input_gradient(const ConvParams& layer, Images dy, Images dx) {
-    Plan& plan = plan_for(layer, dx, dy);
+  void input_gradient(const Conv& op) {
+    Plan& plan = plan_for(op);
     if (!plan.to_input) plan.to_input = pass_of(plan.input_choice(engine_), plan);
-    run(*plan.to_input, {{DNNL_ARG_DIFF_DST, at(plan.y, dy.data)},
-                         {DNNL_ARG_WEIGHTS, filters_for(*plan.to_input, plan, layer)},
-                         {DNNL_ARG_DIFF_SRC, at(plan.x, dx.data)}});
+    run(*plan.to_input, {{DNNL_ARG_DIFF_DST, at(plan.y, op.y.data)},
+                         {DNNL_ARG_WEIGHTS, filters_for(*plan.to_input, plan, op.weight)},
+                         {DNNL_ARG_DIFF_SRC, at(plan.x, op.x.data)}});
   }
 
-  void weight_gradient(const ConvParams& layer, Images x, Images dy, float* dweight, float* dbias) {
-    Plan& plan = plan_for(layer, x, dy);
+  void weight_gradient(const Conv& op, float* dweight, float* dbias) {
+    Plan& plan = plan_for(op);
     if (!plan.to_weights)
       plan.to_weights = pass_of(plan.weights_choice(engine_), plan, /*outward=*/true);
     const memory filters = within(filters_, plan.to_weights->filters);
-    run(*plan.to_weights, {{DNNL_ARG_SRC, at(plan.x, x.data)},
-                           {DNNL_ARG_DIFF_DST, at(plan.y, dy.data)},
+    run(*plan.to_weights, {{DNNL_ARG_SRC, at(plan.x, op.x.data)},
+                           {DNNL_ARG_DIFF_DST, at(plan.y, op.y.data)},
                            {DNNL_ARG_DIFF_WEIGHTS, filters},
                            {DNNL_ARG_DIFF_BIAS, at(plan.bias, dbias)}});
     plan.to_weights->copy.execute(
@@ -164,12 +168,12 @@ class OneDnn::Worker {
   std::exception_ptr error;  // none may leave an OpenMP thread
 
  private:
-  Plan& plan_for(const ConvParams& layer, Images x, Images y) {
-    return plans_.try_emplace(task_of(kForward, layer, x, y), layer, x, y).first->second;
+  Plan& plan_for(const Conv& op) {
+    return plans_.try_emplace(task_of(kForward, op), op).first->second;
   }
 
   Pass pass_of(const dnnl::primitive_desc& choice, const Plan& plan, bool outward = false) const {
-    require_room_for_code();
+    require_memory_for_code();
     const memory::desc layout = outward ? choice.diff_weights_desc(0) : choice.weights_desc(0);
     const memory ours = at(plan.filters, nullptr);
     const memory its = at(layout, nullptr);
@@ -177,10 +181,10 @@ class OneDnn::Worker {
             outward ? dnnl::reorder(its, ours) : dnnl::reorder(ours, its)};
   }
 
-  memory filters_for(const Pass& pass, const Plan& plan, const ConvParams& layer) {
+  memory filters_for(const Pass& pass, const Plan& plan, Tensor weight) {
     memory filters = within(filters_, pass.filters);
     pass.copy.execute(stream_,
-                      {{DNNL_ARG_FROM, at(plan.filters, layer.weight)}, {DNNL_ARG_TO, filters}});
+                      {{DNNL_ARG_FROM, at(plan.filters, weight.data)}, {DNNL_ARG_TO, filters}});
     return filters;
   }
 
@@ -204,25 +208,26 @@ class OneDnn::Worker {
   memory scratch_;
 };
 
-OneDnn::OneDnn(ThreadPool& team) : pool_(team) {}
+OneDnn::OneDnn(ThreadPool& pool) : pool_(pool) {}
 OneDnn::~OneDnn() = default;
 
 // Calls body(worker, begin, end) for each part of [0, count) that is not empty.
 template <class Body>
-void OneDnn::share(const Task& task, double work, int count, const Body& body) try {
+void OneDnn::split(const Task& task, double work, int count, const Body& body) try {
   workers_.resize(pool_.parts(kParallelWork));
   const bool is_new = known_.insert(task).second;
   const auto do_part = [&](int part, int begin, int end) {
     omp_set_num_threads(1);
     try {
-      if (is_new) require_room_for_code();
+      if (is_new) require_memory_for_code();
       if (begin < end) body(workers_[part], begin, end);
     } catch (...) {
       workers_[part].error = std::current_exception();
     }
   };
-  // While code is generated, no other thread may take the room for it.
-  is_new ? pool_.do_alone(work, count, do_part) : pool_.parallel_for_numbered(work, count, do_part);
+  // While code is generated, no other thread may take the memory for it.
+  is_new ? pool_.run_alone(work, count, do_part)
+         : pool_.parallel_for_numbered(work, count, do_part);
   for (Worker& worker : workers_) {
     if (worker.error) std::rethrow_exception(std::exchange(worker.error, nullptr));
   }
@@ -231,51 +236,49 @@ void OneDnn::share(const Task& task, double work, int count, const Body& body) t
   throw failure("oneDNN failed: {}. --reference does without it.", error.what());
 }
 
-void OneDnn::multiply(Columns a, Columns b, bool keep, Columns c) {
-  const double work = static_cast<double>(c.rows) * c.cols * a.inner();
+void OneDnn::multiply(Factor a, Factor b, bool keep, Tensor c) {
+  const auto rows = static_cast<int>(c.rows());
+  const double work = static_cast<double>(rows) * c.cols() * a.inner();
   const int tiles = pool_.parts(work);
   const int bands = bands_of(c, tiles);
-  const Task task{kProduct, c.rows, c.cols, a.inner(), a.transposed ? 1 : 0, b.transposed ? 1 : 0};
-  share(task, work, tiles, [&](Worker& /*worker*/, int tile, int /*end*/) {
+  const Task task{kProduct, rows, c.cols(), a.inner(), a.transposed ? 1 : 0, b.transposed ? 1 : 0};
+  split(task, work, tiles, [&](Worker& /*worker*/, int tile, int /*end*/) {
     const auto cut = [](int64_t length, int i, int of) {
       return static_cast<int>(length * i / of);
     };
-    const int top = cut(c.rows, tile % bands, bands);
-    const int bottom = cut(c.rows, tile % bands + 1, bands);
-    const int left = cut(c.cols, tile / bands, tiles / bands);
-    const int right = cut(c.cols, tile / bands + 1, tiles / bands);
+    const int top = cut(rows, tile % bands, bands);
+    const int bottom = cut(rows, tile % bands + 1, bands);
+    const int left = cut(c.cols(), tile / bands, tiles / bands);
+    const int right = cut(c.cols(), tile / bands + 1, tiles / bands);
     if (top == bottom || left == right) return;
     dnnl::error::wrap_c_api(
         dnnl_sgemm(a.transposed ? 'T' : 'N', b.transposed ? 'T' : 'N', bottom - top, right - left,
-                   a.inner(), /*alpha=*/1, a.data + top * (a.transposed ? 1 : a.stride), a.stride,
-                   b.data + left * (b.transposed ? b.stride : 1), b.stride, keep ? 1 : 0,
-                   c.data + top * c.stride + left, c.stride),
+                   a.inner(), /*alpha=*/1, a.transposed ? a[0] + top : a[top], a.stride,
+                   b.transposed ? b[left] : b[0] + left, b.stride, keep ? 1 : 0, c[top] + left,
+                   c.stride),
         "could not multiply");
   });
 }
 
-void OneDnn::conv_forward(const ConvParams& layer, Images x, Images y) {
-  share(task_of(kForward, layer, x, y), work_of(layer, x, y), x.count,
-        [&](Worker& worker, int begin, int end) {
-          worker.forward(layer, x.slice(begin, end - begin), y.slice(begin, end - begin));
-        });
+void OneDnn::convolve(const Conv& op) {
+  split(task_of(kForward, op), work_of(op), op.x.count(),
+        [&](Worker& worker, int begin, int end) { worker.forward(part_of(op, begin, end)); });
 }
 
-void OneDnn::conv_backward(const ConvParams& layer, Images x, Images dy, Images dx,
-                           bool accumulate) {
-  const size_t weights = layer.weight_count(x, dy);
-  const size_t biases = layer.bias != nullptr ? dy.channels : 0;
-  const Task task = task_of(dx.data != nullptr ? kBackward : kWeightsAlone, layer, x, dy);
-  share(task, work_of(layer, x, dy), x.count, [&](Worker& worker, int begin, int end) {
-    const Images own_x = x.slice(begin, end - begin);
-    const Images own_dy = dy.slice(begin, end - begin);
-    if (dx.data != nullptr) worker.input_gradient(layer, own_dy, dx.slice(begin, end - begin));
-    if (begin == 0 && !accumulate) {
-      return worker.weight_gradient(layer, own_x, own_dy, layer.dweight, layer.dbias);
-    }
+void OneDnn::convolve(const ConvBackward& op) {
+  const Conv to_weights{op.window, op.x, op.weight, op.dbias, op.dy};
+  const Conv to_input{op.window, op.dx, op.weight, op.dbias, op.dy};
+  const size_t weights = op.weight.size();
+  const size_t biases = op.dbias.cols();
+  const Task task = task_of(op.dx ? kBackward : kWeightsAlone, to_weights);
+  split(task, work_of(to_weights), op.x.count(), [&](Worker& worker, int begin, int end) {
+    if (op.dx) worker.input_gradient(part_of(to_input, begin, end));
+    const Conv part = part_of(to_weights, begin, end);
+    if (begin == 0 && !op.dweight.accumulate)
+      return worker.weight_gradient(part, op.dweight[0], op.dbias[0]);
     std::vector<float>& own = worker.gradients;
     own.resize(std::max(own.size(), weights + biases));
-    worker.weight_gradient(layer, own_x, own_dy, own.data(), biases > 0 ? &own[weights] : nullptr);
+    worker.weight_gradient(part, own.data(), biases > 0 ? &own[weights] : nullptr);
     worker.has_gradients = true;
   });
 
@@ -289,11 +292,10 @@ void OneDnn::conv_backward(const ConvParams& layer, Images x, Images dy, Images 
       for (size_t i = begin; i < end; ++i) sums[i] += part[offset + i];
     }
   };
-  constexpr double kWorkPerSum = 10;  // it is memory that a sum waits for
-  pool_.parallel_for(kWorkPerSum * static_cast<double>(weights * more.size()),
+  pool_.parallel_for(kWorkPerElement / 3 * static_cast<double>(weights * more.size()),
                      static_cast<int64_t>(weights),
-                     [&](size_t begin, size_t end) { add(layer.dweight, 0, begin, end); });
-  add(layer.dbias, weights, 0, biases);
+                     [&](size_t begin, size_t end) { add(op.dweight[0], 0, begin, end); });
+  add(op.dbias[0], weights, 0, biases);
 }
 
 }  // namespace ddp

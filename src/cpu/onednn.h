@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "cpu/thread_pool.h"
-#include "nn/images/small_conv.h"
+#include "ops/small_conv.h"
 
 namespace ddp {
 
@@ -14,26 +14,27 @@ namespace ddp {
 constexpr double kLargeGemm = 1 << 28;
 
 // oneDNN's own threads would spin for one that another program keeps from its core, and its results
-// change with their number. So the team divides the work, and oneDNN does each part on one thread.
+// change with their number. So the thread pool divides the work, and oneDNN does each part on one
+// thread.
 class OneDnn {
  public:
-  explicit OneDnn(ThreadPool& team);
+  explicit OneDnn(ThreadPool& pool);
   ~OneDnn();
 
   // c = a b + (keep ? c : 0)
-  void multiply(Columns a, Columns b, bool keep, Columns c);
+  void multiply(Factor a, Factor b, bool keep, Tensor c);
 
-  // As in ImageOps, for at least one image. Images stay as they are, channels last; only weights
+  // For at least one image. Images stay as they are, channels last; only weights
   // are copied into oneDNN's own layout.
-  void conv_forward(const ConvParams& layer, Images x, Images y);
-  void conv_backward(const ConvParams& layer, Images x, Images dy, Images dx, bool accumulate);
+  void convolve(const Conv& op);
+  void convolve(const ConvBackward& op);
 
  private:
   class Worker;
   using Task = std::array<int, 10>;  // an operation and its sizes
 
   template <class Body>
-  void share(const Task& task, double work, int count, const Body& body);
+  void split(const Task& task, double work, int count, const Body& body);
 
   ThreadPool& pool_;
   std::vector<Worker> workers_;  // one for each part

@@ -24,7 +24,13 @@ struct Range {
   int size() const { return end - begin; }
 };
 
-inline Matrix rows_of(Matrix m, Range rows) { return m.slice(rows.begin, rows.size()); }
+inline Tensor rows_of(const Tensor& all, Range rows) {
+  Tensor part = all;
+  part.data = all[rows.begin];
+  part.shape[0] = rows.size();
+  part.shape[1] = part.shape[2] = 1;
+  return part;
+}
 
 // An empty range is one empty block, so that a sum over no samples still writes its zeros.
 template <class Visit>
@@ -53,6 +59,9 @@ HWY_INLINE Vec load(const float* from) { return hn::Load(kFloats, from); }
 HWY_INLINE void store(Vec v, float* to) { hn::Store(v, kFloats, to); }
 HWY_INLINE void add_to(float* sum, Vec v) { store(hn::Add(load(sum), v), sum); }
 HWY_INLINE float sum_of(Vec v) { return hn::GetLane(hn::SumOfLanes(kFloats, v)); }
+
+// Max would hide a NaN.
+HWY_INLINE Vec at_least(Vec floor, Vec v) { return hn::IfThenElse(hn::Lt(v, floor), floor, v); }
 
 // For a vector with several uses. GCC would load it again for each.
 HWY_INLINE Vec load_once(const float* from) {

@@ -10,6 +10,7 @@ namespace ddp {
 
 // Waking threads and moving results between their caches costs about this many multiply-adds.
 constexpr double kParallelWork = 1e6;
+constexpr double kWorkPerElement = 30;  // in a loop that waits for memory
 
 // OpenMP threads that step aside when they do harm. Where other programs want the cores too, a loop
 // of microseconds waits milliseconds for a thread that has none. So the pool keeps account of the
@@ -31,7 +32,7 @@ class ThreadPool {
   // that a smaller pool leaves out.
   template <class Body>
   void parallel_for_numbered(double work, int64_t count, const Body& body) {
-    if (parts(work) == 1 || since_loss_.seconds() < rest_) return do_alone(work, count, body);
+    if (parts(work) == 1 || since_loss_.seconds() < rest_) return run_alone(work, count, body);
     const auto begin_of = [&](int part) { return count * part / size_; };
     const Stopwatch whole;
     double quickest = INFINITY;  // seconds an item
@@ -47,7 +48,7 @@ class ThreadPool {
 
   // The same parts, all on this thread.
   template <class Body>
-  void do_alone(double work, int64_t count, const Body& body) const {
+  void run_alone(double work, int64_t count, const Body& body) const {
     const int all = parts(work);
     for (int part = 0; part < all; ++part) body(part, count * part / all, count * (part + 1) / all);
   }

@@ -1,5 +1,5 @@
 // Who trains on what. An epoch is one permutation of the training set, and a step takes its next
-// slice, of the global batch size. Rank r of R takes the slice's positions r, r + R, ... Nothing is
+// samples, the global batch. Rank r of R takes that batch's positions r, r + R, ... Nothing is
 // padded or repeated, so the number of ranks does not change what is learnt.
 #pragma once
 
@@ -44,9 +44,9 @@ inline Partition hold_out(int held_out, int count, uint64_t seed) {
   return parts;
 }
 
-// How many samples of a slice fall to `rank`. Rank 0's share is the largest; others may be empty.
-constexpr int rank_batch_size(int slice, int rank, int ranks) {
-  return slice / ranks + (rank < slice % ranks ? 1 : 0);
+// How many samples of a global batch fall to `rank`. Rank 0 gets the most; others may get none.
+constexpr int rank_batch_size(int global_batch_size, int rank, int ranks) {
+  return global_batch_size / ranks + (rank < global_batch_size % ranks ? 1 : 0);
 }
 
 }  // namespace ddp

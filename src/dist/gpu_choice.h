@@ -2,7 +2,7 @@
 #pragma once
 
 #include "dist/environment.h"
-#include "nn/gpu.h"
+#include "ops/gpu.h"
 
 namespace ddp {
 

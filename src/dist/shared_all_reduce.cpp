@@ -32,20 +32,20 @@ class SharedMemoryCommunicator final : public Communicator {
 
   void start_all_reduce(float* gradients, size_t count) override {
     const size_t most = slot_size_ * boards_.size();
-    const auto sum = [&] {
+    const auto all_reduce = [&] {
       for (size_t i = 0; i < count; i += most)
-        sum_piece({gradients + i, std::min(most, count - i)});
+        all_reduce_piece({gradients + i, std::min(most, count - i)});
     };
-    traced(sum, &Timeline::now);
+    traced(all_reduce, &Timeline::now);
   }
 
   std::function<void()> prepare_average(std::shared_ptr<float>& weights, size_t count,
                                         float* loss) override {
-    if (count > size_t{1} << 30) return nullptr;  // a Matrix counts in int
-    Matrix all{nullptr, world_.size(), static_cast<int>(count) + 1};
+    if (count > size_t{1} << 30) return nullptr;  // a Tensor counts in int
+    Tensor all(nullptr, {world_.size(), static_cast<int>(count) + 1});
     const std::shared_ptr<void> memory = share_memory(world_, all.size() * sizeof(float));
     if (!memory) return nullptr;
-    all.data = static_cast<float*>(memory.get());
+    all.data = memory.get();
     std::copy_n(weights.get(), count, all[world_.rank()]);
     weights = {memory, all[world_.rank()]};
     return [this, all, loss] { traced([&] { average(all, loss); }, &Timeline::now); };
@@ -56,7 +56,7 @@ class SharedMemoryCommunicator final : public Communicator {
 
   // Whoever reads a slot writes to it at once. That moves its cache lines to the reader whole; to
   // overwrite lines that another core still shares can take seven times as long.
-  void sum_piece(std::span<float> values) {
+  void all_reduce_piece(std::span<float> values) {
     const size_t me = world_.rank();
     const size_t ranks = boards_.size();
     const auto part = [&](size_t rank) {
@@ -85,14 +85,14 @@ class SharedMemoryCommunicator final : public Communicator {
   }
 
   // Row r of `all` is rank r's weights, and last its loss. With nothing to post, this is one pass.
-  void average(Matrix all, float* loss) {
-    const int count = all.cols - 1;
+  void average(Tensor all, float* loss) {
+    const int count = all.cols() - 1;
     const auto start_of = [&](int64_t rank) {
-      return static_cast<int>(count / kLine * rank / all.rows * kLine);
+      return static_cast<int>(count / kLine * rank / all.count() * kLine);
     };
     all[world_.rank()][count] = std::exchange(*loss, 0.0F);
     barrier();
-    for (int rank = 0; rank < all.rows; ++rank) *loss += all[rank][count];
+    for (int rank = 0; rank < all.count(); ++rank) *loss += all[rank][count];
     average_rows(all, start_of(world_.rank()), start_of(world_.rank() + 1));
     barrier();
   }
@@ -105,7 +105,7 @@ class SharedMemoryCommunicator final : public Communicator {
       const auto arrived = [this, &board] {
         return std::atomic_ref(board.barriers_reached).load(std::memory_order_acquire) >= barriers_;
       };
-      if (!arrived()) world_.wait_until(arrived, "the sum of the gradients");
+      if (!arrived()) world_.wait_until(arrived, "the all-reduce of the gradients");
     }
   }
 

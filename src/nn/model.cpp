@@ -1,90 +1,90 @@
 #include "nn/model.h"
 
-#include <utility>
+#include <algorithm>
 
-#include "nn/images/trunk.h"
+#include "ops/arguments.h"
+#include "ops/fusion.h"
 
 namespace ddp {
+namespace {
 
-Model::Model(Backend& backend, const ModelSpec& spec, int max_rows)
+// Turns a tape's tensor into a view of its memory.
+void locate(Tensor& tensor, const MicroBatch& batch) {
+  const Storage& storage = Storage::of(tensor);
+  tensor.data = storage.array->get() + storage.offset;
+  if (storage.per_sample) tensor.shape[0] = batch.size;
+}
+
+}  // namespace
+
+Outline::Outline(const Forward& forward) {
+  Tape tape(arrays, /*micro_batch_size=*/1, /*training=*/false);
+  forward(tape);
+  multiply_adds = tape.multiply_adds;
+}
+
+bool Outline::is_dense() const {
+  const auto is_filter = [](const auto& parameter) { return parameter.shape.size() == 4; };
+  return arrays.buffer_layout.size() == 0 &&
+         std::ranges::none_of(arrays.layout.parameters(), is_filter);
+}
+
+Model::Model(Backend& backend, const Forward& forward, int micro_batch_size)
     : backend_(backend),
-      max_rows_(max_rows),
-      criterion_(spec.criterion),
-      features_(spec.features),
-      labels_(backend.make<int32_t>(max_rows)) {
-  if (!spec.is_dense() || spec.image.channels > 1 || spec.augment.crop || spec.augment.flip) {
-    trunk_ = std::make_unique<Trunk>(LayerPlace{backend, arrays_, max_rows, spec.image},
-                                     spec.augment, [&](Trunk& own) { define_trunk(own, spec); });
-    features_ = static_cast<int>(trunk_->output().features());
+      training_{{arrays_, micro_batch_size, /*training=*/true}},
+      evaluation_{{arrays_, micro_batch_size, /*training=*/false}} {
+  for (Recording* each : {&training_, &evaluation_}) each->output = forward(each->tape);
+  for (Recording* each : {&training_, &evaluation_}) {
+    each->ops = each->tape.finish();
+    backend.rewrite(each->ops);
+    pool_.assign(each->ops);
   }
-  const size_t input_size = Matrix{nullptr, max_rows, features_}.size();
-  input_ = backend.make<float>(input_size);
-  if (!spec.is_dense()) dinput_ = backend.make<float>(input_size);
-
-  const std::vector<DenseLayer> dense = dense_layers(spec);
-  Dropout dropout = spec.dropout;
-  for (int in = features_; const auto& [name, out] : dense) {
-    const bool relu = layers_.size() + 1 < dense.size();
-    layers_.emplace_back(backend, arrays_, max_rows, name, std::exchange(in, out), out, relu,
-                         dropout);
-    dropout.first_unit += out;
+  // A gradient is final once no later operation writes it, or any behind it.
+  final_from_.resize(training_.ops.size());
+  for (size_t i = final_from_.size(), unfinished = 0; i-- > 0;) {
+    final_from_[i] = unfinished;
+    for (const Tensor& tensor : tensors_of(training_.ops[i])) {
+      unfinished = std::max(unfinished, Storage::of(tensor).end);
+    }
   }
+  pool_.allocate(backend);
   arrays_.weights = backend.make<float>(layout().size() + 1);
   arrays_.gradients = backend.make<float>(layout().size() + 1);
   if (!buffers().empty()) arrays_.buffers = backend.make<float>(buffers().size());
 }
 
-Model::~Model() = default;
-
-Matrix Model::forward_hidden(const Batch& batch, bool training) {
-  Matrix x{input_.get(), batch.rows, features_};
-  if (trunk_) {
-    trunk_->forward(batch, training, x, labels_.get());
-  } else {
-    backend_.gather(batch, x, labels_.get());
+void Model::replay(Op op, const MicroBatch& batch) {
+  if (!batch.is_first) {
+    // A computed weight's gradient starts anew, as an activation's does.
+    for_each_argument<Gradient>(op,
+                                [](Gradient& to) { to.accumulate |= Storage::of(to).end != 0; });
   }
-  for (Linear& layer : std::span(layers_).first(layers_.size() - 1)) {
-    x = layer.forward(x);
-    if (training) layer.drop(batch, x);
-  }
-  return x;
+  for_each_argument<Tensor>(op, [&](Tensor& tensor) { locate(tensor, batch); });
+  for_each_argument<MicroBatch>(op, [&](MicroBatch& own) { own = batch; });
+  backend_.run(op);
 }
 
-// On a first reading, take the two fused_ calls to return false, as the plain backend's do.
-void Model::backpropagate(const Batch& batch, float scale, GradientSink sink,
-                          const std::function<void(size_t)>& finished) {
-  Linear& head = layers_.back();
-  const Matrix dlogits = head.dy(batch.rows);
-  int32_t* labels = labels_.get();
-  if (layers_.size() == 1 && !trunk_ &&
-      backend_.fused_classifier(criterion_, batch, head.params(), dlogits, labels, scale, sink,
-                                loss())) {
-    return finished(0);
-  }
-
-  const Matrix x = forward_hidden(batch, /*training=*/true);
-  const Matrix dx = dx_of(layers_.size() - 1, batch.rows);
-  if (!backend_.fused_head(criterion_, head.params(), x, labels, scale, dlogits, dx, sink,
-                           loss())) {
-    backend_.loss_backward(criterion_, head.forward(x), labels, scale, dlogits, loss());
-    head.backward(dx, sink);
-  }
-  finished(head.first_gradient());
-  for (size_t i = layers_.size() - 1; i-- > 0;) {
-    layers_[i].drop(batch, layers_[i].dy(batch.rows));
-    layers_[i].backward(dx_of(i, batch.rows), sink);
-    finished(layers_[i].first_gradient());
-  }
-  if (has_image_layers()) {
-    trunk_->backward(dx_of(0, batch.rows), sink.mode == GradientSink::accumulate, finished);
+void Model::backpropagate(const MicroBatch& batch, const std::function<void(size_t)>& finished) {
+  size_t told = layout().size();
+  for (size_t i = 0; i < training_.ops.size(); ++i) {
+    replay(training_.ops[i], batch);
+    if (final_from_[i] < told) finished(told = final_from_[i]);
   }
 }
 
-Matrix Model::score(const Batch& batch, Score* total) {
-  const Matrix logits = layers_.back().forward(forward_hidden(batch, /*training=*/false));
-  backend_.score(criterion_, logits, labels_.get(), total);
-  return logits;
+Tensor Model::evaluate(const MicroBatch& batch) {
+  for (const Op& op : evaluation_.ops) replay(op, batch);
+  Tensor output = evaluation_.output;
+  locate(output, batch);
+  return output;
 }
+
+bool Model::can_fuse_sgd() const {
+  Ops trial = training_.ops;
+  return ddp::fuse_sgd(trial);
+}
+
+void Model::fuse_sgd() { ddp::fuse_sgd(training_.ops); }
 
 StateDict Model::random_state_dict(uint64_t seed) const {
   StateDict tensors = layout().random_tensors(seed);

@@ -2,40 +2,52 @@
 
 #include <span>
 
-#include "nn/architectures.h"
-#include "nn/linear.h"
+#include "nn/buffer_pool.h"
 
 namespace ddp {
 
-// A stack of layers, with all the memory that batches of up to `max_rows` samples need.
+// Records one micro-batch, from its samples to its loss. Returns the output that the loss takes.
+using Forward = std::function<Tensor(Tape&)>;
+
+// What a model is like, found without any memory for it.
+struct Outline {
+  explicit Outline(const Forward& forward);
+
+  // No convolution, and no batch norm: a micro-batch can be cut up and nothing changes.
+  bool is_dense() const;
+
+  ModelArrays arrays;
+  double multiply_adds;  // of one sample's forward pass
+};
+
+// A recorded model, with all the memory that micro-batches up to that size need.
 class Model {
  public:
-  Model(Backend& backend, const ModelSpec& spec, int max_rows);
-  ~Model();
+  Model(Backend& backend, const Forward& forward, int micro_batch_size);
 
-  // Forward, loss and backward. Gradients go to the sink, times `scale`, and the loss to loss().
-  // Backward finishes the gradient array from its end, and after each layer tells `finished` from
-  // which offset on.
-  void backpropagate(const Batch& batch, float scale, GradientSink sink,
-                     const std::function<void(size_t)>& finished);
+  // Forward, loss and backward. Backward finishes the gradient array from its end, and tells
+  // `finished` each time from which offset on it is final.
+  void backpropagate(const MicroBatch& batch, const std::function<void(size_t)>& finished);
 
-  // Forward alone, without dropout or augmentation and with the running statistics, adding to
-  // *total. Returns the logits.
-  Matrix score(const Batch& batch, Score* total);
+  // Forward alone, without dropout or augmentation and with the running statistics. Adds to the
+  // micro-batch's scores, and returns the output.
+  Tensor evaluate(const MicroBatch& batch);
+
+  // From then on, backward updates the weights itself.
+  bool can_fuse_sgd() const;
+  void fuse_sgd();
 
   const ParameterLayout& layout() const { return arrays_.layout; }
-  int max_rows() const { return max_rows_; }
+  int micro_batch_size() const { return training_.tape.micro_batch_size; }
   float* weights() const { return arrays_.weights.get(); }
   std::shared_ptr<float>& weights_memory() { return arrays_.weights; }  // to move them
   std::span<float> buffers() const { return {arrays_.buffers.get(), arrays_.buffer_layout.size()}; }
 
-  // The step's loss rides behind the last gradient, so one all-reduce sums both.
+  // The step's loss rides behind the last gradient, so one all-reduce takes both.
   std::span<float> gradients_and_loss() const {
     return {arrays_.gradients.get(), layout().size() + 1};
   }
   float* loss() const { return &gradients_and_loss().back(); }
-
-  bool has_image_layers() const { return dinput_ != nullptr; }
 
   // Parameters and buffers.
   StateDict random_state_dict(uint64_t seed) const;
@@ -43,24 +55,20 @@ class Model {
   void load_state_dict(StateDict tensors);
 
  private:
-  // Returns the last layer's input (rows, in).
-  Matrix forward_hidden(const Batch& batch, bool training);
+  struct Recording {
+    Tape tape;
+    Tensor output{};
+    Ops ops{};
+  };
 
-  // Where a dense layer leaves the gradient of its input: null, if no layer comes before it.
-  Matrix dx_of(size_t layer, int rows) const {
-    return layer > 0 ? layers_[layer - 1].dy(rows) : Matrix{dinput_.get(), rows, features_};
-  }
+  void replay(Op op, const MicroBatch& batch);
 
   Backend& backend_;
-  int max_rows_;
-  Criterion criterion_;
   ModelArrays arrays_;
-  std::unique_ptr<Trunk> trunk_;  // for what works on images; null where the plain gather will do
-  int features_;
-  std::shared_ptr<float> input_;  // of the dense layers
-  std::shared_ptr<float> dinput_;
-  std::shared_ptr<int32_t> labels_;
-  std::vector<Linear> layers_;
+  BufferPool pool_;
+  Recording training_;
+  Recording evaluation_;
+  std::vector<size_t> final_from_;  // the gradient array, after each operation of training
 };
 
 }  // namespace ddp

@@ -5,22 +5,29 @@
 namespace ddp {
 
 Optimizer::Optimizer(Backend& backend, const Model& model, UpdateRule rule)
-    : backend_(backend), model_(model), rule_(rule) {
+    : backend_(backend), model_(model), rule_(rule), clip_factor_(backend.make<float>()) {
   const bool adam = rule.kind != UpdateRule::sgd;
   if (adam || rule.momentum != 0) first_moment_ = backend.make<float>(model.layout().size());
   if (adam) second_moment_ = backend.make<float>(model.layout().size());
+  if (rule.decay_all) return;
+  std::vector<uint8_t> exempt;
+  for (const auto& parameter : model.layout().parameters()) {
+    exempt.resize(parameter.end / kParameterBlock, parameter.decays ? 0 : 1);
+  }
+  exempt_ = backend.make<uint8_t>(exempt.size());
+  if (exempt_) backend.upload(exempt_.get(), exempt.data(), exempt.size());
 }
 
 void Optimizer::step(const StepState* state) {
-  float* gradients = model_.gradients_and_loss().data();
-  if (rule_.max_norm != 0) backend_.clip(gradients, model_.layout().size(), rule_.max_norm);
-  backend_.update(rule_,
-                  {.weights = model_.weights(),
-                   .gradients = gradients,
-                   .first_moment = first_moment_.get(),
-                   .second_moment = second_moment_.get(),
-                   .size = model_.layout().size()},
-                  state);
+  const auto count = static_cast<int>(model_.layout().size() / kParameterBlock);
+  const auto blocks = [&](float* array) {
+    return array != nullptr ? matrix_at(array, count, kParameterBlock, kParameterBlock) : Tensor();
+  };
+  const Tensor gradients = blocks(model_.gradients_and_loss().data());
+  if (rule_.max_norm != 0) backend_.run(Clip{rule_.max_norm, gradients, {clip_factor_.get(), {1}}});
+  backend_.run(Update{rule_, state, blocks(model_.weights()), gradients,
+                      blocks(first_moment_.get()), blocks(second_moment_.get()),
+                      exempt_ ? Tensor(exempt_.get(), {count}, Tensor::u8) : Tensor()});
 }
 
 std::map<std::string, float*> Optimizer::moments() const {

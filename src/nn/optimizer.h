@@ -30,8 +30,10 @@ class Optimizer {
   Backend& backend_;
   const Model& model_;
   UpdateRule rule_;
+  std::shared_ptr<float> clip_factor_;
   std::shared_ptr<float> first_moment_;
   std::shared_ptr<float> second_moment_;
+  std::shared_ptr<uint8_t> exempt_;  // from decay
 };
 
 }  // namespace ddp

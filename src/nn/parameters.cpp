@@ -9,19 +9,19 @@
 namespace ddp {
 namespace {
 
-int64_t element_count(const std::vector<int64_t>& shape) {
-  int64_t count = 1;
-  for (const int64_t extent : shape) count *= extent;
-  return count;
+using Parameter = ParameterLayout::Parameter;
+
+int64_t element_count(std::span<const int64_t> shape) {
+  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
 }
 
-// Any tensor as (rows, cols, taps).
+// A stored tensor as rows that each hold one run of PyTorch's order. Only a filter's is shuffled.
 struct Extents {
-  explicit Extents(const std::vector<int64_t>& shape)
-      : rows(shape.size() > 1 ? shape[0] : 1),
-        cols(shape.empty() ? 1 : shape[shape.size() > 1 ? 1 : 0]),
-        taps(element_count(shape) / rows / cols),
-        stride(shape.size() == 4 ? cols * taps : row_stride(static_cast<int>(cols))) {}
+  explicit Extents(const Tensor& stored)
+      : taps(stored.rank == 4 ? stored.area() : 1),
+        rows(stored.rows() / taps),
+        cols(stored.cols()),
+        stride(stored.stride * taps) {}
 
   // Of an element in PyTorch's order, from the tensor's start in the array.
   int64_t place_of(int64_t i) const {
@@ -30,9 +30,9 @@ struct Extents {
   }
   int64_t width() const { return cols * taps; }
 
+  int64_t taps;
   int64_t rows;
   int64_t cols;
-  int64_t taps;
   int64_t stride;
 };
 
@@ -46,8 +46,7 @@ void export_rows(Backend& backend, const Extents& extents, const float* tensor, 
     value = host[extents.place_of(i++)];
 }
 
-void import_rows(Backend& backend, const LazyTensor& from, float* tensor) {
-  const Extents extents(from.shape);
+void import_rows(Backend& backend, const Extents& extents, const LazyTensor& from, float* tensor) {
   const int64_t most = std::max<int64_t>(LazyTensor::kPiece / extents.stride, 1);
   for (int64_t row = 0; row < extents.rows; row += most) {
     const int64_t rows = std::min(most, extents.rows - row);
@@ -60,7 +59,7 @@ void import_rows(Backend& backend, const LazyTensor& from, float* tensor) {
 }
 
 float draw(Init init, const Random& random, uint64_t i) {
-  if (init.kind == Init::constant) return init.size;
+  if (init.kind == Init::constant || init.kind == Init::count) return init.size;
   if (init.kind == Init::uniform) return init.size * (2 * random.uniform(i) - 1);
   // Box and Muller's. In doubles, so that the ranks' maths libraries agree on the float.
   const double radius = std::sqrt(-2 * std::log(1.0 - random.uniform(2 * i)));
@@ -69,12 +68,25 @@ float draw(Init init, const Random& random, uint64_t i) {
 
 }  // namespace
 
-size_t ParameterLayout::add(std::string name, std::vector<int64_t> shape, Init init) {
-  constexpr size_t kAlignment = 256 / sizeof(float);
-  const Extents extents(shape);
-  parameters_.push_back({std::move(name), std::move(shape), init, size_});
-  size_ += (extents.rows * extents.stride + kAlignment - 1) / kAlignment * kAlignment;
-  return parameters_.back().offset;
+Tensor Parameter::at(void* data) const {
+  const auto extent = [&](size_t i) { return static_cast<int>(shape[i]); };
+  if (shape.size() == 4) return {data, {extent(0), extent(2), extent(3), extent(1)}};
+  if (shape.size() == 3) return {data, {extent(0), extent(1), extent(2)}};
+  if (shape.size() < 2) return {data, {static_cast<int>(element_count(shape))}};
+  const int cols = extent(shape.size() - 1);
+  return {data, {static_cast<int>(element_count(shape) / cols), cols}};
+}
+
+Parameter ParameterLayout::add(Parameter parameter) {
+  const auto known = std::ranges::find(parameters_, parameter.name, &Parameter::name);
+  if (known != parameters_.end()) {
+    if (known->shape == parameter.shape) return *known;
+    throw failure("the model has {} with two shapes", parameter.name);
+  }
+  const size_t blocks = (parameter.at(nullptr).size() + kParameterBlock - 1) / kParameterBlock;
+  parameter.offset = size_;
+  parameter.end = size_ += blocks * kParameterBlock;
+  return parameters_.emplace_back(std::move(parameter));
 }
 
 int64_t ParameterLayout::parameter_count() const {
@@ -91,17 +103,19 @@ StateDict ParameterLayout::random_tensors(uint64_t seed) const {
                           int64_t first, std::span<float> values) {
       for (float& value : values) value = draw(init, random, first++);
     };
-    tensors[parameter.name] = {parameter.shape, read, /*is_count=*/parameter.shape.empty()};
+    tensors[parameter.name] = {parameter.shape, read, parameter.init.kind == Init::count};
   }
   return tensors;
 }
 
 StateDict ParameterLayout::export_tensors(Backend& backend, const float* array) const {
   StateDict tensors;
-  for (const auto& [name, shape, init, offset] : parameters_) {
-    tensors[name] = {
-        shape, std::bind_front(export_rows, std::ref(backend), Extents(shape), array + offset),
-        /*is_count=*/shape.empty()};
+  for (const Parameter& parameter : parameters_) {
+    tensors[parameter.name] = {
+        parameter.shape,
+        std::bind_front(export_rows, std::ref(backend), Extents(parameter.at(nullptr)),
+                        array + parameter.offset),
+        parameter.init.kind == Init::count};
   }
   return tensors;
 }
@@ -110,7 +124,8 @@ void ParameterLayout::import_tensors(Backend& backend, const StateDict& tensors,
                                      float* array) const {
   for (const Parameter& parameter : parameters_) {
     const auto found = tensors.find(parameter.name);
-    if (found == tensors.end() && parameter.shape.empty()) continue;  // as old files lack counts
+    if (found == tensors.end() && parameter.init.kind == Init::count)
+      continue;  // old files lack it
     if (found == tensors.end()) {
       throw bad_input("it has no tensor {}{}", parameter.name,
                       tensors.empty() ? "" : ", but names such as " + tensors.rbegin()->first);
@@ -120,7 +135,7 @@ void ParameterLayout::import_tensors(Backend& backend, const StateDict& tensors,
       throw bad_input("its {} has shape {} where the model's has {}", parameter.name, tensor.shape,
                       parameter.shape);
     }
-    import_rows(backend, tensor, array + parameter.offset);
+    import_rows(backend, Extents(parameter.at(nullptr)), tensor, array + parameter.offset);
   }
   for (const auto& tensor : tensors) {
     if (std::ranges::count(parameters_, tensor.first, &Parameter::name) == 0) {

@@ -2,16 +2,16 @@
 
 #include <vector>
 
-#include "nn/backend.h"
+#include "ops/backend.h"
 #include "util/state_dict.h"
 
 namespace ddp {
 
 // How a tensor starts.
 struct Init {
-  enum Kind { constant, uniform, normal };
+  enum Kind { constant, uniform, normal, count };  // a count is saved as an integer
   Kind kind = constant;
-  float size = 0;  // the value, the bound or the deviation
+  float size = 0;  // the value, the bound or the std
 
   // PyTorch's default for Linear and Conv2d.
   static Init for_fan_in(int count) { return {uniform, 1 / std::sqrt(static_cast<float>(count))}; }
@@ -23,15 +23,19 @@ class ParameterLayout {
  public:
   struct Parameter {
     std::string name;
-    // PyTorch's. (rows, cols) and (cols) lie as a Matrix, (out, in, height, width) with `in` last,
-    // and () is a count.
-    std::vector<int64_t> shape;
-    Init init;
-    size_t offset;
+    std::vector<int64_t> shape;  // PyTorch's
+    Init init{};
+    bool decays = shape.size() > 1;  // without --decay-all, by timm's rule
+    size_t offset = 0;
+    size_t end = 0;
+
+    // As it is stored: four dimensions with the channels last, and more than four as a matrix.
+    Tensor at(void* data) const;
   };
 
-  // Returns the tensor's offset.
-  size_t add(std::string name, std::vector<int64_t> shape, Init init);
+  // Returns it with its place. A name that is known gets the place that it has, which ties weights.
+  Parameter add(Parameter parameter);
+  const std::vector<Parameter>& parameters() const { return parameters_; }
 
   // In floats, padding included.
   size_t size() const { return size_; }
@@ -58,7 +62,7 @@ struct ModelArrays {
   std::shared_ptr<float> weights;
   std::shared_ptr<float> gradients;
 
-  // Batch norm's running statistics, which are neither summed nor optimised.
+  // Batch norm's running statistics, which are neither all-reduced nor optimised.
   ParameterLayout buffer_layout;
   std::shared_ptr<float> buffers;
 };

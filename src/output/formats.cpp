@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "build_info.h"
+#include "config/table.h"
 #include "data/figure.h"
 #include "util/error.h"
 
@@ -13,14 +14,6 @@ namespace ddp {
 
 using nlohmann::json;
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ModelDescription, model, hidden, classes, input, dataset, mean,
-                                   deviation, small_stem, image_size, class_names, figure_size,
-                                   full_scale, class_order)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Recipe, optimizer, lr, momentum, weight_decay, batch_size,
-                                   global_batch_size, epochs, max_steps, seed, shuffle, precision,
-                                   nesterov, betas, eps, clip_grad, schedule, warmup_steps,
-                                   warmup_epochs, min_lr, loss, label_smoothing, dropout, drop_last,
-                                   val_split, augment)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(EpochMetrics, epoch, step, train_loss, test_loss, test_accuracy,
                                    lr, world_size, device, samples_per_second, train_seconds)
 
@@ -30,20 +23,44 @@ constexpr const char* kFormatVersion = "1";
 constexpr const char* kOptimizerPrefix = "optimizer.";
 constexpr const char* kBestPrefix = "best.";
 
+json json_of(const Setting& setting) {
+  return std::visit([](const auto* field) { return json(*field); }, setting.value);
+}
+
+// Two keys of the format differ from their fields.
+std::string settings_json(Options options, Setting::Part part) {
+  json fields;
+  for (const Setting& setting : settings_of(options)) {
+    if (setting.part == part) fields[setting.name] = json_of(setting);
+  }
+  if (fields.erase("std") > 0) fields["deviation"] = options.description.std;
+  if (fields.erase("no_shuffle") > 0) fields["shuffle"] = !options.recipe.no_shuffle;
+  return fields.dump();
+}
+
+// Earlier releases wrote fewer fields.
+Options parse_settings(json fields, Setting::Part part) {
+  fields["no_shuffle"] = !fields.value("shuffle", true);
+  if (part == Setting::model) fields["std"] = fields.at("deviation");
+  Options options;
+  for (const Setting& setting : settings_of(options)) {
+    if (setting.part != part || !fields.contains(setting.name)) continue;
+    std::visit([&](auto* field) { fields[setting.name].get_to(*field); }, setting.value);
+  }
+  return options;
+}
+
 ModelDescription parse_description(const std::string& text) {
-  const auto damaged = [] { return bad_input("its description is damaged. Use a sound copy"); };
+  const auto damaged = [] { return bad_input("its description is damaged. Use a valid copy"); };
   ModelDescription description;
   try {
     json fields = json::parse(text);
-    // Earlier releases did not write these.
     const bool of_mnist = fields.at("dataset") == "mnist" && fields.at("input") == json{1, 28, 28};
-    fields.emplace("small_stem", false);
-    fields.emplace("image_size", json::array());
-    fields.emplace("class_names", json::array());
     fields.emplace("figure_size", of_mnist ? kMnistFigureSize : 0);
-    fields.emplace("full_scale", 0);
-    fields.emplace("class_order", "natural");
-    fields.get_to(description);
+    for (const char* key : {"model", "hidden", "mean"}) {
+      if (!fields.contains(key)) throw damaged();
+    }
+    description = parse_settings(fields, Setting::model).description;
   } catch (const json::exception&) {
     throw damaged();
   }
@@ -61,8 +78,8 @@ ModelDescription parse_description(const std::string& text) {
       !is_size(description.input) || !is_size(description.image_size) ||
       (!description.image_size.empty() && description.image_size.size() != 2) ||
       !(description.figure_size >= 0 && description.figure_size <= 1) ||
-      !per_channel(description.mean) || !per_channel(description.deviation) ||
-      !std::ranges::all_of(description.deviation, positive)) {
+      !per_channel(description.mean) || !per_channel(description.std) ||
+      !std::ranges::all_of(description.std, positive)) {
     throw damaged();
   }
   return description;
@@ -70,13 +87,6 @@ ModelDescription parse_description(const std::string& text) {
 
 void add_evaluation(json& line, const std::string& name, const std::optional<Evaluation>& result) {
   if (result) line.update({{name + "_loss", result->loss}, {name + "_accuracy", result->accuracy}});
-}
-
-// Earlier releases wrote fewer fields.
-Recipe parse_recipe(const std::string& text) {
-  json fields = Recipe();
-  fields.update(json::parse(text));
-  return fields.get<Recipe>();
 }
 
 RunProgress parse_progress(const std::string& text) {
@@ -145,17 +155,10 @@ std::string step_lines_until(const std::string& lines, int64_t step) {
 
 std::map<std::string, std::string> settings_by_flag(const ModelDescription& description,
                                                     const Recipe& recipe) {
-  json settings = description;
-  settings.update(json(recipe));
-  settings.update({{"std", description.deviation}, {"no_shuffle", !recipe.shuffle}});
-  for (const char* no_flag :
-       {"deviation", "shuffle", "input", "class_names", "figure_size", "full_scale"})
-    settings.erase(no_flag);
+  Options options{description, recipe};
   std::map<std::string, std::string> by_flag;
-  for (const auto& [key, value] : settings.items()) {
-    std::string flag = "--" + key;
-    std::ranges::replace(flag, '_', '-');
-    by_flag[flag] = value.dump();
+  for (const Setting& setting : flags_of(options)) {
+    if (setting.part != Setting::run) by_flag[setting.flag()] = json_of(setting).dump();
   }
   return by_flag;
 }
@@ -172,7 +175,7 @@ TensorFile model_file(StateDict weights, const ModelDescription& description) {
   return {std::move(weights),
           {{"format", "pt"},
            {"format_version", kFormatVersion},
-           {"description", json(description).dump()}}};
+           {"description", settings_json({description}, Setting::model)}}};
 }
 
 TensorFile checkpoint_file(Checkpoint checkpoint) {
@@ -191,7 +194,7 @@ TensorFile checkpoint_file(Checkpoint checkpoint) {
                     {"train_seconds", progress.train_seconds},
                     {"line_is_due", progress.line_is_due}};
   if (best) file.metadata["best"] = best_is_latest ? "latest" : "apart";
-  file.metadata["recipe"] = json(record.recipe).dump();
+  file.metadata["recipe"] = settings_json({.recipe = record.recipe}, Setting::recipe);
   file.metadata["data"] = record.data;
   file.metadata["init"] = record.init;
   file.metadata["job"] = record.job;
@@ -230,10 +233,10 @@ Checkpoint read_checkpoint(TensorFile file) {
   if (checkpoint.best_is_latest) checkpoint.best = checkpoint.weights;
   checkpoint.is_of_old_readers = !metadata.contains("version");
 
-  const auto damaged = [] { return bad_input("its record is damaged. Use a sound copy"); };
+  const auto damaged = [] { return bad_input("its record is damaged. Use a valid copy"); };
   try {
     checkpoint.record = {parse_description(metadata["description"]),
-                         parse_recipe(metadata["recipe"]),
+                         parse_settings(json::parse(metadata["recipe"]), Setting::recipe).recipe,
                          metadata["data"],
                          parse_metrics(metadata["metrics"]),
                          metadata["init"],
@@ -246,7 +249,8 @@ Checkpoint read_checkpoint(TensorFile file) {
   const Recipe& recipe = checkpoint.record.recipe;
   const StepState& state = checkpoint.progress.state;
   if (std::min(recipe.batch_size, recipe.global_batch_size) < 1 || state.step < 1 ||
-      state.position < 0 || !(recipe.val_split >= 0 && recipe.val_split < 1)) {
+      state.position < 0 || recipe.betas.size() != 2 ||
+      !(recipe.val_split >= 0 && recipe.val_split < 1)) {
     throw damaged();
   }
   if (checkpoint.record.metrics.empty()) checkpoint.best.emplace();

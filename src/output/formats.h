@@ -3,11 +3,17 @@
 
 #include <optional>
 
-#include "nn/backend.h"
+#include "ops/batch.h"
 #include "output/safetensors.h"
-#include "recipe.h"
+#include "settings.h"
 
 namespace ddp {
+
+// Means over the samples.
+struct Evaluation {
+  double loss = 0;
+  double accuracy = 0;
+};
 
 struct EpochMetrics {
   int64_t epoch;

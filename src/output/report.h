@@ -24,9 +24,9 @@ struct Report {
   int64_t step;
   std::string command;
   std::vector<RankTimes> ranks;
-  const Dataset& test;
-  std::vector<Answer> answers;  // one for each test image; none if the run is not finished
-  std::string step_lines{};     // steps.jsonl
+  Dataset test{};
+  std::vector<Answer> answers{};  // one for each test image; none if the run is not finished
+  std::string step_lines{};       // steps.jsonl
 };
 
 std::string report_page(const Report& report);

@@ -95,8 +95,7 @@ std::string warning_of_class_order(const Splits& data, const std::string& path) 
   if (pair == data.class_names.end()) return "";
   return fmt::format(
       "warning: {} does not name its classes. Here {} comes before {}, and in PyTorch's "
-      "ImageFolder "
-      "after it. If the file was trained with that, add --class-order torchvision",
+      "ImageFolder after it. If the file was trained with that, add --class-order torchvision",
       path, pair[0], pair[1]);
 }
 

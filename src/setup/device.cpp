@@ -46,21 +46,23 @@ Precision precision_named(const std::string& name) {
 
 }  // namespace
 
-Device::Device(World& world, const Options& options, const ModelSpec& spec, int slice)
-    : world_(world),
-      reference_(options.train.reference),
-      bucket_floats_(options.train.bucket_floats()) {
+Device::Device(World& world, const Options& options, const Task& task, int global_batch_size)
+    : world_(world), reference_(options.reference), bucket_floats_(options.bucket_floats()) {
   const std::optional<int> gpu = agree_on_gpu(world, options);
-  int rows = std::min(options.recipe.batch_size, rank_batch_size(slice, 0, world.size()));
-  threads_ = std::min(usable_cores(world), useful_threads(spec.multiply_adds() * rows));
+  std::optional<Outline> outline;
+  world.together([&] { outline.emplace(task.as_forward()); });
+  int micro_batch =
+      std::min(options.recipe.batch_size, rank_batch_size(global_batch_size, 0, world.size()));
+  threads_ = std::min(usable_cores(world), useful_threads(outline->multiply_adds * micro_batch));
   if (options.threads != 0) threads_ = options.threads;
   if (reference_ || gpu) threads_ = 1;
-  if (!reference_ && !gpu && spec.is_dense()) {
-    // The ranks' collectives follow from the rows, so all must come to the same number.
-    rows = cached_rows(rows, spec.multiply_adds(), static_cast<int>(world.max(threads_)));
+  if (!reference_ && !gpu && outline->is_dense()) {
+    // The ranks' collectives follow from it, so all must come to the same size.
+    micro_batch = cached_micro_batch(micro_batch, outline->multiply_adds,
+                                     static_cast<int>(world.max(threads_)));
   }
 
-  if (!gpu) require_memory_for(world, options, spec, rows);
+  if (!gpu) require_memory_for(world, options, task, micro_batch);
 
   world.together([&] {
     const std::string& precision = options.recipe.precision;
@@ -72,7 +74,7 @@ Device::Device(World& world, const Options& options, const ModelSpec& spec, int 
       if (precision != "fp32" && world.is_root()) note("on the CPU, {} becomes fp32", precision);
       backend_ = reference_ ? std::make_unique<PlainBackend>() : make_fast_backend(threads_);
     }
-    model_ = std::make_unique<Model>(*backend_, spec, rows);
+    model_ = std::make_unique<Model>(*backend_, task.as_forward(), micro_batch);
   });
 }
 
@@ -97,7 +99,7 @@ Communicator& Device::connect() {
     return nccl;
   }
   on_host_ = reference_ ? make_mpi_communicator(world_) : make_fast_communicator(world_);
-  // With one bucket, backward has ended when its sum starts.
+  // With one bucket, backward has ended when its all-reduce starts.
   if (!reference_ && world_.size() > 1 && model_->layout().size() > bucket_floats_) {
     on_host_ = in_background(world_, std::move(on_host_));
   }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cli/options.h"
+#include "tasks/task.h"
 #include "train/replica.h"
 
 namespace ddp {
@@ -8,8 +8,8 @@ namespace ddp {
 // A rank's backend, and the model in its memory. All ranks make their calls to it together.
 class Device {
  public:
-  // Chooses between CPU and GPU, and makes room for rank 0's share of a slice.
-  Device(World& world, const Options& options, const ModelSpec& spec, int slice);
+  // Chooses between CPU and GPU, and makes a model for rank 0's part of a global batch.
+  Device(World& world, const Options& options, const Task& task, int global_batch_size);
 
   // The device and its threads, in words.
   std::string summary() const;
@@ -19,7 +19,7 @@ class Device {
 
   Replica replica() { return {world_, *backend_, *model_}; }
 
-  // What sums this device's gradients.
+  // What all-reduces this device's gradients.
   Communicator& connect();
 
  private:

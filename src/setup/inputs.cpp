@@ -78,7 +78,7 @@ DataSource data_source(const Options& options) {
         bad_input("there is no data set named '{}'. Choose one with --dataset.", name));
   }
   CatalogueEntry entry = known.at(name);
-  if (!options.mirrors.empty()) entry.mirrors = options.mirrors;
+  if (!options.mirror.empty()) entry.mirrors = options.mirror;
   return {options.data_dir,
           name,
           entry,

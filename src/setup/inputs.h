@@ -1,9 +1,9 @@
 // From flags and files to what a command works on. All ranks call these, and fail together.
 #pragma once
 
-#include "cli/options.h"
 #include "data/source.h"
 #include "dist/world.h"
+#include "settings.h"
 
 namespace ddp {
 
@@ -18,7 +18,8 @@ Splits load_data(World& world, const Options& options);
 // Tells data sets apart.
 std::string fingerprint(const Splits& data);
 
-// Ranks that differed would sum gradients of different models, or wait for each other for ever.
+// Ranks that differed would all-reduce gradients of different models, or wait for each other for
+// ever.
 void require_same_on_all_ranks(World& world, const std::string& lines);
 
 }  // namespace ddp

@@ -5,6 +5,8 @@
 #include "cpu/plain_backend.h"
 #include "dist/host.h"
 #include "nn/optimizer.h"
+#include "ops/fusion.h"
+#include "train/plan.h"
 #include "util/log.h"
 #include "util/memory.h"
 
@@ -18,30 +20,35 @@ class CountingBackend final : public PlainBackend {
     total += static_cast<double>(bytes);
     return nullptr;
   }
+  void rewrite(Ops& ops) override {
+    if (fuses) fuse_layers(ops);
+  }
+  bool fuses = false;
   double total = 0;
 };
 
-double bytes_of_replica(const Options& options, const ModelSpec& spec, int rows) {
+double bytes_of_replica(const Options& options, const Task& task, int micro_batch) {
   CountingBackend backend;
-  const Model model(backend, spec, rows);
+  backend.fuses = !options.reference;
+  const Model model(backend, task.as_forward(), micro_batch);
   if (options.command == Command::train) Optimizer(backend, model, update_rule_of(options.recipe));
   return backend.total;
 }
 
 }  // namespace
 
-void require_memory_for(World& world, const Options& options, const ModelSpec& spec, int rows) {
+void require_memory_for(World& world, const Options& options, const Task& task, int micro_batch) {
   const auto ranks = std::ranges::count(world.gather(host_name()), host_name());
   world.together([&] {
     const MemoryUse use = memory_use();
     // Against the node's limit or the process's, whichever is the tighter.
     const auto need_and_limit = [&](int batch) {
-      const double replica = bytes_of_replica(options, spec, batch);
+      const double replica = bytes_of_replica(options, task, batch);
       const std::pair node(ranks * (use.own + replica) + use.shared, node_memory_limit());
       const std::pair process(use.addresses + replica, address_limit());
       return node.first / node.second > process.first / process.second ? node : process;
     };
-    const auto [need, limit] = need_and_limit(rows);
+    const auto [need, limit] = need_and_limit(micro_batch);
     if (need <= limit) return;
 
     // With a fifth left for the libraries' scratch, which is not counted.
@@ -49,12 +56,11 @@ void require_memory_for(World& world, const Options& options, const ModelSpec& s
       const auto [less, same] = need_and_limit(batch);
       return less <= 0.8 * same;
     };
-    int batch = rows / 2;
+    int batch = micro_batch / 2;
     while (batch > 0 && !fits(batch)) batch /= 2;
     throw bad_input(
         "this needs {:.0f} MB of memory with {} on {}, and the job's limit is {:.0f} MB. {}, or "
-        "ask "
-        "for more memory.",
+        "ask for more memory.",
         need / 1e6, count_of(ranks, "rank"), host_name(), limit / 1e6,
         batch > 0
             ? fmt::format("Give --batch_size {}, with --global-batch-size for larger steps", batch)

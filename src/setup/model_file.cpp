@@ -4,8 +4,10 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "config/table.h"
 #include "data/figure.h"
 #include "output/torch_file.h"
+#include "tasks/classification.h"
 #include "util/log.h"
 
 namespace ddp {
@@ -14,10 +16,11 @@ namespace {
 // A Linear or a Sequential has no name of its own in a file, and is `net` here.
 constexpr std::string_view kNet = "net.";
 
-std::vector<DenseLayer> dense_layers_of(const ModelDescription& description) {
-  return dense_layers(
-      {.hidden = description.model == "mlp" ? description.hidden : std::vector<int>(),
-       .name = description.model});
+// In the model's order. Their names do not depend on the data, which need not be known yet.
+std::vector<ParameterLayout::Parameter> parameters_of(ModelDescription description) {
+  description.input = {3, 224, 224};
+  description.classes = 1;
+  return Outline(Classification(description, {}).as_forward()).arrays.layout.parameters();
 }
 
 std::string module_of(const std::string& name) { return name.substr(0, name.find('.')); }
@@ -80,9 +83,8 @@ SavedModel open_model_file(World& world, const std::string& path) {
 void unwrap_names(StateDict& weights, const ModelDescription& description) {
   const bool is_net = head_prefix(description).starts_with(kNet);
   std::vector<std::string> anchors;
-  for (const DenseLayer& layer : dense_layers_of(description)) {
-    for (const char* part : {".weight", ".bias"})
-      anchors.push_back((layer.name + part).substr(is_net ? kNet.size() : 0));
+  for (const auto& parameter : parameters_of(description)) {
+    anchors.push_back(parameter.name.substr(is_net ? kNet.size() : 0));
   }
   std::vector<std::string> prefixes;
   for (const auto& entry : weights) {
@@ -96,20 +98,19 @@ void unwrap_names(StateDict& weights, const ModelDescription& description) {
   put_under(std::string(is_net ? kNet : ""), take_under(prefixes[0], weights), weights);
 }
 
-int channels_of(const StateDict& weights, int area) {
-  for (const char* name : {"conv1.weight", "net.0.weight", "net.weight"}) {
-    if (!weights.contains(name)) continue;
-    const std::vector<int64_t>& shape = weights.at(name).shape;
-    for (const int channels : {1, 3}) {
-      if (shape.size() > 1 && shape[1] == channels * (shape.size() == 4 ? 1 : area))
-        return channels;
-    }
+int channels_of(const StateDict& weights, const ModelDescription& description, int area) {
+  const auto first = weights.find(parameters_of(description).front().name);
+  if (first == weights.end()) return 0;
+  const std::vector<int64_t>& shape = first->second.shape;
+  for (const int channels : {1, 3}) {
+    if (shape.size() > 1 && shape[1] == channels * (shape.size() == 4 ? 1 : area)) return channels;
   }
   return 0;
 }
 
 std::string head_prefix(const ModelDescription& description) {
-  return dense_layers_of(description).back().name + ".";
+  const std::string last = parameters_of(description).back().name;
+  return last.substr(0, last.rfind('.') + 1);
 }
 
 void complete_description(ModelDescription& description, const StateDict& weights) {
@@ -118,10 +119,11 @@ void complete_description(ModelDescription& description, const StateDict& weight
     std::vector<int>& input = description.input =
         cifar ? std::vector{3, 32, 32} : std::vector{1, 28, 28};
     std::ranges::copy(description.image_size, &input[1]);
-    if (const int channels = channels_of(weights, input[1] * input[2])) input[0] = channels;
+    if (const int channels = channels_of(weights, description, input[1] * input[2]))
+      input[0] = channels;
     description.figure_size = description.dataset == "mnist" ? kMnistFigureSize : 0;
   }
-  if (description.model != "mlp") description.hidden.clear();
+  drop_idle_settings(description);
   if (description.classes != 0) return;
   const auto bias = weights.find(head_prefix(description) + "bias");
   description.classes =
@@ -135,8 +137,7 @@ void load_weights(Model& model, StateDict weights, const std::string& path) {
   } catch (const Error& error) {
     throw bad_input(
         "cannot load {}: {}. Give the --model, --hidden, --small-stem, --image-size and --classes "
-        "that it was "
-        "made with; docs/files.md has the names and shapes.",
+        "that it was made with; docs/files.md has the names and shapes.",
         path, error.what());
   }
   if (const auto name = first_not_finite(model.state_dict())) {
@@ -145,7 +146,7 @@ void load_weights(Model& model, StateDict weights, const std::string& path) {
   }
 }
 
-ModelSpec fit_to_data(ModelDescription& description, const Recipe& recipe, const Splits& data) {
+void fit_to_data(ModelDescription& description, const Splits& data) {
   const std::vector<int> input{data.train.channels, data.train.height, data.train.width};
   if (!description.input.empty() && description.input != input) {
     throw bad_input(
@@ -171,14 +172,12 @@ ModelSpec fit_to_data(ModelDescription& description, const Recipe& recipe, const
   description.figure_size = figure_size(data.train);
   if (description.full_scale == 0) description.full_scale = data.full_scale;
   for (const auto& [flag, values] :
-       {std::pair("--mean", description.mean), std::pair("--std", description.deviation)}) {
+       {std::pair("--mean", description.mean), std::pair("--std", description.std)}) {
     if (values.size() == 1 || std::ssize(values) == input[0]) continue;
     throw bad_input("{} has {} numbers and the images have {}. Give one, or one for each channel.",
                     flag, values.size(), count_of(input[0], "channel"));
   }
-  if (description.model != "mlp") description.hidden.clear();
-  if (description.model != "resnet18") description.small_stem = false;
-  return model_spec_of(description, recipe);
+  drop_idle_settings(description);
 }
 
 }  // namespace ddp

@@ -15,7 +15,7 @@ SavedModel open_model_file(World& world, const std::string& path);
 void unwrap_names(StateDict& weights, const ModelDescription& description);
 
 // The channels, 1 or 3, that the weights want of images with so many pixels; 0 if they do not tell.
-int channels_of(const StateDict& weights, int area);
+int channels_of(const StateDict& weights, const ModelDescription& description, int area);
 
 // A file from PyTorch says nothing of its input, so it is taken to be the data set's.
 void complete_description(ModelDescription& description, const StateDict& weights);
@@ -27,6 +27,6 @@ void load_weights(Model& model, StateDict weights, const std::string& path);
 std::string head_prefix(const ModelDescription& description);
 
 // Takes from the data what the flags left open, and checks the rest against it.
-ModelSpec fit_to_data(ModelDescription& description, const Recipe& recipe, const Splits& data);
+void fit_to_data(ModelDescription& description, const Splits& data);
 
 }  // namespace ddp

@@ -2,7 +2,8 @@
 
 #include <nlohmann/json.hpp>
 
-#include "cli/config.h"
+#include "config/table.h"
+#include "config/toml.h"
 #include "dist/host.h"
 #include "output/torch_file.h"
 #include "util/log.h"
@@ -49,9 +50,12 @@ Checkpoint parse_checkpoint(const OpenFile& file, const fs::path& path) {
 std::map<std::string, std::string> fixed_settings(const ModelDescription& description,
                                                   const Recipe& recipe) {
   std::map<std::string, std::string> settings = settings_by_flag(description, recipe);
-  for (const char* flag : {"--epochs", "--max-steps", "--batch-size"}) settings.erase(flag);
-  if (description.model != "mlp") settings.erase("--hidden");
-  if (description.model != "resnet18") settings.erase("--small-stem");
+  Options any;
+  for (const Setting& setting : flags_of(any)) {
+    const bool is_idle =
+        setting.part == Setting::model && !only_for(setting.flag(), description.model).empty();
+    if (is_idle || setting.is(kFreeOnResume)) settings.erase(setting.flag());
+  }
   return settings;
 }
 
@@ -87,9 +91,9 @@ bool may_be_same_files(const std::string& before, const std::string& now,
   std::error_code absent;
   const fs::path recipe = checkpoint.parent_path() / "recipe.toml";
   return fs::exists(recipe, absent) &&
-         std::ranges::any_of(read_config(recipe), [&](const Setting& setting) {
-           return setting.key == "data-dir" && setting.values.size() == 1 &&
-                  fs::equivalent(setting.values[0], data_dir, absent);
+         std::ranges::any_of(read_config(recipe), [&](const ConfigEntry& entry) {
+           return entry.key == "data-dir" && entry.values.size() == 1 &&
+                  fs::equivalent(entry.values[0], data_dir, absent);
          });
 }
 
@@ -195,7 +199,7 @@ Metadata RunStart::find_in_folder() {
     }
   }
   throw bad_input(
-      "no checkpoint in {} is sound. Name a sound copy with --resume, or move them away to start "
+      "no checkpoint in {} is valid. Name a valid copy with --resume, or move them away to start "
       "again.",
       folder_->path().string());
 }
@@ -218,7 +222,7 @@ Metadata RunStart::read_named(const Options& options) {
   return metadata;
 }
 
-// Also true where nothing sound says otherwise: the named file may be a copy, brought for a repair.
+// Also true where nothing valid says otherwise: the named file may be a copy, brought for a repair.
 bool RunStart::folder_has_the_run_of(const RunRecord& named) const {
   if (fs::equivalent(path_.parent_path() / ".", folder_->path())) return true;
   const std::vector<fs::path> paths = checkpoints_in(folder_->path());
@@ -243,8 +247,7 @@ RunRecord RunStart::record(const Options& options, const std::string& data,
     if (world_.is_root()) {
       note(
           "warning: the checkpoint's data has {}, and this has {}. That is taken to be because "
-          "this "
-          "version reads such files more rightly, and the run goes on",
+          "this version reads such files more rightly, and the run goes on",
           record.data, data);
     }
     record.data = data;

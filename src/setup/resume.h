@@ -1,7 +1,7 @@
 // Where a run writes, and from which checkpoint it goes on.
 #pragma once
 
-#include "cli/options.h"
+#include "settings.h"
 #include "setup/job_identity.h"
 #include "train/trainer.h"
 

@@ -6,50 +6,45 @@
 #include "train/profiler_range.h"
 
 namespace ddp {
-namespace {
 
-std::vector<float> softmax(const float* logits, int classes) {
-  std::vector<float> powers(logits, logits + classes);
-  const float largest = std::ranges::max(powers);
-  double sum = 0;
-  for (float& power : powers) sum += power = std::exp(power - largest);
-  for (float& power : powers) power = static_cast<float>(power / sum);
-  return powers;
-}
-
-}  // namespace
-
-Evaluation evaluate(const Replica& replica, const Samples& data, const EvaluationPlan& plan) {
+Evaluation evaluate(const Replica& replica, const Task& task, Loader& data,
+                    const EvaluationPlan& plan) {
+  World& world = replica.world;
   Backend& backend = replica.backend;
+  Model& model = replica.model;
   const ProfilerRange range(backend, "evaluation");
   // Batch norm's running statistics are the one thing in which replicas differ. Rank 0's count.
-  broadcast(replica.world, backend, replica.model.buffers());
+  broadcast(world, backend, model.buffers());
   const auto start = backend.make<StepState>();
-  const auto total = backend.make<Score>();
+  const auto scores = backend.make<Sums>();
   const int64_t burst =
-      std::min<int64_t>(plan.burst * replica.model.max_rows(), data.count) * replica.world.size();
-  Score own;
-  for (Samples rest = data; rest.count > 0;) {
-    if (rest.count < data.count) plan.pause();
-    const auto slice = static_cast<int>(std::min<int64_t>(burst, rest.count));
-    replica.for_each_batch(rest, slice, start.get(), [&](const Batch& batch, bool, bool) {
-      const Matrix logits = replica.model.score(batch, total.get());
-      if (!plan.observe || batch.rows == 0) return;
-      std::vector<float> host(logits.size());
-      backend.download(host.data(), logits.data, host.size() * sizeof(float));
-      for (int r = 0; r < batch.rows; ++r) {
-        plan.observe(data.count - rest.count + batch.first + r * batch.stride,
-                     softmax(&host[r * logits.stride()], logits.cols));
-      }
-    });
-    own = backend.read(total.get());
-    rest.order += slice;
-    rest.count -= slice;
+      std::min<int64_t>(plan.burst * model.micro_batch_size(), data.count()) * world.size();
+  const auto score = [&](const MicroBatch& batch, bool /*is_last*/) {
+    Tensor output = model.evaluate(batch);
+    if (!plan.observe || batch.size == 0) return;
+    std::vector<float> host(output.size());
+    backend.download(host.data(), output.data, host.size() * sizeof(float));
+    output.data = host.data();
+    for (int n = 0; n < batch.size; ++n) {
+      plan.observe(batch.first + n * batch.stride, std::span(output.pixel(n, 0, 0), output.cols()));
+    }
+  };
+  Sums own;
+  for (int done = 0; done < data.count();) {
+    if (done > 0) plan.pause();
+    const auto count =
+        static_cast<int>(std::min<int64_t>({burst, data.capacity(), data.count() - done}));
+    data.load(done, count);
+    replica.for_each_micro_batch(
+        {.samples = data.samples(), .state = start.get(), .first = done, .scores = scores.get()},
+        count, score);
+    own = backend.read(scores.get());
+    done += count;
   }
-  // Ranks add up counts, not averages, since their shares differ.
-  std::array<double, 2> sums{own.loss_sum, own.correct};
-  replica.world.all_reduce(sums);
-  return {sums[0] / data.count, sums[1] / data.count};
+  // Ranks add up counts, not averages, since they have different numbers of samples.
+  std::array sums{own.first, own.second};
+  world.all_reduce(sums);
+  return task.metrics({sums[0], sums[1]}, data.count());
 }
 
 double drift(const Replica& replica) {

@@ -8,7 +8,7 @@
 
 namespace ddp {
 
-constexpr const char* kWaitingForSums = "waiting for the sums";
+constexpr const char* kWaiting = "waiting for the all-reduce";
 
 Profiler::Profiler(std::unique_ptr<Reducer> inner, Replica replica, Communicator& communicator,
                    std::string trace_file)
@@ -16,7 +16,7 @@ Profiler::Profiler(std::unique_ptr<Reducer> inner, Replica replica, Communicator
       replica_(replica),
       communicator_(communicator),
       trace_file_(std::move(trace_file)),
-      queues_sums_(replica.backend.device() == "cuda" && replica.world.size() > 1),
+      queues_all_reduce_(replica.backend.device() == "cuda" && replica.world.size() > 1),
       to_trace_(trace_file_.empty() ? 0 : 5) {
   if (trace_file_.empty() || !replica.world.is_root()) return;
   prepare_folder(fs::path(trace_file_).parent_path() / ".", "--trace");
@@ -25,29 +25,29 @@ Profiler::Profiler(std::unique_ptr<Reducer> inner, Replica replica, Communicator
   }
 }
 
-GradientSink::Mode Profiler::start_batch(bool is_first, bool is_last) {
+void Profiler::start_micro_batch(bool is_first, bool is_last) {
   batch_range_.emplace(replica_.backend, "forward and backward");
   if (is_first && timeline_ != nullptr) phase_start_ = replica_.backend.stamp(*timeline_);
   in_backward_ = false;
-  return inner_->start_batch(is_first, is_last);
+  inner_->start_micro_batch(is_first, is_last);
 }
 
 void Profiler::finished(size_t offset) {
   end_phase(std::exchange(in_backward_, true) ? "backward" : "forward, loss and last layer");
-  if (replica_.world.size() == 1) return;  // it has nothing to sum
+  if (replica_.world.size() == 1) return;  // it has nothing to all-reduce
   const Stopwatch stopwatch;
   inner_->finished(offset);
-  in_sums_ += stopwatch.seconds();
+  in_all_reduce_ += stopwatch.seconds();
 }
 
-void Profiler::sum() {
+void Profiler::all_reduce() {
   batch_range_.reset();
   if (replica_.world.size() > 1) {
     const Stopwatch stopwatch;
-    inner_->sum();
-    in_sums_ += stopwatch.seconds();
+    inner_->all_reduce();
+    in_all_reduce_ += stopwatch.seconds();
   }
-  end_phase(kWaitingForSums);
+  end_phase(kWaiting);
 }
 
 void Profiler::update(const StepState* state) {
@@ -85,7 +85,7 @@ int64_t Profiler::start_burst(int64_t steps, int64_t steps_left) {
 // A sample is a burst's last step, since its first also waits for the ranks to fall into step.
 int64_t Profiler::untimed_steps() const {
   if (tracing_) return 0;
-  return queues_sums_ && until_sample_ <= 0 ? steps_ - 1 : steps_;
+  return queues_all_reduce_ && until_sample_ <= 0 ? steps_ - 1 : steps_;
 }
 
 void Profiler::time_steps() {
@@ -93,18 +93,18 @@ void Profiler::time_steps() {
   timeline_ = tracing_ ? &*trace_ : &sample_.emplace();
 }
 
-// The rank that comes last to the sums waits for nobody, so its time in them is communication. What
-// another has more is waiting.
+// The rank that comes last to the all-reduce waits for nobody, so its time there is communication.
+// What another has more is waiting.
 void Profiler::end_burst(double seconds, double slowest) {
   burst_range_.reset();
   timeline_ = nullptr;
   for (size_t i = 0; sample_ && i < sample_->spans().size(); ++i) {
     const Timeline::Span& span = sample_->spans()[i];
-    if (span.name == std::string_view(kWaitingForSums)) sampled_sums_ = span.end() - span.begin();
+    if (span.name == std::string_view(kWaiting)) sampled_all_reduce_ = span.end() - span.begin();
   }
   sample_.reset();
-  if (queues_sums_) in_sums_ = sampled_sums_ * static_cast<double>(steps_);
-  const double own = std::min(std::exchange(in_sums_, 0), seconds);
+  if (queues_all_reduce_) in_all_reduce_ = sampled_all_reduce_ * static_cast<double>(steps_);
+  const double own = std::min(std::exchange(in_all_reduce_, 0), seconds);
   const double least = -replica_.world.max(-own);
   times_.compute += seconds - own;
   times_.communication += least;

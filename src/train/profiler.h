@@ -14,10 +14,10 @@ class Profiler final : public Reducer {
   Profiler(std::unique_ptr<Reducer> inner, Replica replica, Communicator& communicator,
            std::string trace_file);
 
-  float sample_weight(int slice) const override { return inner_->sample_weight(slice); }
-  GradientSink::Mode start_batch(bool is_first, bool is_last) override;
+  float sample_weight(int samples) const override { return inner_->sample_weight(samples); }
+  void start_micro_batch(bool is_first, bool is_last) override;
   void finished(size_t offset) override;
-  void sum() override;
+  void all_reduce() override;
   void update(const StepState* state) override;
 
   const Reducer& inner() const { return *inner_; }
@@ -44,16 +44,16 @@ class Profiler final : public Reducer {
   Replica replica_;
   Communicator& communicator_;
   std::string trace_file_;
-  bool queues_sums_;  // as a GPU does, so that the host's clock says nothing of them
+  bool queues_all_reduce_;  // as a GPU does, so that the host's clock says nothing of it
   int64_t steps_ = 0;
   int64_t untraced_ = 2;  // steps to go before the trace; the first are slower
   int64_t to_trace_;
   bool tracing_ = false;
   std::optional<Timeline> trace_;
   std::optional<Timeline> sample_;
-  int64_t until_sample_ = 16;  // steps
-  double sampled_sums_ = 0;    // seconds a step
-  double in_sums_ = 0;         // seconds of this burst
+  int64_t until_sample_ = 16;      // steps
+  double sampled_all_reduce_ = 0;  // seconds a step
+  double in_all_reduce_ = 0;       // seconds of this burst
   RankTimes times_;
 
   std::optional<ProfilerRange> burst_range_;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "nn/backend.h"
+#include "ops/backend.h"
 
 namespace ddp {
 

@@ -11,17 +11,18 @@ class Reducer {
  public:
   virtual ~Reducer() = default;
 
-  // What a sample's loss is multiplied by. With 1 / slice, the sum over all ranks is the gradient
-  // of the mean loss.
-  virtual float sample_weight(int slice) const { return 1.0F / static_cast<float>(slice); }
+  // What a sample's loss is multiplied by. With 1 / the global batch, the all-reduce gives the
+  // gradient of the mean loss.
+  virtual float sample_weight(int global_batch_size) const {
+    return 1.0F / static_cast<float>(global_batch_size);
+  }
 
-  // Before each of the rank's batches: what backward is to do with its gradients.
-  virtual GradientSink::Mode start_batch(bool is_first, bool is_last) = 0;
+  virtual void start_micro_batch(bool /*is_first*/, bool /*is_last*/) {}
 
-  // After each layer's backward: the batch's gradients from `offset` on are finished.
+  // During backward: the micro-batch's gradients from `offset` on are final.
   virtual void finished(size_t /*offset*/) {}
 
-  virtual void sum() = 0;
+  virtual void all_reduce() = 0;
   virtual void update(const StepState* state) = 0;
 };
 
@@ -33,11 +34,7 @@ class PlainReducer : public Reducer {
         communicator_(communicator),
         optimizer_(optimizer) {}
 
-  GradientSink::Mode start_batch(bool is_first, bool /*is_last*/) override {
-    return is_first ? GradientSink::overwrite : GradientSink::accumulate;
-  }
-
-  void sum() override {
+  void all_reduce() override {
     communicator_.start_all_reduce(gradients_.data(), gradients_.size());
     communicator_.finish_all_reduces();
   }
@@ -50,15 +47,14 @@ class PlainReducer : public Reducer {
   Optimizer& optimizer_;
 };
 
-// Starts the sum of each bucket as soon as backward has filled it.
+// Starts the all-reduce of each bucket as soon as backward has filled it.
 class OverlappingReducer final : public PlainReducer {
  public:
   OverlappingReducer(const PlainReducer& plain, size_t bucket_floats)
       : PlainReducer(plain), bucket_floats_(bucket_floats) {}
 
-  GradientSink::Mode start_batch(bool is_first, bool is_last) override {
-    unsent_ = is_last ? gradients_.size() : 0;  // earlier batches only accumulate
-    return PlainReducer::start_batch(is_first, is_last);
+  void start_micro_batch(bool /*is_first*/, bool is_last) override {
+    unsent_ = is_last ? gradients_.size() : 0;  // earlier ones only accumulate
   }
 
   void finished(size_t offset) override {
@@ -67,25 +63,25 @@ class OverlappingReducer final : public PlainReducer {
     unsent_ = offset;
   }
 
-  void sum() override { communicator_.finish_all_reduces(); }
+  void all_reduce() override { communicator_.finish_all_reduces(); }
 
  private:
   size_t bucket_floats_;
   size_t unsent_ = 0;  // the gradients before this offset
 };
 
-// For plain SGD with one batch a rank: backward updates the weights, and writes no gradients. Each
-// of R ranks steps R times as far, and they take the mean, since w - lr Σ g = mean(w - lr R g).
+// For plain SGD with one micro-batch a rank: backward updates the weights, and writes no gradients.
+// Each of R ranks steps R times as far, and they take the mean, since w - lr Σ g = mean(w - lr R
+// g).
 class FusedSgdReducer final : public Reducer {
  public:
   FusedSgdReducer(int ranks, std::function<void()> average)
       : ranks_(ranks), average_(std::move(average)) {}
 
-  float sample_weight(int slice) const override { return ranks_ * Reducer::sample_weight(slice); }
-  GradientSink::Mode start_batch(bool /*is_first*/, bool /*is_last*/) override {
-    return GradientSink::descend;
+  float sample_weight(int global_batch_size) const override {
+    return ranks_ * Reducer::sample_weight(global_batch_size);
   }
-  void sum() override { average_(); }
+  void all_reduce() override { average_(); }
   void update(const StepState* /*state*/) override {}
 
  private:
@@ -93,7 +89,7 @@ class FusedSgdReducer final : public Reducer {
   std::function<void()> average_;
 };
 
-// --no-sync: only the loss is summed, so the replicas drift apart.
+// --no-sync: only the loss is all-reduced, so the replicas drift apart.
 class UnsyncedReducer final : public PlainReducer {
  public:
   explicit UnsyncedReducer(const PlainReducer& plain) : PlainReducer(plain) {

@@ -6,40 +6,41 @@
 
 namespace ddp {
 
-// One rank's copy of the model. Replicas start equal and apply the same summed gradients, so they
-// stay equal: that is all there is to data-parallel training.
+// One rank's copy of the model. Replicas start equal and apply the same all-reduced gradients, so
+// they stay equal: that is all there is to data-parallel training.
 struct Replica {
   World& world;
   Backend& backend;
   Model& model;
 
-  // Calls visit(batch, is_first, is_last) on this rank's share of the `slice` samples at the
-  // state's position. An empty share is one batch of no rows, whose gradients are zeros.
+  // Calls visit(micro-batch, is_last) on this rank's part of a global batch. A rank with no samples
+  // takes one empty micro-batch, whose gradients are zeros.
   template <class Visit>
-  void for_each_batch(const Samples& data, int slice, const StepState* state,
-                      const Visit& visit) const {
-    const int share = rank_batch_size(slice, world.rank(), world.size());
-    int done = 0;
+  void for_each_micro_batch(MicroBatch batch, int global_batch_size, const Visit& visit) const {
+    int left = rank_batch_size(global_batch_size, world.rank(), world.size());
+    batch.first += world.rank();
+    batch.stride = world.size();
     do {
-      const int rows = std::min(model.max_rows(), share - done);
-      const int first = world.rank() + done * world.size();
-      visit(Batch{data, state, first, /*stride=*/world.size(), rows}, done == 0,
-            done + rows == share);
-      done += rows;
-    } while (done < share);
+      batch.size = std::min(model.micro_batch_size(), left);
+      left -= batch.size;
+      visit(batch, left == 0);
+      batch.first += batch.size * batch.stride;
+      batch.is_first = false;
+    } while (left > 0);
   }
 
-  // Queues one optimizer step on that slice.
-  void step(const Samples& data, int slice, StepState* state, Reducer& reducer,
+  // Queues one optimizer step on the global batch at the state's position.
+  void step(const Samples& data, int global_batch_size, StepState* state, Reducer& reducer,
             const Schedule& schedule) const {
-    const float weight = reducer.sample_weight(slice);
-    for_each_batch(data, slice, state, [&](const Batch& batch, bool is_first, bool is_last) {
-      const GradientSink sink{reducer.start_batch(is_first, is_last), state};
-      model.backpropagate(batch, weight, sink, [&](size_t offset) { reducer.finished(offset); });
+    const MicroBatch whole{
+        .samples = data, .state = state, .scale = reducer.sample_weight(global_batch_size)};
+    for_each_micro_batch(whole, global_batch_size, [&](const MicroBatch& batch, bool is_last) {
+      reducer.start_micro_batch(batch.is_first, is_last);
+      model.backpropagate(batch, [&](size_t offset) { reducer.finished(offset); });
     });
-    reducer.sum();
+    reducer.all_reduce();
     reducer.update(state);
-    backend.advance(schedule, state, slice, model.loss());
+    backend.run(Advance{schedule, state, global_batch_size, {model.loss(), {1}}});
   }
 };
 

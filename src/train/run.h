@@ -1,6 +1,7 @@
 #pragma once
 
 #include "output/formats.h"
+#include "train/plan.h"
 
 namespace ddp {
 

@@ -7,18 +7,21 @@ namespace ddp {
 namespace {
 
 std::unique_ptr<Reducer> choose_reducer(const Replica& replica, Communicator& communicator,
-                                        Optimizer& optimizer, const TrainOptions& options,
-                                        int slice) {
+                                        Optimizer& optimizer, const Options& options,
+                                        int global_batch_size) {
   Model& model = replica.model;
   const int ranks = replica.world.size();
   const PlainReducer plain(model, communicator, optimizer);
   if (options.no_sync) return std::make_unique<UnsyncedReducer>(plain);
   if (options.reference) return std::make_unique<PlainReducer>(plain);
-  if (optimizer.is_plain_sgd() && !model.has_image_layers() &&
-      rank_batch_size(slice, 0, ranks) <= model.max_rows()) {
-    if (ranks == 1) return std::make_unique<FusedSgdReducer>(1, [] {});
-    if (auto average = communicator.prepare_average(model.weights_memory(), model.layout().size(),
-                                                    model.loss())) {
+  if (optimizer.is_plain_sgd() && model.can_fuse_sgd() &&
+      rank_batch_size(global_batch_size, 0, ranks) <= model.micro_batch_size()) {
+    std::function<void()> average = [] {};
+    if (ranks > 1)
+      average =
+          communicator.prepare_average(model.weights_memory(), model.layout().size(), model.loss());
+    if (average) {
+      model.fuse_sgd();
       return std::make_unique<FusedSgdReducer>(ranks, std::move(average));
     }
   }
@@ -57,9 +60,9 @@ void Trainer::run() {
 std::string Trainer::exchange() const {
   const bool averages = dynamic_cast<const FusedSgdReducer*>(&profiler_.inner()) != nullptr;
   return fmt::format("{} through {}",
-                     options_.no_sync ? "only the loss is summed"
+                     options_.no_sync ? "only the loss is all-reduced"
                      : averages       ? "weights are averaged"
-                                      : "gradients are summed",
+                                      : "gradients are all-reduced",
                      communicator_.name());
 }
 
@@ -68,8 +71,8 @@ void Trainer::start_epoch() {
   const Stopwatch stopwatch;
   RunProgress& progress = run_.progress;
   if (run_.epoch_is_recorded()) progress = {.epoch = progress.epoch + 1, .state = {state_.step}};
-  if (recipe_.shuffle) {
-    train_.set_order(shuffled_order(train_.samples().count, recipe_.seed, progress.epoch));
+  if (!recipe_.no_shuffle) {
+    data_.train->set_order(shuffled_order(data_.train->count(), recipe_.seed, progress.epoch));
   }
   state_.lr = static_cast<float>(run_.plan.schedule.at(state_.step));
   replica_.backend.upload(backend_state_.get(), &state_, sizeof state_);
@@ -80,21 +83,24 @@ void Trainer::start_epoch() {
 void Trainer::train_burst() {
   constexpr double kBurstSeconds = 0.1;
   const Stopwatch stopwatch;
-  const int slice = std::min(recipe_.global_batch_size, run_.samples_left());
-  const bool is_full = slice == recipe_.global_batch_size;  // an epoch's last may be short
-  int64_t steps = std::min<int64_t>(burst_steps_, run_.samples_left() / slice);
+  const int global_batch_size = std::min(recipe_.global_batch_size, run_.samples_left());
+  const bool is_full =
+      global_batch_size == recipe_.global_batch_size;  // an epoch's last may be short
+  int64_t steps = std::min<int64_t>(
+      burst_steps_, std::min(run_.samples_left(), data_.train->capacity()) / global_batch_size);
   for (const int64_t period :
        {recipe_.max_steps, options_.checkpoint_every, options_.log_every, options_.eval_every}) {
     if (period != 0) steps = std::min(steps, period - state_.step % period);
   }
   steps = profiler_.start_burst(steps, run_.steps_left());
+  data_.train->load(state_.position, static_cast<int>(steps * global_batch_size));
   const int64_t untimed = profiler_.untimed_steps();
   const int64_t replayed = is_full && !options_.reference ? untimed : 0;
   communicator_.watch([&] {
     replay_steps_(replayed);
     for (int64_t i = replayed; i < steps; ++i) {
       if (i == untimed) profiler_.time_steps();
-      step(slice);
+      step(global_batch_size);
     }
   });
   state_ = replica_.backend.read(backend_state_.get());
@@ -107,8 +113,9 @@ void Trainer::train_burst() {
   profiler_.end_burst(own_seconds, burst_seconds_);
 }
 
-void Trainer::step(int slice) {
-  replica_.step(train_.samples(), slice, backend_state_.get(), profiler_, run_.plan.schedule);
+void Trainer::step(int global_batch_size) {
+  replica_.step(data_.train->samples(), global_batch_size, backend_state_.get(), profiler_,
+                run_.plan.schedule);
 }
 
 void Trainer::log_step() {
@@ -116,16 +123,16 @@ void Trainer::log_step() {
                       run_.plan.schedule.at(state_.step - 1)};
   run_.progress.line_is_due = true;  // should the run stop while it evaluates
   if (run_.is_due(options_.eval_every)) {
-    metrics.test = test(test_);
-    if (validation_) metrics.validation = test(*validation_);
+    metrics.test = test(*data_.test);
+    if (data_.validation) metrics.validation = test(*data_.validation);
   }
   saver_.save_step(metrics);
   run_.progress.line_is_due = false;
 }
 
 void Trainer::finish_epoch() {
-  const auto validation = validation_ ? std::optional(test(*validation_)) : std::nullopt;
-  const Evaluation result = run_.steps_left() > 0 ? test(test_) : test_keeping_answers();
+  const auto validation = data_.validation ? std::optional(test(*data_.validation)) : std::nullopt;
+  const Evaluation result = run_.steps_left() > 0 ? test(*data_.test) : test_keeping_answers();
   const double seconds = run_.progress.train_seconds;
   run_.record.metrics.push_back({.epoch = run_.progress.epoch,
                                  .step = state_.step,
@@ -149,7 +156,7 @@ void Trainer::stop_if_asked() {
   constexpr int kOutOfTime = 1;  // below every stop signal's number
   // A process that has not yet trained goes on, or a short limit would requeue the job for ever.
   const bool late =
-      burst_seconds_ > 0 && options_.time_limit.is_near(burst_seconds_ + 2 * saver_.longest_save());
+      burst_seconds_ > 0 && time_limit_.is_near(burst_seconds_ + 2 * saver_.longest_save());
   const auto reason =
       static_cast<int>(world_.max(std::max(pending_stop_signal(), late ? kOutOfTime : 0)));
   if (reason == 0) return;
@@ -160,55 +167,50 @@ void Trainer::stop_if_asked() {
 }
 
 void Trainer::save_report() {
-  saver_.save_report({run_.record, state_.step, options_.command, profiler_.gather_times(),
-                      test_images_, answers_});
+  Report report{run_.record, state_.step, options_.command_line, profiler_.gather_times(),
+                {},          answers_};
+  task_.illustrate(report);
+  saver_.save_report(report);
 }
 
-Evaluation Trainer::test(const PlacedData& data, EvaluationPlan plan) {
+Evaluation Trainer::test(Loader& data, EvaluationPlan plan) {
   plan.burst = burst_steps_;
   plan.pause = [this] { stop_if_asked(); };
-  const Evaluation result = evaluate(replica_, data.samples(), plan);
+  const Evaluation result = evaluate(replica_, task_, data, plan);
   if (!std::isfinite(result.loss)) throw saver_.diverged("the test loss");
   return result;
 }
 
-// A rank fills in the answers for its own samples, so the sum has all.
+// A rank fills in the answers for its own samples, so the all-reduce has all.
 Evaluation Trainer::test_keeping_answers() {
-  std::vector<float> table(2 * static_cast<size_t>(test_images_.count));
-  const auto keep = [&](size_t i, const std::vector<float>& probabilities) {
-    const auto likeliest = std::ranges::max_element(probabilities);
-    table[2 * i] = static_cast<float>(likeliest - probabilities.begin());
-    table[2 * i + 1] = *likeliest;
+  std::vector<float> table(2 * static_cast<size_t>(data_.test->count()));
+  const auto keep = [&](size_t i, std::span<const float> output) {
+    const auto [guess, probability] = task_.answer(output);
+    table[2 * i] = static_cast<float>(guess);
+    table[2 * i + 1] = probability;
   };
-  const Evaluation result = test(test_, {.observe = keep});
+  const Evaluation result = test(*data_.test, {.observe = keep});
   world_.all_reduce(table);
   for (size_t i = 0; i < table.size(); i += 2)
     answers_.push_back({static_cast<int32_t>(table[i]), table[i + 1]});
   return result;
 }
 
-Trainer::Trainer(Replica replica, Communicator& communicator, const Splits& data,
-                 const RunRecord& record, TrainOptions options, RunFolder* folder)
+Trainer::Trainer(Replica replica, Communicator& communicator, const Task& task, Loaders data,
+                 Run run, Options options, TimeLimit time_limit, RunFolder* folder)
     : replica_(replica),
       communicator_(communicator),
+      task_(task),
+      data_(std::move(data)),
       options_(std::move(options)),
-      run_{record, RunPlan(record.recipe, data.train.count)},
+      time_limit_(time_limit),
+      run_(std::move(run)),
       backend_state_(replica.backend.make<StepState>()),
       optimizer_(replica.backend, replica.model, update_rule_of(recipe_)),
       profiler_(choose_reducer(replica, communicator, optimizer_, options_,
-                               std::min(recipe_.global_batch_size, data.train.count)),
+                               std::min(recipe_.global_batch_size, data_.train->count())),
                 replica, communicator, options_.trace),
       saver_(replica, optimizer_, run_, folder),
-      train_(replica.backend, data.train, record.description),
-      test_(replica.backend, data.test, record.description),
-      test_images_(data.test) {
-  const int held_out = run_.plan.held_out;
-  if (held_out != 0) {
-    validation_.emplace(train_.split_off(held_out, recipe_.seed));
-  } else if (data.validation.count != 0) {
-    validation_.emplace(replica.backend, data.validation, record.description);
-  }
-  replay_steps_ = replica.backend.record([this] { step(recipe_.global_batch_size); });
-}
+      replay_steps_(replica.backend.record([this] { step(recipe_.global_batch_size); })) {}
 
 }  // namespace ddp

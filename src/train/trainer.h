@@ -1,8 +1,7 @@
 #pragma once
 
+#include "dist/stop.h"
 #include "train/evaluation.h"
-#include "train/options.h"
-#include "train/placed_data.h"
 #include "train/profiler.h"
 #include "train/saver.h"
 
@@ -12,8 +11,8 @@ namespace ddp {
 class Trainer {
  public:
   // `folder` is null on all ranks but 0.
-  Trainer(Replica replica, Communicator& communicator, const Splits& data, const RunRecord& record,
-          TrainOptions options, RunFolder* folder);
+  Trainer(Replica replica, Communicator& communicator, const Task& task, Loaders data, Run run,
+          Options options, TimeLimit time_limit, RunFolder* folder);
 
   void resume(Checkpoint checkpoint) { saver_.resume(std::move(checkpoint)); }
   void run();
@@ -24,18 +23,21 @@ class Trainer {
  private:
   void start_epoch();
   void train_burst();
-  void step(int slice);
+  void step(int global_batch_size);
   void log_step();
   void finish_epoch();
   void stop_if_asked();
   void save_report();
-  Evaluation test(const PlacedData& data, EvaluationPlan plan = {});
+  Evaluation test(Loader& data, EvaluationPlan plan = {});
   Evaluation test_keeping_answers();
 
   Replica replica_;
   World& world_ = replica_.world;
   Communicator& communicator_;
-  TrainOptions options_;
+  const Task& task_;
+  Loaders data_;
+  Options options_;
+  TimeLimit time_limit_;
   Run run_;
   const Recipe& recipe_ = run_.record.recipe;
   StepState& state_ = run_.progress.state;
@@ -43,10 +45,6 @@ class Trainer {
   Optimizer optimizer_;
   Profiler profiler_;  // with the reducer inside
   Saver saver_;
-  PlacedData train_;
-  PlacedData test_;
-  std::optional<PlacedData> validation_;
-  Dataset test_images_;
   std::vector<Answer> answers_;                // of the final model
   std::function<void(int64_t)> replay_steps_;  // of a whole global batch each
   int64_t burst_steps_ = 1;

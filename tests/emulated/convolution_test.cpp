@@ -1,4 +1,6 @@
 // cnn and resnet18 through the files of cuda/, on the emulator.
+#include <regex>
+
 #include "emulated/emulated_test.h"
 #include "output/safetensors.h"
 
@@ -32,6 +34,17 @@ TEST_F(Convolutions, TheCnnMatchesTheCpuFromWithinTheGraph) {
   EXPECT_THAT(largest_difference(rounded, alone),
               testing::AllOf(testing::Gt(1e-6), testing::Lt(3e-3)));
   EXPECT_GT(occurrences(trace(0), "bf16 convolution"), 0);
+}
+
+TEST_F(Convolutions, AStepTakesFewLaunches) {
+  for (const auto& [model, most] : {std::pair("cnn", 27), {"resnet18", 173}}) {
+    train(model,
+          kOnCuda + words("--max-steps 2 --batch_size 2 --momentum 0.9 --model") + Words{model});
+    const std::string calls = trace(0);
+    std::smatch count;
+    ASSERT_TRUE(std::regex_search(calls, count, std::regex(R"((\d+) launches)")));
+    EXPECT_LE(std::stoi(count[1]), most);
+  }
 }
 
 // The emulator's best engine needs 1100 MB.

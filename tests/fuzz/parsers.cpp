@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "cli/config.h"
+#include "config/toml.h"
 #include "data/codecs/raster.h"
 #include "data/formats/idx.h"
 #include "dist/handshake.h"
@@ -173,7 +173,10 @@ std::map<std::string, Parser> parsers() {
   const std::string pickle =
       "\x80\2}(U\6labels]K\7aU\4datacm\n_reconstruct\n)R(K\1K\1M\0\x0c\x86"s +
       "cm\ndtype\nU\2u1\x85Rq\1\x89T\0\x0c\0\0"s + record.substr(1) + "tbu.";
-  Checkpoint checkpoint{{{"mlp", {2}, 2, {1, 1, 2}}, {.global_batch_size = 1}, "data", {{}}},
+  Checkpoint checkpoint{{{.input = {1, 1, 2}, .model = "mlp", .hidden = {2}, .classes = 2},
+                         {.global_batch_size = 1},
+                         "data",
+                         {{}}},
                         {0, {1}},
                         lazily({{"w", {{2}, {1, 2}}}, {"n", {{}, {3}, true}}}),
                         {},

@@ -1,6 +1,6 @@
 #include <cfloat>
 
-#include "nn/gpu.h"
+#include "ops/gpu.h"
 #include "support/backend_test.h"
 
 namespace ddp {
@@ -25,11 +25,10 @@ TEST(Gpu, ProductsStayWithinTheRoundingOfTheirFactors) {
       GTEST_SKIP() << error.what();
     }
     Bench bench(*backend);
-    LinearParams layer = bench.layer(kIn, kOut, /*relu=*/false);
-    layer.bias = bench.matrix(1, kOut, /*bound=*/0);
-    const Matrix x = bench.matrix(kRows, kIn);
-    const Matrix y = bench.matrix(kRows, kOut);
-    backend->linear_forward(layer, x, y);
+    const Tensor x = bench.tensor({kRows, kIn});
+    const Tensor y = bench.tensor({kRows, kOut});
+    const Linear layer{x, bench.tensor({kOut, kIn}), bench.tensor({kOut}, /*bound=*/0), y};
+    bench.run(layer, kOnGpu);
 
     const std::vector<float> xs = bench.get(x);
     const std::vector<float> weights = bench.get(layer.weight);
@@ -39,11 +38,11 @@ TEST(Gpu, ProductsStayWithinTheRoundingOfTheirFactors) {
         double exact = 0;
         double magnitude = 0;
         for (int i = 0; i < kIn; ++i) {
-          const double term = double{xs[r * x.stride() + i]} * weights[c * x.stride() + i];
+          const double term = double{xs[r * x.stride + i]} * weights[c * x.stride + i];
           exact += term;
           magnitude += std::abs(term);
         }
-        ASSERT_NEAR(ys[r * y.stride() + c], exact,
+        ASSERT_NEAR(ys[r * y.stride + c], exact,
                     (2 * unit + unit * unit + kIn * FLT_EPSILON) * magnitude)
             << "unit " << unit << ", row " << r << ", column " << c;
       }

@@ -7,8 +7,8 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "cpu/plain_backend.h"
-#include "nn/model.h"
+#include "config/table.h"
+#include "tasks/classification.h"
 #include "util/error.h"
 
 namespace ddp {
@@ -57,43 +57,27 @@ cuda::Descriptor describe(const Gpu& gpu) {
       .finalize();
 }
 
-// Runs a model on no images, and notes each distinct convolution.
-class ConvolutionFinder final : public PlainBackend {
- public:
-  void add(const ModelSpec& spec) {
-    const auto state = make<StepState>();
-    const auto score = make<Score>();
-    Model(*this, spec, /*max_rows=*/1).score({.samples = {}, .state = state.get()}, score.get());
-  }
-
-  ImageOps& image_ops() override { return ops; }
-
-  struct Ops final : PlainImageOps {
-    void conv_forward(const ConvParams& layer, Images x, Images y) override {
-      const auto [size, stride, pad] = layer.window;
-      found[fmt::format("{}x{}x{} to {} channels, {}x{} by {} with padding {}", x.height, x.width,
-                        x.channels, y.channels, size, size, stride, pad)] = {cuda::kY, layer.window,
-                                                                             x, y, Precision::fp32};
-    }
-    std::map<std::string, cuda::Convolution> found;
-  } ops;
-};
-
 std::map<std::string, cuda::Convolution> convolutions_of_all_models() {
-  ConvolutionFinder finder;
+  std::map<std::string, cuda::Convolution> found;
   for (const std::string& name : model_names()) {
-    for (const ImageShape image : {ImageShape{28, 28, 1}, {32, 32, 3}, {224, 224, 3}}) {
-      for (const bool small_stem : {false, image.height <= 32}) {
-        finder.add({.features = static_cast<int>(image.features()),
-                    .hidden = {},
-                    .classes = 10,
-                    .name = name,
-                    .image = image,
-                    .small_stem = small_stem});
+    for (const Ints& input : {Ints{1, 28, 28}, {3, 32, 32}, {3, 224, 224}}) {
+      for (const bool small_stem : {false, input[1] <= 32}) {
+        ModelArrays arrays;
+        Tape tape(arrays, /*micro_batch_size=*/1, /*training=*/false);
+        Classification({.input = input, .model = name, .small_stem = small_stem, .classes = 10}, {})
+            .forward(tape);
+        for (const Op& op : tape.finish()) {
+          const Conv* conv = std::get_if<Conv>(&op);
+          if (conv == nullptr) continue;
+          const auto [size, stride, pad] = conv->window;
+          found[fmt::format("{} to {} channels, {}x{} by {} with padding {}", conv->x.shape,
+                            conv->y.cols(), size, size, stride, pad)] = {
+              cuda::kY, conv->window, conv->x, conv->y, Precision::fp32};
+        }
       }
     }
   }
-  return finder.ops.found;
+  return found;
 }
 
 void expect_engine(const cuda::Convolution& convolution, const cuda::Descriptor& gpu) {
@@ -115,7 +99,7 @@ void expect_engines(const Gpu& gpu) {
   ASSERT_GT(convolutions.size(), 50);
   for (auto [name, convolution] : convolutions) {
     for (const int batch : {1, 7, 64, 266, 1000, 2674, 4096}) {
-      convolution.x.count = convolution.y.count = batch;
+      convolution.x.shape[0] = convolution.y.shape[0] = batch;
       // The backend refuses such a batch.
       if (std::max(convolution.size(cuda::kX), convolution.size(cuda::kY)) > INT_MAX) continue;
       for (const cuda::Operand made : {cuda::kX, cuda::kFilters, cuda::kY}) {

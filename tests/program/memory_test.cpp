@@ -39,8 +39,7 @@ TEST_F(Memory, WhatCannotFitIsRefusedWithItsSizeAndAFlagThatFits) {
   const Words limit{"SLURM_MEM_PER_NODE=200"};
   for (const int ranks : {1, 2}) {
     const std::string error = one_error({run(flags + Words{"3000"}, limit + mpiexec(ranks))}, 2);
-    EXPECT_THAT(error,
-                AllOf(testing::ContainsRegex("needs [45].. MB"), HasSubstr("limit is 210 MB")));
+    EXPECT_THAT(error, AllOf(testing::ContainsRegex("needs 3.. MB"), HasSubstr("limit is 210 MB")));
     const std::string advice = error.substr(error.find("--batch_size ") + 13);
     const Outcome outcome =
         run(flags + Words{advice.substr(0, advice.find(','))}, limit + mpiexec(ranks));

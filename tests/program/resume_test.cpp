@@ -251,6 +251,25 @@ TEST_F(Resume, CheckpointsOfVersionOneStayUsable) {
             1e-6);
 }
 
+// Version 0.3.0 ran this recipe, with its first weights, order, split, dropout and crops.
+TEST_F(Resume, AConvolutionalRunOfVersionOneResumesAndRepeats) {
+  std::string pixels;
+  for (int i = 0; i < 10 * 7 * 7; ++i) pixels += static_cast<char>(i * i * 37 % 251);
+  for (const std::string part : {"train", "t10k"}) {
+    write_file(folder_ / "data" / (part + "-images-idx3-ubyte"), idx_file({10, 7, 7}, pixels));
+    write_file(folder_ / "data" / (part + "-labels-idx1-ubyte"),
+               idx_file({10}, "\2\1\2\3\1\1\3\2\3\1"));
+  }
+  const fs::path stored = DDP_TESTS_DIR "/version-1/0.3.0/cnn";
+  const Tensors expected = read_tensors(stored / "model.safetensors");
+  for (const Words& flags : {Words{"--resume", stored / "checkpoint-4.safetensors"},
+                             {"--config", stored / "recipe.toml"}}) {
+    EXPECT_LE(
+        largest_difference(train(flags[0].substr(2), flags + words("--data_dir data")), expected),
+        1e-6);
+  }
+}
+
 // Version 0.3.0 took this table's pixels for nearly black.
 TEST_F(Resume, DataThatIsNowReadRightlyDrawsAWarningOnce) {
   std::string table;

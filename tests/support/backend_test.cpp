@@ -7,45 +7,80 @@
 
 namespace ddp {
 
-float* Bench::floats(size_t count, float bound) {
-  std::vector<float> values(count);
-  for (float& value : values) value = std::uniform_real_distribution<float>(-bound, bound)(random_);
-  return put(values);
+std::vector<float> Bench::get(Tensor tensor) {
+  if (tensor.type == Tensor::f32) return get(tensor.as<float>(), tensor.size());
+  const std::vector<int32_t> numbers = get(tensor.as<int32_t>(), tensor.size());
+  return {numbers.begin(), numbers.end()};
 }
 
-Matrix Bench::matrix(int rows, int cols, float bound) {
-  std::vector<float> values(Matrix{nullptr, rows, cols}.size());
+Tensor Bench::like(Tensor shape, float bound) {
+  std::vector<float> values(shape.rows() * shape.cols());
   std::uniform_real_distribution<float> uniform(-bound, bound);
-  for (int r = 0; r < rows; ++r) {
-    std::generate_n(Matrix{values.data(), rows, cols}[r], cols, [&] { return uniform(random_); });
+  for (float& value : values) value = uniform(random_);
+  return holding(shape, values);
+}
+
+Tensor Bench::holding(Tensor shape, const std::vector<float>& values) {
+  std::vector<float> padded(shape.size());
+  for (ptrdiff_t r = 0; r < shape.rows(); ++r) {
+    std::copy_n(&values.at(r * shape.cols()), shape.cols(), &padded[r * shape.stride]);
   }
-  return {put(values), rows, cols};
+  shape.data = put(padded);
+  return shape;
 }
 
-LinearParams Bench::layer(int in, int out, bool relu) {
-  const float bound = 1 / std::sqrt(static_cast<float>(in));
-  return {matrix(out, in, bound), matrix(1, out), matrix(out, in), matrix(1, out), relu};
-}
-
-const int32_t* Bench::labels(int rows, int classes) {
-  std::vector<int32_t> values(rows);
+Tensor Bench::labels(int count, int classes) {
+  std::vector<int32_t> values(count);
   for (int32_t& label : values) label = static_cast<int32_t>(random_() % classes);
-  return put(values);
+  return {put(values), {count, 1}, Tensor::i32};
 }
 
-Batch Bench::batch(int rows, int features, int classes) {
+MicroBatch Bench::batch(int size, ImageShape image, int classes) {
   const StepState state{.step = 3, .loss_sum = 0, .position = 5, .lr = 0.25F};
-  const int count = state.position + std::max(3 * rows - 1, 1);
+  const int count = state.position + std::max(3 * size - 1, 1);
+  const int features = image.channels * image.height * image.width;
   std::vector<uint8_t> pixels(static_cast<size_t>(count) * features);
   for (uint8_t& pixel : pixels) pixel = random_();
-  const Samples samples{.pixels = put(pixels),
-                        .labels = labels(count, classes),
+  std::vector<Affine> affine(image.channels);
+  for (int c = 0; c < image.channels; ++c)
+    affine[c] = {(2 + c % 2) / 255.0F, -0.75F - c % 3 / 4.0F};
+  const Samples samples{.inputs = put(pixels),
+                        .labels = labels(count, classes).as<int32_t>(),
                         .order = put(shuffled_order(count, 0, 0)),
+                        .places = put(shuffled_order(count, 0, 1)),
                         .count = count,
                         .features = features,
-                        .scale = 2.0F / 255,
-                        .shift = -0.75F};
-  return {samples, put(std::vector{state}), /*first=*/1, /*stride=*/3, rows};
+                        .affine = put(affine)};
+  return {samples, put(std::vector{state}), /*first=*/1, /*stride=*/3, size, /*scale=*/0.125F};
+}
+
+bool Bench::is_among(Tuned where) const {
+  if (backend.details() == PlainBackend().details()) return false;
+  return (where & (backend.device() == "cpu" ? kOnCpu : kOnGpu)) != 0;
+}
+
+void Bench::run(const Op& op, Tuned where) {
+  EXPECT_EQ(backend.run(op) == Form::tuned, is_among(where)) << "whether a tuned form ran";
+}
+
+Forward forward_of(ImageShape image, std::function<void(Variable, Tensor)> layers) {
+  return [=](Tape& tape) {
+    const int size = tape.micro_batch_size;
+    const Variable x = tape.input({size, image.height, image.width, image.channels});
+    const Tensor labels = tape.input({size, 1}, Tensor::i32);
+    tape.run(Gather{{}, image, {}, x, labels});
+    layers(x, labels);
+    return labels;
+  };
+}
+
+void BackendTest::need_convolutions() {
+  try {
+    Ops ops{Conv{}};
+    backend_->rewrite(ops);
+  } catch (const Error& error) {
+    GTEST_SKIP() << error.what();
+  }
 }
 
 void BackendTest::expect_plain_results(int terms, const std::function<Results(Bench&)>& work) {

@@ -4,7 +4,8 @@
 
 #include <random>
 
-#include "nn/backend.h"
+#include "nn/layers.h"
+#include "nn/model.h"
 #include "support/scratch.h"
 
 namespace ddp {
@@ -16,6 +17,10 @@ struct BackendCase {
 
 // Each test program that uses the fixture defines this.
 std::vector<BackendCase> backends_under_test();
+
+// The backends on which an operation must take a tuned form. On the others it must not.
+enum Tuned { kNowhere = 0, kOnCpu = 1, kOnGpu = 2, kOnBoth = 3 };
+inline Tuned only_if(bool condition, Tuned where) { return condition ? where : kNowhere; }
 
 // A backend, and a source of inputs that are the same for every backend.
 class Bench {
@@ -38,16 +43,21 @@ class Bench {
   }
 
   // With its padding, which must stay zero.
-  std::vector<float> get(Matrix m) { return get(m.data, m.size()); }
+  std::vector<float> get(Tensor tensor);
 
   // Uniform within `bound` of zero.
-  float* floats(size_t count, float bound = 1);
-  Matrix matrix(int rows, int cols, float bound = 1);
-  LinearParams layer(int in, int out, bool relu);
-  const int32_t* labels(int rows, int classes);
+  Tensor tensor(std::initializer_list<int> shape, float bound = 1) {
+    return like({nullptr, shape}, bound);
+  }
+  Tensor like(Tensor shape, float bound = 1);
+  Tensor holding(Tensor shape, const std::vector<float>& values);  // row after row
+  Tensor labels(int count, int classes);
 
-  // Rank 1's rows of three ranks', from the middle of a shuffled data set up to its very end.
-  Batch batch(int rows, int features, int classes);
+  // Rank 1's samples of three ranks', from the middle of a shuffled data set up to its very end.
+  MicroBatch batch(int size, ImageShape image = {1, 1, 1}, int classes = 1);
+
+  bool is_among(Tuned where) const;
+  void run(const Op& op, Tuned where);
 
   Backend& backend;
 
@@ -56,6 +66,9 @@ class Bench {
   std::vector<std::shared_ptr<void>> memory_;
 };
 
+// Records the gather, and then the layers.
+Forward forward_of(ImageShape image, std::function<void(Variable images, Tensor labels)> layers);
+
 class BackendTest : public testing::TestWithParam<BackendCase> {
  protected:
   using Results = std::map<std::string, std::vector<float>>;
@@ -63,6 +76,14 @@ class BackendTest : public testing::TestWithParam<BackendCase> {
   // Runs `work` on the plain loops and on this backend. Results are sums of up to `terms` terms,
   // which each side may round in its own order.
   void expect_plain_results(int terms, const std::function<Results(Bench&)>& work);
+
+  // A model of layers on four images, in three classes. Its gradients on this backend must be those
+  // of the plain loops, and those must be the slopes of the loss.
+  using Layers = std::function<void(Variable images, Tensor labels)>;
+  void expect_right_gradients(ImageShape image, const Layers& layers);
+
+  // Skips the test where this backend lacks the library.
+  void need_convolutions();
 
   std::unique_ptr<Backend> backend_ = GetParam().make();
 };

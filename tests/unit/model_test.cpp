@@ -4,10 +4,10 @@
 #include <set>
 
 #include "cpu/plain_backend.h"
-#include "nn/images/layers.h"
 #include "support/backend_test.h"
-#include "train/placed_data.h"
-#include "train/replica.h"
+#include "tasks/classification.h"
+#include "tasks/image_loader.h"
+#include "train/trainer.h"
 
 namespace ddp {
 namespace {
@@ -16,11 +16,20 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::Key;
 
+Forward dense_model(int features, const Ints& hidden, int classes) {
+  const Classification task({.input = {1, 1, features},
+                             .model = hidden.empty() ? "linear" : "mlp",
+                             .hidden = hidden,
+                             .classes = classes},
+                            {});
+  return [task](Tape& tape) { return task.forward(tape); };
+}
+
 TEST(Model, HasPyTorchsNamesAndFirstWeights) {
   PlainBackend backend;
-  EXPECT_THAT(Model(backend, {784, {}, 10}, 1).state_dict(),
+  EXPECT_THAT(Model(backend, dense_model(784, {}, 10), 1).state_dict(),
               ElementsAre(Key("net.bias"), Key("net.weight")));
-  const Model mlp(backend, {784, {256}, 10}, 1);
+  const Model mlp(backend, dense_model(784, {256}, 10), 1);
   const Tensors tensors = on_host(mlp.layout().random_tensors(0));
   EXPECT_THAT(tensors, ElementsAre(Key("net.0.bias"), Key("net.0.weight"), Key("net.2.bias"),
                                    Key("net.2.weight")));
@@ -36,7 +45,7 @@ TEST(Model, HasPyTorchsNamesAndFirstWeights) {
 
 TEST(Model, RefusesWeightsOfAnotherModel) {
   PlainBackend backend;
-  Model model(backend, {4, {}, 3}, 1);
+  Model model(backend, dense_model(4, {}, 3), 1);
   const auto refusal_after = [&](const std::function<void(StateDict&)>& change) {
     StateDict tensors = model.state_dict();
     change(tensors);
@@ -53,9 +62,9 @@ TEST(Model, RefusesWeightsOfAnotherModel) {
 
 TEST(Model, TensorsLargerThanAPieceComeBackAsTheyWent) {
   PlainBackend backend;
-  Model model(backend,
-              {.features = 49, .hidden = {}, .classes = 3, .name = "resnet18", .image = {7, 7, 1}},
-              1);
+  Model model(
+      backend,
+      Classification({.input = {1, 7, 7}, .model = "resnet18", .classes = 3}, {}).as_forward(), 1);
   Tensors numbered = on_host(model.state_dict());
   for (auto& [name, tensor] : numbered) std::iota(tensor.values.begin(), tensor.values.end(), 1);
   model.load_state_dict(lazily(numbered));
@@ -66,12 +75,12 @@ TEST(Model, TensorsLargerThanAPieceComeBackAsTheyWent) {
 TEST(Optimizer, GoesOnFromItsStateDictBitForBit) {
   PlainBackend backend;
   Bench bench(backend);
-  const Batch batch = bench.batch(4, 5, 3);
+  const MicroBatch batch = bench.batch(4, {1, 1, 5}, 3);
   for (const UpdateRule& rule : {UpdateRule{.momentum = 0.9F}, {.kind = UpdateRule::adam}}) {
-    Model model(backend, {5, {4}, 3}, 4);
+    Model model(backend, dense_model(5, {4}, 3), 4);
     const auto step_from = [&](const Tensors& weights, Optimizer& optimizer) {
       model.load_state_dict(lazily(weights));
-      model.backpropagate(batch, 1, {}, [](size_t) {});
+      model.backpropagate(batch, [](size_t) {});
       optimizer.step(batch.state);
       return on_host(model.state_dict());
     };
@@ -86,9 +95,66 @@ TEST(Optimizer, GoesOnFromItsStateDictBitForBit) {
   }
 }
 
+TEST(Model, StoresParametersOfAnyRankApart) {
+  PlainBackend backend;
+  Model model(
+      backend,
+      [](Tape& tape) {
+        for (std::vector<int64_t> shape; shape.size() < 6; shape.push_back(2 + std::ssize(shape))) {
+          tape.parameter({std::to_string(shape.size()), shape});
+        }
+        return Tensor();
+      },
+      1);
+  Tensors numbered = on_host(model.state_dict());
+  for (auto& [name, tensor] : numbered)
+    std::iota(tensor.values.begin(), tensor.values.end(), 1000 * std::stof(name));
+  EXPECT_THAT(numbered.at("3").shape, ElementsAre(2, 3, 4));
+  model.load_state_dict(lazily(numbered));
+  EXPECT_TRUE(on_host(model.state_dict()) == numbered);
+}
+
+TEST(Model, ReusesDeadBuffers) {
+  struct : PlainBackend {
+    std::shared_ptr<void> allocate(size_t bytes) override {
+      total += bytes;
+      return PlainBackend::allocate(bytes);
+    }
+    size_t total = 0;
+  } backend;
+  // Backward needs each layer's input. The rest lives in two more buffers of that size.
+  constexpr size_t kLayers = 9;
+  constexpr size_t kBytes = sizeof(float) * 1000 * 16;
+  const Model model(backend,
+                    forward_of({16, 1, 1},
+                               [](Variable x, Tensor labels) {
+                                 for (size_t i = 0; i < kLayers; ++i)
+                                   x = relu(linear("tied", x, 16));
+                                 add_loss(x, labels);
+                               }),
+                    1000);
+  EXPECT_EQ(backend.total / kBytes, kLayers + 2);
+}
+
+TEST(Optimizer, WithoutDecayAllLeavesBiasesAlone) {
+  PlainBackend backend;
+  Model model(backend, dense_model(70, {3}, 2), 1);
+  const StepState state{.lr = 0.5F};
+  for (const bool decay_all : {false, true}) {
+    Tensors expected = on_host(model.random_state_dict(0));
+    model.load_state_dict(lazily(expected));
+    Optimizer(backend, model, update_rule_of({.weight_decay = 1, .decay_all = decay_all}))
+        .step(&state);
+    for (auto& [name, tensor] : expected) {
+      for (float& w : tensor.values) w *= decay_all || name.ends_with("weight") ? 0.5F : 1;
+    }
+    EXPECT_EQ(on_host(model.state_dict()), expected);
+  }
+}
+
 TEST(Optimizer, RefusesTheStateOfAnother) {
   PlainBackend backend;
-  const Model model(backend, {4, {}, 3}, 1);
+  const Model model(backend, dense_model(4, {}, 3), 1);
   Optimizer sgd(backend, model, {});
   Optimizer adam(backend, model, {.kind = UpdateRule::adam});
   EXPECT_THAT(refusal([&] { sgd.load_state_dict(adam.state_dict()); }),
@@ -96,7 +162,7 @@ TEST(Optimizer, RefusesTheStateOfAnother) {
   EXPECT_THAT(refusal([&] { adam.load_state_dict(sgd.state_dict()); }), HasSubstr("no exp_avg.*"));
 }
 
-TEST(Step, SumsTheGradientsOnceHoweverManyBatchesItAccumulates) {
+TEST(Step, AllReducesOnceHoweverManyMicroBatchesItAccumulates) {
   struct : Communicator {
     std::string name() const override { return {}; }
     void start_all_reduce(float* /*gradients*/, size_t count) override { sums.push_back(count); }
@@ -104,12 +170,13 @@ TEST(Step, SumsTheGradientsOnceHoweverManyBatchesItAccumulates) {
   } communicator;
   World world({}, {}, nullptr);
   PlainBackend backend;
-  Model model(backend, {6, {4}, 3}, /*max_rows=*/2);
+  Model model(backend, dense_model(6, {4}, 3), /*micro_batch_size=*/2);
   Optimizer optimizer(backend, model, {.max_norm = 1});
-  const PlacedData data(backend, toy_dataset(9, 2, 3, 3, 0), {});
+  const ImageLoader data(backend, toy_dataset(9, 2, 3, 3, 0), {});
   const auto sums_of = [&](Reducer&& reducer) {
     StepState state;
-    Replica{world, backend, model}.step(data.samples(), /*slice=*/7, &state, reducer, {});
+    Replica{world, backend, model}.step(data.samples(), /*global_batch_size=*/7, &state, reducer,
+                                        {});
     return std::exchange(communicator.sums, {});
   };
   const PlainReducer plain(model, communicator, optimizer);
@@ -120,7 +187,7 @@ TEST(Step, SumsTheGradientsOnceHoweverManyBatchesItAccumulates) {
   EXPECT_THAT(sums_of(UnsyncedReducer(plain)), ElementsAre(1));
 }
 
-TEST(Step, BackgroundSumsRunMeanwhileInOrderAndPassOnAFailure) {
+TEST(Step, BackgroundAllReducesRunMeanwhileInOrderAndPassOnAFailure) {
   struct Gated : Communicator {
     std::string name() const override { return {}; }
     void start_all_reduce(float* gradients, size_t count) override {
@@ -152,9 +219,14 @@ TEST(Augment, ShiftsByUpToFourOverBlackAndFlips) {
   const Affine affine{1, -100};
   std::set<std::pair<int, bool>> seen;
   for (StepState state; state.step < 3000; ++state.step) {
-    const Batch batch{{.pixels = pixels.data(), .order = &sample, .affine = &affine}, &state};
-    const InputImage image(batch, 0, {.crop = true, .flip = true}, {9, 9, 1});
-    const auto at = [&](int row, int col) { return static_cast<int>(image.at(row, col, 0)) + 99; };
+    std::array<float, 81> x{};
+    int32_t label = 0;
+    PlainBackend().run(Gather{{{pixels.data(), &sample, &sample, &sample, 1, 81, &affine}, &state},
+                              {1, 9, 9},
+                              {.crop = true, .flip = true},
+                              {x.data(), {1, 9, 9, 1}},
+                              {&label, {1, 1}, Tensor::i32}});
+    const auto at = [&](int row, int col) { return static_cast<int>(x.at(9 * row + col)) + 99; };
     const int centre = at(4, 4);
     const bool flipped = centre % 9 == 8 ? at(4, 5) == centre - 1 : at(4, 3) == centre + 1;
     seen.emplace(centre, flipped);
@@ -166,9 +238,9 @@ TEST(Augment, ShiftsByUpToFourOverBlackAndFlips) {
 }
 
 TEST(Model, ResNetsConvolutionsStartAsTorchvisionsDo) {
-  PlainBackend backend;
   ModelArrays arrays;
-  const Conv conv({backend, arrays, 1, {1, 1, 32}}, "conv", 64, {3, 1, 1});
+  Tape tape(arrays, 1, /*training=*/false);
+  conv2d("conv", tape.input({1, 1, 1, 32}), 64, {3, 1, 1}, /*has_bias=*/false);
   const std::vector<float> values = arrays.layout.random_tensors(0).at("conv.weight").values();
   const auto within = [&](double deviations) {
     const auto near = [&](float w) { return std::abs(w) < deviations * std::sqrt(2.0 / (64 * 9)); };
@@ -190,11 +262,14 @@ TEST(Schedule, WarmsUpAndThenDecays) {
   EXPECT_THAT(rates(Schedule::cosine, 5), ElementsAre(1.6F, 3.2F, 4.8F, 6.4F, 8, 2));
 }
 
-TEST(Dropout, DropsItsShareAndAnotherForEachSeedStepSampleAndLayer) {
+TEST(Dropout, DropsItsPartAndAnotherForEachSeedStepSampleAndLayer) {
   constexpr int kUnits = 10000;
   const auto dropped = [](uint64_t seed, int64_t step, int32_t sample, int first_unit) {
     const StepState state{.step = step};
-    const DropoutMask mask({0.25F, seed, first_unit}, {{.order = &sample}, &state}, 0);
+    std::vector<float> mask(kUnits, 1);
+    const Tensor ones = matrix_at(mask.data(), 1, kUnits, kUnits);
+    PlainBackend().run(Dropout{{{.order = &sample}, &state}, 0.25F, seed, first_unit, ones, ones});
+    EXPECT_THAT(mask, testing::Each(testing::AnyOf(0, 1 / 0.75F)));
     std::vector<bool> units(kUnits);
     for (int i = 0; i < kUnits; ++i) units[i] = mask[i] == 0;
     return units;

@@ -1,6 +1,7 @@
 #include "cli/options.h"
 
-#include "cli/config.h"
+#include "config/toml.h"
+#include "output/formats.h"
 #include "support/process.h"
 
 namespace ddp {
@@ -13,30 +14,33 @@ TEST(Options, DefaultsAreTheTutorials) {
   const Options options = parse_options({});
   EXPECT_EQ(options.command, Command::train);
   EXPECT_EQ(options.data_dir, "./data");
-  EXPECT_EQ(options.recipe, (Recipe{"sgd",
-                                    0.001,
+  // A checkpoint that lacks a field means its default, so none of these may ever change.
+  EXPECT_EQ(options.recipe, (Recipe{"none",
                                     0,
-                                    0,
-                                    64,
                                     0,
                                     10,
                                     0,
+                                    64,
                                     0,
-                                    true,
-                                    "fp32",
+                                    false,
+                                    0,
+                                    false,
+                                    "cross-entropy",
+                                    0,
+                                    "sgd",
+                                    0.001,
+                                    0,
                                     false,
                                     {0.9, 0.999},
                                     1e-8,
+                                    0,
+                                    true,
                                     0,
                                     "constant",
                                     0,
                                     0,
                                     0,
-                                    "cross-entropy",
-                                    0,
-                                    0,
-                                    false,
-                                    0}));
+                                    "fp32"}));
   EXPECT_EQ(options.description.model, "linear");
 }
 
@@ -44,7 +48,11 @@ TEST(Options, TakeDashesUnderscoresAndAliases) {
   const Options options = parse_options({"--batch_size", "010", "--data-path=my_data", "--opt",
                                          "adam", "--weight_decay=1e-2", "--hidden", "30, 20",
                                          "--no_shuffle", "--lr", "1", "--lr", ".5"});
-  EXPECT_EQ(options.recipe, (Recipe{"adam", 0.5, 0, 0.01, 10, 0, 10, 0, 0, false}));
+  EXPECT_EQ(options.recipe, (Recipe{.batch_size = 10,
+                                    .no_shuffle = true,
+                                    .optimizer = "adam",
+                                    .lr = 0.5,
+                                    .weight_decay = 0.01}));
   EXPECT_EQ(options.data_dir, "my_data");
   EXPECT_THAT(options.description.hidden, ElementsAre(30, 20));
 }
@@ -52,8 +60,8 @@ TEST(Options, TakeDashesUnderscoresAndAliases) {
 TEST(Options, LaunchHandsOnWhatFollowsTwoDashes) {
   const Options options =
       parse_options({"launch", "--nproc_per_node=gpu", "--", "eval", "--checkpoint", "--a_b"});
-  EXPECT_EQ(options.launch.ranks_per_node, 0);
-  EXPECT_THAT(options.launch.flags, ElementsAre("eval", "--checkpoint", "--a_b"));
+  EXPECT_EQ(options.nproc_per_node, 0);
+  EXPECT_THAT(options.operands, ElementsAre("eval", "--checkpoint", "--a_b"));
   EXPECT_THAT(refusal([] {
                 parse_options({"launch", "--lr", "1"});
               }),
@@ -66,10 +74,10 @@ TEST(Options, LaunchHandsOnWhatFollowsTwoDashes) {
   EXPECT_THAT(refusal([] { parse_options({"--nnodes", "2"}); }), HasSubstr("is for launch"));
 }
 
-TEST(Options, BadOnesStillSayWhereToMeet) {
+TEST(Options, BadOnesStillSayWhereTheRendezvousIs) {
   const Options options =
       parse_rendezvous_flags({"--lr", "x", "--port=5", "--launcher", "env", "-?"});
-  EXPECT_EQ(options.meeting.port, 5);
+  EXPECT_EQ(options.port, 5);
   EXPECT_EQ(options.launcher, "env");
 }
 
@@ -81,8 +89,14 @@ TEST(Options, MaxStepsAloneIsTheOnlyLimit) {
 TEST(Options, FlagsGoBeforeOrAfterTheCommand) {
   const Options options = parse_options({"--mirror", "a", "download", "--mirror", "b"});
   EXPECT_EQ(options.command, Command::download);
-  EXPECT_THAT(options.mirrors, ElementsAre("a", "b"));
+  EXPECT_THAT(options.mirror, ElementsAre("a", "b"));
   EXPECT_THAT(parse_options({"eval", "--help"}).help, HasSubstr("--checkpoint"));
+}
+
+TEST(Options, HelpAllAddsTheRareFlags) {
+  EXPECT_THAT(parse_options({"--help"}).help, testing::Not(HasSubstr("--decay-all")));
+  EXPECT_THAT(parse_options({"--help-all"}).help,
+              testing::AllOf(HasSubstr("--decay-all"), HasSubstr("--lr")));
 }
 
 TEST(Options, ABadValueIsNamed) {
@@ -96,7 +110,7 @@ TEST(Options, ABadValueIsNamed) {
                                     {{"--std", "0"}, "--std"},
                                     {{"--hidden", "8,,4"}, "--hidden"},
                                     {{"--hidden", ""}, "--hidden"},
-                                    {{"--model", "gpt"}, "{linear,mlp,cnn,resnet18}"},
+                                    {{"--model", "gpt"}, "{cnn,linear,mlp,resnet18}"},
                                     {{"--output-dir", ""}, "empty"},
                                     {{"--epoch", "3"}, "--epoch is no flag"},
                                     {{"download", "--epoch", "3"}, "--epoch is no flag"},
@@ -146,15 +160,15 @@ TEST(Config, GivesWhatTheCommandLineDoesNot) {
       "hidden = [\r\n  30,  # [\r\n  20,\r\n]\r\nbetas = '0.5,0.75'\r\n"
       "mirror = ['a', 'b']\r\ndata_path = \"run #1, [a] = b\"",
       {"--lr", "0.25", "--drop-last=false"});
-  EXPECT_EQ(options.recipe, (Recipe{.lr = 0.25,
-                                    .batch_size = 32,
-                                    .epochs = 0,
+  EXPECT_EQ(options.recipe, (Recipe{.epochs = 0,
                                     .max_steps = 10000,
-                                    .shuffle = false,
+                                    .batch_size = 32,
+                                    .no_shuffle = true,
+                                    .lr = 0.25,
                                     .betas = {0.5, 0.75},
                                     .schedule = "cosine"}));
   EXPECT_THAT(options.description.hidden, ElementsAre(30, 20));
-  EXPECT_THAT(options.mirrors, ElementsAre("a", "b"));
+  EXPECT_THAT(options.mirror, ElementsAre("a", "b"));
   EXPECT_EQ(options.data_dir, "run #1, [a] = b");
 }
 
@@ -207,42 +221,46 @@ TEST(Config, IsTomlAndTakesBareWordsToo) {
       "3x4");
   EXPECT_THAT(options.description.hidden, ElementsAre(256, 128));
   EXPECT_THAT(options.description.image_size, ElementsAre(3, 4));
-  EXPECT_THAT(options.mirrors, ElementsAre("http://a/", "http://b/"));
+  EXPECT_THAT(options.mirror, ElementsAre("http://a/", "http://b/"));
   EXPECT_EQ(
       options.recipe,
-      (Recipe{.batch_size = 16, .seed = UINT64_MAX, .betas = {0.5, 0.75}, .augment = "crop,flip"}));
+      (Recipe{.augment = "crop,flip", .batch_size = 16, .seed = UINT64_MAX, .betas = {0.5, 0.75}}));
 }
 
 TEST(Config, AnyPathComesBack) {
   for (const std::string path :
        {"/a\nb\x1b'\"\\", "/caf\u00e9", "/caf\xe9\xff\x80", "/\uf7e9", "/'''"}) {
-    EXPECT_EQ(
-        parse_with_config(config_text(parse_options({"--data-dir", path}),
-                                      {{.classes = 1, .input = {}}, {.global_batch_size = 1}}, 1))
-            .data_dir,
-        path);
+    EXPECT_EQ(parse_with_config(config_text(parse_options({"--data-dir", path}), 1)).data_dir,
+              path);
   }
 }
 
 TEST(Config, WhatARunWritesGivesItsSettingsBack) {
-  const Recipe sgd{"sgd", 1.0 / 3,         0.2,  0.3,        4,    5,   0,        7, UINT64_MAX,
-                   false, "tf32",          true, {0.4, 0.5}, 0.6,  0.7, "cosine", 9, 0,
-                   0.01,  "cross-entropy", 0.02, 0.03,       true, 0.04};
+  const Recipe sgd{
+      "crop", 0.04,  0.03,    0,     7,    4,          5,   true, UINT64_MAX, true, "cross-entropy",
+      0.02,   "sgd", 1.0 / 3, 0.2,   true, {0.4, 0.5}, 0.6, 0.3,  false,      0.7,  "cosine",
+      9,      0,     0.01,    "tf32"};
   const Recipe adam{
-      .optimizer = "adam", .global_batch_size = 1, .warmup_epochs = 1.5, .loss = "mse"};
-  const ModelDescription description{"mlp", {3, 2}, 7, {}, "synthetic", {0.1}, {0.2}};
-  const Options typed =
+      .global_batch_size = 1, .loss = "mse", .optimizer = "adam", .warmup_epochs = 1.5};
+  const ModelDescription description{.dataset = "synthetic",
+                                     .mean = {0.1},
+                                     .std = {0.2},
+                                     .model = "mlp",
+                                     .hidden = {3, 2},
+                                     .classes = 7};
+  Options typed =
       parse_options({"--data-dir", "/it's \"#1\"", "--init", "a\\b", "--reference", "--threads",
                      "3", "--log-every", "5", "--output-dir", "run", "--overwrite"});
   for (const Recipe& recipe : {sgd, adam}) {
-    const Options read =
-        parse_with_config(config_text(typed, {description, recipe, {}, {}, typed.init}, 1));
+    typed.description = description;
+    typed.recipe = recipe;
+    const Options read = parse_with_config(config_text(typed, 1));
     EXPECT_EQ(read.recipe, recipe);
     EXPECT_EQ(settings_text(read.description, {}), settings_text(description, {}));
     EXPECT_EQ(read.data_dir, typed.data_dir);
     EXPECT_EQ(read.init, "a\\b");
-    EXPECT_THAT(read.train,
-                testing::FieldsAre(true, 25, 0, 5, 0, testing::_, "", false, testing::_));
+    EXPECT_TRUE(read.reference);
+    EXPECT_EQ(read.log_every, 5);
     EXPECT_EQ(read.threads, 3);
     EXPECT_EQ(read.output_dir, "");
     EXPECT_FALSE(read.overwrite);

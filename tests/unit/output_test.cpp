@@ -103,7 +103,8 @@ TEST(ModelFile, AnyPrefixIsTakenOffPyTorchsNames) {
   for (const std::string prefix : {"net.", "module.net.", "_orig_mod.module.net.", "fc."}) {
     EXPECT_EQ(unwrapped({}, prefix, words("bias weight")),
               words("criterion.weight net.bias net.weight"));
-    EXPECT_EQ(unwrapped({"mlp", {9}, 0, {}}, prefix, words("0.bias 0.weight 2.bias 2.weight")),
+    EXPECT_EQ(unwrapped({.model = "mlp", .hidden = {9}}, prefix,
+                        words("0.bias 0.weight 2.bias 2.weight")),
               words("criterion.weight net.0.bias net.0.weight net.2.bias net.2.weight"));
   }
   EXPECT_THAT(unwrapped({}, "", words("bias weight")), testing::Contains("net.weight"));
@@ -121,8 +122,9 @@ TEST(Formats, ANewerVersionOrADamagedDescriptionIsRefused) {
 
 TEST(Formats, ACheckpointKeepsItsRecord) {
   RunRecord record{read_model(small_model()).description.value(), {}, "some data", {{}, {}}};
-  record.recipe = {"adam",     0.1, 0.2, 0.3,      4, 5,   6,    7,     8,    false, "tf32", true,
-                   {0.4, 0.5}, 0.6, 0.7, "cosine", 9, 1.5, 0.01, "mse", 0.02, 0.03,  true,   0.04};
+  record.recipe = {"flip", 0.04,  0.03, 6,        7,   4,   5,    true,       8,
+                   true,   "mse", 0.02, "adam",   0.1, 0.2, true, {0.4, 0.5}, 0.6,
+                   0.3,    false, 0.7,  "cosine", 9,   1.5, 0.01, "tf32"};
   record.metrics[1].validation = {0.25, 0.75};
   const RunProgress progress{3, {7, 0.1, 9, 0, 0.3F}, 2.5, true};
   const StateDict weights = small_model().tensors;
@@ -163,7 +165,7 @@ TEST(Formats, WhatTheFirstReleaseDidNotWriteHasItsDefault) {
       "\n";
   file.metadata["progress"] = R"({"epoch":0,"loss_sum":1.0,"position":3,"step":2})";
   const RunRecord record = read_checkpoint(file).record;
-  EXPECT_EQ(record.recipe, (Recipe{.lr = 0.5, .global_batch_size = 128}));
+  EXPECT_EQ(record.recipe, (Recipe{.global_batch_size = 128, .lr = 0.5}));
   EXPECT_EQ(metrics_lines(record.metrics), file.metadata["metrics"]);
 }
 

@@ -31,23 +31,18 @@ TEST(ThreadPool, OneDnnGivesTheSameBitsWhoeverDoesTheParts) {
   std::vector<float> x(kImages * kSide * kSide * kChannels);
   for (size_t i = 0; i < x.size(); ++i) x[i] = std::sin(static_cast<float>(i));
   std::vector<float> weight(x.begin() + 5, x.begin() + 5 + kWeights);
-  const auto images = [](std::vector<float>& data) {
-    Images all{};
-    all.data = data.data();
-    all.count = kImages;
-    all.height = all.width = kSide;
-    all.channels = kChannels;
-    return all;
+  const auto images = [&](std::vector<float>& data) {
+    return Tensor(data.data(), {kImages, kSide, kSide, kChannels});
+  };
+  const auto filters = [&](std::vector<float>& data) {
+    return Tensor(data.data(), {kChannels, 3, 3, kChannels});
   };
   const auto gradient = [&](OneDnn& onednn) {
     std::vector<float> y(x.size());
     std::vector<float> dweight(kWeights);
-    ConvParams layer{};
-    layer.window = {3, 1, 1};
-    layer.weight = weight.data();
-    layer.dweight = dweight.data();
-    onednn.conv_forward(layer, images(x), images(y));
-    onednn.conv_backward(layer, images(x), images(y), Images{}, /*accumulate=*/false);
+    onednn.convolve(Conv{{3, 1, 1}, images(x), filters(weight), {}, images(y)});
+    onednn.convolve(
+        ConvBackward{{3, 1, 1}, images(x), filters(weight), images(y), {filters(dweight)}, {}, {}});
     return dweight;
   };
   ThreadPool one(1);

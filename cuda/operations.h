@@ -1,0 +1,33 @@
+#pragma once
+
+#include "cuda/blas.h"
+#include "cuda/convolver.h"
+#include "cuda/kernels.h"
+
+namespace ddp::cuda {
+
+// Queues operations: by cuBLAS, cuDNN or a tuned kernel where there is one, and else in plain form.
+class Operations {
+ public:
+  Operations(const Stream& stream, Precision precision, Backend& memory)
+      : stream_(stream),
+        precision_(precision),
+        scratch_(memory.make<Scratch>()),
+        blas_(stream, precision, memory.allocate(Blas::kWorkspaceBytes)) {}
+
+  // Throws, with the fix, if a library that they need is missing.
+  void prepare(const Ops& ops);
+
+  Form run(const Op& op);
+
+ private:
+  struct Forms;
+
+  const Stream& stream_;
+  Precision precision_;
+  std::shared_ptr<Scratch> scratch_;
+  Blas blas_;
+  std::unique_ptr<Convolver> convolver_;
+};
+
+}  // namespace ddp::cuda

@@ -1,0 +1,69 @@
+// The rows of settings.inc at run time, for all that reads or writes settings by their names.
+#pragma once
+
+#include <functional>
+#include <variant>
+
+#include "settings.h"
+
+namespace ddp {
+
+constexpr const char* kRanksGroup = "Ranks";
+constexpr const char* kLaunchGroup = "For launch";
+
+enum Trait {
+  kNoFlag = 1,    // it comes from the data
+  kRare = 2,      // only --help-all lists it
+  kList = 4,      // a config file may give it as an array, although it is one text
+  kRepeated = 8,  // recipe.toml has it if it was given: it can change the rounding or the files
+  kFreeOnResume = 16,  // no other setting of the model or the recipe is
+  kAllRanks = 32,      // it decides which collectives a rank calls, so all must have the same
+  kAllOrNoRanks = 64,  // the same for whether it is given
+};
+
+// Which values a flag accepts.
+struct Accepted {
+  std::function<std::string(std::string)> check;  // returns the text in its plain form, or throws
+  Texts choices{};
+};
+
+struct Setting {
+  enum Part { model, recipe, run };
+
+  Part part;
+  const char* group;
+  const char* name;  // of its field
+  std::variant<bool*, int*, int64_t*, uint64_t*, double*, Text*, Ints*, Doubles*, Texts*> value;
+  Accepted accepted;
+  const char* help;
+  int traits = 0;
+  const char* alias = nullptr;
+
+  std::string flag() const;  // such as --batch-size
+  bool is(Trait trait) const { return (traits & trait) != 0; }
+  bool is_switch() const { return std::holds_alternative<bool*>(value); }
+
+  // As it is typed after the flag. Texts gain one item each time.
+  void set(const std::string& text) const;
+  std::string text() const;
+
+  // Whether the flag could have given it its value.
+  bool has_value() const;
+};
+
+// They point into `options`.
+std::vector<Setting> settings_of(Options& options);
+std::vector<Setting> flags_of(Options& options);
+
+Texts model_names();
+
+// Where only other models than this one take the flag, those; else none.
+Texts only_for(const std::string& flag, const std::string& model);
+
+// Empties what only other models take.
+void drop_idle_settings(ModelDescription& description);
+
+// Refuses settings that contradict each other.
+void check_recipe(const Recipe& recipe);
+
+}  // namespace ddp

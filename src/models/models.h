@@ -1,0 +1,20 @@
+// Each other file here is a family of models. The build collects NAME_models() from each NAME.cpp.
+#pragma once
+
+#include <set>
+
+#include "nn/layers.h"
+#include "settings.h"
+
+namespace ddp {
+
+struct Architecture {
+  std::string name;  // for --model
+  // From images to logits, under the names that the PyTorch twin gives its tensors.
+  Variable (*forward)(Variable x, const ModelDescription& model, const Recipe& recipe);
+  std::set<std::string> flags{};  // those that it takes, of the ones that not all models do
+};
+
+std::vector<Architecture> architectures();
+
+}  // namespace ddp

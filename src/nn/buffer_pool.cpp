@@ -1,0 +1,69 @@
+#include "nn/buffer_pool.h"
+
+#include <algorithm>
+
+#include "ops/arguments.h"
+
+namespace ddp {
+namespace {
+
+bool works_in_place(const Op& op) {
+  return std::visit(
+      [](const auto& own) {
+        return requires { own.kInPlace; };
+      },
+      op);
+}
+
+bool have_one_shape(const Tensor& a, const Tensor& b) {
+  return std::ranges::equal(a.shape, b.shape) && a.stride == b.stride &&
+         Storage::of(a).per_sample == Storage::of(b).per_sample;
+}
+
+}  // namespace
+
+// The smallest that is large enough, or else the one that has least to grow.
+BufferPool::Buffer& BufferPool::best_free(const Tensor& tensor, size_t now) {
+  const int padded_cols = tensor.stride == tensor.cols() ? 0 : tensor.cols();
+  const auto misfit = [&](const Buffer& buffer) {
+    const ptrdiff_t spare = static_cast<ptrdiff_t>(buffer.floats) - tensor.size();
+    return std::pair(spare < 0, std::abs(spare));
+  };
+  Buffer* best = nullptr;
+  for (Buffer& buffer : buffers_) {
+    if (buffer.padded_cols != padded_cols || buffer.free_from > now) continue;
+    if (best == nullptr || misfit(buffer) < misfit(*best)) best = &buffer;
+  }
+  return best != nullptr ? *best : buffers_.emplace_back(Buffer{padded_cols});
+}
+
+void BufferPool::assign(const Ops& ops) {
+  for (Buffer& buffer : buffers_) buffer.free_from = 0;
+  std::map<void*, size_t> last_use;
+  for (size_t i = 0; i < ops.size(); ++i) {
+    for (const Tensor& tensor : tensors_of(ops[i])) last_use[tensor.data] = i;
+  }
+  std::map<void*, Buffer*> taken;
+  for (size_t i = 0; i < ops.size(); ++i) {
+    const std::vector<Tensor> tensors = tensors_of(ops[i]);
+    const auto dying = std::ranges::find_if(tensors, [&](const Tensor& t) {
+      return taken.contains(t.data) && last_use[t.data] == i && have_one_shape(t, tensors.back());
+    });
+    for (const Tensor& tensor : tensors) {
+      if (Storage::of(tensor).array != nullptr) continue;
+      const bool in_place =
+          &tensor == &tensors.back() && dying != tensors.end() && works_in_place(ops[i]);
+      Buffer& buffer = in_place ? *taken[dying->data] : best_free(tensor, i);
+      buffer.floats = std::max<size_t>(buffer.floats, tensor.size());
+      buffer.free_from = last_use[tensor.data] + 1;
+      taken[tensor.data] = &buffer;
+      Storage::of(tensor).array = &buffer.memory;
+    }
+  }
+}
+
+void BufferPool::allocate(Backend& backend) {
+  for (Buffer& buffer : buffers_) buffer.memory = backend.make<float>(buffer.floats);
+}
+
+}  // namespace ddp

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "nn/tape.h"
+
+namespace ddp {
+
+// Memory for activations and their gradients. A tensor takes a buffer from its first operation to
+// its last, and then leaves it to another.
+class BufferPool {
+ public:
+  // For lists that never run at the same time, and so may share all buffers.
+  void assign(const Ops& ops);
+  void allocate(Backend& backend);
+
+ private:
+  struct Buffer {
+    int padded_cols;  // padding must stay zero, so only tensors with the same may follow each other
+    size_t floats = 0;
+    size_t free_from = 0;  // this operation on
+    std::shared_ptr<float> memory{};
+  };
+
+  Buffer& best_free(const Tensor& tensor, size_t now);
+
+  std::deque<Buffer> buffers_;
+};
+
+}  // namespace ddp

@@ -1,0 +1,89 @@
+#include "nn/tape.h"
+
+#include <algorithm>
+
+#include "ops/arguments.h"
+
+namespace ddp {
+
+Variable Tape::make(Tensor shape, Storage storage) {
+  shape.data = &storage_.emplace_back(storage);
+  return {shape, this};
+}
+
+Variable Tape::parameter(ParameterLayout::Parameter wanted) {
+  const auto placed = arrays_.layout.add(std::move(wanted));
+  Variable& weight = parameters_[placed.name];
+  if (weight) return weight;
+  const Tensor shape = placed.at(nullptr);
+  return weight = make(shape,
+                       {.array = &arrays_.weights,
+                        .offset = placed.offset,
+                        .is_written = true,
+                        .needs_gradient = training,
+                        .gradient = make(shape, {&arrays_.gradients, placed.offset, placed.end})});
+}
+
+Tensor Tape::buffer(ParameterLayout::Parameter wanted) {
+  const auto placed = arrays_.buffer_layout.add(std::move(wanted));
+  return make(placed.at(nullptr),
+              {.array = &arrays_.buffers, .offset = placed.offset, .is_written = true});
+}
+
+Variable Tape::input(std::initializer_list<int> shape, Tensor::Type type) {
+  return make({nullptr, shape, type}, {.per_sample = true});
+}
+
+// What an operation writes needs a gradient if anything that it reads does.
+void Tape::run(Op op) {
+  const std::vector<Tensor> tensors = tensors_of(op);
+  const bool needs_gradient =
+      std::ranges::any_of(tensors, [](Tensor t) { return Storage::of(t).needs_gradient; });
+  for (const Tensor tensor : tensors) {
+    Storage& storage = Storage::of(tensor);
+    if (!std::exchange(storage.is_written, true)) storage.needs_gradient = needs_gradient;
+  }
+  ops_.push_back(op);
+}
+
+Variable Tape::record(const Op& forward, Variable y, std::function<void(Tensor)> backward) {
+  run(forward);
+  layers_.emplace_back(y, std::move(backward));
+  return y;
+}
+
+Tensor Tape::gradient(Tensor x) { return to_add_.emplace_back(x, like(x)).second; }
+
+Tensor Tape::gradient_if_needed(Tensor x) {
+  return Storage::of(x).needs_gradient ? gradient(x) : Tensor();
+}
+
+Gradient Tape::weight_gradient(Tensor weight) {
+  if (!weight) return {};
+  if (Storage::of(weight).array != &arrays_.weights) return {gradient(weight)};  // it is computed
+  const Tensor place = Storage::of(weight).gradient;
+  return {place, /*accumulate=*/std::exchange(Storage::of(place).is_written, true)};
+}
+
+// A gradient is never changed once written, since a sum's backward gives the same one to both
+// terms.
+void Tape::add_gradient(Tensor x, Tensor dx) {
+  Storage& storage = Storage::of(x);
+  if (!storage.needs_gradient) return;
+  if (storage.array == &arrays_.weights) return run(Accumulate{dx, weight_gradient(x)});
+  const Tensor earlier = std::exchange(storage.gradient, dx);
+  if (earlier) run(Add{earlier, dx, storage.gradient = like(x)});
+}
+
+Ops Tape::finish() {
+  loss_.offset = arrays_.layout.size();
+  loss_.end = loss_.offset + 1;
+  for (; !layers_.empty(); layers_.pop_back()) {
+    const auto& [y, backward] = layers_.back();
+    if (const Tensor dy = Storage::of(y).gradient) backward(dy);
+    for (const auto& [x, dx] : std::exchange(to_add_, {})) add_gradient(x, dx);
+  }
+  return std::move(ops_);
+}
+
+}  // namespace ddp

@@ -1,0 +1,79 @@
+// A model is a function that calls layers on tensors. It runs once, at start-up, and computes
+// nothing: each layer leaves its operations on a tape, which every step replays.
+#pragma once
+
+#include <deque>
+
+#include "nn/parameters.h"
+
+namespace ddp {
+
+// On a tape, a tensor's `data` points to one of these, and each replay puts its memory there.
+struct Storage {
+  const std::shared_ptr<float>* array = nullptr;  // an activation's is chosen after the recording
+  size_t offset = 0;
+  size_t end = 0;           // of a part of the gradient array
+  bool per_sample = false;  // its first dimension is the micro-batch
+  bool is_written = false;
+  bool needs_gradient = false;
+  Tensor gradient{};  // a parameter's place; or for an activation, the sum so far
+
+  static Storage& of(const Tensor& tensor) { return *tensor.as<Storage>(); }
+};
+
+class Tape;
+
+struct Variable : Tensor {
+  Tape* tape = nullptr;
+};
+
+class Tape {
+ public:
+  Tape(ModelArrays& arrays, int micro_batch_size, bool training)
+      : micro_batch_size(micro_batch_size), training(training), arrays_(arrays) {}
+  Tape(const Tape&) = delete;
+  Tape& operator=(const Tape&) = delete;
+
+  // Under PyTorch's name and shape. With that it is initialised, all-reduced, updated and saved.
+  Variable parameter(ParameterLayout::Parameter wanted);
+  Tensor buffer(ParameterLayout::Parameter wanted);
+
+  // New tensors. An input's first extent is the micro-batch's size; the others' is, if x's is.
+  Variable input(std::initializer_list<int> shape, Tensor::Type type = Tensor::f32);
+  Variable like(Tensor x) { return make(x, {.per_sample = Storage::of(x).per_sample}); }
+  Variable like(Tensor x, std::initializer_list<int> shape) { return like({x.data, shape}); }
+  Tensor loss() { return {&loss_, {1}}; }
+
+  void run(Op op);
+
+  // Leaves a layer's forward, which writes y. backward(dy) leaves the rest, if y gets a gradient.
+  Variable record(const Op& forward, Variable y, std::function<void(Tensor)> backward);
+
+  // For backward: where to write the gradient of one use of a tensor. The tape adds the uses up.
+  Tensor gradient(Tensor x);
+  Tensor gradient_if_needed(Tensor x);
+  Gradient weight_gradient(Tensor weight);
+  void add_gradient(Tensor x, Tensor dx);
+
+  // Returns the forward operations, and then those of backward.
+  Ops finish();
+
+  const int micro_batch_size;
+  const bool training;
+  uint64_t seed = 0;         // of dropout
+  int64_t units = 0;         // of a sample, that dropout has numbered
+  double multiply_adds = 0;  // forward
+
+ private:
+  Variable make(Tensor shape, Storage storage);
+
+  ModelArrays& arrays_;
+  std::deque<Storage> storage_;
+  std::map<std::string, Variable> parameters_;
+  Storage loss_{.array = &arrays_.gradients, .is_written = true};
+  Ops ops_;
+  std::vector<std::pair<Tensor, std::function<void(Tensor)>>> layers_;
+  std::vector<std::pair<Tensor, Tensor>> to_add_;  // once the layer's backward has written them
+};
+
+}  // namespace ddp

@@ -1,0 +1,112 @@
+// Operations in which no element needs another.
+#pragma once
+
+#include "ops/batch.h"
+#include "util/random.h"
+
+namespace ddp {
+
+// y = f(x).
+template <class Function>
+struct Activation {
+  static constexpr bool kInPlace = true;
+  Tensor x, y;
+
+  auto arguments() { return std::tie(x, y); }
+  template <class Loops>
+  void run(Loops& on) const {
+    on.elements(y, *this);
+  }
+  DDP_ANYWHERE void element(int r, int c) const { y[r][c] = Function::forward(x[r][c]); }
+};
+
+template <class Function>
+struct ActivationBackward {
+  static constexpr bool kInPlace = true;
+  Tensor saved;  // forward's x; or its y, if the function can do with that
+  Tensor dy, dx;
+
+  auto arguments() { return std::tie(saved, dy, dx); }
+  template <class Loops>
+  void run(Loops& on) const {
+    on.elements(dx, *this);
+  }
+  DDP_ANYWHERE void element(int r, int c) const {
+    dx[r][c] = Function::backward(saved[r][c], dy[r][c]);
+  }
+};
+
+struct Relu {
+  DDP_ANYWHERE static float forward(float x) { return rectified(x); }
+  DDP_ANYWHERE static float backward(float y, float dy) { return y > 0 ? dy : 0; }
+};
+
+// x times the probability that a standard normal is below x, as nn.GELU() has it.
+struct Gelu {
+  DDP_ANYWHERE static float below(float x) { return erfcf(x * -0.70710678F) / 2; }
+  DDP_ANYWHERE static float forward(float x) { return x * below(x); }
+  DDP_ANYWHERE static float backward(float x, float dy) {
+    return dy * (below(x) + x * 0.39894228F * expf(x * x / -2));
+  }
+};
+
+struct Add {
+  static constexpr bool kInPlace = true;
+  Tensor a, b, y;
+
+  auto arguments() { return std::tie(a, b, y); }
+  template <class Loops>
+  void run(Loops& on) const {
+    on.elements(y, *this);
+  }
+  DDP_ANYWHERE void element(int r, int c) const { y[r][c] = a[r][c] + b[r][c]; }
+};
+
+// Brings a gradient into the gradient array, for an operation that took a parameter as its x.
+struct Accumulate {
+  Tensor term;
+  Gradient to;
+
+  auto arguments() { return std::tie(term, to); }
+  template <class Loops>
+  void run(Loops& on) const {
+    on.elements(to, *this);
+  }
+  DDP_ANYWHERE void element(int r, int c) const { to.put(r, c, term[r][c]); }
+};
+
+// Zeroes elements at random, and scales the others up to keep the mean: activations forward, and
+// gradients backward. The mask is a function of seed, step, sample and unit, so it needs no memory,
+// and neither the rank nor the micro-batch that takes a sample changes it.
+struct Dropout {
+  static constexpr bool kInPlace = true;
+  MicroBatch batch;
+  float probability;
+  uint64_t seed;
+  int64_t first_unit;  // a sample's units are numbered through all layers
+  Tensor x, y;
+
+  auto arguments() { return std::tie(batch, x, y); }
+  template <class Loops>
+  void run(Loops& on) const {
+    on.rows(y.rows(), y.cols(), *this);
+  }
+
+  template <class Lanes>
+  DDP_ANYWHERE void row(int r, Lanes lanes) const {
+    const Random random(seed, Purpose::dropout, batch.state->step);
+    const uint64_t first =
+        (batch.sample(r / y.area()) << 32) + first_unit + int64_t{r % y.area()} * y.cols();
+    const float scale = 1 / (1 - probability);
+    for (int c = lanes.first; c < y.cols(); c += lanes.count) {
+      // A product, since the processor could never predict a branch.
+      y[r][c] = x[r][c] * (scale * static_cast<float>(random.uniform(first + c) >= probability));
+    }
+  }
+};
+
+using ElementwiseOps = std::tuple<Activation<Relu>, ActivationBackward<Relu>,  //
+                                  Activation<Gelu>, ActivationBackward<Gelu>,  //
+                                  Add, Accumulate, Dropout>;
+
+}  // namespace ddp

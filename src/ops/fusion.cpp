@@ -1,0 +1,159 @@
+#include "ops/fusion.h"
+
+#include <optional>
+#include <utility>
+
+#include "ops/arguments.h"
+
+namespace ddp {
+namespace {
+
+using ReluForward = Activation<Relu>;
+using ReluBackward = ActivationBackward<Relu>;
+
+bool is_same(const Tensor& a, const Tensor& b) { return a.data == b.data; }
+
+int mentions(Ops& ops, const Tensor& wanted, size_t from = 0) {
+  int count = 0;
+  for (; from < ops.size(); ++from) {
+    for_each_argument<Tensor>(ops[from], [&](Tensor& t) { count += is_same(t, wanted) ? 1 : 0; });
+  }
+  return count;
+}
+
+// Whether a tensor only carries one operation's result to the next.
+bool is_link(Ops& ops, const Tensor& written, const Tensor& read) {
+  return is_same(written, read) && mentions(ops, written) == 2;
+}
+
+// Replaces each neighbouring A and B by what join(a, b, the index after them) returns, if anything.
+template <class A, class B, class Join>
+void join_pairs(Ops& ops, const Join& join) {
+  for (size_t i = 0; i + 1 < ops.size(); ++i) {
+    const A* a = std::get_if<A>(&ops[i]);
+    const B* b = std::get_if<B>(&ops[i + 1]);
+    const std::optional<Op> both = a && b ? join(*a, *b, i + 2) : std::nullopt;
+    if (!both) continue;
+    ops[i] = *both;
+    ops.erase(ops.begin() + static_cast<ptrdiff_t>(i) + 1);
+  }
+}
+
+std::optional<Op> only_if(bool condition, const Op& op) {
+  return condition ? std::optional(op) : std::nullopt;
+}
+
+// The ReLU's backward goes too: no gradient reaches a tap of -1.
+void fuse_relu_before_pool(Ops& ops) {
+  join_pairs<ReluForward, MaxPool>(ops, [&](ReluForward relu, MaxPool pool, size_t) {
+    if (!is_same(relu.y, pool.x)) return std::optional<Op>();
+    const int others = mentions(ops, relu.y) - 2;  // its backward, if it has one
+    join_pairs<MaxPoolBackward, ReluBackward>(
+        ops, [&](MaxPoolBackward unpool, ReluBackward next, size_t) {
+          const Tensor link = std::exchange(unpool.dx, next.dx);
+          return only_if(others == 1 && is_same(unpool.taps, pool.taps) &&
+                             is_same(next.saved, relu.y) && is_link(ops, link, next.dy),
+                         unpool);
+        });
+    pool.x = relu.x;
+    pool.relu = true;
+    return only_if(mentions(ops, relu.y) == 2, pool);
+  });
+}
+
+template <class Layer>
+void fuse_relu_after(Ops& ops) {
+  join_pairs<Layer, ReluForward>(ops, [&](Layer layer, ReluForward relu, size_t) {
+    layer.relu = true;
+    const Tensor link = std::exchange(layer.y, relu.y);
+    return only_if(is_link(ops, link, relu.x), layer);
+  });
+}
+
+void fuse_shortcuts(Ops& ops) {
+  join_pairs<BatchNorm, Add>(ops, [&](BatchNorm norm, Add add, size_t) {
+    if (is_same(norm.y, add.b)) std::swap(add.a, add.b);
+    norm.shortcut = add.b;
+    const Tensor link = std::exchange(norm.y, add.y);
+    return only_if(is_link(ops, link, add.a), norm);
+  });
+}
+
+// These may overwrite the ReLU's dy, so it must have no later use.
+void fuse_relu_backward(Ops& ops) {
+  join_pairs<ReluBackward, LinearBackward>(
+      ops, [&](ReluBackward relu, LinearBackward layer, size_t rest) {
+        layer.relu_y = relu.saved;
+        const bool fits = is_link(ops, relu.dx, std::exchange(layer.dy, relu.dy));
+        return only_if(fits && mentions(ops, relu.dy, rest) == 0, layer);
+      });
+  join_pairs<ReluBackward, BatchNormBackward>(
+      ops, [&](ReluBackward relu, BatchNormBackward norm, size_t rest) {
+        if (!is_same(relu.dx, norm.dy) || mentions(ops, relu.dy, rest) > 0)
+          return std::optional<Op>();
+        for_each_argument<BatchNorm>(ops, [&](const BatchNorm& forward) {
+          if (is_same(forward.statistics, norm.statistics)) {
+            norm.relu = forward.relu && !forward.shortcut && is_same(forward.y, relu.saved);
+          }
+        });
+        if (!norm.relu) norm.relu_y = relu.saved;
+        for_each_argument<Tensor>(
+            ops, [&](Tensor& t) { t.data = is_same(t, relu.dx) ? relu.dy.data : t.data; });
+        norm.dy = relu.dy;
+        return std::optional<Op>(norm);
+      });
+}
+
+}  // namespace
+
+void fuse_layers(Ops& ops) {
+  join_pairs<Gather, Flatten>(ops, [&](Gather gather, Flatten flatten, size_t) {
+    const Tensor link = std::exchange(gather.x, flatten.rows);
+    return only_if(is_link(ops, link, flatten.images), gather);
+  });
+  fuse_relu_before_pool(ops);
+  fuse_shortcuts(ops);
+  fuse_relu_after<Linear>(ops);
+  fuse_relu_after<BatchNorm>(ops);
+  fuse_relu_backward(ops);
+}
+
+void fuse_head(Ops& ops, int most_classes) {
+  for (auto op = ops.begin(); ops.end() - op >= 3; ++op) {
+    const auto* forward = std::get_if<Linear>(&op[0]);
+    const auto* loss = std::get_if<Loss>(&op[1]);
+    const auto* backward = std::get_if<LinearBackward>(&op[2]);
+    if (forward == nullptr || loss == nullptr || backward == nullptr ||
+        forward->y.cols() > most_classes || !is_link(ops, forward->y, loss->logits) ||
+        !is_link(ops, loss->dlogits, backward->dy)) {
+      continue;
+    }
+    *op = Head{*forward, *loss, *backward};
+    ops.erase(op + 1, op + 3);
+  }
+}
+
+void fuse_classifier(Ops& ops) {
+  join_pairs<Gather, Head>(ops, [&](const Gather& gather, const Head& head, size_t rest) {
+    return only_if(is_same(gather.x, head.forward.x) && is_same(gather.labels, head.loss.labels) &&
+                       mentions(ops, gather.x, rest) == 0,
+                   Classifier{gather, head});
+  });
+}
+
+bool fuse_sgd(Ops& ops) {
+  int others = 0;
+  for_each_argument<Gradient>(ops, [&](const Gradient&) { ++others; });
+  for_each_argument<LinearBackward>(ops, [&](const LinearBackward& layer) {
+    if (mentions(ops, layer.weight) == 2 && mentions(ops, layer.bias) == 2) others -= 2;
+  });
+  if (others != 0) return false;
+  for_each_argument<LinearBackward>(ops, [](LinearBackward& layer) {
+    layer.dweight = {layer.weight, /*accumulate=*/true};
+    layer.dbias = {layer.bias, /*accumulate=*/true};
+    layer.fused_sgd = true;
+  });
+  return true;
+}
+
+}  // namespace ddp

@@ -1,0 +1,74 @@
+#pragma once
+
+#include "ops/batch.h"
+
+namespace ddp {
+
+// PyTorch's CrossEntropyLoss, or its MSELoss against the one-hot label.
+struct Criterion {
+  enum Kind { cross_entropy, mse };
+  Kind kind = cross_entropy;
+  float smoothing = 0;  // the part of the label that is spread over all classes
+};
+
+// One term of the loss: the sum over the rows, times `weight`. Training adds it to `total` and gets
+// its gradient. An evaluation leaves both out, and adds to the micro-batch's scores.
+struct Loss {
+  MicroBatch batch;
+  Criterion criterion;
+  float weight;
+  Tensor logits;  // (..., classes)
+  Tensor labels;  // one for each row, or for each sample
+  Tensor total{};
+  Tensor dlogits{};
+
+  auto arguments() { return std::tie(batch, logits, labels, total, dlogits); }
+  template <class Loops>
+  void run(Loops& on) const {
+    on.total(logits, *this);
+  }
+
+  // Returns the part of the loss that lies in this lane's columns, and whether the answer is right.
+  template <class Lanes>
+  DDP_ANYWHERE Sums row(int r, Lanes lanes) const {
+    const float* z = logits[r];
+    const int classes = logits.cols();
+    const int label = labels.as<int32_t>()[labels.area() == 1 ? r / logits.area() : r];
+    const bool mse = criterion.kind == Criterion::mse;
+
+    // The softmax is exp(z - largest) / sum. Taking out the largest keeps exp from overflowing.
+    float own_largest = -INFINITY;
+    int answer = 0;  // the first of the largest, as PyTorch's argmax has it
+    for (int c = lanes.first; c < classes; c += lanes.count) {
+      answer = z[c] > own_largest ? c : answer;
+      own_largest = z[c] > own_largest ? z[c] : own_largest;
+    }
+    const float largest = lanes.max(own_largest);
+    const bool is_right = lanes.max(own_largest == largest ? -answer : -INFINITY) == -label;
+    float sum = 0;
+    for (int c = lanes.first; !mse && c < classes; c += lanes.count) sum += expf(z[c] - largest);
+    sum = lanes.sum(sum);
+
+    const float log_sum = mse ? 0 : logf(sum);
+    const float spread = criterion.smoothing / classes;
+    float loss = 0;
+    for (int c = lanes.first; c < classes; c += lanes.count) {
+      const float target = spread + (c == label ? 1 - criterion.smoothing : 0);
+      const float error = z[c] - target;
+      loss += mse ? error * error / classes : target * (largest - z[c] + log_sum);
+      if (!dlogits) continue;
+      const float slope = mse ? 2 * error / classes : expf(z[c] - largest) / sum - target;
+      dlogits[r][c] = batch.scale * weight * slope;
+    }
+    return {loss, is_right && lanes.first == 0 ? 1.0 : 0.0};
+  }
+
+  DDP_ANYWHERE void finish(Sums sums) const {
+    if (total) total[0][0] += static_cast<float>(weight * sums.first);
+    if (!total) *batch.scores += {weight * sums.first, weight * sums.second};
+  }
+};
+
+using LossOps = std::tuple<Loss>;
+
+}  // namespace ddp

@@ -1,0 +1,26 @@
+// Every operation. loops.h says what one is made of.
+#pragma once
+
+#include <variant>
+#include <vector>
+
+#include "ops/batch_norm.h"
+#include "ops/convolution.h"
+#include "ops/elementwise.h"
+#include "ops/fused.h"
+#include "ops/layer_norm.h"
+#include "ops/pooling.h"
+#include "ops/update.h"
+
+namespace ddp {
+
+template <class... Each>
+std::variant<Each...> variant_of(std::tuple<Each...>);
+template <class... Families>
+using AnyOf = decltype(variant_of(std::tuple_cat(std::declval<Families>()...)));
+
+using Op = AnyOf<InputOps, ElementwiseOps, LinearOps, ConvolutionOps, PoolingOps, BatchNormOps,
+                 LayerNormOps, LossOps, UpdateOps, FusedOps>;
+using Ops = std::vector<Op>;
+
+}  // namespace ddp

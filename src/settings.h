@@ -1,0 +1,68 @@
+// The settings as plain fields. settings.inc has one row for each.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <set>
+#include <string>
+#include <vector>
+
+namespace ddp {
+
+using Text = std::string;
+using Texts = std::vector<std::string>;
+using Ints = std::vector<int>;
+using Doubles = std::vector<double>;
+
+// Stands for the name of a data set where the files were the user's own.
+constexpr const char* kOwnData = "own";
+
+#define GROUP(title)
+#define FIELD(type, name, initial, ...) type name = initial;
+
+struct ModelDescription {
+#define MODEL FIELD
+#define RECIPE(...)
+#define RUN(...)
+#include "settings.inc"
+
+  std::string name_of(int label) const {
+    return label < std::ssize(class_names) ? class_names[label] : std::to_string(label);
+  }
+};
+
+struct Recipe {
+#define MODEL(...)
+#define RECIPE FIELD
+#define RUN(...)
+#include "settings.inc"
+
+  bool operator==(const Recipe&) const = default;
+};
+
+enum class Command { train, eval, download, check, predict, launch, help };
+
+struct Options {
+  ModelDescription description{};
+  Recipe recipe{};
+#define MODEL(...)
+#define RECIPE(...)
+#define RUN FIELD
+#include "settings.inc"
+
+  std::set<std::string>
+      given{};  // the flags of the command line and --config, such as "--data-dir"
+  Command command = Command::train;
+  Texts operands{};     // predict's images, or the flags that launch hands on
+  Text command_line{};  // as the user typed it
+  Text help{};          // what Command::help prints
+
+  size_t bucket_floats() const {
+    return static_cast<size_t>(bucket_mb * (1 << 20) / sizeof(float));
+  }
+};
+
+#undef GROUP
+#undef FIELD
+
+}  // namespace ddp

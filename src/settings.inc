@@ -1,0 +1,112 @@
+// Every setting, in the order of --help. A row makes its field and its flag, its key in config files,
+// recipe.toml and checkpoints, and its line in the manual.
+//
+//   MODEL    what a model is and expects. Model files carry it, so that they need no flags.
+//   RECIPE   all else that decides what a run learns. Checkpoints carry it, and one that lacks a
+//            field means its default: so a default must never change.
+//   RUN      how a run goes about its work.
+//
+// (type, name, default, what it accepts, help, and .traits or .alias as config/table.h has them).
+// A default that the flag would not accept stands for "not given".
+// clang-format off
+
+GROUP("Options")
+RUN(Text, config, "", not_empty, "A TOML file of flag = value; the command line beats it")
+
+GROUP("Data")
+RUN(Text, data_dir, "./data", not_empty, "Where the data is, or is to go", .traits = kRepeated, .alias = "data-path")
+MODEL(Text, dataset, "mnist", one_of(dataset_names()), "What to download if it is not there, or to make up", .traits = kAllRanks)
+RUN(Texts, mirror, {}, anything, "Download from this URL instead; may be repeated")
+RUN(Text, subset, "", anything, "Of several data sets in one folder, such as emnist-letters", .traits = kRepeated)
+RUN(Text, label_column, "", anything, "Of a CSV file: a name, first or last", .traits = kRepeated)
+MODEL(Text, class_order, "natural", one_of({"natural", "torchvision"}), "How class folders are numbered: 2 before 10, or as ImageFolder sorts them", .traits = kRare)
+MODEL(Ints, image_size, {}, height_and_width, "Resize the images: N, or HEIGHTxWIDTH")
+MODEL(Doubles, mean, {0.5}, list_of(within(-1e6, 1e6)), "The input is (pixel/255 - mean)/std; cifar10 has its own")
+MODEL(Doubles, std, {0.5}, list_of(within(1e-6, 1e6)), "Each is one number, or one a channel")
+RECIPE(Text, augment, "none", augmentations, "crop (after padding by 4), flip, or crop,flip", .traits = kList)
+RECIPE(double, val_split, 0, fraction(), "Hold out this part of the training set, to pick the best model")
+RUN(Text, num_workers, "", anything, "Accepted and not needed: the data is in memory", .traits = kRare)
+MODEL(Ints, input, {}, anything, "Channels, height and width", .traits = kNoFlag)
+MODEL(Texts, class_names, {}, anything, "Empty where the labels are numbers", .traits = kNoFlag)
+MODEL(double, figure_size, 0, anything, "See data/figure.h", .traits = kNoFlag)
+MODEL(int, full_scale, 0, anything, "See Splits", .traits = kNoFlag)
+
+GROUP("Model")
+MODEL(Text, model, "linear", one_of(model_names()), "The architecture")
+MODEL(bool, small_stem, false, anything, "For resnet18: a 3x3 stem that keeps the image whole")
+MODEL(Ints, hidden, Ints({256, 128}), list_of(within(1, 1 << 20)), "The mlp's hidden widths")
+MODEL(int, classes, 0, within(1, 1 << 20), "By default, as many as the labels have")
+RECIPE(double, dropout, 0, fraction(), "After each hidden linear layer's ReLU, while training")
+RUN(Text, init, "", not_empty, "Start from the weights in this safetensors or torch.save file", .traits = kRepeated | kAllOrNoRanks)
+
+GROUP("Training")
+RECIPE(int64_t, epochs, 10, within(1, INT_MAX), "Passes over the training set", .traits = kFreeOnResume)
+RECIPE(int64_t, max_steps, 0, from(1), "End after so many optimizer steps; without --epochs, the only limit", .traits = kFreeOnResume)
+RECIPE(int, batch_size, 64, within(1, INT_MAX), "The micro-batch: samples that a rank takes at once", .traits = kFreeOnResume)
+RECIPE(int, global_batch_size, 0, within(1, INT_MAX), "Samples a step; by default ranks x batch size. With more, ranks accumulate")
+RECIPE(bool, drop_last, false, anything, "Leave out an epoch's last global batch if it is short")
+RECIPE(uint64_t, seed, 0, within<uint64_t>(0, UINT64_MAX), "For the first weights, the shuffle, dropout, crops and the split")
+RECIPE(bool, no_shuffle, false, anything, "Take the samples in file order")
+RECIPE(Text, loss, "cross-entropy", one_of({"cross-entropy", "mse"}), "CrossEntropyLoss, or MSELoss against one-hot labels")
+RECIPE(double, label_smoothing, 0, within(0.0, 1.0), "For cross-entropy")
+
+GROUP("Optimizer")
+RECIPE(Text, optimizer, "sgd", one_of({"sgd", "adam", "adamw"}), "In PyTorch's arithmetic", .alias = "opt")
+RECIPE(double, lr, 0.001, within(0.0, 3e38), "Learning rate")
+RECIPE(double, momentum, 0, within(0.0, 1.0), "For sgd")
+RECIPE(bool, nesterov, false, anything, "For sgd with momentum")
+RECIPE(Doubles, betas, Doubles({0.9, 0.999}), two_fractions, "For adam and adamw")
+// With less, a weight whose gradient is zero or underflows would be divided by nothing.
+RECIPE(double, eps, 1e-8, within(1e-16, 1e6), "For adam and adamw")
+RECIPE(double, weight_decay, 0, within(0.0, 1e6), "L2 for sgd and adam, and decoupled for adamw")
+RECIPE(bool, decay_all, true, anything, "With =false, biases and norms get no weight decay", .traits = kRare)
+RECIPE(double, clip_grad, 0, within(0.0, 3e38), "The largest norm of the global batch's gradients; 0 is no limit")
+RECIPE(Text, schedule, "constant", one_of({"constant", "cosine", "linear"}), "Of the learning rate, after the warm-up", .alias = "sched")
+RECIPE(int64_t, warmup_steps, 0, from(0), "Rise to --lr over so many steps")
+RECIPE(double, warmup_epochs, 0, within(0.0, 1e9), "Or over so many epochs, rounded to steps")
+RECIPE(double, min_lr, 0, within(0.0, 3e38), "Where the schedule ends")
+
+GROUP("Output")
+RUN(Text, output_dir, "", not_empty, "By default, a new folder under runs/")
+RUN(bool, overwrite, false, anything, "Replace a run that is in that folder")
+RUN(Text, resume, "", not_empty, "Go on from a checkpoint file, or with auto from that folder's newest valid one")
+RUN(double, time_limit, INFINITY, within(1e-6, 1e9), "Save and stop within so many seconds; by default the SLURM job's")
+RUN(int64_t, checkpoint_every, 0, from(1), "Save every so many steps, as well as each epoch", .traits = kRepeated | kAllRanks)
+RUN(bool, tensorboard, false, anything, "Write scalars for TensorBoard too", .traits = kRepeated)
+RUN(Text, trace, "", not_empty, "Write a few steps of every rank to this file, for Perfetto", .traits = kAllOrNoRanks)
+RUN(int64_t, log_every, 0, from(1), "Write the loss and learning rate to steps.jsonl every so many steps", .traits = kRepeated | kAllRanks)
+RUN(int64_t, eval_every, 0, from(1), "The same, with the test and validation scores", .traits = kRepeated | kAllRanks)
+
+GROUP("Machine")
+RUN(Text, device, "auto", one_of({"auto", "cpu", "cuda"}), "Where to compute", .traits = kRepeated | kAllRanks)
+RECIPE(Text, precision, "fp32", one_of({"fp32", "tf32", "bf16"}), "Of the matrix products and convolutions on a GPU")
+RUN(double, bucket_mb, 25, within(0.0, 1e9), "MiB of gradients whose all-reduce starts while backward goes on", .traits = kRepeated | kAllRanks)
+RUN(int, threads, 0, within(1, 1024), "For each rank; by default as many as help", .traits = kRepeated)
+RUN(bool, no_sync, false, anything, "Skip the all-reduce of the gradients, to watch the replicas drift", .traits = kRepeated | kAllRanks)
+RUN(bool, reference, false, anything, "The plain, slow path: no fusion, no graph, one all-reduce", .traits = kRepeated | kAllRanks)
+
+GROUP(kRanksGroup)
+RUN(Text, launcher, "auto", one_of(launcher_names()), "Whose variables give the rank")
+RUN(double, timeout, 300, within(0.1, 1e6), "Longest wait for a silent rank, or with all ranks waiting, in seconds")
+RUN(int, port, 0, within(1, 65535), "Of the rendezvous; by default from the job's id")
+RUN(Text, local_rank, "", anything, "What torch.distributed.launch adds; not needed", .traits = kRare)
+
+GROUP("For eval and predict")
+RUN(Text, checkpoint, "", anything, "A model file or a checkpoint")
+RUN(bool, as_is, false, anything, "Only resize an image: do not find and redraw its figure")
+RUN(bool, json, false, anything, "Print JSON, from eval, predict and check")
+
+GROUP("For check")
+RUN(double, min_bandwidth, 0, within(0.0, 1e9), "Fail below this bus bandwidth, in GB/s", .traits = kAllRanks)
+RUN(double, seconds, 0, within(0.0, 1e9), "Repeat the checks for so long", .traits = kAllRanks)
+
+GROUP(kLaunchGroup)
+RUN(int, nproc_per_node, 1, count_or_gpu, "Ranks on each node: a number, or gpu for one a GPU")
+RUN(int, nnodes, 0, within(1, 65536), "By default SLURM's, or 1")
+RUN(int, node_rank, -1, within(0, 65535), "This node's number; by default SLURM's")
+RUN(Text, master_addr, "", not_empty, "Node 0's name; by default SLURM's")
+RUN(int, master_port, 0, within(1, 65535), "The same on all nodes; by default 29500")
+
+#undef MODEL
+#undef RECIPE
+#undef RUN

@@ -1,0 +1,51 @@
+// What the training loop is given. It knows neither what a sample is, nor where samples are kept.
+#pragma once
+
+#include <climits>
+
+#include "nn/model.h"
+#include "output/report.h"
+
+namespace ddp {
+
+// A model's inputs, its loss and its metrics.
+class Task {
+ public:
+  virtual ~Task() = default;
+
+  // Records one micro-batch, as Forward does.
+  virtual Tensor forward(Tape& tape) const = 0;
+  Forward as_forward() const { return std::bind_front(&Task::forward, this); }
+
+  // From the scores of all `count` samples.
+  virtual Evaluation metrics(Sums scores, int count) const = 0;
+
+  // For the report: what the model's output says of one sample, and what to show of all answers.
+  virtual Answer answer(std::span<const float> output) const = 0;
+  virtual void illustrate(Report& report) const = 0;
+};
+
+// Brings a data set's samples into backend memory.
+class Loader {
+ public:
+  virtual ~Loader() = default;
+
+  // Its addresses never change, so a recorded step can keep them.
+  virtual const Samples& samples() const = 0;
+  int count() const { return samples().count; }
+
+  // A permutation of 0 to count() - 1.
+  virtual void set_order(std::vector<int32_t> order) = 0;
+
+  // Makes sure of the samples at so many positions: no more than its capacity, which is at least a
+  // global batch. The backend is idle meanwhile.
+  virtual void load(int /*position*/, int /*count*/) {}
+  virtual int capacity() const { return INT_MAX; }
+};
+
+struct Loaders {
+  std::unique_ptr<Loader> train, test;
+  std::unique_ptr<Loader> validation{};  // optional
+};
+
+}  // namespace ddp
