@@ -1,5 +1,5 @@
 # Finds every library before it gives up, and leaves the Debian packages of those it lacks in the
-# file `missing`, from which scripts/configure installs them or makes the user's cure.
+# file `missing`, from which scripts/configure installs them or makes the user's fix.
 set(missing "")
 macro(need packages)  # and then the condition under which they are there
   if(NOT (${ARGN}))

@@ -59,7 +59,7 @@ RECIPE(Doubles, betas, Doubles({0.9, 0.999}), two_fractions, "For adam and adamw
 // With less, a weight whose gradient is zero or underflows would be divided by nothing.
 RECIPE(double, eps, 1e-8, within(1e-16, 1e6), "For adam and adamw")
 RECIPE(double, weight_decay, 0, within(0.0, 1e6), "L2 for sgd and adam, and decoupled for adamw")
-RECIPE(bool, decay_all, true, anything, "With =false, biases and norms get no weight decay", .traits = kRare)
+RECIPE(bool, decay_all, true, anything, "On by default; with --decay-all=false, biases and norms get no weight decay", .traits = kRare)
 RECIPE(double, clip_grad, 0, within(0.0, 3e38), "The largest norm of the global batch's gradients; 0 is no limit")
 RECIPE(Text, schedule, "constant", one_of({"constant", "cosine", "linear"}), "Of the learning rate, after the warm-up", .alias = "sched")
 RECIPE(int64_t, warmup_steps, 0, from(0), "Rise to --lr over so many steps")

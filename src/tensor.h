@@ -67,7 +67,7 @@ struct Tensor {
   // Some of the samples.
   Tensor slice(int first, int count) const {
     Tensor part = *this;
-    part.data = pixel(first, 0, 0);
+    part.data = as<char>() + std::ptrdiff_t{first} * area() * stride * (type == u8 ? 1 : 4);
     part.shape[0] = count;
     return part;
   }

@@ -48,7 +48,10 @@ void add_flag(CLI::App& app, const Setting& setting, bool show_rare) {
   CLI::Option* flag = setting.is_switch() ? app.add_flag(names, help) : app.add_option(names, help);
   flag->take_last()->group(setting.is(kRare) && !show_rare ? "" : setting.group);
   if (setting.is_switch()) return;
-  flag->type_name(choices.empty() ? "VALUE" : fmt::format("{{{}}}", fmt::join(choices, ",")));
+  constexpr std::array kTypes{"",     "INT",     "INT",       "UINT",    "FLOAT",
+                              "TEXT", "INT,...", "FLOAT,...", "TEXT ..."};
+  flag->type_name(choices.empty() ? kTypes.at(setting.value.index())
+                                  : fmt::format("{{{}}}", fmt::join(choices, ",")));
   if (setting.has_value()) flag->default_str(setting.text());
 }
 
@@ -67,6 +70,8 @@ void parse_into(Options& options, const std::vector<Setting>& settings, CLI::App
   for (const Setting& setting : settings) {
     const CLI::Option& flag = *app.get_option(setting.flag());
     for (const std::string& text : flag.results()) {
+      if (&text != &flag.results().back() && !std::holds_alternative<Texts*>(setting.value))
+        continue;
       setting.set(setting.is_switch() ? fmt::format("{}", flag.as<bool>()) : text);
       options.given.insert(setting.flag());
     }
@@ -85,9 +90,9 @@ Error unknown_words(const CLI::App& app, const std::vector<std::string>& words) 
         word.starts_with('-') && word.find_first_not_of("-.0123456789") != std::string::npos;
     if (!is_flag && !lines.empty()) continue;  // an unknown flag's value
     const std::string nearest = nearest_word(word.substr(0, word.find('=')), known);
-    lines.push_back(
-        fmt::format("{} is no flag or command. {}", word,
-                    nearest.empty() ? "See ddp_mnist --help." : "Did you mean " + nearest + "?"));
+    lines.push_back(fmt::format(
+        "{} is no flag or command. {}", word,
+        nearest.empty() ? "See ddp_mnist --help-all." : "Did you mean " + nearest + "?"));
   }
   return bad_input("{}", fmt::join(lines, "\n"));
 }

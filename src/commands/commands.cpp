@@ -58,6 +58,8 @@ void warn_of_idle_flags(Options options, const RunRecord& record, const Schedule
   warn(sgd && recipe.eps != Recipe().eps, "--eps", "--optimizer adam or adamw");
   warn(schedule.kind == Schedule::constant && recipe.min_lr != 0, "--min-lr",
        "--schedule cosine or linear");
+  warn(!recipe.decay_all && recipe.weight_decay == 0 && options.given.contains("--decay-all"),
+       "--decay-all", "--weight-decay");
   warn(options.json, "--json", "eval, predict or check");
   if (schedule.warmup_steps > schedule.total_steps) {
     note("warning: the run ends after {} of the warm-up's {} steps", schedule.total_steps,

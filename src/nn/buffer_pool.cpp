@@ -15,11 +15,6 @@ bool works_in_place(const Op& op) {
       op);
 }
 
-bool have_one_shape(const Tensor& a, const Tensor& b) {
-  return std::ranges::equal(a.shape, b.shape) && a.stride == b.stride &&
-         Storage::of(a).per_sample == Storage::of(b).per_sample;
-}
-
 }  // namespace
 
 // The smallest that is large enough, or else the one that has least to grow.
@@ -41,7 +36,8 @@ void BufferPool::assign(const Ops& ops) {
   for (Buffer& buffer : buffers_) buffer.free_from = 0;
   std::map<void*, size_t> last_use;
   for (size_t i = 0; i < ops.size(); ++i) {
-    for (const Tensor& tensor : tensors_of(ops[i])) last_use[tensor.data] = i;
+    for (const Tensor& t : tensors_of(ops[i]))
+      last_use[t.data] = Storage::of(t).is_output ? ops.size() : i;
   }
   std::map<void*, Buffer*> taken;
   for (size_t i = 0; i < ops.size(); ++i) {

@@ -98,8 +98,8 @@ inline Variable gelu(Variable x) {
 }
 
 inline Variable operator+(Variable a, Variable b) {
-  if (!std::ranges::equal(a.shape, b.shape)) {
-    throw failure("the model adds tensors of the shapes {} and {}", a.shape, b.shape);
+  if (!have_one_shape(a, b)) {
+    throw failure("the model adds tensors of unlike shapes or ranks: {} and {}", a.shape, b.shape);
   }
   const Variable y = a.tape->like(a);
   return a.tape->record(Add{a, b, y}, y, [=](Tensor dy) {
@@ -148,6 +148,7 @@ inline Variable flatten(Variable x) {
 inline void add_loss(Variable logits, Tensor labels, Criterion criterion = {}, float weight = 1) {
   Tape* tape = logits.tape;
   Loss loss{{}, criterion, weight / static_cast<float>(logits.area()), logits, labels};
+  loss.score = tape->scores++;
   if (!tape->training) return tape->run(loss);
   loss.total = tape->loss();
   loss.dlogits = tape->like(logits);

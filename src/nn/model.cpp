@@ -34,6 +34,7 @@ Model::Model(Backend& backend, const Forward& forward, int micro_batch_size)
       training_{{arrays_, micro_batch_size, /*training=*/true}},
       evaluation_{{arrays_, micro_batch_size, /*training=*/false}} {
   for (Recording* each : {&training_, &evaluation_}) each->output = forward(each->tape);
+  if (evaluation_.output) Storage::of(evaluation_.output).is_output = true;
   for (Recording* each : {&training_, &evaluation_}) {
     each->ops = each->tape.finish();
     backend.rewrite(each->ops);

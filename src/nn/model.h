@@ -39,6 +39,7 @@ class Model {
 
   const ParameterLayout& layout() const { return arrays_.layout; }
   int micro_batch_size() const { return training_.tape.micro_batch_size; }
+  int scores() const { return evaluation_.tape.scores; }
   float* weights() const { return arrays_.weights.get(); }
   std::shared_ptr<float>& weights_memory() { return arrays_.weights; }  // to move them
   std::span<float> buffers() const { return {arrays_.buffers.get(), arrays_.buffer_layout.size()}; }

@@ -9,13 +9,13 @@ Optimizer::Optimizer(Backend& backend, const Model& model, UpdateRule rule)
   const bool adam = rule.kind != UpdateRule::sgd;
   if (adam || rule.momentum != 0) first_moment_ = backend.make<float>(model.layout().size());
   if (adam) second_moment_ = backend.make<float>(model.layout().size());
-  if (rule.decay_all) return;
+  if (!rule.decay_all) exempt_ = backend.make<uint8_t>(model.layout().size() / kParameterBlock);
+  if (!exempt_) return;
   std::vector<uint8_t> exempt;
   for (const auto& parameter : model.layout().parameters()) {
     exempt.resize(parameter.end / kParameterBlock, parameter.decays ? 0 : 1);
   }
-  exempt_ = backend.make<uint8_t>(exempt.size());
-  if (exempt_) backend.upload(exempt_.get(), exempt.data(), exempt.size());
+  backend.upload(exempt_.get(), exempt.data(), exempt.size());
 }
 
 void Optimizer::step(const StepState* state) {

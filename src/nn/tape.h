@@ -16,10 +16,16 @@ struct Storage {
   bool per_sample = false;  // its first dimension is the micro-batch
   bool is_written = false;
   bool needs_gradient = false;
-  Tensor gradient{};  // a parameter's place; or for an activation, the sum so far
+  bool is_output = false;  // and so is still there after the last operation
+  Tensor gradient{};       // a parameter's place; or for an activation, the sum so far
 
   static Storage& of(const Tensor& tensor) { return *tensor.as<Storage>(); }
 };
+
+inline bool have_one_shape(const Tensor& a, const Tensor& b) {
+  return std::ranges::equal(a.shape, b.shape) && a.rank == b.rank && a.stride == b.stride &&
+         Storage::of(a).per_sample == Storage::of(b).per_sample;
+}
 
 class Tape;
 
@@ -62,6 +68,7 @@ class Tape {
   const bool training;
   uint64_t seed = 0;         // of dropout
   int64_t units = 0;         // of a sample, that dropout has numbered
+  int scores = 0;            // that an evaluation adds up
   double multiply_adds = 0;  // forward
 
  private:

@@ -45,7 +45,7 @@ struct MicroBatch {
   int size = 0;
   float scale = 1;         // of each sample's gradient
   bool is_first = true;    // of its step; the others add to its gradients
-  Sums* scores = nullptr;  // in an evaluation: the losses and the right answers so far
+  Sums* scores = nullptr;  // in an evaluation: each term's losses and right answers so far
 
   // Where its n-th sample stands in this epoch's order.
   DDP_ANYWHERE int64_t position(int n) const {

@@ -6,9 +6,8 @@
 //
 //   on.elements(t, op)        op.element(r, c) for each of t's, in any order.
 //   on.rows(count, cols, op)  op.row(r, lanes) for each row. Its lanes share the columns.
-//   on.total(t, op)           the same, but adds up the Sums that the lanes return, for
-//   op.finish(). on.columns(t, op)         adds up op.terms(r, c) down each column, for
-//   op.finish(c, sums).
+//   on.total(t, op)           the same, and op.finish() gets the sum of what the lanes return.
+//   on.columns(t, op)         op.finish(c, sums) gets the sum of op.terms(r, c) down each column.
 //
 // Matrix products and convolutions have a plain form for the host alone: a GPU's libraries do them.
 #pragma once

@@ -21,6 +21,7 @@ struct Loss {
   Tensor labels;  // one for each row, or for each sample
   Tensor total{};
   Tensor dlogits{};
+  int score = 0;  // which of them
 
   auto arguments() { return std::tie(batch, logits, labels, total, dlogits); }
   template <class Loops>
@@ -65,7 +66,7 @@ struct Loss {
 
   DDP_ANYWHERE void finish(Sums sums) const {
     if (total) total[0][0] += static_cast<float>(weight * sums.first);
-    if (!total) *batch.scores += {weight * sums.first, weight * sums.second};
+    if (!total) batch.scores[score] += {weight * sums.first, weight * sums.second};
   }
 };
 

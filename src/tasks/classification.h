@@ -12,8 +12,8 @@ class Classification final : public Task {
       : description_(std::move(description)), recipe_(std::move(recipe)), test_(std::move(test)) {}
 
   Tensor forward(Tape& tape) const override;
-  Evaluation metrics(Sums scores, int count) const override {
-    return {.loss = scores.first / count, .accuracy = scores.second / count};
+  Evaluation metrics(std::span<const Sums> scores, int count) const override {
+    return {.loss = scores[0].first / count, .accuracy = scores[0].second / count};
   }
   Answer answer(std::span<const float> logits) const override;
   void illustrate(Report& report) const override { report.test = test_; }

@@ -18,7 +18,7 @@ class Task {
   Forward as_forward() const { return std::bind_front(&Task::forward, this); }
 
   // From the scores of all `count` samples.
-  virtual Evaluation metrics(Sums scores, int count) const = 0;
+  virtual Evaluation metrics(std::span<const Sums> scores, int count) const = 0;
 
   // For the report: what the model's output says of one sample, and what to show of all answers.
   virtual Answer answer(std::span<const float> output) const = 0;

@@ -1,7 +1,5 @@
 #include "train/evaluation.h"
 
-#include <array>
-
 #include "train/broadcast.h"
 #include "train/profiler_range.h"
 
@@ -16,7 +14,7 @@ Evaluation evaluate(const Replica& replica, const Task& task, Loader& data,
   // Batch norm's running statistics are the one thing in which replicas differ. Rank 0's count.
   broadcast(world, backend, model.buffers());
   const auto start = backend.make<StepState>();
-  const auto scores = backend.make<Sums>();
+  const auto scores = backend.make<Sums>(model.scores());
   const int64_t burst =
       std::min<int64_t>(plan.burst * model.micro_batch_size(), data.count()) * world.size();
   const auto score = [&](const MicroBatch& batch, bool /*is_last*/) {
@@ -29,7 +27,7 @@ Evaluation evaluate(const Replica& replica, const Task& task, Loader& data,
       plan.observe(batch.first + n * batch.stride, std::span(output.pixel(n, 0, 0), output.cols()));
     }
   };
-  Sums own;
+  std::vector<Sums> sums(model.scores());
   for (int done = 0; done < data.count();) {
     if (done > 0) plan.pause();
     const auto count =
@@ -38,13 +36,12 @@ Evaluation evaluate(const Replica& replica, const Task& task, Loader& data,
     replica.for_each_micro_batch(
         {.samples = data.samples(), .state = start.get(), .first = done, .scores = scores.get()},
         count, score);
-    own = backend.read(scores.get());
+    backend.download(sums.data(), scores.get(), sums.size() * sizeof(Sums));
     done += count;
   }
   // Ranks add up counts, not averages, since they have different numbers of samples.
-  std::array sums{own.first, own.second};
-  world.all_reduce(sums);
-  return task.metrics({sums[0], sums[1]}, data.count());
+  world.all_reduce(std::span(&sums[0].first, 2 * sums.size()));
+  return task.metrics(sums, data.count());
 }
 
 double drift(const Replica& replica) {

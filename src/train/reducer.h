@@ -71,8 +71,8 @@ class OverlappingReducer final : public PlainReducer {
 };
 
 // For plain SGD with one micro-batch a rank: backward updates the weights, and writes no gradients.
-// Each of R ranks steps R times as far, and they take the mean, since w - lr Σ g = mean(w - lr R
-// g).
+// Each of R ranks steps R times as far, and they take the mean:
+//   w - lr Σ g = mean(w - lr R g)
 class FusedSgdReducer final : public Reducer {
  public:
   FusedSgdReducer(int ranks, std::function<void()> average)

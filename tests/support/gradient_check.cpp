@@ -27,6 +27,16 @@ struct Trial {
     return bench.backend.read(model.loss());
   }
 
+  // The loss of each term.
+  std::vector<float> evaluation() {
+    batch.scores = bench.put(std::vector<Sums>(model.scores()));
+    model.evaluate(batch);
+    std::vector<float> losses;
+    for (const Sums& sums : bench.get(batch.scores, model.scores()))
+      losses.push_back(static_cast<float>(sums.first));
+    return losses;
+  }
+
   // With the loss behind them.
   std::vector<float> gradients() {
     return bench.get(model.gradients_and_loss().data(), model.gradients_and_loss().size());
@@ -85,6 +95,7 @@ void expect_slopes(Trial& plain, std::vector<float> gradients) {
 void BackendTest::expect_right_gradients(ImageShape image, const Layers& layers) {
   PlainBackend plain;
   Trial reference(plain, image, forward_of(image, layers));
+  const std::vector<float> losses = reference.evaluation();
   reference.loss();
   std::vector<float> expected = reference.gradients();
   const float steepest = largest_of({expected.begin(), expected.end() - 1});
@@ -92,8 +103,10 @@ void BackendTest::expect_right_gradients(ImageShape image, const Layers& layers)
   const double rounding = 2e-5 * std::max(steepest, expected.back());
   if (backend_->details() == plain.details()) expect_slopes(reference, expected);
 
-  // What is reported as final is at once all-reduced, so nothing may touch it afterwards.
   Trial tested(*backend_, image, forward_of(image, layers));
+  EXPECT_LE(largest_difference(tested.evaluation(), losses), 2e-5 * largest_of(losses));
+
+  // What is reported as final is at once all-reduced, so nothing may touch it afterwards.
   std::vector<float> sent(expected.size(), NAN);
   size_t unsent = sent.size();
   tested.loss([&](size_t offset) {

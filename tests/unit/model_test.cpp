@@ -114,6 +114,35 @@ TEST(Model, StoresParametersOfAnyRankApart) {
   EXPECT_TRUE(on_host(model.state_dict()) == numbered);
 }
 
+TEST(Model, ASecondLossTermLeavesTheOutputAndTheFirstScoreAlone) {
+  PlainBackend backend;
+  const auto evaluated = [&](bool has_second) {
+    Variable output;
+    const Forward layers = forward_of({1, 1, 4}, [&](Variable x, Tensor labels) {
+      add_loss(output = linear("a", flatten(x), 3), labels);
+      if (has_second) add_loss(linear("b", gelu(output), 3), labels);
+    });
+    Model model(
+        backend, [&](Tape& tape) { return layers(tape), output; }, 9);
+    model.load_state_dict(model.random_state_dict(0));
+    Bench bench(backend);
+    std::vector<Sums> scores(model.scores());
+    MicroBatch batch = bench.batch(9, {1, 1, 4}, 3);
+    batch.scores = scores.data();
+    const std::vector<float> logits = bench.get(model.evaluate(batch));
+    return std::tuple(logits, scores[0].first, scores[0].second);
+  };
+  EXPECT_EQ(evaluated(true), evaluated(false));
+}
+
+TEST(Model, AddsOnlyTensorsThatLieAlike) {
+  ModelArrays arrays;
+  Tape tape(arrays, 1, /*training=*/false);
+  const Variable rows = tape.input({1, 32});
+  EXPECT_THROW(rows + tape.input({1, 1, 1, 32}), Error);
+  EXPECT_THROW(rows + tape.parameter({"for all samples", {1, 32}}), Error);
+}
+
 TEST(Model, ReusesDeadBuffers) {
   struct : PlainBackend {
     std::shared_ptr<void> allocate(size_t bytes) override {
@@ -242,8 +271,8 @@ TEST(Model, ResNetsConvolutionsStartAsTorchvisionsDo) {
   Tape tape(arrays, 1, /*training=*/false);
   conv2d("conv", tape.input({1, 1, 1, 32}), 64, {3, 1, 1}, /*has_bias=*/false);
   const std::vector<float> values = arrays.layout.random_tensors(0).at("conv.weight").values();
-  const auto within = [&](double deviations) {
-    const auto near = [&](float w) { return std::abs(w) < deviations * std::sqrt(2.0 / (64 * 9)); };
+  const auto within = [&](double stds) {
+    const auto near = [&](float w) { return std::abs(w) < stds * std::sqrt(2.0 / (64 * 9)); };
     return static_cast<double>(std::ranges::count_if(values, near)) / values.size();
   };
   EXPECT_NEAR(within(1), 0.683, 0.012);
@@ -275,7 +304,7 @@ TEST(Dropout, DropsItsPartAndAnotherForEachSeedStepSampleAndLayer) {
     return units;
   };
   const std::vector<bool> first = dropped(0, 0, 0, 0);
-  EXPECT_NEAR(std::count(first.begin(), first.end(), true), kUnits / 4.0, 175);  // four deviations
+  EXPECT_NEAR(std::count(first.begin(), first.end(), true), kUnits / 4.0, 175);  // four stds
   for (const auto& other :
        {dropped(1, 0, 0, 0), dropped(0, 1, 0, 0), dropped(0, 0, 1, 0), dropped(0, 0, 0, kUnits)}) {
     int both = 0;

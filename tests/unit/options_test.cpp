@@ -47,7 +47,7 @@ TEST(Options, DefaultsAreTheTutorials) {
 TEST(Options, TakeDashesUnderscoresAndAliases) {
   const Options options = parse_options({"--batch_size", "010", "--data-path=my_data", "--opt",
                                          "adam", "--weight_decay=1e-2", "--hidden", "30, 20",
-                                         "--no_shuffle", "--lr", "1", "--lr", ".5"});
+                                         "--no_shuffle", "--lr", "-1", "--lr", ".5"});
   EXPECT_EQ(options.recipe, (Recipe{.batch_size = 10,
                                     .no_shuffle = true,
                                     .optimizer = "adam",
