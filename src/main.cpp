@@ -77,11 +77,7 @@ int run(const std::vector<std::string>& arguments) {
 
   Launch launch;
   try {
-    if (options.command == Command::launch) {
-      return launch_ranks({options.nproc_per_node, options.nnodes, options.node_rank,
-                           options.master_addr, options.master_port, options.operands},
-                          environment);
-    }
+    if (options.command == Command::launch) return launch_ranks(options, environment);
     if (options.command == Command::help) {
       if (is_first_process(environment)) print_line(stdout, options.help);
       return 0;

@@ -84,11 +84,11 @@ int supervise(std::map<pid_t, std::string> ranks, const sigset_t& signals) {
 
 }  // namespace
 
-int launch_ranks(LaunchOptions options, const Environment& environment) {
+int launch_ranks(Options options, const Environment& environment) {
   // First, so that the threads of the GPUs' driver inherit the mask.
   const sigset_t signals = block_signals();
   try {
-    if (options.ranks_per_node == 0) options.ranks_per_node = count_gpus();
+    if (options.nproc_per_node == 0) options.nproc_per_node = count_gpus();
   } catch (const Error& error) {
     throw bad_input("--nproc-per-node gpu: {} To use the CPUs, give a number.", error.what());
   }
@@ -96,7 +96,7 @@ int launch_ranks(LaunchOptions options, const Environment& environment) {
   if (!plan.warning.empty()) note("warning: {}", plan.warning);
 
   std::vector<std::string> command{fs::read_symlink("/proc/self/exe"), "--launcher", "launch"};
-  command.insert(command.end(), options.flags.begin(), options.flags.end());
+  command.insert(command.end(), options.operands.begin(), options.operands.end());
   std::map<pid_t, std::string> ranks;
   for (const Environment& rank : plan.ranks) {
     ranks[start_rank(command, rank)] = rank.at("RANK");

@@ -237,7 +237,7 @@ TEST(Schedulers, GiveOneWorld) {
     EXPECT_THAT(launch.warnings, IsEmpty()) << name;
 
     // `launch` takes each task for a node.
-    const Environment last = plan_node({.ranks_per_node = 2}, variables_in(variables), "").ranks[1];
+    const Environment last = plan_node({.nproc_per_node = 2}, variables_in(variables), "").ranks[1];
     EXPECT_THAT(std::tie(last.at("RANK"), last.at("WORLD_SIZE"), last.at("MASTER_ADDR")),
                 FieldsAre("3", "6", "a"))
         << name;
@@ -316,7 +316,7 @@ TEST(SlurmLists, OfTasks) {
 }
 
 // What the last rank of this node makes of the variables that `launch` gives it.
-Launch launched(const LaunchOptions& options, const std::string& variables,
+Launch launched(const Options& options, const std::string& variables,
                 const std::string& unique = "1") {
   return detect_launch(plan_node(options, variables_in(variables), unique).ranks.back(), "launch");
 }
@@ -325,10 +325,10 @@ const std::string kJob = "SLURM_JOB_ID=7 SLURM_JOB_NODELIST=n[1-3] SLURM_JOB_NUM
 
 TEST(NodePlan, TakesFromSlurmWhatNoFlagGives) {
   const std::string step = kJob + kPmi2 + "SLURM_STEP_NODELIST=n[2-3] SLURMD_NODENAME=n3 ";
-  Launch launch = launched({.ranks_per_node = 4}, step);
+  Launch launch = launched({.nproc_per_node = 4}, step);
   EXPECT_THAT(std::tie(launch.kind, launch.rank, launch.size, launch.rendezvous_host),
               FieldsAre(Launch::rendezvous, 7, 8, "n2"));
-  EXPECT_NE(launched({.ranks_per_node = 4}, step + "SLURM_STEP_ID=1").job, launch.job);
+  EXPECT_NE(launched({.nproc_per_node = 4}, step + "SLURM_STEP_ID=1").job, launch.job);
 
   launch = launched({.node_rank = 0, .master_addr = "other", .master_port = 99}, step);
   EXPECT_THAT(std::tie(launch.rank, launch.size, launch.rendezvous_host, launch.free_port),
@@ -338,7 +338,7 @@ TEST(NodePlan, TakesFromSlurmWhatNoFlagGives) {
 TEST(NodePlan, JoinsNodesThatAreEachAStep) {
   const auto on = [](const std::string& node, const std::string& step) {
     return launched(
-        {.nodes = 3},
+        {.nnodes = 3},
         fmt::format("{0}{1}SLURM_STEP_NODELIST={2} SLURMD_NODENAME={2} SLURM_STEP_ID={3}", kJob,
                     kOneTask, node, step),
         step);
@@ -349,15 +349,15 @@ TEST(NodePlan, JoinsNodesThatAreEachAStep) {
 }
 
 TEST(NodePlan, KeepsTwoLaunchesOnOneHostApart) {
-  EXPECT_NE(launched({.ranks_per_node = 2}, "", "1").job,
-            launched({.ranks_per_node = 2}, "", "2").job);
+  EXPECT_NE(launched({.nproc_per_node = 2}, "", "1").job,
+            launched({.nproc_per_node = 2}, "", "2").job);
 }
 
 TEST(NodePlan, SaysWhatIsMissing) {
   EXPECT_THAT(plan_node({}, variables_in(kJob), "").warning, HasSubstr("Put srun before"));
   EXPECT_THAT(plan_node({}, variables_in(kHydra), "").warning, HasSubstr("(PMI_SIZE=4)"));
-  EXPECT_THAT(refusal([] { launched({.nodes = 2}, ""); }), HasSubstr("needs a --node-rank"));
-  EXPECT_THAT(refusal([] { launched({.nodes = 2, .node_rank = 1}, ""); }),
+  EXPECT_THAT(refusal([] { launched({.nnodes = 2}, ""); }), HasSubstr("needs a --node-rank"));
+  EXPECT_THAT(refusal([] { launched({.nnodes = 2, .node_rank = 1}, ""); }),
               HasSubstr("--master-addr"));
   EXPECT_THAT(refusal([] { launched({.node_rank = 1}, ""); }), HasSubstr("not below --nnodes 1"));
   EXPECT_THAT(refusal([] { launched({}, kSrun + "SLURM_STEP_NODELIST=n1"); }),
