@@ -1,12 +1,4 @@
 // Finds out whether a rank can train on a GPU, and if not, why.
-#include <cublas_v2.h>
-#ifdef DDP_CUDNN_DIR
-#include <cudnn.h>
-#endif
-#ifdef DDP_NCCL_DIR
-#include <nccl.h>
-#endif
-
 #include "cuda/convolver.h"
 #include "cuda/kernels.h"
 #include "cuda/libraries.h"

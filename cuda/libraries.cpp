@@ -2,15 +2,7 @@
 // so the executable starts, and trains on the CPU, where NVIDIA's libraries are absent.
 #include "cuda/libraries.h"
 
-#include <cublas_v2.h>
 #include <dlfcn.h>
-#ifdef DDP_CUDNN_DIR
-#include <cudnn.h>
-#endif
-#ifdef DDP_NCCL_DIR
-#include <nccl.h>
-#endif
-
 #include <link.h>
 #include <unistd.h>
 

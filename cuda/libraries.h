@@ -1,4 +1,13 @@
+// Those of NVIDIA's libraries that the build found.
 #pragma once
+
+#include <cublas_v2.h>
+#ifdef DDP_CUDNN_DIR
+#include <cudnn.h>
+#endif
+#ifdef DDP_NCCL_DIR
+#include <nccl.h>
+#endif
 
 #include <string>
 

@@ -2,7 +2,6 @@
 
 #include "cuda/runtime.h"
 #include "dist/communicator.h"
-#include "dist/peers.h"
 
 namespace ddp::cuda {
 

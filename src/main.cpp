@@ -5,7 +5,6 @@
 
 #include "cli/options.h"
 #include "commands/commands.h"
-#include "commands/launch.h"
 #include "dist/cores.h"
 #include "util/log.h"
 

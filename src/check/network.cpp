@@ -1,8 +1,7 @@
-#include "check/network.h"
-
 #include <algorithm>
 #include <array>
 
+#include "check/probes.h"
 #include "util/stopwatch.h"
 
 namespace ddp {

@@ -1,5 +1,4 @@
-#include "check/trial_step.h"
-
+#include "check/probes.h"
 #include "cpu/plain_backend.h"
 #include "tasks/image_loader.h"
 #include "train/replica.h"

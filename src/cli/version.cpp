@@ -10,7 +10,6 @@
 #include <jconfig.h>
 
 #include "build_info.h"
-#include "check/libraries.h"
 #include "cpu/fast_backend.h"
 #include "dist/mpi_library.h"
 #include "ops/gpu.h"
@@ -29,7 +28,7 @@ std::string version_text() {
       kVersion, make_fast_backend(1)->details(),
       cuda.empty() ? "" : ", cuda (built with " + cuda + ")",
       gpus.problem.empty() ? std::to_string(gpus.uuids.size()) : "0, because " + gpus.problem,
-      mpi_version(mpi_library()), onednn.major, onednn.minor, onednn.patch, kHighwayVersion,
+      mpi_version(), onednn.major, onednn.minor, onednn.patch, kHighwayVersion,
       LIBDEFLATE_VERSION_STRING, curl_version_info(CURLVERSION_NOW)->version, OPENSSL_VERSION_STR,
       png_get_libpng_ver(nullptr), kJpeg / 1000000, kJpeg / 1000 % 1000, kJpeg % 1000);
 }

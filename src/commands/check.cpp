@@ -1,10 +1,8 @@
-#include "commands/check.h"
+#include "commands/commands.h"
 
 #include <algorithm>
 
-#include "check/libraries.h"
-#include "check/network.h"
-#include "check/trial_step.h"
+#include "check/probes.h"
 #include "data/synthetic.h"
 #include "dist/cores.h"
 #include "dist/host.h"
@@ -15,6 +13,7 @@
 #include "setup/node_data.h"
 #include "util/log.h"
 #include "util/progress.h"
+#include "util/text.h"
 
 namespace ddp {
 namespace {
@@ -29,7 +28,7 @@ class Checker {
 
   Findings run() {
     const Environment settings = nccl_settings(current_environment());
-    const NcclLog nccl_log(settings);
+    const Descriptor nccl_log = catch_nccl_log(settings);
     if (!attempt([&] { open_device(); })) {
       options_.device = "cpu";
       open_device();
@@ -93,7 +92,7 @@ class Checker {
     collect(&RankFacts::cpus, allowed_cpus());
     collect(&RankFacts::device, device_->summary());
     collect(&RankFacts::libraries,
-            mpi_version(mpi_library()) + (on_gpu() ? ", " + gpu_libraries(world_.size()) : ""));
+            mpi_version() + (on_gpu() ? ", " + gpu_libraries(world_.size()) : ""));
     collect(&RankFacts::nccl_settings, fmt::format("{}", fmt::join(assignments, " ")));
     std::map<std::string, int> ranks_on_host;
     for (RankFacts& rank : found_.ranks) rank.local_rank = ranks_on_host[rank.host]++;
@@ -185,11 +184,11 @@ class Checker {
     }
   }
 
-  void name_transport(const Communicator& communicator, const NcclLog& nccl_log) {
+  void name_transport(const Communicator& communicator, const Descriptor& nccl_log) {
     std::set<std::string> names;
     for (const std::string& own :
-         world_.gather(on_gpu() ? fmt::format("{}", fmt::join(nccl_log.transports(), ", "))
-                                : mpi_device(mpi_library()))) {
+         world_.gather(on_gpu() ? fmt::format("{}", fmt::join(nccl_transports(nccl_log), ", "))
+                                : word_after(mpi_library(), "Device:"))) {
       if (!own.empty()) names.insert(own);
     }
     found_.communicator = communicator.name();

@@ -3,8 +3,6 @@
 #include <nlohmann/json.hpp>
 
 #include "build_info.h"
-#include "commands/check.h"
-#include "commands/predict.h"
 #include "config/table.h"
 #include "config/toml.h"
 #include "setup/class_matching.h"

@@ -1,4 +1,4 @@
-#include "commands/launch.h"
+#include "commands/commands.h"
 
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -7,8 +7,6 @@
 #include <cstring>
 
 #include "dist/host.h"
-#include "dist/rendezvous.h"
-#include "dist/stop.h"
 #include "ops/gpu.h"
 #include "util/error.h"
 #include "util/files.h"

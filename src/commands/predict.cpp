@@ -1,4 +1,4 @@
-#include "commands/predict.h"
+#include "commands/commands.h"
 
 #include <nlohmann/json.hpp>
 #include <numeric>

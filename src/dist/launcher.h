@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "dist/environment.h"
+#include "settings.h"
 
 namespace ddp {
 
@@ -44,5 +45,14 @@ Launch detect_launch(const Environment& environment, const std::string& launcher
 
 // Whether it is rank 0, or cannot tell.
 bool is_first_process(const Environment& environment);
+
+// What `ddp_mnist launch` tells the ranks that it starts.
+struct NodePlan {
+  std::vector<Environment> ranks;  // this node's, each with all its variables
+  std::string warning;
+};
+
+// `unique` tells this launch from others on the same host.
+NodePlan plan_node(Options options, Environment environment, const std::string& unique);
 
 }  // namespace ddp

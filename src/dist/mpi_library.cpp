@@ -7,6 +7,7 @@
 #include <regex>
 
 #include "dist/socket.h"
+#include "util/text.h"
 
 namespace ddp {
 
@@ -15,6 +16,12 @@ std::string mpi_library() {
   int length = 0;
   MPI_Get_library_version(version.data(), &length);
   return version.data();
+}
+
+std::string mpi_version() {
+  const std::string library = mpi_library();
+  if (library.starts_with("MPICH Version:")) return "MPICH " + word_after(library, ":");
+  return library.substr(0, library.find_first_of(",\n"));
 }
 
 bool finalize_may_hang(const std::string& library) {

@@ -7,6 +7,7 @@ namespace ddp {
 
 // The library's account of itself. MPI need not have started.
 std::string mpi_library();
+std::string mpi_version();  // such as "MPICH 4.0.2"
 
 // In the MPI_Finalize of MPICH before 4.2 on UCX, as Debian 12 has it, a rank that has closed its
 // connections stops answering the ranks that have not. Across nodes they then wait for ever.

@@ -1,8 +1,7 @@
-#include "dist/node_plan.h"
-
 #include <algorithm>
 
 #include "dist/host.h"
+#include "dist/launcher.h"
 #include "dist/schedulers.h"
 #include "dist/slurm.h"
 #include "util/error.h"

@@ -1,10 +1,10 @@
-#include "dist/sentinel.h"
-
 #include <poll.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
 #include <csignal>
+
+#include "dist/watchdog.h"
 
 namespace ddp {
 namespace {
@@ -23,20 +23,17 @@ namespace {
   _exit(0);
 }
 
-pid_t start_watch(const Rendezvous& rendezvous) {
+}  // namespace
+
+Sentinel::Sentinel(const Rendezvous& rendezvous) {
   std::vector<pollfd> connections{{rendezvous.to_server.socket.descriptor(), POLLRDHUP, 0}};
   for (const Link& link : rendezvous.ranks) {
     connections.push_back({link.socket.descriptor(), POLLRDHUP, 0});
   }
   const pid_t rank = getpid();
-  const pid_t child = fork();
-  if (child == 0) keep_watch(rank, connections);
-  return child;
+  child_ = fork();
+  if (child_ == 0) keep_watch(rank, connections);
 }
-
-}  // namespace
-
-Sentinel::Sentinel(const Rendezvous& rendezvous) : child_(start_watch(rendezvous)) {}
 
 Sentinel::~Sentinel() {
   if (child_ < 0) return;  // at the limit of processes, the job does without

@@ -4,8 +4,7 @@
 #include <optional>
 #include <span>
 
-#include "dist/peers.h"
-#include "dist/sentinel.h"
+#include "dist/communicator.h"
 #include "dist/watchdog.h"
 
 namespace ddp {

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <nlohmann/json.hpp>
 #include <numeric>
+#include <sstream>
 #include <utility>
 
 namespace ddp {
@@ -58,6 +59,13 @@ std::string printable(std::string_view text) {
                             : fmt::format("\\x{:02x}", byte);
   }
   return shown;
+}
+
+std::string word_after(const std::string& text, const std::string& label) {
+  std::string word;
+  const size_t at = text.find(label);
+  if (at != std::string::npos) std::istringstream(text.substr(at + label.size())) >> word;
+  return word;
 }
 
 bool in_natural_order(const std::string& a, const std::string& b) {

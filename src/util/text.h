@@ -16,6 +16,9 @@ bool is_utf8(std::string_view text);
 // On one line and harmless to a terminal: control codes, and bytes that are not UTF-8, as \x1b.
 std::string printable(std::string_view text);
 
+// Empty if the label is not there.
+std::string word_after(const std::string& text, const std::string& label);
+
 // As people count: "img2" comes before "img10".
 bool in_natural_order(const std::string& a, const std::string& b);
 

@@ -5,7 +5,6 @@
 #include "dist/cores.h"
 #include "dist/mpi_library.h"
 #include "dist/mpi_settings.h"
-#include "dist/node_plan.h"
 #include "dist/slurm.h"
 #include "support/scratch.h"
 

@@ -1,32 +1,16 @@
-#include "check/libraries.h"
-
 #include <sys/mman.h>
 
 #include <fstream>
-#include <sstream>
 
-#include "util/error.h"
+#include "check/probes.h"
+#include "util/text.h"
 
 namespace ddp {
 namespace {
 
-std::string word_after(const std::string& text, const std::string& label) {
-  std::string word;
-  const size_t at = text.find(label);
-  if (at != std::string::npos) std::istringstream(text.substr(at + label.size())) >> word;
-  return word;
-}
-
 std::string path_of(const Descriptor& file) { return fmt::format("/proc/self/fd/{}", file.get()); }
 
 }  // namespace
-
-std::string mpi_version(const std::string& library) {
-  if (library.starts_with("MPICH Version:")) return "MPICH " + word_after(library, ":");
-  return library.substr(0, library.find_first_of(",\n"));
-}
-
-std::string mpi_device(const std::string& library) { return word_after(library, "Device:"); }
 
 Environment nccl_settings(const Environment& environment) {
   Environment settings = environment;
@@ -44,19 +28,19 @@ Environment nccl_settings(const Environment& environment) {
   return settings;
 }
 
-NcclLog::NcclLog(const Environment& settings) {
-  if (settings.contains("NCCL_DEBUG")) return;
-  file_ = Descriptor(memfd_create("nccl.log", MFD_CLOEXEC));
-  if (!file_) return;
+Descriptor catch_nccl_log(const Environment& settings) {
+  Descriptor log(settings.contains("NCCL_DEBUG") ? -1 : memfd_create("nccl.log", MFD_CLOEXEC));
+  if (!log) return log;
   setenv("NCCL_DEBUG", "INFO", 1);
-  setenv("NCCL_DEBUG_FILE", path_of(file_).c_str(), 1);
+  setenv("NCCL_DEBUG_FILE", path_of(log).c_str(), 1);
+  return log;
 }
 
 // The lines read like "NCCL INFO Channel 03/0 : 15[7] -> 6[6] [send] via NET/IB/3/GDRDMA".
-std::set<std::string> NcclLog::transports() const {
+std::set<std::string> nccl_transports(const Descriptor& log) {
   std::set<std::string> transports;
-  std::ifstream log(path_of(file_));
-  for (std::string line; std::getline(log, line);) {
+  std::ifstream lines(path_of(log));
+  for (std::string line; std::getline(lines, line);) {
     const std::string word = word_after(line, "] via ");
     if (!word.empty()) transports.insert(word);
   }
