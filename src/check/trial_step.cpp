@@ -1,36 +1,19 @@
 #include "check/probes.h"
 #include "cpu/plain_backend.h"
+#include "data/synthetic.h"
 #include "tasks/image_loader.h"
 #include "train/replica.h"
-#include "util/random.h"
 #include "util/stopwatch.h"
 
 namespace ddp {
 namespace {
-
-constexpr int kTrialSide = 28;
-constexpr int kTrialClasses = 10;
-
-Dataset trial_data() {
-  const Random random(0, Purpose::weights, UINT32_MAX);
-  const auto pixels = std::make_shared<std::vector<uint8_t>>(kTrialBatch * kTrialSide * kTrialSide);
-  const auto labels = std::make_shared<std::vector<int32_t>>(kTrialBatch);
-  for (size_t i = 0; i < pixels->size(); ++i) (*pixels)[i] = random.below(i, 256);
-  for (int i = 0; i < kTrialBatch; ++i) (*labels)[i] = i % kTrialClasses;
-  return {{pixels, pixels->data()},
-          {labels, labels->data()},
-          kTrialBatch,
-          kTrialSide,
-          kTrialSide,
-          kTrialClasses};
-}
 
 // Steps on one batch, again and again.
 class Trial {
  public:
   Trial(Backend& backend, Model& model)
       : replica_{alone_, backend, model},
-        data_(backend, trial_data(), {}),
+        data_(backend, synthetic_images(kTrialBatch, /*seed=*/0), {}),
         optimizer_(backend, model, {}),
         state_(backend.make<StepState>()) {
     // Near zero, rounding could switch a ReLU, and healthy devices would differ.
@@ -74,11 +57,7 @@ double largest_gap(const StateDict& a, const StateDict& b) {
 }  // namespace
 
 Classification trial_task() {
-  return {{.input = {1, kTrialSide, kTrialSide},
-           .model = "mlp",
-           .hidden = {256},
-           .classes = kTrialClasses},
-          {}};
+  return {{.input = {1, 28, 28}, .model = "mlp", .hidden = {256}, .classes = 10}, {}};
 }
 
 TrialStep take_trial_step(Backend& backend, Model& model) {

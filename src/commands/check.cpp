@@ -96,14 +96,11 @@ class Checker {
     collect(&RankFacts::nccl_settings, fmt::format("{}", fmt::join(assignments, " ")));
     std::map<std::string, int> ranks_on_host;
     for (RankFacts& rank : found_.ranks) rank.local_rank = ranks_on_host[rank.host]++;
-    if (differ(&RankFacts::libraries)) {
+    if (std::ranges::count(found_.ranks, found_.ranks[0].libraries, &RankFacts::libraries) <
+        world_.size()) {
       found_.warnings.emplace_back(
           "the ranks' libraries differ. Load the same modules on all nodes.");
     }
-  }
-
-  bool differ(std::string RankFacts::*fact) const {
-    return std::ranges::count(found_.ranks, found_.ranks[0].*fact, fact) < world_.size();
   }
 
   void check_data() {

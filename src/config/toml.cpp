@@ -16,10 +16,6 @@ namespace {
 
 // TOML is Unicode, and a path is any bytes. Where they are not UTF-8, each from 0x80 on stands as a
 // character for private use, U+F780 to U+F7FF.
-bool is_escaped_byte(std::string_view text) {
-  return text.starts_with("\xef\x9e") || text.starts_with("\xef\x9f");
-}
-
 std::string escape_bytes(const std::string& bytes) {
   std::string text;
   for (const uint8_t byte : bytes) {
@@ -31,7 +27,7 @@ std::string escape_bytes(const std::string& bytes) {
 
 std::string unescape_bytes(std::string text) {
   for (size_t i = 0; i + 2 < text.size(); ++i) {
-    if (!is_escaped_byte(std::string_view(text).substr(i))) continue;
+    if (text.compare(i, 2, "\xef\x9e") != 0 && text.compare(i, 2, "\xef\x9f") != 0) continue;
     text.replace(i, 3, 1, static_cast<char>(text[i + 1] << 6 | (text[i + 2] & 0x3f)));
   }
   return text;
@@ -46,7 +42,7 @@ std::string in_quotes(const std::string& text) {
 }
 
 std::string toml_string(const std::string& bytes) {
-  const bool is_plain = valid_utf8(bytes) == bytes && unescape_bytes(bytes) == bytes;
+  const bool is_plain = is_utf8(bytes) && unescape_bytes(bytes) == bytes;
   return in_quotes(is_plain ? bytes : escape_bytes(bytes));
 }
 
@@ -172,7 +168,7 @@ std::vector<ConfigEntry> read_config(const fs::path& path) {
   std::vector<std::string> lines;
   std::istringstream stream(text + '\n');
   for (std::string line; std::getline(stream, line);) {
-    lines.push_back(valid_utf8(line) == line ? line : escape_bytes(line));
+    lines.push_back(is_utf8(line) ? line : escape_bytes(line));
     if (line.size() > kLongestLine) {
       throw bad_input("{}:{}: the line is over the limit of {} bytes. Shorten it.", path.string(),
                       lines.size(), kLongestLine);

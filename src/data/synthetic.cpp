@@ -6,7 +6,6 @@
 #include "util/random.h"
 
 namespace ddp {
-namespace {
 
 Dataset synthetic_images(int count, uint64_t seed) {
   constexpr int kSide = 28;
@@ -31,8 +30,6 @@ Dataset synthetic_images(int count, uint64_t seed) {
   }
   return {{pixels, pixels->data()}, {labels, labels->data()}, count, kSide, kSide, kClasses};
 }
-
-}  // namespace
 
 Splits synthetic_data() { return {synthetic_images(60000, 1), synthetic_images(10000, 2)}; }
 

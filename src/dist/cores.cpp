@@ -8,6 +8,8 @@
 #include <sstream>
 
 #include "dist/host.h"
+#include "util/memory.h"
+#include "util/text.h"
 
 namespace ddp {
 namespace {
@@ -28,36 +30,19 @@ std::set<int> allowed_cores() {
   return cores;
 }
 
-namespace fs = std::filesystem;
-
-// Without a quota, version 2 says "max" and version 1 says -1.
-double quota_of(const fs::path& group) {
-  double quota = 0;
-  double period = 0;
-  if (!(std::ifstream(group / "cpu.max") >> quota >> period)) {
-    std::ifstream(group / "cpu.cfs_quota_us") >> quota;
-    std::ifstream(group / "cpu.cfs_period_us") >> period;
-  }
-  return quota > 0 && period > 0 ? quota / period : 0;
-}
-
 }  // namespace
 
 double cpu_quota(const fs::path& root) {
   double least = 0;
-  std::ifstream groups(root / "proc/self/cgroup");
-  for (std::string id, controllers, path; std::getline(groups, id, ':') &&
-                                          std::getline(groups, controllers, ':') &&
-                                          std::getline(groups, path);) {
-    if (!controllers.empty() && ("," + controllers + ",").find(",cpu,") == std::string::npos)
-      continue;
-    // Up to the top, where a container finds its own group, whatever the host calls that.
-    const fs::path top = root / "sys/fs/cgroup" / (controllers.empty() ? "" : "cpu");
-    for (fs::path group = fs::path(path).relative_path();; group = group.parent_path()) {
-      const double quota = quota_of(top / group);
-      if (quota > 0 && (least == 0 || quota < least)) least = quota;
-      if (group.empty()) break;
+  for (const fs::path& group : control_groups("cpu", root)) {
+    // Without a quota, version 2 says "max" and version 1 says -1.
+    double quota = 0;
+    double period = 0;
+    if (!(std::ifstream(group / "cpu.max") >> quota >> period)) {
+      std::ifstream(group / "cpu.cfs_quota_us") >> quota;
+      std::ifstream(group / "cpu.cfs_period_us") >> period;
     }
+    if (quota > 0 && period > 0 && (least == 0 || quota / period < least)) least = quota / period;
   }
   return least;
 }
@@ -73,10 +58,8 @@ void unpin_main_thread() {
 }
 
 std::string allowed_cpus() {
-  std::ifstream status("/proc/self/status");
-  std::string word;
-  while (status >> word && word != "Cpus_allowed_list:") continue;
-  return status >> word ? word : "unknown";
+  const std::string list = word_after(read_proc("self/status"), "Cpus_allowed_list:");
+  return list.empty() ? "unknown" : list;
 }
 
 int share_of_cores(const std::vector<Placement>& ranks, int rank) {
@@ -102,11 +85,9 @@ int usable_cores(World& world) {
   double cores = share_of_cores(ranks, world.rank());
 
   const auto neighbours = std::ranges::count(ranks, host_name(), &Placement::host);
-  std::vector<double> limits{cpu_quota() / static_cast<double>(neighbours)};
-  for (const char* name : {"SLURM_CPUS_PER_TASK", "OMP_NUM_THREADS"}) {
-    if (const char* value = std::getenv(name)) limits.push_back(std::strtod(value, nullptr));
-  }
-  for (const double limit : limits) {
+  for (const double limit :
+       {cpu_quota() / static_cast<double>(neighbours), number_in_variable("SLURM_CPUS_PER_TASK"),
+        number_in_variable("OMP_NUM_THREADS")}) {
     if (limit > 0) cores = std::min(cores, limit);
   }
   return std::max(1, static_cast<int>(cores));

@@ -37,6 +37,10 @@ std::string text_of(const Environment& environment, const std::string& name) {
   return found == environment.end() ? "" : found->second;
 }
 
+std::string assignment(const Environment& environment, const std::string& name) {
+  return name + "=" + text_of(environment, name);
+}
+
 bool is_set(const Environment& environment, const std::string& name) {
   return !text_of(environment, name).empty();
 }

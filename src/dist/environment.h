@@ -25,6 +25,9 @@ std::string without_blanks(const std::string& text);
 // Empty if it is not set.
 std::string text_of(const Environment& environment, const std::string& name);
 
+// As "NAME=value".
+std::string assignment(const Environment& environment, const std::string& name);
+
 bool is_set(const Environment& environment, const std::string& name);
 
 // Empty if it is not set, or no number.

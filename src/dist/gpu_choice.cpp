@@ -63,12 +63,10 @@ RankGpus gpus_granted(const std::string& host, const Environment& environment) {
   // All are lists of GPUs, but for the count in SLURM_GPUS_ON_NODE.
   for (const std::string name :
        {"CUDA_VISIBLE_DEVICES", "SLURM_GPUS_ON_NODE", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS"}) {
-    const auto found = environment.find(name);
-    if (found == environment.end()) continue;
-    const std::string& value = found->second;
+    const std::string value = text_of(environment, name);
     const bool none = value.empty() || value == "-1" || value == "NoDevFiles" ||
                       (name == "SLURM_GPUS_ON_NODE" && value == "0");
-    if (!none) rank.grant = fmt::format("{}={}", name, value);
+    if (!none) rank.grant = assignment(environment, name);
   }
   return rank;
 }

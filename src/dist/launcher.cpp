@@ -194,9 +194,8 @@ void warn_of_stale_variables(const Environment& environment, Launch& launch) {
     const bool speaks =
         launch.rank == 0 ? !fits_rank_0 : launch.rank == 1 && fits_rank_0 && !says(rank, 1);
     for (const char* name : {rank, size}) {
-      if (!in_use && speaks && is_set(environment, name)) {
-        stale.push_back(fmt::format("{}={}", name, environment.at(name)));
-      }
+      if (!in_use && speaks && is_set(environment, name))
+        stale.push_back(assignment(environment, name));
     }
   };
   const bool by_mpi = used == "mpi" || has_pmi_socket(environment);

@@ -10,8 +10,6 @@
 namespace ddp {
 namespace {
 
-namespace fs = std::filesystem;
-
 // Also RoCE and EFA. A container may see the host's adapters without being let at them.
 bool has_infiniband(const fs::path& root) {
   std::error_code absent;

@@ -2,10 +2,10 @@
 // fails on one that does not join the nodes. What the user has set always stays.
 #pragma once
 
-#include <filesystem>
 #include <set>
 
 #include "dist/environment.h"
+#include "util/files.h"
 
 namespace ddp {
 
@@ -15,7 +15,7 @@ std::string all_but_bridges(std::set<std::string> interfaces);
 
 // The variables that keep MPI to those interfaces. None where there is InfiniBand.
 Environment network_settings(const Environment& environment, const std::string& interfaces,
-                             const std::filesystem::path& root = "/");
+                             const fs::path& root = "/");
 
 // Those that let so many ranks start with so many bytes free in /dev/shm. Throws if none do.
 Environment shared_memory_settings(const Environment& environment, int ranks, double free_bytes);

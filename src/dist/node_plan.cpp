@@ -65,7 +65,7 @@ std::string warning_of_other_nodes(const Environment& environment,
   }
   std::string evidence = task ? task->evidence : several_hosts(environment);
   for (const char* size : {"WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE"}) {
-    if (integer_of(environment, size) > 1) evidence = size + ("=" + environment.at(size));
+    if (integer_of(environment, size) > 1) evidence = assignment(environment, size);
   }
   if (evidence.empty()) return "";
   return fmt::format(

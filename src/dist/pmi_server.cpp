@@ -5,7 +5,6 @@
 
 #include "dist/socket.h"
 #include "util/error.h"
-#include "util/text.h"
 
 namespace ddp {
 namespace {
@@ -53,10 +52,6 @@ std::string process_mapping(const std::vector<std::string>& host_of_rank) {
     mapping += fmt::format(",({},{},{})", first, count, each);
   }
   return mapping + ")";
-}
-
-bool PmiServer::ByNumbers::operator()(const std::string& a, const std::string& b) const {
-  return in_natural_order(a, b);
 }
 
 PmiServer::PmiServer(const std::vector<std::string>& host_of_rank, std::string name)

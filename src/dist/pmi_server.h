@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "util/text.h"
+
 namespace ddp {
 
 // Which ranks share a host, as PMI_process_mapping has it: "(vector,(0,2,4))" is 2 hosts from host
@@ -29,16 +31,12 @@ class PmiServer {
   Answer answer(const std::string& request);
 
  private:
-  struct ByNumbers {
-    bool operator()(const std::string& a, const std::string& b) const;
-  };
-
   std::string get(const std::string& key) const;
 
   size_t ranks_;
   size_t hosts_;
   std::string name_;
-  std::map<std::string, std::string, ByNumbers> store_;
+  std::map<std::string, std::string, decltype(&in_natural_order)> store_{in_natural_order};
   size_t in_barrier_ = 0;
 };
 

@@ -7,7 +7,6 @@
 #include "dist/handshake.h"
 #include "dist/host.h"
 #include "dist/stop.h"
-#include "util/error.h"
 #include "util/log.h"
 #include "util/stopwatch.h"
 
@@ -112,11 +111,7 @@ Rendezvous await_start(Link server, const Launch& launch, const RendezvousOption
   if (line.starts_with("stop ") && line.size() > 7) {
     throw Error(line[5] == '2' ? Status::bad_input : Status::failed, line.substr(7));
   }
-  if (server.socket.closed()) {
-    throw failure(
-        "lost {}: it ended before all ranks had come. Its log or the launcher's says why.",
-        server.name());
-  }
+  if (server.socket.closed()) throw server.lost_early();
   throw failure(
       "{} did not start the job within {} s. It is frozen or cut off, or still waits for others "
       "with a longer --timeout.",

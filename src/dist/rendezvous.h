@@ -6,6 +6,7 @@
 
 #include "dist/launcher.h"
 #include "dist/socket.h"
+#include "util/error.h"
 
 namespace ddp {
 
@@ -37,6 +38,10 @@ struct Link {
   std::string hostname{};  // a container may have its own
 
   std::string name() const { return "rank " + std::to_string(rank) + " on " + host; }
+  Error lost_early() const {
+    return failure(
+        "lost {}: it ended before all ranks had come. Its log or the launcher's says why.", name());
+  }
 };
 
 struct Rendezvous {

@@ -5,7 +5,6 @@
 #include "dist/host.h"
 #include "dist/rendezvous.h"
 #include "dist/stop.h"
-#include "util/error.h"
 #include "util/log.h"
 #include "util/stopwatch.h"
 
@@ -97,9 +96,7 @@ class RendezvousServer {
     Link& link = found->second;
     if (link.socket.read() == "signal") doubt(-1, stopped_early(), kSignalPatience);
     if (!link.socket.closed()) return;
-    doubt(rank, failure("lost {}: it ended before all ranks had come. Its log or the launcher's "
-                        "says why.",
-                        link.name()));
+    doubt(rank, link.lost_early());
     present_.erase(found);
   }
 

@@ -53,10 +53,6 @@ std::vector<std::string> words_in(std::string list) {
   return {std::istream_iterator<std::string>(words), {}};
 }
 
-std::string assignment(const Environment& environment, const std::string& name) {
-  return name + "=" + text_of(environment, name);
-}
-
 std::optional<Task> task_of(const Scheduler& scheduler, const Environment& environment) {
   if (!is_set(environment, scheduler.rank)) return std::nullopt;
   Task task;
@@ -68,7 +64,7 @@ std::optional<Task> task_of(const Scheduler& scheduler, const Environment& envir
   if (is_set(environment, size)) {
     if (integer_of(environment, size) == 1) return std::nullopt;
     task.size = number_of(environment, size, 1, kMostRanks);
-    task.evidence += fmt::format(" {}", assignment(environment, size));
+    task.evidence += " " + assignment(environment, size);
   }
   const int first = scheduler.first_rank;
   const int last = first + (task.size == 0 ? kMostRanks : task.size) - 1;

@@ -1,12 +1,12 @@
 #include "dist/slurm.h"
 
 #include <charconv>
-#include <fstream>
 #include <numeric>
-#include <sstream>
 #include <utility>
 
 #include "util/error.h"
+#include "util/files.h"
+#include "util/text.h"
 
 namespace ddp {
 namespace {
@@ -69,13 +69,6 @@ std::string either(const Environment& environment, const char* name, const char*
   return text_of(environment, name).empty() && environment.contains(older_name) ? older_name : name;
 }
 
-// Empty if the process is out of sight.
-std::string about_process(const std::string& id, const char* file) {
-  std::ostringstream text;
-  text << std::ifstream(fmt::format("/proc/{}/{}", id, file)).rdbuf();
-  return text.str();
-}
-
 }  // namespace
 
 int slurm_tasks(const Environment& environment) {
@@ -96,14 +89,11 @@ bool has_stale_step(const Environment& environment) {
   }
   // The task is the batch script, salloc, or what srun started.
   const std::string task = text_of(environment, "SLURM_TASK_PID");
-  std::istringstream status(about_process(task, "status"));
-  std::string parent;
-  while (status >> parent && parent != "PPid:") continue;
-  status >> parent;
+  const std::string parent = word_after(read_proc(task + "/status"), "PPid:");
   const std::string batch = fmt::format("slurmstepd: [{}.batch]", slurm_job(environment));
-  return about_process(parent, "cmdline").starts_with(batch) ||
-         about_process("self", "cgroup").find("/step_batch") != std::string::npos ||
-         about_process(task, "comm") == "salloc\n";
+  return read_proc(parent + "/cmdline").starts_with(batch) ||
+         read_proc("self/cgroup").find("/step_batch") != std::string::npos ||
+         read_proc(task + "/comm") == "salloc\n";
 }
 
 std::string one_task_a_node(const Environment& environment) {

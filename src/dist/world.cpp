@@ -30,9 +30,13 @@ void check_mpi(int code) {
   throw failure("MPI failed; `ddp_mnist check` tests the network. It says: {}", text.c_str());
 }
 
+// Calls the non-blocking start(arguments..., communicator, request), and waits for its end.
 // MPI_Wait would spin without yielding, which starves the very rank it waits for when ranks
 // outnumber cores.
-void wait_for(World& world, MPI_Request& request, const char* what) {
+template <class Start, class... Arguments>
+void complete(World& world, const char* what, Start start, Arguments... arguments) {
+  MPI_Request request = MPI_REQUEST_NULL;
+  check_mpi(start(arguments..., MPI_COMM_WORLD, &request));
   const auto done = [&request] {
     int flag = 0;
     check_mpi(MPI_Test(&request, &flag, MPI_STATUS_IGNORE));
@@ -43,10 +47,7 @@ void wait_for(World& world, MPI_Request& request, const char* what) {
 
 void mpi_all_reduce(World& world, void* values, size_t count, MPI_Datatype type, MPI_Op op) {
   if (world.size() == 1) return;
-  MPI_Request request = MPI_REQUEST_NULL;
-  check_mpi(MPI_Iallreduce(MPI_IN_PLACE, values, static_cast<int>(count), type, op, MPI_COMM_WORLD,
-                           &request));
-  wait_for(world, request, "an all-reduce");
+  complete(world, "an all-reduce", MPI_Iallreduce, MPI_IN_PLACE, values, count, type, op);
 }
 
 // Returns whether it slept the whole time.
@@ -231,25 +232,17 @@ void World::broadcast(std::string& bytes) {
   if (size_ == 1) return;
   bytes.resize(static_cast<size_t>(max(is_root() ? static_cast<double>(bytes.size()) : 0)));
   for (size_t i = 0; i < bytes.size(); i += kLargestMessage) {
-    MPI_Request request = MPI_REQUEST_NULL;
-    check_mpi(MPI_Ibcast(&bytes[i], static_cast<int>(std::min(kLargestMessage, bytes.size() - i)),
-                         MPI_BYTE, 0, MPI_COMM_WORLD, &request));
-    wait_for(*this, request, "a broadcast");
+    const size_t count = std::min(kLargestMessage, bytes.size() - i);
+    complete(*this, "a broadcast", MPI_Ibcast, &bytes[i], count, MPI_BYTE, 0);
   }
 }
 
 void World::send(std::span<const float> values, int to) {
-  MPI_Request request = MPI_REQUEST_NULL;
-  check_mpi(MPI_Isend(values.data(), static_cast<int>(values.size()), MPI_FLOAT, to, 0,
-                      MPI_COMM_WORLD, &request));
-  wait_for(*this, request, "a send");
+  complete(*this, "a send", MPI_Isend, values.data(), values.size(), MPI_FLOAT, to, 0);
 }
 
 void World::receive(std::span<float> values, int from) {
-  MPI_Request request = MPI_REQUEST_NULL;
-  check_mpi(MPI_Irecv(values.data(), static_cast<int>(values.size()), MPI_FLOAT, from, 0,
-                      MPI_COMM_WORLD, &request));
-  wait_for(*this, request, "a receive");
+  complete(*this, "a receive", MPI_Irecv, values.data(), values.size(), MPI_FLOAT, from, 0);
 }
 
 std::vector<std::string> World::gather(const std::string& text) {
@@ -258,10 +251,8 @@ std::vector<std::string> World::gather(const std::string& text) {
   const size_t slot = static_cast<size_t>(max(static_cast<double>(text.size()))) + 1;
   std::vector<char> slots(slot * size_);
   text.copy(&slots[slot * rank_], text.size());
-  MPI_Request request = MPI_REQUEST_NULL;
-  check_mpi(MPI_Iallgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, slots.data(), static_cast<int>(slot),
-                           MPI_BYTE, MPI_COMM_WORLD, &request));
-  wait_for(*this, request, "a gather");
+  complete(*this, "a gather", MPI_Iallgather, MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, slots.data(),
+           slot, MPI_BYTE);
   std::vector<std::string> texts;
   for (size_t i = 0; i < slots.size(); i += slot) texts.emplace_back(&slots[i]);
   return texts;

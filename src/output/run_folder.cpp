@@ -14,21 +14,16 @@
 namespace ddp {
 namespace {
 
-// Creating the folder claims its name, so runs that start in the same second get one each.
-fs::path claim_new_folder() {
-  prepare_folder("runs", "--output-dir");
+// Creating a new folder claims its name, so runs that start in the same second get one each.
+fs::path prepared(fs::path path) {
+  prepare_folder(path.empty() ? "runs" : path, "--output-dir");
+  if (!path.empty()) return path;
   const std::time_t now = std::time(nullptr);
   std::tm local{};
   std::array<char, 32> name{};
   std::strftime(name.data(), name.size(), "runs/%Y%m%d-%H%M%S", localtime_r(&now, &local));
-  fs::path path = name.data();
+  path = name.data();
   for (int n = 2; !fs::create_directory(path); ++n) path = fmt::format("{}-{}", name.data(), n);
-  return path;
-}
-
-fs::path prepared(fs::path path) {
-  if (path.empty()) return claim_new_folder();
-  prepare_folder(path, "--output-dir");
   return path;
 }
 

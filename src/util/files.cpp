@@ -4,7 +4,9 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <fstream>
 #include <random>
+#include <sstream>
 
 #include "util/descriptor.h"
 #include "util/error.h"
@@ -50,6 +52,12 @@ OpenFile open_file(const fs::path& path) {
 std::string read_file(const fs::path& path) {
   const OpenFile file = open_file(path);
   return file.text(0, file.size);
+}
+
+std::string read_proc(const fs::path& name) {
+  std::ostringstream text;
+  text << std::ifstream("/proc/" + name.string()).rdbuf();
+  return text.str();
 }
 
 void write_file(const fs::path& path, std::string_view bytes) {

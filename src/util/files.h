@@ -25,6 +25,9 @@ struct OpenFile {
 OpenFile open_file(const fs::path& path);
 std::string read_file(const fs::path& path);
 
+// For the files of /proc, which tell no size. Empty if it is out of sight.
+std::string read_proc(const fs::path& name);
+
 // Writes a temporary file, syncs it and renames it: `path` is always whole, old or new.
 void write_file(const fs::path& path, std::string_view bytes);
 

@@ -4,42 +4,42 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include <cmath>
 #include <fstream>
-#include <utility>
 
 #include "util/error.h"
+#include "util/text.h"
 
 namespace ddp {
-namespace {
 
 double number_in_variable(const char* name) {
   const char* value = std::getenv(name);
   return value != nullptr ? std::strtod(value, nullptr) : 0;
 }
 
-// A limit may be set on any group above the process's own. Each line is "id:controllers:path".
-double cgroup_limit() {
-  double least = INFINITY;
-  std::ifstream groups("/proc/self/cgroup");
-  for (std::string line; std::getline(groups, line);) {
-    const bool old = line.find(":memory:") != std::string::npos;
-    if (!old && !line.starts_with("0::")) continue;
-    fs::path group = line.substr(line.find(':', line.find(':') + 1) + 1);
-    for (fs::path last; group != last; last = std::exchange(group, group.parent_path())) {
-      std::ifstream file(old ? "/sys/fs/cgroup/memory" + group.string() + "/memory.limit_in_bytes"
-                             : "/sys/fs/cgroup" + group.string() + "/memory.max");
-      if (double bytes = 0; file >> bytes) least = std::min(least, bytes);
-    }
+std::vector<fs::path> control_groups(const std::string& controller, const fs::path& root) {
+  std::vector<fs::path> folders;
+  std::ifstream groups(root / "proc/self/cgroup");
+  for (std::string id, names, path; std::getline(groups, id, ':') &&
+                                    std::getline(groups, names, ':') &&
+                                    std::getline(groups, path);) {
+    if (!names.empty() && ("," + names + ",").find("," + controller + ",") == std::string::npos)
+      continue;
+    // From the top, where a container finds its own group, whatever the host calls that.
+    folders.push_back(root / "sys/fs/cgroup" / (names.empty() ? "" : controller));
+    for (const fs::path& part : fs::path(path).relative_path())
+      folders.push_back(folders.back() / part);
   }
-  return least;
+  return folders;
 }
-
-}  // namespace
 
 double node_memory_limit() {
   double least = static_cast<double>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
-  for (const double limit : {cgroup_limit(), 0x1p20 * number_in_variable("SLURM_MEM_PER_NODE"),
+  for (const fs::path& group : control_groups("memory")) {
+    for (const char* name : {"memory.max", "memory.limit_in_bytes"}) {
+      if (double limit = 0; std::ifstream(group / name) >> limit) least = std::min(least, limit);
+    }
+  }
+  for (const double limit : {0x1p20 * number_in_variable("SLURM_MEM_PER_NODE"),
                              0x1p20 * number_in_variable("SLURM_MEM_PER_CPU") *
                                  number_in_variable("SLURM_CPUS_ON_NODE")}) {
     if (limit > 0) least = std::min(least, limit);
@@ -56,14 +56,10 @@ double address_limit() {
 double memory_limit() { return std::min(node_memory_limit(), address_limit()); }
 
 MemoryUse memory_use() {
-  MemoryUse use;
-  std::ifstream status("/proc/self/status");
-  for (std::string key; status >> key;) {
-    if (key == "RssAnon:") status >> use.own;
-    if (key == "RssShmem:") status >> use.shared;
-    if (key == "VmSize:") status >> use.addresses;
-  }
-  return {1024 * use.own, 1024 * use.shared, 1024 * use.addresses};
+  const auto bytes = [status = read_proc("self/status")](const char* label) {
+    return 1024 * std::strtod(word_after(status, label).c_str(), nullptr);
+  };
+  return {bytes("RssAnon:"), bytes("RssShmem:"), bytes("VmSize:")};
 }
 
 void require_memory(double bytes, const fs::path& file) {

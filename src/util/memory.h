@@ -1,8 +1,17 @@
 #pragma once
 
+#include <vector>
+
 #include "util/files.h"
 
 namespace ddp {
+
+// The folders of this process's control group and of those above it, in either version. A limit may
+// be set on any of them.
+std::vector<fs::path> control_groups(const std::string& controller, const fs::path& root = "/");
+
+// 0 if it is not set.
+double number_in_variable(const char* name);
 
 // In bytes. The first is the least of the host's memory, the cgroup's limit and SLURM's, and holds
 // for a node's ranks together. The second is `ulimit -v`, and the third is the lesser of the two.
