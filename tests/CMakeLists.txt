@@ -27,6 +27,16 @@ function(add_test_program name label pattern)
     TEST_PREFIX "${the_PREFIX}" PROPERTIES LABELS ${label} TIMEOUT 600)
 endfunction()
 
+# The layers' tests alone, which build far sooner than all: add_layer_tests(NAME BACKENDS LIBRARY)
+add_library(layer_tests OBJECT EXCLUDE_FROM_ALL backend/layers_test.cpp)
+target_link_libraries(layer_tests PUBLIC test_support)
+function(add_layer_tests name backends library)
+  add_executable(${name} EXCLUDE_FROM_ALL ${backends})
+  target_link_libraries(${name} PRIVATE layer_tests ${library})
+  set_target_properties(${name} layer_tests PROPERTIES EXPORT_COMPILE_COMMANDS OFF)  # linted once
+endfunction()
+add_layer_tests(cpu_layer_tests unit/cpu_backends.cpp ddp_no_cuda)
+
 add_test_program(unit_tests quick-unit unit/*.cpp backend_tests ddp_no_cuda)
 target_sources(unit_tests PRIVATE fuzz/parsers.cpp)
 add_library(fuzzer OBJECT fuzz/fuzzer.cpp)  # scripts/fuzz links it; here it is compiled and linted
@@ -78,6 +88,7 @@ if(DDP_HAS_CUDA AND DDP_NCCL_INCLUDE_DIR AND NOT DDP_SANITIZE)
   target_link_libraries(stubs PRIVATE all_but_mpi CUDA::toolkit)
   add_test_program(emulated_operations quick gpu/*.cpp backend_tests emulated_cuda PREFIX Emulated.)
   set_target_properties(emulated_operations PROPERTIES EXPORT_COMPILE_COMMANDS OFF)  # linted once
+  add_layer_tests(emulated_layer_tests gpu/gpu_backends.cpp emulated_cuda)
   add_test_program(emulated_tests quick emulated/*.cpp PREFIX Emulated.)
   target_compile_definitions(emulated_tests PRIVATE
     DDP_EMULATED_PROGRAM="$<TARGET_FILE:ddp_mnist_emulated>"
