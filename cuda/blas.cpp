@@ -34,17 +34,13 @@ Blas::Blas(const Stream& stream, Precision precision, std::shared_ptr<void> work
 }
 
 void Blas::multiply(Factor a, Factor b, bool keep, Tensor c) {
-  gemm(CUBLAS_POINTER_MODE_HOST, &kOne, a, b, keep ? &kOne : &kZero, c);
-}
-
-void Blas::multiply(const float* alpha, Factor a, Factor b, const float* beta, Tensor c) {
-  gemm(CUBLAS_POINTER_MODE_DEVICE, alpha, a, b, beta, c);
+  multiply(&kOne, a, b, keep ? &kOne : &kZero, c, CUBLAS_POINTER_MODE_HOST);
 }
 
 // cuBLAS is column-major and sees each of our matrices transposed, so it is asked for
 // c^T = b^T a^T: the same product with the factors swapped.
-void Blas::gemm(cublasPointerMode_t where, const float* alpha, Factor a, Factor b,
-                const float* beta, Tensor c) {
+void Blas::multiply(const float* alpha, Factor a, Factor b, const float* beta, Tensor c,
+                    cublasPointerMode_t where) {
   const auto on = [](Factor m) { return m.transposed ? CUBLAS_OP_T : CUBLAS_OP_N; };
   check(cublasSetPointerMode(handle_.get(), where), "choosing its pointer mode");
   check(cublasGemmEx(handle_.get(), on(b), on(a), c.cols(), static_cast<int>(c.rows()), a.inner(),

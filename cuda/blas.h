@@ -19,13 +19,11 @@ class Blas {
   // c = a b + (keep ? c : 0)
   void multiply(Factor a, Factor b, bool keep, Tensor c);
 
-  // c = *alpha a b + *beta c, with alpha and beta in device memory
-  void multiply(const float* alpha, Factor a, Factor b, const float* beta, Tensor c);
+  // c = *alpha a b + *beta c, with alpha and beta in device memory unless `where` says otherwise
+  void multiply(const float* alpha, Factor a, Factor b, const float* beta, Tensor c,
+                cublasPointerMode_t where = CUBLAS_POINTER_MODE_DEVICE);
 
  private:
-  void gemm(cublasPointerMode_t where, const float* alpha, Factor a, Factor b, const float* beta,
-            Tensor c);
-
   std::shared_ptr<void> workspace_;
   Owned<cublasHandle_t, cublasDestroy> handle_;
   cublasComputeType_t arithmetic_;

@@ -1,6 +1,5 @@
 #include "check/findings.h"
 
-#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "util/error.h"
@@ -72,20 +71,6 @@ std::string network_tables(const Findings& findings) {
 }
 
 }  // namespace
-
-double Findings::bus_bandwidth() const {
-  double best = 0;
-  for (const AllReduceSpeed& speed : all_reduce) best = std::max(best, speed.bus_bandwidth);
-  return best;
-}
-
-const RankFacts& Findings::slowest_rank() const {
-  return *std::ranges::max_element(ranks, {}, &RankFacts::step_seconds);
-}
-
-const LinkSpeed& Findings::slowest_link() const {
-  return *std::ranges::min_element(links, {}, &LinkSpeed::bandwidth);
-}
 
 std::string findings_text(const Findings& findings) {
   std::string text = ranks_table(findings);

@@ -1,6 +1,7 @@
 // What `ddp_mnist check` finds out. docs/check.md describes it for its readers.
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -48,9 +49,13 @@ struct Findings {
   std::vector<std::string> failures;  // each with its fix
 
   // The best of the sizes'.
-  double bus_bandwidth() const;
-  const RankFacts& slowest_rank() const;
-  const LinkSpeed& slowest_link() const;
+  double bus_bandwidth() const {
+    double best = 0;
+    for (const AllReduceSpeed& speed : all_reduce) best = std::max(best, speed.bus_bandwidth);
+    return best;
+  }
+  RankFacts slowest_rank() const { return std::ranges::max(ranks, {}, &RankFacts::step_seconds); }
+  LinkSpeed slowest_link() const { return std::ranges::min(links, {}, &LinkSpeed::bandwidth); }
 };
 
 std::string findings_text(const Findings& findings);

@@ -35,8 +35,7 @@ std::vector<AllReduceSpeed> measure_all_reduce(World& world, Backend& backend,
 // The NCCL_ variables in force: the environment's, then the user's file's, then /etc/nccl.conf's.
 Environment nccl_settings(const Environment& environment);
 
-// NCCL names its transports only in its log. This catches the log, unless the user has asked for
-// it.
+// NCCL names its transports only in its log. This catches it, unless the user has asked for it.
 Descriptor catch_nccl_log(const Environment& settings);
 
 // Such as "NET/IB" and "P2P/CUMEM".

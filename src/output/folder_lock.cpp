@@ -12,16 +12,6 @@
 #include "util/stopwatch.h"
 
 namespace ddp {
-namespace {
-
-Claimant holder_of(const fs::path& lock) {
-  Claimant holder{"a process"};
-  std::ifstream file(lock);
-  std::getline(file >> holder.job >> holder.restart >> std::ws, holder.name);
-  return holder;
-}
-
-}  // namespace
 
 // A file and not the folder, since NFS shares only the locks of what is open for writing.
 FolderLock::FolderLock(fs::path folder, const Claimant& claimant)
@@ -44,7 +34,8 @@ FolderLock::FolderLock(fs::path folder, const Claimant& claimant)
       note("warning: cannot lock {}: {}. Start no second run in that folder.", shown, errno_text());
       return;
     }
-    const Claimant holder = holder_of(lock_);
+    Claimant holder{"a process"};
+    std::getline(std::ifstream(lock_) >> holder.job >> holder.restart >> std::ws, holder.name);
     // A file server keeps a crashed node's locks for minutes. SLURM has ended that start.
     const bool stale =
         claimant.job != 0 && holder.job == claimant.job && holder.restart < claimant.restart;

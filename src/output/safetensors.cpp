@@ -4,7 +4,6 @@
 
 #include <libdeflate.h>
 
-#include <cstring>
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -29,7 +28,7 @@ std::string_view bytes_of(std::span<const T> values) {
 std::string read_header(const OpenFile& file) {
   constexpr uint64_t kLongest = 100'000'000;  // as in the format's own library
   uint64_t length = 0;
-  std::memcpy(&length, file.text(0, 8).data(), 8);
+  file.read(0, {reinterpret_cast<char*>(&length), sizeof length});
   if (length > file.size - 8) throw bad_input("it is cut short within its header. Copy it again");
   if (length > kLongest) throw bad_input("its header is over the limit of 100 MB. Save it again");
   return file.text(0, 8 + length);
