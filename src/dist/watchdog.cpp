@@ -105,7 +105,7 @@ void Watchdog::leave(const Error& error) {
 }
 
 void Watchdog::leave(Status status, const std::string& line) {
-  if (leaving_.exchange(true)) return;
+  if (!is_on_ || leaving_.exchange(true)) return;
   note("{}", line);
   // Time for all ranks to hear and to speak, before MPI or a launcher sees this one go.
   std::this_thread::sleep_for(Seconds(0.3));

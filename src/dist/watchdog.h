@@ -48,6 +48,9 @@ class Watchdog {
   // From now on the main thread answers a stop signal. Until then, one ends the job from here.
   void defer_signals() { defers_signals_ = true; }
 
+  // While it is off, the watchdog ends nothing: the caller has a timer of its own.
+  void switch_on(bool on) { is_on_ = on; }
+
   // Returns once all ranks have called it.
   void finish();
 
@@ -68,6 +71,7 @@ class Watchdog {
   std::atomic<const char*> wait_ = nullptr;
   std::atomic<uint64_t> waits_begun_ = 0;
   std::atomic<const Error*> own_error_ = nullptr;
+  std::atomic<bool> is_on_ = true;
   std::atomic<bool> leaving_ = false;
   std::atomic<bool> defers_signals_ = false;
   std::optional<HeartbeatMonitor> monitor_;

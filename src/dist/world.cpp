@@ -183,6 +183,7 @@ void World::at_finish(const char* library, std::function<void()> shut_down) {
 void World::shut_library_down(Status status) {
   const double patience = std::min(options_.timeout / 2, 15.0);
   max(0);
+  watchdog_->switch_on(false);  // a rank whose timer fires first is not lost
   const std::jthread timer([&](const std::stop_token& done) {
     if (!sleep_unless(done, patience)) return;
     if (is_root()) note("warning: {} did not shut down within {:g} s", library_, patience);
@@ -195,6 +196,7 @@ void World::shut_library_down(Status status) {
     note("warning: on rank {}: {}", rank_, error.what());
   }
   max(0);
+  watchdog_->switch_on(true);
 }
 
 void World::finish(Status status) {
