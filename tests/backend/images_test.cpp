@@ -146,6 +146,8 @@ TEST_P(ImageOperations, BatchNormSeesASmallVarianceBesideALargeMean) {
   const BatchNorm norm = random_norm(bench, bench.holding(images(3, 10, 10, 16), values));
   bench.run(norm, kOnBoth);
   EXPECT_THAT(bench.get(norm.statistics[BatchNorm::kScale], 16), Each(testing::FloatNear(1, 1e-5)));
+  EXPECT_THAT(bench.get(norm.running_var),
+              Each(testing::FloatNear(0.45F + 0.1F * 300 / 299, 1e-6)));
 }
 
 TEST_P(ImageOperations, Pooling) {

@@ -68,6 +68,18 @@ TEST_P(Layer, BatchNormAndReluBeforeAPool) {
   });
 }
 
+// A sum gives both terms the same gradient, which a fused ReLU must not change for the other.
+TEST_P(Layer, AReluBesideAShortcut) {
+  for (const bool has_norm : {false, true}) {
+    expect_right_gradients({3, 2, 2}, [&](Variable x, Tensor labels) {
+      const Variable shortcut = linear("a", x, 16);
+      x = linear("b", x, 16);
+      if (has_norm) x = batch_norm("bn", x);
+      add_loss(relu(x) + shortcut, labels);
+    });
+  }
+}
+
 TEST_P(Layer, AResidualBlock) {
   need_convolutions();
   if (IsSkipped()) return;

@@ -164,6 +164,15 @@ TEST_P(Operations, Dropout) {
   check({2, 1, 700});  // more than a GPU's block takes at once
 }
 
+TEST_P(Operations, DropoutTakesASamplesRowsAsOne) {
+  Bench bench(*backend_);
+  const MicroBatch batch = bench.batch(2);
+  const Tensor rows = bench.tensor({2, 3, 16});
+  const Tensor flat = bench.holding({nullptr, {2, 48}}, bench.get(rows));
+  for (const Tensor x : {rows, flat}) backend_->run(Dropout{batch, 0.5F, 0, 0, x, x});
+  EXPECT_EQ(bench.get(rows), bench.get(flat));
+}
+
 TEST_P(Operations, ClipScalesOnlyANormAboveTheLimit) {
   // The last has more gradients than a GPU's grid takes at once.
   for (const auto& [blocks, limit] : {std::pair(1, 0.5F), {75, 0.5F}, {75, 99}, {16500, 99}}) {

@@ -37,6 +37,7 @@ TEST_F(Convolutions, TheCnnMatchesTheCpuFromWithinTheGraph) {
 }
 
 TEST_F(Convolutions, AStepTakesFewLaunches) {
+  write_dataset(folder_ / "data", {toy_dataset(4, 28, 28, 5, 1), toy_dataset(1, 28, 28, 5, 2)});
   for (const auto& [model, most] : {std::pair("cnn", 27), {"resnet18", 173}}) {
     train(model,
           kOnCuda + words("--max-steps 2 --batch_size 2 --momentum 0.9 --model") + Words{model});

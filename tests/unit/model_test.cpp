@@ -240,6 +240,15 @@ TEST(Step, BackgroundAllReducesRunMeanwhileInOrderAndPassOnAFailure) {
   EXPECT_THROW(sums->finish_all_reduces(), Error);
 }
 
+TEST(Loader, NormalisesEachChannelByItsOwnMeanAndStd) {
+  PlainBackend backend;
+  const ImageLoader data(backend, toy_cifar(1, 0), {.mean = {1, 2, 3}, .std = {1, 4, 2}});
+  using testing::FieldsAre;
+  EXPECT_THAT(std::vector(data.samples().affine, data.samples().affine + 3),
+              ElementsAre(FieldsAre(1.0F / 255, -1), FieldsAre(0.25F / 255, -0.5F),
+                          FieldsAre(0.5F / 255, -1.5F)));
+}
+
 TEST(Augment, ShiftsByUpToFourOverBlackAndFlips) {
   // Each pixel is its own number, from 1.
   std::vector<uint8_t> pixels(9 * 9);
