@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <span>
 
-#include "cli/version.h"
 #include "config/table.h"
 #include "config/toml.h"
 #include "data/catalogue.h"

@@ -1,4 +1,4 @@
-#include "cli/version.h"
+#include "cli/options.h"
 
 #include <curl/curl.h>
 #include <dnnl.h>

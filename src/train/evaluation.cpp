@@ -1,7 +1,7 @@
 #include "train/evaluation.h"
 
 #include "train/broadcast.h"
-#include "train/profiler_range.h"
+#include "train/profiler.h"
 
 namespace ddp {
 

@@ -1,10 +1,23 @@
 #pragma once
 
 #include "output/report.h"
-#include "train/profiler_range.h"
 #include "train/replica.h"
 
 namespace ddp {
+
+// Names what the host does while it lives, for Nsight.
+class ProfilerRange {
+ public:
+  ProfilerRange(Backend& backend, const char* name) : backend_(backend) {
+    backend.open_range(name);
+  }
+  ProfilerRange(const ProfilerRange&) = delete;
+  ProfilerRange& operator=(const ProfilerRange&) = delete;
+  ~ProfilerRange() { backend_.close_range(); }
+
+ private:
+  Backend& backend_;
+};
 
 // Finds where a rank's time goes, and traces a few steps. It stands between the step and its
 // reducer, and so sees every phase end. All ranks make the same calls.

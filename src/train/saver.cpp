@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "train/broadcast.h"
-#include "train/profiler_range.h"
+#include "train/profiler.h"
 #include "util/log.h"
 
 namespace ddp {

@@ -2,8 +2,8 @@
 
 #include "output/report.h"
 #include "output/run_folder.h"
+#include "train/plan.h"
 #include "train/replica.h"
-#include "train/run.h"
 #include "util/stopwatch.h"
 
 namespace ddp {

@@ -6,7 +6,6 @@
 
 #include "config/toml.h"
 #include "data/codecs/raster.h"
-#include "data/formats/idx.h"
 #include "dist/handshake.h"
 #include "dist/pmi_server.h"
 #include "dist/slurm.h"

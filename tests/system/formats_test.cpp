@@ -1,5 +1,5 @@
 // Files that Pillow and NumPy wrote, against what torchvision and NumPy have in them.
-#include "data/formats/idx.h"
+#include "data/formats/format.h"
 #include "data/source.h"
 #include "system/python.h"
 

@@ -1,5 +1,5 @@
 // What goes in and comes out, against the programs that people make and read it with.
-#include "data/formats/idx.h"
+#include "data/formats/format.h"
 #include "data/image.h"
 #include "data/source.h"
 #include "support/program.h"

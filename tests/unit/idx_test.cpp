@@ -1,4 +1,4 @@
-#include "data/formats/idx.h"
+#include "data/formats/format.h"
 
 #include <sys/stat.h>
 

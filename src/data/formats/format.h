@@ -53,6 +53,9 @@ std::optional<Match> recognise_nested_classes(const File& place, const ReadOptio
 
 std::vector<Match> recognise(const File& place, const ReadOptions& options);
 
+// A pair of IDX files, of any element type. Their first bytes tell whether they are gzipped.
+Dataset read_idx(const File& images, const File& labels);
+
 // By their names.
 bool is_table(std::string_view name);
 bool is_image(std::string_view name);

@@ -1,6 +1,5 @@
 // An IDX file is two zero bytes, the element type, the number of dimensions, each dimension as four
 // big-endian bytes, and then the big-endian elements.
-#include "data/formats/idx.h"
 
 #include <climits>
 #include <regex>
