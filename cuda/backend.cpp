@@ -25,6 +25,30 @@ struct Recording {
   Graph many{};
 };
 
+// Only from pinned memory does a copy leave the host free, and only on a stream of its own does it
+// run beside the kernels.
+class PinnedFeed final : public Feed {
+ public:
+  explicit PinnedFeed(size_t bytes) {
+    device = std::static_pointer_cast<uint8_t>(
+        reserve(bytes, "Lower --global-batch-size or --image-size"));
+    void* pinned = nullptr;
+    check(cudaHostAlloc(&pinned, bytes, cudaHostAllocDefault), "pinning memory for the batches");
+    host = {static_cast<uint8_t*>(pinned), Release<cudaFreeHost>()};
+  }
+  ~PinnedFeed() override { cudaStreamSynchronize(copies_.get()); }
+
+  void send(size_t first, size_t bytes) override {
+    check(cudaMemcpyAsync(device.get() + first, host.get() + first, bytes, cudaMemcpyHostToDevice,
+                          copies_.get()),
+          "copying a batch");
+  }
+  void finish() override { check(cudaStreamSynchronize(copies_.get()), "copying a batch"); }
+
+ private:
+  Stream copies_;
+};
+
 class CudaBackend final : public GpuBackend {
  public:
   CudaBackend(std::string details, Precision precision, bool fuse)
@@ -58,9 +82,13 @@ class CudaBackend final : public GpuBackend {
   }
 
   std::shared_ptr<const void> place(std::shared_ptr<const void> host, size_t bytes) override {
-    auto memory = reserve(bytes, "That is for the data set: use a smaller one, or --device cpu");
+    auto memory = reserve(bytes, "That is for the data set: add --stream, or use a smaller one");
     upload(memory.get(), host.get(), bytes);
     return memory;
+  }
+
+  std::unique_ptr<Feed> make_feed(size_t bytes) override {
+    return std::make_unique<PinnedFeed>(bytes);
   }
 
   void upload(void* to, const void* host, size_t bytes) override {

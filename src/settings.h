@@ -37,6 +37,9 @@ struct Recipe {
 #define RUN(...)
 #include "settings.inc"
 
+  bool crops_and_resizes() const { return augment.starts_with("rrc"); }
+  bool mixes() const { return mixup != 0 || cutmix != 0; }
+
   bool operator==(const Recipe&) const = default;
 };
 

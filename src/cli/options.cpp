@@ -54,6 +54,18 @@ void add_flag(CLI::App& app, const Setting& setting, bool show_rare) {
   if (setting.has_value()) flag->default_str(setting.text());
 }
 
+// --scale 0.5 1 is --scale 0.5,1.
+void join_pairs_of_numbers(Texts& arguments, const std::vector<Setting>& settings) {
+  for (const Setting& setting : settings) {
+    for (size_t i = 2; setting.is(kPair) && i < arguments.size(); ++i) {
+      if (arguments[i - 2] != setting.flag() || arguments[i].find_first_of(".0123456789") != 0)
+        continue;
+      arguments[i - 1] += "," + arguments[i];
+      arguments.erase(arguments.begin() + static_cast<ptrdiff_t>(i));
+    }
+  }
+}
+
 // Gives the settings what the command line has for them. The last value wins.
 void parse_into(Options& options, const std::vector<Setting>& settings, CLI::App& app,
                 Texts arguments) {
@@ -64,6 +76,7 @@ void parse_into(Options& options, const std::vector<Setting>& settings, CLI::App
   for (std::string& word : arguments) {
     if (word.starts_with("--")) std::replace(word.begin(), std::ranges::find(word, '='), '_', '-');
   }
+  join_pairs_of_numbers(arguments, settings);
   std::ranges::reverse(arguments);  // as CLI11 wants them
   app.parse(arguments);
   for (const Setting& setting : settings) {
@@ -126,6 +139,7 @@ Options parse_options(std::vector<std::string> arguments) {
   ddp_mnist --model cnn --optimizer adamw --epochs 3 --output-dir runs/cnn
   srun ddp_mnist --model resnet18 --dataset cifar10 --augment crop,flip --resume auto
   ddp_mnist launch --nproc-per-node 2 -- --data_dir photos --image-size 64
+  ddp_mnist --init hf-hub:timm/resnet18.a1_in1k --data_dir photos --augment rrc,flip
   ddp_mnist predict --checkpoint runs/cnn/best.safetensors digit.png
   srun ddp_mnist check)");
   app.get_formatter()->column_width(36);

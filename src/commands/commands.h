@@ -20,4 +20,7 @@ std::string predict(const Options& options, const std::function<void(Model&)>& l
 // of the first that fails, as a shell would give it.
 int launch_ranks(Options options, const Environment& environment);
 
+// The `train` command, from the settings to the last step.
+void run_training(World& world, Options options, TimeLimit time_limit);
+
 }  // namespace ddp

@@ -17,10 +17,13 @@ namespace {
 Image as_input(Image image, const ModelDescription& description, bool as_is) {
   const auto [channels, height, width] =
       std::tie(description.input[0], description.input[1], description.input[2]);
+  const Preprocessing to{channels, height, width, description.crop_pct,
+                         description.interpolation == "bicubic"};
+  if (description.figure_size == 0 || channels != 1 || as_is)
+    return preprocessed(std::move(image), to);
   image = with_channels(std::move(image), channels);
   const bool like_the_data = image.height == height && image.width == width && !is_on_paper(image);
-  if (as_is || description.figure_size == 0 || channels != 1 || like_the_data)
-    return resized(std::move(image), height, width);
+  if (like_the_data) return preprocessed(std::move(image), to);
   return as_figure(std::move(image), height, width, description.figure_size);
 }
 

@@ -3,25 +3,15 @@
 #include <algorithm>
 #include <charconv>
 #include <climits>
-#include <sstream>
 
 #include "data/catalogue.h"
 #include "data/synthetic.h"
 #include "dist/launcher.h"
 #include "models/models.h"
+#include "util/text.h"
 
 namespace ddp {
 namespace {
-
-Texts items_of(const std::string& list) {
-  Texts items;
-  std::istringstream stream(list + ",");
-  for (std::string item; std::getline(stream, item, ',');) {
-    item.erase(item.find_last_not_of(" \t") + 1);
-    items.push_back(item.erase(0, item.find_first_not_of(" \t")));
-  }
-  return items;
-}
 
 template <class T>
 Accepted within(T lowest, T highest, bool or_highest = true) {
@@ -79,11 +69,34 @@ std::string two_fractions(const std::string& list) {
   throw bad_input("'{}' is not two numbers, such as 0.9,0.999", list);
 }
 
+Accepted range_within(double lowest, double highest) {
+  return {[each = list_of(within(lowest, highest))](const std::string& list) {
+    std::string both = each.check(list);
+    const Texts ends = items_of(both);
+    if (ends.size() == 2 && std::stod(ends[0]) <= std::stod(ends[1])) return both;
+    throw bad_input("'{}' is not two numbers with the lesser first, such as 0.5,1", list);
+  }};
+}
+
+std::string prefixes(const std::string& list) { return list_of({not_empty}).check(list); }
+
+std::string no_policy(const std::string& policy) {
+  if (policy == "none") return policy;
+  throw bad_input(
+      "'{}' is not offered, as RandAugment, AutoAugment and AugMix are not. Take --augment "
+      "rrc,flip and --color-jitter",
+      policy);
+}
+
 std::string augmentations(std::string list) {
   std::erase(list, ' ');
-  if (list == "flip,crop") return "crop,flip";
-  if (list == "none" || list == "crop" || list == "flip" || list == "crop,flip") return list;
-  throw bad_input("'{}' is not crop, flip, crop,flip or none", list);
+  for (const std::string crop : {"crop", "rrc"}) {
+    if (list == crop || list == crop + ",flip") return list;
+    if (list == "flip," + crop) return crop + ",flip";
+  }
+  if (list == "none" || list == "flip") return list;
+  throw bad_input("'{}' is not crop, flip, crop,flip, rrc, rrc,flip or none{}", list,
+                  list.find("rand") != std::string::npos ? ". RandAugment is not offered" : "");
 }
 
 std::string count_or_gpu(const std::string& count) try {

@@ -19,6 +19,7 @@ enum Trait {
   kFreeOnResume = 16,  // no other setting of the model or the recipe is
   kAllRanks = 32,      // it decides which collectives a rank calls, so all must have the same
   kAllOrNoRanks = 64,  // the same for whether it is given
+  kPair = 128,         // its two numbers may be two words, as timm takes them
 };
 
 // Which values a flag accepts.

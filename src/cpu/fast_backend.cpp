@@ -155,7 +155,9 @@ class FastBackend final : public PlainBackend {
   }
 
   bool tuned(const Loss& op) {
-    if (op.criterion.kind == Criterion::mse || !op.total || op.logits.rank != 2) return false;
+    if (op.criterion.kind == Criterion::mse || !op.total || op.logits.rank != 2 ||
+        op.labels.type == Tensor::f32)
+      return false;
     const float scale = op.batch.scale * op.weight;
     const float smoothing = op.criterion.smoothing;
     const int32_t* labels = op.labels.as<int32_t>();

@@ -58,7 +58,7 @@ ArchiveCursor::ArchiveCursor(std::string path, Bytes content)
   if (status < ARCHIVE_WARN) throw damaged();
 }
 
-ArchiveCursor::Index ArchiveCursor::list() && {
+ArchiveCursor::Index ArchiveCursor::list(std::vector<Extent>* extents) && {
   const Utf8Locale locale;
   const auto packed =
       static_cast<double>(content_.owner ? content_.view.size() : fs::file_size(path_));
@@ -90,6 +90,7 @@ ArchiveCursor::Index ArchiveCursor::list() && {
     listed += 256 + 2 * static_cast<double>(name.size());
     if (listed > memory / 2) require_memory(listed, "the list of files in " + printable(path_));
 
+    if (extents != nullptr) extents->push_back(extent());
     if (name.empty()) continue;
     const auto type = archive_entry_filetype(entry_);
     if (const char* target = archive_entry_hardlink(entry_)) {
@@ -107,6 +108,29 @@ ArchiveCursor::Index ArchiveCursor::list() && {
     index[name] = found == index.end() ? kNowhere : found->second;
   }
   return index;
+}
+
+std::vector<std::string> ArchiveCursor::first_names(size_t most) && {
+  std::vector<std::string> names;
+  while (names.size() < most && advance()) {
+    const char* name = archive_entry_pathname(entry_);
+    names.emplace_back(name != nullptr ? name : "");
+  }
+  return names;
+}
+
+// libarchive has just read the header, and names a zip member's method in its format.
+Extent ArchiveCursor::extent() const {
+  archive* own = archive_.get();
+  const std::string_view format = archive_format_name(own);
+  const bool is_tar = (archive_format(own) & ARCHIVE_FORMAT_BASE_MASK) == ARCHIVE_FORMAT_TAR;
+  const bool is_deflated = format.ends_with("(deflation)");
+  if (archive_filter_code(own, 0) != ARCHIVE_FILTER_NONE ||
+      archive_entry_sparse_count(entry_) > 0 || archive_entry_is_encrypted(entry_) != 0 ||
+      !(is_tar || is_deflated || format.ends_with("(uncompressed)"))) {
+    return {};
+  }
+  return {archive_filter_bytes(own, 0), archive_entry_size(entry_), is_deflated};
 }
 
 Bytes ArchiveCursor::read(int64_t position) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <vector>
 
 #include "data/unpack.h"
 
@@ -12,6 +13,13 @@ namespace ddp {
 
 // Of folders within a class's folder, or within an archive.
 constexpr int kMostDepth = 32;
+
+// Where a member's bytes lie within its archive.
+struct Extent {
+  int64_t offset = -1;  // -1 if they can be reached only through all before them
+  int64_t size = 0;     // unpacked
+  bool is_deflated = false;
+};
 
 // Goes through an archive's members, from the first to the last.
 class ArchiveCursor {
@@ -24,13 +32,16 @@ class ArchiveCursor {
   // Reads `content` if there is any, and else the file at `path`.
   ArchiveCursor(std::string path, Bytes content);
 
-  Index list() &&;
+  // Gives `extents` one for each position.
+  Index list(std::vector<Extent>* extents = nullptr) &&;
+  std::vector<std::string> first_names(size_t most) &&;
 
   bool has_passed(int64_t position) const { return position < position_; }
   Bytes read(int64_t position);
 
  private:
   bool advance();
+  Extent extent() const;
   Error damaged() const;
 
   std::string path_;

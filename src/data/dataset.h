@@ -1,9 +1,13 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <string>
 #include <vector>
+
+#include "data/file_list.h"
+#include "data/preprocessing.h"
 
 namespace ddp {
 
@@ -20,6 +24,17 @@ struct Dataset {
   int classes = 0;  // the highest label + 1
   int channels = 1;
   bool from_fractions = false;  // its file had pixels from 0 to 1
+
+  // A streamed set's images are yet to be preprocessed. If they lie in files, it has no pixels.
+  bool is_streamed = false;
+  Preprocessing preprocessing{};
+  FileList files{};
+
+  // Channels, height and width, as the model gets them.
+  std::vector<int> input() const {
+    if (!is_streamed) return {channels, height, width};
+    return {preprocessing.channels, preprocessing.height, preprocessing.width};
+  }
 
   int features() const { return channels * height * width; }
   size_t pixel_count() const { return static_cast<size_t>(count) * features(); }
@@ -43,6 +58,8 @@ struct Splits {
   int full_scale = 0;               // of images with more than 8 bits: the value that became 255
   bool is_users_own = false;        // and not the data set that --dataset names
   bool was_read_otherwise = false;  // version 0.3.0 may have got other samples from these files
+
+  int classes() const { return std::max({train.classes, validation.classes, test.classes}); }
 };
 
 // What the user says of the files.
@@ -54,6 +71,21 @@ struct ReadOptions {
   std::string class_order = "natural";  // of folders; or "torchvision"
   int channels = 0;                     // that the model takes; 0 leaves them to the files
   int full_scale = 0;                   // that the model was trained with; 0 leaves it to the files
+  double crop_pct = 0;
+  bool is_bicubic = false;
+  bool stream = false;  // although the images would fit in memory
+
+  // For images that have that shape where these options leave it open.
+  Preprocessing preprocessing(int own_channels, int own_height, int own_width) const {
+    const bool resizes = !image_size.empty();
+    return {own_channels,
+            resizes ? image_size[0] : own_height,
+            resizes ? image_size[1] : own_width,
+            crop_pct,
+            is_bicubic,
+            full_scale,
+            resizes};
+  }
 };
 
 // Turns a file's numbers into bytes: whole ones from 0 to 255 as they are, and fractions from 0 to

@@ -62,9 +62,11 @@ class FileDecoder {
     for (const auto& [place, i] : places) order_.push_back(i);
   }
 
-  int run() {
+  std::optional<int> run() {
     find_size();
     for (Depth depth{options_.channels == 3 ? 3 : 1, options_.full_scale};;) {
+      if (!fits_in_memory(contents_, int64_t{depth.channels} * size_[0] * size_[1]))
+        return std::nullopt;
       try {
         decode_all(depth);
         return depth.full_scale;
@@ -90,10 +92,8 @@ class FileDecoder {
       });
     }
     if (size_.empty()) bad.throw_if_any();
-    if (first_ != nullptr && int64_t{3} * size_[0] * size_[1] > kMostFeatures) {
-      throw bad_input("{} is {}x{}, too large to train on. Give an --image-size.", first_->shown(),
-                      size_[0], size_[1]);
-    }
+    if (first_ != nullptr)
+      require_one_size("", {1, size_[0], size_[1]}, first_->shown(), size_[0], size_[1]);
   }
 
   // Returns where each file's pixels go.
@@ -103,8 +103,6 @@ class FileDecoder {
       Dataset& set = split->set;
       set.pixels = nullptr;
       std::tie(set.channels, set.height, set.width) = std::tie(channels, size_[0], size_[1]);
-      require_memory(static_cast<double>(set.pixel_count()),
-                     fmt::format("{} images of {}x{}", set.count, set.height, set.width));
       uint8_t* pixels = set.allocate_pixels();
       for (size_t i = 0; i < split->files.size(); ++i)
         places.push_back(pixels + i * set.features());
@@ -147,6 +145,7 @@ class FileDecoder {
   }
 
   Image decode(const Bytes& bytes, const File& file, const Depth& depth) {
+    const Preprocessing to = options_.preprocessing(depth.channels, size_[0], size_[1]);
     Raster raster = decode_image(bytes.view, file.shown());
     if (raster.has_late_exif) has_late_exif_ = true;
     if (const int scale = raster.full_scale(); scale > depth.full_scale) {
@@ -157,14 +156,14 @@ class FileDecoder {
     if (image.channels > depth.channels) {
       if (options_.channels != 1) throw Depth{image.channels, depth.full_scale};
       is_greyed_ = true;
-      image = with_channels(std::move(image), 1);
     }
-    if (first_ != nullptr && size_ != std::vector{image.height, image.width}) {
-      throw OtherSize{
-          bad_input("{} is {}x{} and {} is {}x{}. Give an --image-size to resize all to.",
-                    file.shown(), image.height, image.width, first_->shown(), size_[0], size_[1])};
+    try {
+      if (first_ != nullptr)
+        require_one_size(file.shown(), image, first_->shown(), to.height, to.width);
+    } catch (const Error& error) {
+      throw OtherSize{error};
     }
-    return with_channels(resized(std::move(image), size_[0], size_[1]), depth.channels);
+    return preprocessed(std::move(image), to);
   }
 
   Contents& contents_;
@@ -180,19 +179,24 @@ class FileDecoder {
 
 }  // namespace
 
-int decode_files(Contents& contents, const ReadOptions& options) {
+bool fits_in_memory(Contents& contents, int64_t features) {
+  double images = 0;
+  for (const SampleList* split : contents.splits()) images += split->set.count;
+  return images * static_cast<double>(features) <= memory_limit() / 2;
+}
+
+std::optional<int> decode_files(Contents& contents, const ReadOptions& options) {
   return FileDecoder(contents, options).run();
 }
 
-Dataset converted(const Dataset& data, int channels, int height, int width) {
+Dataset converted(const Dataset& data, const Preprocessing& to) {
   Dataset result = data;
-  std::tie(result.channels, result.height, result.width) = std::tie(channels, height, width);
-  require_memory(static_cast<double>(result.pixel_count()), "the data at this --image-size");
+  std::tie(result.channels, result.height, result.width) =
+      std::tie(to.channels, to.height, to.width);
   uint8_t* pixels = result.allocate_pixels();
   in_parallel(data.count, [&](size_t i) {
     const Image image{data.channels, data.height, data.width, {data.image(i), data.image(i + 1)}};
-    std::ranges::copy(resized(with_channels(image, channels), height, width).pixels,
-                      pixels + i * result.features());
+    std::ranges::copy(preprocessed(image, to).pixels, pixels + i * result.features());
   });
   return result;
 }

@@ -6,10 +6,13 @@
 namespace ddp {
 
 // Gives each split the pixels of its files, all of one size, scale and number of channels. Returns
-// the scale, as Splits has it.
-int decode_files(Contents& contents, const ReadOptions& options);
+// the scale, as Splits has it; or nothing, if they do not fit in memory.
+std::optional<int> decode_files(Contents& contents, const ReadOptions& options);
 
-// Each image of it at another size, or with other channels.
-Dataset converted(const Dataset& data, int channels, int height, int width);
+// Each of its images, preprocessed.
+Dataset converted(const Dataset& data, const Preprocessing& to);
+
+// Data may take half of the job's memory.
+bool fits_in_memory(Contents& contents, int64_t features);
 
 }  // namespace ddp

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <openssl/ossl_typ.h>
+
 #include <vector>
 
 #include "data/catalogue.h"
@@ -12,6 +14,18 @@ namespace ddp {
 void download(const CatalogueEntry& entry, const std::vector<std::string>& names,
               const fs::path& folder);
 
-std::string hex_digest(const std::string& algorithm, std::string_view bytes);
+class Digest {
+ public:
+  explicit Digest(const std::string& algorithm);
+  Digest& add(std::string_view bytes);
+  std::string hex();
+
+ private:
+  std::shared_ptr<EVP_MD_CTX> context_;
+};
+
+inline std::string hex_digest(const std::string& algorithm, std::string_view bytes) {
+  return Digest(algorithm).add(bytes).hex();
+}
 
 }  // namespace ddp

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "data/bad_files.h"
+#include "data/image_reader.h"
+
 namespace ddp {
 namespace {
 
@@ -96,16 +99,19 @@ Image thickened(const Image& image) {
 }  // namespace
 
 double figure_size(const Dataset& data) {
-  if (data.channels != 1) return 0;
+  if (data.input()[0] != 1) return 0;
+  ImageReader reader(data);
   std::vector<double> sizes;
   for (int i = 0; i < data.count; i += 1 + data.count / 100) {
-    const Image image{1, data.height, data.width, {data.image(i), data.image(i + 1)}};
+    Image image;
+    BadFiles().attempt(i, [&] { image = reader.read(i); });  // a bad one is named in its turn
+    if (image.height == 0) continue;
     const Image figure = cropped(image);
     const double size =
-        std::max(1.0 * figure.height / data.height, 1.0 * figure.width / data.width);
+        std::max(1.0 * figure.height / image.height, 1.0 * figure.width / image.width);
     sizes.push_back(edge_brightness(image) == 0 ? size : 0);
   }
-  return median_of(sizes);
+  return sizes.empty() ? 0 : median_of(sizes);
 }
 
 bool is_on_paper(const Image& image) {

@@ -12,6 +12,7 @@ struct File::Archive {
   Bytes content;  // if it is kept in memory
   ArchiveCursor::Index index;
   int nesting;
+  std::vector<Extent> extents;  // by position; none if `content` is not as the file has it
 };
 
 namespace {
@@ -26,18 +27,19 @@ fs::file_type type_of(const fs::directory_entry& entry) {
 }
 
 Bytes read_from_disk(const File& file) {
-  std::error_code unreadable;  // read_file() will say why
-  const uintmax_t size = fs::file_size(file.path(), unreadable);
-  if (!unreadable) require_memory(static_cast<double>(size), file.shown());
-  try {
-    const auto bytes = std::make_shared<const std::string>(read_file(file.path()));
-    return {bytes, *bytes};
-  } catch (const Error& error) {
-    throw Error(error.status, printable(error.what()));
-  }
+  const auto bytes = std::make_shared<const std::string>(read_whole(file.path()));
+  return {bytes, *bytes};
 }
 
 }  // namespace
+
+std::string read_whole(const std::string& path) try {
+  const OpenFile file = open_file(path);
+  require_memory(static_cast<double>(file.size), path);
+  return file.text(0, file.size);
+} catch (const Error& error) {
+  throw Error(error.status, printable(error.what()));
+}
 
 File::File(const fs::path& path) : path_(path) {
   std::error_code missing;
@@ -72,19 +74,23 @@ File File::opened() const {
   // libdeflate unpacks a small one several times faster than libarchive, and only once.
   const double small = path_.ends_with("gz") ? std::min(0x1p28, memory_limit() / 64) : 0x1p16;
   const bool is_small = static_cast<double>(fs::file_size(path_)) < small;
-  return as_archive(is_small ? gunzipped(read_from_disk(*this), path_) : Bytes());
+  const Bytes packed = is_small ? read_from_disk(*this) : Bytes();
+  const Bytes content = gunzipped(packed, path_);
+  return as_archive(content, /*is_unpacked=*/content.owner != packed.owner);
 }
 
-File File::as_archive(Bytes content) const {
+File File::as_archive(Bytes content, bool is_unpacked) const {
   const int nesting = is_member() ? archive_->nesting + 1 : 1;
   if (nesting > kMostNesting) {
     throw bad_input("{} lies within {} other archives. Unpack the outer one.", shown(),
                     nesting - 1);
   }
-  ArchiveCursor::Index index = ArchiveCursor(path_, content).list();
+  std::vector<Extent> extents;
+  ArchiveCursor::Index index = ArchiveCursor(path_, content).list(is_unpacked ? nullptr : &extents);
   if (is_member()) content = {};  // there may be a thousand such
   return {path_, fs::file_type::directory,
-          std::make_shared<const Archive>(Archive{*this, content, std::move(index), nesting})};
+          std::make_shared<const Archive>(
+              Archive{*this, content, std::move(index), nesting, std::move(extents)})};
 }
 
 std::vector<File> File::members() const {
@@ -162,6 +168,17 @@ std::vector<int64_t> File::reading_order() const {
   order.push_back(static_cast<int64_t>(std::hash<std::string>()(archive_->file.path_)));
   order.push_back(position_);
   return order;
+}
+
+std::optional<std::pair<std::string, Extent>> File::on_disk() const {
+  if (!is_file() || archive_->extents.empty()) return std::nullopt;
+  Extent extent = archive_->extents[position_];
+  if (extent.offset < 0) return std::nullopt;
+  if (!archive_->file.is_member()) return {{archive_->file.path_, extent}};
+  const auto outer = archive_->file.on_disk();
+  if (!outer || outer->second.is_deflated) return std::nullopt;
+  extent.offset += outer->second.offset;
+  return {{outer->first, extent}};
 }
 
 Bytes FileReader::read(const File& file) {

@@ -8,6 +8,9 @@
 
 namespace ddp {
 
+// Refuses a file that would not fit in memory.
+std::string read_whole(const std::string& path);
+
 class File {
  public:
   explicit File(const fs::path& path);
@@ -42,13 +45,16 @@ class File {
   // Members that are read in this order take one pass through each archive.
   std::vector<int64_t> reading_order() const;
 
+  // The file of the disk that holds a member, and where; unless it cannot be read by itself.
+  std::optional<std::pair<std::string, Extent>> on_disk() const;
+
  private:
   friend class FileReader;
   struct Archive;
 
   File(std::string path, fs::file_type type, std::shared_ptr<const Archive> archive = {},
        int64_t position = 0);
-  File as_archive(Bytes content) const;
+  File as_archive(Bytes content, bool is_unpacked = false) const;
   std::vector<File> members() const;
 
   std::string path_;

@@ -5,7 +5,7 @@
 #include <cstdlib>
 
 #include "data/codecs/raster.h"
-#include "data/file.h"
+#include "data/dataset.h"
 
 namespace ddp {
 namespace {
@@ -62,6 +62,17 @@ Image with_channels(Image image, int channels) {
   for (int c = 1; c < channels; ++c) std::copy_n(pixels.begin(), area, &pixels[c * area]);
   image.channels = channels;
   return image;
+}
+
+void require_one_size(const std::string& name, const Image& image, const std::string& first,
+                      int height, int width) {
+  if (int64_t{3} * height * width > kMostFeatures) {
+    throw bad_input("{} is {}x{}, too large to train on. Give an --image-size.", first, height,
+                    width);
+  }
+  if (image.height == height && image.width == width) return;
+  throw bad_input("{} is {}x{} and {} is {}x{}. Give an --image-size to resize all to.", name,
+                  image.height, image.width, first, height, width);
 }
 
 Image resized(Image image, int height, int width) {

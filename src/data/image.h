@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "util/files.h"
@@ -16,6 +17,13 @@ struct Image {
   size_t area() const { return static_cast<size_t>(height) * width; }
 };
 
+struct Box {
+  int top;
+  int left;
+  int height;
+  int width;
+};
+
 // Upright, and with one channel if it has no colour. What is transparent becomes white. Of more
 // than 8 bits, `full_scale` becomes 255; if that is 0, the most that 8 or 16 bits hold, whichever
 // it needs.
@@ -26,6 +34,10 @@ Image with_channels(Image image, int channels);
 
 // Bilinear, over all the pixels that a new one covers, as Pillow and torchvision do it.
 Image resized(Image image, int height, int width);
+
+// Refuses an image that is not as large as the one named `first`.
+void require_one_size(const std::string& name, const Image& image, const std::string& first,
+                      int height, int width);
 
 // Of three channels in colour, and else of the first.
 std::string png_of(const Image& image);

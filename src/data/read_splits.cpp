@@ -1,10 +1,13 @@
 #include "data/read_splits.h"
 
+#include <malloc.h>
+
 #include <algorithm>
 #include <map>
 
 #include "data/bad_files.h"
 #include "data/decode.h"
+#include "data/image_reader.h"
 #include "data/sampler.h"
 
 namespace ddp {
@@ -88,10 +91,11 @@ void require_one_shape(Contents& contents, const File& place) {
   }
 }
 
-SampleList part_of(const SampleList& whole, const std::vector<int32_t>& members) {
+SampleList take_part(SampleList& whole, const std::vector<int32_t>& members) {
   SampleList part{whole.set.subset(members)};
-  for (size_t i = 0; !whole.files.empty() && i < members.size(); ++i)
-    part.files.push_back(whole.files[members[i]]);
+  if (whole.files.empty()) return part;
+  part.files.reserve(members.size());
+  for (const int32_t member : members) part.files.push_back(std::move(whole.files[member]));
   return part;
 }
 
@@ -100,8 +104,8 @@ void hold_out_test_set(Contents& contents, const File& place) {
   const int count = contents.train.set.count;
   if (count < 2) throw bad_input("{} has one image and no test set. Add more.", place.shown());
   const Partition parts = hold_out((count + 9) / 10, count, /*seed=*/UINT64_MAX);
-  contents.test = part_of(contents.train, parts.validation);
-  contents.train = part_of(contents.train, parts.train);
+  contents.test = take_part(contents.train, parts.validation);
+  contents.train = take_part(contents.train, parts.train);
   contents.remarks.push_back(fmt::format(
       "there is no test set with labels, so {} of the {} training images are held out as one",
       contents.test.set.count, count));
@@ -113,18 +117,49 @@ void convert_arrays(Contents& contents, const ReadOptions& options) {
   const auto is_usual = [](int channels) { return channels == 1 || channels == 3; };
   const int channels =
       is_usual(options.channels) && is_usual(from.channels) ? options.channels : from.channels;
-  const std::vector<int> size =
-      options.image_size.empty() ? std::vector{from.height, from.width} : options.image_size;
+  const Preprocessing to = options.preprocessing(channels, from.height, from.width);
+  if (!is_usual(channels) && !to.is_plain_squash()) {
+    throw bad_input(
+        "the images have {} channels, and rrc, --crop-pct and bicubic take 1 or 3. Leave those "
+        "out.",
+        channels);
+  }
+  const bool streams = options.stream || (to.features() > from.features() &&
+                                          !fits_in_memory(contents, to.features()));
   if (channels < from.channels)
     contents.remarks.emplace_back("images in colour were made grey, as the model takes them");
   for (SampleList* split : contents.splits()) {
     Dataset& set = split->set;
     if (set.count == 0) continue;
-    if (set.height == 1 && set.width == size[0] * size[1])  // stored flat
-      std::tie(set.height, set.width) = std::tie(size[0], size[1]);
-    if (channels != set.channels || size != std::vector{set.height, set.width})
-      set = converted(set, channels, size[0], size[1]);
+    if (set.height == 1 && set.width == to.height * to.width)  // stored flat
+      std::tie(set.height, set.width) = std::tie(to.height, to.width);
+    if (streams) {
+      set.is_streamed = true;
+      set.preprocessing = to;
+    } else if (set.input() != std::vector{channels, to.height, to.width} || to.crop_pct != 0) {
+      set = converted(set, to);
+    }
   }
+}
+
+// Keeps only where each file lies. Returns the scale, as Splits has it.
+int stream_files(Contents& contents, const ReadOptions& options) {
+  for (SampleList* split : contents.splits()) {
+    if (split->set.count > 0) split->set.files = list_of_files(std::exchange(split->files, {}));
+  }
+  malloc_trim(0);  // the listing's memory is for the model now
+  const Preprocessing to = preprocessing_for(contents.train.set, options);
+  for (SampleList* split : contents.splits()) {
+    Dataset& set = split->set;
+    set.pixels = nullptr;
+    set.height = set.width = 0;
+    set.is_streamed = true;
+    set.preprocessing = to;
+  }
+  if (!options.stream)
+    contents.remarks.emplace_back(
+        "the images do not fit in memory, so they are decoded while training");
+  return to.full_scale;
 }
 
 }  // namespace
@@ -140,8 +175,10 @@ Splits read_splits(const Match& match, const ReadOptions& options) {
   const bool tests_on_all = contents.test.set.count == 0 && options.testing && contents.is_test_set;
   if (!tests_on_all) remark_on_labels(contents);
   if (!tests_on_all && contents.test.set.count == 0) hold_out_test_set(contents, match.place);
-  const int full_scale = is_of_arrays ? 0 : decode_files(contents, options);
+  std::optional<int> full_scale;
   if (is_of_arrays) convert_arrays(contents, options);
+  if (!is_of_arrays && !options.stream) full_scale = decode_files(contents, options);
+  if (!is_of_arrays && !full_scale) full_scale = stream_files(contents, options);
 
   const bool has_validation = contents.validation.set.count > 0;
   return {.train = contents.train.set,
@@ -149,7 +186,7 @@ Splits read_splits(const Match& match, const ReadOptions& options) {
           .class_names = std::move(contents.class_names),
           .remarks = std::move(contents.remarks),
           .validation = has_validation ? contents.validation.set : Dataset(),
-          .full_scale = full_scale,
+          .full_scale = full_scale.value_or(0),
           .was_read_otherwise = contents.was_read_otherwise || has_validation};
 }
 

@@ -62,6 +62,7 @@ std::string nothing_recognised(const File& data_dir, const std::vector<File>& en
   return fmt::format(
       "{} holds {}, and no data set that can be read. Expected, there or in a zip or tar archive:\n"
       "  images in a folder for each class, as train/cat/1.jpg or just cat/1.jpg\n"
+      "  WebDataset shards, as train-0000.tar with KEY.jpg and KEY.cls\n"
       "  train.csv; for a table of another name, make that file the --data_dir\n"
       "  an .npz with x_train and y_train, or train_images and train_labels\n"
       "  IDX files, as train-images-idx3-ubyte, or CIFAR-10's batches\n"

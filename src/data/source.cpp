@@ -206,12 +206,12 @@ Splits DataSource::load() const {
   data.is_users_own = is_users_own(used);
 
   const Dataset& train = data.train;
+  const std::vector<int> input = train.input();
   const int validation = data.validation.count;
   data.remarks.insert(
       data.remarks.begin(),
       fmt::format("data: {} training and {} test images of {}x{}{}{}, from {}", train.count,
-                  data.test.count, train.height, train.width,
-                  train.channels == 1 ? "" : " in colour",
+                  data.test.count, input[1], input[2], input[0] == 1 ? "" : " in colour",
                   validation == 0 ? "" : fmt::format(", and {} for validation", validation),
                   used.place.path()));
   if (used.place.path() != data_dir_ && !is_chosen_) {
@@ -220,8 +220,8 @@ Splits DataSource::load() const {
   }
   for (size_t i = 1; i < found.size(); ++i) {
     if (!found[i].is_complete) continue;
-    constexpr std::array kFormats{"IDX files", "CIFAR-10's batches", "tables", "NumPy's arrays",
-                                  "folders of images"};
+    constexpr std::array kFormats{"IDX files",      "CIFAR-10's batches",  "tables",
+                                  "NumPy's arrays", "WebDataset's shards", "folders of images"};
     data.remarks.push_back(fmt::format("warning: {} holds a data set too, as {}, which is not used",
                                        found[i].place.path(),
                                        kFormats.at(static_cast<size_t>(found[i].format))));

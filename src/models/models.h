@@ -11,7 +11,7 @@ namespace ddp {
 struct Architecture {
   std::string name;  // for --model
   // From images to logits, under the names that the PyTorch twin gives its tensors.
-  Variable (*forward)(Variable x, const ModelDescription& model, const Recipe& recipe);
+  std::function<Variable(Variable x, const ModelDescription& model, const Recipe& recipe)> forward;
   std::set<std::string> flags{};  // those that it takes, of the ones that not all models do
 };
 

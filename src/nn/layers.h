@@ -50,10 +50,12 @@ inline Variable conv2d(const std::string& name, Variable x, int out, Window wind
   });
 }
 
-inline Variable batch_norm(const std::string& name, Variable x) {
+// A frozen one keeps its running statistics, and normalises by them.
+inline Variable batch_norm(const std::string& name, Variable x, float first_weight = 1) {
   Tape* tape = x.tape;
   const Init one{Init::constant, 1};
-  const Tensor weight = tape->parameter({name + ".weight", {x.cols()}, one});
+  const Tensor weight =
+      tape->parameter({name + ".weight", {x.cols()}, {Init::constant, first_weight}});
   const Tensor bias = tape->parameter({name + ".bias", {x.cols()}});
   const NormalisedChannels channels{x, weight, bias,
                                     tape->like(weight, {BatchNorm::kStatistics, x.cols()})};
@@ -62,11 +64,13 @@ inline Variable batch_norm(const std::string& name, Variable x) {
                           tape->buffer({name + ".running_mean", {x.cols()}}),
                           tape->buffer({name + ".running_var", {x.cols()}, one}),
                           tape->buffer({name + ".num_batches_tracked", {}, {Init::count}}),
-                          tape->training,
+                          tape->training && !tape->is_frozen(name + ".running_mean"),
                           y};
   return tape->record(forward, y, [=](Tensor dy) {
-    tape->run(BatchNormBackward{channels, dy, tape->weight_gradient(weight),
-                                tape->weight_gradient(bias), tape->gradient(x)});
+    BatchNormBackward backward{channels, dy, tape->weight_gradient(weight),
+                               tape->weight_gradient(bias), tape->gradient(x)};
+    backward.training = forward.training;
+    tape->run(backward);
   });
 }
 

@@ -6,16 +6,6 @@
 #include "ops/fusion.h"
 
 namespace ddp {
-namespace {
-
-// Turns a tape's tensor into a view of its memory.
-void locate(Tensor& tensor, const MicroBatch& batch) {
-  const Storage& storage = Storage::of(tensor);
-  tensor.data = storage.array->get() + storage.offset;
-  if (storage.per_sample) tensor.shape[0] = batch.size;
-}
-
-}  // namespace
 
 Outline::Outline(const Forward& forward) {
   Tape tape(arrays, /*micro_batch_size=*/1, /*training=*/false);
@@ -23,16 +13,24 @@ Outline::Outline(const Forward& forward) {
   multiply_adds = tape.multiply_adds;
 }
 
-bool Outline::is_dense() const {
-  const auto is_filter = [](const auto& parameter) { return parameter.shape.size() == 4; };
-  return arrays.buffer_layout.size() == 0 &&
-         std::ranges::none_of(arrays.layout.parameters(), is_filter);
+std::vector<ParameterLayout::Parameter> Outline::parameters() const {
+  std::vector<ParameterLayout::Parameter> all = arrays.layout.parameters();
+  std::ranges::copy(arrays.frozen_layout.parameters(), std::back_inserter(all));
+  std::ranges::sort(all, {}, &ParameterLayout::Parameter::number);
+  return all;
 }
 
-Model::Model(Backend& backend, const Forward& forward, int micro_batch_size)
+bool Outline::is_dense() const {
+  const auto is_filter = [](const auto& parameter) { return parameter.shape.size() == 4; };
+  return arrays.buffer_layout.size() == 0 && std::ranges::none_of(parameters(), is_filter);
+}
+
+Model::Model(Backend& backend, const Forward& forward, int micro_batch_size,
+             std::optional<double> ema_decay)
     : backend_(backend),
+      ema_decay_(ema_decay),
       training_{{arrays_, micro_batch_size, /*training=*/true}},
-      evaluation_{{arrays_, micro_batch_size, /*training=*/false}} {
+      evaluation_{{evaluated_, micro_batch_size, /*training=*/false}} {
   for (Recording* each : {&training_, &evaluation_}) each->output = forward(each->tape);
   if (evaluation_.output) Storage::of(evaluation_.output).is_output = true;
   for (Recording* each : {&training_, &evaluation_}) {
@@ -51,7 +49,13 @@ Model::Model(Backend& backend, const Forward& forward, int micro_batch_size)
   pool_.allocate(backend);
   arrays_.weights = backend.make<float>(layout().size() + 1);
   arrays_.gradients = backend.make<float>(layout().size() + 1);
-  if (!buffers().empty()) arrays_.buffers = backend.make<float>(buffers().size());
+  const auto make = [&](const ParameterLayout& of) {
+    return of.size() > 0 ? backend.make<float>(of.size()) : nullptr;
+  };
+  arrays_.buffers = make(arrays_.buffer_layout);
+  average_.frozen = arrays_.frozen = make(arrays_.frozen_layout);
+  average_.weights = make(average_.layout);
+  average_.buffers = make(average_.buffer_layout);
 }
 
 void Model::replay(Op op, const MicroBatch& batch) {
@@ -60,7 +64,7 @@ void Model::replay(Op op, const MicroBatch& batch) {
     for_each_argument<Gradient>(op,
                                 [](Gradient& to) { to.accumulate |= Storage::of(to).end != 0; });
   }
-  for_each_argument<Tensor>(op, [&](Tensor& tensor) { locate(tensor, batch); });
+  for_each_argument<Tensor>(op, [&](Tensor& tensor) { tensor = located(tensor, batch); });
   for_each_argument<MicroBatch>(op, [&](MicroBatch& own) { own = batch; });
   backend_.run(op);
 }
@@ -75,14 +79,30 @@ void Model::backpropagate(const MicroBatch& batch, const std::function<void(size
 
 Tensor Model::evaluate(const MicroBatch& batch) {
   for (const Op& op : evaluation_.ops) replay(op, batch);
-  Tensor output = evaluation_.output;
-  locate(output, batch);
-  return output;
+  return located(evaluation_.output, batch);
+}
+
+void Model::move_average() {
+  const auto move = [&](float* values, float* average, size_t count) {
+    if (count == 0) return;
+    backend_.run(MoveAverage{static_cast<float>(1 - ema_decay_.value_or(0)),
+                             blocks_of(values, count), blocks_of(average, count)});
+  };
+  move(weights(), average_.weights.get(), average_.layout.size());
+  move(arrays_.buffers.get(), average_.buffers.get(), average_.buffer_layout.size());
+}
+
+std::vector<std::span<float>> Model::arrays() const {
+  return {{weights(), layout().size()},
+          {arrays_.buffers.get(), arrays_.buffer_layout.size()},
+          {arrays_.frozen.get(), arrays_.frozen_layout.size()},
+          {average_.weights.get(), average_.layout.size()},
+          {average_.buffers.get(), average_.buffer_layout.size()}};
 }
 
 bool Model::can_fuse_sgd() const {
   Ops trial = training_.ops;
-  return ddp::fuse_sgd(trial);
+  return frozen_layout().size() == 0 && ddp::fuse_sgd(trial);
 }
 
 void Model::fuse_sgd() { ddp::fuse_sgd(training_.ops); }
@@ -90,20 +110,22 @@ void Model::fuse_sgd() { ddp::fuse_sgd(training_.ops); }
 StateDict Model::random_state_dict(uint64_t seed) const {
   StateDict tensors = layout().random_tensors(seed);
   tensors.merge(arrays_.buffer_layout.random_tensors(seed));
+  tensors.merge(frozen_layout().random_tensors(seed));
   return tensors;
 }
 
-StateDict Model::state_dict() const {
-  StateDict tensors = layout().export_tensors(backend_, weights());
-  if (arrays_.buffers)
-    tensors.merge(arrays_.buffer_layout.export_tensors(backend_, buffers().data()));
+// Counts are not averaged.
+StateDict Model::average_state_dict() const {
+  StateDict tensors = average_.export_tensors(backend_);
+  for (const auto& [name, tensor] : ema_decay_ ? state_dict() : StateDict()) {
+    if (tensor.is_count) tensors[name] = tensor;
+  }
   return tensors;
 }
 
-void Model::load_state_dict(StateDict tensors) {
-  const StateDict statistics = arrays_.buffer_layout.take_own(tensors);
-  layout().import_tensors(backend_, tensors, weights());
-  if (arrays_.buffers) arrays_.buffer_layout.import_tensors(backend_, statistics, buffers().data());
+void Model::load_state_dict(const StateDict& tensors, const StateDict& average) {
+  arrays_.import_tensors(backend_, tensors);
+  if (ema_decay_) average_.import_tensors(backend_, average.empty() ? tensors : average);
 }
 
 }  // namespace ddp

@@ -16,6 +16,9 @@ struct Outline {
   // No convolution, and no batch norm: a micro-batch can be cut up and nothing changes.
   bool is_dense() const;
 
+  // Frozen ones too, in the order of their first use.
+  std::vector<ParameterLayout::Parameter> parameters() const;
+
   ModelArrays arrays;
   double multiply_adds;  // of one sample's forward pass
 };
@@ -23,7 +26,9 @@ struct Outline {
 // A recorded model, with all the memory that micro-batches up to that size need.
 class Model {
  public:
-  Model(Backend& backend, const Forward& forward, int micro_batch_size);
+  // With a decay it keeps a moving average of its weights and buffers, and evaluates that.
+  Model(Backend& backend, const Forward& forward, int micro_batch_size,
+        std::optional<double> ema_decay = {});
 
   // Forward, loss and backward. Backward finishes the gradient array from its end, and tells
   // `finished` each time from which offset on it is final.
@@ -32,6 +37,9 @@ class Model {
   // Forward alone, without dropout or augmentation and with the running statistics. Adds to the
   // micro-batch's scores, and returns the output.
   Tensor evaluate(const MicroBatch& batch);
+
+  // After each update.
+  void move_average();
 
   // From then on, backward updates the weights itself.
   bool can_fuse_sgd() const;
@@ -42,7 +50,13 @@ class Model {
   int scores() const { return evaluation_.tape.scores; }
   float* weights() const { return arrays_.weights.get(); }
   std::shared_ptr<float>& weights_memory() { return arrays_.weights; }  // to move them
-  std::span<float> buffers() const { return {arrays_.buffers.get(), arrays_.buffer_layout.size()}; }
+  const ParameterLayout& frozen_layout() const { return arrays_.frozen_layout; }
+
+  // The buffers that evaluate() reads, and all that load_state_dict() fills.
+  std::span<float> buffers() const {
+    return {evaluated_.buffers.get(), arrays_.buffer_layout.size()};
+  }
+  std::vector<std::span<float>> arrays() const;
 
   // The step's loss rides behind the last gradient, so one all-reduce takes both.
   std::span<float> gradients_and_loss() const {
@@ -52,8 +66,10 @@ class Model {
 
   // Parameters and buffers.
   StateDict random_state_dict(uint64_t seed) const;
-  StateDict state_dict() const;
-  void load_state_dict(StateDict tensors);
+  StateDict state_dict() const { return arrays_.export_tensors(backend_); }
+  StateDict average_state_dict() const;  // empty if it keeps none
+  // The average starts from `tensors`, unless it is given.
+  void load_state_dict(const StateDict& tensors, const StateDict& average = {});
 
  private:
   struct Recording {
@@ -65,7 +81,10 @@ class Model {
   void replay(Op op, const MicroBatch& batch);
 
   Backend& backend_;
+  std::optional<double> ema_decay_;
   ModelArrays arrays_;
+  ModelArrays average_;
+  ModelArrays& evaluated_ = ema_decay_ ? average_ : arrays_;
   BufferPool pool_;
   Recording training_;
   Recording evaluation_;

@@ -20,9 +20,7 @@ Optimizer::Optimizer(Backend& backend, const Model& model, UpdateRule rule)
 
 void Optimizer::step(const StepState* state) {
   const auto count = static_cast<int>(model_.layout().size() / kParameterBlock);
-  const auto blocks = [&](float* array) {
-    return array != nullptr ? matrix_at(array, count, kParameterBlock, kParameterBlock) : Tensor();
-  };
+  const auto blocks = [&](float* array) { return blocks_of(array, model_.layout().size()); };
   const Tensor gradients = blocks(model_.gradients_and_loss().data());
   if (rule_.max_norm != 0) backend_.run(Clip{rule_.max_norm, gradients, {clip_factor_.get(), {1}}});
   backend_.run(Update{rule_, state, blocks(model_.weights()), gradients,

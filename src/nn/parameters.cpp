@@ -99,7 +99,7 @@ StateDict ParameterLayout::random_tensors(uint64_t seed) const {
   StateDict tensors;
   for (const Parameter& parameter : parameters_) {
     const auto read = [init = parameter.init,
-                       random = Random(seed, Purpose::weights, tensors.size())](
+                       random = Random(seed, Purpose::weights, parameter.number)](
                           int64_t first, std::span<float> values) {
       for (float& value : values) value = draw(init, random, first++);
     };
@@ -148,6 +148,20 @@ StateDict ParameterLayout::take_own(StateDict& all) const {
   StateDict own;
   for (const Parameter& parameter : parameters_) own.insert(all.extract(parameter.name));
   return own;
+}
+
+StateDict ModelArrays::export_tensors(Backend& backend) const {
+  StateDict tensors = layout.export_tensors(backend, weights.get());
+  tensors.merge(buffer_layout.export_tensors(backend, buffers.get()));
+  tensors.merge(frozen_layout.export_tensors(backend, frozen.get()));
+  return tensors;
+}
+
+void ModelArrays::import_tensors(Backend& backend, StateDict tensors) const {
+  const StateDict statistics = buffer_layout.take_own(tensors);
+  frozen_layout.import_tensors(backend, frozen_layout.take_own(tensors), frozen.get());
+  layout.import_tensors(backend, tensors, weights.get());
+  buffer_layout.import_tensors(backend, statistics, buffers.get());
 }
 
 }  // namespace ddp

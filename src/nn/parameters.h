@@ -26,6 +26,7 @@ class ParameterLayout {
     std::vector<int64_t> shape;  // PyTorch's
     Init init{};
     bool decays = shape.size() > 1;  // without --decay-all, by timm's rule
+    int number = 0;                  // among the model's, which keys its first weights
     size_t offset = 0;
     size_t end = 0;
 
@@ -65,6 +66,14 @@ struct ModelArrays {
   // Batch norm's running statistics, which are neither all-reduced nor optimised.
   ParameterLayout buffer_layout;
   std::shared_ptr<float> buffers;
+
+  // Parameters that are not trained, and so need neither gradients nor moments.
+  ParameterLayout frozen_layout;
+  std::shared_ptr<float> frozen;
+
+  // Of all three.
+  StateDict export_tensors(Backend& backend) const;
+  void import_tensors(Backend& backend, StateDict tensors) const;
 };
 
 }  // namespace ddp

@@ -12,10 +12,15 @@ Variable Tape::make(Tensor shape, Storage storage) {
 }
 
 Variable Tape::parameter(ParameterLayout::Parameter wanted) {
-  const auto placed = arrays_.layout.add(std::move(wanted));
+  const bool frozen = is_frozen(wanted.name);
+  wanted.number = static_cast<int>(parameters_.size());
+  const auto placed = (frozen ? arrays_.frozen_layout : arrays_.layout).add(std::move(wanted));
   Variable& weight = parameters_[placed.name];
   if (weight) return weight;
   const Tensor shape = placed.at(nullptr);
+  if (frozen)
+    return weight =
+               make(shape, {.array = &arrays_.frozen, .offset = placed.offset, .is_written = true});
   return weight = make(shape,
                        {.array = &arrays_.weights,
                         .offset = placed.offset,
@@ -60,7 +65,8 @@ Tensor Tape::gradient_if_needed(Tensor x) {
 
 Gradient Tape::weight_gradient(Tensor weight) {
   if (!weight) return {};
-  if (Storage::of(weight).array != &arrays_.weights) return {gradient(weight)};  // it is computed
+  if (Storage::of(weight).array != &arrays_.weights)
+    return {gradient(weight)};  // it is computed, or frozen
   const Tensor place = Storage::of(weight).gradient;
   return {place, /*accumulate=*/std::exchange(Storage::of(place).is_written, true)};
 }

@@ -27,6 +27,14 @@ inline bool have_one_shape(const Tensor& a, const Tensor& b) {
          Storage::of(a).per_sample == Storage::of(b).per_sample;
 }
 
+// A tape's tensor as a view of its memory.
+inline Tensor located(Tensor tensor, const MicroBatch& batch) {
+  const Storage& storage = Storage::of(tensor);
+  tensor.data = storage.array->get() + storage.offset;
+  if (storage.per_sample) tensor.shape[0] = batch.size;
+  return tensor;
+}
+
 class Tape;
 
 struct Variable : Tensor {
@@ -66,6 +74,7 @@ class Tape {
 
   const int micro_batch_size;
   const bool training;
+  std::function<bool(const std::string&)> is_frozen = [](const std::string&) { return false; };
   uint64_t seed = 0;         // of dropout
   int64_t units = 0;         // of a sample, that dropout has numbered
   int scores = 0;            // that an evaluation adds up

@@ -13,6 +13,18 @@ namespace ddp {
 // Of an operation: its own arithmetic in the generic loops, or a backend's kernel for it.
 enum class Form { plain, tuned };
 
+// Backend memory that the host fills while operations run. A CPU's is the host's own.
+struct Feed {
+  virtual ~Feed() = default;
+
+  // Starts to copy some bytes from `host` to `device`, beside the queue of operations.
+  virtual void send(std::size_t /*first*/, std::size_t /*bytes*/) {}
+  // Waits for those copies.
+  virtual void finish() {}
+
+  std::shared_ptr<uint8_t> host, device;
+};
+
 // Operations are queued, and only upload() and download() wait for them.
 class Backend {
  public:
@@ -33,6 +45,12 @@ class Backend {
                                             std::size_t bytes) = 0;
   virtual void upload(void* to, const void* host, std::size_t bytes) = 0;
   virtual void download(void* host, const void* from, std::size_t bytes) = 0;
+
+  virtual std::unique_ptr<Feed> make_feed(std::size_t bytes) {
+    auto feed = std::make_unique<Feed>();
+    feed->host = feed->device = make<uint8_t>(bytes);
+    return feed;
+  }
 
   // Returns a function that queues the operations of `step` so many times, at less cost if it can.
   virtual std::function<void(int64_t)> record(std::function<void()> step) {

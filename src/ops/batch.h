@@ -24,7 +24,7 @@ struct Affine {
 // The samples that a loader keeps in backend memory: all of a data set, or those that are next.
 struct Samples {
   const uint8_t* inputs = nullptr;  // (kept, features)
-  const int32_t* labels = nullptr;  // (kept)
+  const int32_t* labels = nullptr;  // of all the set's samples
   const int32_t* order = nullptr;   // (count): each position's sample, which keys its randomness
   const int32_t* places = nullptr;  // (count): where among those kept it lies
   int count = 0;
@@ -46,6 +46,15 @@ struct MicroBatch {
   float scale = 1;         // of each sample's gradient
   bool is_first = true;    // of its step; the others add to its gradients
   Sums* scores = nullptr;  // in an evaluation: each term's losses and right answers so far
+  int global_size = 0;     // of the step's global batch
+
+  // For mixing, which pairs the global batch's first sample with its last, and so on.
+  DDP_ANYWHERE MicroBatch partners() const {
+    MicroBatch others = *this;
+    others.first = global_size - 1 - first;
+    others.stride = -stride;
+    return others;
+  }
 
   // Where its n-th sample stands in this epoch's order.
   DDP_ANYWHERE int64_t position(int n) const {
@@ -53,7 +62,7 @@ struct MicroBatch {
   }
   DDP_ANYWHERE int64_t sample(int n) const { return samples.order[position(n)]; }
   DDP_ANYWHERE const uint8_t* input(int n) const { return samples.input_at(position(n)); }
-  DDP_ANYWHERE int32_t label(int n) const { return samples.labels[samples.places[position(n)]]; }
+  DDP_ANYWHERE int32_t label(int n) const { return samples.labels[sample(n)]; }
 };
 
 }  // namespace ddp

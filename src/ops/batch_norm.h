@@ -80,8 +80,9 @@ struct BatchNormBackward : NormalisedChannels {
   Tensor dy;
   Gradient dweight, dbias;
   Tensor dx;
-  bool relu = false;  // fused, with no shortcut: x tells where it was on
-  Tensor relu_y{};    // or behind one: dy goes through it in place, for the shortcut to use too
+  bool relu = false;     // fused, with no shortcut: x tells where it was on
+  Tensor relu_y{};       // or behind one: dy goes through it in place, for the shortcut to use too
+  bool training = true;  // else forward took the running statistics, which x does not move
 
   auto arguments() { return std::tie(x, weight, bias, statistics, dy, dweight, dbias, relu_y, dx); }
   template <class Loops>
@@ -100,8 +101,8 @@ struct BatchNormBackward : NormalisedChannels {
   DDP_ANYWHERE void finish(int c, Sums sums) const {
     dbias.put(0, c, sums.first);
     dweight.put(0, c, sums.second);
-    statistics[kLevel][c] = static_cast<float>(sums.first / x.rows());
-    statistics[kSlope][c] = static_cast<float>(sums.second / x.rows());
+    statistics[kLevel][c] = training ? static_cast<float>(sums.first / x.rows()) : 0;
+    statistics[kSlope][c] = training ? static_cast<float>(sums.second / x.rows()) : 0;
   }
 
   DDP_ANYWHERE void element(int r, int c) const {

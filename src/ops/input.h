@@ -27,6 +27,7 @@ struct Gather {
   Augment augment;
   Tensor x;       // images; or flattened, (count, features)
   Tensor labels;  // (count, 1)
+  bool of_partners = false;
 
   auto arguments() { return std::tie(batch, x, labels); }
   template <class Loops>
@@ -41,13 +42,14 @@ struct Gather {
     const int n = line / height / channels;
     const int channel = line / height % channels;
     const int y = line % height;
+    const MicroBatch own = of_partners ? batch.partners() : batch;
     const Random random(augment.seed, Purpose::augment, batch.state->step);
-    const uint64_t draw = 3 * batch.sample(n);
+    const uint64_t draw = 3 * own.sample(n);
     const int from_y = y + (augment.crop ? random.below(draw, 2 * kPad + 1) - kPad : 0);
     const int right = augment.crop ? random.below(draw + 1, 2 * kPad + 1) - kPad : 0;
     const bool flipped = augment.flip && random.below(draw + 2, 2) == 1;
 
-    const uint8_t* bytes = batch.input(n) + channel * height * width;
+    const uint8_t* bytes = own.input(n) + channel * height * width;
     const Affine affine = batch.samples.affine[channel];
     float* to = x.rank == 2 ? x[n] + (channel * height + y) * width : x.pixel(n, y, 0) + channel;
     for (int col = lanes.first; col < width; col += lanes.count) {
@@ -56,7 +58,7 @@ struct Gather {
       const uint8_t byte = inside ? bytes[from_y * width + from_x] : 0;
       to[x.rank == 2 ? col : col * channels] = byte * affine.scale + affine.shift;
     }
-    if (channel + y + lanes.first == 0) labels.as<int32_t>()[n] = batch.label(n);
+    if (channel + y + lanes.first == 0) labels.as<int32_t>()[n] = own.label(n);
   }
 
   // Then a tuned form need only convert bytes as they lie.

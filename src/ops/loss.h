@@ -18,7 +18,7 @@ struct Loss {
   Criterion criterion;
   float weight;
   Tensor logits;  // (..., classes)
-  Tensor labels;  // one for each row, or for each sample
+  Tensor labels;  // one for each row, or for each sample; or in floats, each class's probability
   Tensor total{};
   Tensor dlogits{};
   int score = 0;  // which of them
@@ -34,7 +34,9 @@ struct Loss {
   DDP_ANYWHERE Sums row(int r, Lanes lanes) const {
     const float* z = logits[r];
     const int classes = logits.cols();
-    const int label = labels.as<int32_t>()[labels.area() == 1 ? r / logits.area() : r];
+    const bool is_soft = labels.type == Tensor::f32;
+    const int label =
+        is_soft ? -1 : labels.as<int32_t>()[labels.area() == 1 ? r / logits.area() : r];
     const bool mse = criterion.kind == Criterion::mse;
 
     // The softmax is exp(z - largest) / sum. Taking out the largest keeps exp from overflowing.
@@ -54,7 +56,8 @@ struct Loss {
     const float spread = criterion.smoothing / classes;
     float loss = 0;
     for (int c = lanes.first; c < classes; c += lanes.count) {
-      const float target = spread + (c == label ? 1 - criterion.smoothing : 0);
+      const float target =
+          is_soft ? labels[r][c] : spread + (c == label ? 1 - criterion.smoothing : 0);
       const float error = z[c] - target;
       loss += mse ? error * error / classes : target * (largest - z[c] + log_sum);
       if (!dlogits) continue;
@@ -70,6 +73,32 @@ struct Loss {
   }
 };
 
-using LossOps = std::tuple<Loss>;
+// In an evaluation: counts the samples whose label is among the k largest logits. The first wins a
+// tie.
+struct TopK {
+  MicroBatch batch;
+  int k;
+  int score;
+  Tensor logits, labels;
+
+  auto arguments() { return std::tie(batch, logits, labels); }
+  template <class Loops>
+  void run(Loops& on) const {
+    on.total(logits, *this);
+  }
+
+  template <class Lanes>
+  DDP_ANYWHERE Sums row(int r, Lanes lanes) const {
+    const float* z = logits[r];
+    const int label = labels.as<int32_t>()[r];
+    float ahead = 0;
+    for (int c = lanes.first; c < logits.cols(); c += lanes.count)
+      ahead += z[c] > z[label] || (z[c] == z[label] && c < label) ? 1 : 0;
+    return {0, lanes.sum(ahead) < k && lanes.first == 0 ? 1.0 : 0.0};
+  }
+  DDP_ANYWHERE void finish(Sums sums) const { batch.scores[score] += sums; }
+};
+
+using LossOps = std::tuple<Loss, TopK>;
 
 }  // namespace ddp

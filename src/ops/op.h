@@ -4,6 +4,7 @@
 #include <variant>
 #include <vector>
 
+#include "ops/augment.h"
 #include "ops/batch_norm.h"
 #include "ops/convolution.h"
 #include "ops/elementwise.h"
@@ -19,7 +20,8 @@ std::variant<Each...> variant_of(std::tuple<Each...>);
 template <class... Families>
 using AnyOf = decltype(variant_of(std::tuple_cat(std::declval<Families>()...)));
 
-using Op = AnyOf<InputOps, ElementwiseOps, LinearOps, ConvolutionOps, PoolingOps, BatchNormOps,
+using Op = AnyOf<InputOps, AugmentOps, ElementwiseOps, LinearOps, ConvolutionOps, PoolingOps,
+                 BatchNormOps,  //
                  LayerNormOps, LossOps, UpdateOps, FusedOps>;
 using Ops = std::vector<Op>;
 

@@ -8,6 +8,13 @@ namespace ddp {
 // Each parameter starts a block of so many floats.
 constexpr int kParameterBlock = 64;
 
+// Absent if the array is.
+inline Tensor blocks_of(float* array, size_t floats) {
+  return array != nullptr
+             ? matrix_at(array, floats / kParameterBlock, kParameterBlock, kParameterBlock)
+             : Tensor();
+}
+
 struct UpdateRule {
   enum Kind { sgd, adam, adamw };
   Kind kind = sgd;
@@ -116,6 +123,20 @@ struct Schedule {
   }
 };
 
+// One step of an exponential moving average.
+struct MoveAverage {
+  float rate;  // 1 - decay
+  Tensor values, average;
+
+  template <class Loops>
+  void run(Loops& on) const {
+    on.elements(average, *this);
+  }
+  DDP_ANYWHERE void element(int r, int c) const {
+    average[r][c] += rate * (values[r][c] - average[r][c]);
+  }
+};
+
 // Counts a step, moves its loss into the state, and sets the next one's learning rate. Within the
 // update, some of a GPU's threads would see the old step and some the new.
 struct Advance {
@@ -139,6 +160,6 @@ struct Advance {
   }
 };
 
-using UpdateOps = std::tuple<Clip, Update, Advance>;
+using UpdateOps = std::tuple<Clip, Update, MoveAverage, Advance>;
 
 }  // namespace ddp

@@ -22,6 +22,7 @@ namespace {
 constexpr const char* kFormatVersion = "1";
 constexpr const char* kOptimizerPrefix = "optimizer.";
 constexpr const char* kBestPrefix = "best.";
+constexpr const char* kAveragePrefix = "ema.";
 
 json json_of(const Setting& setting) {
   return std::visit([](const auto* field) { return json(*field); }, setting.value);
@@ -78,6 +79,7 @@ ModelDescription parse_description(const std::string& text) {
       !is_size(description.input) || !is_size(description.image_size) ||
       (!description.image_size.empty() && description.image_size.size() != 2) ||
       !(description.figure_size >= 0 && description.figure_size <= 1) ||
+      !(description.crop_pct == 0 || (description.crop_pct >= 0.1 && description.crop_pct <= 1)) ||
       !per_channel(description.mean) || !per_channel(description.std) ||
       !std::ranges::all_of(description.std, positive)) {
     throw damaged();
@@ -87,6 +89,11 @@ ModelDescription parse_description(const std::string& text) {
 
 void add_evaluation(json& line, const std::string& name, const std::optional<Evaluation>& result) {
   if (result) line.update({{name + "_loss", result->loss}, {name + "_accuracy", result->accuracy}});
+  if (result && result->top5) line[name + "_top5"] = *result->top5;
+}
+
+std::optional<double> number_if_any(const json& fields, const char* key) {
+  return fields.contains(key) ? std::optional(fields[key].get<double>()) : std::nullopt;
 }
 
 RunProgress parse_progress(const std::string& text) {
@@ -97,7 +104,8 @@ RunProgress parse_progress(const std::string& text) {
                     .position = fields.at("position"),
                     .step_loss = fields.value("step_loss", 0.0F)},
           .train_seconds = fields.value("train_seconds", 0.0),
-          .line_is_due = fields.value("line_is_due", false)};
+          .line_is_due = fields.value("line_is_due", false),
+          .data_wait_seconds = fields.value("data_wait_seconds", 0.0)};
 }
 
 std::vector<EpochMetrics> parse_metrics(const std::string& text) {
@@ -106,9 +114,12 @@ std::vector<EpochMetrics> parse_metrics(const std::string& text) {
   for (std::string line; std::getline(lines, line);) {
     const json fields = json::parse(line);
     metrics.push_back(fields.get<EpochMetrics>());
+    metrics.back().test_top5 = number_if_any(fields, "test_top5");
+    metrics.back().data_wait_seconds = number_if_any(fields, "data_wait_seconds");
     if (!fields.contains("val_loss")) continue;
     metrics.back().validation = {fields.at("val_loss").get<double>(),
-                                 fields.at("val_accuracy").get<double>()};
+                                 fields.at("val_accuracy").get<double>(),
+                                 number_if_any(fields, "val_top5")};
   }
   return metrics;
 }
@@ -120,6 +131,8 @@ std::string metrics_lines(std::span<const EpochMetrics> metrics) {
   for (const EpochMetrics& epoch : metrics) {
     json line = epoch;
     add_evaluation(line, "val", epoch.validation);
+    if (epoch.test_top5) line["test_top5"] = *epoch.test_top5;
+    if (epoch.data_wait_seconds) line["data_wait_seconds"] = *epoch.data_wait_seconds;
     lines += line.dump() + '\n';
   }
   return lines;
@@ -185,6 +198,7 @@ TensorFile checkpoint_file(Checkpoint checkpoint) {
   const bool best_is_latest = checkpoint.best_is_latest;
   TensorFile file = model_file(std::move(checkpoint.weights), record.description);
   put_under(kOptimizerPrefix, checkpoint.optimizer, file.tensors);
+  put_under(kAveragePrefix, checkpoint.average, file.tensors);
   if (best && !best_is_latest) put_under(kBestPrefix, *best, file.tensors);
   const json fields{{"epoch", progress.epoch},
                     {"step", progress.state.step},
@@ -192,6 +206,7 @@ TensorFile checkpoint_file(Checkpoint checkpoint) {
                     {"loss_sum", progress.state.loss_sum},
                     {"step_loss", progress.state.step_loss},
                     {"train_seconds", progress.train_seconds},
+                    {"data_wait_seconds", progress.data_wait_seconds},
                     {"line_is_due", progress.line_is_due}};
   if (best) file.metadata["best"] = best_is_latest ? "latest" : "apart";
   file.metadata["recipe"] = settings_json({.recipe = record.recipe}, Setting::recipe);
@@ -215,6 +230,8 @@ SavedModel read_model(TensorFile file) {
   }
   saved.description = parse_description(file.metadata["description"]);
   for (const char* prefix : {kOptimizerPrefix, kBestPrefix}) take_under(prefix, saved.weights);
+  if (StateDict average = take_under(kAveragePrefix, saved.weights); !average.empty())
+    saved.weights = std::move(average);
   return saved;
 }
 
@@ -227,10 +244,11 @@ Checkpoint read_checkpoint(TensorFile file) {
   }
   Checkpoint checkpoint;
   checkpoint.optimizer = take_under(kOptimizerPrefix, file.tensors);
+  checkpoint.average = take_under(kAveragePrefix, file.tensors);
   if (metadata["best"] == "apart") checkpoint.best = take_under(kBestPrefix, file.tensors);
   checkpoint.weights = read_model(std::move(file)).weights;
   checkpoint.best_is_latest = metadata["best"] == "latest";
-  if (checkpoint.best_is_latest) checkpoint.best = checkpoint.weights;
+  if (checkpoint.best_is_latest) checkpoint.best = checkpoint.result();
   checkpoint.is_of_old_readers = !metadata.contains("version");
 
   const auto damaged = [] { return bad_input("its record is damaged. Use a valid copy"); };
@@ -249,8 +267,8 @@ Checkpoint read_checkpoint(TensorFile file) {
   const Recipe& recipe = checkpoint.record.recipe;
   const StepState& state = checkpoint.progress.state;
   if (std::min(recipe.batch_size, recipe.global_batch_size) < 1 || state.step < 1 ||
-      state.position < 0 || recipe.betas.size() != 2 ||
-      !(recipe.val_split >= 0 && recipe.val_split < 1)) {
+      state.position < 0 || recipe.betas.size() != 2 || recipe.scale.size() != 2 ||
+      recipe.ratio.size() != 2 || !(recipe.val_split >= 0 && recipe.val_split < 1)) {
     throw damaged();
   }
   if (checkpoint.record.metrics.empty()) checkpoint.best.emplace();

@@ -13,6 +13,7 @@ namespace ddp {
 struct Evaluation {
   double loss = 0;
   double accuracy = 0;
+  std::optional<double> top5{};  // with more than five classes
 };
 
 struct EpochMetrics {
@@ -27,6 +28,8 @@ struct EpochMetrics {
   double samples_per_second;
   double train_seconds;
   std::optional<Evaluation> validation{};
+  std::optional<double> test_top5{};
+  std::optional<double> data_wait_seconds{};  // part of train_seconds
 
   // What picks the best model.
   double accuracy() const { return validation ? validation->accuracy : test_accuracy; }
@@ -58,6 +61,7 @@ struct RunProgress {
   StepState state;           // within that epoch, or at its end
   double train_seconds = 0;  // of that epoch
   bool line_is_due = false;  // steps.jsonl has yet to get this step's
+  double data_wait_seconds = 0;
 };
 
 struct Checkpoint {
@@ -68,6 +72,10 @@ struct Checkpoint {
   std::optional<StateDict> best;  // of the whole epochs so far, if any. Version 0.1.0 left it out
   bool best_is_latest = false;
   bool is_of_old_readers = false;  // written before 0.4.0, which corrected how some data is read
+  StateDict average{};             // with --model-ema
+
+  // What is evaluated and saved as the model.
+  const StateDict& result() const { return average.empty() ? weights : average; }
 };
 
 std::string metrics_lines(std::span<const EpochMetrics> metrics);
@@ -91,6 +99,7 @@ TensorFile checkpoint_file(Checkpoint checkpoint);
 struct SavedModel {
   StateDict weights;
   std::optional<ModelDescription> description;  // PyTorch's files have none
+  bool is_pretrained = false;                   // then that is from a config.json
 };
 
 // From a model file or a checkpoint. An error's message continues "cannot load FILE: ".

@@ -7,7 +7,7 @@
 #include <numeric>
 #include <sstream>
 
-#include "data/image.h"
+#include "data/image_reader.h"
 #include "output/html.h"
 #include "util/log.h"
 
@@ -146,11 +146,12 @@ std::string mistakes(const Report& report) {
                            [&](int i) { return report.answers[i].probability; });
   wrong.resize(std::min(wrong.size(), kShown));
   std::string figures = wrong.empty() ? "<p>There are none.</p>" : "";
+  ImageReader reader(test);
   for (const int i : wrong) {
-    const int shrink = 1 + std::max(test.height, test.width) / 200;
-    const Image image =
-        resized({test.channels, test.height, test.width, {test.image(i), test.image(i + 1)}},
-                (test.height + shrink - 1) / shrink, (test.width + shrink - 1) / shrink);
+    Image image = reader.read(i);
+    const int shrink = 1 + std::max(image.height, image.width) / 200;
+    image =
+        resized(image, (image.height + shrink - 1) / shrink, (image.width + shrink - 1) / shrink);
     figures += fmt::format(
         "<figure>{}<figcaption>said <b>{}</b>, {:.1f}%<br>is {} (#{})</figcaption></figure>\n",
         inline_image(png_of(image), fmt::format("test image {}", i)),

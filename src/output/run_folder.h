@@ -29,6 +29,9 @@ class RunFolder {
   void save_metrics(std::span<const EpochMetrics> metrics);
   void save_report(std::string_view page) { save("report.html", page); }
   void save_model(const TensorFile& file) { save("model.safetensors", file); }
+  void save_batch(int64_t step, const TensorFile& file) {
+    save("batch-" + std::to_string(step) + ".safetensors", file);
+  }
 
   // Returns the tensors as that file has them, also once it is replaced.
   StateDict save_best(const TensorFile& file);

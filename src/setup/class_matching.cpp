@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "setup/model_file.h"
+#include "tasks/classification.h"
 #include "util/error.h"
 
 namespace ddp {
@@ -57,9 +57,10 @@ void renumber_classes(Splits& data, const ModelDescription& description) {
 }
 
 bool matches_by_name(const SavedModel& saved, const Splits& data) {
-  if (!saved.description) return false;
+  if (!saved.description || (saved.is_pretrained && saved.description->class_names.empty()))
+    return false;
   const ModelDescription& own = *saved.description;
-  const int classes = std::max({data.train.classes, data.validation.classes, data.test.classes});
+  const int classes = data.classes();
   if (own.class_names.empty() && data.class_names.empty()) return classes > own.classes;
   // Numbers and as many names that have nothing in common can only be meant in their order.
   return own.class_names.empty() == data.class_names.empty() || classes != own.classes ||
@@ -88,6 +89,17 @@ std::string match_head(SavedModel& saved, const ModelDescription& wanted, const 
   if (added == 0 && kept == own.classes) return "";
   return fmt::format("--init: classes are matched by name, with {} kept, {} new and {} left out",
                      kept, added, own.classes - kept);
+}
+
+std::string renew_head(StateDict& weights, const ModelDescription& wanted, const StateDict& fresh) {
+  const std::string head = head_prefix(wanted);
+  const auto saved = weights.find(head + "weight");
+  if (saved == weights.end() || saved->second.shape.size() != 2) return "";  // loading says why
+  const std::vector<int64_t> shape = saved->second.shape;
+  if (shape[0] == wanted.classes || shape[1] != fresh.at(head + "weight").shape[1]) return "";
+  for (const char* part : {"weight", "bias"}) weights[head + part] = fresh.at(head + part);
+  return fmt::format("--init: the head, {}*, is for {} classes, so a new one is drawn for these {}",
+                     head, shape[0], wanted.classes);
 }
 
 std::string warning_of_class_order(const Splits& data, const std::string& path) {

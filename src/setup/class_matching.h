@@ -16,6 +16,9 @@ bool matches_by_name(const SavedModel& saved, const Splits& data);
 // Returns what to tell the user, if anything changed.
 std::string match_head(SavedModel& saved, const ModelDescription& wanted, const StateDict& fresh);
 
+// Where classes are not matched: replaces a head of another size by that of `fresh`, and says so.
+std::string renew_head(StateDict& weights, const ModelDescription& wanted, const StateDict& fresh);
+
 // For a file that does not name its classes. Empty if their order is beyond doubt.
 std::string warning_of_class_order(const Splits& data, const std::string& path);
 

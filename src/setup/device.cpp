@@ -9,6 +9,7 @@
 #include "dist/gpu_choice.h"
 #include "dist/host.h"
 #include "setup/memory_need.h"
+#include "train/plan.h"
 #include "util/log.h"
 
 namespace ddp {
@@ -74,7 +75,8 @@ Device::Device(World& world, const Options& options, const Task& task, int globa
       if (precision != "fp32" && world.is_root()) note("on the CPU, {} becomes fp32", precision);
       backend_ = reference_ ? std::make_unique<PlainBackend>() : make_fast_backend(threads_);
     }
-    model_ = std::make_unique<Model>(*backend_, task.as_forward(), micro_batch);
+    model_ =
+        std::make_unique<Model>(*backend_, task.as_forward(), micro_batch, ema_decay_of(options));
   });
 }
 

@@ -19,6 +19,20 @@ bool is_chosen(const Options& options) {
          options.description.dataset != ModelDescription().dataset;
 }
 
+ReadOptions read_options(const Options& options) {
+  const ModelDescription& description = options.description;
+  return {.image_size = description.image_size,
+          .label_column = options.label_column,
+          .subset = options.subset,
+          .testing = options.command == Command::eval,
+          .class_order = description.class_order,
+          .channels = description.input.empty() ? 0 : description.input[0],
+          .full_scale = description.full_scale,
+          .crop_pct = description.crop_pct,
+          .is_bicubic = description.interpolation == "bicubic",
+          .stream = options.stream};
+}
+
 // Only one rank of a node looks, as a shared file system answers slowly.
 // One rank at a time downloads, and then all look again: those that share its folder are served.
 void download_where_missing(World& world, const DataSource& source, const Options& options) {
@@ -54,7 +68,10 @@ void download_where_missing(World& world, const DataSource& source, const Option
 
 uint32_t crc_of(const Dataset& data, uint32_t crc) {
   if (data.count == 0) return crc;
-  crc = libdeflate_crc32(crc, data.pixels.get(), data.pixel_count());
+  if (data.pixel_count() > 0) crc = libdeflate_crc32(crc, data.pixels.get(), data.pixel_count());
+  for (int i = 0; data.files.entries && i < data.count; ++i) {
+    crc = libdeflate_crc32(crc, data.files.name(i).data(), data.files.name(i).size() + 1);
+  }
   return libdeflate_crc32(crc, data.labels.get(), data.count * sizeof(int32_t));
 }
 
@@ -64,10 +81,11 @@ std::string identity_of_data(const Options& options) {
   struct stat folder {};
   const bool exists = stat(options.data_dir.c_str(), &folder) == 0;
   std::error_code unknown;
-  return fmt::format("{} {} {} {} {} {} {}", folder.st_dev, folder.st_ino,
+  return fmt::format("{} {} {} {} {} {} {} {} {} {}", folder.st_dev, folder.st_ino,
                      exists ? "" : printable(fs::absolute(options.data_dir, unknown).string()),
                      options.description.image_size, options.description.class_order,
-                     options.label_column, options.subset);
+                     options.label_column, options.subset, options.description.crop_pct,
+                     options.description.interpolation, options.stream);
 }
 
 DataSource data_source(const Options& options) {
@@ -79,14 +97,7 @@ DataSource data_source(const Options& options) {
   }
   CatalogueEntry entry = known.at(name);
   if (!options.mirror.empty()) entry.mirrors = options.mirror;
-  return {options.data_dir,
-          name,
-          entry,
-          {options.description.image_size, options.label_column, options.subset,
-           options.command == Command::eval, options.description.class_order,
-           options.description.input.empty() ? 0 : options.description.input[0],
-           options.description.full_scale},
-          is_chosen(options)};
+  return {options.data_dir, name, entry, read_options(options), is_chosen(options)};
 }
 
 Splits load_data(World& world, const Options& options) {
@@ -95,6 +106,13 @@ Splits load_data(World& world, const Options& options) {
   if (description.dataset == kSynthetic) {
     data = load_once_a_node(world, kSynthetic, synthetic_data);
     data.remarks = {"data: synthetic, of MNIST's shape"};
+    // It is made to another shape only as it is used.
+    const ReadOptions wanted = read_options(options);
+    for (Dataset* part : {&data.train, &data.test}) {
+      part->is_streamed = wanted.stream || wanted.crop_pct != 0;
+      part->preprocessing =
+          wanted.preprocessing(std::max(wanted.channels, 1), part->height, part->width);
+    }
   } else {
     const DataSource source = data_source(options);
     download_where_missing(world, source, options);
@@ -107,7 +125,8 @@ Splits load_data(World& world, const Options& options) {
 }
 
 std::string fingerprint(const Splits& data) {
-  return fmt::format("{}+{} images, crc32 {:08x}", data.train.count, data.test.count,
+  return fmt::format("{}+{} images, {}crc32 {:08x}", data.train.count, data.test.count,
+                     data.train.is_streamed ? kStreamed : "",
                      crc_of(data.validation, crc_of(data.test, crc_of(data.train, 0))));
 }
 

@@ -15,7 +15,8 @@ DataSource data_source(const Options& options);
 // Downloads the data set if need be, once for each folder that lacks it, and reads it.
 Splits load_data(World& world, const Options& options);
 
-// Tells data sets apart.
+// Tells data sets apart. That of a streamed one says so, and goes by its files' names and labels.
+constexpr std::string_view kStreamed = "streamed, ";
 std::string fingerprint(const Splits& data);
 
 // Ranks that differed would all-reduce gradients of different models, or wait for each other for

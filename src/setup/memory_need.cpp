@@ -30,7 +30,7 @@ class CountingBackend final : public PlainBackend {
 double bytes_of_replica(const Options& options, const Task& task, int micro_batch) {
   CountingBackend backend;
   backend.fuses = !options.reference;
-  const Model model(backend, task.as_forward(), micro_batch);
+  const Model model(backend, task.as_forward(), micro_batch, ema_decay_of(options));
   if (options.command == Command::train) Optimizer(backend, model, update_rule_of(options.recipe));
   return backend.total;
 }

@@ -7,6 +7,7 @@
 #include "config/table.h"
 #include "data/figure.h"
 #include "output/torch_file.h"
+#include "setup/pretrained.h"
 #include "tasks/classification.h"
 #include "util/log.h"
 
@@ -15,13 +16,6 @@ namespace {
 
 // A Linear or a Sequential has no name of its own in a file, and is `net` here.
 constexpr std::string_view kNet = "net.";
-
-// In the model's order. Their names do not depend on the data, which need not be known yet.
-std::vector<ParameterLayout::Parameter> parameters_of(ModelDescription description) {
-  description.input = {3, 224, 224};
-  description.classes = 1;
-  return Outline(Classification(description, {}).as_forward()).arrays.layout.parameters();
-}
 
 std::string module_of(const std::string& name) { return name.substr(0, name.find('.')); }
 
@@ -54,30 +48,40 @@ void leave_out_other_modules(StateDict& weights, const Model& model, const std::
 
 }  // namespace
 
-SavedModel open_model_file(World& world, const std::string& path) {
+SavedModel open_model_file(World& world, const std::string& name, const Options& options) {
   using nlohmann::json;
   TensorFile file;
   SavedModel saved;
   std::string outline;
+  ModelSource source;
+  world.together_patiently([&] {
+    if (world.is_root()) source = find_model(name, options);
+  });
+  const bool is_pretrained = world.max(source.description ? 1 : 0) != 0;
   world.on_root([&] {
+    const std::string path = source.weights;
     const OpenFile bytes = open_file(path);
     try {
       file = read_weights(path, bytes);
+      if (source.description) file = model_file(std::move(file.tensors), *source.description);
       saved = read_model(file);
     } catch (const Error& error) {
       throw bad_input("cannot load {}: {}.", path, error.what());
     }
     json shapes = json::object();
-    for (const auto& [name, tensor] : saved.weights) shapes[name] = tensor.shape;
+    for (const auto& [key, tensor] : saved.weights) shapes[key] = tensor.shape;
     outline =
         json::array({file.metadata, shapes}).dump(-1, ' ', false, json::error_handler_t::replace);
   });
   world.broadcast(outline);
-  if (world.is_root()) return saved;
-  const json parts = json::parse(outline);
-  parts[0].get_to(file.metadata);
-  for (const auto& [name, shape] : parts[1].items()) shape.get_to(file.tensors[name].shape);
-  return read_model(std::move(file));
+  if (!world.is_root()) {
+    const json parts = json::parse(outline);
+    parts[0].get_to(file.metadata);
+    for (const auto& [key, shape] : parts[1].items()) shape.get_to(file.tensors[key].shape);
+    saved = read_model(std::move(file));
+  }
+  saved.is_pretrained = is_pretrained;
+  return saved;
 }
 
 void unwrap_names(StateDict& weights, const ModelDescription& description) {
@@ -106,11 +110,6 @@ int channels_of(const StateDict& weights, const ModelDescription& description, i
     if (shape.size() > 1 && shape[1] == channels * (shape.size() == 4 ? 1 : area)) return channels;
   }
   return 0;
-}
-
-std::string head_prefix(const ModelDescription& description) {
-  const std::string last = parameters_of(description).back().name;
-  return last.substr(0, last.rfind('.') + 1);
 }
 
 void complete_description(ModelDescription& description, const StateDict& weights) {
@@ -147,7 +146,7 @@ void load_weights(Model& model, StateDict weights, const std::string& path) {
 }
 
 void fit_to_data(ModelDescription& description, const Splits& data) {
-  const std::vector<int> input{data.train.channels, data.train.height, data.train.width};
+  const std::vector<int> input = data.train.input();
   if (!description.input.empty() && description.input != input) {
     throw bad_input(
         "the model takes images of {} and the data has {}. Check --dataset, --data_dir and "
@@ -162,7 +161,7 @@ void fit_to_data(ModelDescription& description, const Splits& data) {
         "other classes, use --init.",
         description.class_names, data.class_names);
   }
-  const int classes = std::max({data.train.classes, data.validation.classes, data.test.classes});
+  const int classes = data.classes();
   if (description.classes == 0) description.classes = classes;
   if (description.classes < classes) {
     throw bad_input(

@@ -8,8 +8,9 @@
 
 namespace ddp {
 
-// Rank 0 opens the file. The others learn its description and shapes, but cannot read its values.
-SavedModel open_model_file(World& world, const std::string& path);
+// Rank 0 finds and opens the file. The others learn its description and shapes, but cannot read its
+// values.
+SavedModel open_model_file(World& world, const std::string& name, const Options& options);
 
 // Takes off the prefix that DDP, torch.compile or a user's own module put before the model's names.
 void unwrap_names(StateDict& weights, const ModelDescription& description);
@@ -22,9 +23,6 @@ void complete_description(ModelDescription& description, const StateDict& weight
 
 // Copies the file's weights into the model, which must have their shapes.
 void load_weights(Model& model, StateDict weights, const std::string& path);
-
-// The tensors of the last layer are this, and then "weight" or "bias".
-std::string head_prefix(const ModelDescription& description);
 
 // Takes from the data what the flags left open, and checks the rest against it.
 void fit_to_data(ModelDescription& description, const Splits& data);

@@ -11,7 +11,11 @@
 
 namespace ddp {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Dataset, count, height, width, classes, channels)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(FileList, names_size)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Preprocessing, channels, height, width, crop_pct, is_bicubic,
+                                   full_scale, any_size)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Dataset, count, height, width, classes, channels, is_streamed,
+                                   preprocessing, files)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Splits, train, test, class_names, remarks, validation,
                                    full_scale, is_users_own, was_read_otherwise)
 
@@ -35,6 +39,9 @@ size_t for_each_array(Splits& data, size_t json_bytes, bool is_one_set, const Vi
     }
     place(part->pixels, part->pixel_count());
     place(part->labels, part->count * sizeof(int32_t));
+    if (part->files.names_size == 0) continue;
+    place(part->files.entries, part->count * sizeof(FileList::Entry));
+    place(part->files.names, part->files.names_size);
   }
   return end;
 }
@@ -59,7 +66,7 @@ void move_bytes(const void* from, char* to, size_t size) {
 }
 
 void move_to_file(Splits& data, std::optional<MemoryFile>& file) {
-  const bool is_one_set = data.test.pixels == data.train.pixels;
+  const bool is_one_set = data.test.labels == data.train.labels;
   const std::string text = nlohmann::json{{"splits", data}, {"is_one_set", is_one_set}}.dump();
   file.emplace(for_each_array(data, text.size(), is_one_set, [](auto&&...) {}));
   const std::shared_ptr<void> memory = MemoryFile::map(file->offer());

@@ -4,8 +4,10 @@
 
 #include "config/table.h"
 #include "config/toml.h"
+#include "data/hub.h"
 #include "dist/host.h"
 #include "output/torch_file.h"
+#include "setup/inputs.h"
 #include "util/log.h"
 
 namespace ddp {
@@ -97,6 +99,11 @@ bool may_be_same_files(const std::string& before, const std::string& now,
          });
 }
 
+bool is_now_streamed(const std::string& before, const std::string& now) {
+  const size_t mark = now.find(kStreamed);
+  return mark != std::string::npos && before.starts_with(now.substr(0, mark) + "crc32");
+}
+
 // Gives `options` the checkpoint's settings, and refuses flags that would change what is learnt.
 void inherit_settings(Options& options, const RunRecord& saved) {
   const auto given = [&](const std::string& flag) { return options.given.contains(flag); };
@@ -122,6 +129,7 @@ void inherit_settings(Options& options, const RunRecord& saved) {
   }
   options.description = saved.description;
   options.init.clear();
+  options.stream |= saved.data.find(kStreamed) != std::string::npos;
   // What else the folder has come to hold does not take the place of the run's data set.
   if (std::error_code absent;
       fs::exists(fs::path(options.data_dir) / saved.description.dataset, absent) &&
@@ -239,7 +247,9 @@ bool RunStart::folder_has_the_run_of(const RunRecord& named) const {
 
 RunRecord RunStart::record(const Options& options, const std::string& data,
                            bool was_read_otherwise) const {
-  const std::string init = options.init.empty() ? "" : fs::absolute(options.init).string();
+  const std::string init = options.init.empty() || is_on_hub(options.init)
+                               ? options.init
+                               : fs::absolute(options.init).string();
   RunRecord record = checkpoint_ ? checkpoint_->record : RunRecord{.data = data, .init = init};
   // Rank 0 alone can see the run's folder, and its refusal is all ranks'.
   if (record.data != data && was_read_otherwise && checkpoint_->is_of_old_readers &&
@@ -250,6 +260,12 @@ RunRecord RunStart::record(const Options& options, const std::string& data,
           "this version reads such files more rightly, and the run goes on",
           record.data, data);
     }
+    record.data = data;
+  } else if (is_now_streamed(record.data, data)) {
+    if (world_.is_root())
+      note(
+          "warning: the images are now streamed, so only their number is checked against the "
+          "checkpoint's");
     record.data = data;
   } else if (record.data != data) {
     throw bad_input(

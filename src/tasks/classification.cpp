@@ -3,25 +3,101 @@
 #include <algorithm>
 
 #include "models/models.h"
+#include "util/text.h"
 
 namespace ddp {
+namespace {
 
-Tensor Classification::forward(Tape& tape) const {
+std::function<bool(const std::string&)> frozen_by(const std::string& list,
+                                                  const ModelDescription& description) {
+  const Texts prefixes = list.empty() ? Texts() : items_of(list);
+  const std::string head =
+      std::ranges::count(prefixes, "backbone") > 0 ? head_prefix(description) : "";
+  return [=](const std::string& name) {
+    return !name.starts_with(head) ||
+           std::ranges::any_of(prefixes, [&](auto& prefix) { return name.starts_with(prefix); });
+  };
+}
+
+}  // namespace
+
+// The images and their labels.
+std::pair<Variable, Variable> Classification::gather(Tape& tape, bool of_partners) const {
   const ImageShape image{description_.input[0], description_.input[1], description_.input[2]};
   const Augment augment{tape.training && recipe_.augment.starts_with("crop"),
                         tape.training && recipe_.augment.ends_with("flip"), recipe_.seed};
   const Variable x = tape.input({tape.micro_batch_size, image.height, image.width, image.channels});
-  const Tensor labels = tape.input({tape.micro_batch_size, 1}, Tensor::i32);
-  tape.seed = recipe_.seed;
-  tape.run(Gather{{}, image, augment, x, labels});
+  const Variable labels = tape.input({tape.micro_batch_size, 1}, Tensor::i32);
+  tape.run(Gather{{}, image, augment, x, labels, of_partners});
+  if (tape.training && recipe_.reprob != 0)
+    tape.run(Erase{{}, of_partners, static_cast<float>(recipe_.reprob), recipe_.seed, x});
+  return {x, labels};
+}
 
+Inputs Classification::inputs(Tape& tape) const {
+  const auto [x, labels] = gather(tape, /*of_partners=*/false);
+  if (!tape.training || !recipe_.mixes()) return {{"pixel_values", x}, {"labels", labels}};
+  const auto [partners, their_labels] = gather(tape, /*of_partners=*/true);
+  const Tensor mix = tape.like(tape.loss(), {DrawMix::kFields});
+  const Variable mixed = tape.like(x);
+  const Variable targets = tape.input({tape.micro_batch_size, description_.classes});
+  tape.run(DrawMix{{}, recipe_.mixup, recipe_.cutmix, recipe_.seed, x.height(), x.width(), mix});
+  tape.run(MixImages{mix, x, partners, mixed});
+  tape.run(
+      MixLabels{static_cast<float>(recipe_.label_smoothing), mix, labels, their_labels, targets});
+  return {{"pixel_values", mixed}, {"labels", targets}};
+}
+
+Tensor Classification::forward(Tape& tape) const {
+  tape.seed = recipe_.seed;
+  tape.is_frozen = frozen_by(recipe_.freeze, description_);
+  const Inputs batch = inputs(tape);
   const std::vector<Architecture> all = architectures();
   const auto model = std::ranges::find(all, description_.model, &Architecture::name);
-  const Variable logits = all.at(model - all.begin()).forward(x, description_, recipe_);
-  add_loss(logits, labels,
+  const Variable logits =
+      all.at(model - all.begin()).forward(batch.at("pixel_values"), description_, recipe_);
+  add_loss(logits, batch.at("labels"),
            {recipe_.loss == "mse" ? Criterion::mse : Criterion::cross_entropy,
             static_cast<float>(recipe_.label_smoothing)});
+  if (!tape.training && logits.cols() > 5)
+    tape.run(TopK{{}, 5, tape.scores++, logits, batch.at("labels")});
   return logits;
+}
+
+Evaluation Classification::metrics(std::span<const Sums> scores, int count) const {
+  return {.loss = scores[0].first / count,
+          .accuracy = scores[0].second / count,
+          .top5 = scores.size() > 1 ? std::optional(scores[1].second / count) : std::nullopt};
+}
+
+std::vector<ParameterLayout::Parameter> parameters_of(ModelDescription description) {
+  description.input = {3, 224, 224};
+  description.classes = 1;
+  return Outline(Classification(description, {}).as_forward()).parameters();
+}
+
+std::string head_prefix(const ModelDescription& description) {
+  const std::string last = parameters_of(description).back().name;
+  return last.substr(0, last.rfind('.') + 1);
+}
+
+void check_frozen(const ModelDescription& description, const Recipe& recipe) {
+  if (recipe.freeze.empty()) return;
+  const auto parameters = parameters_of(description);
+  const auto frozen_count = [&](const std::string& list) {
+    return std::ranges::count_if(parameters, frozen_by(list, description),
+                                 &ParameterLayout::Parameter::name);
+  };
+  for (const std::string& prefix : items_of(recipe.freeze)) {
+    if (frozen_count(prefix) > 0) continue;
+    throw bad_input(
+        "--freeze {} names no parameter of {}. Give the start of a name such as {} or {}.",
+        printable(prefix), description.model, parameters.front().name, parameters.back().name);
+  }
+  if (frozen_count(recipe.freeze) == std::ssize(parameters)) {
+    throw bad_input("--freeze {} leaves nothing to train. Leave out the head, {}*.",
+                    printable(recipe.freeze), head_prefix(description));
+  }
 }
 
 Answer Classification::answer(std::span<const float> logits) const {

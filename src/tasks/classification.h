@@ -11,18 +11,28 @@ class Classification final : public Task {
   Classification(ModelDescription description, Recipe recipe, Dataset test = {})
       : description_(std::move(description)), recipe_(std::move(recipe)), test_(std::move(test)) {}
 
+  Inputs inputs(Tape& tape) const override;
   Tensor forward(Tape& tape) const override;
-  Evaluation metrics(std::span<const Sums> scores, int count) const override {
-    return {.loss = scores[0].first / count, .accuracy = scores[0].second / count};
-  }
+  Evaluation metrics(std::span<const Sums> scores, int count) const override;
   Answer answer(std::span<const float> logits) const override;
   void illustrate(Report& report) const override { report.test = test_; }
 
  private:
+  std::pair<Variable, Variable> gather(Tape& tape, bool of_partners) const;
+
   ModelDescription description_;
   Recipe recipe_;
   Dataset test_;
 };
+
+// In the model's order. Their names do not depend on the data, which need not be known yet.
+std::vector<ParameterLayout::Parameter> parameters_of(ModelDescription description);
+
+// The tensors of the last layer are this, and then "weight" or "bias".
+std::string head_prefix(const ModelDescription& description);
+
+// Refuses a --freeze that names nothing, or leaves nothing to train.
+void check_frozen(const ModelDescription& description, const Recipe& recipe);
 
 std::vector<float> softmax(std::span<const float> logits);
 

@@ -8,10 +8,16 @@
 
 namespace ddp {
 
+// By the names of the PyTorch twin's arguments.
+using Inputs = std::map<std::string, Variable>;
+
 // A model's inputs, its loss and its metrics.
 class Task {
  public:
   virtual ~Task() = default;
+
+  // Records how a micro-batch becomes them.
+  virtual Inputs inputs(Tape& tape) const = 0;
 
   // Records one micro-batch, as Forward does.
   virtual Tensor forward(Tape& tape) const = 0;
@@ -37,10 +43,14 @@ class Loader {
   // A permutation of 0 to count() - 1.
   virtual void set_order(std::vector<int32_t> order) = 0;
 
-  // Makes sure of the samples at so many positions: no more than its capacity, which is at least a
-  // global batch. The backend is idle meanwhile.
-  virtual void load(int /*position*/, int /*count*/) {}
+  // Makes sure of the samples at so many positions, from that step's on: no more than its capacity,
+  // which is a whole number of global batches. The backend is idle meanwhile.
+  virtual void load(int /*position*/, int /*count*/, int64_t /*step*/) {}
   virtual int capacity() const { return INT_MAX; }
+  bool keeps_all() const { return capacity() == INT_MAX; }
+
+  // What to change, if load() takes too long.
+  virtual std::string advice() const { return {}; }
 };
 
 struct Loaders {

@@ -18,8 +18,7 @@ inline void broadcast(World& world, Backend& backend, std::span<float> array) {
 
 // Its parameters and buffers, as DDP does when it starts.
 inline void broadcast(World& world, Backend& backend, Model& model) {
-  broadcast(world, backend, {model.weights(), model.layout().size()});
-  broadcast(world, backend, model.buffers());
+  for (const std::span<float> array : model.arrays()) broadcast(world, backend, array);
 }
 
 }  // namespace ddp

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "ops/update.h"
 #include "output/formats.h"
 
@@ -7,6 +9,10 @@ namespace ddp {
 
 // A recipe in a backend's terms.
 UpdateRule update_rule_of(const Recipe& recipe);
+inline std::optional<double> ema_decay_of(const Options& options) {
+  const bool averages = options.command == Command::train && options.recipe.model_ema;
+  return averages ? std::optional(options.recipe.model_ema_decay) : std::nullopt;
+}
 
 // Gives the global batch its default for a training set of `count` samples, and refuses a recipe
 // that would leave nothing to train or to validate on.

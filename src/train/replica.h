@@ -32,14 +32,17 @@ struct Replica {
   // Queues one optimizer step on the global batch at the state's position.
   void step(const Samples& data, int global_batch_size, StepState* state, Reducer& reducer,
             const Schedule& schedule) const {
-    const MicroBatch whole{
-        .samples = data, .state = state, .scale = reducer.sample_weight(global_batch_size)};
+    const MicroBatch whole{.samples = data,
+                           .state = state,
+                           .scale = reducer.sample_weight(global_batch_size),
+                           .global_size = global_batch_size};
     for_each_micro_batch(whole, global_batch_size, [&](const MicroBatch& batch, bool is_last) {
       reducer.start_micro_batch(batch.is_first, is_last);
       model.backpropagate(batch, [&](size_t offset) { reducer.finished(offset); });
     });
     reducer.all_reduce();
     reducer.update(state);
+    model.move_average();
     backend.run(Advance{schedule, state, global_batch_size, {model.loss(), {1}}});
   }
 };

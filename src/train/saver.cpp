@@ -24,9 +24,14 @@ void Saver::write_checkpoint() {
     note("warning: the best model so far is lost: {}", error.what());
     best_.clear();
   }
-  folder_->save_checkpoint(run_.step(),
-                           checkpoint_file({run_.record, run_.progress, finite_weights(),
-                                            optimizer_.state_dict(), best_, best_is_latest}));
+  const Model& model = replica_.model;
+  folder_->save_checkpoint(run_.step(), checkpoint_file({.record = run_.record,
+                                                         .progress = run_.progress,
+                                                         .weights = finite(model.state_dict()),
+                                                         .optimizer = optimizer_.state_dict(),
+                                                         .best = best_,
+                                                         .best_is_latest = best_is_latest,
+                                                         .average = model.average_state_dict()}));
   saved_step_ = run_.step();
   since_save_ = {};
   longest_save_ = std::max(longest_save_, stopwatch.seconds());
@@ -48,7 +53,7 @@ void Saver::save_epoch() {
         metrics.size() > 100 && since_save_.seconds() < 1 && run_.steps_left() > 0;
     if (!can_wait) write_checkpoint();
     if (is_best) {
-      StateDict saved = folder_->save_best(model_file(finite_weights(), run_.record.description));
+      StateDict saved = folder_->save_best(result_file());
       if (best_step_ == run_.step()) best_ = std::move(saved);
     }
     folder_->save_metrics(metrics);
@@ -56,8 +61,11 @@ void Saver::save_epoch() {
 }
 
 void Saver::save_model() {
-  world_.on_root(
-      [&] { folder_->save_model(model_file(finite_weights(), run_.record.description)); });
+  world_.on_root([&] { folder_->save_model(result_file()); });
+}
+
+void Saver::save_batch(StateDict tensors) {
+  world_.on_root([&] { folder_->save_batch(run_.step(), {std::move(tensors), {}}); });
 }
 
 bool Saver::has_final_report() const {
@@ -86,6 +94,20 @@ SharedError Saver::stopped(std::string_view reason) const {
                    reason, folder_->last_good_checkpoint().string(), shell_word(folder_->path()))});
 }
 
+// The run's samples are fixed, so a file that is taken away makes another data set.
+SharedError Saver::starved(const Error& cause) const {
+  if (folder_ == nullptr || folder_->last_good_checkpoint().empty()) return SharedError(cause);
+  const std::string checkpoint = folder_->last_good_checkpoint();
+  return SharedError(
+      {cause.status, fmt::format("{}\nThe work so far is saved in {}. With every file in its "
+                                 "place, repeat the command with --resume auto --output-dir {}{}",
+                                 cause.what(), checkpoint, shell_word(folder_->path()),
+                                 cause.status == Status::bad_input
+                                     ? ". Without that file, start a new run with --init " +
+                                           shell_word(checkpoint)
+                                     : "")});
+}
+
 SharedError Saver::diverged(std::string_view what) const {
   const std::string checkpoint = folder_ != nullptr ? folder_->last_good_checkpoint() : "";
   return SharedError(
@@ -101,7 +123,9 @@ void Saver::load(Checkpoint& checkpoint) {
   world_.on_root([&] {
     try {
       if (run_.samples_left() < 0) throw bad_input("it stands past its epoch's end");
-      replica_.model.load_state_dict(checkpoint.weights);
+      if (run_.record.recipe.model_ema && checkpoint.average.empty())
+        throw bad_input("it has no ema.* for --model-ema");
+      replica_.model.load_state_dict(checkpoint.weights, checkpoint.average);
       optimizer_.load_state_dict(std::move(checkpoint.optimizer));
     } catch (const Error& error) {
       throw bad_input("cannot resume from the checkpoint: {}. Use a valid copy.", error.what());
@@ -133,7 +157,7 @@ void Saver::resume(Checkpoint checkpoint) {
     best_ = std::move(checkpoint.best).value_or(StateDict());
     if (checkpoint.best_is_latest) best_step_ = run_.step();
     if (run_.epoch_is_recorded() && latest_is_best() && !checkpoint.best_is_latest) {
-      folder_->save_best(model_file(checkpoint.weights, record.description));
+      folder_->save_best(model_file(checkpoint.result(), record.description));
     } else if (!best_.empty()) {
       best_ = folder_->save_best(model_file(best_, record.description));
     }
@@ -150,8 +174,14 @@ bool Saver::latest_is_best() const {
   return std::ranges::max_element(metrics, {}, &EpochMetrics::accuracy) + 1 == metrics.end();
 }
 
-StateDict Saver::finite_weights() const {
-  StateDict weights = replica_.model.state_dict();
+TensorFile Saver::result_file() const {
+  const Model& model = replica_.model;
+  return model_file(
+      finite(run_.record.recipe.model_ema ? model.average_state_dict() : model.state_dict()),
+      run_.record.description);
+}
+
+StateDict Saver::finite(StateDict weights) const {
   if (const auto name = first_not_finite(weights)) throw diverged(*name);
   return weights;
 }

@@ -23,6 +23,7 @@ class Saver {
   void save_step(const StepMetrics& metrics);
   void save_epoch();
   void save_model();
+  void save_batch(StateDict tensors);
 
   // Whether the report is of the finished run already.
   bool has_final_report() const;
@@ -30,6 +31,7 @@ class Saver {
 
   // The ways in which a run ends early, with where to go on from.
   SharedError stopped(std::string_view reason) const;
+  SharedError starved(const Error& cause) const;
   SharedError diverged(std::string_view what) const;
 
   double longest_save() const { return longest_save_; }  // seconds
@@ -38,7 +40,8 @@ class Saver {
   void write_checkpoint();
   void load(Checkpoint& checkpoint);
   bool latest_is_best() const;
-  StateDict finite_weights() const;
+  StateDict finite(StateDict weights) const;
+  TensorFile result_file() const;
 
   Replica replica_;
   World& world_ = replica_.world;

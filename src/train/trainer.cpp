@@ -1,5 +1,7 @@
 #include "train/trainer.h"
 
+#include "train/batch_dump.h"
+#include "train/loading.h"
 #include "util/log.h"
 #include "util/progress.h"
 
@@ -30,7 +32,7 @@ std::unique_ptr<Reducer> choose_reducer(const Replica& replica, Communicator& co
 
 }  // namespace
 
-void Trainer::run() {
+void Trainer::run() try {
   world_.defer_signals();
   if (run_.progress.line_is_due) log_step();
   while (!run_.is_over()) {
@@ -55,6 +57,9 @@ void Trainer::run() {
     test_keeping_answers();
   }
   save_report();
+} catch (const LoadError& error) {
+  if (state_.step > 0) saver_.save_checkpoint();
+  throw saver_.starved(error);
 }
 
 std::string Trainer::exchange() const {
@@ -92,8 +97,13 @@ void Trainer::train_burst() {
        {recipe_.max_steps, options_.checkpoint_every, options_.log_every, options_.eval_every}) {
     if (period != 0) steps = std::min(steps, period - state_.step % period);
   }
-  steps = profiler_.start_burst(steps, run_.steps_left());
-  data_.train->load(state_.position, static_cast<int>(steps * global_batch_size));
+  const bool dumps = state_.step < options_.dump_batches;
+  steps = profiler_.start_burst(dumps ? 1 : steps, run_.steps_left());
+  const double loading = load(static_cast<int>(steps * global_batch_size));
+  if (dumps)
+    saver_.save_batch(dump_batch(replica_, task_, data_.train->samples(), backend_state_.get(),
+                                 global_batch_size));
+  const Stopwatch computing;
   const int64_t untimed = profiler_.untimed_steps();
   const int64_t replayed = is_full && !options_.reference ? untimed : 0;
   communicator_.watch([&] {
@@ -106,11 +116,27 @@ void Trainer::train_burst() {
   state_ = replica_.backend.read(backend_state_.get());
 
   // All ranks must queue the same number of steps, so all go by the slowest one's clock.
-  const double own_seconds = stopwatch.seconds();
-  burst_seconds_ = world_.max(own_seconds) + 1e-6;
-  if (is_full) burst_steps_ = 1 + std::llround(kBurstSeconds * steps / burst_seconds_);
+  const double own_seconds = computing.seconds();
+  const double slowest = world_.max(own_seconds) + 1e-6;
+  burst_seconds_ = slowest + loading;
+  if (is_full) burst_steps_ = 1 + std::llround(kBurstSeconds * steps / slowest);
   run_.progress.train_seconds += stopwatch.seconds();
-  profiler_.end_burst(own_seconds, burst_seconds_);
+  profiler_.end_burst(own_seconds, slowest);
+}
+
+// Returns the seconds that it took. An epoch's first batch always has to be waited for.
+double Trainer::load(int samples) {
+  const double seconds = load_together(world_, *data_.train, state_.position, samples, state_.step);
+  RunProgress& progress = run_.progress;
+  progress.data_wait_seconds += seconds;
+  if (state_.position == 0 || told_of_slow_loading_ || !world_.is_root()) return seconds;
+  late_loading_seconds_ += seconds;
+  const double part = progress.data_wait_seconds / (progress.train_seconds + seconds);
+  if ((told_of_slow_loading_ = late_loading_seconds_ > 1 && part > 0.25)) {
+    note("loading is the bottleneck: {:.0f}% of the training time is spent waiting for images. {}",
+         100 * part, data_.train->advice());
+  }
+  return seconds;
 }
 
 void Trainer::step(int global_batch_size) {
@@ -144,7 +170,9 @@ void Trainer::finish_epoch() {
                                  .device = replica_.backend.device(),
                                  .samples_per_second = state_.position / seconds,
                                  .train_seconds = seconds,
-                                 .validation = validation});
+                                 .validation = validation,
+                                 .test_top5 = result.top5,
+                                 .data_wait_seconds = run_.progress.data_wait_seconds});
   std::string line = epoch_line(run_.record.metrics.back());
   if (options_.no_sync) line += fmt::format(", Drift: {:.4f}", drift(replica_));
   saver_.save_epoch();

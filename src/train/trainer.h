@@ -23,6 +23,7 @@ class Trainer {
  private:
   void start_epoch();
   void train_burst();
+  double load(int samples);
   void step(int global_batch_size);
   void log_step();
   void finish_epoch();
@@ -49,6 +50,8 @@ class Trainer {
   std::function<void(int64_t)> replay_steps_;  // of a whole global batch each
   int64_t burst_steps_ = 1;
   double burst_seconds_ = 0;  // the latest's; 0 until this process has trained
+  double late_loading_seconds_ = 0;
+  bool told_of_slow_loading_ = false;
 };
 
 }  // namespace ddp

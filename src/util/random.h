@@ -12,7 +12,11 @@ enum class Purpose : uint64_t {
   dropout = 3,
   validation = 4,
   synthetic = 5,
-  augment = 6
+  augment = 6,
+  resized_crop = 7,
+  jitter = 8,
+  erase = 9,
+  mix = 10
 };
 
 // Counter-based random numbers (SplitMix64). Number n is a function of the key and n alone, so

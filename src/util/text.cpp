@@ -28,6 +28,16 @@ size_t edit_distance(const std::string& a, const std::string& b) {
 
 }  // namespace
 
+std::vector<std::string> items_of(const std::string& list) {
+  std::vector<std::string> items;
+  std::istringstream stream(list + ",");
+  for (std::string item; std::getline(stream, item, ',');) {
+    item.erase(item.find_last_not_of(" \t") + 1);
+    items.push_back(item.erase(0, item.find_first_not_of(" \t")));
+  }
+  return items;
+}
+
 std::string lower_case(std::string_view text) {
   std::string lower(text);
   for (char& c : lower) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));

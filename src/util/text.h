@@ -6,6 +6,9 @@
 
 namespace ddp {
 
+// What commas part, without the blanks round it.
+std::vector<std::string> items_of(const std::string& list);
+
 std::string lower_case(std::string_view text);
 
 // With U+FFFD for bytes that are not UTF-8, as in names from older systems.

@@ -23,6 +23,12 @@ struct Allocation {
 
 std::map<const void*, Allocation, std::greater<>> allocations;  // by their first byte, descending
 size_t bytes_in_use = 0;
+std::map<const char*, size_t, std::greater<>> pinned;
+
+bool is_pinned(const char* first, size_t bytes) {
+  const auto found = pinned.lower_bound(first);
+  return found != pinned.end() && first + bytes <= found->first + found->second;
+}
 
 Allocation* allocation_of(const void* first, size_t bytes) {
   const auto found = allocations.lower_bound(first);
@@ -87,6 +93,19 @@ cudaError_t cudaFree(void* memory) {
   return cudaSuccess;
 }
 
+cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned /*flags*/) {
+  if (capturing()) return spoil_capture(cudaErrorStreamCaptureUnsupported);
+  *memory = std::memset(new char[bytes], 0xff, bytes);
+  pinned[static_cast<char*>(*memory)] = bytes;
+  return cudaSuccess;
+}
+
+cudaError_t cudaFreeHost(void* memory) {
+  if (pinned.erase(static_cast<char*>(memory)) == 0) fault("cudaFreeHost of what is not pinned");
+  delete[] static_cast<char*>(memory);
+  return cudaSuccess;
+}
+
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   *total = memory_bytes();
   *free = *total - bytes_in_use;
@@ -102,13 +121,21 @@ cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t 
   });
 }
 
-// The host's memory is pageable: an upload reads it during the call, and a download may fill it at
-// any time until the stream is idle.
+// An upload reads pageable memory during the call, and pinned memory only when it runs. A download
+// may fill its memory at any time until the stream is idle.
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind direction,
                             cudaStream_t stream) {
   if (capturing()) return spoil_capture(cudaErrorStreamCaptureUnsupported);
   if (direction == cudaMemcpyHostToDevice && on_device(to, bytes)) {
     const auto* first = static_cast<const char*>(from);
+    if (is_pinned(first, bytes)) {
+      return enqueue(stream, "pinned upload", [=] {
+        if (!is_pinned(first, bytes)) fault("pinned memory was freed before its copy");
+        touch(to, bytes);
+        std::memcpy(to, first, bytes);
+        return true;
+      });
+    }
     return enqueue(stream, "upload", [to, staged = std::vector(first, first + bytes)] {
       touch(to, staged.size());
       std::memcpy(to, staged.data(), staged.size());

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <csetjmp>
 #include <cstdio>  // before jpeglib.h, which needs it
 
@@ -27,9 +28,33 @@ struct JpegReader : jpeg_error_mgr {
   }
 };
 
+// Colours are smoothed across pixels, so a part is exact only with a margin round it. Rows above it
+// must still be unpacked, but not transformed, and those below are never read.
+Raster decode_part(JpegReader& reader, Box box) {
+  constexpr int kMargin = 4;
+  jpeg_decompress_struct& jpeg = reader.jpeg;
+  JDIMENSION left = std::max(box.left - kMargin, 0);
+  JDIMENSION width = std::min<JDIMENSION>(box.left + box.width + kMargin, jpeg.image_width) - left;
+  reader.run([&] {
+    jpeg.out_color_space = JCS_EXT_RGBA;
+    jpeg_start_decompress(&jpeg);
+    jpeg_crop_scanline(&jpeg, &left, &width);  // which widens it to whole blocks
+  });
+  Raster raster(box.height, width);
+  raster.part = {0, box.left - static_cast<int>(left), box.height, box.width};
+  reader.run([&] {
+    jpeg_skip_scanlines(&jpeg, box.top);
+    for (size_t r = 0; r < raster.height; ++r) {
+      uint8_t* row = &raster.rgba[4 * raster.width * r];
+      jpeg_read_scanlines(&jpeg, &row, 1);
+    }
+  });
+  return raster;
+}
+
 }  // namespace
 
-Raster decode_jpeg(std::string_view file) {
+Raster decode_jpeg(std::string_view file, const ChoosePart& choose) {
   JpegReader reader{};
   jpeg_decompress_struct& jpeg = reader.jpeg;
   jpeg.err = jpeg_std_error(&reader);
@@ -48,15 +73,24 @@ Raster decode_jpeg(std::string_view file) {
     jpeg_read_header(&jpeg, TRUE);
   });
 
-  Raster raster(jpeg.image_height, jpeg.image_width);
-  for (const auto* marker = jpeg.marker_list; marker != nullptr; marker = marker->next) {
-    const std::string_view data(reinterpret_cast<const char*>(marker->data), marker->data_length);
-    if (!data.starts_with("Exif")) continue;  // XMP has the same marker
-    raster.orientation = exif_orientation(data);
-    raster.has_late_exif = raster.orientation != 1 && marker != jpeg.marker_list;
-    break;
-  }
+  const auto* exif = jpeg.marker_list;
+  const auto text = [&] {
+    return std::string_view(reinterpret_cast<const char*>(exif->data), exif->data_length);
+  };
+  while (exif != nullptr && !text().starts_with("Exif"))
+    exif = exif->next;  // XMP has the same marker
+  const int orientation = exif != nullptr ? exif_orientation(text()) : 1;
   const bool is_ink = jpeg.num_components == 4;
+  // A file that lacks its end may be cut short, which only decoding all of it tells.
+  const bool is_modest = uint64_t{jpeg.image_height} * jpeg.image_width < 1 << 26;
+  if (choose && orientation == 1 && !is_ink && is_modest && file.ends_with("\xff\xd9")) {
+    return decode_part(
+        reader, choose(static_cast<int>(jpeg.image_height), static_cast<int>(jpeg.image_width)));
+  }
+
+  Raster raster(jpeg.image_height, jpeg.image_width);
+  raster.orientation = orientation;
+  raster.has_late_exif = orientation != 1 && exif != jpeg.marker_list;
   reader.run([&] {
     jpeg.out_color_space = is_ink ? JCS_CMYK : JCS_EXT_RGBA;
     jpeg_start_decompress(&jpeg);

@@ -10,8 +10,8 @@
 namespace ddp {
 namespace {
 
-Raster decode_by_signature(std::string_view file) {
-  if (file.starts_with("\xff\xd8")) return decode_jpeg(file);
+Raster decode_by_signature(std::string_view file, const ChoosePart& choose) {
+  if (file.starts_with("\xff\xd8")) return decode_jpeg(file, choose);
   if (file.starts_with("\x89PNG")) return decode_png(file);
   if (file.starts_with("BM")) return decode_bmp(file);
   if (file.starts_with("GIF8")) return decode_gif(file);
@@ -95,9 +95,9 @@ int Raster::full_scale() const {
   return scale;
 }
 
-Raster decode_image(std::string_view file, const std::string& name) {
+Raster decode_image(std::string_view file, const std::string& name, const ChoosePart& choose) {
   try {
-    return decode_by_signature(file);
+    return decode_by_signature(file, choose);
   } catch (const Error& error) {
     throw bad_input("cannot decode {}: {}. Save it again as PNG or JPEG, or remove it.", name,
                     error.what());

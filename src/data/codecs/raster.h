@@ -19,6 +19,7 @@ struct Raster {
   bool is_premultiplied = false;
   int orientation = 1;         // as Exif numbers them
   bool has_late_exif = false;  // which version 0.3.0 overlooked
+  std::optional<Box> part{};   // where the part that was asked for lies, if the rest was left out
 
   // Opaque and white. Refuses what is too large.
   Raster(size_t rows, size_t columns, bool is_deep = false);
@@ -32,8 +33,12 @@ struct Raster {
   int full_scale() const;
 };
 
-// By its first bytes, whatever its name. `name` is for the error.
-Raster decode_image(std::string_view file, const std::string& name);
+// Which part of an image of that height and width is wanted.
+using ChoosePart = std::function<Box(int, int)>;
+
+// By its first bytes, whatever its name. `name` is for the error. Of an upright JPEG in RGB or
+// grey, little more than the chosen part is decoded.
+Raster decode_image(std::string_view file, const std::string& name, const ChoosePart& choose = {});
 
 // Upright, with one channel if it has no colour, and white where it is transparent. Of more than 8
 // bits, `full_scale` becomes 255.
@@ -43,7 +48,7 @@ int exif_orientation(std::string_view exif);
 
 Raster decode_bmp(std::string_view file);
 Raster decode_gif(std::string_view file);
-Raster decode_jpeg(std::string_view file);
+Raster decode_jpeg(std::string_view file, const ChoosePart& choose);
 Raster decode_png(std::string_view file);
 Raster decode_pnm(std::string_view file);
 Raster decode_tiff(std::string_view file);

@@ -9,9 +9,11 @@ namespace ddp {
 
 std::vector<Match> recognise(const File& place, const ReadOptions& options) {
   std::vector<Match> matches;
-  for (const auto format :
-       {recognise_idx, recognise_cifar, recognise_csv, recognise_npz, recognise_image_folder}) {
+  for (const auto format : {recognise_idx, recognise_cifar, recognise_csv, recognise_npz,
+                            recognise_webdataset, recognise_image_folder}) {
     if (std::optional<Match> match = format(place, options)) matches.push_back(std::move(*match));
+    if (!matches.empty() && matches.back().format == Format::webdataset)
+      break;  // shards are no classes
   }
   return matches;
 }

@@ -31,7 +31,7 @@ struct Contents {
 };
 
 // Where a place holds several, the first is taken.
-enum class Format { idx, cifar, csv, npz, image_folder };
+enum class Format { idx, cifar, csv, npz, webdataset, image_folder };
 
 struct Match {
   Format format;
@@ -45,6 +45,7 @@ std::optional<Match> recognise_idx(const File& place, const ReadOptions& options
 std::optional<Match> recognise_cifar(const File& place, const ReadOptions& options);
 std::optional<Match> recognise_csv(const File& place, const ReadOptions& options);
 std::optional<Match> recognise_npz(const File& place, const ReadOptions& options);
+std::optional<Match> recognise_webdataset(const File& place, const ReadOptions& options);
 std::optional<Match> recognise_image_folder(const File& place, const ReadOptions& options);
 
 // Classes whose images all lie deeper down. Any folder of data sets looks so, and it takes long to

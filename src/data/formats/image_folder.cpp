@@ -123,9 +123,9 @@ class Lister {
  public:
   Contents list(const SplitFolders& layout, const ReadOptions& options) && {
     const File& train = layout.splits.at(Split::train);
-    const Classes classes = classes_in(train);
+    Classes classes = classes_in(train);
     number(classes, options.class_order);
-    contents_.train = samples_of(classes);
+    contents_.train = take_samples(classes);
     for (const auto& [split, folder] : layout.splits) {
       if (split == Split::train) continue;
       (split == Split::test ? contents_.test : contents_.validation) = test_samples(folder);
@@ -234,20 +234,24 @@ class Lister {
     for (const std::string& name : names) labels_.emplace(name, labels_.size());
   }
 
-  SampleList samples_of(const Classes& classes) const {
+  SampleList take_samples(Classes& classes) const {
     SampleList samples;
+    size_t count = 0;
+    for (const auto& entry : classes) count += entry.second.size();
+    samples.files.reserve(count);
     std::vector<int32_t> labels;
     BadFiles bad;
     for (size_t i = 0; i < classes.size(); ++i) {
       bad.attempt(i, [&] {
-        const auto& [folder, images] = classes[i];
+        const File& folder = classes[i].first;
+        std::vector<File> images = std::move(classes[i].second);
         const auto label = labels_.find(folder.stem());
         if (label == labels_.end()) {
           throw bad_input(
               "{} is a class that the training set lacks. Name the folders alike, or remove it.",
               folder.shown());
         }
-        samples.files.insert(samples.files.end(), images.begin(), images.end());
+        std::ranges::move(images, std::back_inserter(samples.files));
         labels.resize(samples.files.size(), label->second);
       });
     }
@@ -257,9 +261,9 @@ class Lister {
   }
 
   SampleList test_samples(const File& split) {
-    const Classes classes = classes_in(split);
+    Classes classes = classes_in(split);
     if (classes.size() != 1 || labels_.contains(classes[0].first.stem()))
-      return samples_of(classes);
+      return take_samples(classes);
     for (const File& file : split.entries()) {
       if (file.name().ends_with("annotations.txt")) return annotated(classes[0].second, file);
     }

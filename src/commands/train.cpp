@@ -1,0 +1,161 @@
+#include "commands/commands.h"
+
+#include "config/table.h"
+#include "config/toml.h"
+#include "setup/class_matching.h"
+#include "setup/device.h"
+#include "setup/inputs.h"
+#include "setup/loaders.h"
+#include "setup/model_and_data.h"
+#include "setup/model_file.h"
+#include "setup/resume.h"
+#include "tasks/classification.h"
+#include "train/broadcast.h"
+#include "util/log.h"
+
+namespace ddp {
+namespace {
+
+void describe_run(const World& world, const Options& options, const RunRecord& record,
+                  const Model& model, const std::string& exchange, const RunPlan& plan,
+                  bool resumes) {
+  const Recipe& recipe = record.recipe;
+  const int64_t trained = model.layout().parameter_count();
+  const int64_t frozen = model.frozen_layout().parameter_count();
+  note("model: {} with {} parameters{}; {}, lr {}", record.description.model, trained + frozen,
+       frozen == 0 ? "" : fmt::format(", of which {} are trained", trained), recipe.optimizer,
+       recipe.lr);
+  note("global batch {}, {} an epoch{}", recipe.global_batch_size,
+       count_of(plan.epoch_steps, "step"), world.size() > 1 ? "; " + exchange : "");
+  if (plan.held_out != 0) note("{} held out for validation", count_of(plan.held_out, "image"));
+  if (world.size() > 1 && options.recipe.global_batch_size == 0) {
+    note("--global-batch-size {} would give the result of one rank", recipe.batch_size);
+  }
+  if (resumes && recipe.global_batch_size != int64_t{recipe.batch_size} * world.size()) {
+    note("the checkpoint's global batch of {} is kept, on {} with --batch_size {}",
+         recipe.global_batch_size, count_of(world.size(), "rank"), recipe.batch_size);
+  }
+}
+
+void warn_of_idle_flags(Options options, const RunRecord& record, const Schedule& schedule) {
+  const auto warn = [](bool idle, const std::string& flag, const std::string& need) {
+    if (idle) note("warning: {} has no effect without {}", flag, need);
+  };
+  for (const Setting& setting : flags_of(options)) {
+    const Texts models = only_for(setting.flag(), record.description.model);
+    const bool is_on = options.given.contains(setting.flag()) && setting.text() != "0" &&
+                       setting.text() != "false";
+    warn(is_on && !models.empty(), setting.flag(),
+         fmt::format("--model {}", fmt::join(models, " or ")));
+  }
+  const Recipe& recipe = record.recipe;
+  const bool sgd = recipe.optimizer == "sgd";
+  warn(sgd && recipe.betas != Recipe().betas, "--betas", "--optimizer adam or adamw");
+  warn(sgd && recipe.eps != Recipe().eps, "--eps", "--optimizer adam or adamw");
+  warn(schedule.kind == Schedule::constant && recipe.min_lr != 0, "--min-lr",
+       "--schedule cosine or linear");
+  warn(!recipe.decay_all && recipe.weight_decay == 0 && options.given.contains("--decay-all"),
+       "--decay-all", "--weight-decay");
+  warn(!recipe.crops_and_resizes() && recipe.scale != Recipe().scale, "--scale", "--augment rrc");
+  warn(!recipe.crops_and_resizes() && recipe.ratio != Recipe().ratio, "--ratio", "--augment rrc");
+  warn(!recipe.model_ema && recipe.model_ema_decay != Recipe().model_ema_decay, "--model-ema-decay",
+       "--model-ema");
+  warn(options.json, "--json", "eval, predict or check");
+  const double first_weights = std::pow(recipe.model_ema_decay, schedule.total_steps);
+  if (recipe.model_ema && first_weights > 0.1) {
+    note(
+        "warning: after the run's {}, the first weights are still {:.0f}% of the average that is "
+        "tested and saved. Lower --model-ema-decay",
+        count_of(schedule.total_steps, "step"), 100 * first_weights);
+  }
+  if (schedule.warmup_steps > schedule.total_steps) {
+    note("warning: the run ends after {} of the warm-up's {} steps", schedule.total_steps,
+         schedule.warmup_steps);
+  }
+}
+
+// On rank 0. The head is the file's, a new one, or the rows of those classes that the file knows.
+void load_first_weights(Model& model, SavedModel saved, const RunRecord& record, const Splits& data,
+                        const std::string& path) {
+  const StateDict fresh = model.random_state_dict(record.recipe.seed);
+  const bool by_name = matches_by_name(saved, data);
+  const std::string remark = by_name ? match_head(saved, record.description, fresh)
+                                     : renew_head(saved.weights, record.description, fresh);
+  load_weights(model, std::move(saved.weights), path);
+  if (!remark.empty()) return note("{}", remark);
+  if (!by_name && saved.description && saved.description->class_names != data.class_names) {
+    note("--init: only one side names its classes, so they are matched by their order");
+  }
+}
+
+}  // namespace
+
+void run_training(World& world, Options options, TimeLimit time_limit) {
+  RunStart start(world, options);
+  SavedModel saved = options.init.empty() ? SavedModel() : open_model(world, options, options.init);
+  if (options.recipe.crops_and_resizes()) {
+    options.stream = true;
+    if (options.description.crop_pct == 0 && !saved.is_pretrained && !start.resumes())
+      options.description.crop_pct = 0.875;
+  }
+  world.together([&] { check_frozen(options.description, options.recipe); });
+  const Splits data = load_data_for(world, options, saved, options.init);
+  if ((saved.is_pretrained || matches_by_name(saved, data)) && !options.given.contains("--classes"))
+    options.description.classes = 0;
+  if (data.is_users_own && !start.resumes() && !options.given.contains("--dataset")) {
+    options.description.dataset = kOwnData;
+  }
+  RunRecord record;
+  Recipe& recipe = record.recipe;
+  world.together([&] {
+    record = start.record(options, fingerprint(data), data.was_read_otherwise);
+    fit_to_data(record.description, data);
+    settle_global_batch(recipe, world.size(), data.train.count);
+  });
+  require_same_on_all_ranks(world, record.data + "\n" + settings_text(record.description, recipe));
+
+  const Classification task(record.description, recipe, data.test);
+  Device device(world, options, task, std::min(recipe.global_batch_size, data.train.count));
+  device.announce();
+  Model& model = device.replica().model;
+  if (!options.init.empty()) {
+    world.on_root([&] { load_first_weights(model, std::move(saved), record, data, options.init); });
+    broadcast(world, device.replica().backend, model);
+  } else if (!start.resumes()) {
+    world.together([&] { model.load_state_dict(model.random_state_dict(recipe.seed)); });
+  }
+  Communicator& communicator = device.connect();
+
+  RunFolder* folder = nullptr;
+  world.on_root([&] { folder = &start.folder(options); });
+  const RunPlan plan(recipe, data.train.count);
+  const Run run{record, plan};
+  Loaders loaders = make_loaders(device.replica(), data, run, options);
+  const bool has_workers = !loaders.train->keeps_all();
+  std::optional<Trainer> trainer;
+  world.together([&] {
+    trainer.emplace(device.replica(), communicator, task, std::move(loaders), run, options,
+                    time_limit, folder);
+  });
+  world.on_root([&] {
+    describe_run(world, options, record, model, trainer->exchange(), plan, start.resumes());
+    warn_of_idle_flags(options, record, plan.schedule);
+    if (options.given.contains("--num-workers") && !has_workers)
+      note("--num-workers is not needed: the data is in memory");
+    if (plan.held_out != 0 && data.validation.count != 0) {
+      note("warning: with --val-split, the data's own validation set is not used");
+    }
+    if (options.tensorboard) folder->use_tensorboard();
+    if (!start.has_done(plan.schedule.total_steps)) {
+      Options settled = options;
+      std::tie(settled.description, settled.recipe, settled.init) =
+          std::tie(record.description, recipe, record.init);
+      folder->save_recipe(config_text(settled, world.size()));
+    }
+    note("output: {}", folder->path().string());
+  });
+  start.restore(*trainer);
+  trainer->run();
+}
+
+}  // namespace ddp

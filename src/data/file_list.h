@@ -1,0 +1,34 @@
+// Where each image of a streamed data set lies. An image takes 24 bytes and its own name, in two
+// flat arrays that a node's ranks can share.
+#pragma once
+
+#include "data/file.h"
+
+namespace ddp {
+
+struct FileList {
+  struct Entry {
+    int64_t offset;  // of a member, within the archive
+    uint32_t size;
+    uint32_t folder;  // these three are places in `names`
+    uint32_t name;
+    uint32_t archive : 31;  // 0, which is empty, for a file of its own
+    uint32_t is_deflated : 1;
+  };
+
+  std::shared_ptr<const Entry> entries{};
+  std::shared_ptr<const char> names{};  // each ends in a zero
+  size_t names_size = 0;
+  std::shared_ptr<const void> spool{};  // keeps open the copy of what is not read where it lies
+
+  std::string_view name(size_t i) const { return names.get() + entries.get()[i].name; }
+  std::string shown(size_t i) const;
+
+  // From any thread.
+  std::string read(size_t i) const;
+};
+
+// The members of a compressed tar cannot be read one by one, and are copied into a temporary file.
+FileList list_of_files(const std::vector<File>& files);
+
+}  // namespace ddp

@@ -1,0 +1,80 @@
+#include "setup/loaders.h"
+
+#include "dist/cores.h"
+#include "tasks/stream_loader.h"
+
+namespace ddp {
+namespace {
+
+// For an evaluation. A second worker on one core decodes while the first waits for a file.
+StreamPlan stream_plan(const Replica& replica, const Options& options) {
+  World& world = replica.world;
+  const int cores = usable_cores(world);
+  return {.rank = world.rank(),
+          .ranks = world.size(),
+          .global_batch_size = static_cast<int>(
+              std::min<int64_t>(int64_t{replica.model.micro_batch_size()} * world.size(), INT_MAX)),
+          .workers =
+              options.num_workers < 0 ? std::clamp(cores, 2, 16) : std::max(options.num_workers, 1),
+          .timeout = options.timeout};
+}
+
+StreamPlan for_training(StreamPlan plan, const Recipe& recipe) {
+  plan.global_batch_size = recipe.global_batch_size;
+  plan.with_partners = recipe.mixes();
+  plan.augmentation = {.seed = recipe.seed, .color_jitter = recipe.color_jitter};
+  if (recipe.crops_and_resizes()) {
+    plan.augmentation.crop = {{recipe.scale[0], recipe.scale[1]},
+                              {recipe.ratio[0], recipe.ratio[1]}};
+  }
+  return plan;
+}
+
+std::unique_ptr<Loader> loader_of(Backend& backend, const Dataset& data,
+                                  const ModelDescription& description, const StreamPlan& plan) {
+  if (!data.is_streamed) return std::make_unique<ImageLoader>(backend, data, description);
+  return std::make_unique<StreamLoader>(backend, data, description, file_order(data.count), plan);
+}
+
+}  // namespace
+
+Loaders make_loaders(const Replica& replica, const Splits& data, const Run& run,
+                     const Options& options) {
+  Backend& backend = replica.backend;
+  const ModelDescription& description = run.record.description;
+  const Recipe& recipe = run.record.recipe;
+  const StreamPlan plan = stream_plan(replica, options);
+  Loaders loaders;
+  replica.world.together([&] {
+    loaders.test = loader_of(backend, data.test, description, plan);
+    const int held_out = run.plan.held_out;
+    if (held_out == 0 && data.validation.count != 0)
+      loaders.validation = loader_of(backend, data.validation, description, plan);
+
+    Partition parts = held_out == 0 ? Partition{file_order(data.train.count), {}}
+                                    : hold_out(held_out, data.train.count, recipe.seed);
+    if (data.train.is_streamed || recipe.color_jitter != 0) {
+      loaders.train = std::make_unique<StreamLoader>(
+          backend, data.train, description, std::move(parts.train), for_training(plan, recipe));
+      if (held_out == 0) return;
+      loaders.validation = std::make_unique<StreamLoader>(backend, data.train, description,
+                                                          std::move(parts.validation), plan);
+    } else {
+      const ImageLoader whole(backend, data.train, description);
+      loaders.train = whole.part(std::move(parts.train));
+      if (held_out != 0) loaders.validation = whole.part(std::move(parts.validation));
+    }
+  });
+  return loaders;
+}
+
+std::unique_ptr<Loader> make_test_loader(const Replica& replica, const Dataset& data,
+                                         const Options& options) {
+  const StreamPlan plan = stream_plan(replica, options);
+  std::unique_ptr<Loader> loader;
+  replica.world.together(
+      [&] { loader = loader_of(replica.backend, data, options.description, plan); });
+  return loader;
+}
+
+}  // namespace ddp

@@ -1,0 +1,77 @@
+#include "setup/model_and_data.h"
+
+#include "config/table.h"
+#include "setup/class_matching.h"
+#include "setup/inputs.h"
+#include "setup/model_file.h"
+#include "util/log.h"
+
+namespace ddp {
+namespace {
+
+// What a file says of its model holds, but for what the user has typed.
+ModelDescription describe(const SavedModel& saved, Options options) {
+  if (!saved.description) return options.description;
+  Options merged{*saved.description};
+  if (merged.description.hidden.empty()) options.given.insert("--hidden");
+  if (options.command == Command::train) {
+    merged.description.dataset = options.description.dataset;
+    merged.description.class_names.clear();
+  }
+  const std::vector<Setting> typed = flags_of(options);
+  for (size_t i = 0; const Setting& setting : flags_of(merged)) {
+    const Setting& own = typed[i++];
+    if (own.part == Setting::model && options.given.contains(own.flag())) setting.set(own.text());
+  }
+  if (options.given.contains("--image-size"))
+    std::ranges::copy(merged.description.image_size, &merged.description.input[1]);
+  return merged.description;
+}
+
+}  // namespace
+
+SavedModel open_model(World& world, Options& options, const std::string& path) {
+  SavedModel saved = open_model_file(world, path, options);
+  options.description = describe(saved, options);
+  if (!saved.description) unwrap_names(saved.weights, options.description);
+  return saved;
+}
+
+Splits load_data_for(World& world, Options options, const SavedModel& saved,
+                     const std::string& path) {
+  const bool wants_own = options.description.dataset == kOwnData;
+  if (wants_own) {
+    options.description.dataset = ModelDescription().dataset;
+    world.on_root([&] {
+      if (!data_source(options).needs_download()) return;
+      throw bad_input(
+          "the model was trained on your own files, and {} has none. Name them with --data_dir.",
+          options.data_dir);
+    });
+  }
+  Splits data = load_data(world, options);
+  const std::vector<int> input = data.train.input();
+  const int wanted =
+      saved.description ? 0 : channels_of(saved.weights, options.description, input[1] * input[2]);
+  // Ranks may have different data, which is found out later. Nodes may have different memory.
+  const auto channels = static_cast<int>(world.max(wanted == input[0] ? 0 : wanted));
+  options.stream = world.max(data.train.is_streamed ? 1 : 0) != 0;
+  if (world.max(channels != 0 || options.stream != data.train.is_streamed ? 1 : 0) != 0) {
+    if (channels != 0) options.description.input = {channels, input[1], input[2]};
+    data = {};
+    data = load_data(world, options);
+  }
+  if (!world.is_root()) return data;
+  if (wants_own && !data.is_users_own) {
+    note(
+        "warning: the model was trained on other files than this data set. Name them with "
+        "--data_dir");
+  }
+  if (!path.empty() && !saved.description && !options.given.contains("--class-order")) {
+    if (const std::string warning = warning_of_class_order(data, path); !warning.empty())
+      note("{}", warning);
+  }
+  return data;
+}
+
+}  // namespace ddp

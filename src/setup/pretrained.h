@@ -1,0 +1,19 @@
+// Models as the hub has them: a config.json beside the weights.
+#pragma once
+
+#include <optional>
+
+#include "settings.h"
+#include "util/files.h"
+
+namespace ddp {
+
+struct ModelSource {
+  fs::path weights;
+  std::optional<ModelDescription> description{};  // what the config says, if there is one
+};
+
+// `name` is a file, a folder or hf-hub:OWNER/NAME, which is downloaded if need be.
+ModelSource find_model(const std::string& name, const Options& options);
+
+}  // namespace ddp

@@ -1,0 +1,125 @@
+#include "tasks/stream_loader.h"
+
+#include <algorithm>
+
+#include "data/sampler.h"
+#include "dist/host.h"
+#include "dist/rendezvous.h"
+#include "dist/stop.h"
+#include "util/log.h"
+#include "util/memory.h"
+
+namespace ddp {
+
+StreamLoader::StreamLoader(Backend& backend, const Dataset& data,
+                           const ModelDescription& description, std::vector<int32_t> members,
+                           const StreamPlan& plan)
+    : ImageLoader(backend, data, description, std::move(members)),
+      plan_(plan),
+      files_(data.files),
+      reader_(std::make_shared<ImageReader>(data, plan.augmentation)) {
+  // A third of the ring is trained on, while a third is copied to the device and a third decoded.
+  constexpr int64_t kBytesAtOnce = 1 << 20;
+  const int batch = plan_.global_batch_size = std::min(plan.global_batch_size, count());
+  const int64_t own = int64_t{rank_batch_size(batch, 0, plan.ranks)} *
+                      (plan.with_partners && plan.ranks > 1 ? 2 : 1);
+  const int64_t batches = std::clamp<int64_t>(kBytesAtOnce / (own * samples_.features), 1, 64);
+  capacity_ = static_cast<int>(std::min<int64_t>(batches * batch, count()));
+  slots_ = 3 * batches * own;
+  require_memory(static_cast<double>(slots_) * samples_.features,
+                 "the three batches that are loaded ahead");
+  ring_ = backend.make_feed(slots_ * samples_.features);
+
+  std::vector<int32_t> places(count());
+  for (int position = 0; position < count(); ++position) {
+    const int within = position % batch;
+    const int partner = std::min(batch, count() - (position - within)) - 1 - within;
+    if (within % plan.ranks != plan.rank &&
+        !(plan.with_partners && partner % plan.ranks == plan.rank))
+      continue;
+    places[position] = static_cast<int32_t>(std::ssize(*turns_) % slots_);
+    turns_->push_back({position, members_[position]});
+  }
+  places_ = backend.make<int32_t>(places.size());
+  backend.upload(places_.get(), places.data(), places.size() * sizeof(int32_t));
+  samples_.places = places_.get();
+  samples_.inputs = ring_->device.get();
+}
+
+void StreamLoader::set_order(std::vector<int32_t> order) {
+  prefetcher_.reset();
+  turns_ = std::make_shared<std::vector<Turn>>(*turns_);  // a stalled worker may keep the old
+  for (Turn& turn : *turns_) turn.sample = members_[order[turn.position]];
+  ImageLoader::set_order(std::move(order));
+}
+
+int64_t StreamLoader::first_turn_from(int position) const {
+  return std::ranges::lower_bound(*turns_, position, {}, &Turn::position) - turns_->begin();
+}
+
+void StreamLoader::start(int position, int64_t step) {
+  prefetcher_.reset();
+  ring_->finish();
+  const auto make = [=, turns = turns_, reader = reader_,
+                     batch = plan_.global_batch_size](int64_t i) {
+    const Turn turn = (*turns)[i];
+    return reader->read(turn.sample, step + (turn.position - position) / batch);
+  };
+  const auto keep = [this](int64_t i, const Image& image) {
+    std::ranges::copy(image.pixels, ring_->host.get() + i % slots_ * samples_.features);
+  };
+  sent_ = first_turn_from(position);
+  prefetcher_.emplace(plan_.workers, sent_, make, keep);
+}
+
+void StreamLoader::load(int position, int count, int64_t step) {
+  if (!prefetcher_ || position != next_position_) start(position, step);
+  next_position_ = position + count;
+  const int64_t end = first_turn_from(next_position_);
+  prefetcher_->allow(std::min(first_turn_from(position) + slots_, std::ssize(*turns_)));
+  wait(end);
+  send(end);
+  ring_->finish();
+  send(prefetcher_->wait(end, 0));  // these are copied while the steps run
+}
+
+// This rank's heartbeat goes on meanwhile, so the others do not take it for lost.
+void StreamLoader::wait(int64_t end) {
+  RunningTime clock;
+  double stalled = 0;
+  for (int64_t last = -1, open = 0; (open = prefetcher_->wait(end, 0.1)) < end; last = open) {
+    const double before = std::exchange(stalled, (open == last ? stalled : 0) + clock.lap());
+    if (!files_.entries) continue;
+    const auto file = [&] { return files_.shown((*turns_)[open].sample); };
+    if (before <= kQuietWait && stalled > kQuietWait) {
+      note("rank {} on {} is alive, and waiting for the file system to give it {}", plan_.rank,
+           host_name(), file());
+    }
+    const bool is_asked_to_stop = stalled > 2 && pending_stop_signal() != 0;
+    if (stalled <= plan_.timeout && !is_asked_to_stop) continue;
+    throw Error(is_asked_to_stop ? Status::stopped : Status::failed,
+                fmt::format("the file system has stalled: {} has waited {:.0f} s for {}. No rank "
+                            "is lost. Check that "
+                            "mount, or copy the data to the node's own disk.",
+                            host_name(), stalled, file()));
+  }
+}
+
+void StreamLoader::send(int64_t end) {
+  while (sent_ < end) {
+    const int64_t count = std::min(end - sent_, slots_ - sent_ % slots_);
+    ring_->send(sent_ % slots_ * samples_.features, count * samples_.features);
+    sent_ += count;
+  }
+}
+
+std::string StreamLoader::advice() const {
+  return fmt::format(reader_->waits_for_files()
+                         ? fmt::runtime("The file system is slow: copy the data to each node's own "
+                                        "disk, or raise --num-workers from {}")
+                         : fmt::runtime("Decoding is slow: give each rank more CPUs, with as many "
+                                        "--num-workers (now {}), or store smaller JPEGs"),
+                     plan_.workers);
+}
+
+}  // namespace ddp
