@@ -20,6 +20,7 @@ def contestants(program: str, mpiexec: str, on_gpu: bool) -> dict[str, Contestan
     pytorch, jax = [sys.executable, peer("pytorch")], [sys.executable, peer("jax")]
     compiled = [sys.executable, peer("compiled")]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    timm, first = [sys.executable, peer("timm")], [*pytorch, "--channels-first"]
     torch, optax = ("torch",), ("jax", "optax")
     everywhere = {
         "ours": Contestant("ddp_mnist", [program]),
@@ -31,6 +32,8 @@ def contestants(program: str, mpiexec: str, on_gpu: bool) -> dict[str, Contestan
         ),
         "ranks": Contestant("ddp_mnist, 2 ranks", [mpiexec, "-n", "2", program], 2, (), "ranks"),
         "ddp": Contestant("PyTorch DDP, 2 ranks", [*torchrun, pytorch[1]], 2, torch, "ranks"),
+        "timm": Contestant("timm", timm, 1, ("timm",)),
+        "timm-bytes": Contestant("timm, fast_collate", [*timm, "--bytes"], 1, ("timm",)),
     }
     if on_gpu:
         graph = [*pytorch, "--graph"]
@@ -56,6 +59,16 @@ def contestants(program: str, mpiexec: str, on_gpu: bool) -> dict[str, Contestan
         "inductor-threads": Contestant(
             "PyTorch, compiled model, 2 threads", [*pytorch, "--compile"], 2, torch, "threads"
         ),
+        "pytorch-first": Contestant(
+            "PyTorch, channels first, 2 threads", first, 2, torch, "threads"
+        ),
+        "inductor-first": Contestant(
+            "PyTorch, compiled model, channels first, 2 threads",
+            [*first, "--compile"],
+            2,
+            torch,
+            "threads",
+        ),
     }
 
 
@@ -66,6 +79,9 @@ class Workload:
     hidden: tuple[int, ...] = ()
     epochs: int = 3
     entrants: str = "ours jax pytorch compiled graph compiled-graph"
+    files: str = ""  # what is made up in MNIST's place: cifar10, imagenet or photos
+    images: int = 0  # and how many
+    cpu_only: bool = False
 
     def flags(self) -> list[str]:
         hidden = f"--hidden {','.join(map(str, self.hidden))}" if self.hidden else ""
@@ -74,7 +90,7 @@ class Workload:
     def flops(self, pixels: int) -> int:
         """Of a sample's dense products: y and dW of each layer, and dx of all but the first."""
         sizes = [fan_in * fan_out for fan_in, fan_out in pairwise([pixels, *self.hidden, 10])]
-        return 2 * (3 * sum(sizes) - sizes[0]) if self.model in ("linear", "mlp") else 0
+        return 2 * (3 * sum(sizes) - sizes[0]) if self.model != "cnn" and not self.files else 0
 
 
 MLP = (256, 128)
@@ -94,13 +110,34 @@ DENSE = {
 }
 PYTORCH_THREADS = "pytorch-threads inductor-threads"
 RESNET = "--dataset cifar10 --optimizer adam --lr 1e-4 --batch_size 1024"
+CHANNELS_FIRST = "pytorch-first inductor-first"
+TIMM = "timm timm-bytes"
 
 
-def convolutional(on_gpu: bool) -> dict[str, Workload]:
+def of_images(on_gpu: bool) -> dict[str, Workload]:
     entrants = f"ours pytorch graph {INDUCTOR}" if on_gpu else f"threads {PYTORCH_THREADS}"
     return {
         "cnn": Workload("cnn", "--optimizer adamw", entrants=entrants),
-        "resnet18": Workload("resnet18", RESNET, entrants=entrants),
+        "resnet18": Workload(
+            "resnet18", RESNET, entrants=entrants, files="cifar10", images=51200 if on_gpu else 5120
+        ),
+        "resnet50": Workload(
+            "resnet50",
+            f"--batch_size {64 if on_gpu else 16}",
+            epochs=4,
+            entrants=entrants if on_gpu else f"{entrants} {CHANNELS_FIRST}",
+            files="imagenet",
+            images=2048 if on_gpu else 16,
+        ),
+        # Ours also normalises the images and trains on them, which timm is spared.
+        "loader": Workload(
+            "linear",
+            "--augment rrc,flip --image-size 224",
+            entrants=f"ours {TIMM}",
+            files="photos",
+            images=1000,
+            cpu_only=True,
+        ),
     }
 
 
@@ -114,6 +151,7 @@ class Target:
 
 
 PYTORCH = "pytorch compiled"
+LOADER_TARGET = Target("loader", "ours", TIMM, 1.5)
 CPU_TARGETS = [
     Target("linear", "ours", "jax", 2.4),
     Target("linear", "ours", "pytorch", 10),
@@ -128,9 +166,13 @@ CPU_TARGETS = [
     *(Target(name, "ours", f"jax {PYTORCH}", 1) for name in list(DENSE)[2:]),
     Target("cnn", "threads", PYTORCH_THREADS, 2.5),
     Target("resnet18", "threads", PYTORCH_THREADS, 1.5),
+    Target("resnet50", "threads", f"{PYTORCH_THREADS} {CHANNELS_FIRST}", 1.1),
+    LOADER_TARGET,
 ]
 GPU_TARGETS = [
     *(Target(name, "ours", "pytorch", 10) for name in ("linear", "mlp")),
     *(Target(name, "ours", f"graph compiled-graph {INDUCTOR}", 1.5) for name in ("linear", "mlp")),
     *(Target(name, "ours", f"pytorch graph {INDUCTOR}", 1.3) for name in ("cnn", "resnet18")),
+    Target("resnet50", "ours", f"pytorch graph {INDUCTOR}", 1.1),
+    LOADER_TARGET,
 ]

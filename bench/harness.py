@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import json
+import math
 import os
 import random
 import re
@@ -114,7 +115,7 @@ def make_folder(folder: Path) -> None:
 
 
 def write_noise(folder: Path, dataset: str, count: int) -> None:
-    """Random images in MNIST's or CIFAR-10's files. The test set is small: it is never timed."""
+    """Random images of mnist's, cifar10's or imagenet's shape. The test set is small, untimed."""
     folder.mkdir()
     if dataset == "cifar10":
         sizes = {f"data_batch_{n + 1}": len(range(n, count, 5)) for n in range(5)}
@@ -122,12 +123,13 @@ def write_noise(folder: Path, dataset: str, count: int) -> None:
             with (folder / f"{name}.bin").open("wb") as file:
                 file.writelines(bytes([i % 10]) + random.randbytes(3072) for i in range(size))
         return
+    shape = (3, 224, 224) if dataset == "imagenet" else (28, 28)
     for split, size in {"train": count, "t10k": 10}.items():
         labels = struct.pack(">II", 0x801, size) + bytes(i % 10 for i in range(size))
         (folder / f"{split}-labels-idx1-ubyte").write_bytes(labels)
         with (folder / f"{split}-images-idx3-ubyte").open("wb") as file:
-            file.write(struct.pack(">IIII", 0x803, size, 28, 28))
-            file.writelines(random.randbytes(784) for _ in range(size))
+            file.write(struct.pack(f">II{len(shape)}I", 0x801 + len(shape), size, *shape))
+            file.writelines(random.randbytes(math.prod(shape)) for _ in range(size))
 
 
 def print_table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

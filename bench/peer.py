@@ -47,7 +47,9 @@ def load(folder: Path, dataset: str, train: bool) -> tuple[NDArray[np.uint8], ND
     split = "train" if train else "t10k"
     images = read_bytes(next(folder.glob(f"{split}-images?idx3-ubyte*")))
     labels = read_bytes(next(folder.glob(f"{split}-labels?idx1-ubyte*")))
-    return images[16:].reshape(-1, 1, *images[8:16].view(">i4")).copy(), labels[8:].astype(np.int64)
+    header = 4 + 4 * int(images[3])
+    count, *_, height, width = images[4:header].view(">i4")
+    return images[header:].reshape(count, -1, height, width).copy(), labels[8:].astype(np.int64)
 
 
 def record_epoch(args: argparse.Namespace, seconds: float, accuracy: float) -> None:

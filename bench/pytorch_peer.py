@@ -13,12 +13,14 @@ from torch import Tensor, nn
 from torch_models import convolutional, dense, normalise
 from torch_speed import as_graphs, set_up, with_autocast
 
-parser = flags(__doc__, more_models=("cnn", "resnet18"), more_optimizers=("adam", "adamw"))
+parser = flags(__doc__, ("cnn", "resnet18", "resnet50"), more_optimizers=("adam", "adamw"))
+parser.add_argument("--channels-first", action="store_true", help="for colour images")
 parser.add_argument("--compile", action="store_true")
 parser.add_argument("--autotune", action="store_true", help="let --compile time many kernels")
 parser.add_argument("--graph", action="store_true", help="replay the step as a CUDA graph")
 args = parser.parse_args()
 on_gpu, is_dense = args.device == "cuda", args.model in ("linear", "mlp")
+layout = torch.contiguous_format if args.channels_first else torch.channels_last
 rank, ranks = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
 if on_gpu:
     torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
@@ -38,7 +40,7 @@ if is_dense:
     net = dense(widths(args, images.shape[1]))
 else:
     net = convolutional(args.model, *images.shape[1:3])
-    net.to(memory_format=torch.channels_last)  # type: ignore[call-overload, unused-ignore]
+    net.to(memory_format=layout)  # type: ignore[call-overload, unused-ignore]
 model = net.to(args.device)
 if ranks > 1:
     dist.init_process_group("nccl" if on_gpu else "gloo")
@@ -54,7 +56,7 @@ optimizer = kind[args.optimizer](
 
 def loss_of(batch: Tensor) -> Tensor:
     x = images.index_select(0, batch)
-    logits = model(x if is_dense else normalise(x))
+    logits = model(x if is_dense else normalise(x, layout))
     return nn.functional.cross_entropy(logits, labels.index_select(0, batch))
 
 
@@ -88,7 +90,7 @@ for _ in range(args.epochs):
     net.eval()
     with torch.no_grad():
         parts = test_images.split(args.batch_size)
-        answers = torch.cat([net(x if is_dense else normalise(x)).argmax(1) for x in parts])
+        answers = torch.cat([net(x if is_dense else normalise(x, layout)) for x in parts]).argmax(1)
     if rank == 0:
         record_epoch(args, seconds, (answers == test_labels).float().mean().item())
     if ranks > 1:

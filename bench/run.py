@@ -49,8 +49,9 @@ def parse_flags() -> argparse.Namespace:
         help="try the GPU contest with ddp_mnist_emulated as --program, and the peers on the CPU",
     )
     parser.add_argument("--rounds", type=at_least(1), default=3)
+    parser.add_argument("--images", type=at_least(2), help="for the workloads that make theirs up")
     parser.add_argument("--output-dir", type=Path, default=Path("runs/bench"))
-    workloads = [*contest.DENSE, *contest.convolutional(on_gpu=False)]
+    workloads = [*contest.DENSE, *contest.of_images(on_gpu=False)]
     parser.add_argument("--workloads", nargs="+", choices=workloads, default=list(contest.DENSE))
     names = contest.contestants("", "", on_gpu=False) | contest.contestants("", "", on_gpu=True)
     parser.add_argument("--contestants", nargs="+", choices=list(names), default=list(names))
@@ -90,6 +91,14 @@ def unpack_for_torchvision(data: Path, root: Path) -> None:
             shutil.copyfileobj(source, unpacked)
 
 
+def make_up(folder: Path, files: str, count: int) -> None:
+    if files == "photos":  # in a process of its own, or its memory would count as the contestants'
+        script = Path(__file__).with_name("make_photos.py")
+        output_of(sys.executable, str(script), str(folder), str(count))
+    else:
+        write_noise(folder, files, count)
+
+
 def compete(
     args: argparse.Namespace,
     workloads: dict[str, Workload],
@@ -100,7 +109,7 @@ def compete(
     on_gpu, cores = args.device == "cuda", physical_cores()
 
     def pinned(devices: int) -> list[str]:
-        return [] if on_gpu else ["taskset", "--cpu-list", ",".join(map(str, cores[:devices]))]
+        return ["taskset", "--cpu-list", ",".join(map(str, cores[:devices]))]
 
     def flags_for(command: list[str]) -> list[str]:
         device = "cpu" if args.rehearse and args.program not in command else args.device
@@ -113,19 +122,22 @@ def compete(
     with tempfile.TemporaryDirectory(dir=args.output_dir) as folder:
         scratch = Path(folder)
         unpack_for_torchvision(data, scratch)
-        if "resnet18" in workloads:
-            count = 8 if args.rehearse else 51200 if on_gpu else 5120
-            write_noise(scratch / "resnet18", "cifar10", count)
+        for name, workload in workloads.items():
+            if workload.files:
+                count = args.images or (8 if args.rehearse else workload.images)
+                make_up(scratch / name, workload.files, count)
         for done in range(args.rounds):
             peak = max(peak, float(output_of(*probe).split()[-1]))
             for name, workload in workloads.items():
                 print(f"round {done + 1} of {args.rounds}: {name}", file=sys.stderr)
                 for key in filter(entries.__contains__, workload.entrants.split()):
                     files = scratch if key == "tutorial" else data
-                    files = scratch / name if name == "resnet18" else files
-                    command = [*pinned(entries[key].devices), *entries[key].command]
-                    command += [*workload.flags(), *flags_for(command)]
-                    command += ["--data_dir", str(files)]
+                    files = scratch / name if workload.files else files
+                    command = [*entries[key].command, *workload.flags(), "--data_dir", str(files)]
+                    if on_gpu and not workload.cpu_only:
+                        command += flags_for(command)
+                    else:
+                        command = [*pinned(entries[key].devices), *command, "--device", "cpu"]
                     results[name][key].take_turn(command, scratch)
                     # At once, since a later contestant may fail or the time run out.
                     figure = f"{results[name][key].epoch:.3g} s an epoch"
@@ -190,7 +202,7 @@ def main() -> None:
     samples, data = int(shape[1]), Path(shape[2])
     make_folder(args.output_dir)
 
-    known = contest.DENSE | contest.convolutional(on_gpu)
+    known = contest.DENSE | contest.of_images(on_gpu)
     workloads = {name: known[name] for name in args.workloads}
     wanted = {key for load in workloads.values() for key in load.entrants.split()}
     entries = contest.contestants(args.program, args.mpiexec, on_gpu)
@@ -216,7 +228,7 @@ def main() -> None:
     targets = contest.GPU_TARGETS if on_gpu else contest.CPU_TARGETS
     verdicts = [verdict for target in targets if (verdict := judge(target, results, entries))]
     device = "cpu" if args.rehearse else args.device
-    machine = describe_machine(args.program, device, ["torch", "jax"])
+    machine = describe_machine(args.program, device, ["torch", "jax", "timm"])
     machine["precision"] = args.precision
     if args.rehearse:
         machine = {"REHEARSAL": "in emulation, so no figure here is a GPU's"} | machine

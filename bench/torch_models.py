@@ -31,9 +31,9 @@ class Cnn(nn.Module):
 def convolutional(model: str, channels: int, side: int) -> nn.Module:
     if model == "cnn":
         return Cnn(channels, side)
-    from torchvision.models import resnet18
+    from torchvision.models import get_model
 
-    net: nn.Module = resnet18(num_classes=10)
+    net: nn.Module = get_model(model, num_classes=10)
     return net
 
 
@@ -44,9 +44,9 @@ def colour_statistics(device: torch.device) -> tuple[Tensor, Tensor]:
     return mean, std
 
 
-def normalise(pixels: Tensor) -> Tensor:
+def normalise(pixels: Tensor, layout: torch.memory_format = torch.channels_last) -> Tensor:
     """As ddp_mnist does MNIST and, in colour, CIFAR-10."""
     if pixels.shape[1] == 1:
         return pixels.float().div_(255).sub_(0.5).div_(0.5)
     mean, std = colour_statistics(pixels.device)
-    return ((pixels / 255 - mean) / std).contiguous(memory_format=torch.channels_last)
+    return ((pixels / 255 - mean) / std).contiguous(memory_format=layout)

@@ -1,5 +1,7 @@
 // The benchmarks and `make gpu-check` run, and their figures fit together. No test looks at how
 // fast anything is.
+#include <thread>
+
 #include "system/cluster.h"
 #include "system/python.h"
 
@@ -53,6 +55,25 @@ TEST_F(Bench, EveryPeerLearnsAndTheTableHoldsWhatWasMeasured) {
   }
   EXPECT_NEAR(report["targets"][0]["ratio"],
               rows[1]["median"].get<double>() / rows[0]["median"].get<double>(), 0.006);
+}
+
+TEST_F(Bench, TheLoaderAndResnet50AreHeldAgainstTheirFastestPeers) {
+  if (!python_has({"timm"}) || std::thread::hardware_concurrency() < 2)
+    GTEST_SKIP() << "needs a PYTHON with timm, and two cores";
+  const std::string table = run_python(
+      Words{kBench + "run.py", "--program", DDP_PROGRAM, "--fma-peak", DDP_FMA_PEAK} +
+          words("--device cpu --rounds 1 --workloads loader resnet50 --images 2 --data_dir digits "
+                "--output-dir out --contestants ours timm timm-bytes threads pytorch-first"),
+      folder_.path());
+  const auto report = nlohmann::json::parse(read_file(folder_ / "out/bench.json"));
+  const auto& rows = report["results"];
+  ASSERT_EQ(rows.size(), 5) << table;
+  const auto seconds = [&](int row) -> double { return rows[row]["median"]; };
+  EXPECT_NEAR(report["targets"].at(0)["ratio"], seconds(4) / seconds(3), 0.006);
+  EXPECT_NEAR(report["targets"].at(1)["ratio"], std::min(seconds(1), seconds(2)) / seconds(0),
+              0.006);
+  EXPECT_GT(rows[3]["megabytes"], 200);  // resnet50's weights and gradients
+  EXPECT_TRUE(rows[0]["share_of_peak"].is_null());
 }
 
 TEST_F(Bench, RefusesWhatItWouldNotMeasure) {
