@@ -19,4 +19,4 @@ for split, count in {"train": images, "val": min(images, 10)}.items():
         pixels = (part + random.normal(0, 9, (*part.shape[:2], 1))).clip(0, 255).astype(np.uint8)
         folder = Path(sys.argv[1], split, str(i % 10))
         folder.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(pixels).save(folder / f"{i}.JPEG", quality=93)
+        Image.fromarray(pixels).save(folder / f"{i}.JPEG", quality=95)
