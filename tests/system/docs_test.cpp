@@ -1,5 +1,7 @@
 // The commands in the README and the docs, as they stand there. tests/install runs those that
 // build.
+#include <regex>
+
 #include "data/image.h"
 #include "system/cluster.h"
 
@@ -44,19 +46,6 @@ TEST_F(Docs, TheGuidesExperiments) {
             1e-6);
 }
 
-TEST_F(Docs, TheReadmeOnYourOwnData) {
-  const Dataset set = toy_dataset(10, 4, 8, 2, 1);
-  for (int i = 0; i < set.count; ++i) {
-    const fs::path own = folder_ / "photos/train" / (i % 2 == 0 ? "cat" : "dog");
-    fs::create_directories(own);
-    write_file(own / fmt::format("{}.png", i), png_of({1, 4, 8, {set.image(i), set.image(i + 1)}}));
-  }
-  fs::copy_file(folder_ / "photos/train/cat/0.png", folder_ / "new.jpg");
-  EXPECT_THAT(shell(commands(page("README.md"), "## On your own data")),
-              testing::ContainsRegex("new.jpg.*(cat|dog)"));
-  EXPECT_TRUE(fs::exists(folder_ / "runs/photos/report.html"));
-}
-
 using DocsOnSlurm = ClusterTest;
 
 TEST_F(DocsOnSlurm, TheReadmeOnACluster) {
@@ -68,6 +57,43 @@ TEST_F(DocsOnSlurm, TheReadmeOnACluster) {
   EXPECT_THAT(outcome.err, HasSubstr("rank 7 of 8: host node2"));
   EXPECT_THAT(outcome.out, HasSubstr("Test loss: "));
   EXPECT_THAT(outcome.err, HasSubstr("model: resnet18"));
+}
+
+// The hub's cache holds a stand-in for the pretrained model, which takes small images.
+TEST_F(DocsOnSlurm, TheReadmeOnYourOwnData) {
+  const Dataset set = toy_cifar(12, 1);
+  for (int i = 0; i < set.count; ++i) {
+    const fs::path own = folder_ / "photos" / std::array{"cat", "dog", "fox"}[i % 3];
+    fs::create_directories(own);
+    write_file(own / fmt::format("{}.png", i),
+               png_of({3, 32, 32, {set.image(i), set.image(i + 1)}}));
+  }
+  const fs::path cache = folder_ / "hf/hub/models--timm--resnet18.a1_in1k";
+  const Outcome pretraining =
+      run(words("--data_dir photos --model resnet18 --classes 1000 --max-steps 1 --output-dir") +
+          Words{cache / "snapshots/0"});
+  ASSERT_EQ(pretraining.status, 0) << pretraining;
+  write_file(cache / "snapshots/0/config.json",
+             R"({"architecture": "resnet18", "num_classes": 1000, "pretrained_cfg":
+                 {"input_size": [3, 32, 32], "mean": [0.5], "std": [0.25]}})");
+  fs::create_directory(cache / "refs");
+  write_file(cache / "refs/main", "0");
+
+  const std::string script =
+      std::regex_replace(commands(page("README.md"), "## On your own data"),
+                         std::regex(R"(--time-limit \d+)"), "--time-limit 0.001 || [ $$? = 75 ]");
+  const Outcome outcome = start(
+                              "export HF_HOME=$PWD/../hf HF_HUB_OFFLINE=1; ln -s ../photos; "
+                              "cp photos/cat/0.png new.jpg\n" +
+                              script)
+                              ->wait();
+  EXPECT_EQ(outcome.status, 0) << outcome;
+  EXPECT_THAT(outcome.err, HasSubstr("rank 1 of 2: host node2"));
+  EXPECT_THAT(outcome.err, HasSubstr("a new one is drawn for these 3"));
+  const std::string metrics = read_file(root_of(0) / "runs/photos/metrics.jsonl");
+  EXPECT_THAT(metrics, testing::EndsWith("\"world_size\":1}\n"));
+  EXPECT_THAT(outcome.out, testing::ContainsRegex("new.jpg.*(cat|dog|fox)"));
+  EXPECT_TRUE(fs::exists(root_of(0) / "runs/photos/report.html"));
 }
 
 }  // namespace
