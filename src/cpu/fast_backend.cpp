@@ -101,7 +101,7 @@ class FastBackend final : public PlainBackend {
   }
 
   bool tuned(const Gather& op, float* copies = nullptr) {
-    if (!op.is_flat_and_grey()) return false;
+    if (!op.is_flat_and_grey()) return gather_uncropped(op);
     const Range all{0, op.batch.size};
     pool_.parallel_for_numbered(copies != nullptr ? kParallelWork : work(op.x), all.end,
                                 [&](int thread, int begin, int end) {
@@ -109,6 +109,14 @@ class FastBackend final : public PlainBackend {
                                               copy_of(op.x, copies, thread));
                                 });
     gather_labels(op);
+    return true;
+  }
+
+  bool gather_uncropped(const Gather& op) {
+    if (op.augment.crop) return false;
+    pool_.parallel_for(work(op.x) / 10, op.batch.size, [&](int begin, int end) {
+      for (int n = begin; n < end; ++n) gather_image(op, n);
+    });
     return true;
   }
 

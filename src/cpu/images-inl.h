@@ -1,5 +1,5 @@
-// Batch norm and pooling. Both wait for memory, so each makes as few passes as it can. The lanes
-// run along the channels.
+// Gathering, batch norm and pooling. All wait for memory, so each makes as few passes as it can.
+// The lanes run along the channels.
 
 HWY_BEFORE_NAMESPACE();
 namespace ddp::HWY_NAMESPACE {
@@ -68,6 +68,22 @@ inline void apply_norm_gradients(BatchNormBackward op, ptrdiff_t begin, ptrdiff_
       store(hn::Mul(gain, rest), op.dx[r] + c);
     }
   }
+}
+
+inline void gather_image(const Gather& op, int n) {
+  const MicroBatch batch = op.of_partners ? op.batch.partners() : op.batch;
+  const auto [channels, height, width] = op.image;
+  const bool flipped = op.is_flipped(batch, n);
+  for (int line = 0; line < channels * height; ++line) {
+    const auto [scale, shift] = batch.samples.affine[line / height];
+    const uint8_t* __restrict from = batch.input(n) + line * width;
+    float* __restrict to =
+        op.x.rank == 2 ? op.x[n] + line * width : op.x.pixel(n, line % height, 0) + line / height;
+    const int step = op.x.rank == 2 ? 1 : channels;
+    for (int i = 0; i < width; ++i)
+      to[i * step] = from[flipped ? width - 1 - i : i] * scale + shift;
+  }
+  op.labels.as<int32_t>()[n] = batch.label(n);
 }
 
 // Calls visit(pixel of x, tap) over the window at (row, col). Size is the window's.

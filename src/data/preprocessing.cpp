@@ -9,6 +9,8 @@ namespace {
 
 constexpr int kWeightBits = 22;
 
+using Pixels = std::unique_ptr<uint32_t[]>;  // of four bytes each
+
 // One side: `extent` pixels are scaled to `scaled`, of which `kept` are taken from the middle.
 class Filter {
  public:
@@ -40,20 +42,22 @@ class Filter {
 #ifdef __x86_64__
   [[gnu::target_clones("avx2", "default")]]
 #endif
-  std::vector<uint32_t>
-  mix_rows(const std::vector<uint32_t>& pixels) const {
-    const size_t bytes = 4 * pixels.size() / (end() - begin());
-    std::vector<uint32_t> mixed(outputs_.size() * bytes / 4);
+  Pixels
+  mix_rows(const Pixels& pixels, size_t length) const {
+    const size_t bytes = 4 * length;
+    Pixels mixed(new uint32_t[outputs_.size() * length]);
     std::vector<int32_t> scratch(bytes);
     int32_t* __restrict sums = scratch.data();
-    auto* __restrict to = reinterpret_cast<uint8_t*>(mixed.data());
+    auto* __restrict to = reinterpret_cast<uint8_t*>(mixed.get());
     const int32_t* weights = weights_.data();
     for (const auto [first, taps] : outputs_) {
       const auto* __restrict row =
-          reinterpret_cast<const uint8_t*>(pixels.data()) + (first - begin()) * bytes;
-      std::fill_n(sums, bytes, 1 << (kWeightBits - 1));
-      for (int tap = 0; tap < taps; ++tap, row += bytes) {
+          reinterpret_cast<const uint8_t*>(&pixels[(first - begin()) * length]);
+      const int32_t first_weight = *weights++;
+      for (size_t i = 0; i < bytes; ++i) sums[i] = first_weight * row[i] + (1 << (kWeightBits - 1));
+      for (int tap = 1; tap < taps; ++tap) {
         const int32_t weight = *weights++;
+        row += bytes;
         for (size_t i = 0; i < bytes; ++i) sums[i] += weight * row[i];
       }
       for (size_t i = 0; i < bytes; ++i) to[i] = std::clamp(sums[i] >> kWeightBits, 0, 255);
@@ -76,19 +80,27 @@ class Filter {
   std::vector<int32_t> weights_;
 };
 
-// Of pixels of four bytes, a few rows at a time, which stay in the cache.
-std::vector<uint32_t> transposed_pixels(const void* first, size_t rows, size_t cols,
-                                        size_t stride) {
-  constexpr size_t kRows = 16;
-  std::vector<uint32_t> turned(rows * cols);
-  for (size_t top = 0; top < rows; top += kRows) {
-    for (size_t c = 0; c < cols; ++c) {
-      for (size_t r = top; r < std::min(top + kRows, rows); ++r) {
-        std::memcpy(&turned[c * rows + r], static_cast<const char*>(first) + 4 * (r * stride + c),
-                    4);
+// In tiles of four by four, which fit vector registers. The last ones overlap their neighbours.
+Pixels transposed_pixels(const void* first, size_t rows, size_t cols, size_t stride) {
+  Pixels turned(new uint32_t[rows * cols]);
+  const auto copy_tiles = [&]<size_t kSide>() {
+    for (size_t c = 0; c < cols; c += kSide) {
+      for (size_t r = 0; r < rows; r += kSide) {
+        const size_t top = std::min(r, rows - kSide);
+        const size_t left = std::min(c, cols - kSide);
+        uint32_t tile[kSide][kSide];
+        for (size_t i = 0; i < kSide; ++i)
+          std::memcpy(tile[i], static_cast<const char*>(first) + 4 * ((top + i) * stride + left),
+                      4 * kSide);
+        for (size_t j = 0; j < kSide; ++j) {
+          uint32_t column[kSide];
+          for (size_t i = 0; i < kSide; ++i) column[i] = tile[i][j];
+          std::memcpy(&turned[(left + j) * rows + top], column, 4 * kSide);
+        }
       }
     }
-  }
+  };
+  std::min(rows, cols) >= 4 ? copy_tiles.operator()<4>() : copy_tiles.operator()<1>();
   return turned;
 }
 
@@ -115,14 +127,14 @@ Image preprocessed(const Raster& raster, const Preprocessing& to, bool is_box) {
   const Filter across(box.width, width, to.width, to.is_bicubic);
   const size_t rows = down.end() - down.begin();
   const size_t corner = (box.top + down.begin()) * raster.width + box.left + across.begin();
-  std::vector<uint32_t> pixels = transposed_pixels(&raster.rgba[4 * corner], rows,
-                                                   across.end() - across.begin(), raster.width);
-  pixels = across.mix_rows(pixels);
-  pixels = down.mix_rows(transposed_pixels(pixels.data(), to.width, rows, rows));
+  Pixels pixels = transposed_pixels(&raster.rgba[4 * corner], rows, across.end() - across.begin(),
+                                    raster.width);
+  pixels = across.mix_rows(pixels, rows);
+  pixels = down.mix_rows(transposed_pixels(pixels.get(), to.width, rows, rows), to.width);
 
-  Image image{3, to.height, to.width, std::vector<uint8_t>(3 * pixels.size())};
-  const size_t area = pixels.size();
-  const uint32_t* __restrict packed = pixels.data();
+  const size_t area = static_cast<size_t>(to.height) * to.width;
+  Image image{3, to.height, to.width, std::vector<uint8_t>(3 * area)};
+  const uint32_t* __restrict packed = pixels.get();
   for (size_t c = 0; c < 3; ++c) {
     uint8_t* __restrict plane = &image.pixels[c * area];
     for (size_t i = 0; i < area; ++i) plane[i] = packed[i] >> 8 * c;

@@ -47,7 +47,7 @@ struct Gather {
     const uint64_t draw = 3 * own.sample(n);
     const int from_y = y + (augment.crop ? random.below(draw, 2 * kPad + 1) - kPad : 0);
     const int right = augment.crop ? random.below(draw + 1, 2 * kPad + 1) - kPad : 0;
-    const bool flipped = augment.flip && random.below(draw + 2, 2) == 1;
+    const bool flipped = is_flipped(own, n);
 
     const uint8_t* bytes = own.input(n) + channel * height * width;
     const Affine affine = batch.samples.affine[channel];
@@ -61,9 +61,14 @@ struct Gather {
     if (channel + y + lanes.first == 0) labels.as<int32_t>()[n] = own.label(n);
   }
 
+  DDP_ANYWHERE bool is_flipped(const MicroBatch& own, int n) const {
+    const Random random(augment.seed, Purpose::augment, batch.state->step);
+    return augment.flip && random.below(3 * own.sample(n) + 2, 2) == 1;
+  }
+
   // Then a tuned form need only convert bytes as they lie.
   bool is_flat_and_grey() const {
-    return x.rank == 2 && image.channels == 1 && !augment.crop && !augment.flip;
+    return x.rank == 2 && image.channels == 1 && !augment.crop && !augment.flip && !of_partners;
   }
 };
 

@@ -1,6 +1,7 @@
 #include "tasks/stream_loader.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "data/sampler.h"
 #include "dist/host.h"
@@ -66,7 +67,8 @@ void StreamLoader::start(int position, int64_t step) {
     return reader->read(turn.sample, step + (turn.position - position) / batch);
   };
   const auto keep = [this](int64_t i, const Image& image) {
-    std::ranges::copy(image.pixels, ring_->host.get() + i % slots_ * samples_.features);
+    std::memcpy(ring_->host.get() + i % slots_ * samples_.features, image.pixels.data(),
+                samples_.features);
   };
   sent_ = first_turn_from(position);
   prefetcher_.emplace(plan_.workers, sent_, make, keep);
