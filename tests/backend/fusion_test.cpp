@@ -8,9 +8,9 @@ namespace {
 
 // Holds a step's operations after the rewrite.
 struct Rewritten {
-  Rewritten(Backend& backend, ModelDescription description) {
+  Rewritten(Backend& backend, ModelDescription description, const Recipe& recipe = {}) {
     description.input = {1, 28, 28};
-    Classification(description, {}).forward(tape);
+    Classification(description, recipe).forward(tape);
     ops = tape.finish();
     backend.rewrite(ops);
   }
@@ -49,6 +49,14 @@ TEST_P(Rewrite, LeavesNoReluAndNoShortcutToItself) {
   // Backward adds up the two gradients of each block's input.
   EXPECT_EQ(Rewritten(*backend_, {.model = "resnet18", .classes = 10}).count<Add>(),
             fuses ? 8 : 16);
+}
+
+TEST_P(Rewrite, HasNoBackwardForAFrozenBackbone) {
+  need_convolutions();
+  if (IsSkipped()) return;
+  const ModelDescription resnet{.model = "resnet18", .classes = 10};
+  EXPECT_EQ(Rewritten(*backend_, resnet, {.freeze = "backbone"}).count<ConvBackward>(), 0);
+  EXPECT_EQ(Rewritten(*backend_, resnet, {.freeze = "conv1,bn1,layer1"}).count<ConvBackward>(), 15);
 }
 
 TEST_P(Rewrite, GivesThreadsTheirOwnCopiesOfTheInput) {

@@ -1,5 +1,6 @@
 // Each operation on images against the plain loops, which system/twins_test.cpp holds to PyTorch.
 #include "support/backend_test.h"
+#include "tasks/classification.h"
 
 namespace ddp {
 namespace {
@@ -205,13 +206,39 @@ TEST_P(ImageOperations, AverageFlattenAndAdd) {
 TEST_P(ImageOperations, Gather) {
   for (const Tensor x :
        {images(0, 2, 2, 1), images(3, 5, 7, 1), images(12, 32, 32, 3), images(2, 6, 3, 5)}) {
-    for (const Augment augment : {Augment{}, Augment{true, true, 1}}) {
+    for (const Augment augment : {Augment{}, Augment{false, true, 1}, Augment{true, true, 1}}) {
       expect_plain_results(1, [&](Bench& bench) {
         const ImageShape image{x.cols(), x.height(), x.width()};
         const Gather gather{bench.batch(x.count(), image, 9), image, augment, bench.like(x),
                             bench.labels(x.count(), 1)};
-        bench.run(gather, kNowhere);
+        bench.run(gather, only_if(!augment.crop, kOnCpu));
         return Results{{"x", bench.get(gather.x)}, {"labels", bench.get(gather.labels)}};
+      });
+    }
+  }
+}
+
+TEST_P(ImageOperations, ErasingAndMixing) {
+  for (const int count : {0, 5}) {
+    for (const Recipe& recipe :
+         {Recipe{.augment = "flip", .reprob = 0.5, .mixup = 0.4, .label_smoothing = 0.1},
+          {.augment = "crop", .cutmix = 2}}) {
+      expect_plain_results(16, [&](Bench& bench) -> Results {
+        const Classification task({.input = {3, 9, 40}, .classes = 7}, recipe);
+        Inputs inputs;
+        Model model(
+            bench.backend,
+            [&](Tape& tape) {
+              if (tape.training) inputs = task.inputs(tape);
+              for (const auto& input : inputs) Storage::of(input.second).is_output = true;
+              return Tensor();
+            },
+            5);
+        MicroBatch batch = bench.batch(count, {3, 9, 40}, 7);
+        batch.global_size = 14;
+        model.backpropagate(batch, [](size_t) {});
+        return {{"x", bench.get(located(inputs["pixel_values"], batch))},
+                {"targets", bench.get(located(inputs["labels"], batch))}};
       });
     }
   }

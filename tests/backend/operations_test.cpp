@@ -90,7 +90,7 @@ TEST_P(Operations, GatherFollowsTheOrderAndNormalises) {
   Bench bench(*backend_);
   const Samples samples{.inputs = bench.put<uint8_t>({0, 1, 10, 11, 20, 21, 30, 255}),
                         .labels = bench.put<int32_t>({4, 5, 6, 7}),
-                        .order = bench.put<int32_t>({9, 9, 9, 9}),
+                        .order = bench.put<int32_t>({3, 2, 1, 0}),
                         .places = bench.put<int32_t>({2, 3, 0, 1}),
                         .count = 4,
                         .features = 2,
@@ -100,7 +100,7 @@ TEST_P(Operations, GatherFollowsTheOrderAndNormalises) {
   backend_->run(gather);
   EXPECT_THAT(bench.get(gather.x[0], 2), testing::ElementsAre(14, 126.5));
   EXPECT_THAT(bench.get(gather.x[1], 2), testing::ElementsAre(4, 4.5));
-  EXPECT_THAT(bench.get(gather.labels), testing::ElementsAre(7, 5));
+  EXPECT_THAT(bench.get(gather.labels), testing::ElementsAre(6, 4));
 }
 
 TEST_P(Operations, Gather) {
@@ -224,6 +224,36 @@ TEST_P(Operations, ScoreTakesTheFirstOfEqualLogits) {
                      {bench.put<int32_t>({0, 39, 0}), {3, 1}, Tensor::i32}});
   EXPECT_EQ(backend_->read(scores).second, 2);
   EXPECT_NEAR(backend_->read(scores).first, 3 * std::log(40), 1e-5);
+}
+
+TEST_P(Operations, TopKCountsALabelThatFewerThanKAreAheadOf) {
+  Bench bench(*backend_);
+  std::vector<float> logits(4 * 40);
+  for (int r = 0; r < 4; ++r) logits[40 * r + 7] = logits[40 * r + 39] = 1;
+  Sums* scores = bench.put<Sums>({{}, {}});
+  backend_->run(TopK{{.samples = {}, .scores = scores},
+                     /*k=*/5,
+                     /*score=*/1,
+                     bench.holding({nullptr, {4, 40}}, logits),
+                     {bench.put<int32_t>({39, 2, 3, 38}), {4, 1}, Tensor::i32}});
+  EXPECT_EQ(backend_->read(scores + 1).second, 2);
+}
+
+TEST_P(Operations, ASoftTargetIsTheMeanOfItsLabels) {
+  Bench bench(*backend_);
+  const Tensor logits = bench.tensor({2, 3});
+  const auto result = [&](Tensor labels, float smoothing) {
+    const Loss loss{
+        {}, {.smoothing = smoothing}, 1, logits, labels, bench.tensor({1}, 0), bench.like(logits)};
+    backend_->run(loss);
+    std::vector<float> all = bench.get(loss.dlogits);
+    all.push_back(backend_->read(loss.total[0]));
+    return all;
+  };
+  EXPECT_LE(largest_difference(
+                result(bench.holding({nullptr, {2, 3}}, {0.1F, 0.8F, 0.1F, 0.1F, 0.1F, 0.8F}), 0),
+                result({bench.put<int32_t>({1, 2}), {2, 1}, Tensor::i32}, 0.3F)),
+            1e-6);
 }
 
 TEST_P(Operations, NanPassesThroughReluIntoTheLoss) {

@@ -97,6 +97,19 @@ TEST_P(Tapes, OfRandomGraphsGiveTheRightGradients) {
   }
 }
 
+TEST_P(Tapes, PassThroughFrozenLayersAndStopBeforeTheFirstOnes) {
+  need_convolutions();
+  if (IsSkipped()) return;
+  for (const std::string frozen : {"first", "bn", "middle", "middle.bias", "head", "head.weight"}) {
+    SCOPED_TRACE(frozen);
+    expect_right_gradients({3, 3, 3}, [&](Variable x, Tensor labels) {
+      x.tape->is_frozen = [=](const std::string& name) { return name.starts_with(frozen); };
+      x = relu(batch_norm("bn", conv2d("first", x, 16, {3, 1, 1})));
+      add_loss(linear("head", flatten(conv2d("middle", x, 16, {3, 1, 1})), 3), labels);
+    });
+  }
+}
+
 // Threads gather a copy each of such an input. None may stand in for another tensor, or batch.
 TEST_P(Tapes, EveryThreadSeesTheMicroBatchThatWasGatheredLast) {
   const ImageShape image{1, 28, 28};

@@ -3,6 +3,7 @@
 
 #include "emulated/emulated_test.h"
 #include "output/safetensors.h"
+#include "support/photos.h"
 
 namespace ddp {
 namespace {
@@ -34,6 +35,33 @@ TEST_F(Convolutions, TheCnnMatchesTheCpuFromWithinTheGraph) {
   EXPECT_THAT(largest_difference(rounded, alone),
               testing::AllOf(testing::Gt(1e-6), testing::Lt(3e-3)));
   EXPECT_GT(occurrences(trace(0), "bf16 convolution"), 0);
+}
+
+// At this size the ring has three batches, so its places are used again while copies are queued.
+TEST_F(Convolutions, AStreamedFineTuningMatchesTheCpuAndResumes) {
+  write_members(folder_ / "photos", toy_photos("", 40, /*classes=*/7));
+  for (const char* model : {"--model cnn --image-size 8 --freeze net.0 --lr 0.05",
+                            "--model linear --image-size 200 --lr 1e-5"}) {
+    const Words flags =
+        words(model) + words(
+                           "--data_dir photos --augment rrc,flip --color-jitter 0.3 --reprob 0.5 "
+                           "--mixup 0.5 --cutmix 1 --model-ema --model-ema-decay 0.5 "
+                           "--global-batch-size 6 --epochs 1 --dump-batches 1 --overwrite");
+    const Tensors cpu = train("cpu", flags + words("--device cpu"));
+    train("cuda", flags + kOnCuda + words("--max-steps 1"), mpiexec(2));
+    EXPECT_LE(largest_difference(
+                  train("cuda", kOnCuda + words("--data_dir photos --resume auto --epochs 1"),
+                        mpiexec(2)),
+                  cpu),
+              1e-6);
+    EXPECT_GT(occurrences(trace(1), "pinned upload"), 0);
+    EXPECT_EQ(occurrences(trace(1), "graph"), 1);
+    EXPECT_EQ(metrics("cuda")[0].at("test_top5"), metrics("cpu")[0].at("test_top5"));
+    const auto batch = [&](const char* run) {
+      return read_tensors(folder_ / run / "batch-0.safetensors");
+    };
+    EXPECT_LE(largest_difference(batch("cuda"), batch("cpu")), 1e-5);
+  }
 }
 
 TEST_F(Convolutions, AStepTakesFewLaunches) {

@@ -62,6 +62,8 @@ void parse_archive(const std::string& bytes) {
     for (Contents contents = match.samples(); const SampleList* split : contents.splits()) {
       if (split->files.empty()) use(split->set);
       for (const File& image : split->files) FileReader().read(image);
+      const FileList streamed = list_of_files(split->files);
+      for (size_t i = 0; i < split->files.size(); ++i) streamed.read(i);
     }
   }
 }
@@ -144,6 +146,11 @@ void parse_image(const std::string& bytes) {
   const Raster raster = decode_image(bytes, "input");
   const Image image = to_image(raster, raster.full_scale());
   require(image.pixels.size() == image.channels * image.area());
+  const Raster part = decode_image(bytes, "input", [](int height, int width) {
+    return Box{height / 2, width / 2, 1, width - width / 2};
+  });
+  if (part.part) preprocessed(part, {3, 4, 5}, /*is_box=*/true);
+  preprocessed(image, {3, 4, 4, /*crop_pct=*/0.9, /*is_bicubic=*/true});
 }
 
 std::vector<std::string> small_images() {

@@ -35,12 +35,16 @@ void WebServer::serve(const std::stop_token& stop) {
     LineSocket client(accept_from(listener_));
     std::string request = client.read(5).value_or("");
     request = request.substr(0, request.rfind(' '));
-    while (client.read(5).value_or("\r") != "\r") continue;
+    const std::string target = request.substr(request.find(' ') + 1);
+    for (std::string line; (line = client.read(5).value_or("\r")) != "\r";) {
+      if (line.starts_with("Authorization: "))
+        request += " by " + line.substr(15, line.size() - 16);
+    }
     {
       const std::lock_guard lock(mutex_);
       requests_.push_back(request);
     }
-    const std::string response = handler_(request.substr(request.find(' ') + 1));
+    const std::string response = handler_(target);
     send(client.descriptor(), response.data(), response.size(), MSG_NOSIGNAL);
     if (response.empty()) kept_waiting.push_back(std::move(client));
   }

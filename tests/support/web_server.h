@@ -21,7 +21,7 @@ class WebServer {
   int port() const { return port_; }
   std::string url() const { return "http://127.0.0.1:" + std::to_string(port_); }
 
-  // Each as method and target: "GET /file".
+  // Each as method and target: "GET /file", and " by Bearer X" with such a header.
   std::vector<std::string> requests() const;
 
  private:

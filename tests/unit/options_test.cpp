@@ -15,32 +15,41 @@ TEST(Options, DefaultsAreTheTutorials) {
   EXPECT_EQ(options.command, Command::train);
   EXPECT_EQ(options.data_dir, "./data");
   // A checkpoint that lacks a field means its default, so none of these may ever change.
-  EXPECT_EQ(options.recipe, (Recipe{"none",
-                                    0,
-                                    0,
-                                    10,
-                                    0,
-                                    64,
-                                    0,
-                                    false,
-                                    0,
-                                    false,
-                                    "cross-entropy",
-                                    0,
-                                    "sgd",
-                                    0.001,
-                                    0,
-                                    false,
-                                    {0.9, 0.999},
-                                    1e-8,
-                                    0,
-                                    true,
-                                    0,
-                                    "constant",
-                                    0,
-                                    0,
-                                    0,
-                                    "fp32"}));
+  EXPECT_EQ(options.recipe, (Recipe{.augment = "none",
+                                    .val_split = 0,
+                                    .scale = {0.08, 1},
+                                    .ratio = {0.75, 4.0 / 3},
+                                    .color_jitter = 0,
+                                    .reprob = 0,
+                                    .mixup = 0,
+                                    .cutmix = 0,
+                                    .dropout = 0,
+                                    .freeze = "",
+                                    .epochs = 10,
+                                    .max_steps = 0,
+                                    .batch_size = 64,
+                                    .global_batch_size = 0,
+                                    .drop_last = false,
+                                    .seed = 0,
+                                    .no_shuffle = false,
+                                    .loss = "cross-entropy",
+                                    .label_smoothing = 0,
+                                    .optimizer = "sgd",
+                                    .lr = 0.001,
+                                    .momentum = 0,
+                                    .nesterov = false,
+                                    .betas = {0.9, 0.999},
+                                    .eps = 1e-8,
+                                    .weight_decay = 0,
+                                    .decay_all = true,
+                                    .clip_grad = 0,
+                                    .schedule = "constant",
+                                    .warmup_steps = 0,
+                                    .warmup_epochs = 0,
+                                    .min_lr = 0,
+                                    .model_ema = false,
+                                    .model_ema_decay = 0.9998,
+                                    .precision = "fp32"}));
   EXPECT_EQ(options.description.model, "linear");
 }
 
@@ -93,6 +102,11 @@ TEST(Options, FlagsGoBeforeOrAfterTheCommand) {
   EXPECT_THAT(parse_options({"eval", "--help"}).help, HasSubstr("--checkpoint"));
 }
 
+TEST(Options, TakeTimmsPairsAsTwoWords) {
+  EXPECT_EQ(parse_options({"--scale", ".5", "1", "--ratio", "1,2", "--augment", "flip,rrc"}).recipe,
+            (Recipe{.augment = "rrc,flip", .scale = {0.5, 1}, .ratio = {1, 2}}));
+}
+
 TEST(Options, HelpAllAddsTheRareFlags) {
   EXPECT_THAT(parse_options({"--help"}).help, testing::Not(HasSubstr("--decay-all")));
   EXPECT_THAT(parse_options({"--help-all"}).help,
@@ -110,7 +124,7 @@ TEST(Options, ABadValueIsNamed) {
                                     {{"--std", "0"}, "--std"},
                                     {{"--hidden", "8,,4"}, "--hidden"},
                                     {{"--hidden", ""}, "--hidden"},
-                                    {{"--model", "gpt"}, "{cnn,linear,mlp,resnet18}"},
+                                    {{"--model", "gpt"}, "{cnn,linear,mlp,resnet18,"},
                                     {{"--output-dir", ""}, "empty"},
                                     {{"--epoch", "3"}, "--epoch is no flag"},
                                     {{"download", "--epoch", "3"}, "--epoch is no flag"},
@@ -138,6 +152,12 @@ TEST(Options, ABadRecipeIsRefusedWithTheRange) {
            {{"--sched", "step"}, "{constant,cosine,linear}"},
            {{"--loss", "l1"}, "{cross-entropy,mse}"},
            {{"--min-lr", "0.01"}, "from 0 to 0.001"},
+           {{"--aa", "rand-m9-mstd0.5"}, "RandAugment"},
+           {{"--augment", "rrc,randaugment"}, "RandAugment is not offered"},
+           {{"--augment", "rrc,crop"}, "rrc,flip or none"},
+           {{"--scale", "1", "0.5"}, "the lesser first"},
+           {{"--interpolation", "random"}, "{bilinear,bicubic}"},
+           {{"--freeze", "a,,b"}, "empty"},
            {{"--nesterov"}, "--momentum above 0"},
            {{"--warmup-steps", "1", "--warmup-epochs", "1"}, "Make one of them 0"},
            {{"--loss", "mse", "--label-smoothing", "0.1"}, "is for cross-entropy"}}) {
@@ -236,10 +256,41 @@ TEST(Config, AnyPathComesBack) {
 }
 
 TEST(Config, WhatARunWritesGivesItsSettingsBack) {
-  const Recipe sgd{
-      "crop", 0.04,  0.03,    0,     7,    4,          5,   true, UINT64_MAX, true, "cross-entropy",
-      0.02,   "sgd", 1.0 / 3, 0.2,   true, {0.4, 0.5}, 0.6, 0.3,  false,      0.7,  "cosine",
-      9,      0,     0.01,    "tf32"};
+  const Recipe sgd{.augment = "crop",
+                   .val_split = 0.04,
+                   .scale = {0.3, 0.9},
+                   .ratio = {0.5, 2},
+                   .color_jitter = 0.11,
+                   .reprob = 0.12,
+                   .mixup = 0.13,
+                   .cutmix = 0.14,
+                   .dropout = 0.03,
+                   .freeze = "a,b",
+                   .epochs = 0,
+                   .max_steps = 7,
+                   .batch_size = 4,
+                   .global_batch_size = 5,
+                   .drop_last = true,
+                   .seed = UINT64_MAX,
+                   .no_shuffle = true,
+                   .loss = "cross-entropy",
+                   .label_smoothing = 0.02,
+                   .optimizer = "sgd",
+                   .lr = 1.0 / 3,
+                   .momentum = 0.2,
+                   .nesterov = true,
+                   .betas = {0.4, 0.5},
+                   .eps = 0.6,
+                   .weight_decay = 0.3,
+                   .decay_all = false,
+                   .clip_grad = 0.7,
+                   .schedule = "cosine",
+                   .warmup_steps = 9,
+                   .warmup_epochs = 0,
+                   .min_lr = 0.01,
+                   .model_ema = true,
+                   .model_ema_decay = 0.15,
+                   .precision = "tf32"};
   const Recipe adam{
       .global_batch_size = 1, .loss = "mse", .optimizer = "adam", .warmup_epochs = 1.5};
   const ModelDescription description{.dataset = "synthetic",

@@ -122,11 +122,43 @@ TEST(Formats, ANewerVersionOrADamagedDescriptionIsRefused) {
 
 TEST(Formats, ACheckpointKeepsItsRecord) {
   RunRecord record{read_model(small_model()).description.value(), {}, "some data", {{}, {}}};
-  record.recipe = {"flip", 0.04,  0.03, 6,        7,   4,   5,    true,       8,
-                   true,   "mse", 0.02, "adam",   0.1, 0.2, true, {0.4, 0.5}, 0.6,
-                   0.3,    false, 0.7,  "cosine", 9,   1.5, 0.01, "tf32"};
+  record.recipe = {.augment = "flip",
+                   .val_split = 0.04,
+                   .scale = {0.3, 0.9},
+                   .ratio = {0.5, 2},
+                   .color_jitter = 0.11,
+                   .reprob = 0.12,
+                   .mixup = 0.13,
+                   .cutmix = 0.14,
+                   .dropout = 0.03,
+                   .freeze = "a,b",
+                   .epochs = 6,
+                   .max_steps = 7,
+                   .batch_size = 4,
+                   .global_batch_size = 5,
+                   .drop_last = true,
+                   .seed = 8,
+                   .no_shuffle = true,
+                   .loss = "mse",
+                   .label_smoothing = 0.02,
+                   .optimizer = "adam",
+                   .lr = 0.1,
+                   .momentum = 0.2,
+                   .nesterov = true,
+                   .betas = {0.4, 0.5},
+                   .eps = 0.6,
+                   .weight_decay = 0.3,
+                   .decay_all = false,
+                   .clip_grad = 0.7,
+                   .schedule = "cosine",
+                   .warmup_steps = 9,
+                   .warmup_epochs = 1.5,
+                   .min_lr = 0.01,
+                   .model_ema = true,
+                   .model_ema_decay = 0.15,
+                   .precision = "tf32"};
   record.metrics[1].validation = {0.25, 0.75};
-  const RunProgress progress{3, {7, 0.1, 9, 0, 0.3F}, 2.5, true};
+  const RunProgress progress{3, {7, 0.1, 9, 0, 0.3F}, 2.5, true, 1.5};
   const StateDict weights = small_model().tensors;
   const StateDict other = lazily({{"b", {{1}, {0}}}});
   for (const StateDict& best : {weights, other, StateDict()}) {
@@ -135,7 +167,7 @@ TEST(Formats, ACheckpointKeepsItsRecord) {
     EXPECT_EQ(file.tensors.size(), best.size() == other.size() ? 4 : 3);
     using testing::FieldsAre;
     const Checkpoint read = read_checkpoint(file);
-    EXPECT_THAT(read.progress, FieldsAre(3, FieldsAre(7, 0.1, 9, 0, 0.3F), 2.5, true));
+    EXPECT_THAT(read.progress, FieldsAre(3, FieldsAre(7, 0.1, 9, 0, 0.3F), 2.5, true, 1.5));
     EXPECT_EQ(on_host(read.weights), on_host(weights));
     EXPECT_EQ(on_host(read.optimizer), on_host(other));
     EXPECT_EQ(on_host(read.best.value()), on_host(best));
