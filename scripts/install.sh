@@ -79,16 +79,17 @@ python_install() {
 # Unless it is the user's choice, it also has MODULES; "all" means those that the tests use.
 require_torch() {
   local imports='import numpy, safetensors.torch, torch'
-  local others='safetensors numpy packaging submitit tensorboard torchvision jax optax'
+  local others='safetensors numpy packaging submitit tensorboard torchvision jax optax timm scipy'
   local modules=$1
-  [[ $modules != all ]] || modules="matplotlib, ${others// /, }"
+  [[ $modules != all ]] || modules="matplotlib, skimage, ${others// /, }"
   if [[ -n ${PYTHON-} ]]; then
     "$PYTHON" -c "$imports" ||
       die "PYTHON=$PYTHON cannot $imports. Leave PYTHON out to have them installed."
   elif python3 -c "$imports, $modules" 2>/dev/null; then
     PYTHON=python3
   else
-    python_install .deps/torch "pytorch-cpu matplotlib-base $others" "torch matplotlib $others"
+    python_install .deps/torch "pytorch-cpu matplotlib-base scikit-image $others" \
+      "torch matplotlib scikit-image $others"
     PYTHON=.deps/torch/bin/python
   fi
   PYTHON=$(realpath --no-symlinks -- "$(command -v -- "$PYTHON")")

@@ -19,7 +19,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from host import ROOT, Failed, Host, Skipped, Weights, write_bands
+from host import ROOT, Failed, Host, Skipped, Weights, write_bands, write_class_folders
 from safetensors.numpy import load_file, save_file
 
 Lines = Iterator[str]
@@ -38,12 +38,18 @@ def judged(holds: bool, line: str) -> str:
     return line if holds else f"FAILED: {line}"
 
 
-def compared(label: str, weights: Weights, expected: Weights, tolerance: float = TOLERANCE) -> str:
+def compared(
+    label: str,
+    weights: Weights,
+    expected: Weights,
+    tolerance: float = TOLERANCE,
+    what: str = "weights",
+) -> str:
     if {k: v.shape for k, v in weights.items()} != {k: v.shape for k, v in expected.items()}:
         return judged(False, f"{label}: the tensors have other names or shapes")
     most = np.max([abs(weights[name] - tensor).max() for name, tensor in expected.items()])
     return judged(
-        most <= tolerance, f"{label}: weights differ by {most:.1e} (at most {tolerance:g})"
+        most <= tolerance, f"{label}: {what} differ by {most:.1e} (at most {tolerance:g})"
     )
 
 
@@ -166,9 +172,9 @@ def main_job(host: Host) -> Lines:
         )
 
 
-def steady_resnet(host: Host, small: Path) -> Path:
+def steady_resnet(host: Host, small: Path, model: str = "resnet18") -> Path:
     """Weights that keep every ReLU far from zero, where rounding could switch it."""
-    flags = "--model resnet18 --device cpu --lr 0 --max-steps 1"
+    flags = f"--model {model} --device cpu --lr 0 --max-steps 1"
     weights = host.train(flags, "--data_dir", small).weights
     for name in [name for name in weights if name.endswith("running_mean")]:
         weights[name.replace("running_mean", "weight")][:] = 0.05
@@ -192,6 +198,68 @@ def convolutions(host: Host) -> Lines:
         graph = host.train(flags, *more).weights
         yield compared(f"{model}, against the CPU", graph, cpu)
         yield compared("the same run again", host.train(flags, *more).weights, graph, 0)
+
+
+def streaming(host: Host) -> Lines:
+    """Each epoch ends with a short batch, and the run outlasts the ring of pinned buffers."""
+    files = ["--data_dir", write_class_folders(host.new_folder(), count=53)]
+    plain = "--model linear --lr 0.02 --image-size 12 --batch_size 8 --max-steps 20 --stream"
+    cpu = host.train(f"{plain} --device cpu", *files).weights
+    yield compared("`--stream`, against the CPU", host.train(plain, *files).weights, cpu)
+
+    flags = f"{plain} --augment rrc,flip --color-jitter 0.4 --reprob 0.5 --mixup 0.8 --cutmix 1"
+    flags += " --label-smoothing 0.1 --momentum 0.9 --model-ema --model-ema-decay 0.8"
+    dumps = f"{flags} --dump-batches 8"
+    on_cpu, dumping = host.train(f"{dumps} --device cpu", *files), host.train(dumps, *files)
+    own, expected = (
+        {
+            f"{step} {name}": tensor
+            for step in range(8)
+            for name, tensor in load_file(run.folder / f"batch-{step}.safetensors").items()
+        }
+        for run in (dumping, on_cpu)
+    )
+    yield compared("erased and mixed batches, against the CPU", own, expected, what="values")
+
+    # A dump waits for the GPU, which could hide a buffer that is filled too soon.
+    whole = host.train(flags, *files)
+    yield compared("their moving average, against the CPU", whole.weights, on_cpu.weights)
+    top5, cpu_top5 = ([epoch["test_top5"] for epoch in run.epochs] for run in (whole, on_cpu))
+    yield judged(top5 == cpu_top5, f"top-5 by epoch: {top5}, and on the CPU {cpu_top5}")
+    one_worker = host.train(f"{flags} --num-workers 1", *files).weights
+    yield compared("the same with one worker", one_worker, whole.weights, 0)
+    checkpoint = host.train(f"{flags} --max-steps 10", *files).folder / "checkpoint-10.safetensors"
+    resumed = host.train(flags, *files, "--resume", checkpoint).weights
+    if "resuming from" not in host.output():
+        raise Failed("The run did not resume.")
+    yield compared("the same, resumed in mid-epoch", resumed, whole.weights, 0)
+    if host.lacks("NCCL"):
+        yield "SKIPPED: Two ranks need NCCL."
+    else:
+        shared = host.train(f"{flags} --global-batch-size 8", *files, ranks=2).weights
+        yield compared(f"{ranks_named(host, 2)}, against the CPU", shared, on_cpu.weights)
+
+
+def fine_tuning(host: Host) -> Lines:
+    small = write_bands(host.new_folder(), side=12, count=24)
+    starts = {model: steady_resnet(host, small, model) for model in ["resnet18", "resnet50"]}
+    decaying = "--weight-decay 0.1 --decay-all=false --model-ema --model-ema-decay 0.5"
+    for model, frozen, more in [
+        ("resnet18", "conv1,bn1,layer3", f"--freeze conv1,bn1,layer3 {decaying}"),
+        ("resnet18", "conv1,bn1,layer", "--freeze backbone"),
+        ("resnet50", "", ""),
+    ]:
+        recipe = f"--model {model} {more}".strip()
+        flags = f"{recipe} --batch_size 8 --max-steps {1 if host.rehearsal and not frozen else 3}"
+        files = ["--data_dir", small, "--init", starts[model]]
+        cpu = host.train(f"{flags} --device cpu", *files).weights
+        weights = host.train(flags, *files).weights
+        yield compared(f"`{recipe}`, against the CPU", weights, cpu)
+        if frozen:
+            start = load_file(starts[model])
+            names = [name for name in start if name.startswith(tuple(frozen.split(",")))]
+            before, after = ({name: side[name] for name in names} for side in (start, weights))
+            yield compared("what is frozen, against its start", after, before, 0)
 
 
 def several_ranks(host: Host) -> Lines:
@@ -323,6 +391,8 @@ CHECKS = {
     "main-job": Check(main_job, "machine data", 45),
     "convolutions": Check(convolutions, "machine", 60),
     "ranks": Check(several_ranks, "nccl data", 45),
+    "streaming": Check(streaming, "machine", 60),
+    "fine-tuning": Check(fine_tuning, "machine", 90),
     "minimal": Check(minimal, "build-minimal", 30),
     "stop": Check(stop, "nccl", 40),
     "check": Check(cluster_check, "machine data", 45),

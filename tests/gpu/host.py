@@ -73,10 +73,29 @@ def write_bands(folder: Path, side: int, count: int) -> Path:
     return folder
 
 
+def write_class_folders(folder: Path, count: int) -> Path:
+    """Colour files of many sizes in ten classes, each of which has a tint of its own."""
+    chance = random.Random(0)
+    for split, size in [("train", count), ("test", 41)]:
+        for i in range(size):
+            height, width = chance.randrange(10, 40), chance.randrange(10, 40)
+            tint = random.Random(i % 10).choices(range(128), k=3) * height * width
+            pixels = bytes(value + chance.randrange(128) for value in tint)
+            file = folder / split / str(i % 10) / f"{i}.ppm"
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(f"P6 {width} {height} 255\n".encode() + pixels)
+    return folder
+
+
 @dataclass
 class Run:
+    folder: Path
     weights: Weights
-    accuracies: list[float]  # of the epochs
+    epochs: list[dict[str, Any]]  # the lines of metrics.jsonl
+
+    @property
+    def accuracies(self) -> list[float]:
+        return [epoch["test_accuracy"] for epoch in self.epochs]
 
 
 class Host:
@@ -162,4 +181,4 @@ class Host:
         words = ["--device", "cuda", "--data_dir", self.data, "--output-dir", out]
         self.run(*self.on_ranks(ranks, self.program, *words, *flags.split(), *more))
         epochs = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
-        return Run(load_file(out / "model.safetensors"), [e["test_accuracy"] for e in epochs])
+        return Run(out, load_file(out / "model.safetensors"), list(epochs))
