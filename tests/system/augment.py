@@ -116,6 +116,8 @@ def centre_crop():
                 (3, *size), crop_pct=part, interpolation=interpolation
             )
             resize, crop = transform.transforms[:2]
+            # timm 1.0.27 forgets to pass it on for an input that is not square.
+            resize.interpolation = vision.InterpolationMode(interpolation)
             for own, (file, image) in zip(batch["pixel_values"], images, strict=True):
                 expect_same(own, normalised(crop(resize(image))), (flags, file))
                 count += 1
