@@ -45,8 +45,8 @@ class Cudnn final : public Convolver {
     const Convolution to_input{kX, op.window, op.dx, op.dy, precision_};
     // Both plans come first, so that the workspace stays in place, and dy's copy in it.
     if (op.dx) plan_for(to_input);
-    run(to_filters, op.dweight, op.dweight.accumulate);
-    if (op.dx) run(to_input, op.weight, /*accumulate=*/false, /*has_y=*/true);
+    if (op.dweight) run(to_filters, op.dweight, op.dweight.accumulate);
+    if (op.dx) run(to_input, op.weight, /*accumulate=*/false, /*has_y=*/op.dweight.rank != 0);
   }
 
  private:

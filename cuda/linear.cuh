@@ -27,6 +27,7 @@ struct BiasGradient {
   }
 
   __device__ void finish(int c, Sums sums) const {
+    if (!op.dbias) return;
     op.dbias.put(0, c, op.gradient_scale() * static_cast<float>(sums.first));
     if (c > 0) return;
     // cuBLAS reads these when it runs, so that the learning rate is not frozen into a graph.

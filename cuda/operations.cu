@@ -35,7 +35,7 @@ struct Operations::Forms {
   }
 
   Form operator()(const LinearBackward& op) {
-    on.columns(op.dy, BiasGradient{op, on.scratch});
+    if (op.dbias || op.relu_y) on.columns(op.dy, BiasGradient{op, on.scratch});
     multiply(op);
     return Form::tuned;
   }
@@ -63,7 +63,7 @@ struct Operations::Forms {
       convolver->convolve(op);
       return Form::tuned;
     }
-    if (!op.dweight.accumulate) zero(op.dweight);
+    if (op.dweight && !op.dweight.accumulate) zero(op.dweight);
     if (op.dx && op.x.count() > 0) zero(op.dx);
     if (op.x.count() > 0) small_conv(op, blas);
     return Form::tuned;
@@ -94,8 +94,9 @@ struct Operations::Forms {
   void multiply(const LinearBackward& op) {
     if (op.x.rows() > 0) {
       if (op.dx) blas.multiply({op.dy}, {op.weight}, /*keep=*/false, op.dx);
-      blas.multiply(&on.scratch->alpha, transposed(op.dy), {op.x}, &on.scratch->beta, op.dweight);
-    } else if (!op.dweight.accumulate) {
+      if (op.dweight)
+        blas.multiply(&on.scratch->alpha, transposed(op.dy), {op.x}, &on.scratch->beta, op.dweight);
+    } else if (op.dweight && !op.dweight.accumulate) {
       zero(op.dweight);
     }
   }

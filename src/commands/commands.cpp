@@ -4,6 +4,7 @@
 
 #include "build_info.h"
 #include "config/table.h"
+#include "data/decode.h"
 #include "data/hub.h"
 #include "setup/class_matching.h"
 #include "setup/device.h"
@@ -46,6 +47,13 @@ void eval(World& world, Options options) {
   SavedModel saved = open_model(world, options, options.checkpoint);
   Splits data = load_data_for(world, options, saved, options.checkpoint);
   renumber_classes(data, options.description);
+  const int classes = options.description.classes;
+  if (world.is_root() && options.description.class_names.empty() && !data.class_names.empty() &&
+      classes > std::ssize(data.class_names)) {
+    note(
+        "warning: the model does not name its {} classes, so these {} are taken for its first ones",
+        classes, data.class_names.size());
+  }
   require_same_on_all_ranks(
       world, fingerprint(data) + "\n" + settings_text(options.description, options.recipe));
   world.together([&] { fit_to_data(options.description, data); });
@@ -80,7 +88,7 @@ void classify(World& world, Options options) {
   world.on_root([&] { print_result(predict(options, load)); });
 }
 
-// With a model, the data is looked for only if it is named, and its images are not all decoded.
+// With a model, the data is looked for only if it is named, and only --stream decodes all of it.
 void download_inputs(World& world, Options options) {
   const std::string name = options.init.empty() ? options.checkpoint : options.init;
   std::error_code unreadable;
@@ -92,7 +100,11 @@ void download_inputs(World& world, Options options) {
     if (!options.given.contains("--dataset") && !options.given.contains("--data-dir")) return;
     options.stream = true;
   }
-  load_data(world, options);
+  const Splits data = load_data(world, options);
+  if (!options.given.contains("--stream")) return;
+  world.together_patiently([&] {
+    if (world.is_root()) check_files(data);
+  });
 }
 
 }  // namespace

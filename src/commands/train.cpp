@@ -108,7 +108,7 @@ void run_training(World& world, Options options, TimeLimit time_limit) {
   RunRecord record;
   Recipe& recipe = record.recipe;
   world.together([&] {
-    record = start.record(options, fingerprint(data), data.was_read_otherwise);
+    record = start.record(options, data);
     fit_to_data(record.description, data);
     settle_global_batch(recipe, world.size(), data.train.count);
   });

@@ -105,6 +105,10 @@ std::string count_or_gpu(const std::string& count) try {
   throw bad_input("{}, or gpu", error.what());
 }
 
+std::string count_or_auto(const std::string& count) {
+  return count == "auto" ? "-1" : within(-1, 1024).check(count);
+}
+
 Texts dataset_names() {
   Texts names;
   for (const auto& entry : catalogue()) names.push_back(entry.first);

@@ -155,6 +155,7 @@ class FastBackend final : public PlainBackend {
     pool_.parallel_for(2 * work(op.weight, op.x), vectors.end, [&](int begin, int end) {
       const BackwardParts parts{op};
       parts.inputs({begin, end});
+      if (!op.dweight) return;
       parts.weights(units, {begin, end});
       const auto unit_at = [&](int64_t v) { return static_cast<int>(v * units.end / vectors.end); };
       parts.biases({unit_at(begin), unit_at(end)});

@@ -51,7 +51,7 @@ void require_memory_for_code() {
   munmap(trial, kBytes);
 }
 
-enum Operation { kForward, kBackward, kWeightsAlone, kProduct };
+enum Operation { kForward, kBackward, kWeightsAlone, kInputAlone, kProduct };
 
 std::array<int, 10> task_of(Operation operation, const Conv& op) {
   const auto [size, stride, pad] = op.window;
@@ -270,9 +270,13 @@ void OneDnn::convolve(const ConvBackward& op) {
   const Conv to_input{op.window, op.dx, op.weight, op.dbias, op.dy};
   const size_t weights = op.weight.size();
   const size_t biases = op.dbias.cols();
-  const Task task = task_of(op.dx ? kBackward : kWeightsAlone, to_weights);
+  const Task task = task_of(!op.dweight ? kInputAlone
+                            : op.dx     ? kBackward
+                                        : kWeightsAlone,
+                            to_weights);
   split(task, work_of(to_weights), op.x.count(), [&](Worker& worker, int begin, int end) {
     if (op.dx) worker.input_gradient(part_of(to_input, begin, end));
+    if (!op.dweight) return;
     const Conv part = part_of(to_weights, begin, end);
     if (begin == 0 && !op.dweight.accumulate)
       return worker.weight_gradient(part, op.dweight[0], op.dbias[0]);

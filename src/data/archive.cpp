@@ -2,6 +2,7 @@
 
 #include <archive.h>
 #include <archive_entry.h>
+#include <fcntl.h>
 
 #include <algorithm>
 #include <clocale>
@@ -52,9 +53,14 @@ ArchiveCursor::ArchiveCursor(std::string path, Bytes content)
     support(archive_.get());
   }
   const std::string_view bytes = content_.view;
+  if (!content_.owner) file_ = Descriptor(open(path_.c_str(), O_RDONLY | O_CLOEXEC));
+  if (!content_.owner && !file_)
+    throw bad_input("cannot read {}: {}. Check the path and its permissions.", printable(path_),
+                    errno_text());
+  // With small blocks, listing a tar reads little more than its headers.
   const int status = content_.owner
                          ? archive_read_open_memory(archive_.get(), bytes.data(), bytes.size())
-                         : archive_read_open_filename(archive_.get(), path_.c_str(), 1 << 16);
+                         : archive_read_open_fd(archive_.get(), file_.get(), 1 << 12);
   if (status < ARCHIVE_WARN) throw damaged();
 }
 

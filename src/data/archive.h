@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "data/unpack.h"
+#include "util/descriptor.h"
 
 struct archive;
 struct archive_entry;
@@ -46,6 +47,7 @@ class ArchiveCursor {
 
   std::string path_;
   Bytes content_;
+  Descriptor file_;
   std::unique_ptr<archive, int (*)(archive*)> archive_;
   archive_entry* entry_ = nullptr;
   int64_t position_ = -1;

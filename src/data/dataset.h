@@ -58,6 +58,7 @@ struct Splits {
   int full_scale = 0;               // of images with more than 8 bits: the value that became 255
   bool is_users_own = false;        // and not the data set that --dataset names
   bool was_read_otherwise = false;  // version 0.3.0 may have got other samples from these files
+  uint32_t listing = 0;  // a checksum of the labels and the files' names, whether streamed or not
 
   int classes() const { return std::max({train.classes, validation.classes, test.classes}); }
 };

@@ -10,6 +10,7 @@
 
 #include "data/bad_files.h"
 #include "data/codecs/raster.h"
+#include "data/image_reader.h"
 #include "util/memory.h"
 
 namespace ddp {
@@ -183,6 +184,19 @@ bool fits_in_memory(Contents& contents, int64_t features) {
   double images = 0;
   for (const SampleList* split : contents.splits()) images += split->set.count;
   return images * static_cast<double>(features) <= memory_limit() / 2;
+}
+
+void check_files(const Splits& data) {
+  BadFiles bad;
+  size_t before = 0;
+  for (const Dataset* part : {&data.train, &data.validation, &data.test}) {
+    ImageReader reader(*part);
+    in_parallel(part->count, [&](size_t i) {
+      bad.attempt(before + i, [&] { reader.read(static_cast<int>(i)); });
+    });
+    before += part->count;
+  }
+  bad.throw_if_any();
 }
 
 std::optional<int> decode_files(Contents& contents, const ReadOptions& options) {

@@ -12,6 +12,9 @@ std::optional<int> decode_files(Contents& contents, const ReadOptions& options);
 // Each of its images, preprocessed.
 Dataset converted(const Dataset& data, const Preprocessing& to);
 
+// Decodes each file of a streamed set, and refuses all that are bad.
+void check_files(const Splits& data);
+
 // Data may take half of the job's memory.
 bool fits_in_memory(Contents& contents, int64_t features);
 

@@ -10,7 +10,7 @@ namespace ddp {
 struct File::Archive {
   File file;
   Bytes content;  // if it is kept in memory
-  ArchiveCursor::Index index;
+  mutable ArchiveCursor::Index index;
   int nesting;
   std::vector<Extent> extents;  // by position; none if `content` is not as the file has it
 };
@@ -137,6 +137,8 @@ std::vector<File> File::entries() const {
   std::erase_if(found, [](const File& entry) { return entry.name().starts_with('.'); });
   return found;
 }
+
+void File::free_index() const { archive_->index.clear(); }
 
 std::vector<File> File::siblings() const {
   const fs::path folder = fs::path(path_).parent_path();

@@ -36,6 +36,9 @@ class File {
   std::vector<File> entries_with_hidden() const;
   std::vector<File> entries() const;
 
+  // Of an opened archive, which then seems empty. The members that were taken can still be read.
+  void free_index() const;
+
   // What lies in the same folder of the disk.
   std::vector<File> siblings() const;
 

@@ -92,14 +92,16 @@ std::optional<std::string> inflated(std::string_view packed, size_t size) {
 
 }  // namespace
 
-std::string FileList::shown(size_t i) const {
-  return printable(fmt::format("{}{}", names.get() + entries.get()[i].folder, name(i)));
+std::string FileList::path(size_t i) const {
+  return fmt::format("{}{}", names.get() + entries.get()[i].folder,
+                     names.get() + entries.get()[i].name);
 }
+
+std::string FileList::shown(size_t i) const { return printable(path(i)); }
 
 std::string FileList::read(size_t i) const {
   const Entry& entry = entries.get()[i];
-  if (entry.archive == 0)
-    return read_whole(fmt::format("{}{}", names.get() + entry.folder, name(i)));
+  if (entry.archive == 0) return read_whole(path(i));
   const OpenFile archive = open_file(names.get() + entry.archive);
   require_memory(entry.size, shown(i));
   // The packed size is not known, and deflate finds its own end.

@@ -21,7 +21,7 @@ struct FileList {
   size_t names_size = 0;
   std::shared_ptr<const void> spool{};  // keeps open the copy of what is not read where it lies
 
-  std::string_view name(size_t i) const { return names.get() + entries.get()[i].name; }
+  std::string path(size_t i) const;
   std::string shown(size_t i) const;
 
   // From any thread.

@@ -1,5 +1,7 @@
 #include "data/hub.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <regex>
 #include <sstream>
@@ -105,7 +107,7 @@ class HubModel {
   std::string token() const {
     const fs::path file = folder_or("HF_TOKEN_PATH", home_ / "token");
     const std::string given = variable_or("HF_TOKEN");
-    return first_word(given.empty() && is_there(file) ? read_file(file) : given);
+    return first_word(given.empty() && access(file.c_str(), R_OK) == 0 ? read_file(file) : given);
   }
 
   static std::string tag_of(HttpAnswer& answer) {

@@ -1,5 +1,6 @@
 #include "data/read_splits.h"
 
+#include <libdeflate.h>
 #include <malloc.h>
 
 #include <algorithm>
@@ -142,6 +143,17 @@ void convert_arrays(Contents& contents, const ReadOptions& options) {
   }
 }
 
+uint32_t checksum_of_listing(Contents& contents) {
+  uint32_t crc = 0;
+  for (const SampleList* split : contents.splits()) {
+    for (const File& file : split->files)
+      crc = libdeflate_crc32(crc, file.name().c_str(), file.name().size() + 1);
+    if (split->set.count > 0)
+      crc = libdeflate_crc32(crc, split->set.labels.get(), split->set.count * sizeof(int32_t));
+  }
+  return crc;
+}
+
 // Keeps only where each file lies. Returns the scale, as Splits has it.
 int stream_files(Contents& contents, const ReadOptions& options) {
   for (SampleList* split : contents.splits()) {
@@ -159,6 +171,10 @@ int stream_files(Contents& contents, const ReadOptions& options) {
   if (!options.stream)
     contents.remarks.emplace_back(
         "the images do not fit in memory, so they are decoded while training");
+  if (to.full_scale != 0 && to.full_scale != 255) {
+    contents.remarks.push_back(fmt::format(
+        "images of more than 8 bits are all scaled alike: {} becomes 255", to.full_scale));
+  }
   return to.full_scale;
 }
 
@@ -175,6 +191,7 @@ Splits read_splits(const Match& match, const ReadOptions& options) {
   const bool tests_on_all = contents.test.set.count == 0 && options.testing && contents.is_test_set;
   if (!tests_on_all) remark_on_labels(contents);
   if (!tests_on_all && contents.test.set.count == 0) hold_out_test_set(contents, match.place);
+  const uint32_t listing = checksum_of_listing(contents);
   std::optional<int> full_scale;
   if (is_of_arrays) convert_arrays(contents, options);
   if (!is_of_arrays && !options.stream) full_scale = decode_files(contents, options);
@@ -187,7 +204,8 @@ Splits read_splits(const Match& match, const ReadOptions& options) {
           .remarks = std::move(contents.remarks),
           .validation = has_validation ? contents.validation.set : Dataset(),
           .full_scale = full_scale.value_or(0),
-          .was_read_otherwise = contents.was_read_otherwise || has_validation};
+          .was_read_otherwise = contents.was_read_otherwise || has_validation,
+          .listing = listing};
 }
 
 }  // namespace ddp

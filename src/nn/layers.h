@@ -13,8 +13,8 @@ inline Variable linear(Variable x, Tensor weight, Tensor bias) {
   const Variable y = tape->like(x.with_cols(static_cast<int>(weight.rows())));
   tape->multiply_adds += static_cast<double>(y.rows()) * y.cols() * x.cols();
   return tape->record(Linear{x, weight, bias, y}, y, [=](Tensor dy) {
-    tape->run(LinearBackward{x, weight, bias, dy, tape->weight_gradient(weight),
-                             tape->weight_gradient(bias), tape->gradient_if_needed(x)});
+    const auto [dweight, dbias] = tape->weight_gradients(weight, bias);
+    tape->run(LinearBackward{x, weight, bias, dy, dweight, dbias, tape->gradient_if_needed(x)});
   });
 }
 
@@ -45,8 +45,8 @@ inline Variable conv2d(const std::string& name, Variable x, int out, Window wind
   const Variable y = slide(window, x, out);
   tape->multiply_adds += static_cast<double>(y.rows()) * weight.size();
   return tape->record(Conv{window, x, weight, bias, y}, y, [=](Tensor dy) {
-    tape->run(ConvBackward{window, x, weight, dy, tape->weight_gradient(weight),
-                           tape->weight_gradient(bias), tape->gradient_if_needed(x)});
+    const auto [dweight, dbias] = tape->weight_gradients(weight, bias);
+    tape->run(ConvBackward{window, x, weight, dy, dweight, dbias, tape->gradient_if_needed(x)});
   });
 }
 

@@ -71,6 +71,11 @@ Gradient Tape::weight_gradient(Tensor weight) {
   return {place, /*accumulate=*/std::exchange(Storage::of(place).is_written, true)};
 }
 
+std::pair<Gradient, Gradient> Tape::weight_gradients(Tensor weight, Tensor bias) {
+  if (!Storage::of(weight).needs_gradient && !(bias && Storage::of(bias).needs_gradient)) return {};
+  return {weight_gradient(weight), weight_gradient(bias)};
+}
+
 // A gradient is never changed once written, since a sum's backward gives the same one to both
 // terms.
 void Tape::add_gradient(Tensor x, Tensor dx) {

@@ -67,6 +67,8 @@ class Tape {
   Tensor gradient(Tensor x);
   Tensor gradient_if_needed(Tensor x);
   Gradient weight_gradient(Tensor weight);
+  // Those of a matrix product, which is worth leaving out: absent if both are frozen.
+  std::pair<Gradient, Gradient> weight_gradients(Tensor weight, Tensor bias);
   void add_gradient(Tensor x, Tensor dx);
 
   // Returns the forward operations, and then those of backward.

@@ -71,10 +71,10 @@ struct DrawMix {
     float* to = mix[0];
     for (int side = 0; side < 2; ++side) {
       const int extent = side == 0 ? height : width;
-      const int half = cuts ? static_cast<int>(extent * sqrt(1 - own)) / 2 : 0;
-      const int centre = random.below(3 + side, extent);
-      to[kTop + 2 * side] = fmaxf(centre - half, 0);
-      to[kBottom + 2 * side] = fminf(centre + half, extent);
+      const int length = cuts ? static_cast<int>(extent * sqrt(1 - own)) : 0;
+      const int first = random.below(3 + side, extent) - length / 2;
+      to[kTop + 2 * side] = fmaxf(first, 0);
+      to[kBottom + 2 * side] = fminf(first + length, extent);
     }
     const float cut = (to[kBottom] - to[kTop]) * (to[kRight] - to[kLeft]) / (height * width);
     to[kOwnPixels] = cuts ? 1 : static_cast<float>(own);

@@ -27,7 +27,7 @@ void ConvBackward::run(HostLoops& /*on*/) const {
   for (int r = 0; r < dy.rows(); ++r) {
     Pixel(dy, r).for_each_tap(window, x, [&](int from, int tap) {
       for (int o = 0; o < dy.cols(); ++o) {
-        add(dweight.pixel(o, 0, tap), dy[r][o], x[from]);
+        if (dweight) add(dweight.pixel(o, 0, tap), dy[r][o], x[from]);
         if (dx) add(dx[from], dy[r][o], weight.pixel(o, 0, tap));
       }
     });

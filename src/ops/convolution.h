@@ -18,7 +18,7 @@ struct Conv {
 struct ConvBackward {
   Window window;
   Tensor x, weight, dy;
-  Gradient dweight, dbias;  // the second is optional
+  Gradient dweight, dbias;  // the second is optional, or both
   Tensor dx;                // optional
 
   auto arguments() { return std::tie(x, weight, dy, dweight, dbias, dx); }

@@ -123,7 +123,7 @@ void fuse_head(Ops& ops, int most_classes) {
     const auto* forward = std::get_if<Linear>(&op[0]);
     const auto* loss = std::get_if<Loss>(&op[1]);
     const auto* backward = std::get_if<LinearBackward>(&op[2]);
-    if (forward == nullptr || loss == nullptr || backward == nullptr ||
+    if (forward == nullptr || loss == nullptr || backward == nullptr || !backward->dweight ||
         forward->y.cols() > most_classes || !is_link(ops, forward->y, loss->logits) ||
         !is_link(ops, loss->dlogits, backward->dy)) {
       continue;

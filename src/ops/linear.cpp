@@ -26,7 +26,7 @@ void LinearBackward::run(HostLoops& /*on*/) const {
     for (int o = 0; o < dy.cols(); ++o) add(dx[r], dz(r, o), weight[o]);
   }
   // dweight = dz^T x, and dbias = the sum of dz's rows.
-  for (int o = 0; o < dy.cols(); ++o) {
+  for (int o = 0; dweight && o < dy.cols(); ++o) {
     if (!dweight.accumulate) std::fill_n(dweight[o], x.cols(), 0.0F);
     double sum = 0;
     for (int r = 0; r < dy.rows(); ++r) {

@@ -18,10 +18,10 @@ struct Linear {
 
 struct LinearBackward {
   Tensor x, weight, bias, dy;
-  Gradient dweight, dbias;
-  Tensor dx;               // optional
-  Tensor relu_y{};         // of a fused ReLU, through which dy goes first, maybe in place
-  bool fused_sgd = false;  // then dweight and dbias are the parameters, and get -lr times theirs
+  Gradient dweight, dbias;  // optional, together
+  Tensor dx;                // optional
+  Tensor relu_y{};          // of a fused ReLU, through which dy goes first, maybe in place
+  bool fused_sgd = false;   // then dweight and dbias are the parameters, and get -lr times theirs
   MicroBatch batch{};
 
   auto arguments() { return std::tie(x, weight, bias, dy, dweight, dbias, dx, relu_y, batch); }

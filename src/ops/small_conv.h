@@ -50,7 +50,8 @@ void small_conv(const ConvBackward& op, Library& library) {
   for_each_overlap(op.window, op.x, op.dy, [&](const Overlap& part) {
     const Tensor dy = part.of_y(op.dy);
     if (op.dx) library.multiply({dy}, {part.of_filters(op.weight)}, true, part.of_x(op.dx));
-    library.multiply(transposed(dy), {part.of_x(op.x)}, true, part.of_filters(op.dweight));
+    if (op.dweight)
+      library.multiply(transposed(dy), {part.of_x(op.x)}, true, part.of_filters(op.dweight));
   });
 }
 

@@ -214,6 +214,7 @@ TensorFile checkpoint_file(Checkpoint checkpoint) {
   file.metadata["init"] = record.init;
   file.metadata["job"] = record.job;
   file.metadata["agents"] = record.agents;
+  file.metadata["listing"] = record.listing;
   file.metadata["version"] = kVersion;
   file.metadata["progress"] = fields.dump();
   file.metadata["metrics"] = metrics_lines(record.metrics);
@@ -259,7 +260,8 @@ Checkpoint read_checkpoint(TensorFile file) {
                          parse_metrics(metadata["metrics"]),
                          metadata["init"],
                          metadata["job"],
-                         metadata["agents"]};
+                         metadata["agents"],
+                         metadata["listing"]};
     checkpoint.progress = parse_progress(metadata["progress"]);
   } catch (const json::exception&) {
     throw damaged();

@@ -43,7 +43,7 @@ constexpr std::string_view kEventPrefix = "events.out.tfevents.";
 constexpr const char* kEventNames = R"(events\.out\.tfevents\.\d+\.ddp_mnist)";
 constexpr const char* kCheckpointNames = R"(checkpoint-\d+\.safetensors)";
 constexpr const char* kResultNames =
-    R"((metrics|steps)\.jsonl|(model|best|checkpoint-\d+)\.safetensors)";
+    R"((metrics|steps)\.jsonl|(model|best|(checkpoint|batch)-\d+)\.safetensors)";
 
 }  // namespace
 

@@ -94,12 +94,20 @@ std::string match_head(SavedModel& saved, const ModelDescription& wanted, const 
 std::string renew_head(StateDict& weights, const ModelDescription& wanted, const StateDict& fresh) {
   const std::string head = head_prefix(wanted);
   const auto saved = weights.find(head + "weight");
-  if (saved == weights.end() || saved->second.shape.size() != 2) return "";  // loading says why
-  const std::vector<int64_t> shape = saved->second.shape;
-  if (shape[0] == wanted.classes || shape[1] != fresh.at(head + "weight").shape[1]) return "";
+  // A Sequential that lacks its last index is of another depth. Loading says what does not fit.
+  const bool is_missing =
+      saved == weights.end() && weights.contains(parameters_of(wanted).front().name);
+  const std::vector<int64_t> shape =
+      saved != weights.end() ? saved->second.shape : std::vector<int64_t>();
+  const bool is_of_others = shape.size() == 2 && shape[0] != wanted.classes &&
+                            shape[1] == fresh.at(head + "weight").shape[1];
+  if (!is_of_others && !(is_missing && !head.starts_with("net."))) return "";
+  take_under(head, weights);
   for (const char* part : {"weight", "bias"}) weights[head + part] = fresh.at(head + part);
-  return fmt::format("--init: the head, {}*, is for {} classes, so a new one is drawn for these {}",
-                     head, shape[0], wanted.classes);
+  return fmt::format(
+      "--init: the head, {}*, is {}, so a new one is drawn for these {}", head,
+      is_missing ? "missing or no single layer" : fmt::format("for {} classes", shape[0]),
+      wanted.classes);
 }
 
 std::string warning_of_class_order(const Splits& data, const std::string& path) {

@@ -46,6 +46,11 @@ void download_where_missing(World& world, const DataSource& source, const Option
     if (lowest == world.size()) return;
     world.together_patiently([&] {
       if (world.rank() != lowest) return;
+      if (options.data_dir.find_first_of("*{") != std::string::npos &&
+          !fs::exists(options.data_dir)) {
+        throw bad_input("the --data_dir {} is a pattern. Name the folder that holds those files.",
+                        printable(options.data_dir));
+      }
       if (options.given.contains("--data-dir") && !is_chosen(options) &&
           !fs::exists(options.data_dir)) {
         note(
@@ -69,9 +74,6 @@ void download_where_missing(World& world, const DataSource& source, const Option
 uint32_t crc_of(const Dataset& data, uint32_t crc) {
   if (data.count == 0) return crc;
   if (data.pixel_count() > 0) crc = libdeflate_crc32(crc, data.pixels.get(), data.pixel_count());
-  for (int i = 0; data.files.entries && i < data.count; ++i) {
-    crc = libdeflate_crc32(crc, data.files.name(i).data(), data.files.name(i).size() + 1);
-  }
   return libdeflate_crc32(crc, data.labels.get(), data.count * sizeof(int32_t));
 }
 
@@ -125,9 +127,11 @@ Splits load_data(World& world, const Options& options) {
 }
 
 std::string fingerprint(const Splits& data) {
-  return fmt::format("{}+{} images, {}crc32 {:08x}", data.train.count, data.test.count,
-                     data.train.is_streamed ? kStreamed : "",
-                     crc_of(data.validation, crc_of(data.test, crc_of(data.train, 0))));
+  return fmt::format(
+      "{}+{} images, {}crc32 {:08x}", data.train.count, data.test.count,
+      data.train.is_streamed ? kStreamed : "",
+      crc_of(data.validation,
+             crc_of(data.test, crc_of(data.train, data.train.is_streamed ? data.listing : 0))));
 }
 
 void require_same_on_all_ranks(World& world, const std::string& lines) {

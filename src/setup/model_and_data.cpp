@@ -5,6 +5,7 @@
 #include "setup/inputs.h"
 #include "setup/model_file.h"
 #include "util/log.h"
+#include "util/text.h"
 
 namespace ddp {
 namespace {
@@ -47,6 +48,16 @@ Splits load_data_for(World& world, Options options, const SavedModel& saved,
       throw bad_input(
           "the model was trained on your own files, and {} has none. Name them with --data_dir.",
           options.data_dir);
+    });
+  }
+  if (saved.is_pretrained && options.given.contains("--data-dir") &&
+      !options.given.contains("--dataset")) {
+    world.on_root([&] {
+      if (!data_source(options).needs_download()) return;
+      throw bad_input(
+          "there are no images in {}. Check --data_dir; to download a data set there, name it with "
+          "--dataset.",
+          printable(options.data_dir));
     });
   }
   Splits data = load_data(world, options);

@@ -245,14 +245,15 @@ bool RunStart::folder_has_the_run_of(const RunRecord& named) const {
   return !paths.empty() || !fs::exists(folder_->path() / "model.safetensors");
 }
 
-RunRecord RunStart::record(const Options& options, const std::string& data,
-                           bool was_read_otherwise) const {
+RunRecord RunStart::record(const Options& options, const Splits& splits) const {
+  const std::string data = fingerprint(splits);
+  const std::string listing = std::to_string(splits.listing);
   const std::string init = options.init.empty() || is_on_hub(options.init)
                                ? options.init
                                : fs::absolute(options.init).string();
   RunRecord record = checkpoint_ ? checkpoint_->record : RunRecord{.data = data, .init = init};
   // Rank 0 alone can see the run's folder, and its refusal is all ranks'.
-  if (record.data != data && was_read_otherwise && checkpoint_->is_of_old_readers &&
+  if (record.data != data && splits.was_read_otherwise && checkpoint_->is_of_old_readers &&
       (!world_.is_root() || may_be_same_files(record.data, data, path_, options.data_dir))) {
     if (world_.is_root()) {
       note(
@@ -261,20 +262,22 @@ RunRecord RunStart::record(const Options& options, const std::string& data,
           record.data, data);
     }
     record.data = data;
-  } else if (is_now_streamed(record.data, data)) {
+  } else if (is_now_streamed(record.data, data) &&
+             (record.listing.empty() || record.listing == listing)) {
     if (world_.is_root())
       note(
-          "warning: the images are now streamed, so only their number is checked against the "
+          "warning: the images are now streamed, so their pixels are not checked against the "
           "checkpoint's");
     record.data = data;
   } else if (record.data != data) {
     throw bad_input(
         "a resume cannot change the data: the checkpoint's has {}, and this has {}. Give the run's "
-        "--data_dir.",
+        "--data_dir, with the files that it had.",
         record.data, data);
   }
   record.description = options.description;
   record.recipe = options.recipe;
+  record.listing = listing;
   record.job = identity_.job;
   record.agents = identity_.agents;
   return record;

@@ -23,7 +23,7 @@ class RunStart {
 
   // The checkpoint's, or a new one. Refuses other data than the checkpoint's, unless it may be the
   // same files, which an earlier release read otherwise.
-  RunRecord record(const Options& options, const std::string& data, bool was_read_otherwise) const;
+  RunRecord record(const Options& options, const Splits& splits) const;
 
   // Puts the trainer where the checkpoint stands.
   void restore(Trainer& trainer);

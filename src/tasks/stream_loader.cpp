@@ -6,7 +6,6 @@
 #include "data/sampler.h"
 #include "dist/host.h"
 #include "dist/rendezvous.h"
-#include "dist/stop.h"
 #include "util/log.h"
 #include "util/memory.h"
 
@@ -74,37 +73,36 @@ void StreamLoader::start(int position, int64_t step) {
   prefetcher_.emplace(plan_.workers, sent_, make, keep);
 }
 
-void StreamLoader::load(int position, int count, int64_t step) {
-  if (!prefetcher_ || position != next_position_) start(position, step);
-  next_position_ = position + count;
-  const int64_t end = first_turn_from(next_position_);
+bool StreamLoader::load(int position, int count, int64_t step) {
+  if (!prefetcher_ || position != next_position_) start(next_position_ = position, step);
+  const int64_t end = first_turn_from(position + count);
   prefetcher_->allow(std::min(first_turn_from(position) + slots_, std::ssize(*turns_)));
-  wait(end);
+  if (!wait(end)) return false;
   send(end);
   ring_->finish();
   send(prefetcher_->wait(end, 0));  // these are copied while the steps run
+  next_position_ += count;
+  return true;
 }
 
 // This rank's heartbeat goes on meanwhile, so the others do not take it for lost.
-void StreamLoader::wait(int64_t end) {
-  RunningTime clock;
-  double stalled = 0;
-  for (int64_t last = -1, open = 0; (open = prefetcher_->wait(end, 0.1)) < end; last = open) {
-    const double before = std::exchange(stalled, (open == last ? stalled : 0) + clock.lap());
-    if (!files_.entries) continue;
-    const auto file = [&] { return files_.shown((*turns_)[open].sample); };
-    if (before <= kQuietWait && stalled > kQuietWait) {
-      note("rank {} on {} is alive, and waiting for the file system to give it {}", plan_.rank,
-           host_name(), file());
-    }
-    const bool is_asked_to_stop = stalled > 2 && pending_stop_signal() != 0;
-    if (stalled <= plan_.timeout && !is_asked_to_stop) continue;
-    throw Error(is_asked_to_stop ? Status::stopped : Status::failed,
-                fmt::format("the file system has stalled: {} has waited {:.0f} s for {}. No rank "
-                            "is lost. Check that "
-                            "mount, or copy the data to the node's own disk.",
-                            host_name(), stalled, file()));
+bool StreamLoader::wait(int64_t end) {
+  const Stopwatch stopwatch;
+  const int64_t open = prefetcher_->wait(end, 1);
+  const double before = std::exchange(awaited_, open) == open ? stalled_ : 0;
+  stalled_ =
+      open < end ? before + std::min(stopwatch.seconds(), 2.0) : 0;  // a job may be suspended
+  if (open >= end || !files_.entries) return open >= end;
+  const std::string file = files_.shown((*turns_)[open].sample);
+  if (before <= kQuietWait && stalled_ > kQuietWait) {
+    note("rank {} on {} is alive, and waiting for the file system to give it {}", plan_.rank,
+         host_name(), file);
   }
+  if (stalled_ <= plan_.timeout) return false;
+  throw failure(
+      "the file system has stalled: {} has waited {:.0f} s for {}. No rank is lost. Check that "
+      "mount, or copy the data to the node's own disk.",
+      host_name(), stalled_, file);
 }
 
 void StreamLoader::send(int64_t end) {

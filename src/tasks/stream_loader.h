@@ -23,7 +23,7 @@ class StreamLoader final : public ImageLoader {
                std::vector<int32_t> members, const StreamPlan& plan);
 
   void set_order(std::vector<int32_t> order) override;
-  void load(int position, int count, int64_t step) override;
+  bool load(int position, int count, int64_t step) override;
   int capacity() const override { return capacity_; }
   std::string advice() const override;
 
@@ -36,7 +36,7 @@ class StreamLoader final : public ImageLoader {
 
   int64_t first_turn_from(int position) const;
   void start(int position, int64_t step);
-  void wait(int64_t end);
+  bool wait(int64_t end);
   void send(int64_t end);
 
   StreamPlan plan_;
@@ -50,6 +50,8 @@ class StreamLoader final : public ImageLoader {
   std::optional<Prefetcher> prefetcher_;
   int next_position_ = 0;
   int64_t sent_ = 0;  // turns
+  int64_t awaited_ = -1;
+  double stalled_ = 0;  // seconds for which that turn has been
 };
 
 }  // namespace ddp

@@ -45,7 +45,8 @@ class Loader {
 
   // Makes sure of the samples at so many positions, from that step's on: no more than its capacity,
   // which is a whole number of global batches. The backend is idle meanwhile.
-  virtual void load(int /*position*/, int /*count*/, int64_t /*step*/) {}
+  // After a second in vain it returns false, and is to be asked again.
+  virtual bool load(int /*position*/, int /*count*/, int64_t /*step*/) { return true; }
   virtual int capacity() const { return INT_MAX; }
   bool keeps_all() const { return capacity() == INT_MAX; }
 

@@ -33,7 +33,7 @@ Evaluation evaluate(const Replica& replica, const Task& task, Loader& data,
     if (done > 0) plan.pause();
     const auto count =
         static_cast<int>(std::min<int64_t>({burst, data.capacity(), data.count() - done}));
-    load_together(world, data, done, count);
+    load_together(world, data, done, count, /*step=*/0, plan.pause);
     replica.for_each_micro_batch(
         {.samples = data.samples(), .state = start.get(), .first = done, .scores = scores.get()},
         count, score);

@@ -11,15 +11,20 @@ struct LoadError : SharedError {
   using SharedError::SharedError;
 };
 
-// Loader::load() on all ranks together. Returns the seconds that the slowest took.
-inline double load_together(World& world, Loader& data, int position, int count,
-                            int64_t step = 0) try {
+// Loader::load() on all ranks together, which call `pause` each second that it takes. Returns the
+// seconds of the slowest.
+inline double load_together(World& world, Loader& data, int position, int count, int64_t step,
+                            const std::function<void()>& pause) {
   if (data.keeps_all()) return 0;
   const Stopwatch stopwatch;
-  world.together([&] { data.load(position, count, step); });
-  return stopwatch.seconds();
-} catch (const SharedError& error) {
-  throw LoadError(static_cast<const Error&>(error));
+  for (bool has_all = false;; pause()) {
+    try {
+      world.together([&] { has_all = has_all || data.load(position, count, step); });
+    } catch (const SharedError& error) {
+      throw LoadError(static_cast<const Error&>(error));
+    }
+    if (world.max(has_all ? 0 : 1) == 0) return stopwatch.seconds();
+  }
 }
 
 }  // namespace ddp

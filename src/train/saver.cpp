@@ -97,15 +97,15 @@ SharedError Saver::stopped(std::string_view reason) const {
 // The run's samples are fixed, so a file that is taken away makes another data set.
 SharedError Saver::starved(const Error& cause) const {
   if (folder_ == nullptr || folder_->last_good_checkpoint().empty()) return SharedError(cause);
-  const std::string checkpoint = folder_->last_good_checkpoint();
+  const char* of_files =
+      "\nA resume needs a valid image under each name, so replace the file and do not remove it. "
+      "`ddp_mnist download --stream`, with this run's flags for the data, names all bad files.";
   return SharedError(
-      {cause.status, fmt::format("{}\nThe work so far is saved in {}. With every file in its "
-                                 "place, repeat the command with --resume auto --output-dir {}{}",
-                                 cause.what(), checkpoint, shell_word(folder_->path()),
-                                 cause.status == Status::bad_input
-                                     ? ". Without that file, start a new run with --init " +
-                                           shell_word(checkpoint)
-                                     : "")});
+      {cause.status, fmt::format("{}\nThe work so far is saved in {}. To go on, repeat the command "
+                                 "with --resume auto --output-dir {}{}",
+                                 cause.what(), folder_->last_good_checkpoint().string(),
+                                 shell_word(folder_->path()),
+                                 cause.status == Status::bad_input ? of_files : "")});
 }
 
 SharedError Saver::diverged(std::string_view what) const {

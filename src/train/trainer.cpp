@@ -126,7 +126,8 @@ void Trainer::train_burst() {
 
 // Returns the seconds that it took. An epoch's first batch always has to be waited for.
 double Trainer::load(int samples) {
-  const double seconds = load_together(world_, *data_.train, state_.position, samples, state_.step);
+  const double seconds = load_together(world_, *data_.train, state_.position, samples, state_.step,
+                                       [this] { stop_if_asked(); });
   RunProgress& progress = run_.progress;
   progress.data_wait_seconds += seconds;
   if (state_.position == 0 || told_of_slow_loading_ || !world_.is_root()) return seconds;

@@ -57,6 +57,11 @@ TEST_P(Rewrite, HasNoBackwardForAFrozenBackbone) {
   const ModelDescription resnet{.model = "resnet18", .classes = 10};
   EXPECT_EQ(Rewritten(*backend_, resnet, {.freeze = "backbone"}).count<ConvBackward>(), 0);
   EXPECT_EQ(Rewritten(*backend_, resnet, {.freeze = "conv1,bn1,layer1"}).count<ConvBackward>(), 15);
+  Rewritten middle(*backend_, resnet, {.freeze = "layer"});
+  int trained = 0;
+  for_each_argument<ConvBackward>(middle.ops,
+                                  [&](const ConvBackward& op) { trained += op.dweight ? 1 : 0; });
+  EXPECT_EQ(trained, 1);
 }
 
 TEST_P(Rewrite, GivesThreadsTheirOwnCopiesOfTheInput) {

@@ -100,12 +100,14 @@ TEST_P(Tapes, OfRandomGraphsGiveTheRightGradients) {
 TEST_P(Tapes, PassThroughFrozenLayersAndStopBeforeTheFirstOnes) {
   need_convolutions();
   if (IsSkipped()) return;
-  for (const std::string frozen : {"first", "bn", "middle", "middle.bias", "head", "head.weight"}) {
+  for (const std::string frozen :
+       {"first", "bn", "middle", "middle.bias", "small", "dense", "head", "head.weight"}) {
     SCOPED_TRACE(frozen);
     expect_right_gradients({3, 3, 3}, [&](Variable x, Tensor labels) {
       x.tape->is_frozen = [=](const std::string& name) { return name.starts_with(frozen); };
       x = relu(batch_norm("bn", conv2d("first", x, 16, {3, 1, 1})));
-      add_loss(linear("head", flatten(conv2d("middle", x, 16, {3, 1, 1})), 3), labels);
+      x = conv2d("small", conv2d("middle", x, 16, {3, 1, 1}), 16, {3, 1, 0}, /*has_bias=*/false);
+      add_loss(linear("head", relu(linear("dense", flatten(x), 9)), 3), labels);
     });
   }
 }

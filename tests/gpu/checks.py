@@ -201,11 +201,16 @@ def convolutions(host: Host) -> Lines:
 
 
 def streaming(host: Host) -> Lines:
-    """Each epoch ends with a short batch, and the run outlasts the ring of pinned buffers."""
+    """Each epoch ends with a short batch."""
     files = ["--data_dir", write_class_folders(host.new_folder(), count=53)]
     plain = "--model linear --lr 0.02 --image-size 12 --batch_size 8 --max-steps 20 --stream"
     cpu = host.train(f"{plain} --device cpu", *files).weights
     yield compared("`--stream`, against the CPU", host.train(plain, *files).weights, cpu)
+
+    # The ring of pinned buffers holds three such batches, so each epoch goes round it.
+    large = f"{plain} --lr 1e-5 --image-size 210 --batch_size 4 --max-steps 9"
+    cpu = host.train(f"{large} --device cpu", *files).weights
+    yield compared("the same with large images", host.train(large, *files).weights, cpu)
 
     flags = f"{plain} --augment rrc,flip --color-jitter 0.4 --reprob 0.5 --mixup 0.8 --cutmix 1"
     flags += " --label-smoothing 0.1 --momentum 0.9 --model-ema --model-ema-decay 0.8"

@@ -80,6 +80,29 @@ TEST_F(Pretrained, TheConfigGivesTheModelAndItsPreprocessingUnlessFlagsDo) {
   EXPECT_EQ(train("again", words("--config run/recipe.toml")), weights);
 }
 
+TEST_F(Pretrained, ABackboneWithoutAHeadGetsOne) {
+  const Words flags =
+      words("--model resnet18 --data_dir photos --image-size 8 --max-steps 1 --lr 0");
+  Tensors backbone = train("whole", flags + words("--seed 1"));
+  backbone.erase("fc.weight");
+  backbone["fc.1.bias"] = backbone.extract("fc.bias").mapped();
+  write_file(folder_ / "backbone", encode_safetensors({lazily(backbone), {}}));
+  EXPECT_THAT(run(flags + words("--init backbone --output-dir run")).err,
+              HasSubstr("is missing or no single layer"));
+  EXPECT_EQ(read_tensors(folder_ / "run/model.safetensors").at("conv1.weight"),
+            backbone["conv1.weight"]);
+}
+
+TEST_F(Pretrained, OtherDataThanWasMeantIsNotTakenSilently) {
+  EXPECT_THAT(one_error({run(words("--init model --data_dir photso"))}, 2),
+              HasSubstr("no images in photso"));
+  EXPECT_THAT(one_error({run(words("--data_dir train-{0..9}.tar"))}, 2), HasSubstr("is a pattern"));
+  EXPECT_FALSE(fs::exists(folder_ / "photso"));
+  fs::rename(folder_ / "photos/2", folder_ / "photos/cat");
+  EXPECT_THAT(run(words("eval --checkpoint model --data_dir photos")).err,
+              HasSubstr("these 3 are taken for its first"));
+}
+
 TEST_F(Pretrained, AConfigThatIsNotOfferedIsRefusedByName) {
   for (const auto& [change, message] : std::map<std::string, std::string>{
            {R"({"architecture": "convnext_tiny"})", "convnext_tiny not in"},

@@ -83,8 +83,8 @@ TEST_F(Stream, GlobalBatchesAreTheSameOnAnyRanksAndWorkersAndAfterAResume) {
   EXPECT_GE(train_stepwise("resumed", flags, {}), 7);
   EXPECT_EQ(batches("resumed"), expected);
   expect_same_run("resumed", "alone");
-  train("seeded", flags + words("--seed 1"));
-  EXPECT_NE(batches("seeded"), expected);
+  train("alone", flags + words("--seed 1 --dump-batches 1 --overwrite"));
+  EXPECT_THAT(batches("alone"), testing::ElementsAre(Not(expected[0])));
 }
 
 TEST_F(Stream, AnArchiveOrShardsGiveWhatTheirFolderGives) {
@@ -138,6 +138,17 @@ TEST_F(Stream, AShardsMistakesAreNamed) {
                     HasSubstr("3.cls has no image")));
 }
 
+TEST_F(Stream, ShardsAreCountedAgainstTimmsInfo) {
+  const std::string png = photos_[0].second;
+  write_members(
+      folder_ / "shards",
+      {{"train-0.tar",
+        archive_of({{"0.cls", "1"}, {"0.png", png}, {"1.cls", "0"}, {"1.png", png}}, ".tar")},
+       {"_info.json", R"({"splits": {"train": {"num_samples": 4}}})"}});
+  EXPECT_THAT(run(words("download --data_dir shards")).err,
+              HasSubstr("counts 4 samples in train, and the shards hold 2"));
+}
+
 TEST_F(Stream, ABadFileIsNamedAndTheWorkSoFarIsSaved) {
   const Words flags = kSmallPhotos + words("--data_dir photos --stream --no-shuffle --resume auto");
   train("unbroken", flags, mpiexec(2));
@@ -148,6 +159,8 @@ TEST_F(Stream, ABadFileIsNamedAndTheWorkSoFarIsSaved) {
     const Words own = flags + words("--output-dir run");
     EXPECT_THAT(one_error(run_ranks({own, own}), 2),
                 AllOf(HasSubstr(name), HasSubstr(checkpoint), HasSubstr("--resume auto")));
+    EXPECT_THAT(one_error({run(words("download --stream --data_dir photos --image-size 8"))}, 2),
+                HasSubstr(name));
     write_file(folder_ / "photos" / name, content);
   }
   train("run", flags, mpiexec(2));
@@ -170,11 +183,15 @@ TEST_F(Stream, AStalledFileSystemIsNoLostRank) {
               AllOf(HasSubstr("on rank 1: the file system has stalled"), HasSubstr("/35.png"),
                     HasSubstr("saved in run/checkpoint-")));
 
-  Process stopped(program_ + flags + words("--timeout 99"), folder_.path());
-  stopped.wait_for_output("resuming from");
+  // The signal reaches the rank that is not stalled.
+  const Words patient = flags + words("--timeout 99 --time-limit 999");
+  const auto ranks = start_ranks({patient, patient});
+  ranks[0]->wait_for_output("resuming from");
   std::this_thread::sleep_for(std::chrono::seconds(1));
-  kill(stopped.id(), SIGTERM);
-  EXPECT_EQ(stopped.wait().status, 75);
+  kill(ranks[0]->id(), SIGTERM);
+  for (const auto& rank : ranks) EXPECT_EQ(rank->wait().status, 75);
+  EXPECT_THAT(run(patient + words("--time-limit 3 --output-dir timed")).err,
+              HasSubstr("stopped by the time limit; saved"));
   fs::remove(folder_ / "stall");
   EXPECT_EQ(run(flags).status, 0);
 }
@@ -195,6 +212,10 @@ TEST_F(Stream, IsChosenWhereImagesDoNotFitAndAResumeMayChangeToIt) {
       "--data_dir more --image-size 200 --batch_size 4 --lr 1e-5 --threads 1 --output-dir run "
       "--resume auto --max-steps");
   EXPECT_THAT(run(flags + Words{"1"}).err, Not(HasSubstr("while training")));
+  fs::rename(folder_ / "more/0", folder_ / "more/3");
+  EXPECT_THAT(one_error({run(flags + words("2 --stream"))}, 2),
+              HasSubstr("cannot change the data"));
+  fs::rename(folder_ / "more/3", folder_ / "more/0");
   const Outcome outcome = run(flags + Words{"2"}, {"SLURM_MEM_PER_NODE=150"});
   EXPECT_EQ(outcome.status, 0) << outcome;
   EXPECT_THAT(outcome.err, AllOf(HasSubstr("decoded while training"), HasSubstr("now streamed")));

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <nlohmann/json.hpp>
 
 #include "data/bad_files.h"
 #include "data/formats/named_files.h"
@@ -63,7 +64,9 @@ SampleList samples_in(const std::vector<File>& shards) {
   size_t seen = 0;
   for (const File& shard : shards) {
     std::vector<File> members;
-    collect_members(shard.opened(), members);
+    const File opened = shard.opened();
+    collect_members(opened, members);
+    if (shard.is_file()) opened.free_index();
     std::ranges::sort(members, {}, &File::reading_order);
     FileReader reader;
     std::map<std::string_view, std::vector<int32_t>> labels_by_key;
@@ -86,9 +89,11 @@ SampleList samples_in(const std::vector<File>& shards) {
       bad.attempt(seen++, [&] {
         const std::vector<int32_t>& own = labels_by_key[key_of(member)];
         if (own.size() != 1 || images_by_key[key_of(member)] != 1) {
-          throw bad_input("{} is of a sample with {} and {}. Give each one of both.",
-                          member.shown(), count_of(images_by_key[key_of(member)], "image"),
-                          count_of(std::ssize(own), ".cls file"));
+          throw bad_input(
+              "{} is of a sample with {} and {}. Give each one of both; a sample's name ends at "
+              "the first dot.",
+              member.shown(), count_of(images_by_key[key_of(member)], "image"),
+              count_of(std::ssize(own), ".cls file"));
         }
         samples.files.push_back(member);
         labels.push_back(own[0]);
@@ -98,6 +103,25 @@ SampleList samples_in(const std::vector<File>& shards) {
   bad.throw_if_any();
   samples.set.set_labels(std::move(labels));
   return samples;
+}
+
+// A tar has no count, so only timm's _info.json can tell that a shard is missing or cut short.
+void compare_with_info(const File& place, Contents& contents) {
+  const File file(fs::path(place.path()) / "_info.json");
+  if (!file.is_file()) return;
+  const auto info =
+      nlohmann::json::parse(read_whole(file.path()), nullptr, /*allow_exceptions=*/false);
+  if (!info.contains("splits")) return;
+  for (const auto& entry : info["splits"].items()) {
+    const std::optional<Split> split = split_in(entry.key());
+    if (!split || !entry.value().contains("num_samples")) continue;
+    const int count = contents.splits().at(static_cast<int>(*split))->set.count;
+    if (count == 0 || entry.value()["num_samples"] == count) continue;
+    contents.remarks.push_back(
+        fmt::format("warning: {} counts {} samples in {}, and the shards hold {}. Look for one "
+                    "that is missing or cut short",
+                    file.path(), entry.value()["num_samples"].dump(), entry.key(), count));
+  }
 }
 
 }  // namespace
@@ -125,12 +149,14 @@ std::optional<Match> recognise_webdataset(const File& place, const ReadOptions& 
                       place.shown());
     }
     if (is_test_set) shards = {{Split::train, shards.rbegin()->second}};
-    return Contents{samples_in(shards[Split::train]),
-                    samples_in(shards[Split::validation]),
-                    samples_in(shards[Split::test]),
-                    {},
-                    {},
-                    is_test_set || is_for_testing(place)};
+    Contents contents{samples_in(shards[Split::train]),
+                      samples_in(shards[Split::validation]),
+                      samples_in(shards[Split::test]),
+                      {},
+                      {},
+                      is_test_set || is_for_testing(place)};
+    if (!is_test_set) compare_with_info(place, contents);
+    return contents;
   };
   return Match{Format::webdataset, place, samples, !is_test_set || options.testing};
 }
