@@ -40,7 +40,7 @@ std::string innermost_launcher(const Environment& environment) {
   }
   if (is_set(environment, "RANK") && asks_for_peers(environment, "WORLD_SIZE")) return "env";
   // `srun -n1 --mpi=pmix` looks like a launcher that tells no size.
-  const std::optional<Task> task = scheduled_task(environment);
+  const std::optional<SchedulerTask> task = scheduled_task(environment);
   if (task && (tasks == 0 || task->size > 1 || task->rank > 0)) return "scheduler";
   if (tasks == 1) return "srun";
   return is_set(environment, "PMI_SIZE") ? "mpi" : "none";
@@ -151,7 +151,7 @@ Launch under_submitit(const Environment& environment) {
 }
 
 Launch under_scheduler(const Environment& environment) {
-  const std::optional<Task> task = scheduled_task(environment);
+  const std::optional<SchedulerTask> task = scheduled_task(environment);
   if (!task) throw bad_input("--launcher scheduler, but none has started several tasks here.");
   Launch launch;
   if (task->size == 0 && !task->serves_mpi) {
@@ -235,7 +235,7 @@ void warn_of_stray_agents(const Environment& environment, Launch& launch) {
                     one_task_a_node(environment)));
     return;
   }
-  std::optional<Task> task;
+  std::optional<SchedulerTask> task;
   try {
     if (started == 0) task = scheduled_task(environment);
   } catch (const Error&) {

@@ -59,7 +59,7 @@ void fill_in(Options& options, const SlurmNodes& slurm, const Environment& envir
 
 // Where no flag gives the nodes, and there is one.
 std::string warning_of_other_nodes(const Environment& environment,
-                                   const std::optional<Task>& task) {
+                                   const std::optional<SchedulerTask>& task) {
   if (integer_of(environment, "SLURM_JOB_NUM_NODES") > 1) {
     return "the job has several nodes, but this runs on one. Put srun before the command.";
   }
@@ -79,7 +79,8 @@ std::string warning_of_other_nodes(const Environment& environment,
 NodePlan plan_node(Options options, Environment environment, const std::string& unique) {
   NodePlan plan;
   const SlurmNodes slurm = slurm_nodes(environment, options.nnodes);
-  const std::optional<Task> task = slurm.hosts.empty() ? scheduled_task(environment) : std::nullopt;
+  const std::optional<SchedulerTask> task =
+      slurm.hosts.empty() ? scheduled_task(environment) : std::nullopt;
   std::string job = slurm.id;
   // Under another scheduler, each of its tasks is a node.
   if (task && task->size > 1 && (options.nnodes == 0 || options.nnodes == task->size)) {

@@ -53,9 +53,9 @@ std::vector<std::string> words_in(std::string list) {
   return {std::istream_iterator<std::string>(words), {}};
 }
 
-std::optional<Task> task_of(const Scheduler& scheduler, const Environment& environment) {
+std::optional<SchedulerTask> task_of(const Scheduler& scheduler, const Environment& environment) {
   if (!is_set(environment, scheduler.rank)) return std::nullopt;
-  Task task;
+  SchedulerTask task;
   task.scheduler = scheduler.name;
   task.evidence = assignment(environment, scheduler.rank);
   task.job = text_of(environment, scheduler.job);
@@ -79,7 +79,7 @@ std::optional<Task> task_of(const Scheduler& scheduler, const Environment& envir
   return task;
 }
 
-std::optional<Task> sagemaker_task(const Environment& environment) {
+std::optional<SchedulerTask> sagemaker_task(const Environment& environment) {
   const std::vector<std::string> hosts = words_in(text_of(environment, "SM_HOSTS"));
   if (hosts.size() < 2) return std::nullopt;
   const auto own = std::ranges::find(hosts, text_of(environment, "SM_CURRENT_HOST"));
@@ -89,18 +89,18 @@ std::optional<Task> sagemaker_task(const Environment& environment) {
         "sets them, or run alone with --launcher none.",
         hosts.size());
   }
-  return Task{"sagemaker",
-              assignment(environment, "SM_HOSTS"),
-              static_cast<int>(own - hosts.begin()),
-              static_cast<int>(hosts.size()),
-              hosts[0],
-              ""};
+  return SchedulerTask{"sagemaker",
+                       assignment(environment, "SM_HOSTS"),
+                       static_cast<int>(own - hosts.begin()),
+                       static_cast<int>(hosts.size()),
+                       hosts[0],
+                       ""};
 }
 
 }  // namespace
 
-std::optional<Task> scheduled_task(const Environment& environment) {
-  std::optional<Task> task;
+std::optional<SchedulerTask> scheduled_task(const Environment& environment) {
+  std::optional<SchedulerTask> task;
   for (const Scheduler& scheduler : kSchedulers) {
     if (!task) task = task_of(scheduler, environment);
   }

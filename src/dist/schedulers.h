@@ -9,7 +9,7 @@
 namespace ddp {
 
 // A process that one of them started, as one of several for all that it tells.
-struct Task {
+struct SchedulerTask {
   std::string scheduler;
   std::string evidence;  // the variables that show it, for messages
   int rank = 0;
@@ -20,7 +20,7 @@ struct Task {
 };
 
 // MASTER_ADDR and WORLD_SIZE stand in for what it does not tell.
-std::optional<Task> scheduled_task(const Environment& environment);
+std::optional<SchedulerTask> scheduled_task(const Environment& environment);
 
 // The variable that shows a batch job of several hosts, as "NHOSTS=2". Empty if none does.
 std::string several_hosts(const Environment& environment);
