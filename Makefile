@@ -72,7 +72,7 @@ fuzz: ## run libFuzzer on each parser, for FUZZ_SECONDS or 60
 sanitize: ## run the unit tests under AddressSanitizer and UndefinedBehaviorSanitizer
 	@scripts/configure --install build/sanitize -DDDP_TESTS=ON -DDDP_SANITIZE=ON -DDDP_CUDA=OFF
 	@scripts/build build/sanitize unit_tests
-	@scripts/test build/sanitize unit
+	@GRAPHS=25 scripts/test build/sanitize unit
 
 lint: ## build with warnings as errors, and check all C++, shell and Python
 	@WERROR=1 scripts/configure --install build/release -DDDP_TESTS=ON

@@ -122,12 +122,8 @@ FileList list_of_files(const std::vector<File>& files) {
   const auto place = [&](size_t i, const std::string& archive, Extent extent) {
     if (extent.size > UINT32_MAX) throw bad_input("{} is over 4 GB. Remove it.", files[i].shown());
     FileList::Entry& entry = (*entries)[i];
-    entry = {extent.offset,
-             static_cast<uint32_t>(extent.size),
-             entry.folder,
-             entry.name,
-             names.add_once(archive),
-             extent.is_deflated};
+    entry = {extent.offset,           static_cast<uint32_t>(extent.size), entry.folder, entry.name,
+             names.add_once(archive), extent.is_deflated ? 1U : 0U};
   };
   std::vector<std::pair<std::vector<int64_t>, size_t>> to_copy;
   for (size_t i = 0; i < files.size(); ++i) {

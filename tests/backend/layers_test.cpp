@@ -74,7 +74,7 @@ TEST_P(Layer, AReluBesideAShortcut) {
     expect_right_gradients({3, 2, 2}, [&](Variable x, Tensor labels) {
       const Variable shortcut = linear("a", x, 16);
       x = linear("b", x, 16);
-      if (has_norm) x = batch_norm("bn", x);
+      if (has_norm) x = batch_norm("bn", x) + x;
       add_loss(relu(x) + shortcut, labels);
     });
   }

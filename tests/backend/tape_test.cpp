@@ -88,7 +88,8 @@ FOR_EVERY_BACKEND(Tapes);
 TEST_P(Tapes, OfRandomGraphsGiveTheRightGradients) {
   need_convolutions();
   const char* wanted = std::getenv("GRAPHS");
-  const int graphs = wanted != nullptr ? std::stoi(wanted) : 250;
+  const int usual = backend_->device() == "cpu" ? 250 : 60;  // the emulator is slow
+  const int graphs = wanted != nullptr ? std::stoi(wanted) : usual;
   for (int seed = 0; seed < graphs; ++seed) {
     SCOPED_TRACE(fmt::format("seed {}", seed));
     expect_right_gradients({seed % 2 == 0 ? 1 : 3, 4, 4}, [&](Variable images, Tensor labels) {

@@ -66,9 +66,9 @@ TEST_F(Convolutions, AStreamedFineTuningMatchesTheCpuAndResumes) {
 
 TEST_F(Convolutions, AStepTakesFewLaunches) {
   write_dataset(folder_ / "data", {toy_dataset(4, 28, 28, 5, 1), toy_dataset(1, 28, 28, 5, 2)});
-  for (const auto& [model, most] : {std::pair("cnn", 27), {"resnet18", 173}}) {
+  for (const auto& [model, most] : {std::pair("cnn", 27), {"resnet18", 171}}) {
     train(model,
-          kOnCuda + words("--max-steps 2 --batch_size 2 --momentum 0.9 --model") + Words{model});
+          kOnCuda + words("--max-steps 1 --batch_size 1 --momentum 0.9 --model") + Words{model});
     const std::string calls = trace(0);
     std::smatch count;
     ASSERT_TRUE(std::regex_search(calls, count, std::regex(R"((\d+) launches)")));

@@ -21,7 +21,7 @@ is_whole() {
   for page in "$share"/README.md "$share"/docs/*.md; do
     while read -r link; do
       [[ -e ${page%/*}/$link ]] || { echo "$page links to $link, which is not there" && exit 1; }
-    done < <(grep -oP '\]\(\K[^)#:]+(?=[)#])' "$page")
+    done < <(grep -oP '\]\(\K[^)#: ]+(?=[)#])' "$page")
   done
   for script in "$share"/jobs/*.sbatch; do
     if grep '^[^#]*\./ddp_mnist' "$script"; then exit 1; fi

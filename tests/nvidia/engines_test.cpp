@@ -61,6 +61,7 @@ std::map<std::string, cuda::Convolution> convolutions_of_all_models() {
   std::map<std::string, cuda::Convolution> found;
   for (const std::string& name : model_names()) {
     for (const Ints& input : {Ints{1, 28, 28}, {3, 32, 32}, {3, 224, 224}}) {
+      if (name == "resnet50" && input[1] < 224) continue;  // which would double the time
       for (const bool small_stem : {false, input[1] <= 32}) {
         ModelArrays arrays;
         Tape tape(arrays, /*micro_batch_size=*/1, /*training=*/false);

@@ -63,7 +63,7 @@ void Bench::run(const Op& op, Tuned where) {
   EXPECT_EQ(backend.run(op) == Form::tuned, is_among(where)) << "whether a tuned form ran";
 }
 
-Forward forward_of(ImageShape image, std::function<void(Variable, Tensor)> layers) {
+Forward forward_of(ImageShape image, const std::function<void(Variable, Tensor)>& layers) {
   return [=](Tape& tape) {
     const int size = tape.micro_batch_size;
     const Variable x = tape.input({size, image.height, image.width, image.channels});

@@ -67,7 +67,8 @@ class Bench {
 };
 
 // Records the gather, and then the layers.
-Forward forward_of(ImageShape image, std::function<void(Variable images, Tensor labels)> layers);
+Forward forward_of(ImageShape image,
+                   const std::function<void(Variable images, Tensor labels)>& layers);
 
 class BackendTest : public testing::TestWithParam<BackendCase> {
  protected:

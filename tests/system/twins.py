@@ -25,7 +25,7 @@ BATCH = 16  # a rank's
 
 def make(case):
     torch.manual_seed(0)
-    net = convolutional(case, 3, 32)
+    net = convolutional("resnet18" if case == "small-stem" else case, 3, 32)
     if case == "small-stem":
         net.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
         net.maxpool = nn.Identity()
