@@ -132,7 +132,7 @@ void complete_description(ModelDescription& description, const StateDict& weight
 void load_weights(Model& model, StateDict weights, const std::string& path) {
   leave_out_other_modules(weights, model, path);
   try {
-    model.load_state_dict(std::move(weights));
+    model.load_state_dict(weights);
   } catch (const Error& error) {
     throw bad_input(
         "cannot load {}: {}. Give the --model, --hidden, --small-stem, --image-size and --classes "

@@ -6,6 +6,7 @@
 
 #include "config/toml.h"
 #include "data/codecs/raster.h"
+#include "data/formats/format.h"
 #include "dist/handshake.h"
 #include "dist/pmi_server.h"
 #include "dist/slurm.h"
