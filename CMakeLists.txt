@@ -76,7 +76,7 @@ configure_file(cmake/models.cpp.in generated/models.cpp @ONLY)
 list(APPEND sources ${PROJECT_BINARY_DIR}/generated/models.cpp)
 
 # Highway includes this file once for each instruction set.
-set_source_files_properties(src/cpu/fast_backend.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(src/cpu/fast_backend.cpp src/cpu/token_kernels.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # Only these include mpi.h. The tests replace them, to link another MPI.
 set(mpi_sources src/dist/mpi_library.cpp src/dist/world.cpp)
 set_source_files_properties(${mpi_sources} PROPERTIES UNITY_GROUP mpi)

@@ -52,10 +52,13 @@ class PinnedFeed final : public Feed {
 class CudaBackend final : public GpuBackend {
  public:
   CudaBackend(std::string details, Precision precision, bool fuse)
-      : details_(std::move(details)), fuse_(fuse), operations_(stream_, precision, *this) {}
+      : details_(std::move(details)), precision_(precision), fuse_(fuse), operations_(stream_, precision, *this) {}
 
   std::string device() const override { return "cuda"; }
   std::string details() const override { return details_; }
+  Tensor::Type product_type() const override {
+    return precision_ == Precision::bf16 ? Tensor::bf16 : Tensor::f32;
+  }
 
   Communicator& connect(Peers& peers) override {
     nccl_ = make_nccl_communicator(peers, stream_, make<float>());
@@ -70,11 +73,12 @@ class CudaBackend final : public GpuBackend {
 
   // From 2^31 elements on, cuDNN runs out of fast engines, and an index needs 64 bits.
   std::shared_ptr<void> allocate(size_t bytes) override {
-    if (bytes / sizeof(float) > INT_MAX) {
+    const size_t elements = bytes / (precision_ == Precision::bf16 ? 2 : 4);  // at most
+    if (elements > INT_MAX) {
       throw bad_input(
-          "a tensor would have {} elements, and on a GPU it must have fewer than 2^31. Lower "
+          "a tensor would have {}{} elements, and on a GPU it must have fewer than 2^31. Lower "
           "--batch_size, or else --image-size or --hidden.",
-          bytes / sizeof(float));
+          precision_ == Precision::bf16 ? "room for " : "", elements);
     }
     auto memory = reserve(bytes, "Lower --batch_size or --hidden");
     stream_.zero(memory.get(), bytes);
@@ -146,6 +150,7 @@ class CudaBackend final : public GpuBackend {
   }
 
   std::string details_;
+  Precision precision_;
   bool fuse_;
   Stream stream_;
   Operations operations_;

@@ -14,17 +14,13 @@ void check(cublasStatus_t status, const char* doing) {
                 doing, cublasGetStatusString(status));
 }
 
-// Matrices and sums stay fp32. Only the factors are rounded, on their way into the tensor cores.
-cublasComputeType_t arithmetic_of(Precision precision) {
-  if (precision == Precision::tf32) return CUBLAS_COMPUTE_32F_FAST_TF32;
-  if (precision == Precision::bf16) return CUBLAS_COMPUTE_32F_FAST_16BF;
-  return CUBLAS_COMPUTE_32F;
-}
+cudaDataType type_of(const Tensor& m) { return m.type == Tensor::bf16 ? CUDA_R_16BF : CUDA_R_32F; }
+cublasOperation_t on(const Factor& m) { return m.transposed ? CUBLAS_OP_T : CUBLAS_OP_N; }
 
 }  // namespace
 
 Blas::Blas(const Stream& stream, Precision precision, std::shared_ptr<void> workspace)
-    : workspace_(std::move(workspace)), arithmetic_(arithmetic_of(precision)) {
+    : workspace_(std::move(workspace)), precision_(precision) {
   cublasHandle_t handle = nullptr;
   check(cublasCreate(&handle), "starting");
   handle_.reset(handle);
@@ -41,14 +37,32 @@ void Blas::multiply(Factor a, Factor b, bool keep, Tensor c) {
 // c^T = b^T a^T: the same product with the factors swapped.
 void Blas::multiply(const float* alpha, Factor a, Factor b, const float* beta, Tensor c,
                     cublasPointerMode_t where) {
-  const auto on = [](Factor m) { return m.transposed ? CUBLAS_OP_T : CUBLAS_OP_N; };
   check(cublasSetPointerMode(handle_.get(), where), "choosing its pointer mode");
   check(cublasGemmEx(handle_.get(), on(b), on(a), c.cols(), static_cast<int>(c.rows()), a.inner(),
                      alpha,                               //
-                     b.data, CUDA_R_32F, b.stride,        //
-                     a.data, CUDA_R_32F, a.stride, beta,  //
-                     c.data, CUDA_R_32F, c.stride, arithmetic_, CUBLAS_GEMM_DEFAULT),
+                     b.data, type_of(b), b.stride,        //
+                     a.data, type_of(a), a.stride, beta,  //
+                     c.data, type_of(c), c.stride, arithmetic_for(a), CUBLAS_GEMM_DEFAULT),
         "multiplying");
+}
+
+void Blas::multiply(const Products& op) {
+  const auto& [a, b, c, scale] = op;
+  const auto sample = [](const Tensor& m) { return int64_t{m.area()} * m.stride; };
+  check(cublasSetPointerMode(handle_.get(), CUBLAS_POINTER_MODE_HOST), "choosing its pointer mode");
+  check(cublasGemmStridedBatchedEx(handle_.get(), on(b), on(a), c.cols(), c.area(),
+                                   a.transposed ? a.area() : a.cols(), &scale,       //
+                                   b.data, type_of(b), b.stride, sample(b),          //
+                                   a.data, type_of(a), a.stride, sample(a), &kZero,  //
+                                   c.data, type_of(c), c.stride, sample(c), c.count(),
+                                   arithmetic_for(a), CUBLAS_GEMM_DEFAULT),
+        "multiplying");
+}
+
+// Sums are always fp32. Factors in fp32 may be rounded on their way into the tensor cores.
+cublasComputeType_t Blas::arithmetic_for(const Tensor& factor) const {
+  const bool rounds = factor.type == Tensor::f32 && precision_ != Precision::fp32;
+  return rounds ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
 }
 
 }  // namespace ddp::cuda

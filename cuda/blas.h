@@ -23,10 +23,14 @@ class Blas {
   void multiply(const float* alpha, Factor a, Factor b, const float* beta, Tensor c,
                 cublasPointerMode_t where = CUBLAS_POINTER_MODE_DEVICE);
 
+  void multiply(const Products& op);
+
  private:
+  cublasComputeType_t arithmetic_for(const Tensor& factor) const;
+
   std::shared_ptr<void> workspace_;
   Owned<cublasHandle_t, cublasDestroy> handle_;
-  cublasComputeType_t arithmetic_;
+  Precision precision_;
 };
 
 }  // namespace ddp::cuda

@@ -14,17 +14,16 @@ namespace {
 
 size_t aligned(size_t bytes) { return (bytes + 255) / 256 * 256; }
 
-// Some operands pass through a copy at the start of the workspace: all three as bf16, or else a
-// result that is to be added to another. The engine gets the rest.
-size_t copy_bytes(const Convolution& convolution, Operand operand) {
-  if (convolution.is_bf16()) return aligned(convolution.size(operand) * sizeof(Bf16));
-  const bool may_accumulate = operand == kFilters && convolution.made == kFilters;
-  return may_accumulate ? aligned(convolution.size(operand) * sizeof(float)) : 0;
+// A weight's gradient that is to be added to another passes through the start of the workspace, and
+// the engine gets the rest. In bf16 it is a cast's gradient, which the tape adds.
+size_t copy_bytes(const Convolution& convolution) {
+  const bool may_accumulate = convolution.made == kFilters && !convolution.is_bf16();
+  return may_accumulate ? aligned(convolution.size(kFilters) * sizeof(float)) : 0;
 }
 
 struct Plan {
   Descriptor descriptor;
-  size_t workspace_bytes;  // with the copies
+  size_t workspace_bytes;  // with the copy
 };
 
 class Cudnn final : public Convolver {
@@ -41,32 +40,18 @@ class Cudnn final : public Convolver {
   }
 
   void convolve(const ConvBackward& op) override {
-    const Convolution to_filters{kFilters, op.window, op.x, op.dy, precision_};
-    const Convolution to_input{kX, op.window, op.dx, op.dy, precision_};
-    // Both plans come first, so that the workspace stays in place, and dy's copy in it.
-    if (op.dx) plan_for(to_input);
-    if (op.dweight) run(to_filters, op.dweight, op.dweight.accumulate);
-    if (op.dx) run(to_input, op.weight, /*accumulate=*/false, /*has_y=*/op.dweight.rank != 0);
+    if (op.dweight) run({kFilters, op.window, op.x, op.dy, precision_}, op.dweight, op.dweight.accumulate);
+    if (op.dx) run({kX, op.window, op.dx, op.dy, precision_}, op.weight);
   }
 
  private:
-  void run(const Convolution& convolution, Tensor filters, bool accumulate = false,
-           bool has_y = false) {
+  void run(const Convolution& convolution, Tensor filters, bool accumulate = false) {
     const Plan& plan = plan_for(convolution);
     if (stream_.is_capturing()) in_graphs_.insert(workspace_);
-    const Operand made = convolution.made;
-    const bool bf16 = convolution.is_bf16();
-    const std::array arrays{convolution.x[0], filters[0], convolution.y[0]};
-    std::array<void*, 3> given{};
-    auto* rest = static_cast<char*>(workspace_.get());
-    for (const Operand operand : {kX, kFilters, kY}) {
-      const bool copied = bf16 || (accumulate && operand == made);
-      given[operand] = copied ? static_cast<void*>(rest) : arrays[operand];
-      rest += copy_bytes(convolution, operand);
-      if (!bf16 || operand == made || (operand == kY && has_y)) continue;
-      narrow(stream_.get(), arrays[operand], convolution.size(operand),
-             static_cast<Bf16*>(given[operand]));
-    }
+    Tensor term = filters;
+    if (accumulate) term.data = workspace_.get();
+    const std::array given{convolution.x.data, term.data, convolution.y.data};
+    char* rest = static_cast<char*>(workspace_.get()) + copy_bytes(convolution);
 
     Descriptor pack(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR);
     pack.set(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, {kX, kFilters, kY})
@@ -74,22 +59,14 @@ class Cudnn final : public Convolver {
         .set(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR, rest)
         .finalize();
     check(cudnnBackendExecute(handle_.get(), plan.descriptor.get(), pack.get()), "convolving");
-
-    const size_t count = convolution.size(made);
-    if (bf16) {
-      widen(stream_.get(), static_cast<Bf16*>(given[made]), count, accumulate, arrays[made]);
-    } else if (accumulate) {
-      Tensor term = filters;
-      term.data = given[made];
-      add(stream_.get(), term, filters);
-    }
+    if (accumulate) add(stream_.get(), term, filters);
   }
 
   // A step runs eagerly before it is captured, so no plan is made within a capture.
   const Plan& plan_for(const Convolution& convolution) {
     const auto& [made, window, x, y, precision] = convolution;
     const std::array key{int{made}, x.count(),   x.height(),    x.width(), x.cols(),
-                         y.cols(),  window.size, window.stride, window.pad};
+                         y.cols(),  window.size, window.stride, window.pad, int{x.type}};
     if (const auto found = plans_.find(key); found != plans_.end()) return found->second;
 
     const Plan& plan = plans_.emplace(key, make_plan(convolution)).first->second;
@@ -110,8 +87,6 @@ class Cudnn final : public Convolver {
 
   Plan make_plan(const Convolution& convolution) const {
     const size_t limit = workspace_limit();
-    size_t copies = 0;
-    for (const Operand operand : {kX, kFilters, kY}) copies += copy_bytes(convolution, operand);
     std::optional<Plan> plan;
     cudnnStatus_t status = CUDNN_STATUS_NOT_SUPPORTED;
     const auto fits = [&](const Engine& engine) {
@@ -123,7 +98,7 @@ class Cudnn final : public Convolver {
       if (status != CUDNN_STATUS_SUCCESS) return false;
       int64_t bytes = 0;
       trial.read(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64, 1, &bytes);
-      plan = Plan{trial, copies + bytes};
+      plan = Plan{trial, copy_bytes(convolution) + bytes};
       return plan->workspace_bytes <= limit;
     };
     if (find_engine(convolution, handle_.get(), /*described=*/nullptr, fits)) return *plan;
@@ -137,7 +112,7 @@ class Cudnn final : public Convolver {
   const Stream& stream_;
   Precision precision_;
   Owned<cudnnHandle_t, cudnnDestroy> handle_;
-  std::map<std::array<int, 9>, Plan> plans_;
+  std::map<std::array<int, 10>, Plan> plans_;
   std::shared_ptr<void> workspace_;  // as large as any plan needs
   size_t workspace_bytes_ = 0;
   std::set<std::shared_ptr<void>> in_graphs_;  // workspaces whose addresses a graph has kept

@@ -55,10 +55,7 @@ struct Convolution {
   Tensor y;
   Precision precision;
 
-  // Tensor cores take bf16 eight channels at a time. A first layer has too few, and gets TF32.
-  bool is_bf16() const {
-    return precision == Precision::bf16 && x.cols() % 8 == 0 && y.cols() % 8 == 0;
-  }
+  bool is_bf16() const { return x.type == Tensor::bf16; }  // and so are the other two
   std::array<int64_t, 4> shape(Operand operand) const;  // n, c, h, w
   size_t size(Operand operand) const;
 };

@@ -47,6 +47,34 @@ struct alignas(16) Four {
 __device__ inline Four& four(float* first) { return *reinterpret_cast<Four*>(first); }
 __device__ inline Four four(const float* first) { return *reinterpret_cast<const Four*>(first); }
 
+struct alignas(8) FourBf16 {
+  uint16_t values[4];
+};
+
+// The same for an activation of either type. All threads take the same branch, which costs nothing.
+__device__ inline Four four_at(const Tensor& x, ptrdiff_t r, int c) {
+  if (x.type == Tensor::f32) return four(x[r] + c);
+  const FourBf16 halves = x.as<FourBf16>()[(r * x.stride + c) / 4];
+  Four wide{};
+  for (int k = 0; k < 4; ++k) wide[k] = from_bf16(halves.values[k]);
+  return wide;
+}
+
+__device__ inline void set_four(const Tensor& y, ptrdiff_t r, int c, Four wide) {
+  if (y.type == Tensor::f32) {
+    four(y[r] + c) = wide;
+    return;
+  }
+  FourBf16 halves{};
+  for (int k = 0; k < 4; ++k) halves.values[k] = to_bf16(wide[k]);
+  y.as<FourBf16>()[(r * y.stride + c) / 4] = halves;
+}
+
+__device__ inline Four where_positive(Four y, Four dy) {
+  for (int k = 0; k < 4; ++k) dy[k] = y[k] > 0 ? dy[k] : 0;
+  return dy;
+}
+
 // Combines the lanes' values, and gives every lane the result. In each of five rounds a lane swaps
 // with the one whose number differs in one bit. All 32 lanes must call it.
 template <class T, class Combine>

@@ -23,11 +23,6 @@ struct Scratch {
 
 constexpr int kMostHeadClasses = 256;  // whose sums for each block fit in `parts`
 
-// The upper half of a float. Counts are multiples of 4.
-using Bf16 = uint16_t;
-void narrow(cudaStream_t stream, const float* from, size_t count, Bf16* to);
-void widen(cudaStream_t stream, const Bf16* from, size_t count, bool keep, float* to);
-
 void add(cudaStream_t stream, Tensor term, Tensor sum);
 
 // Does nothing. Returns the launch's status, which tells whether the build has code for the GPU.

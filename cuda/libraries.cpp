@@ -87,6 +87,14 @@ CUBLAS(cublasStatus_t, cublasSetWorkspace_v2, (cublasHandle_t handle, void* memo
        (handle, memory, bytes))
 CUBLAS(cublasStatus_t, cublasSetPointerMode_v2, (cublasHandle_t handle, cublasPointerMode_t mode),
        (handle, mode))
+CUBLAS(cublasStatus_t, cublasGemmStridedBatchedEx,
+       (cublasHandle_t handle, cublasOperation_t on_a, cublasOperation_t on_b, int m, int n, int k,
+        const void* alpha, const void* a, cudaDataType a_type, int lda, long long a_step,
+        const void* b, cudaDataType b_type, int ldb, long long b_step, const void* beta, void* c,
+        cudaDataType c_type, int ldc, long long c_step, int count, cublasComputeType_t arithmetic,
+        cublasGemmAlgo_t algorithm),
+       (handle, on_a, on_b, m, n, k, alpha, a, a_type, lda, a_step, b, b_type, ldb, b_step, beta, c,
+        c_type, ldc, c_step, count, arithmetic, algorithm))
 CUBLAS(cublasStatus_t, cublasGemmEx,
        (cublasHandle_t handle, cublasOperation_t on_a, cublasOperation_t on_b, int m, int n, int k,
         const void* alpha, const void* a, cudaDataType a_type, int lda, const void* b,

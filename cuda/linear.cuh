@@ -11,8 +11,8 @@ struct AddBias {
   bool relu;
 
   __device__ void element(int r, int c) const {
-    const float z = y[r][c] + bias[0][c];
-    y[r][c] = relu ? rectified(z) : z;
+    const float z = y.at(r, c) + (bias ? bias[0][c] : 0);
+    y.set(r, c, relu ? rectified(z) : z);
   }
 };
 
@@ -22,12 +22,19 @@ struct BiasGradient {
   Scratch* scratch;
 
   __device__ Terms terms(int r, int c) const {
-    if (op.relu_y && !(op.relu_y[r][c] > 0)) op.dy[r][c] = 0;
-    return {op.dy[r][c]};
+    if (op.relu_y && !(op.relu_y.at(r, c) > 0)) op.dy.set(r, c, 0);
+    return {op.dy.at(r, c)};
+  }
+
+  // The same for four, in rows that are aligned.
+  __device__ void add(int r, int c, Four& sum, Four& /*unused*/) const {
+    Four dz = four_at(op.dy, r, c);
+    if (op.relu_y) set_four(op.dy, r, c, dz = where_positive(four_at(op.relu_y, r, c), dz));
+    sum += dz;
   }
 
   __device__ void finish(int c, Sums sums) const {
-    if (!op.dbias) return;
+    if (!op.dbias || c >= op.dy.cols()) return;
     op.dbias.put(0, c, op.gradient_scale() * static_cast<float>(sums.first));
     if (c > 0) return;
     // cuBLAS reads these when it runs, so that the learning rate is not frozen into a graph.

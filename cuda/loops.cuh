@@ -7,17 +7,16 @@ namespace ddp::cuda {
 
 // An int will do for the index, since the backend refuses larger tensors. It divides much faster.
 template <class Work>
-__global__ void each_kernel(ptrdiff_t count, int step, Work work) {
-  const ptrdiff_t i = (ptrdiff_t{blockIdx.x} * kThreads + threadIdx.x) * step;
+__global__ void each_kernel(ptrdiff_t count, Work work) {
+  const ptrdiff_t i = ptrdiff_t{blockIdx.x} * kThreads + threadIdx.x;
   if (i < count) work(static_cast<int>(i));
 }
 
-// Gives a thread each of work(0), work(step), work(2 step), ... below `count`.
+// Gives a thread each of work(0), work(1), ... below `count`.
 template <class Work>
-void for_each(cudaStream_t stream, ptrdiff_t count, int step, const Work& work) {
+void for_each(cudaStream_t stream, ptrdiff_t count, const Work& work) {
   if (count == 0) return;
-  launch(each_kernel<Work>, blocks_for(count / step, kThreads), kThreads, stream, count, step,
-         work);
+  launch(each_kernel<Work>, blocks_for(count, kThreads), kThreads, stream, count, work);
 }
 
 // Neighbouring threads take neighbouring columns, so that their accesses coalesce.
@@ -30,6 +29,14 @@ struct RowElements {
   __device__ void operator()(int i) const {
     for (int c = i % threads; c < cols; c += threads) op.element(i / threads, c);
   }
+};
+
+template <class Op>
+struct RowFours {
+  Op op;
+  int fours;  // in a row
+
+  __device__ void operator()(int i) const { op.four_elements(i / fours, i % fours * 4); }
 };
 
 template <class Op>
@@ -101,7 +108,14 @@ struct GpuLoops {
   template <class Op>
   void elements(const Tensor& all, const Op& op) const {
     const int threads = all.size() < 1 << 20 ? all.cols() : (all.cols() + 3) / 4;
-    for_each(stream, all.rows() * threads, 1, RowElements<Op>{op, all.cols(), threads});
+    for_each(stream, all.rows() * threads, RowElements<Op>{op, all.cols(), threads});
+  }
+
+  // For tuned forms, op.four_elements(r, c). The last four of a row may reach into its padding.
+  template <class Op>
+  void fours(const Tensor& all, const Op& op) const {
+    const int fours = (all.cols() + 3) / 4;
+    for_each(stream, all.rows() * fours, RowFours<Op>{op, fours});
   }
 
   template <class Op>

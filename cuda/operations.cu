@@ -2,9 +2,21 @@
 
 #include "cuda/batch_norm.cuh"
 #include "cuda/linear.cuh"
+#include "cuda/transformer.cuh"
 #include "ops/small_conv.h"
 
 namespace ddp::cuda {
+
+// Attention's products go to cuBLAS, one head of all samples at a time.
+struct AttentionLoops {
+  Blas& blas;
+  GpuLoops on;
+
+  void multiply(const Products& op) const { blas.multiply(op); }
+  void rows(ptrdiff_t count, int cols, const Softmax& op) const {
+    on.rows(count, cols, WideSoftmax{op});
+  }
+};
 
 struct Operations::Forms {
   const Stream& stream;
@@ -28,16 +40,63 @@ struct Operations::Forms {
     return (*this)(op.head);
   }
 
+  Form operator()(const Cast& op) { return widely(op.y, WideCast{op}, op); }
+  Form operator()(const Add& op) { return widely(op.y, WideAdd{op}, op); }
+
   Form operator()(const Linear& op) {
     multiply(op);
-    on.elements(op.y, AddBias{op.bias, op.y, op.relu});
+    add_bias(op);
     return Form::tuned;
   }
 
+  Form operator()(const LinearGelu& op) { return multiply_and(WideBiasGelu{op}); }
+  Form operator()(const LinearAdd& op) { return multiply_and(WideBiasAdd{op}); }
+
   Form operator()(const LinearBackward& op) {
-    if (op.dbias || op.relu_y) on.columns(op.dy, BiasGradient{op, on.scratch});
+    if (op.dbias || op.relu_y) sum_bias(op);
     multiply(op);
     return Form::tuned;
+  }
+
+  Form operator()(const GeluLinearBackward& op) {
+    multiply(op.to_input());
+    if (op.layer.x.is_aligned()) {
+      on.fours(op.layer.x, WideGeluBackward{op});
+    } else {
+      op.between_products(on);
+    }
+    return (*this)(op.to_weights());
+  }
+
+  Form operator()(const Attention& op) { return attend(op); }
+  Form operator()(const AttentionBackward& op) { return attend(op); }
+
+  template <class Direction>
+  Form attend(const Direction& op) {
+    const AttentionLoops loops{blas, on};
+    if (op.x.q.count() > 0) op.run(loops);
+    return Form::tuned;
+  }
+
+  static bool is_in_fours(const Tensor& x) { return x.is_aligned() && x.cols() % 4 == 0; }
+
+  Form operator()(const LayerNorm& op) {
+    if (!is_in_fours(op.x)) return operator()<LayerNorm>(op);
+    on.rows(op.x.rows(), op.x.cols(), WideLayerNorm{op});
+    return Form::tuned;
+  }
+
+  Form operator()(const LayerNormBackward& op, const Tensor& shortcut = {}) {
+    if (!is_in_fours(op.x)) return operator()<LayerNormBackward>(op);
+    const WideLayerNormBackward wide{op, shortcut};
+    sum_columns(on.stream, op.x, wide, on.scratch);
+    on.rows(op.x.rows(), op.x.cols(), wide);
+    return Form::tuned;
+  }
+
+  Form operator()(const LayerNormBackwardAdd& op) {
+    if (!is_in_fours(op.first.x)) return operator()<LayerNormBackwardAdd>(op);
+    return (*this)(op.first, op.second.a);
   }
 
   Form operator()(const Head& op) {
@@ -52,13 +111,12 @@ struct Operations::Forms {
   // For more than one pixel, a small convolution's products would be many, and each too small.
   Form operator()(const Conv& op) {
     if (op.x.count() > 0) op.y.area() == 1 ? small_conv(op, blas) : convolver->convolve(op);
-    if (op.bias) on.elements(op.y, AddBias{op.bias, op.y, /*relu=*/false});
+    add_bias({{}, {}, op.bias, op.y});
     return Form::tuned;
   }
 
   Form operator()(const ConvBackward& op) {
-    if (op.dbias)
-      on.columns(op.dy, BiasGradient{{{}, {}, {}, op.dy, {}, op.dbias, {}}, on.scratch});
+    if (op.dbias) sum_bias({{}, {}, {}, op.dy, {}, op.dbias, {}});
     if (op.x.count() > 0 && op.dy.area() > 1) {
       convolver->convolve(op);
       return Form::tuned;
@@ -71,18 +129,45 @@ struct Operations::Forms {
 
   Form operator()(const BatchNorm& op) {
     if (!op.x.is_packed() || op.x.count() == 0) return operator()<BatchNorm>(op);
-    return widely(op.training ? op.x : op.x.slice(0, 0), WideBatchNorm{op});
+    return normalise(op.training ? op.x : op.x.slice(0, 0), WideBatchNorm{op});
   }
 
   Form operator()(const BatchNormBackward& op) {
     if (!op.x.is_packed()) return operator()<BatchNormBackward>(op);
-    return widely(op.x, WideBatchNormBackward{op});
+    return normalise(op.x, WideBatchNormBackward{op});
   }
 
   template <class Norm>
-  Form widely(const Tensor& summed, const Norm& op) const {
+  Form normalise(const Tensor& summed, const Norm& op) const {
     sum_columns(on.stream, summed, op, on.scratch);
-    for_each(on.stream, op.x.size(), 4, op);
+    on.fours(op.x, op);
+    return Form::tuned;
+  }
+
+  template <class Wide, class Plain>
+  Form widely(const Tensor& all, const Wide& wide, const Plain& plain) const {
+    all.is_aligned() ? on.fours(all, wide) : on.elements(all, plain);
+    return all.is_aligned() ? Form::tuned : Form::plain;
+  }
+
+  void add_bias(const Linear& op) const {
+    if (op.bias || op.relu) widely(op.y, WideBias{op}, AddBias{op.bias, op.y, op.relu});
+  }
+
+  void sum_bias(const LinearBackward& op) const {
+    const BiasGradient sums{op, on.scratch};
+    op.dy.is_aligned() ? sum_columns(on.stream, op.dy, sums, on.scratch) : on.columns(op.dy, sums);
+  }
+
+  template <class Wide>
+  Form multiply_and(const Wide& op) {
+    multiply(op.first);
+    if (op.first.y.is_aligned()) {
+      on.fours(op.first.y, op);
+    } else {
+      add_bias(op.first);
+      (*this)(op.second);
+    }
     return Form::tuned;
   }
 
@@ -94,14 +179,17 @@ struct Operations::Forms {
   void multiply(const LinearBackward& op) {
     if (op.x.rows() > 0) {
       if (op.dx) blas.multiply({op.dy}, {op.weight}, /*keep=*/false, op.dx);
-      if (op.dweight)
+      if (op.dbias) {
         blas.multiply(&on.scratch->alpha, transposed(op.dy), {op.x}, &on.scratch->beta, op.dweight);
+      } else if (op.dweight) {
+        blas.multiply(transposed(op.dy), {op.x}, op.dweight.accumulate, op.dweight);
+      }
     } else if (op.dweight && !op.dweight.accumulate) {
       zero(op.dweight);
     }
   }
 
-  void zero(const Tensor& all) const { stream.zero(all.data, all.size() * sizeof(float)); }
+  void zero(const Tensor& all) const { stream.zero(all.data, all.bytes()); }
 };
 
 void Operations::prepare(const Ops& ops) {

@@ -6,6 +6,7 @@
 #include <initializer_list>
 
 #include "util/anywhere.h"
+#include "util/half.h"
 
 namespace ddp {
 
@@ -19,7 +20,7 @@ DDP_ANYWHERE constexpr int row_stride(int cols) {
 // Rows, whose columns are the last dimension: (cols), (count, cols), (count, tokens, cols), or
 // images with their channels last, (count, height, width, cols). Images and integers are unpadded.
 struct Tensor {
-  enum Type : uint8_t { f32, i32, u8 };
+  enum Type : uint8_t { f32, bf16, i32, u8 };
 
   void* data = nullptr;
   Type type = f32;
@@ -44,10 +45,24 @@ struct Tensor {
   DDP_ANYWHERE std::ptrdiff_t rows() const { return std::ptrdiff_t{count()} * area(); }
   DDP_ANYWHERE std::ptrdiff_t size() const { return rows() * stride; }  // with the padding
 
+  DDP_ANYWHERE int element_bytes() const { return type == u8 ? 1 : type == bf16 ? 2 : 4; }
+  std::size_t bytes() const { return size() * element_bytes(); }
+
+  // For activations and their gradients, which under mixed precision may be of either type.
+  DDP_ANYWHERE float at(std::ptrdiff_t row, int col) const {
+    return type == bf16 ? from_bf16(as<uint16_t>()[row * stride + col]) : (*this)[row][col];
+  }
+  DDP_ANYWHERE void set(std::ptrdiff_t row, int col, float value) const {
+    if (type == bf16) as<uint16_t>()[row * stride + col] = to_bf16(value);
+    if (type != bf16) (*this)[row][col] = value;
+  }
+
   template <class T>
   DDP_ANYWHERE T* as() const {
     return static_cast<T*>(data);
   }
+
+  // For what is always fp32: inputs, parameters, statistics, and everything on a CPU.
   DDP_ANYWHERE float* operator[](std::ptrdiff_t row) const { return as<float>() + row * stride; }
   DDP_ANYWHERE float* pixel(int n, int row, int col) const {
     return (*this)[(std::ptrdiff_t{n} * height() + row) * width() + col];
@@ -60,15 +75,33 @@ struct Tensor {
   Tensor with_cols(int cols) const {
     Tensor other = *this;
     other.shape[3] = cols;
-    other.stride = type == f32 && rank < 4 ? row_stride(cols) : cols;
+    other.stride = type <= bf16 && rank < 4 ? row_stride(cols) : cols;
     return other;
+  }
+
+  Tensor with_type(Type wanted) const {
+    Tensor other = *this;
+    other.type = wanted;
+    return other;
+  }
+
+  void* address(std::ptrdiff_t row, int col = 0) const {
+    return as<char>() + (row * stride + col) * element_bytes();
   }
 
   // Some of the samples.
   Tensor slice(int first, int count) const {
     Tensor part = *this;
-    part.data = as<char>() + std::ptrdiff_t{first} * area() * stride * (type == u8 ? 1 : 4);
+    part.data = address(std::ptrdiff_t{first} * area());
     part.shape[0] = count;
+    return part;
+  }
+
+  // Some of the columns. What follows them in a row is no padding.
+  Tensor columns(int first, int count) const {
+    Tensor part = *this;
+    part.data = address(0, first);
+    part.shape[3] = count;
     return part;
   }
 };
@@ -84,7 +117,7 @@ struct Gradient : Tensor {
   bool accumulate = false;  // an earlier use of the parameter, or micro-batch, has left its own
 
   DDP_ANYWHERE void put(int row, int col, double value) const {
-    (*this)[row][col] = static_cast<float>(value + (accumulate ? (*this)[row][col] : 0));
+    set(row, col, static_cast<float>(value + (accumulate ? at(row, col) : 0)));
   }
 };
 

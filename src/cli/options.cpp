@@ -9,6 +9,7 @@
 #include "data/catalogue.h"
 #include "data/synthetic.h"
 #include "dist/rendezvous.h"
+#include "setup/pretrained.h"
 #include "util/error.h"
 #include "util/text.h"
 
@@ -199,6 +200,7 @@ Options parse_options(std::vector<std::string> arguments) {
         "--checkpoint is for eval. For a new run from those weights, use --init; to go on with "
         "their run, --resume.");
   }
+  take_sizes_from_folder(options);
   take_normalisation_of_dataset(options);
   if (options.given.contains("--max-steps") && !options.given.contains("--epochs")) {
     options.recipe.epochs = 0;

@@ -46,6 +46,10 @@ void print_result(const std::string& text) {
 void eval(World& world, Options options) {
   SavedModel saved = open_model(world, options, options.checkpoint);
   Splits data = load_data_for(world, options, saved, options.checkpoint);
+  if (are_named_otherwise(saved, data)) {
+    if (world.is_root()) note("the classes have other names in the model, so they are matched by their order");
+    options.description.class_names.clear();
+  }
   renumber_classes(data, options.description);
   const int classes = options.description.classes;
   if (world.is_root() && options.description.class_names.empty() && !data.class_names.empty() &&
@@ -62,7 +66,7 @@ void eval(World& world, Options options) {
   Device device(world, options, task, data.test.count);
   device.announce();
   const Replica replica = device.replica();
-  world.on_root([&] { load_weights(replica.model, std::move(saved.weights), options.checkpoint); });
+  world.on_root([&] { load_weights(replica.model, std::move(saved), options.description, options.checkpoint); });
   broadcast(world, replica.backend, replica.model);
   const Evaluation result = evaluate(replica, task, *make_test_loader(replica, data.test, options));
   world.on_root([&] {
@@ -83,7 +87,7 @@ void classify(World& world, Options options) {
   SavedModel saved = open_model(world, options, options.checkpoint);
   complete_description(options.description, saved.weights);
   const auto load = [&](Model& model) {
-    load_weights(model, std::move(saved.weights), options.checkpoint);
+    load_weights(model, std::move(saved), options.description, options.checkpoint);
   };
   world.on_root([&] { print_result(predict(options, load)); });
 }

@@ -81,10 +81,11 @@ void load_first_weights(Model& model, SavedModel saved, const RunRecord& record,
   const bool by_name = matches_by_name(saved, data);
   const std::string remark = by_name ? match_head(saved, record.description, fresh)
                                      : renew_head(saved.weights, record.description, fresh);
-  load_weights(model, std::move(saved.weights), path);
+  load_weights(model, saved, record.description, path);
   if (!remark.empty()) return note("{}", remark);
   if (!by_name && saved.description && saved.description->class_names != data.class_names) {
-    note("--init: only one side names its classes, so they are matched by their order");
+    note("--init: {}, so they are matched by their order",
+         are_named_otherwise(saved, data) ? "the classes have other names in the model" : "only one side names its classes");
   }
 }
 
@@ -93,12 +94,13 @@ void load_first_weights(Model& model, SavedModel saved, const RunRecord& record,
 void run_training(World& world, Options options, TimeLimit time_limit) {
   RunStart start(world, options);
   SavedModel saved = options.init.empty() ? SavedModel() : open_model(world, options, options.init);
+  if (!start.resumes()) take_defaults_of_model(options);
   if (options.recipe.crops_and_resizes()) {
     options.stream = true;
     if (options.description.crop_pct == 0 && !saved.is_pretrained && !start.resumes())
       options.description.crop_pct = 0.875;
   }
-  world.together([&] { check_frozen(options.description, options.recipe); });
+  world.together([&] { check_model(options.description, options.recipe); });
   const Splits data = load_data_for(world, options, saved, options.init);
   if ((saved.is_pretrained || matches_by_name(saved, data)) && !options.given.contains("--classes"))
     options.description.classes = 0;

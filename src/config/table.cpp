@@ -8,6 +8,7 @@
 #include "data/synthetic.h"
 #include "dist/launcher.h"
 #include "models/models.h"
+#include "util/files.h"
 #include "util/text.h"
 
 namespace ddp {
@@ -47,6 +48,15 @@ Accepted one_of(const Texts& choices) {
     throw bad_input("{} not in {{{}}}", text, fmt::join(choices, ","));
   };
   return {check, choices};
+}
+
+Accepted model_or_folder() {
+  const Accepted names = one_of(model_names());
+  const auto check = [=](const std::string& text) {
+    std::error_code unreadable;
+    return fs::is_directory(text, unreadable) ? text : names.check(text);
+  };
+  return {check, names.choices};
 }
 
 std::string anything(std::string text) { return text; }
@@ -204,6 +214,17 @@ Texts only_for(const std::string& flag, const std::string& model) {
     if (each.flags.contains(flag)) takers.push_back(each.name);
   }
   return std::ranges::count(takers, model) > 0 ? Texts() : takers;
+}
+
+void take_defaults_of_model(Options& options) {
+  for (const Architecture& each : architectures()) {
+    if (each.name != options.description.model) continue;
+    for (const Setting& setting : flags_of(options)) {
+      const auto found = each.defaults.find(setting.flag());
+      if (found != each.defaults.end() && !options.given.contains(setting.flag()))
+        setting.set(found->second);
+    }
+  }
 }
 
 void drop_idle_settings(ModelDescription& description) {

@@ -61,6 +61,9 @@ Texts model_names();
 // Where only other models than this one take the flag, those; else none.
 Texts only_for(const std::string& flag, const std::string& model);
 
+// For the flags that were not given.
+void take_defaults_of_model(Options& options);
+
 // Empties what only other models take.
 void drop_idle_settings(ModelDescription& description);
 

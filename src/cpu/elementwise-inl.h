@@ -25,15 +25,6 @@ inline void gather_labels(const Gather& op) {
   for (int n = 0; n < op.batch.size; ++n) op.labels.as<int32_t>()[n] = op.batch.label(n);
 }
 
-inline void add_bias(Linear op) {
-  const Vec floor = splat(op.relu ? 0 : -INFINITY);
-  for (int r = 0; r < op.y.rows(); ++r) {
-    for (int c = 0; c < op.y.cols(); c += kLanes) {
-      store(at_least(floor, hn::Add(load(op.y[r] + c), load(op.bias[0] + c))), op.y[r] + c);
-    }
-  }
-}
-
 // The sums of the columns from `col` on, one a lane.
 HWY_INLINE Vec column_sums(Tensor m, int col) {
   Vec sums = splat(0);

@@ -7,22 +7,18 @@
 #include <span>
 #include <utility>
 
+#include "cpu/highway.h"
 #include "cpu/onednn.h"
 #include "cpu/plain_backend.h"
+#include "cpu/token_kernels.h"
 #include "ops/fusion.h"
 
-// Highway compiles the rest of this file once for each instruction set that the kernels are tiled
-// for, and once as portable code for all other processors.
-#define HWY_DISABLED_TARGETS (~(HWY_AVX2 | HWY_AVX3 | HWY_NEON | HWY_EMU128 | HWY_SCALAR))
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/fast_backend.cpp"
 #include <hwy/foreach_target.h>
 
 #include <hwy/contrib/math/math-inl.h>
 #include <hwy/highway.h>
-
-// An array of vectors lives in registers only if every loop over it is unrolled.
-#define DDP_UNROLL _Pragma("GCC unroll 32")
 
 #include "cpu/simd-inl.h"
 
@@ -49,11 +45,12 @@ class FastBackend final : public PlainBackend {
 
   Form run(const Op& op) override {
     const bool done = std::visit([this](const auto& own) { return tuned(own); }, op);
-    return done ? Form::tuned : PlainBackend::run(op);
+    return done || tokens_->run(op) ? Form::tuned : PlainBackend::run(op);
   }
 
   void rewrite(Ops& ops) override {
     fuse_layers(ops);
+    drop_squares(ops);
     const Gather* gather = ops.empty() ? nullptr : std::get_if<Gather>(ops.data());
     if (gather == nullptr || !gather->is_flat_and_grey()) return;
     const Tensor x = gather->x;
@@ -120,14 +117,14 @@ class FastBackend final : public PlainBackend {
     return true;
   }
 
+  // With a row for each sample. Those with many go to the kernels for tokens.
+  static bool is_flat(Tensor x, Tensor weight, Tensor bias) {
+    return x.rank == 2 && bias && weight.is_aligned();
+  }
+
   // Here and in backward a thread takes the same rows of the weights, which stay in its cache.
   bool tuned(const Linear& op, float* copies = nullptr) {
-    if (!op.x.is_aligned() || !op.weight.is_aligned() || !op.y.is_aligned()) return false;
-    if (work(op.weight, op.x) >= kLargeGemm) {
-      onednn_.multiply({op.x}, transposed(op.weight), /*keep=*/false, op.y);
-      add_bias(op);
-      return true;
-    }
+    if (!is_flat(op.x, op.weight, op.bias) || work(op.weight, op.x) >= kLargeGemm) return false;
     pool_.parallel_for_numbered(
         work(op.weight, op.x), op.y.cols(), [&](int thread, int begin, int end) {
           const Tensor x = copy_of(op.x, copies, thread);
@@ -138,7 +135,7 @@ class FastBackend final : public PlainBackend {
   }
 
   bool tuned(const LinearBackward& op, float* copies = nullptr) {
-    if (!op.x.is_aligned() || !op.weight.is_aligned()) return false;
+    if (!is_flat(op.x, op.weight, op.bias)) return false;
     const Range units{0, op.dy.cols()};
     const Range vectors{0, vectors_in(op.x.cols())};
     if (!op.dx) {
@@ -299,16 +296,12 @@ class FastBackend final : public PlainBackend {
   }
   static double work(Tensor x) { return kWorkPerElement * static_cast<double>(x.size()); }
 
-  // Nothing stays in it from one operation to the next.
-  float* scratch(size_t floats) {
-    if (floats > scratch_floats_) scratch_ = make<float>(scratch_floats_ = floats);
-    return scratch_.get();
-  }
+  float* scratch(size_t floats) { return scratch_.at_least(floats, *this); }
 
-  std::shared_ptr<float> scratch_;
-  size_t scratch_floats_ = 0;
+  ScratchFloats scratch_;
   std::vector<std::shared_ptr<float>> copies_;
   OneDnn onednn_{pool_};
+  std::unique_ptr<TokenKernels> tokens_ = make_token_kernels(*this, pool_);
 };
 
 std::unique_ptr<Backend> make_backend(int threads) {

@@ -1,4 +1,4 @@
-// What oneDNN does for the fast backend: large matrix products, and convolutions.
+// What oneDNN does for the fast backend: convolutions, and the products of small ones.
 #pragma once
 
 #include <array>
@@ -9,9 +9,6 @@
 #include "ops/small_conv.h"
 
 namespace ddp {
-
-// From this many multiply-adds on, oneDNN's forward product repays its packing of both matrices.
-constexpr double kLargeGemm = 1 << 28;
 
 // oneDNN's own threads would spin for one that another program keeps from its core, and its results
 // change with their number. So the thread pool divides the work, and oneDNN does each part on one

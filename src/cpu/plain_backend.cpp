@@ -13,7 +13,7 @@ class HostLoops {
   template <class Op>
   void elements(const Tensor& all, const Op& op) {
     split(all.rows(), all.cols(), [&](int begin, int end) {
-      const Op own = op;
+      const Op own = in_fp32(op);
       for (int r = begin, cols = all.cols(); r < end; ++r) {
 #pragma omp simd
         for (int c = 0; c < cols; ++c) own.element(r, c);
@@ -24,7 +24,7 @@ class HostLoops {
   template <class Op>
   void rows(int64_t count, int cols, const Op& op) {
     split(count, cols, [&](int begin, int end) {
-      const Op own = op;
+      const Op own = in_fp32(op);
       for (int r = begin; r < end; ++r) own.row(r, OneLane());
     });
   }
@@ -50,7 +50,36 @@ class HostLoops {
     });
   }
 
+  void multiply(const Products& op) {
+    const int terms = op.a.transposed ? op.a.area() : op.a.cols();
+    split(op.c.rows(), op.c.cols(), [&](int begin, int end) {
+      for (int r = begin; r < end; ++r) {
+        const auto at = [&](const Factor& m, int row, int col) {
+          return m.pixel(r / op.c.area(), 0, m.transposed ? col : row)[m.transposed ? row : col];
+        };
+        for (int c = 0; c < op.c.cols(); ++c) {
+          float sum = 0;
+          for (int i = 0; i < terms; ++i) sum += at(op.a, r % op.c.area(), i) * at(op.b, i, c);
+          op.c[r][c] = op.scale * sum;
+        }
+      }
+    });
+  }
+
  private:
+  // The host has no bf16. Told so, the compiler leaves out that branch, and vectorises the loops.
+  template <class Op>
+  [[gnu::always_inline]] static Op in_fp32(Op op) {
+    const auto tell = []<class Part>(Part& part) {
+      if constexpr (std::is_base_of_v<Tensor, Part>) {
+        if (part.type == Tensor::bf16) __builtin_unreachable();
+      }
+    };
+    if constexpr (requires { op.arguments(); })
+      std::apply([&](auto&... parts) { (tell(parts), ...); }, op.arguments());
+    return op;
+  }
+
   template <class Body>
   void split(int64_t count, int64_t elements_each, const Body& body) {
     pool_.parallel_for(kWorkPerElement * static_cast<double>(count * elements_each), count, body);

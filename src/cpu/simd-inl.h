@@ -1,5 +1,5 @@
-// The vocabulary of the kernels. Like every -inl.h file here, fast_backend.cpp includes it once for
-// each instruction set, so it has no include guard.
+// The vocabulary of the kernels. Like every -inl.h file here, it is included once for each
+// instruction set, so it has no include guard.
 
 HWY_BEFORE_NAMESPACE();
 namespace ddp::HWY_NAMESPACE {

@@ -11,26 +11,21 @@ constexpr int kWeightBits = 22;
 
 using Pixels = std::unique_ptr<uint32_t[]>;  // of four bytes each
 
+double triangle(double x) { return std::max(1 - x, 0.0); }
+double keys(double x) {
+  return x < 1 ? (1.5 * x - 2.5) * x * x + 1 : x < 2 ? (((x - 5) * x + 8) * x - 4) / -2 : 0;
+}
+
 // One side: `extent` pixels are scaled to `scaled`, of which `kept` are taken from the middle.
 class Filter {
  public:
   Filter(int extent, int64_t scaled, int kept, bool is_bicubic) {
-    const double step = extent / static_cast<double>(scaled);
-    const double stretch = std::max(step, 1.0);
-    const double reach = stretch * (is_bicubic ? 2 : 1);
-    const double skipped = std::nearbyint(static_cast<double>(scaled - kept) / 2);
-    std::vector<double> exact;
+    const auto skipped = static_cast<int64_t>(std::nearbyint(static_cast<double>(scaled - kept) / 2));
+    FilterTaps taps;
     for (int i = 0; i < kept; ++i) {
-      const double centre = (skipped + i + 0.5) * step;
-      const auto first = static_cast<int>(std::max(centre - reach + 0.5, 0.0));
-      exact.resize(static_cast<int>(std::min<double>(centre + reach + 0.5, extent)) - first);
-      double total = 0;
-      for (int j = first; double& weight : exact) {
-        total += weight = (is_bicubic ? keys : triangle)(std::abs((j++ - centre + 0.5) / stretch));
-      }
-      outputs_.push_back({first, static_cast<int>(exact.size())});
-      for (const double weight : exact)
-        weights_.push_back(std::lround(weight / total * (1 << kWeightBits)));
+      taps.place(extent, scaled, skipped + i, is_bicubic);
+      outputs_.push_back({taps.first, static_cast<int>(taps.weights.size())});
+      for (const double weight : taps.weights) weights_.push_back(std::lround(weight * (1 << kWeightBits)));
     }
   }
 
@@ -67,11 +62,6 @@ class Filter {
   }
 
  private:
-  static double triangle(double x) { return std::max(1 - x, 0.0); }
-  static double keys(double x) {
-    return x < 1 ? (1.5 * x - 2.5) * x * x + 1 : x < 2 ? (((x - 5) * x + 8) * x - 4) / -2 : 0;
-  }
-
   struct Output {
     int first;
     int taps;
@@ -117,6 +107,20 @@ std::pair<int64_t, int64_t> scaled_size(Box box, const Preprocessing& to) {
 }
 
 }  // namespace
+
+void FilterTaps::place(int extent, int64_t scaled, int64_t index, bool is_bicubic) {
+  const double step = extent / static_cast<double>(scaled);
+  const double stretch = std::max(step, 1.0);
+  const double reach = stretch * (is_bicubic ? 2 : 1);
+  const double centre = (static_cast<double>(index) + 0.5) * step;
+  first = static_cast<int>(std::max(centre - reach + 0.5, 0.0));
+  weights.resize(static_cast<int>(std::min<double>(centre + reach + 0.5, extent)) - first);
+  double total = 0;
+  for (int j = first; double& weight : weights) {
+    total += weight = (is_bicubic ? keys : triangle)(std::abs((j++ - centre + 0.5) / stretch));
+  }
+  for (double& weight : weights) weight /= total;
+}
 
 // Across first, as Pillow does. Turned on its side, that pass too runs along whole rows.
 Image preprocessed(const Raster& raster, const Preprocessing& to, bool is_box) {

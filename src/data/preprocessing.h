@@ -20,6 +20,15 @@ struct Preprocessing {
   bool is_plain_squash() const { return crop_pct == 0 && !is_bicubic; }
 };
 
+// What a pixel is made of, along one side: the old ones from `first` on.
+struct FilterTaps {
+  int first = 0;
+  std::vector<double> weights;
+
+  // For the pixel `index`, where `extent` are scaled to `scaled`.
+  void place(int extent, int64_t scaled, int64_t index, bool is_bicubic);
+};
+
 // A `box` is resized as it is. Without one, the image is squashed, or resized and cropped.
 Image preprocessed(Image image, const Preprocessing& to, std::optional<Box> box = {});
 

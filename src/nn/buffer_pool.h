@@ -13,9 +13,12 @@ class BufferPool {
   void allocate(Backend& backend);
 
  private:
+  // It must stay zero, so only tensors with the same may follow each other.
+  using Padding = std::pair<int, Tensor::Type>;  // after so many columns
+
   struct Buffer {
-    int padded_cols;  // padding must stay zero, so only tensors with the same may follow each other
-    size_t floats = 0;
+    Padding padding;
+    size_t bytes = 0;
     size_t free_from = 0;  // this operation on
     std::shared_ptr<float> memory{};
   };

@@ -1,5 +1,8 @@
 // The layers, each with its forward and its backward. Those that take a name make their parameters
 // under it, and start them as PyTorch does.
+//
+// Under mixed precision they follow torch.autocast: products take and give bf16, layer norm and the
+// loss give fp32, and the others keep their input's type.
 #pragma once
 
 #include "nn/tape.h"
@@ -7,14 +10,22 @@
 
 namespace ddp {
 
-// x (..., in) -> (..., out)
+inline Variable cast(Variable x, Tensor::Type type) {
+  if (x.type == type) return x;
+  const Variable y = x.tape->like(x.with_type(type));
+  return x.tape->record(Cast{x, y}, y, [=](Tensor dy) { x.tape->add_gradient(x, dy); });
+}
+
+// x (..., in) -> (..., out). The weight's gradient goes straight to fp32, and not through its cast.
 inline Variable linear(Variable x, Tensor weight, Tensor bias) {
   Tape* tape = x.tape;
+  x = cast(x, tape->product_type);
+  const Tensor factor = cast({weight, tape}, tape->product_type);
   const Variable y = tape->like(x.with_cols(static_cast<int>(weight.rows())));
   tape->multiply_adds += static_cast<double>(y.rows()) * y.cols() * x.cols();
-  return tape->record(Linear{x, weight, bias, y}, y, [=](Tensor dy) {
+  return tape->record(Linear{x, factor, bias, y}, y, [=](Tensor dy) {
     const auto [dweight, dbias] = tape->weight_gradients(weight, bias);
-    tape->run(LinearBackward{x, weight, bias, dy, dweight, dbias, tape->gradient_if_needed(x)});
+    tape->run(LinearBackward{x, factor, bias, dy, dweight, dbias, tape->gradient_if_needed(x)});
   });
 }
 
@@ -39,15 +50,18 @@ inline Variable conv2d(const std::string& name, Variable x, int out, Window wind
   const int taps = window.size * window.size;
   const Init init = has_bias ? Init::for_fan_in(x.cols() * taps)
                              : Init{Init::normal, std::sqrt(2.0F / (out * taps))};
-  const Tensor weight =
-      tape->parameter({name + ".weight", {out, x.cols(), window.size, window.size}, init});
+  // Tensor cores take bf16 eight channels at a time. A first layer has too few.
+  x = cast(x, x.cols() % 8 == 0 && out % 8 == 0 ? tape->product_type : Tensor::f32);
+  const Tensor weight = cast(
+      tape->parameter({name + ".weight", {out, x.cols(), window.size, window.size}, init}), x.type);
   const Tensor bias = has_bias ? tape->parameter({name + ".bias", {out}, init}) : Variable();
   const Variable y = slide(window, x, out);
   tape->multiply_adds += static_cast<double>(y.rows()) * weight.size();
-  return tape->record(Conv{window, x, weight, bias, y}, y, [=](Tensor dy) {
+  tape->record(Conv{window, x, weight, bias, y}, y, [=](Tensor dy) {
     const auto [dweight, dbias] = tape->weight_gradients(weight, bias);
     tape->run(ConvBackward{window, x, weight, dy, dweight, dbias, tape->gradient_if_needed(x)});
   });
+  return cast(y, tape->product_type);
 }
 
 // A frozen one keeps its running statistics, and normalises by them.
@@ -78,8 +92,8 @@ inline Variable layer_norm(const std::string& name, Variable x, float eps = 1e-5
   Tape* tape = x.tape;
   const Tensor weight = tape->parameter({name + ".weight", {x.cols()}, {Init::constant, 1}});
   const Tensor bias = tape->parameter({name + ".bias", {x.cols()}});
-  const Tensor moments = tape->like(x, {x.count(), x.height(), x.width(), 2});
-  const Variable y = tape->like(x);
+  const Tensor moments = tape->like(x.with_type(Tensor::f32), {x.count(), x.height(), x.width(), 2});
+  const Variable y = tape->like(x.with_type(Tensor::f32));
   return tape->record(LayerNorm{x, weight, bias, eps, moments, y}, y, [=](Tensor dy) {
     tape->run(LayerNormBackward{x, weight, moments, dy, tape->weight_gradient(weight),
                                 tape->weight_gradient(bias), tape->gradient(x)});
@@ -94,10 +108,10 @@ inline Variable relu(Variable x) {
   });
 }
 
-inline Variable gelu(Variable x) {
+inline Variable gelu(Variable x, Gelu form = {}) {
   const Variable y = x.tape->like(x);
-  return x.tape->record(Activation<Gelu>{x, y}, y, [=](Tensor dy) {
-    x.tape->run(ActivationBackward<Gelu>{x, dy, x.tape->gradient(x)});
+  return x.tape->record(Activation<Gelu>{x, y, form}, y, [=](Tensor dy) {
+    x.tape->run(ActivationBackward<Gelu>{x, dy, x.tape->gradient(x), form});
   });
 }
 
@@ -105,22 +119,29 @@ inline Variable operator+(Variable a, Variable b) {
   if (!have_one_shape(a, b)) {
     throw failure("the model adds tensors of unlike shapes or ranks: {} and {}", a.shape, b.shape);
   }
-  const Variable y = a.tape->like(a);
+  const Variable y = a.tape->like(a.type == Tensor::f32 ? a : b);
   return a.tape->record(Add{a, b, y}, y, [=](Tensor dy) {
     for (const Variable& term : {a, b}) a.tape->add_gradient(term, dy);
   });
 }
 
-inline Variable dropout(Variable x, double probability) {
+inline Variable dropout(Variable x, double probability, bool whole_samples = false) {
   Tape* tape = x.tape;
   if (!tape->training || probability == 0) return x;
   const Variable y = tape->like(x);
-  const Dropout forward{{}, static_cast<float>(probability), tape->seed, tape->units, x, y};
-  tape->units += int64_t{x.area()} * x.cols();
+  const Dropout forward{{}, static_cast<float>(probability), tape->seed, tape->units, x, y, whole_samples};
+  tape->units += whole_samples ? 1 : int64_t{x.area()} * x.cols();
   return tape->record(forward, y, [=](Tensor dy) {
-    tape->run(
-        Dropout{{}, forward.probability, forward.seed, forward.first_unit, dy, tape->gradient(x)});
+    Dropout backward = forward;
+    backward.x = dy;
+    backward.y = tape->gradient(x);
+    tape->run(backward);
   });
+}
+
+// Stochastic depth: leaves a residual branch out for some of the samples.
+inline Variable drop_path(Variable x, double probability) {
+  return dropout(x, probability, /*whole_samples=*/true);
 }
 
 inline Variable max_pool2d(Variable x, Window window) {
@@ -151,6 +172,7 @@ inline Variable flatten(Variable x) {
 // comes with it, and backward starts from there.
 inline void add_loss(Variable logits, Tensor labels, Criterion criterion = {}, float weight = 1) {
   Tape* tape = logits.tape;
+  logits = cast(logits, Tensor::f32);
   Loss loss{{}, criterion, weight / static_cast<float>(logits.area()), logits, labels};
   loss.score = tape->scores++;
   if (!tape->training) return tape->run(loss);

@@ -29,8 +29,8 @@ Model::Model(Backend& backend, const Forward& forward, int micro_batch_size,
              std::optional<double> ema_decay)
     : backend_(backend),
       ema_decay_(ema_decay),
-      training_{{arrays_, micro_batch_size, /*training=*/true}},
-      evaluation_{{evaluated_, micro_batch_size, /*training=*/false}} {
+      training_{{arrays_, micro_batch_size, /*training=*/true, backend.product_type()}},
+      evaluation_{{evaluated_, micro_batch_size, /*training=*/false, backend.product_type()}} {
   for (Recording* each : {&training_, &evaluation_}) each->output = forward(each->tape);
   if (evaluation_.output) Storage::of(evaluation_.output).is_output = true;
   for (Recording* each : {&training_, &evaluation_}) {

@@ -67,7 +67,8 @@ Gradient Tape::weight_gradient(Tensor weight) {
   if (!weight) return {};
   if (Storage::of(weight).array != &arrays_.weights)
     return {gradient(weight)};  // it is computed, or frozen
-  const Tensor place = Storage::of(weight).gradient;
+  Tensor place = weight;  // which may be another view of the parameter
+  place.data = Storage::of(weight).gradient.data;
   return {place, /*accumulate=*/std::exchange(Storage::of(place).is_written, true)};
 }
 
@@ -82,6 +83,11 @@ void Tape::add_gradient(Tensor x, Tensor dx) {
   Storage& storage = Storage::of(x);
   if (!storage.needs_gradient) return;
   if (storage.array == &arrays_.weights) return run(Accumulate{dx, weight_gradient(x)});
+  if (dx.type != x.type) {
+    const Cast cast{dx, like(x)};
+    run(cast);
+    dx = cast.y;
+  }
   const Tensor earlier = std::exchange(storage.gradient, dx);
   if (earlier) run(Add{earlier, dx, storage.gradient = like(x)});
 }

@@ -43,8 +43,9 @@ struct Variable : Tensor {
 
 class Tape {
  public:
-  Tape(ModelArrays& arrays, int micro_batch_size, bool training)
-      : micro_batch_size(micro_batch_size), training(training), arrays_(arrays) {}
+  Tape(ModelArrays& arrays, int micro_batch_size, bool training,
+       Tensor::Type product_type = Tensor::f32)
+      : micro_batch_size(micro_batch_size), training(training), product_type(product_type), arrays_(arrays) {}
   Tape(const Tape&) = delete;
   Tape& operator=(const Tape&) = delete;
 
@@ -52,10 +53,11 @@ class Tape {
   Variable parameter(ParameterLayout::Parameter wanted);
   Tensor buffer(ParameterLayout::Parameter wanted);
 
-  // New tensors. An input's first extent is the micro-batch's size; the others' is, if x's is.
+  // New tensors. An input's first extent is the micro-batch's size; the others' is, if x's is,
+  // and they have x's type.
   Variable input(std::initializer_list<int> shape, Tensor::Type type = Tensor::f32);
   Variable like(Tensor x) { return make(x, {.per_sample = Storage::of(x).per_sample}); }
-  Variable like(Tensor x, std::initializer_list<int> shape) { return like({x.data, shape}); }
+  Variable like(Tensor x, std::initializer_list<int> shape) { return like({x.data, shape, x.type}); }
   Tensor loss() { return {&loss_, {1}}; }
 
   void run(Op op);
@@ -76,6 +78,7 @@ class Tape {
 
   const int micro_batch_size;
   const bool training;
+  const Tensor::Type product_type;  // see Backend
   std::function<bool(const std::string&)> is_frozen = [](const std::string&) { return false; };
   uint64_t seed = 0;         // of dropout
   int64_t units = 0;         // of a sample, that dropout has numbered

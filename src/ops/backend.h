@@ -32,6 +32,9 @@ class Backend {
   virtual std::string device() const = 0;   // as --device names it
   virtual std::string details() const = 0;  // such as the instruction set
 
+  // Of the factors and the results of matrix products: bf16 under mixed precision.
+  virtual Tensor::Type product_type() const { return Tensor::f32; }
+
   // Returns which form it took.
   virtual Form run(const Op& op) = 0;
 

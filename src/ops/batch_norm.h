@@ -14,7 +14,7 @@ struct NormalisedChannels {
   Tensor statistics;    // (kStatistics, channels): forward leaves two, and backward adds two
 
   DDP_ANYWHERE float normalised(int r, int c) const {
-    return (x[r][c] - statistics[kMean][c]) * statistics[kScale][c];
+    return (x.at(r, c) - statistics[kMean][c]) * statistics[kScale][c];
   }
 
   // Backward works it out again, and fmaf leaves no choice of rounding that could change its sign.
@@ -47,7 +47,7 @@ struct BatchNorm : NormalisedChannels {
 
   // Taken from the first pixel, the variance does not drown in a large mean.
   DDP_ANYWHERE Terms terms(int r, int c) const {
-    const float offset = x[r][c] - x[0][c];
+    const float offset = x.at(r, c) - x.at(0, c);
     return {offset, offset * offset};
   }
 
@@ -56,7 +56,7 @@ struct BatchNorm : NormalisedChannels {
     const double offset = sums.first / count;
     const double spread = sums.second / count - offset * offset;
     const double variance = !training ? running_var[0][c] : spread < 0 ? 0 : spread;
-    const float mean = training ? static_cast<float>(x[0][c] + offset) : running_mean[0][c];
+    const float mean = training ? static_cast<float>(x.at(0, c) + offset) : running_mean[0][c];
     statistics[kMean][c] = mean;
     statistics[kScale][c] = 1 / sqrtf(static_cast<float>(variance) + kEps);
     if (!training || count == 1) return;  // one value says nothing of the variance
@@ -67,8 +67,8 @@ struct BatchNorm : NormalisedChannels {
   }
 
   DDP_ANYWHERE void element(int r, int c) const {
-    const float z = shortcut ? affine(r, c) + shortcut[r][c] : affine(r, c);
-    y[r][c] = relu ? rectified(z) : z;
+    const float z = shortcut ? affine(r, c) + shortcut.at(r, c) : affine(r, c);
+    y.set(r, c, relu ? rectified(z) : z);
   }
 };
 
@@ -91,10 +91,10 @@ struct BatchNormBackward : NormalisedChannels {
     on.elements(dx, *this);
   }
 
-  DDP_ANYWHERE float dz(int r, int c) const { return !relu || affine(r, c) > 0 ? dy[r][c] : 0; }
+  DDP_ANYWHERE float dz(int r, int c) const { return !relu || affine(r, c) > 0 ? dy.at(r, c) : 0; }
 
   DDP_ANYWHERE Terms terms(int r, int c) const {
-    if (relu_y && !(relu_y[r][c] > 0)) dy[r][c] = 0;
+    if (relu_y && !(relu_y.at(r, c) > 0)) dy.set(r, c, 0);
     return {dz(r, c), dz(r, c) * normalised(r, c)};
   }
 
@@ -107,7 +107,7 @@ struct BatchNormBackward : NormalisedChannels {
 
   DDP_ANYWHERE void element(int r, int c) const {
     const float rest = dz(r, c) - statistics[kLevel][c] - statistics[kSlope][c] * normalised(r, c);
-    dx[r][c] = weight[0][c] * statistics[kScale][c] * rest;
+    dx.set(r, c, weight[0][c] * statistics[kScale][c] * rest);
   }
 };
 

@@ -11,13 +11,14 @@ template <class Function>
 struct Activation {
   static constexpr bool kInPlace = true;
   Tensor x, y;
+  Function function{};
 
   auto arguments() { return std::tie(x, y); }
   template <class Loops>
   void run(Loops& on) const {
     on.elements(y, *this);
   }
-  DDP_ANYWHERE void element(int r, int c) const { y[r][c] = Function::forward(x[r][c]); }
+  DDP_ANYWHERE void element(int r, int c) const { y.set(r, c, function.forward(x.at(r, c))); }
 };
 
 template <class Function>
@@ -25,6 +26,7 @@ struct ActivationBackward {
   static constexpr bool kInPlace = true;
   Tensor saved;  // forward's x; or its y, if the function can do with that
   Tensor dy, dx;
+  Function function{};
 
   auto arguments() { return std::tie(saved, dy, dx); }
   template <class Loops>
@@ -32,7 +34,7 @@ struct ActivationBackward {
     on.elements(dx, *this);
   }
   DDP_ANYWHERE void element(int r, int c) const {
-    dx[r][c] = Function::backward(saved[r][c], dy[r][c]);
+    dx.set(r, c, function.backward(saved.at(r, c), dy.at(r, c)));
   }
 };
 
@@ -43,11 +45,31 @@ struct Relu {
 
 // x times the probability that a standard normal is below x, as nn.GELU() has it.
 struct Gelu {
-  DDP_ANYWHERE static float below(float x) { return erfcf(x * -0.70710678F) / 2; }
-  DDP_ANYWHERE static float forward(float x) { return x * below(x); }
-  DDP_ANYWHERE static float backward(float x, float dy) {
-    return dy * (below(x) + x * 0.39894228F * expf(x * x / -2));
+  bool by_tanh = false;  // approximate="tanh"
+
+  DDP_ANYWHERE float below(float x) const {
+    return by_tanh ? (1 + tanhf(x * (0.79788456F + 0.035677408F * x * x))) / 2
+                   : erfcf(x * -0.70710678F) / 2;
   }
+  DDP_ANYWHERE float forward(float x) const { return x * below(x); }
+  DDP_ANYWHERE float backward(float x, float dy) const {
+    const float p = below(x);
+    const float density = by_tanh ? 2 * p * (1 - p) * (0.79788456F + 0.10703222F * x * x)
+                                  : 0.39894228F * expf(x * x / -2);
+    return dy * (p + x * density);
+  }
+};
+
+// Between fp32 and bf16.
+struct Cast {
+  Tensor x, y;
+
+  auto arguments() { return std::tie(x, y); }
+  template <class Loops>
+  void run(Loops& on) const {
+    on.elements(y, *this);
+  }
+  DDP_ANYWHERE void element(int r, int c) const { y.set(r, c, x.at(r, c)); }
 };
 
 struct Add {
@@ -59,7 +81,7 @@ struct Add {
   void run(Loops& on) const {
     on.elements(y, *this);
   }
-  DDP_ANYWHERE void element(int r, int c) const { y[r][c] = a[r][c] + b[r][c]; }
+  DDP_ANYWHERE void element(int r, int c) const { y.set(r, c, a.at(r, c) + b.at(r, c)); }
 };
 
 // Brings a gradient into the gradient array, for an operation that took a parameter as its x.
@@ -72,7 +94,7 @@ struct Accumulate {
   void run(Loops& on) const {
     on.elements(to, *this);
   }
-  DDP_ANYWHERE void element(int r, int c) const { to.put(r, c, term[r][c]); }
+  DDP_ANYWHERE void element(int r, int c) const { to.put(r, c, term.at(r, c)); }
 };
 
 // Zeroes elements at random, and scales the others up to keep the mean: activations forward, and
@@ -85,6 +107,7 @@ struct Dropout {
   uint64_t seed;
   int64_t first_unit;  // a sample's units are numbered through all layers
   Tensor x, y;
+  bool whole_samples = false;  // each is one unit, as in drop path
 
   auto arguments() { return std::tie(batch, x, y); }
   template <class Loops>
@@ -95,18 +118,21 @@ struct Dropout {
   template <class Lanes>
   DDP_ANYWHERE void row(int r, Lanes lanes) const {
     const Random random(seed, Purpose::dropout, batch.state->step);
-    const uint64_t first =
-        (batch.sample(r / y.area()) << 32) + first_unit + int64_t{r % y.area()} * y.cols();
-    const float scale = 1 / (1 - probability);
+    const uint64_t first = (batch.sample(r / y.area()) << 32) + first_unit;
+    const int64_t row_start = int64_t{r % y.area()} * y.cols();
+    // A factor, since the processor could never predict a branch.
+    const auto factor = [&, scale = 1 / (1 - probability)](int64_t unit) {
+      return scale * static_cast<float>(random.uniform(first + unit) >= probability);
+    };
+    const float of_sample = factor(0);
     for (int c = lanes.first; c < y.cols(); c += lanes.count) {
-      // A product, since the processor could never predict a branch.
-      y[r][c] = x[r][c] * (scale * static_cast<float>(random.uniform(first + c) >= probability));
+      y.set(r, c, x.at(r, c) * (whole_samples ? of_sample : factor(row_start + c)));
     }
   }
 };
 
 using ElementwiseOps = std::tuple<Activation<Relu>, ActivationBackward<Relu>,  //
                                   Activation<Gelu>, ActivationBackward<Gelu>,  //
-                                  Add, Accumulate, Dropout>;
+                                  Cast, Add, Accumulate, Dropout>;
 
 }  // namespace ddp

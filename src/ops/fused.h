@@ -1,7 +1,9 @@
 // Operations that only a backend's rewrite makes. Their plain form is that of their parts.
 #pragma once
 
+#include "ops/elementwise.h"
 #include "ops/input.h"
+#include "ops/layer_norm.h"
 #include "ops/linear.h"
 #include "ops/loss.h"
 
@@ -45,7 +47,57 @@ struct WithCopies {
   void run(HostLoops& on) const { part.run(on); }
 };
 
-using FusedOps = std::tuple<Head, Classifier, WithCopies<Gather>, WithCopies<Linear>,
+// Two in a row, of which the second reads what the first writes. Where nothing else needs that, it
+// is the tensor that the second writes too.
+template <class First, class Second>
+struct Pair {
+  First first;
+  Second second;
+
+  auto arguments() { return std::tie(first, second); }
+  template <class Loops>
+  void run(Loops& on) const {
+    first.run(on);
+    second.run(on);
+  }
+};
+
+using LinearGelu = Pair<Linear, Activation<Gelu>>;
+using LinearAdd = Pair<Linear, Add>;                        // its y is the sum's a
+using LayerNormBackwardAdd = Pair<LayerNormBackward, Add>;  // its dx is the sum's b
+
+// Backward through a linear layer and the GELU before it. The layer's x is the GELU's input at
+// first, and becomes its output on the way, so that forward need not keep both.
+struct GeluLinearBackward {
+  Gelu gelu;
+  LinearBackward layer;
+
+  auto arguments() { return std::tie(layer); }
+  template <class Loops>
+  void run(Loops& on) const {
+    to_input().run(on);
+    between_products(on);
+    to_weights().run(on);
+  }
+
+  template <class Loops>
+  void between_products(Loops& on) const {
+    ActivationBackward<Gelu>{layer.x, layer.dx, layer.dx, gelu}.run(on);
+    Activation<Gelu>{layer.x, layer.x, gelu}.run(on);
+  }
+  LinearBackward to_input() const {
+    LinearBackward part = layer;
+    part.dweight = part.dbias = {};
+    return part;
+  }
+  LinearBackward to_weights() const {
+    LinearBackward part = layer;
+    part.dx = {};
+    return part;
+  }
+};
+
+using FusedOps = std::tuple<LinearGelu, LinearAdd, LayerNormBackwardAdd, GeluLinearBackward, Head, Classifier, WithCopies<Gather>, WithCopies<Linear>,
                             WithCopies<LinearBackward>>;
 
 }  // namespace ddp

@@ -104,6 +104,53 @@ void fuse_relu_backward(Ops& ops) {
       });
 }
 
+// Layer norm works in fp32 whatever it reads and writes.
+void fuse_casts(Ops& ops) {
+  join_pairs<LayerNorm, Cast>(ops, [&](LayerNorm norm, Cast cast, size_t) {
+    const Tensor link = std::exchange(norm.y, cast.y);
+    return only_if(is_link(ops, link, cast.x), norm);
+  });
+  join_pairs<Cast, LayerNormBackward>(ops, [&](Cast cast, LayerNormBackward norm, size_t) {
+    const Tensor link = std::exchange(norm.dy, cast.x);
+    return only_if(is_link(ops, cast.y, link), norm);
+  });
+}
+
+// The GELU's input is overwritten in backward, so only the two layers and the GELU may know of it.
+void fuse_gelu(Ops& ops) {
+  join_pairs<LinearBackward, ActivationBackward<Gelu>>(
+      ops, [&](LinearBackward layer, ActivationBackward<Gelu> gelu, size_t rest) {
+        bool is_its_input = false;
+        for_each_argument<Activation<Gelu>>(ops, [&](const Activation<Gelu>& forward) {
+          is_its_input |= is_same(forward.x, gelu.saved) && is_same(forward.y, layer.x);
+        });
+        const bool fits = is_its_input && !layer.relu_y && is_link(ops, layer.dx, gelu.dy) &&
+                          mentions(ops, gelu.saved) == 3 && mentions(ops, gelu.saved, rest) == 0;
+        layer.x = gelu.saved;
+        layer.dx = gelu.dx;
+        return only_if(fits, GeluLinearBackward{gelu.function, layer});
+      });
+  join_pairs<Linear, Activation<Gelu>>(ops, [&](Linear layer, Activation<Gelu> gelu, size_t) {
+    if (layer.relu || !is_same(layer.y, gelu.x)) return std::optional<Op>();
+    if (is_link(ops, layer.y, gelu.x)) layer.y = gelu.x = gelu.y;
+    return std::optional<Op>(LinearGelu{layer, gelu});
+  });
+}
+
+void fuse_residuals(Ops& ops) {
+  join_pairs<Linear, Add>(ops, [&](Linear layer, Add add, size_t) {
+    if (is_same(layer.y, add.b)) std::swap(add.a, add.b);
+    if (layer.relu || !is_link(ops, layer.y, add.a)) return std::optional<Op>();
+    if (layer.y.type == add.y.type) layer.y = add.a = add.y;
+    return std::optional<Op>(LinearAdd{layer, add});
+  });
+  join_pairs<LayerNormBackward, Add>(ops, [&](LayerNormBackward norm, Add add, size_t) {
+    if (!is_link(ops, norm.dx, add.b)) return std::optional<Op>();
+    norm.dx = add.b = add.y;
+    return std::optional<Op>(LayerNormBackwardAdd{norm, add});
+  });
+}
+
 }  // namespace
 
 void fuse_layers(Ops& ops) {
@@ -116,6 +163,13 @@ void fuse_layers(Ops& ops) {
   fuse_relu_after<Linear>(ops);
   fuse_relu_after<BatchNorm>(ops);
   fuse_relu_backward(ops);
+  fuse_casts(ops);
+  fuse_gelu(ops);
+  fuse_residuals(ops);
+}
+
+void drop_squares(Ops& ops) {
+  for_each_argument<Square>(ops, [](Square& square) { square = {}; });
 }
 
 void fuse_head(Ops& ops, int most_classes) {
@@ -123,7 +177,7 @@ void fuse_head(Ops& ops, int most_classes) {
     const auto* forward = std::get_if<Linear>(&op[0]);
     const auto* loss = std::get_if<Loss>(&op[1]);
     const auto* backward = std::get_if<LinearBackward>(&op[2]);
-    if (forward == nullptr || loss == nullptr || backward == nullptr || !backward->dweight ||
+    if (forward == nullptr || loss == nullptr || backward == nullptr || !backward->dbias ||
         forward->y.cols() > most_classes || !is_link(ops, forward->y, loss->logits) ||
         !is_link(ops, loss->dlogits, backward->dy)) {
       continue;

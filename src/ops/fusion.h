@@ -6,8 +6,12 @@
 
 namespace ddp {
 
-// Folds flattening into the gather, and ReLUs and shortcuts into their neighbours.
+// Folds flattening into the gather, and ReLUs, GELUs, casts and residual sums into their
+// neighbours.
 void fuse_layers(Ops& ops);
+
+// For kernels that keep attention's scores in tiles of their own, and need no memory for them.
+void drop_squares(Ops& ops);
 
 // Makes a Head of a last layer with at most so many outputs.
 void fuse_head(Ops& ops, int most_classes);

@@ -10,7 +10,7 @@ namespace ddp {
 class Communicator;
 class Peers;
 
-// Of the factors in matrix products. Weights and their sums are always fp32.
+// tf32 rounds the factors of matrix products. bf16 is mixed precision, as under torch.autocast.
 enum class Precision { fp32, tf32, bf16 };
 
 struct GpuReport {

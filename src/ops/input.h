@@ -85,8 +85,9 @@ struct Flatten {
   }
 
   DDP_ANYWHERE void element(int r, int c) const {
-    float& in_row = rows[r / images.area()][c * images.area() + r % images.area()];
-    backward ? images[r][c] = in_row : in_row = images[r][c];
+    const int n = r / images.area();
+    const int place = c * images.area() + r % images.area();
+    backward ? images.set(r, c, rows.at(n, place)) : rows.set(n, place, images.at(r, c));
   }
 };
 

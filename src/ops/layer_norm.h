@@ -22,15 +22,15 @@ struct LayerNorm {
   DDP_ANYWHERE void row(int r, Lanes lanes) const {
     const int n = x.cols();
     float sum = 0;
-    for (int c = lanes.first; c < n; c += lanes.count) sum += x[r][c] - x[r][0];
-    const float mean = x[r][0] + lanes.sum(sum) / n;
+    for (int c = lanes.first; c < n; c += lanes.count) sum += x.at(r, c) - x.at(r, 0);
+    const float mean = x.at(r, 0) + lanes.sum(sum) / n;
     float squares = 0;
     for (int c = lanes.first; c < n; c += lanes.count)
-      squares += (x[r][c] - mean) * (x[r][c] - mean);
+      squares += (x.at(r, c) - mean) * (x.at(r, c) - mean);
     const float scale = 1 / sqrtf(lanes.sum(squares) / n + eps);
     for (int c = lanes.first; c < 2; c += lanes.count) moments[r][c] = c == 0 ? mean : scale;
     for (int c = lanes.first; c < n; c += lanes.count) {
-      y[r][c] = (x[r][c] - mean) * scale * weight[0][c] + bias[0][c];
+      y.set(r, c, (x.at(r, c) - mean) * scale * weight[0][c] + bias[0][c]);
     }
   }
 };
@@ -48,10 +48,10 @@ struct LayerNormBackward {
   }
 
   DDP_ANYWHERE float normalised(int r, int c) const {
-    return (x[r][c] - moments[r][0]) * moments[r][1];
+    return (x.at(r, c) - moments[r][0]) * moments[r][1];
   }
 
-  DDP_ANYWHERE Terms terms(int r, int c) const { return {dy[r][c], dy[r][c] * normalised(r, c)}; }
+  DDP_ANYWHERE Terms terms(int r, int c) const { return {dy.at(r, c), dy.at(r, c) * normalised(r, c)}; }
   DDP_ANYWHERE void finish(int c, Sums sums) const {
     dbias.put(0, c, sums.first);
     dweight.put(0, c, sums.second);
@@ -63,13 +63,13 @@ struct LayerNormBackward {
     float level = 0;
     float slope = 0;
     for (int c = lanes.first; c < x.cols(); c += lanes.count) {
-      level += dy[r][c] * weight[0][c];
-      slope += dy[r][c] * weight[0][c] * normalised(r, c);
+      level += dy.at(r, c) * weight[0][c];
+      slope += dy.at(r, c) * weight[0][c] * normalised(r, c);
     }
     level = lanes.sum(level) / x.cols();
     slope = lanes.sum(slope) / x.cols();
     for (int c = lanes.first; c < x.cols(); c += lanes.count) {
-      dx[r][c] = moments[r][1] * (dy[r][c] * weight[0][c] - level - slope * normalised(r, c));
+      dx.set(r, c, moments[r][1] * (dy.at(r, c) * weight[0][c] - level - slope * normalised(r, c)));
     }
   }
 };

@@ -10,7 +10,8 @@ void Linear::run(HostLoops& /*on*/) const {
       float sum = 0;
 #pragma omp simd reduction(+ : sum)
       for (int i = 0; i < x.cols(); ++i) sum += x[r][i] * weight[o][i];
-      y[r][o] = relu ? rectified(sum + bias[0][o]) : sum + bias[0][o];
+      if (bias) sum += bias[0][o];
+      y[r][o] = relu ? rectified(sum) : sum;
     }
   }
 }
@@ -33,7 +34,7 @@ void LinearBackward::run(HostLoops& /*on*/) const {
       add(dweight[o], gradient_scale() * dz(r, o), x[r]);
       sum += dz(r, o);
     }
-    dbias.put(0, o, gradient_scale() * sum);
+    if (dbias) dbias.put(0, o, gradient_scale() * sum);
   }
 }
 

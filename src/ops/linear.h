@@ -8,7 +8,7 @@ namespace ddp {
 struct Linear {
   Tensor x;           // (..., in)
   Tensor weight;      // (out, in)
-  Tensor bias;        // (out)
+  Tensor bias;        // (out), optional
   Tensor y;           // (..., out)
   bool relu = false;  // fused
 
@@ -18,7 +18,7 @@ struct Linear {
 
 struct LinearBackward {
   Tensor x, weight, bias, dy;
-  Gradient dweight, dbias;  // optional, together
+  Gradient dweight, dbias;  // the second is optional, or both
   Tensor dx;                // optional
   Tensor relu_y{};          // of a fused ReLU, through which dy goes first, maybe in place
   bool fused_sgd = false;   // then dweight and dbias are the parameters, and get -lr times theirs
@@ -38,6 +38,13 @@ struct Factor : Tensor {
 };
 
 inline Factor transposed(Tensor matrix) { return {matrix, true}; }
+
+// c = scale a b for each sample, as torch.bmm. Each is (count, rows, cols).
+struct Products {
+  Factor a, b;
+  Tensor c;
+  float scale = 1;
+};
 
 using LinearOps = std::tuple<Linear, LinearBackward>;
 

@@ -4,6 +4,7 @@
 #include <variant>
 #include <vector>
 
+#include "ops/attention.h"
 #include "ops/augment.h"
 #include "ops/batch_norm.h"
 #include "ops/convolution.h"
@@ -11,6 +12,7 @@
 #include "ops/fused.h"
 #include "ops/layer_norm.h"
 #include "ops/pooling.h"
+#include "ops/tokens.h"
 #include "ops/update.h"
 
 namespace ddp {
@@ -21,7 +23,7 @@ template <class... Families>
 using AnyOf = decltype(variant_of(std::tuple_cat(std::declval<Families>()...)));
 
 using Op = AnyOf<InputOps, AugmentOps, ElementwiseOps, LinearOps, ConvolutionOps, PoolingOps,
-                 BatchNormOps,  //
+                 BatchNormOps, TokenOps, AttentionOps,  //
                  LayerNormOps, LossOps, UpdateOps, FusedOps>;
 using Ops = std::vector<Op>;
 

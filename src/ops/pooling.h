@@ -20,12 +20,12 @@ struct MaxPool {
     float largest = relu ? 0 : -INFINITY;
     int winner = -1;
     Pixel(y, r).for_each_tap(window, x, [&](int from, int tap) {
-      if (x[from][c] <= largest || largest != largest) return;  // a NaN wins, and stays
-      largest = x[from][c];
+      if (x.at(from, c) <= largest || largest != largest) return;  // a NaN wins, and stays
+      largest = x.at(from, c);
       winner = tap;
     });
-    y[r][c] = largest;
-    taps[r][c] = static_cast<float>(winner);
+    y.set(r, c, largest);
+    taps.set(r, c, static_cast<float>(winner));
   }
 };
 
@@ -51,11 +51,12 @@ struct MaxPoolBackward {
     float sum = 0;
     for (int i = first_to_cover(row); i < dy.height() && window.start(i) <= row; ++i) {
       for (int j = first_to_cover(col); j < dy.width() && window.start(j) <= col; ++j) {
-        const bool won = taps.pixel(n, i, j)[c] == static_cast<float>(window.tap(i, j, row, col));
-        sum += won ? dy.pixel(n, i, j)[c] : 0;
+        const int from = (n * dy.height() + i) * dy.width() + j;
+        const bool won = taps.at(from, c) == static_cast<float>(window.tap(i, j, row, col));
+        sum += won ? dy.at(from, c) : 0;
       }
     }
-    dx[r][c] = sum;
+    dx.set(r, c, sum);
   }
 };
 
@@ -72,8 +73,8 @@ struct Average {
 
   DDP_ANYWHERE void element(int n, int c) const {
     float sum = 0;
-    for (int i = 0; i < x.area(); ++i) sum += x.pixel(n, 0, i)[c];
-    y[n][c] = sum / x.area();
+    for (int i = 0; i < x.area(); ++i) sum += x.at(n * x.area() + i, c);
+    y.set(n, c, sum / x.area());
   }
 };
 
@@ -85,7 +86,7 @@ struct AverageBackward {
   void run(Loops& on) const {
     on.elements(dx, *this);
   }
-  DDP_ANYWHERE void element(int r, int c) const { dx[r][c] = dy[r / dx.area()][c] / dx.area(); }
+  DDP_ANYWHERE void element(int r, int c) const { dx.set(r, c, dy.at(r / dx.area(), c) / dx.area()); }
 };
 
 using PoolingOps = std::tuple<MaxPool, MaxPoolBackward, Average, AverageBackward>;

@@ -61,7 +61,13 @@ ModelDescription parse_description(const std::string& text) {
     for (const char* key : {"model", "hidden", "mean"}) {
       if (!fields.contains(key)) throw damaged();
     }
-    description = parse_settings(fields, Setting::model).description;
+    Options parsed = parse_settings(fields, Setting::model);
+    description = parsed.description;
+    // A transformer's sizes are each not given, or what its flag accepts.
+    for (const Setting& setting : flags_of(parsed)) {
+      const bool is_size = !only_for(setting.flag(), "linear").empty() && setting.flag() != "--hidden";
+      if (is_size && !setting.has_value() && setting.text() != "0" && !setting.text().empty()) throw damaged();
+    }
   } catch (const json::exception&) {
     throw damaged();
   }

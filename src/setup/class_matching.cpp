@@ -56,7 +56,17 @@ void renumber_classes(Splits& data, const ModelDescription& description) {
   data.class_names = description.class_names;
 }
 
+bool are_named_otherwise(const SavedModel& saved, const Splits& data) {
+  if (!saved.is_pretrained || !saved.description || data.class_names.empty() ||
+      saved.description->class_names.size() != data.class_names.size()) {
+    return false;
+  }
+  const auto numbers = numbers_by_name(*saved.description);
+  return std::ranges::none_of(data.class_names, [&](auto& name) { return numbers.contains(name); });
+}
+
 bool matches_by_name(const SavedModel& saved, const Splits& data) {
+  if (are_named_otherwise(saved, data)) return false;
   if (!saved.description || (saved.is_pretrained && saved.description->class_names.empty()))
     return false;
   const ModelDescription& own = *saved.description;

@@ -21,7 +21,9 @@ class CountingBackend final : public PlainBackend {
     return nullptr;
   }
   void rewrite(Ops& ops) override {
-    if (fuses) fuse_layers(ops);
+    if (!fuses) return;
+    fuse_layers(ops);
+    drop_squares(ops);
   }
   bool fuses = false;
   double total = 0;

@@ -4,6 +4,8 @@
 #include "setup/class_matching.h"
 #include "setup/inputs.h"
 #include "setup/model_file.h"
+#include "setup/vit_weights.h"
+#include "tasks/classification.h"
 #include "util/log.h"
 #include "util/text.h"
 
@@ -29,12 +31,19 @@ ModelDescription describe(const SavedModel& saved, Options options) {
   return merged.description;
 }
 
+bool has_timms_names(const ModelDescription& description) {
+  return std::ranges::count(parameters_of(description), "cls_token", &ParameterLayout::Parameter::name) > 0;
+}
+
 }  // namespace
 
 SavedModel open_model(World& world, Options& options, const std::string& path) {
   SavedModel saved = open_model_file(world, path, options);
   options.description = describe(saved, options);
-  if (!saved.description) unwrap_names(saved.weights, options.description);
+  world.together([&] {
+    if (has_timms_names(options.description)) rename_from_hugging_face(saved.weights);
+    if (!saved.description) unwrap_names(saved.weights, options.description);
+  });
   return saved;
 }
 

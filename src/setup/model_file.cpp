@@ -8,6 +8,7 @@
 #include "data/figure.h"
 #include "output/torch_file.h"
 #include "setup/pretrained.h"
+#include "setup/vit_weights.h"
 #include "tasks/classification.h"
 #include "util/log.h"
 
@@ -59,6 +60,7 @@ SavedModel open_model_file(World& world, const std::string& name, const Options&
   });
   const bool is_pretrained = world.max(source.description ? 1 : 0) != 0;
   world.on_root([&] {
+    for (const std::string& warning : source.warnings) note("warning: {}: {}", name, warning);
     const std::string path = source.weights;
     const OpenFile bytes = open_file(path);
     try {
@@ -129,16 +131,19 @@ void complete_description(ModelDescription& description, const StateDict& weight
       bias == weights.end() ? 1 : std::clamp<int64_t>(bias->second.size(), 1, kMostClasses);
 }
 
-void load_weights(Model& model, StateDict weights, const std::string& path) {
+void load_weights(Model& model, SavedModel saved, const ModelDescription& description, const std::string& path) {
+  StateDict& weights = saved.weights;
+  const std::string remark = resample_positions(weights, saved.description ? saved.description->input : Ints(), description.input);
   leave_out_other_modules(weights, model, path);
   try {
     model.load_state_dict(weights);
   } catch (const Error& error) {
     throw bad_input(
-        "cannot load {}: {}. Give the --model, --hidden, --small-stem, --image-size and --classes "
+        "cannot load {}: {}. Give the --model, {}, --image-size and --classes "
         "that it was made with; docs/files.md has the names and shapes.",
-        path, error.what());
+        path, error.what(), description.model == "vit" ? "its sizes" : "--hidden, --small-stem");
   }
+  if (!remark.empty()) note("{}: {}", path, remark);
   if (const auto name = first_not_finite(model.state_dict())) {
     throw bad_input("cannot load {}: its {} holds NaN or infinity. Use weights from before that.",
                     path, *name);

@@ -21,8 +21,8 @@ int channels_of(const StateDict& weights, const ModelDescription& description, i
 // A file from PyTorch says nothing of its input, so it is taken to be the data set's.
 void complete_description(ModelDescription& description, const StateDict& weights);
 
-// Copies the file's weights into the model, which must have their shapes.
-void load_weights(Model& model, StateDict weights, const std::string& path);
+// Copies the file's weights into the model, which must have their shapes, but for its positions.
+void load_weights(Model& model, SavedModel saved, const ModelDescription& description, const std::string& path);
 
 // Takes from the data what the flags left open, and checks the rest against it.
 void fit_to_data(ModelDescription& description, const Splits& data);

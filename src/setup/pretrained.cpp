@@ -11,28 +11,43 @@
 namespace ddp {
 namespace {
 
-// Each value takes the way of its flag, and so gets that flag's checks.
-ModelDescription describe_timm(const nlohmann::json& config, const Options& typed) {
-  using nlohmann::json;
-  if (!config.contains("architecture")) {
-    throw bad_input(
-        "it names no `architecture`, as timm's do. Take one of timm's models, such as "
-        "hf-hub:timm/resnet50.a1_in1k");
+using nlohmann::json;
+using FlagValues = std::map<std::string, std::string>;
+
+// What a config says. Each value takes the way of its flag, and so gets that flag's checks.
+struct Described {
+  FlagValues values;
+  Ints input{};
+  Texts class_names{};
+
+  // But for the flags that `typed` has.
+  void set_in(Options& options, const Options& typed) const {
+    for (const Setting& setting : flags_of(options)) {
+      const std::string flag = setting.flag();
+      const bool yields = flag != "--classes" && flag != "--model" && typed.given.contains(flag);
+      if (!values.contains(flag) || yields) continue;
+      setting.set(values.at(flag));
+      options.given.insert(flag);
+    }
   }
+};
+
+std::string list_of_numbers(const json& numbers) {
+  return numbers.is_array() ? fmt::format("{}", fmt::join(numbers.get<Doubles>(), ",")) : numbers.dump();
+}
+
+Described describe_timm(const json& config, const Options& typed) {
   const json& pretrained = config.contains("pretrained_cfg") ? config["pretrained_cfg"] : config;
   const Ints input = pretrained.at("input_size");
   if (input.size() != 3 || (input[0] != 1 && input[0] != 3))
     throw bad_input("its input_size is not of 1 or 3 channels, a height and a width");
-  const auto list = [&](const char* key) {
-    return fmt::format("{}", fmt::join(pretrained.at(key).get<Doubles>(), ","));
-  };
-  std::map<std::string, std::string> values{
+  FlagValues values{
       {"--model", config["architecture"]},
       {"--classes",
        (config.contains("num_classes") ? config : pretrained).at("num_classes").dump()},
       {"--image-size", fmt::format("{}x{}", input[1], input[2])},
-      {"--mean", list("mean")},
-      {"--std", list("std")},
+      {"--mean", list_of_numbers(pretrained.at("mean"))},
+      {"--std", list_of_numbers(pretrained.at("std"))},
       {"--crop-pct", fmt::format("{}", pretrained.value("crop_pct", 0.875))},
       {"--interpolation", pretrained.value("interpolation", "bicubic")}};
   const std::string crop_mode = pretrained.value("crop_mode", "center");
@@ -43,36 +58,147 @@ ModelDescription describe_timm(const nlohmann::json& config, const Options& type
         "its crop_mode is {}, which is not offered. Give a --crop-pct for a centre crop",
         crop_mode);
   }
-  if (config.value("global_pool", "avg") != "avg" ||
-      !config.value("model_args", json::object()).empty()) {
+  const std::string pool = values["--model"].starts_with("resnet") ? "avg" : "token";
+  if (config.value("global_pool", pool) != pool || !config.value("model_args", json::object()).empty()) {
     throw bad_input("its global_pool or model_args change the model, which is not offered");
   }
-
-  Options options;
-  options.description.dataset = typed.description.dataset;
-  options.description.input = input;
-  for (const Setting& setting : flags_of(options)) {
-    const bool yields = setting.flag() != "--classes" && typed.given.contains(setting.flag());
-    if (values.contains(setting.flag()) && !yields) setting.set(values[setting.flag()]);
-  }
   const json names = config.value("label_names", json());
-  if (names.is_array() && std::ssize(names) == options.description.classes)
-    names.get_to(options.description.class_names);
-  return options.description;
+  return {values, input, names.is_array() ? names.get<Texts>() : Texts()};
 }
 
-ModelDescription read_description(const fs::path& path, const Options& options) {
+// A key that is left out has the default of Hugging Face's ViTConfig.
+FlagValues sizes_of_vit(const json& config) {
+  if (const std::string type = config.value("model_type", "vit"); type != "vit") {
+    throw bad_input("its model_type is {}. Of Hugging Face's image models, take a vit; or one of timm's", type);
+  }
+  const auto number = [&](const char* key, double otherwise) {
+    return config.contains(key) ? list_of_numbers(config[key]) : fmt::format("{}", otherwise);
+  };
+  return {{"--model", "vit"},
+          {"--num-layers", number("num_hidden_layers", 12)},
+          {"--hidden-size", number("hidden_size", 768)},
+          {"--num-attention-heads", number("num_attention_heads", 12)},
+          {"--ffn-hidden-size", number("intermediate_size", 3072)},
+          {"--patch-size", number("patch_size", 16)},
+          {"--image-size", number("image_size", 224)},
+          {"--layer-norm-eps", number("layer_norm_eps", 1e-12)},
+          {"--hidden-act", config.value("hidden_act", "gelu")},
+          {"--no-qkv-bias", config.value("qkv_bias", true) ? "false" : "true"}};
+}
+
+// The key, if the config asks for any.
+const char* dropout_in(const json& config) {
+  for (const char* key : {"hidden_dropout_prob", "attention_probs_dropout_prob"}) {
+    if (config.value(key, 0.0) != 0) return key;
+  }
+  return nullptr;
+}
+
+Described describe_vit(const json& config) {
+  Described vit{sizes_of_vit(config), {config.value("num_channels", 3), 0, 0}};
+  if (vit.input[0] != 1 && vit.input[0] != 3) throw bad_input("its num_channels is not 1 or 3");
+  const json labels = config.value("id2label", json::object());
+  vit.values["--classes"] = std::to_string(labels.empty() ? config.value("num_labels", 2) : std::ssize(labels));
+  const bool are_named = !labels.empty() && labels.at("0") != "LABEL_0";
+  for (size_t i = 0; are_named && i < labels.size(); ++i) vit.class_names.push_back(labels.at(std::to_string(i)));
+  return vit;
+}
+
+// Of a ViTImageProcessor, which squashes.
+FlagValues describe_preprocessor(const json& config, const Options& typed) {
+  const int filter = config.value("resample", 2);
+  if (filter != 2 && filter != 3 && !typed.given.contains("--interpolation"))
+    throw bad_input("its resample is neither bilinear nor bicubic. Give an --interpolation");
+  if (config.contains("do_center_crop") && config["do_center_crop"] == true && !typed.given.contains("--crop-pct"))
+    throw bad_input("its do_center_crop is not offered. Give a --crop-pct for timm's centre crop");
+  const double scale = config.value("do_rescale", true) ? 255 * config.value("rescale_factor", 1 / 255.0) : 255;
+  const auto rescaled = [&](const char* key, double unnormalised) {
+    const json given = config.value("do_normalize", true) ? config.value(key, json(0.5)) : json(unnormalised);
+    Doubles values = given.is_array() ? given.get<Doubles>() : Doubles{given.get<double>()};
+    for (double& value : values) value /= scale;
+    return list_of_numbers(values);
+  };
+  return {{"--mean", rescaled("image_mean", 0)},
+          {"--std", rescaled("image_std", 1)},
+          {"--interpolation", filter == 3 ? "bicubic" : "bilinear"}};
+}
+
+// Any error of use() names the file.
+void with_json(const fs::path& path, const std::function<void(const json&)>& use) {
   const OpenFile file = open_file(path);
   try {
     if (file.size > 20'000'000) throw bad_input("it is over the limit of 20 MB");
-    return describe_timm(nlohmann::json::parse(file.text(0, file.size)), options);
-  } catch (const nlohmann::json::exception& error) {
+    use(json::parse(file.text(0, file.size)));
+  } catch (const json::exception& error) {
     const std::string_view cause = error.what();
-    throw bad_input("cannot use {}: {}. Use the config.json that timm wrote, in UTF-8.",
+    throw bad_input("cannot use {}: {}. Use the file that timm or transformers wrote, in UTF-8.",
                     printable(path.string()), printable(cause.substr(cause.find(' ') + 1, 200)));
   } catch (const Error& error) {
     throw bad_input("cannot use {}: {}.", printable(path.string()), printable(error.what()));
   }
+}
+
+bool is_of_hugging_face(const json& config) {
+  return config.is_object() && (config.contains("model_type") || config.contains("hidden_size"));
+}
+
+// A folder, or a model on the hub.
+class ModelFiles {
+ public:
+  explicit ModelFiles(std::string name) : name_(std::move(name)) {}
+
+  bool may_have(const std::string& file) const {
+    std::error_code unreadable;
+    return is_on_hub(name_) || fs::exists(fs::path(name_) / file, unreadable);
+  }
+
+  fs::path first_of(const Texts& files) const {
+    if (is_on_hub(name_)) return hub_file(name_, files);
+    for (const std::string& file : files) {
+      if (may_have(file)) return fs::path(name_) / file;
+    }
+    throw bad_input(
+        "the folder {} has no {}. Name a file of weights, or a folder with config.json and "
+        "model.safetensors.",
+        printable(name_), files[0]);
+  }
+
+ private:
+  std::string name_;
+};
+
+// Also gives what the user should know.
+ModelDescription read_description(const ModelFiles& files, const Options& typed, Texts& warnings) {
+  Options options;
+  ModelDescription& description = options.description;
+  description.dataset = typed.description.dataset;
+  bool has_preprocessor = false;
+  with_json(files.first_of({"config.json"}), [&](const json& config) {
+    has_preprocessor = !config.contains("architecture");
+    if (has_preprocessor && !is_of_hugging_face(config)) {
+      throw bad_input(
+          "it names no `architecture`, as timm's do, and no `model_type`. Take one of timm's "
+          "models, such as hf-hub:timm/resnet50.a1_in1k, or a ViT of Hugging Face's");
+    }
+    const Described described = has_preprocessor ? describe_vit(config) : describe_timm(config, typed);
+    // The size that it was trained on counts, whatever is typed.
+    Options others = typed;
+    others.given.erase("--image-size");
+    described.set_in(options, others);
+    description.input = {described.input[0], description.image_size[0], description.image_size[1]};
+    if (std::ssize(described.class_names) == description.classes) description.class_names = described.class_names;
+    if (const char* key = dropout_in(config); key != nullptr && typed.command == Command::train)
+      warnings.push_back(fmt::format("its {} is not applied. For a ViT there is --drop-path", key));
+  });
+  if (!has_preprocessor || (typed.given.contains("--mean") && typed.given.contains("--std"))) return description;
+  if (files.may_have("preprocessor_config.json")) {
+    with_json(files.first_of({"preprocessor_config.json"}), [&](const json& config) {
+      Described{describe_preprocessor(config, typed)}.set_in(options, typed);
+    });
+  } else {
+    warnings.emplace_back("it has no preprocessor_config.json, so --mean and --std are 0.5 unless given");
+  }
+  return description;
 }
 
 }  // namespace
@@ -80,21 +206,29 @@ ModelDescription read_description(const fs::path& path, const Options& options) 
 ModelSource find_model(const std::string& name, const Options& options) {
   std::error_code unreadable;
   if (!is_on_hub(name) && !fs::is_directory(name, unreadable)) return {name};
-  const auto find = [&](const Texts& files) {
-    if (is_on_hub(name)) return hub_file(name, files);
-    for (const std::string& file : files) {
-      if (fs::exists(fs::path(name) / file, unreadable)) return fs::path(name) / file;
-    }
-    throw bad_input(
-        "the folder {} has no {}. Name a file of weights, or a folder with config.json and "
-        "model.safetensors.",
-        printable(name), files[0]);
-  };
+  const ModelFiles files(name);
   // A model that cannot be used is refused before its weights come, and they may bring a newer
   // revision with them.
-  read_description(find({"config.json"}), options);
-  const fs::path weights = find({"model.safetensors", "pytorch_model.bin"});
-  return {weights, read_description(find({"config.json"}), options)};
+  ModelSource source;
+  read_description(files, options, source.warnings);
+  source = {files.first_of({"model.safetensors", "pytorch_model.bin"})};
+  source.description = read_description(files, options, source.warnings);
+  return source;
+}
+
+void take_sizes_from_folder(Options& options) {
+  const fs::path path = fs::path(options.description.model) / "config.json";
+  if (std::ranges::count(model_names(), options.description.model) > 0) return;
+  with_json(path, [&](const json& config) {
+    if (!is_of_hugging_face(config)) {
+      throw bad_input(
+          "it has no `model_type` or `hidden_size`, as a Hugging Face ViT's has. For a pretrained "
+          "model's folder, use --init");
+    }
+    if (const char* key = dropout_in(config))
+      throw bad_input("its {} is not offered. Make it 0; for a ViT there is --drop-path", key);
+    Described{sizes_of_vit(config)}.set_in(options, Options(options));
+  });
 }
 
 }  // namespace ddp

@@ -11,9 +11,13 @@ namespace ddp {
 struct ModelSource {
   fs::path weights;
   std::optional<ModelDescription> description{};  // what the config says, if there is one
+  Texts warnings{};
 };
 
 // `name` is a file, a folder or hf-hub:OWNER/NAME, which is downloaded if need be.
 ModelSource find_model(const std::string& name, const Options& options);
+
+// Where --model names a folder, takes its config.json as if that were flags.
+void take_sizes_from_folder(Options& options);
 
 }  // namespace ddp

@@ -289,6 +289,12 @@ void RunStart::restore(Trainer& trainer) {
   world_.on_root([&] {
     note("resuming from {}: step {}, in epoch {}", path_.string(), checkpoint.progress.state.step,
          checkpoint.progress.epoch);
+    if (checkpoint.is_of_old_readers && checkpoint.record.recipe.precision == "bf16") {
+      note(
+          "warning: the checkpoint's --precision bf16 only rounded the factors of products. On a GPU "
+          "it is now mixed precision, which also stores activations in bf16, so results will differ "
+          "a little");
+    }
     if (!checkpoint.best) checkpoint.best = best_beside(path_);
   });
   trainer.resume(std::move(checkpoint));

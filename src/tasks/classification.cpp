@@ -55,7 +55,7 @@ Tensor Classification::forward(Tape& tape) const {
   const std::vector<Architecture> all = architectures();
   const auto model = std::ranges::find(all, description_.model, &Architecture::name);
   const Variable logits =
-      all.at(model - all.begin()).forward(batch.at("pixel_values"), description_, recipe_);
+      cast(all.at(model - all.begin()).forward(batch.at("pixel_values"), description_, recipe_), Tensor::f32);
   add_loss(logits, batch.at("labels"),
            {recipe_.loss == "mse" ? Criterion::mse : Criterion::cross_entropy,
             static_cast<float>(recipe_.label_smoothing)});
@@ -71,7 +71,9 @@ Evaluation Classification::metrics(std::span<const Sums> scores, int count) cons
 }
 
 std::vector<ParameterLayout::Parameter> parameters_of(ModelDescription description) {
-  description.input = {3, 224, 224};
+  const int unit = 16 * std::max(description.patch_size, 1);  // which any model's patches divide
+  const int side = (224 + unit - 1) / unit * unit;
+  description.input = {3, side, side};
   description.classes = 1;
   return Outline(Classification(description, {}).as_forward()).parameters();
 }
@@ -81,9 +83,9 @@ std::string head_prefix(const ModelDescription& description) {
   return last.substr(0, last.rfind('.') + 1);
 }
 
-void check_frozen(const ModelDescription& description, const Recipe& recipe) {
-  if (recipe.freeze.empty()) return;
+void check_model(const ModelDescription& description, const Recipe& recipe) {
   const auto parameters = parameters_of(description);
+  if (recipe.freeze.empty()) return;
   const auto frozen_count = [&](const std::string& list) {
     return std::ranges::count_if(parameters, frozen_by(list, description),
                                  &ParameterLayout::Parameter::name);

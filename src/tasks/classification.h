@@ -31,8 +31,8 @@ std::vector<ParameterLayout::Parameter> parameters_of(ModelDescription descripti
 // The tensors of the last layer are this, and then "weight" or "bias".
 std::string head_prefix(const ModelDescription& description);
 
-// Refuses a --freeze that names nothing, or leaves nothing to train.
-void check_frozen(const ModelDescription& description, const Recipe& recipe);
+// Refuses sizes that make no model, and a --freeze that names nothing, or leaves nothing to train.
+void check_model(const ModelDescription& description, const Recipe& recipe);
 
 std::vector<float> softmax(std::span<const float> logits);
 

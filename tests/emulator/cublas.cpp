@@ -19,28 +19,54 @@ namespace {
 
 // A matrix as the product sees it, after any transposition.
 struct Operand {
-  const float* data;
+  const void* data;
+  cudaDataType type;
   int rows;
   int cols;
   ptrdiff_t lead;
   bool transposed;
 
+  size_t element_bytes() const { return type == CUDA_R_16BF ? 2 : 4; }
   int stored_rows() const { return transposed ? cols : rows; }
   int stored_cols() const { return transposed ? rows : cols; }
   bool valid() const { return rows >= 0 && cols >= 0 && lead >= std::max(1, stored_rows()); }
-  float at(int r, int c) const { return transposed ? data[r * lead + c] : data[c * lead + r]; }
+
+  float at(ptrdiff_t r, ptrdiff_t c) const {
+    const ptrdiff_t i = transposed ? r * lead + c : c * lead + r;
+    if (type == CUDA_R_32F) return static_cast<const float*>(data)[i];
+    return std::bit_cast<float>(uint32_t{static_cast<const uint16_t*>(data)[i]} << 16);
+  }
+
+  void set(ptrdiff_t r, ptrdiff_t c, float value) const {
+    void* all = const_cast<void*>(data);
+    if (type == CUDA_R_32F) static_cast<float*>(all)[c * lead + r] = value;
+    if (type == CUDA_R_16BF)
+      static_cast<uint16_t*>(all)[c * lead + r] = std::bit_cast<uint32_t>(rounded(value, 16)) >> 16;
+  }
+
+  Operand moved(ptrdiff_t elements) const {
+    Operand other = *this;
+    other.data = static_cast<const char*>(data) + elements * element_bytes();
+    return other;
+  }
 
   void open() const {
-    if (reinterpret_cast<uintptr_t>(data) % sizeof(float) != 0) fault("misaligned matrix");
-    touch(data, ((stored_cols() - 1) * lead + stored_rows()) * sizeof(float));
+    if (reinterpret_cast<uintptr_t>(data) % element_bytes() != 0) fault("misaligned matrix");
+    touch(data, ((stored_cols() - 1) * lead + stored_rows()) * element_bytes());
   }
 };
+
+// The rows of the table in cuBLAS's manual, under cublasGemmEx, that have fp32 sums and no fp16.
+bool is_supported(cudaDataType a, cudaDataType b, cudaDataType c, cublasComputeType_t arithmetic) {
+  if (a == CUDA_R_32F) return b == a && c == a;
+  return a == CUDA_R_16BF && b == a && (c == a || c == CUDA_R_32F) &&
+         arithmetic == CUBLAS_COMPUTE_32F && capability() >= 80;
+}
 
 // Of fp32's 23, as tensor cores take their factors.
 int bits_dropped(cublasComputeType_t arithmetic) {
   if (arithmetic == CUBLAS_COMPUTE_32F || capability() < 80) return 0;
   if (arithmetic == CUBLAS_COMPUTE_32F_FAST_TF32) return 13;
-  if (arithmetic == CUBLAS_COMPUTE_32F_FAST_16BF) return 16;
   fault("this compute type is not emulated");
 }
 
@@ -66,9 +92,9 @@ void multiply(float alpha, const Operand& a, const Operand& b, float beta, const
       const float factor = right[col * b.rows + term];
       for (int r = 0; r < c.rows; ++r) sums[r] += left[term * a.rows + r] * factor;
     }
-    float* out = const_cast<float*>(c.data) + col * c.lead;
-    for (int r = 0; r < c.rows; ++r) out[r] = alpha * sums[r] + (beta == 0 ? 0 : beta * out[r]);
-    if (has_defect("wrong-product")) out[0] *= 1.01F;
+    if (has_defect("wrong-product")) sums[0] *= 1.01F;
+    for (int r = 0; r < c.rows; ++r)
+      c.set(r, col, alpha * sums[r] + (beta == 0 ? 0 : beta * c.at(r, col)));
   }
 }
 
@@ -127,19 +153,18 @@ cublasStatus_t cublasSetPointerMode(cublasHandle_t handle, cublasPointerMode_t m
   return CUBLAS_STATUS_SUCCESS;
 }
 
-cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t on_a, cublasOperation_t on_b,
-                            int m, int n, int k, const void* alpha, const void* a,
-                            cudaDataType a_type, int lda, const void* b, cudaDataType b_type,
-                            int ldb, const void* beta, void* c, cudaDataType c_type, int ldc,
-                            cublasComputeType_t arithmetic, cublasGemmAlgo_t /*algorithm*/) {
-  if (a_type != CUDA_R_32F || b_type != CUDA_R_32F || c_type != CUDA_R_32F) {
-    fault("only fp32 matrices are emulated");
-  }
+cublasStatus_t cublasGemmStridedBatchedEx(
+    cublasHandle_t handle, cublasOperation_t on_a, cublasOperation_t on_b, int m, int n, int k,
+    const void* alpha, const void* a, cudaDataType a_type, int lda, long long a_step, const void* b,
+    cudaDataType b_type, int ldb, long long b_step, const void* beta, void* c, cudaDataType c_type,
+    int ldc, long long c_step, int count, cublasComputeType_t arithmetic,
+    cublasGemmAlgo_t /*algorithm*/) {
+  if (!is_supported(a_type, b_type, c_type, arithmetic)) return CUBLAS_STATUS_NOT_SUPPORTED;
   if (capturing() && !handle->has_workspace)
     fault("with no workspace, cuBLAS allocates in a graph");
-  const Operand left{static_cast<const float*>(a), m, k, lda, on_a != CUBLAS_OP_N};
-  const Operand right{static_cast<const float*>(b), k, n, ldb, on_b != CUBLAS_OP_N};
-  const Operand result{static_cast<const float*>(c), m, n, ldc, false};
+  const Operand left{a, a_type, m, k, lda, on_a != CUBLAS_OP_N};
+  const Operand right{b, b_type, k, n, ldb, on_b != CUBLAS_OP_N};
+  const Operand result{c, c_type, m, n, ldc, false};
   if (!left.valid() || !right.valid() || !result.valid()) return CUBLAS_STATUS_INVALID_VALUE;
   if (handle->gpu != current_gpu()) return CUBLAS_STATUS_EXECUTION_FAILED;
   // With no terms c should become beta c, but some versions have left it untouched.
@@ -148,10 +173,22 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t on_a, cubla
       enqueue(handle->stream, "launch",
               [=, alpha = scalar(alpha, handle->mode), beta = scalar(beta, handle->mode),
                dropped = bits_dropped(arithmetic)] {
-                multiply(alpha(), left, right, beta(), result, dropped);
+                for (int i = 0; i < count; ++i) {
+                  multiply(alpha(), left.moved(i * a_step), right.moved(i * b_step), beta(),
+                           result.moved(i * c_step), dropped);
+                }
                 return true;
               });
   return status == cudaSuccess ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_EXECUTION_FAILED;
+}
+
+cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t on_a, cublasOperation_t on_b,
+                            int m, int n, int k, const void* alpha, const void* a,
+                            cudaDataType a_type, int lda, const void* b, cudaDataType b_type,
+                            int ldb, const void* beta, void* c, cudaDataType c_type, int ldc,
+                            cublasComputeType_t arithmetic, cublasGemmAlgo_t algorithm) {
+  return cublasGemmStridedBatchedEx(handle, on_a, on_b, m, n, k, alpha, a, a_type, lda, 0, b,
+                                    b_type, ldb, 0, beta, c, c_type, ldc, 0, 1, arithmetic, algorithm);
 }
 
 cublasStatus_t cublasSgemm(cublasHandle_t handle, cublasOperation_t on_a, cublasOperation_t on_b,

@@ -27,12 +27,12 @@ bool has_defect(std::string_view name);
 // The current GPU's number in the machine, which is not its ordinal.
 int current_gpu();
 
-// Without its last `dropped` bits, as tensor cores take a factor.
+// Without its last `dropped` bits: to the nearest, and on a tie to the even one.
 inline float rounded(float value, int dropped) {
+  if (dropped == 0 || std::isnan(value)) return value;
   const uint32_t unit = 1U << dropped;
-  return std::isnan(value)
-             ? value
-             : std::bit_cast<float>((std::bit_cast<uint32_t>(value) + unit / 2) & -unit);
+  const auto bits = std::bit_cast<uint32_t>(value);
+  return std::bit_cast<float>((bits + unit / 2 - 1 + (bits >> dropped & 1)) & -unit);
 }
 
 std::minstd_rand& chance();

@@ -61,6 +61,7 @@ std::map<std::string, cuda::Convolution> convolutions_of_all_models() {
   std::map<std::string, cuda::Convolution> found;
   for (const std::string& name : model_names()) {
     for (const Ints& input : {Ints{1, 28, 28}, {3, 32, 32}, {3, 224, 224}}) {
+      if (name.find("vit") != std::string::npos || name.starts_with("deit")) continue;
       if (name == "resnet50" && input[1] < 224) continue;  // which would double the time
       for (const bool small_stem : {false, input[1] <= 32}) {
         ModelArrays arrays;
@@ -109,6 +110,8 @@ void expect_engines(const Gpu& gpu) {
                                    static_cast<int>(made), static_cast<int>(precision)));
           convolution.made = made;
           convolution.precision = precision;
+          const bool is_narrow = precision == Precision::bf16 && convolution.x.cols() % 8 == 0;
+          convolution.x.type = convolution.y.type = is_narrow ? Tensor::bf16 : Tensor::f32;
           expect_engine(convolution, described);
         }
       }

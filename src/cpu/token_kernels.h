@@ -1,0 +1,35 @@
+// The part of the fast backend for operations on many rows, as a transformer's are.
+#pragma once
+
+#include "cpu/thread_pool.h"
+#include "ops/backend.h"
+
+namespace ddp {
+
+// From this many multiply-adds on, any linear layer's forward repays the packing of its weights.
+constexpr double kLargeGemm = 1 << 28;
+
+// Nothing stays in it from one operation to the next.
+class ScratchFloats {
+ public:
+  float* at_least(size_t floats, Backend& memory) {
+    if (floats > size_) floats_ = memory.make<float>(size_ = floats);
+    return floats_.get();
+  }
+
+ private:
+  std::shared_ptr<float> floats_;
+  size_t size_ = 0;
+};
+
+class TokenKernels {
+ public:
+  virtual ~TokenKernels() = default;
+
+  // Returns false, having done nothing, where it has no kernel for the operation or its shape.
+  virtual bool run(const Op& op) = 0;
+};
+
+std::unique_ptr<TokenKernels> make_token_kernels(Backend& memory, ThreadPool& pool);
+
+}  // namespace ddp

@@ -1,0 +1,114 @@
+// GELU and layer norm, on rows that are aligned. Their padding stays zero.
+
+HWY_BEFORE_NAMESPACE();
+namespace ddp::HWY_NAMESPACE {
+
+// The first coefficient is that of the highest power.
+template <class... Rest>
+HWY_INLINE Vec polynomial(Vec x, float first, Rest... rest) {
+  Vec sum = splat(first);
+  ((sum = hn::MulAdd(sum, x, splat(rest))), ...);
+  return sum;
+}
+
+// e^x = 2^n e^r, for x up to 50. Unlike Highway's it keeps a NaN. It stops at e^-50, which is
+// nothing beside 1, since smaller values would make denormal products.
+HWY_INLINE Vec exponential(Vec x) {
+  const hn::RebindToSigned<Floats> ints;
+  const Vec rounder = splat(0x1.8p23F + 127);  // leaves the biased n in the sum's last bits
+  x = at_least(splat(-50), x);
+  const Vec biased = hn::MulAdd(x, splat(1.44269504F), rounder);
+  const Vec n = hn::Sub(biased, rounder);
+  const Vec r = hn::MulAdd(n, splat(2.12194440e-4F), hn::MulAdd(n, splat(-0.693359375F), x));
+  return hn::Mul(polynomial(r, 1 / 720.0F, 1 / 120.0F, 1 / 24.0F, 1 / 6.0F, 0.5F, 1.0F, 1.0F),
+                 hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::BitCast(ints, biased))));
+}
+
+struct GeluVectors {
+  Vec y, slope;
+};
+
+// One exponential serves both. The exact form's tail is 26.2.17 of Abramowitz and Stegun.
+HWY_INLINE GeluVectors gelu_of(Gelu form, Vec x) {
+  const Vec one = splat(1);
+  const Vec size = hn::Abs(x);
+  const Vec square = hn::Mul(x, x);
+  Vec tail;  // the probability beyond |x|
+  Vec density;
+  if (form.by_tanh) {
+    const Vec odds = exponential(hn::Mul(size, polynomial(square, -0.071354816F, -1.59576912F)));
+    tail = hn::Div(odds, hn::Add(one, odds));
+    density = hn::Mul(hn::NegMulAdd(tail, tail, tail), polynomial(square, 0.21406444F, 1.59576912F));
+  } else {
+    const Vec t = hn::Div(one, hn::MulAdd(size, splat(0.2316419F), one));
+    density = hn::Mul(exponential(hn::Mul(square, splat(-0.5F))), splat(0.39894228F));
+    tail = hn::Mul(hn::Mul(density, t), polynomial(t, 1.330274429F, -1.821255978F, 1.781477937F, -0.356563782F, 0.319381530F));
+  }
+  const Vec below = hn::IfThenElse(hn::Lt(x, splat(0)), tail, hn::Sub(one, tail));
+  return {hn::Mul(x, below), hn::MulAdd(x, density, below)};
+}
+
+// Calls visit(r, c) for each vector.
+template <class Visit>
+HWY_INLINE void for_each_vector(Range rows, Range cols, const Visit& visit) {
+  for (int r = rows.begin; r < rows.end; ++r) {
+    for (int c = cols.begin; c < cols.end; c += kLanes) visit(r, c);
+  }
+}
+
+// v, with zeros from the column `end` on. Its first lane is column c.
+HWY_INLINE Vec before(int end, int c, Vec v) {
+  return c + kLanes <= end ? v : hn::IfThenElseZero(hn::FirstN(kFloats, std::max(end - c, 0)), v);
+}
+
+inline void normalise_rows(const LayerNorm op, Range rows) {
+  const int n = op.x.cols();
+  for (int r = rows.begin; r < rows.end; ++r) {
+    const float* x = op.x[r];
+    prefetch(op.x[r + 2], n);
+    Vec sum = splat(0);
+    for (int c = 0; c < n; c += kLanes) sum = hn::Add(sum, before(n, c, hn::Sub(load(x + c), splat(x[0]))));
+    const float mean = op.moments[r][0] = x[0] + sum_of(sum) / n;
+    Vec squares = splat(0);
+    for (int c = 0; c < n; c += kLanes) {
+      const Vec offset = before(n, c, hn::Sub(load(x + c), splat(mean)));
+      squares = hn::MulAdd(offset, offset, squares);
+    }
+    const float scale = op.moments[r][1] = 1 / std::sqrt(sum_of(squares) / n + op.eps);
+    for (int c = 0; c < n; c += kLanes) {
+      const Vec normal = hn::Mul(hn::Sub(load(x + c), splat(mean)), splat(scale));
+      store(hn::MulAdd(normal, load(op.weight[0] + c), load(op.bias[0] + c)), op.y[r] + c);
+    }
+  }
+}
+
+// Adds the shortcut's gradient, if there is one, to dx; and the rows' terms to dbias and dweight.
+inline void normalise_rows_backward(const LayerNormBackward op, const Tensor shortcut, Range rows,
+                                    float* dbias, float* dweight) {
+  const int n = op.x.cols();
+  for (int r = rows.begin; r < rows.end; ++r) {
+    prefetch(op.x[r + 2], n);
+    if (shortcut) prefetch(shortcut[r + 1], n);
+    const Vec mean = splat(op.moments[r][0]);
+    const Vec scale = splat(op.moments[r][1]);
+    const auto normal = [&](int c) HWY_ATTR { return hn::Mul(hn::Sub(load(op.x[r] + c), mean), scale); };
+    const auto scaled = [&](int c) HWY_ATTR { return hn::Mul(load(op.dy[r] + c), load(op.weight[0] + c)); };
+    Vec level = splat(0);
+    Vec slope = splat(0);
+    for (int c = 0; c < n; c += kLanes) {
+      level = hn::Add(level, scaled(c));
+      slope = hn::MulAdd(scaled(c), normal(c), slope);
+      add_to(dweight + c, hn::Mul(load(op.dy[r] + c), normal(c)));
+      add_to(dbias + c, load(op.dy[r] + c));
+    }
+    level = splat(sum_of(level) / n);
+    slope = splat(sum_of(slope) / n);
+    for (int c = 0; c < n; c += kLanes) {
+      const Vec rest = before(n, c, hn::NegMulAdd(slope, normal(c), hn::Sub(scaled(c), level)));
+      store(hn::MulAdd(scale, rest, shortcut ? load(shortcut[r] + c) : splat(0)), op.dx[r] + c);
+    }
+  }
+}
+
+}  // namespace ddp::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
