@@ -80,6 +80,7 @@ python_install() {
 require_torch() {
   local imports='import numpy, safetensors.torch, torch'
   local others='safetensors numpy packaging submitit tensorboard torchvision jax optax timm scipy'
+  others+=' transformers'
   local modules=$1
   [[ $modules != all ]] || modules="matplotlib, skimage, ${others// /, }"
   if [[ -n ${PYTHON-} ]]; then
