@@ -1,4 +1,4 @@
-"""Fills HF_HOME from the real hub: one model by the program, and one by huggingface_hub.
+"""Fills HF_HOME from the real hub: some models by the program, and one by huggingface_hub.
 
 It ends with status 77 if the hub cannot be reached.
 """
@@ -12,6 +12,7 @@ from pathlib import Path
 from fine_tuning_support import ours, random_crops, run_named
 
 BY_US, BY_PYTHON = "timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"
+DEIT = "timm/deit_tiny_patch16_224.fb_in1k"
 
 
 def skip_without_hub(model):
@@ -23,12 +24,16 @@ def skip_without_hub(model):
         sys.exit(77)
 
 
-def fetch_by_us():
+def fetch_by_us(model=BY_US):
     try:
-        ours(f"download --init hf-hub:{BY_US}")
+        ours(f"download --init hf-hub:{model}")
     except AssertionError:
-        skip_without_hub(BY_US)
+        skip_without_hub(model)
         raise
+
+
+def fetch_deit():
+    fetch_by_us(DEIT)
 
 
 def fetch_by_python():

@@ -1,4 +1,4 @@
-"""What the scripts of fine_tuning_test.cpp share. It imports no PyTorch, which takes seconds."""
+"""What the scripts of against_timm.h share. It imports no PyTorch, which takes seconds."""
 
 import importlib.util
 import os
@@ -21,10 +21,15 @@ def new_folder():
     return Path(Path(tempfile.mkdtemp(dir=".")).name)
 
 
-def ours(flags, *more, ranks=1):
+def ours(flags, *more, ranks=1, emulated=False):
     """It must succeed. Returns what it printed. Only `flags` is split at spaces."""
     launcher = [os.environ["MPIEXEC"], "-n", ranks] if ranks > 1 else []
-    command = [*launcher, os.environ["DDP_PROGRAM"], *flags.split(), *more]
+    program = [os.environ["DDP_PROGRAM"]]
+    if emulated:
+        machine = ["env", "-u", "CUDA_VISIBLE_DEVICES", f"DDP_EMULATOR_GPUS={ranks}"]
+        program = [*machine, f"{program[0]}_emulated"]
+        more = [*more, "--device", "cuda", "--timeout", 60]
+    command = [*launcher, *program, *flags.split(), *more]
     command = [*map(str, command), "--mirror", "http://127.0.0.1:1/"]
     done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     assert done.returncode == 0, f"{' '.join(command)}\n{done.stdout}{done.stderr}"

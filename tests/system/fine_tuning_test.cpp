@@ -1,52 +1,12 @@
 // Augmentation and fine-tuning against the timm, torchvision and Pillow that PYTHON has, and with
 // pretrained models from the real hub.
+#include "system/against_timm.h"
 #include "system/cluster.h"
-#include "system/python.h"
 
 namespace ddp {
 namespace {
 
 using testing::HasSubstr;
-
-bool has_timm() { return python_has({"timm", "skimage", "scipy"}); }
-constexpr const char* kNeedsTimm = "needs a PYTHON with timm and scikit-image";
-
-// Kept from run to run, so that each model is fetched once.
-const std::string kHubHome = "HF_HOME=" DDP_TESTS_DIR "/../.deps/huggingface";
-
-// Runs those functions of a script. They start the program themselves, and print what they measure.
-Outcome run_timm_script(const std::string& script, const std::string& functions,
-                        const fs::path& folder, const Words& variables = {"HF_HUB_OFFLINE=1"}) {
-  const Words paths{kHubHome, "DDP_PROGRAM=" DDP_PROGRAM, "MPIEXEC=" DDP_MPIEXEC};
-  const Words command{std::getenv("PYTHON"), DDP_TESTS_DIR "/system/" + script};
-  return Process(paths + variables + command + words(functions), folder).wait();
-}
-
-// The one step that has this process's own proxy, and so the network. False if there is no hub.
-bool fetch_from_hub(const std::string& functions, const fs::path& folder) {
-  Words own_proxy;
-  for (const std::string name : {"http_proxy", "https_proxy", "no_proxy"}) {
-    const char* value = std::getenv(name.c_str());
-    own_proxy.push_back(name + "=" + (value != nullptr ? value : ""));
-  }
-  const Outcome outcome = run_timm_script("fine_tuning_hub.py", functions, folder, own_proxy);
-  if (outcome.status == 77) return false;
-  EXPECT_EQ(outcome.status, 0) << outcome;
-  return true;
-}
-
-class AgainstTimm : public ProgramTest {
- protected:
-  void SetUp() override {
-    if (!has_timm()) GTEST_SKIP() << kNeedsTimm;
-  }
-
-  void expect_passes(const std::string& script, const std::string& functions) const {
-    const Outcome outcome = run_timm_script(script, functions, folder_.path());
-    EXPECT_EQ(outcome.status, 0) << outcome;
-    fmt::print("{}", outcome.out);
-  }
-};
 
 // Importing timm takes seconds, so each test has several parts.
 TEST_F(AgainstTimm, CropsAndJitterGiveTheSameBytes) {
@@ -70,8 +30,8 @@ TEST_F(AgainstTimm, PretrainedModelsPredictAlikeFromOneCache) {
 using FineTuningRehearsal = ProgramTest;
 
 TEST_F(FineTuningRehearsal, GpuCheckPassesOnTheEmulator) {
-  const fs::path build = fs::path(DDP_PROGRAM).parent_path();
-  if (!python_has({"safetensors"}) || !fs::exists(build / "ddp_mnist_emulated"))
+  const fs::path build = kEmulatedProgram.parent_path();
+  if (!python_has({"safetensors"}) || !fs::exists(kEmulatedProgram))
     GTEST_SKIP() << "needs a PYTHON and the emulator";
   const Words flags = words("--built --rehearse --report report.md --only streaming fine-tuning");
   EXPECT_THAT(run_python(Words{DDP_TESTS_DIR "/gpu/check.py", build} + flags, folder_.path()),
