@@ -84,10 +84,10 @@ bench: ## install PyTorch and JAX, and time ./ddp_mnist beside them; ARGS goes t
 	@scripts/build build/release ddp_mnist
 	@scripts/bench build/release
 
-bench-images: ## the same for cnn, resnet18, resnet50 and the loader of JPEGs
+bench-images: ## the same for cnn, resnet18, resnet50, deit_tiny and the loader of JPEGs
 	@scripts/configure --install build/release
 	@scripts/build build/release ddp_mnist
-	@scripts/bench build/release --workloads cnn resnet18 resnet50 loader
+	@scripts/bench build/release --workloads cnn resnet18 resnet50 deit_tiny loader
 
 gpu-stage: ## pack the libraries and MNIST that gpu-check needs on a host with no network
 	@scripts/configure --install build/release

@@ -112,10 +112,25 @@ PYTORCH_THREADS = "pytorch-threads inductor-threads"
 RESNET = "--dataset cifar10 --optimizer adam --lr 1e-4 --batch_size 1024"
 CHANNELS_FIRST = "pytorch-first inductor-first"
 TIMM = "timm timm-bytes"
+DEITS = ("deit_tiny", "deit_small")
 
 
-def of_images(on_gpu: bool) -> dict[str, Workload]:
+def of_images(on_gpu: bool, rehearsal: bool = False) -> dict[str, Workload]:
     entrants = f"ours pytorch graph {INDUCTOR}" if on_gpu else f"threads {PYTORCH_THREADS}"
+
+    def deit(name: str) -> Workload:
+        flags = f"--optimizer adamw --weight-decay 0.05 --batch_size {128 if on_gpu else 32}"
+        if rehearsal:  # the real ones take the emulator too long
+            flags += " --num-layers 1 --hidden-size 16 --num-attention-heads 2 --dataset cifar10"
+        return Workload(
+            "vit" if rehearsal else f"{name}_patch16_224",
+            flags,
+            epochs=4,
+            entrants=entrants,
+            files="cifar10" if rehearsal else "imagenet",
+            images=4096 if on_gpu else 32,
+        )
+
     return {
         "cnn": Workload("cnn", "--optimizer adamw", entrants=entrants),
         "resnet18": Workload(
@@ -129,6 +144,7 @@ def of_images(on_gpu: bool) -> dict[str, Workload]:
             files="imagenet",
             images=2048 if on_gpu else 16,
         ),
+        **{name: deit(name) for name in DEITS},
         # Ours also normalises the images and trains on them, which timm is spared.
         "loader": Workload(
             "linear",
@@ -148,6 +164,8 @@ class Target:
     slower: str  # the fastest of these counts
     least: float
     whole_command: bool = False
+    most_memory: float | None = None  # as a part of that fastest one's
+    precision: str | None = None  # if it holds for one alone
 
 
 PYTORCH = "pytorch compiled"
@@ -166,7 +184,8 @@ CPU_TARGETS = [
     *(Target(name, "ours", f"jax {PYTORCH}", 1) for name in list(DENSE)[2:]),
     Target("cnn", "threads", PYTORCH_THREADS, 2.5),
     Target("resnet18", "threads", PYTORCH_THREADS, 1.5),
-    Target("resnet50", "threads", f"{PYTORCH_THREADS} {CHANNELS_FIRST}", 1.1),
+    Target("resnet50", "threads", f"{PYTORCH_THREADS} {CHANNELS_FIRST}", 1.1, most_memory=1),
+    Target("deit_tiny", "threads", PYTORCH_THREADS, 1.2, most_memory=0.7),
     LOADER_TARGET,
 ]
 GPU_TARGETS = [
@@ -174,5 +193,6 @@ GPU_TARGETS = [
     *(Target(name, "ours", f"graph compiled-graph {INDUCTOR}", 1.5) for name in ("linear", "mlp")),
     *(Target(name, "ours", f"pytorch graph {INDUCTOR}", 1.3) for name in ("cnn", "resnet18")),
     Target("resnet50", "ours", f"pytorch graph {INDUCTOR}", 1.1),
+    *(Target(name, "ours", INDUCTOR, 1, precision="bf16") for name in DEITS),
     LOADER_TARGET,
 ]

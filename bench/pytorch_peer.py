@@ -8,18 +8,26 @@ import time
 
 import torch
 import torch.distributed as dist
+import torch_vit
 from peer import flags, load, record_epoch, widths
 from torch import Tensor, nn
 from torch_models import convolutional, dense, normalise
 from torch_speed import as_graphs, set_up, with_autocast
 
-parser = flags(__doc__, ("cnn", "resnet18", "resnet50"), more_optimizers=("adam", "adamw"))
+parser = flags(__doc__, ("cnn", "resnet18", "resnet50", *torch_vit.MODELS), ("adam", "adamw"))
+for flag, default in {
+    "--num-layers": 12,
+    "--hidden-size": 768,
+    "--num-attention-heads": 12,
+}.items():
+    parser.add_argument(flag, type=int, default=default, help="for vit")
 parser.add_argument("--channels-first", action="store_true", help="for colour images")
 parser.add_argument("--compile", action="store_true")
 parser.add_argument("--autotune", action="store_true", help="let --compile time many kernels")
 parser.add_argument("--graph", action="store_true", help="replay the step as a CUDA graph")
 args = parser.parse_args()
 on_gpu, is_dense = args.device == "cuda", args.model in ("linear", "mlp")
+is_vit = args.model in torch_vit.MODELS
 layout = torch.contiguous_format if args.channels_first else torch.channels_last
 rank, ranks = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
 if on_gpu:
@@ -39,7 +47,8 @@ test_images, test_labels = on_device(train=False)
 if is_dense:
     net = dense(widths(args, images.shape[1]))
 else:
-    net = convolutional(args.model, *images.shape[1:3])
+    shape = images.shape[1:3]
+    net = torch_vit.transformer(args, *shape) if is_vit else convolutional(args.model, *shape)
     net.to(memory_format=layout)  # type: ignore[call-overload, unused-ignore]
 model = net.to(args.device)
 if ranks > 1:
@@ -49,8 +58,9 @@ if ranks > 1:
     )
 kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
 options = {"capturable": True} if on_gpu and args.graph and args.optimizer != "sgd" else {}
+parameters = torch_vit.decay_groups(net) if is_vit else [{"params": net.parameters()}]
 optimizer = kind[args.optimizer](
-    net.parameters(), lr=args.lr, weight_decay=args.weight_decay, fused=True, **options
+    parameters, lr=args.lr, weight_decay=args.weight_decay, fused=True, **options
 )
 
 

@@ -119,6 +119,7 @@ def compete(
     probe = [*probe, *flags_for(probe)] if on_gpu else [*pinned(1), args.fma_peak]
     results: Results = {name: defaultdict(Result) for name in workloads}
     peak = 0.0
+    wants_peak = not args.rehearse or any(load.flops(28 * 28) for load in workloads.values())
     with tempfile.TemporaryDirectory(dir=args.output_dir) as folder:
         scratch = Path(folder)
         unpack_for_torchvision(data, scratch)
@@ -127,7 +128,8 @@ def compete(
                 count = args.images or (8 if args.rehearse else workload.images)
                 make_up(scratch / name, workload.files, count)
         for done in range(args.rounds):
-            peak = max(peak, float(output_of(*probe).split()[-1]))
+            if wants_peak:
+                peak = max(peak, float(output_of(*probe).split()[-1]))
             for name, workload in workloads.items():
                 print(f"round {done + 1} of {args.rounds}: {name}", file=sys.stderr)
                 for key in filter(entries.__contains__, workload.entrants.split()):
@@ -170,6 +172,7 @@ def judge(target: contest.Target, results: Results, entries: dict[str, Contestan
         return None
     rival = min(rivals, key=seconds.__getitem__)
     ratio = seconds[rival] / seconds[target.faster]
+    memory, most = ran[target.faster].megabytes / ran[rival].megabytes, target.most_memory
     return {
         "workload": target.workload + ", command to exit" * target.whole_command,
         "speed of": entries[target.faster].title,
@@ -177,6 +180,9 @@ def judge(target: contest.Target, results: Results, entries: dict[str, Contestan
         "ratio": round(ratio, 2),
         "target": target.least,
         "verdict": "met" if ratio >= target.least else "missed",
+        "memory ratio": most and round(memory, 2),
+        "memory target": most,
+        "memory verdict": most and ("met" if memory <= most else "missed"),
     }
 
 
@@ -202,7 +208,7 @@ def main() -> None:
     samples, data = int(shape[1]), Path(shape[2])
     make_folder(args.output_dir)
 
-    known = contest.DENSE | contest.of_images(on_gpu)
+    known = contest.DENSE | contest.of_images(on_gpu, args.rehearse)
     workloads = {name: known[name] for name in args.workloads}
     wanted = {key for load in workloads.values() for key in load.entrants.split()}
     entries = contest.contestants(args.program, args.mpiexec, on_gpu)
@@ -222,18 +228,23 @@ def main() -> None:
                 {"workload": name, "contestant": entry.title, "devices": entry.devices}
                 | {"median": run.epoch, "quartiles": run.quartiles, "command_median": run.command}
                 | {"times_ours": run.epoch / ours.epoch if ours and ours is not run else None}
-                | {"share_of_peak": flops / run.epoch / (peak * entry.devices) or None}
+                | {"share_of_peak": flops / run.epoch / (peak * entry.devices) if flops else None}
                 | asdict(run)
             )
     targets = contest.GPU_TARGETS if on_gpu else contest.CPU_TARGETS
+    targets = [target for target in targets if target.precision in (None, args.precision)]
     verdicts = [verdict for target in targets if (verdict := judge(target, results, entries))]
     device = "cpu" if args.rehearse else args.device
     machine = describe_machine(args.program, device, ["torch", "jax", "timm"])
     machine["precision"] = args.precision
+    if not version_of("timm") and not workloads.keys().isdisjoint(contest.DEITS):
+        machine["timm"] = "NOT INSTALLED, so PyTorch's DeiT is the twin in bench/torch_vit.py"
     if args.rehearse:
         machine = {"REHEARSAL": "in emulation, so no figure here is a GPU's"} | machine
         verdicts = [verdict | {"ratio": None, "verdict": "not judged"} for verdict in verdicts]
-    machine["measured peak"] = f"{peak / 1e9:.0f} GFLOP/s a {'GPU' if device == 'cuda' else 'core'}"
+    if peak:
+        unit = "GPU" if device == "cuda" else "core"
+        machine["measured peak"] = f"{peak / 1e9:.0f} GFLOP/s a {unit}"
     caption = caption_of(machine)
 
     print(f"{caption}; {args.rounds} rounds\n")
@@ -242,7 +253,8 @@ def main() -> None:
     print_table([*heads, "of peak"], map(table_row, rows))
     if verdicts:
         print()
-        print_table(list(verdicts[0]), (list(verdict.values()) for verdict in verdicts))
+        heads = [head for head in verdicts[0] if any(verdict[head] for verdict in verdicts)]
+        print_table(heads, ([verdict[head] or "" for head in heads] for verdict in verdicts))
     report = {"machine": machine, "data": str(data), "results": rows, "targets": verdicts}
     (args.output_dir / "bench.json").write_text(json.dumps(report, indent=1) + "\n")
 

@@ -32,6 +32,10 @@ RECIPES = [
     "--model mlp --lr 0.05",
     "--model mlp --optimizer adam --weight-decay 0.1 --bucket-mb 0",
 ]
+VIT = "--model vit --num-layers 2 --hidden-size 16 --num-attention-heads 2 --patch-size 4"
+# On 21 images. The third step is short, and each of the others accumulates.
+FOUR_STEPS = "--max-steps 4 --batch_size 4 --global-batch-size 8"
+FOUR_STEPS += " --lr 0.05 --momentum 0.9 --weight-decay 0.01"
 
 
 def judged(holds: bool, line: str) -> str:
@@ -200,6 +204,46 @@ def convolutions(host: Host) -> Lines:
         yield compared("the same run again", host.train(flags, *more).weights, graph, 0)
 
 
+def transformer(host: Host) -> Lines:
+    files = ["--data_dir", write_bands(host.new_folder(), side=12, count=21)]
+    flags = f"{VIT} {FOUR_STEPS} --drop-path 0.2"
+    cpu = host.train(f"{flags} --device cpu", *files).weights
+    graph = host.train(flags, *files).weights
+    yield compared("vit, against the CPU", graph, cpu)
+    yield compared("the same run again", host.train(flags, *files).weights, graph, 0)
+    plain = host.train(f"{flags} --reference", *files).weights
+    yield compared("the same with `--reference`", plain, cpu)
+
+
+def distance(one: Weights, other: Weights) -> float:
+    """Without batch norm's statistics, which move even at a learning rate of 0."""
+    trained = [name for name in other if ".running_" not in name]
+    return math.sqrt(sum(np.square(one[name] - other[name]).sum() for name in trained))
+
+
+def mixed_precision(host: Host) -> Lines:
+    """The steps move few weights by 0.02, so the error is also held against how far they went."""
+    small = write_bands(host.new_folder(), side=12, count=21)
+    recipes = {"vit": f"{VIT} {FOUR_STEPS}", "cnn": f"--model cnn {FOUR_STEPS}"}
+    if not host.rehearsal:  # it takes the emulator too long
+        # Batch norm magnifies rounding: PyTorch's autocast is 14% off here, and 50% on 4 images.
+        recipes["resnet18"] = "--model resnet18 --max-steps 1"
+    for model, flags in recipes.items():
+        files = ["--data_dir", small]
+        if model == "resnet18":
+            files += ["--init", steady_resnet(host, small)]
+        mixed, again, exact, start = (
+            host.train(f"{flags} {more}", *files).weights
+            for more in [*["--precision bf16"] * 2, "--device cpu", "--device cpu --lr 0"]
+        )
+        yield compared(f"{model} in bf16, against the CPU", mixed, exact, 0.02)
+        share = distance(mixed, exact) / distance(exact, start)
+        yield judged(
+            1e-4 < share < 0.3, f"the error is {share:.2%} of their change (from 0.01% to 30%)"
+        )
+        yield compared("the same run again", again, mixed, 0)
+
+
 def streaming(host: Host) -> Lines:
     """Each epoch ends with a short batch."""
     files = ["--data_dir", write_class_folders(host.new_folder(), count=53)]
@@ -348,7 +392,8 @@ def accuracy(host: Host) -> Lines:
 
 def speed(host: Host, workload: str, precision: str, peers: str) -> Lines:
     out, entrants = host.new_folder(), ["ours", *peers.split()]
-    flags = ["--program", host.program, "--data_dir", host.data, "--output-dir", out, "--rounds", 1]
+    files = write_bands(host.new_folder(), side=28, count=70) if host.rehearsal else host.data
+    flags = ["--program", host.program, "--data_dir", files, "--output-dir", out, "--rounds", 1]
     flags += ["--device", "cuda", "--precision", precision, "--workloads", workload]
     flags += ["--contestants", *entrants, *["--rehearse"] * host.rehearsal]
     output = host.run(sys.executable, ROOT / "bench/run.py", *flags)
@@ -395,6 +440,8 @@ CHECKS = {
     "training": Check(training, "machine data", 60),
     "main-job": Check(main_job, "machine data", 45),
     "convolutions": Check(convolutions, "machine", 60),
+    "transformer": Check(transformer, "machine", 30),
+    "mixed-precision": Check(mixed_precision, "machine", 60),
     "ranks": Check(several_ranks, "nccl data", 45),
     "streaming": Check(streaming, "machine", 60),
     "fine-tuning": Check(fine_tuning, "machine", 90),
@@ -406,6 +453,8 @@ CHECKS = {
     "speed-linear": speed_check("linear", "fp32", "pytorch graph"),
     "speed-mlp": speed_check("mlp", "fp32", "pytorch graph"),
     "speed-resnet18": speed_check("resnet18", "tf32", "inductor-graph"),
+    "speed-deit-tiny": speed_check("deit_tiny", "bf16", "inductor-graph"),
+    "speed-deit-small": speed_check("deit_small", "bf16", "inductor-graph"),
     "speed-cnn": speed_check("cnn", "fp32", "inductor-graph"),
     "racecheck": Check(partial(sanitize, mode="racecheck"), "build-tests", 120),
 }

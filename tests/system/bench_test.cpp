@@ -73,6 +73,9 @@ TEST_F(Bench, TheLoaderAndResnet50AreHeldAgainstTheirFastestPeers) {
   EXPECT_NEAR(report["targets"].at(1)["ratio"], std::min(seconds(1), seconds(2)) / seconds(0),
               0.006);
   EXPECT_GT(rows[3]["megabytes"], 200);  // resnet50's weights and gradients
+  EXPECT_NEAR(report["targets"][0]["memory ratio"],
+              rows[3]["megabytes"].get<double>() / rows[4]["megabytes"].get<double>(), 0.006);
+  EXPECT_TRUE(report["targets"][1]["memory verdict"].is_null());
   EXPECT_TRUE(rows[0]["share_of_peak"].is_null());
 }
 
@@ -112,14 +115,15 @@ class Rehearsal : public Bench {
 
 TEST_F(Rehearsal, GpuCheckPassesOnOneGpuAndCountsNoSkipAsAPass) {
   const Outcome outcome = gpu_check(
-      "--only operations training main-job convolutions ranks minimal stop check accuracy memcheck "
-      "speed-cnn");
+      "--only operations training main-job convolutions transformer mixed-precision ranks minimal "
+      "stop check accuracy memcheck speed-deit-tiny speed-cnn");
   EXPECT_EQ(outcome.status, 0) << outcome;
   EXPECT_THAT(outcome.out, testing::StartsWith("# A rehearsal in emulation, not a GPU run"));
   EXPECT_THAT(outcome.out, HasSubstr("2 ranks that share a GPU"));
   EXPECT_THAT(outcome.out, HasSubstr("| cnn | PyTorch, compiled model in a CUDA graph |"));
-  EXPECT_THAT(outcome.out, HasSubstr("- skipped: memcheck, speed-cnn\n"));
-  EXPECT_THAT(outcome.out, HasSubstr("9 passed, 0 failed, 2 skipped, 0 not run (in emulation"));
+  EXPECT_THAT(outcome.out, HasSubstr("| deit_tiny | PyTorch, compiled model in a CUDA graph |"));
+  EXPECT_THAT(outcome.out, HasSubstr("- skipped: memcheck, speed-deit-tiny, speed-cnn\n"));
+  EXPECT_THAT(outcome.out, HasSubstr("11 passed, 0 failed, 3 skipped, 0 not run (in emulation"));
 }
 
 TEST_F(Rehearsal, GpuCheckFindsAWrongAllReduceAndGoesOn) {
