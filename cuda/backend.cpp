@@ -52,7 +52,10 @@ class PinnedFeed final : public Feed {
 class CudaBackend final : public GpuBackend {
  public:
   CudaBackend(std::string details, Precision precision, bool fuse)
-      : details_(std::move(details)), precision_(precision), fuse_(fuse), operations_(stream_, precision, *this) {}
+      : details_(std::move(details)),
+        precision_(precision),
+        fuse_(fuse),
+        operations_(stream_, precision, *this) {}
 
   std::string device() const override { return "cuda"; }
   std::string details() const override { return details_; }

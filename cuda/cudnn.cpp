@@ -40,7 +40,8 @@ class Cudnn final : public Convolver {
   }
 
   void convolve(const ConvBackward& op) override {
-    if (op.dweight) run({kFilters, op.window, op.x, op.dy, precision_}, op.dweight, op.dweight.accumulate);
+    if (op.dweight)
+      run({kFilters, op.window, op.x, op.dy, precision_}, op.dweight, op.dweight.accumulate);
     if (op.dx) run({kX, op.window, op.dx, op.dy, precision_}, op.weight);
   }
 
@@ -65,7 +66,7 @@ class Cudnn final : public Convolver {
   // A step runs eagerly before it is captured, so no plan is made within a capture.
   const Plan& plan_for(const Convolution& convolution) {
     const auto& [made, window, x, y, precision] = convolution;
-    const std::array key{int{made}, x.count(),   x.height(),    x.width(), x.cols(),
+    const std::array key{int{made}, x.count(),   x.height(),    x.width(),  x.cols(),
                          y.cols(),  window.size, window.stride, window.pad, int{x.type}};
     if (const auto found = plans_.find(key); found != plans_.end()) return found->second;
 

@@ -56,7 +56,7 @@ struct Convolution {
   Precision precision;
 
   bool is_bf16() const { return x.type == Tensor::bf16; }  // and so are the other two
-  std::array<int64_t, 4> shape(Operand operand) const;  // n, c, h, w
+  std::array<int64_t, 4> shape(Operand operand) const;     // n, c, h, w
   size_t size(Operand operand) const;
 };
 

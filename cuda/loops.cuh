@@ -1,6 +1,7 @@
 // The loops of ops/loops.h as kernels, which run any operation's plain form on the GPU.
 #pragma once
 
+#include "cuda/blas.h"
 #include "cuda/column_sums.cuh"
 
 namespace ddp::cuda {
@@ -103,6 +104,11 @@ struct ColumnTerms {
 struct GpuLoops {
   cudaStream_t stream;
   Scratch* scratch;
+  Blas* blas = nullptr;
+
+  void multiply(const Products& op) const {
+    if (op.c.count() > 0) blas->multiply(op);
+  }
 
   // Where there are enough to fill the GPU anyway, a thread takes four, and finds their row once.
   template <class Op>

@@ -7,17 +7,6 @@
 
 namespace ddp::cuda {
 
-// Attention's products go to cuBLAS, one head of all samples at a time.
-struct AttentionLoops {
-  Blas& blas;
-  GpuLoops on;
-
-  void multiply(const Products& op) const { blas.multiply(op); }
-  void rows(ptrdiff_t count, int cols, const Softmax& op) const {
-    on.rows(count, cols, WideSoftmax{op});
-  }
-};
-
 struct Operations::Forms {
   const Stream& stream;
   Blas& blas;
@@ -68,13 +57,13 @@ struct Operations::Forms {
     return (*this)(op.to_weights());
   }
 
+  // Its products go to cuBLAS, one head of all samples at a time.
   Form operator()(const Attention& op) { return attend(op); }
   Form operator()(const AttentionBackward& op) { return attend(op); }
 
   template <class Direction>
   Form attend(const Direction& op) {
-    const AttentionLoops loops{blas, on};
-    if (op.x.q.count() > 0) op.run(loops);
+    op.run(on, [](const Softmax& softmax) { return WideSoftmax{softmax}; });
     return Form::tuned;
   }
 
@@ -200,7 +189,8 @@ void Operations::prepare(const Ops& ops) {
 }
 
 Form Operations::run(const Op& op) {
-  return std::visit(Forms{stream_, blas_, convolver_.get(), {stream_.get(), scratch_.get()}}, op);
+  return std::visit(
+      Forms{stream_, blas_, convolver_.get(), {stream_.get(), scratch_.get(), &blas_}}, op);
 }
 
 }  // namespace ddp::cuda

@@ -1,5 +1,5 @@
-// What lies between a transformer's matrix products. All of it is bound by memory. So a thread takes
-// four elements in each access, and a kernel does all that can be done while it has them.
+// What lies between a transformer's matrix products. All of it is bound by memory. So a thread
+// takes four elements in each access, and a kernel does all that can be done while it has them.
 #pragma once
 
 #include "cuda/device.cuh"
@@ -140,7 +140,8 @@ struct WideLayerNormBackward : LayerNormBackward {
       const Four gradient = scaled_gradient(r, c);
       const Four normal = wide_normalised(r, c);
       Four sum = shortcut ? four_at(shortcut, r, c) : Four{};
-      for (int k = 0; k < 4; ++k) sum[k] += moments[r][1] * (gradient[k] - level - slope * normal[k]);
+      for (int k = 0; k < 4; ++k)
+        sum[k] += moments[r][1] * (gradient[k] - level - slope * normal[k]);
       set_four(dx, r, c, sum);
     });
   }
@@ -153,7 +154,9 @@ struct WideSoftmax : Softmax {
     const int keys = mask.keys(r / tokens, tokens);
     const uint32_t draw = mask.draw(r / tokens, head * tokens + r % tokens);
     const auto kept = [&](int key) { return mask.dropout == 0 ? 1 : mask.kept(draw, key); };
-    const auto gradient_at = [&](int c) { return gradient.wide ? four(gradient.wide[r] + c) : Four{}; };
+    const auto gradient_at = [&](int c) {
+      return gradient.wide ? four(gradient.wide[r] + c) : Four{};
+    };
 
     float largest = -INFINITY;
     for_each_four(keys, [&](int c) {

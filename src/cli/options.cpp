@@ -67,9 +67,10 @@ void join_pairs_of_numbers(Texts& arguments, const std::vector<Setting>& setting
   }
 }
 
-// Gives the settings what the command line has for them. The last value wins.
-void parse_into(Options& options, const std::vector<Setting>& settings, CLI::App& app,
-                Texts arguments) {
+// Gives the settings what the command line has for them. The last value wins. Returns what is
+// wrong with the values, so that a user can mend all at once.
+Texts parse_into(Options& options, const std::vector<Setting>& settings, CLI::App& app,
+                 Texts arguments) {
   const bool show_rare =
       std::ranges::count(arguments, "--help-all") + std::ranges::count(arguments, "--help_all") > 0;
   for (const Setting& setting : settings) add_flag(app, setting, show_rare);
@@ -80,18 +81,36 @@ void parse_into(Options& options, const std::vector<Setting>& settings, CLI::App
   join_pairs_of_numbers(arguments, settings);
   std::ranges::reverse(arguments);  // as CLI11 wants them
   app.parse(arguments);
+  Texts problems;
   for (const Setting& setting : settings) {
     const CLI::Option& flag = *app.get_option(setting.flag());
     for (const std::string& text : flag.results()) {
       if (&text != &flag.results().back() && !std::holds_alternative<Texts*>(setting.value))
         continue;
-      setting.set(setting.is_switch() ? fmt::format("{}", flag.as<bool>()) : text);
-      options.given.insert(setting.flag());
+      try {
+        setting.set(setting.is_switch() ? fmt::format("{}", flag.as<bool>()) : text);
+        options.given.insert(setting.flag());
+      } catch (const Error& error) {
+        problems.push_back(fmt::format("{}. See ddp_mnist --help.", error.what()));
+      }
     }
+  }
+  return problems;
+}
+
+// The model's type decides the bits, and these flags can only agree.
+void check_bits(const Options& options, Texts& problems) {
+  const bool is_binary = !options.description.model_type.empty();
+  for (const auto& bits :
+       {std::pair("--weight-bits", options.weight_bits), {"--input-bits", options.input_bits}}) {
+    if (bits.second != (is_binary ? "32" : "1")) continue;
+    problems.push_back(fmt::format(
+        "{} {} is not offered {} --model-type extra-res, which is the model of one bit.",
+        bits.first, bits.second, is_binary ? "with" : "without"));
   }
 }
 
-Error unknown_words(const CLI::App& app, const std::vector<std::string>& words) {
+Texts unknown_words(const CLI::App& app, const std::vector<std::string>& words) {
   std::vector<std::string> known;
   for (const CLI::Option* option : app.get_options()) {
     for (const std::string& name : option->get_lnames()) known.push_back("--" + name);
@@ -107,7 +126,7 @@ Error unknown_words(const CLI::App& app, const std::vector<std::string>& words) 
         "{} is no flag or command. {}", word,
         nearest.empty() ? "See ddp_mnist --help-all." : "Did you mean " + nearest + "?"));
   }
-  return bad_input("{}", fmt::join(lines, "\n"));
+  return lines;
 }
 
 // What to type for the same run. A rank of `launch` sees only the flags after the two dashes.
@@ -164,8 +183,9 @@ Options parse_options(std::vector<std::string> arguments) {
 
   options.command_line = command_of(arguments);
   options.operands = split_off_flags(arguments);
+  Texts problems;
   try {
-    parse_into(options, flags_of(options), app, arguments);
+    problems = parse_into(options, flags_of(options), app, arguments);
   } catch (const CLI::CallForHelp&) {
     options.help = app.get_formatter()->make_help(&app, "ddp_mnist", CLI::AppFormatMode::Normal);
   } catch (const CLI::CallForVersion& version) {
@@ -178,10 +198,11 @@ Options parse_options(std::vector<std::string> arguments) {
     return options;
   }
 
-  if (const auto extras = app.remaining(/*recurse=*/true); !extras.empty()) {
-    throw unknown_words(app, extras);
-  }
-  if (!options.config.empty()) apply_config(options);
+  std::ranges::copy(unknown_words(app, app.remaining(/*recurse=*/true)),
+                    std::back_inserter(problems));
+  if (problems.empty() && !options.config.empty()) apply_config(options);
+  check_bits(options, problems);
+  if (!problems.empty()) throw bad_input("{}", fmt::join(problems, "\n"));
   if (eval->parsed()) options.command = Command::eval;
   if (download->parsed()) options.command = Command::download;
   if (check->parsed()) options.command = Command::check;
@@ -219,7 +240,7 @@ Options parse_rendezvous_flags(std::vector<std::string> arguments) {
   // `launch` is no rank.
   if (!arguments.empty() && arguments[0] == "launch") arguments = {"--launcher", "none"};
   try {
-    parse_into(options, settings, app, arguments);
+    if (!parse_into(options, settings, app, arguments).empty()) options = {};
   } catch (const std::runtime_error&) {
     options = {};
   }

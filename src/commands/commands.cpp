@@ -47,7 +47,8 @@ void eval(World& world, Options options) {
   SavedModel saved = open_model(world, options, options.checkpoint);
   Splits data = load_data_for(world, options, saved, options.checkpoint);
   if (are_named_otherwise(saved, data)) {
-    if (world.is_root()) note("the classes have other names in the model, so they are matched by their order");
+    if (world.is_root())
+      note("the classes have other names in the model, so they are matched by their order");
     options.description.class_names.clear();
   }
   renumber_classes(data, options.description);
@@ -66,7 +67,9 @@ void eval(World& world, Options options) {
   Device device(world, options, task, data.test.count);
   device.announce();
   const Replica replica = device.replica();
-  world.on_root([&] { load_weights(replica.model, std::move(saved), options.description, options.checkpoint); });
+  world.on_root([&] {
+    load_weights(replica.model, std::move(saved), options.description, options.checkpoint);
+  });
   broadcast(world, replica.backend, replica.model);
   const Evaluation result = evaluate(replica, task, *make_test_loader(replica, data.test, options));
   world.on_root([&] {
@@ -94,6 +97,10 @@ void classify(World& world, Options options) {
 
 // With a model, the data is looked for only if it is named, and only --stream decodes all of it.
 void download_inputs(World& world, Options options) {
+  if (is_on_hub(options.recipe.teacher_model_file)) {
+    Options teachers;
+    open_model(world, teachers, options.recipe.teacher_model_file);
+  }
   const std::string name = options.init.empty() ? options.checkpoint : options.init;
   std::error_code unreadable;
   if (is_on_hub(name) || fs::is_directory(name, unreadable)) {

@@ -9,7 +9,8 @@
 #include "setup/model_and_data.h"
 #include "setup/model_file.h"
 #include "setup/resume.h"
-#include "tasks/classification.h"
+#include "setup/teacher.h"
+#include "tasks/distillation.h"
 #include "train/broadcast.h"
 #include "util/log.h"
 
@@ -27,6 +28,8 @@ void describe_run(const World& world, const Options& options, const RunRecord& r
        recipe.lr);
   note("global batch {}, {} an epoch{}", recipe.global_batch_size,
        count_of(plan.epoch_steps, "step"), world.size() > 1 ? "; " + exchange : "");
+  if (const auto remark = architecture_of(record.description).remark)
+    note("{}", remark(record.description, recipe));
   if (plan.held_out != 0) note("{} held out for validation", count_of(plan.held_out, "image"));
   if (world.size() > 1 && options.recipe.global_batch_size == 0) {
     note("--global-batch-size {} would give the result of one rank", recipe.batch_size);
@@ -60,6 +63,13 @@ void warn_of_idle_flags(Options options, const RunRecord& record, const Schedule
   warn(!recipe.crops_and_resizes() && recipe.ratio != Recipe().ratio, "--ratio", "--augment rrc");
   warn(!recipe.model_ema && recipe.model_ema_decay != Recipe().model_ema_decay, "--model-ema-decay",
        "--model-ema");
+  const bool ignores_labels = !recipe.teacher_model_file.empty() && !recipe.mixes();
+  warn(ignores_labels && recipe.label_smoothing != 0, "with a teacher, --label-smoothing",
+       "--mixup or --cutmix");
+  warn(!recipe.crops_and_resizes() && options.given.contains("--train-interpolation"),
+       "--train-interpolation", "--augment rrc");
+  warn(record.description.model_type.empty() && !options.att_prob_quantizer_type.empty(),
+       "--att-prob-quantizer-type", "--model-type extra-res");
   warn(options.json, "--json", "eval, predict or check");
   const double first_weights = std::pow(recipe.model_ema_decay, schedule.total_steps);
   if (recipe.model_ema && first_weights > 0.1) {
@@ -74,6 +84,18 @@ void warn_of_idle_flags(Options options, const RunRecord& record, const Schedule
   }
 }
 
+// What DeiT's scripts do for --aa noaug. A model's file knows its own input.
+void take_deits_pipeline(Options& options, bool is_described) {
+  take_defaults(options, {{"--augment", "rrc,flip"}, {"--train-interpolation", "bilinear"}});
+  if (is_described) return;
+  ModelDescription& description = options.description;
+  take_defaults(options, {{"--interpolation", "bicubic"},
+                          {"--mean", "0.485,0.456,0.406"},
+                          {"--std", "0.229,0.224,0.225"}});
+  if (description.image_size.empty()) description.image_size = {224, 224};
+  description.input = {3, description.image_size[0], description.image_size[1]};
+}
+
 // On rank 0. The head is the file's, a new one, or the rows of those classes that the file knows.
 void load_first_weights(Model& model, SavedModel saved, const RunRecord& record, const Splits& data,
                         const std::string& path) {
@@ -85,7 +107,8 @@ void load_first_weights(Model& model, SavedModel saved, const RunRecord& record,
   if (!remark.empty()) return note("{}", remark);
   if (!by_name && saved.description && saved.description->class_names != data.class_names) {
     note("--init: {}, so they are matched by their order",
-         are_named_otherwise(saved, data) ? "the classes have other names in the model" : "only one side names its classes");
+         are_named_otherwise(saved, data) ? "the classes have other names in the model"
+                                          : "only one side names its classes");
   }
 }
 
@@ -94,7 +117,13 @@ void load_first_weights(Model& model, SavedModel saved, const RunRecord& record,
 void run_training(World& world, Options options, TimeLimit time_limit) {
   RunStart start(world, options);
   SavedModel saved = options.init.empty() ? SavedModel() : open_model(world, options, options.init);
-  if (!start.resumes()) take_defaults_of_model(options);
+  std::optional<Teacher> teacher;
+  if (!options.recipe.teacher_model_file.empty()) teacher.emplace(world, options);
+  if (!start.resumes()) {
+    world.together([&] { take_defaults_of_model(options); });
+    if (options.aa == "noaug") take_deits_pipeline(options, saved.description.has_value());
+    if (teacher && !saved.description) teacher->lend_input(options);
+  }
   if (options.recipe.crops_and_resizes()) {
     options.stream = true;
     if (options.description.crop_pct == 0 && !saved.is_pretrained && !start.resumes())
@@ -112,11 +141,15 @@ void run_training(World& world, Options options, TimeLimit time_limit) {
   world.together([&] {
     record = start.record(options, data);
     fit_to_data(record.description, data);
+    if (teacher) teacher->fit_to(record.description, data);
     settle_global_batch(recipe, world.size(), data.train.count);
   });
   require_same_on_all_ranks(world, record.data + "\n" + settings_text(record.description, recipe));
 
-  const Classification task(record.description, recipe, data.test);
+  const Classification classification(record.description, recipe, data.test);
+  const auto distillation =
+      teacher ? std::optional(Distillation(classification, teacher->description())) : std::nullopt;
+  const Task& task = distillation ? *distillation : classification;
   Device device(world, options, task, std::min(recipe.global_batch_size, data.train.count));
   device.announce();
   Model& model = device.replica().model;
@@ -131,8 +164,20 @@ void run_training(World& world, Options options, TimeLimit time_limit) {
   RunFolder* folder = nullptr;
   world.on_root([&] { folder = &start.folder(options); });
   const RunPlan plan(recipe, data.train.count);
+  Loaders loaders = make_loaders(device.replica(), data, {record, plan}, options);
+  if (teacher) {
+    const std::string checksum =
+        teacher->load(device.replica(), start.resumes() ? nullptr : loaders.test.get());
+    const std::string before = std::exchange(record.teacher, checksum);
+    if (start.resumes() && before != checksum) {
+      throw SharedError(bad_input(
+          "a resume cannot change the teacher: the checkpoint's is {}, and this is {}. Give the "
+          "run's "
+          "--teacher-model-file, or start a new run from the checkpoint's weights with --init.",
+          before.empty() ? "none" : before, checksum));
+    }
+  }
   const Run run{record, plan};
-  Loaders loaders = make_loaders(device.replica(), data, run, options);
   const bool has_workers = !loaders.train->keeps_all();
   std::optional<Trainer> trainer;
   world.together([&] {

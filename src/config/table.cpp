@@ -59,6 +59,15 @@ Accepted model_or_folder() {
   return {check, names.choices};
 }
 
+// Of a flag that another program has, with more values.
+Accepted offered(const Texts& choices) {
+  const auto check = [=](const std::string& text) {
+    if (std::ranges::count(choices, text) > 0) return text;
+    throw bad_input("'{}' is not offered. Take {}", text, fmt::join(choices, " or "));
+  };
+  return {check, choices};
+}
+
 std::string anything(std::string text) { return text; }
 
 std::string not_empty(std::string text) {
@@ -91,7 +100,7 @@ Accepted range_within(double lowest, double highest) {
 std::string prefixes(const std::string& list) { return list_of({not_empty}).check(list); }
 
 std::string no_policy(const std::string& policy) {
-  if (policy == "none") return policy;
+  if (policy == "none" || policy == "noaug") return policy;
   throw bad_input(
       "'{}' is not offered, as RandAugment, AutoAugment and AugMix are not. Take --augment "
       "rrc,flip and --color-jitter",
@@ -204,7 +213,9 @@ bool Setting::has_value() const try {
 
 Texts model_names() {
   Texts names;
-  for (const Architecture& each : architectures()) names.push_back(each.name);
+  for (const Architecture& each : architectures()) {
+    if (each.type.empty()) names.push_back(each.name);
+  }
   return names;
 }
 
@@ -216,15 +227,16 @@ Texts only_for(const std::string& flag, const std::string& model) {
   return std::ranges::count(takers, model) > 0 ? Texts() : takers;
 }
 
-void take_defaults_of_model(Options& options) {
-  for (const Architecture& each : architectures()) {
-    if (each.name != options.description.model) continue;
-    for (const Setting& setting : flags_of(options)) {
-      const auto found = each.defaults.find(setting.flag());
-      if (found != each.defaults.end() && !options.given.contains(setting.flag()))
-        setting.set(found->second);
-    }
+void take_defaults(Options& options, const std::map<std::string, std::string>& by_flag) {
+  for (const Setting& setting : flags_of(options)) {
+    const auto found = by_flag.find(setting.flag());
+    if (found != by_flag.end() && !options.given.contains(setting.flag()))
+      setting.set(found->second);
   }
+}
+
+void take_defaults_of_model(Options& options) {
+  take_defaults(options, architecture_of(options.description).defaults);
 }
 
 void drop_idle_settings(ModelDescription& description) {
@@ -249,6 +261,10 @@ void check_recipe(const Recipe& recipe) {
   if (recipe.min_lr > recipe.lr) {
     throw bad_input("--min-lr {} is above --lr. Give a number from 0 to {}.", recipe.min_lr,
                     recipe.lr);
+  }
+  if (!recipe.teacher_model.empty() && recipe.teacher_model_file.empty()) {
+    throw bad_input(
+        "--teacher-model needs the teacher's weights. Name them with --teacher-model-file.");
   }
   if (recipe.label_smoothing != 0 && recipe.loss == "mse") {
     throw bad_input("--label-smoothing is for cross-entropy, not mse. Leave it out.");

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <variant>
 
 #include "settings.h"
@@ -62,6 +63,7 @@ Texts model_names();
 Texts only_for(const std::string& flag, const std::string& model);
 
 // For the flags that were not given.
+void take_defaults(Options& options, const std::map<std::string, std::string>& by_flag);
 void take_defaults_of_model(Options& options);
 
 // Empties what only other models take.

@@ -19,7 +19,8 @@ constexpr int floats_for_attention(int tokens) {
 class HeadAttention {
  public:
   // `memory` is for a packed block, and then for the tiles.
-  HeadAttention(int heads, const AttentionMask& mask, const Qkv& x, int cols, int number, float* memory)
+  HeadAttention(int heads, const AttentionMask& mask, const Qkv& x, int cols, int number,
+                float* memory)
       : mask_(mask),
         sample_(number / heads),
         head_(number % heads),
@@ -64,7 +65,9 @@ class HeadAttention {
 
  private:
   float scale() const { return 1 / std::sqrt(static_cast<float>(size_)); }
-  Tensor own(const Tensor& all) const { return all.slice(sample_, 1).columns(head_ * size_, size_); }
+  Tensor own(const Tensor& all) const {
+    return all.slice(sample_, 1).columns(head_ * size_, size_);
+  }
   Qkv own(const Qkv& all) const {
     const Qkv head = all.head(head_, size_);
     return {head.q.slice(sample_, 1), head.k.slice(sample_, 1), head.v.slice(sample_, 1)};
@@ -73,7 +76,8 @@ class HeadAttention {
   template <class Visit>
   void for_each_tile_of_queries(const Visit& visit) const {
     const int step = queries_in_a_tile(tokens_);
-    for (int first = 0; first < tokens_; first += step) visit(Range{first, std::min(first + step, tokens_)});
+    for (int first = 0; first < tokens_; first += step)
+      visit(Range{first, std::min(first + step, tokens_)});
   }
 
   // Fills that tile with scale a b^T, and zeros to the end of its last vector.
@@ -101,7 +105,8 @@ class HeadAttention {
   }
 
   void rescale(float* row, float factor) const {
-    for (int c = 0, keys = keys_.end; c < keys; c += kLanes) store(hn::Mul(load(row + c), splat(factor)), row + c);
+    for (int c = 0, keys = keys_.end; c < keys; c += kLanes)
+      store(hn::Mul(load(row + c), splat(factor)), row + c);
   }
 
   // Scores become probabilities, and the gradient of those becomes that of the scores.
@@ -109,7 +114,8 @@ class HeadAttention {
     const int keys = keys_.end;
     const float factor = 1 / exponentiate(p);
     Vec level = splat(0);
-    for (int c = 0; c < keys; c += kLanes) level = hn::MulAdd(load(p + c), load(gradient + c), level);
+    for (int c = 0; c < keys; c += kLanes)
+      level = hn::MulAdd(load(p + c), load(gradient + c), level);
     level = splat(sum_of(level) * factor);
     for (int c = 0; c < keys; c += kLanes) {
       const Vec probability = hn::Mul(load(p + c), splat(factor));

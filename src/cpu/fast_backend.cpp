@@ -48,6 +48,8 @@ class FastBackend final : public PlainBackend {
     return done || tokens_->run(op) ? Form::tuned : PlainBackend::run(op);
   }
 
+  void multiply(const Products& op) override { tokens_->multiply_each(op); }
+
   void rewrite(Ops& ops) override {
     fuse_layers(ops);
     drop_squares(ops);

@@ -7,10 +7,10 @@
 HWY_BEFORE_NAMESPACE();
 namespace ddp::HWY_NAMESPACE {
 
-constexpr int kStrip = 6;                            // rows
-constexpr int kPanel = kRegisters / 8 * kLanes;      // columns
-constexpr int kDepth = 384;                          // terms of a block
-constexpr int kPacked = kDepth * 192;                // floats of a block
+constexpr int kStrip = 6;                        // rows
+constexpr int kPanel = kRegisters / 8 * kLanes;  // columns
+constexpr int kDepth = 384;                      // terms of a block
+constexpr int kPacked = kDepth * 192;            // floats of a block
 
 // The size of the fewest even parts of at most `most`, in multiples of `unit`.
 constexpr int even_part(int count, int most, int unit = 1) {
@@ -35,19 +35,26 @@ HWY_INLINE void transpose_quad(const float* from, ptrdiff_t stride, float* to) {
 }
 
 // Into (panels, terms, kPanel), with zeros up to the end of the last vector.
-inline void pack(const Factor& b, Range terms, Range cols, float* packed) {
+inline void pack(const Factor b, Range terms, Range cols, float* packed) {
   const int depth = terms.size();
-  const auto place = [&](int k, int c) { return packed + c / kPanel * depth * kPanel + k * kPanel + c % kPanel; };
+  const auto place = [=](size_t k, size_t c) {
+    return packed + (c / kPanel * depth + k) * kPanel + c % kPanel;
+  };
   const int whole = cols.size() / kLanes * kLanes;
   const int whole_terms = b.transposed ? depth / kQuad * kQuad : depth;
+  constexpr int kAhead = 8;  // rows of b as it lies
   for (int c = 0; b.transposed && c < whole; c += kQuad) {
-    for (int k = 0; k < whole_terms; k += kQuad)
-      transpose_quad(b[cols.begin + c] + terms.begin + k, b.stride, place(k, c));
+    const float* from = b[cols.begin + c] + terms.begin;
+    for (int i = 0; i < kQuad; ++i) prefetch(from + (kAhead + i) * b.stride, depth);
+    for (int k = 0; k < whole_terms; k += kQuad) transpose_quad(from + k, b.stride, place(k, c));
   }
   for (int k = 0; k < depth; ++k) {
     const int row = terms.begin + k;
-    for (int c = 0; !b.transposed && c < whole; c += kLanes)
-      store(hn::LoadU(kFloats, b[row] + cols.begin + c), place(k, c));
+    const float* from = b[row] + cols.begin;
+    for (int c = 0; !b.transposed && c < whole; c += kLanes) {
+      __builtin_prefetch(from + kAhead * b.stride + c);
+      store(hn::LoadU(kFloats, from + c), place(k, c));
+    }
     if (whole < cols.size()) store(splat(0), place(k, whole));
     for (int c = k < whole_terms ? whole : 0; c < cols.size(); ++c)
       *place(k, c) = b.transposed ? b[cols.begin + c][row] : b[row][cols.begin + c];
@@ -116,7 +123,8 @@ HWY_NOINLINE void multiply_tile(const Tile& tile) {
   }
 }
 
-inline void multiply_strip(const Product& op, Range rows, Range terms, Range cols, const float* packed) {
+inline void multiply_strip(const Product& op, Range rows, Range terms, Range cols,
+                           const float* packed) {
   const Factor& a = op.a;
   Tile tile{};
   tile.a_step = a.transposed ? a.stride : 1;
@@ -136,8 +144,8 @@ inline void multiply_strip(const Product& op, Range rows, Range terms, Range col
     if (op.is_padded) tile.cols = vectors_in(tile.cols) * kLanes;
     tile.ahead = tile.a[0] + (a.transposed ? 32 : (kStrip + c / kPanel % kStrip) * a.stride);
     tile.ahead_step = tile.a_step;
-    for_each_tile<kPanel / kLanes>(0, vectors_in(tile.cols),
-                                   [&]<int Vectors>(int) HWY_ATTR { multiply_tile<Vectors>(tile); });
+    for_each_tile<kPanel / kLanes>(
+        0, vectors_in(tile.cols), [&]<int Vectors>(int) HWY_ATTR { multiply_tile<Vectors>(tile); });
   }
 }
 

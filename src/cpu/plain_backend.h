@@ -14,6 +14,7 @@ class PlainBackend : public Backend {
   std::string device() const override { return "cpu"; }
   std::string details() const override { return "plain loops"; }
   Form run(const Op& op) override;
+  virtual void multiply(const Products& op);  // for the plain forms
 
   std::shared_ptr<void> allocate(std::size_t bytes) override;
   std::shared_ptr<const void> place(std::shared_ptr<const void> host, std::size_t bytes) override;

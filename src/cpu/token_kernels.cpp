@@ -29,6 +29,19 @@ class FastTokenKernels final : public TokenKernels {
     return std::visit([this](const auto& own) { return tuned(own); }, op);
   }
 
+  void multiply_each(const Products& op) override {
+    with_scratch(kPacked, static_cast<double>(op.c.size()) * op.a.cols(), op.c.count(),
+                 [&](float* packed, int begin, int end) HWY_ATTR {
+                   for (int n = begin; n < end; ++n) {
+                     multiply({{op.a.slice(n, 1), op.a.transposed},
+                               {op.b.slice(n, 1), op.b.transposed},
+                               op.c.slice(n, 1),
+                               op.scale},
+                              packed);
+                   }
+                 });
+  }
+
  private:
   template <class Other>
   bool tuned(const Other& /*op*/) {
@@ -42,16 +55,16 @@ class FastTokenKernels final : public TokenKernels {
     in_parallel({{op.x}, transposed(op.weight), op.y, 1, false, /*is_padded=*/true},
                 [=](Range rows, Range cols) HWY_ATTR {
                   for_each_vector(rows, cols, [=](int r, int c) HWY_ATTR {
-                    finish(r, c, hn::Add(load(op.y[r] + c), op.bias ? load(op.bias[0] + c) : splat(0)));
+                    finish(r, c,
+                           hn::Add(load(op.y[r] + c), op.bias ? load(op.bias[0] + c) : splat(0)));
                   });
                 });
     return true;
   }
 
   bool tuned(const Linear& op) {
-    return forward(op, [y = op.y, floor = op.relu ? 0 : -INFINITY](int r, int c, Vec z) HWY_ATTR {
-      store(at_least(splat(floor), z), y[r] + c);
-    });
+    return forward(op, [y = op.y, floor = op.relu ? 0 : -INFINITY](int r, int c, Vec z)
+                           HWY_ATTR { store(at_least(splat(floor), z), y[r] + c); });
   }
   bool tuned(const WithCopies<Linear>& op) { return tuned(op.part); }
 
@@ -73,17 +86,24 @@ class FastTokenKernels final : public TokenKernels {
     if (!op.dy.is_aligned()) return false;
     if (op.relu_y) {
       each_vector(op.dy, [=](int r, int c) HWY_ATTR {
-        store(hn::IfThenElseZero(hn::Gt(load(op.relu_y[r] + c), splat(0)), load(op.dy[r] + c)), op.dy[r] + c);
+        store(hn::IfThenElseZero(hn::Gt(load(op.relu_y[r] + c), splat(0)), load(op.dy[r] + c)),
+              op.dy[r] + c);
       });
     }
     if (op.dbias) {
-      sum_rows(op.dy, 1, [&](Range rows, float* sums) HWY_ATTR {
-        for_each_vector(rows, {0, op.dy.cols()}, [dy = op.dy, sums](int r, int c) HWY_ATTR { add_to(sums + c, load(dy[r] + c)); });
-      }, [&](int c, Sums sums) { op.dbias.put(0, c, op.gradient_scale() * sums.first); });
+      sum_rows(
+          op.dy, 1,
+          [&](Range rows, float* sums) HWY_ATTR {
+            for_each_vector(rows, {0, op.dy.cols()}, [dy = op.dy, sums](int r, int c) HWY_ATTR {
+              add_to(sums + c, load(dy[r] + c));
+            });
+          },
+          [&](int c, Sums sums) { op.dbias.put(0, c, op.gradient_scale() * sums.first); });
     }
     if (op.dx) in_parallel({{op.dy}, {op.weight}, op.dx});
     if (op.dweight)
-      in_parallel({transposed(op.dy), {op.x}, op.dweight, op.gradient_scale(), op.dweight.accumulate});
+      in_parallel(
+          {transposed(op.dy), {op.x}, op.dweight, op.gradient_scale(), op.dweight.accumulate});
     return true;
   }
 
@@ -97,7 +117,8 @@ class FastTokenKernels final : public TokenKernels {
       store(hn::Mul(load(dx[r] + c), gelu.slope), dx[r] + c);
     };
     in_parallel({{layer.dy}, {layer.weight}, layer.dx, 1, false, /*is_padded=*/true},
-                [&](Range rows, Range cols) HWY_ATTR { for_each_vector(rows, cols, through_gelu); });
+                [&](Range rows, Range cols)
+                    HWY_ATTR { for_each_vector(rows, cols, through_gelu); });
     return tuned(op.to_weights());
   }
 
@@ -109,20 +130,27 @@ class FastTokenKernels final : public TokenKernels {
 
   bool tuned(const ActivationBackward<Gelu>& op) {
     return each_vector(op.dx, [=](int r, int c) HWY_ATTR {
-      store(hn::Mul(load(op.dy[r] + c), gelu_of(op.function, load(op.saved[r] + c)).slope), op.dx[r] + c);
+      store(hn::Mul(load(op.dy[r] + c), gelu_of(op.function, load(op.saved[r] + c)).slope),
+            op.dx[r] + c);
     });
   }
 
   bool tuned(const LayerNorm& op) {
     if (!op.x.is_aligned()) return false;
-    pool_.parallel_for(work(op.x), op.x.rows(), [&](int begin, int end) { normalise_rows(op, {begin, end}); });
+    pool_.parallel_for(work(op.x), op.x.rows(), [&](int begin, int end) {
+      normalise_rows(op, {begin, end});
+    });
     return true;
   }
 
   bool tuned(const LayerNormBackward& op, const Tensor& shortcut = {}) {
     if (!op.x.is_aligned()) return false;
-    sum_rows(op.x, 2, [&](Range rows, float* sums) { normalise_rows_backward(op, shortcut, rows, sums, sums + op.x.stride); },
-             [&](int c, Sums sums) { op.finish(c, sums); });
+    sum_rows(
+        op.x, 2,
+        [&](Range rows, float* sums) {
+          normalise_rows_backward(op, shortcut, rows, sums, sums + op.x.stride);
+        },
+        [&](int c, Sums sums) { op.finish(c, sums); });
     return true;
   }
   bool tuned(const LayerNormBackwardAdd& op) { return tuned(op.first, op.second.a); }
@@ -144,7 +172,8 @@ class FastTokenKernels final : public TokenKernels {
     return true;
   }
 
-  // Threads share c's rows, and then each packs all of b. So where it is wide, they share its panels.
+  // Threads share c's rows, and then each packs all of b. So where it is wide, they share its
+  // panels.
   template <class Finish>
   void in_parallel(const Product& op, const Finish& finish) {
     const Range rows{0, static_cast<int>(op.c.rows())};
@@ -152,8 +181,8 @@ class FastTokenKernels final : public TokenKernels {
     const bool by_rows = rows.end >= cols.end;
     const int unit = by_rows ? kStrip : kPanel;
     const int count = std::max(rows.end, cols.end);
-    with_scratch(kPacked, static_cast<double>(op.c.size()) * op.a.inner(), (count + unit - 1) / unit,
-                 [&](float* packed, int begin, int end) HWY_ATTR {
+    with_scratch(kPacked, static_cast<double>(op.c.size()) * op.a.inner(),
+                 (count + unit - 1) / unit, [&](float* packed, int begin, int end) HWY_ATTR {
                    const Range own{begin * unit, std::min(end * unit, count)};
                    multiply(op, by_rows ? own : rows, by_rows ? cols : own, packed, finish);
                  });
@@ -182,7 +211,8 @@ class FastTokenKernels final : public TokenKernels {
     const Tensor sums = matrix_at(scratch(size_t{1} * blocks * width), blocks, width, width);
     pool_.parallel_for(work(x), blocks, [&](int begin, int end) HWY_ATTR {
       std::fill(sums[begin], sums[end], 0.0F);
-      for (int i = begin; i < end; ++i) add(Range{i * kRows, std::min((i + 1) * kRows, rows)}, sums[i]);
+      for (int i = begin; i < end; ++i)
+        add(Range{i * kRows, std::min((i + 1) * kRows, rows)}, sums[i]);
     });
     for (int c = 0; c < x.cols(); ++c) {
       Sums total;

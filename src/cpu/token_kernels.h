@@ -28,6 +28,7 @@ class TokenKernels {
 
   // Returns false, having done nothing, where it has no kernel for the operation or its shape.
   virtual bool run(const Op& op) = 0;
+  virtual void multiply_each(const Products& op) = 0;
 };
 
 std::unique_ptr<TokenKernels> make_token_kernels(Backend& memory, ThreadPool& pool);

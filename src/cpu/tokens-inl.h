@@ -38,11 +38,13 @@ HWY_INLINE GeluVectors gelu_of(Gelu form, Vec x) {
   if (form.by_tanh) {
     const Vec odds = exponential(hn::Mul(size, polynomial(square, -0.071354816F, -1.59576912F)));
     tail = hn::Div(odds, hn::Add(one, odds));
-    density = hn::Mul(hn::NegMulAdd(tail, tail, tail), polynomial(square, 0.21406444F, 1.59576912F));
+    density =
+        hn::Mul(hn::NegMulAdd(tail, tail, tail), polynomial(square, 0.21406444F, 1.59576912F));
   } else {
     const Vec t = hn::Div(one, hn::MulAdd(size, splat(0.2316419F), one));
     density = hn::Mul(exponential(hn::Mul(square, splat(-0.5F))), splat(0.39894228F));
-    tail = hn::Mul(hn::Mul(density, t), polynomial(t, 1.330274429F, -1.821255978F, 1.781477937F, -0.356563782F, 0.319381530F));
+    tail = hn::Mul(hn::Mul(density, t), polynomial(t, 1.330274429F, -1.821255978F, 1.781477937F,
+                                                   -0.356563782F, 0.319381530F));
   }
   const Vec below = hn::IfThenElse(hn::Lt(x, splat(0)), tail, hn::Sub(one, tail));
   return {hn::Mul(x, below), hn::MulAdd(x, density, below)};
@@ -67,7 +69,8 @@ inline void normalise_rows(const LayerNorm op, Range rows) {
     const float* x = op.x[r];
     prefetch(op.x[r + 2], n);
     Vec sum = splat(0);
-    for (int c = 0; c < n; c += kLanes) sum = hn::Add(sum, before(n, c, hn::Sub(load(x + c), splat(x[0]))));
+    for (int c = 0; c < n; c += kLanes)
+      sum = hn::Add(sum, before(n, c, hn::Sub(load(x + c), splat(x[0]))));
     const float mean = op.moments[r][0] = x[0] + sum_of(sum) / n;
     Vec squares = splat(0);
     for (int c = 0; c < n; c += kLanes) {
@@ -91,8 +94,11 @@ inline void normalise_rows_backward(const LayerNormBackward op, const Tensor sho
     if (shortcut) prefetch(shortcut[r + 1], n);
     const Vec mean = splat(op.moments[r][0]);
     const Vec scale = splat(op.moments[r][1]);
-    const auto normal = [&](int c) HWY_ATTR { return hn::Mul(hn::Sub(load(op.x[r] + c), mean), scale); };
-    const auto scaled = [&](int c) HWY_ATTR { return hn::Mul(load(op.dy[r] + c), load(op.weight[0] + c)); };
+    const auto normal = [&](int c)
+                            HWY_ATTR { return hn::Mul(hn::Sub(load(op.x[r] + c), mean), scale); };
+    const auto scaled = [&](int c) HWY_ATTR {
+      return hn::Mul(load(op.dy[r] + c), load(op.weight[0] + c));
+    };
     Vec level = splat(0);
     Vec slope = splat(0);
     for (int c = 0; c < n; c += kLanes) {

@@ -20,12 +20,14 @@ double keys(double x) {
 class Filter {
  public:
   Filter(int extent, int64_t scaled, int kept, bool is_bicubic) {
-    const auto skipped = static_cast<int64_t>(std::nearbyint(static_cast<double>(scaled - kept) / 2));
+    const auto skipped =
+        static_cast<int64_t>(std::nearbyint(static_cast<double>(scaled - kept) / 2));
     FilterTaps taps;
     for (int i = 0; i < kept; ++i) {
       taps.place(extent, scaled, skipped + i, is_bicubic);
       outputs_.push_back({taps.first, static_cast<int>(taps.weights.size())});
-      for (const double weight : taps.weights) weights_.push_back(std::lround(weight * (1 << kWeightBits)));
+      for (const double weight : taps.weights)
+        weights_.push_back(std::lround(weight * (1 << kWeightBits)));
     }
   }
 

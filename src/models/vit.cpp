@@ -46,17 +46,19 @@ Variable vit(Variable x, const ModelDescription& model, const Recipe& recipe) {
 
 std::vector<Architecture> vit_models() {
   const Architecture::Defaults defaults{{"--decay-all", "false"}};
-  std::vector<Architecture> all{{"vit",
-                                 vit,
-                                 {"--num-layers", "--hidden-size", "--num-attention-heads",
-                                  "--patch-size", "--ffn-hidden-size", "--hidden-act",
-                                  "--layer-norm-eps", "--no-qkv-bias", "--drop-path"},
-                                 defaults}};
+  std::vector<Architecture> all{
+      {"vit",
+       vit,
+       {"--num-layers", "--hidden-size", "--num-attention-heads", "--patch-size",
+        "--ffn-hidden-size", "--hidden-act", "--layer-norm-eps", "--no-qkv-bias", "--drop-path"},
+       defaults}};
   for (const char* family : {"deit", "vit"}) {
     for (const auto& size : {std::pair("tiny", 3), {"small", 6}, {"base", 12}}) {
       const auto sized = [heads = size.second](Variable x, const ModelDescription& model,
                                                const Recipe& recipe) {
-        return vit(x, {.hidden_size = 64 * heads, .num_attention_heads = heads, .classes = model.classes}, recipe);
+        return vit(
+            x, {.hidden_size = 64 * heads, .num_attention_heads = heads, .classes = model.classes},
+            recipe);
       };
       all.push_back(
           {fmt::format("{}_{}_patch16_224", family, size.first), sized, {"--drop-path"}, defaults});

@@ -44,7 +44,8 @@ void BufferPool::assign(const Ops& ops) {
   for (size_t i = 0; i < ops.size(); ++i) {
     const std::vector<Tensor> tensors = tensors_of(ops[i]);
     const auto dying = std::ranges::find_if(tensors, [&](const Tensor& t) {
-      return taken.contains(t.data) && last_use[t.data] == i && have_one_shape(t, tensors.back()) && t.type == tensors.back().type;
+      return taken.contains(t.data) && last_use[t.data] == i && have_one_shape(t, tensors.back()) &&
+             t.type == tensors.back().type;
     });
     for (const Tensor& tensor : tensors) {
       if (Storage::of(tensor).array != nullptr) continue;

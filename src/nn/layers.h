@@ -92,7 +92,8 @@ inline Variable layer_norm(const std::string& name, Variable x, float eps = 1e-5
   Tape* tape = x.tape;
   const Tensor weight = tape->parameter({name + ".weight", {x.cols()}, {Init::constant, 1}});
   const Tensor bias = tape->parameter({name + ".bias", {x.cols()}});
-  const Tensor moments = tape->like(x.with_type(Tensor::f32), {x.count(), x.height(), x.width(), 2});
+  const Tensor moments =
+      tape->like(x.with_type(Tensor::f32), {x.count(), x.height(), x.width(), 2});
   const Variable y = tape->like(x.with_type(Tensor::f32));
   return tape->record(LayerNorm{x, weight, bias, eps, moments, y}, y, [=](Tensor dy) {
     tape->run(LayerNormBackward{x, weight, moments, dy, tape->weight_gradient(weight),
@@ -129,7 +130,8 @@ inline Variable dropout(Variable x, double probability, bool whole_samples = fal
   Tape* tape = x.tape;
   if (!tape->training || probability == 0) return x;
   const Variable y = tape->like(x);
-  const Dropout forward{{}, static_cast<float>(probability), tape->seed, tape->units, x, y, whole_samples};
+  const Dropout forward{
+      {}, static_cast<float>(probability), tape->seed, tape->units, x, y, whole_samples};
   tape->units += whole_samples ? 1 : int64_t{x.area()} * x.cols();
   return tape->record(forward, y, [=](Tensor dy) {
     Dropout backward = forward;

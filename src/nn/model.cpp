@@ -7,6 +7,10 @@
 
 namespace ddp {
 
+Forward evaluation_only(const Forward& forward) {
+  return [=](Tape& tape) { return tape.training ? Tensor() : forward(tape); };
+}
+
 Outline::Outline(const Forward& forward) {
   Tape tape(arrays, /*micro_batch_size=*/1, /*training=*/false);
   forward(tape);
@@ -54,6 +58,7 @@ Model::Model(Backend& backend, const Forward& forward, int micro_batch_size,
   };
   arrays_.buffers = make(arrays_.buffer_layout);
   average_.frozen = arrays_.frozen = make(arrays_.frozen_layout);
+  arrays_.constants = make(arrays_.constant_layout);
   average_.weights = make(average_.layout);
   average_.buffers = make(average_.buffer_layout);
 }
@@ -121,6 +126,10 @@ StateDict Model::average_state_dict() const {
     if (tensor.is_count) tensors[name] = tensor;
   }
   return tensors;
+}
+
+void Model::load_constants(const StateDict& tensors) {
+  arrays_.constant_layout.import_tensors(backend_, tensors, arrays_.constants.get());
 }
 
 void Model::load_state_dict(const StateDict& tensors, const StateDict& average) {

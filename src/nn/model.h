@@ -9,6 +9,9 @@ namespace ddp {
 // Records one micro-batch, from its samples to its loss. Returns the output that the loss takes.
 using Forward = std::function<Tensor(Tape&)>;
 
+// The same for a model that is never trained, and so needs no memory for backward.
+Forward evaluation_only(const Forward& forward);
+
 // What a model is like, found without any memory for it.
 struct Outline {
   explicit Outline(const Forward& forward);
@@ -70,6 +73,7 @@ class Model {
   StateDict average_state_dict() const;  // empty if it keeps none
   // The average starts from `tensors`, unless it is given.
   void load_state_dict(const StateDict& tensors, const StateDict& average = {});
+  void load_constants(const StateDict& tensors);
 
  private:
   struct Recording {

@@ -71,7 +71,11 @@ struct ModelArrays {
   ParameterLayout frozen_layout;
   std::shared_ptr<float> frozen;
 
-  // Of all three.
+  // Another model's tensors, such as a teacher's. They are no part of this one, and never saved.
+  ParameterLayout constant_layout;
+  std::shared_ptr<float> constants;
+
+  // Of the first three.
   StateDict export_tensors(Backend& backend) const;
   void import_tensors(Backend& backend, StateDict tensors) const;
 };

@@ -11,16 +11,20 @@ Variable Tape::make(Tensor shape, Storage storage) {
   return {shape, this};
 }
 
+Variable Tape::fixed(ParameterLayout::Parameter wanted, ParameterLayout& layout,
+                     const std::shared_ptr<float>& array) {
+  const auto placed = layout.add(std::move(wanted));
+  return make(placed.at(nullptr), {.array = &array, .offset = placed.offset, .is_written = true});
+}
+
 Variable Tape::parameter(ParameterLayout::Parameter wanted) {
-  const bool frozen = is_frozen(wanted.name);
+  if (is_another_model_) return fixed(wanted, arrays_.constant_layout, arrays_.constants);
   wanted.number = static_cast<int>(parameters_.size());
-  const auto placed = (frozen ? arrays_.frozen_layout : arrays_.layout).add(std::move(wanted));
-  Variable& weight = parameters_[placed.name];
+  Variable& weight = parameters_[wanted.name];
+  if (is_frozen(wanted.name)) return weight = fixed(wanted, arrays_.frozen_layout, arrays_.frozen);
+  const auto placed = arrays_.layout.add(std::move(wanted));
   if (weight) return weight;
   const Tensor shape = placed.at(nullptr);
-  if (frozen)
-    return weight =
-               make(shape, {.array = &arrays_.frozen, .offset = placed.offset, .is_written = true});
   return weight = make(shape,
                        {.array = &arrays_.weights,
                         .offset = placed.offset,
@@ -30,9 +34,17 @@ Variable Tape::parameter(ParameterLayout::Parameter wanted) {
 }
 
 Tensor Tape::buffer(ParameterLayout::Parameter wanted) {
-  const auto placed = arrays_.buffer_layout.add(std::move(wanted));
-  return make(placed.at(nullptr),
-              {.array = &arrays_.buffers, .offset = placed.offset, .is_written = true});
+  return is_another_model_ ? parameter(std::move(wanted))
+                           : fixed(std::move(wanted), arrays_.buffer_layout, arrays_.buffers);
+}
+
+Variable Tape::without_training(const std::function<Variable()>& forward) {
+  const bool was_training = std::exchange(training, false);
+  is_another_model_ = true;
+  const Variable y = forward();
+  is_another_model_ = false;
+  training = was_training;
+  return y;
 }
 
 Variable Tape::input(std::initializer_list<int> shape, Tensor::Type type) {
@@ -67,7 +79,7 @@ Gradient Tape::weight_gradient(Tensor weight) {
   if (!weight) return {};
   if (Storage::of(weight).array != &arrays_.weights)
     return {gradient(weight)};  // it is computed, or frozen
-  Tensor place = weight;  // which may be another view of the parameter
+  Tensor place = weight;        // which may be another view of the parameter
   place.data = Storage::of(weight).gradient.data;
   return {place, /*accumulate=*/std::exchange(Storage::of(place).is_written, true)};
 }

@@ -45,7 +45,10 @@ class Tape {
  public:
   Tape(ModelArrays& arrays, int micro_batch_size, bool training,
        Tensor::Type product_type = Tensor::f32)
-      : micro_batch_size(micro_batch_size), training(training), product_type(product_type), arrays_(arrays) {}
+      : micro_batch_size(micro_batch_size),
+        training(training),
+        product_type(product_type),
+        arrays_(arrays) {}
   Tape(const Tape&) = delete;
   Tape& operator=(const Tape&) = delete;
 
@@ -57,10 +60,15 @@ class Tape {
   // and they have x's type.
   Variable input(std::initializer_list<int> shape, Tensor::Type type = Tensor::f32);
   Variable like(Tensor x) { return make(x, {.per_sample = Storage::of(x).per_sample}); }
-  Variable like(Tensor x, std::initializer_list<int> shape) { return like({x.data, shape, x.type}); }
+  Variable like(Tensor x, std::initializer_list<int> shape) {
+    return like({x.data, shape, x.type});
+  }
   Tensor loss() { return {&loss_, {1}}; }
 
   void run(Op op);
+
+  // Records another model as in eval() and under no_grad(). Its tensors are the arrays' constants.
+  Variable without_training(const std::function<Variable()>& forward);
 
   // Leaves a layer's forward, which writes y. backward(dy) leaves the rest, if y gets a gradient.
   Variable record(const Op& forward, Variable y, std::function<void(Tensor)> backward);
@@ -77,7 +85,7 @@ class Tape {
   Ops finish();
 
   const int micro_batch_size;
-  const bool training;
+  bool training;
   const Tensor::Type product_type;  // see Backend
   std::function<bool(const std::string&)> is_frozen = [](const std::string&) { return false; };
   uint64_t seed = 0;         // of dropout
@@ -87,11 +95,14 @@ class Tape {
 
  private:
   Variable make(Tensor shape, Storage storage);
+  Variable fixed(ParameterLayout::Parameter wanted, ParameterLayout& layout,
+                 const std::shared_ptr<float>& array);
 
   ModelArrays& arrays_;
   std::deque<Storage> storage_;
   std::map<std::string, Variable> parameters_;
   Storage loss_{.array = &arrays_.gradients, .is_written = true};
+  bool is_another_model_ = false;
   Ops ops_;
   std::vector<std::pair<Tensor, std::function<void(Tensor)>>> layers_;
   std::vector<std::pair<Tensor, Tensor>> to_add_;  // once the layer's backward has written them

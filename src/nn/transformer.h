@@ -66,41 +66,59 @@ inline Variable activation(Variable x, const std::string& name) {
   return name == "relu" ? relu(x) : gelu(x, {.by_tanh = name.starts_with("gelu_")});
 }
 
-// `x` is q, k and v, or one tensor that has them side by side. Only each sample's first `lengths`
-// tokens are attended to, if that is given.
-inline Variable attention(std::vector<Variable> x, int heads, Tensor lengths = {},
+// Makes attention's tensors. `x` is q, k and v, or one tensor that has them side by side.
+class AttentionLayer {
+ public:
+  AttentionLayer(std::vector<Variable> x, int heads, AttentionMask mask = {})
+      : tape_(x[0].tape), x_(std::move(x)), cols_(x_[0].cols() / (x_.size() == 1 ? 3 : 1)) {
+    if (cols_ % heads != 0) {
+      int fewer = heads;
+      while (cols_ % fewer != 0) --fewer;
+      throw bad_input(
+          "a hidden size of {} does not divide into {} heads. Give --num-attention-heads {}, or "
+          "--hidden-size {}.",
+          cols_, heads, fewer, std::max((cols_ + heads / 2) / heads, 1) * heads);
+    }
+    for (Variable& each : x_) each = cast(each, tape_->product_type);
+    y = tape_->like(x_[0].with_cols(cols_));
+    tape_->multiply_adds += 2.0 * static_cast<double>(y.rows()) * y.area() * cols_;
+    forward = {heads, mask, qkv(std::identity()), square(), y};
+  }
+
+  AttentionBackward backward(Tensor dy) const {
+    return {forward.heads, forward.mask, forward.x, square(), square(), dy, qkv([&](Tensor of) {
+              return tape_->gradient(of);
+            })};
+  }
+
+  Variable y;
+  Attention forward{};
+
+ private:
+  Qkv qkv(const std::function<Tensor(Tensor)>& tensor_for) const {
+    const Tensor q = tensor_for(x_[0]);
+    return x_.size() == 1 ? Qkv{q, q, q, cols_} : Qkv{q, tensor_for(x_[1]), tensor_for(x_[2])};
+  }
+
+  Square square() const {
+    const Tensor wide = tape_->like(y.with_type(Tensor::f32).with_cols(y.area()));
+    return {wide, y.type == wide.type ? wide : tape_->like(wide.with_type(y.type))};
+  }
+
+  Tape* tape_;
+  std::vector<Variable> x_;
+  int cols_;
+};
+
+// Only each sample's first `lengths` tokens are attended to, if that is given.
+inline Variable attention(const std::vector<Variable>& x, int heads, Tensor lengths = {},
                           double dropout = 0) {
   Tape* tape = x[0].tape;
-  for (Variable& each : x) each = cast(each, tape->product_type);
-  const bool is_one = x.size() == 1;
-  const int tokens = x[0].area();
-  const int cols = x[0].cols() / (is_one ? 3 : 1);
-  if (cols % heads != 0) {
-    int fewer = heads;
-    while (cols % fewer != 0) --fewer;
-    throw bad_input(
-        "a hidden size of {} does not divide into {} heads. Give --num-attention-heads {}, or "
-        "--hidden-size {}.",
-        cols, heads, fewer, std::max((cols + heads / 2) / heads, 1) * heads);
-  }
-  const auto qkv = [=](const auto& tensor_for) {
-    const Tensor q = tensor_for(x[0]);
-    return is_one ? Qkv{q, q, q, cols} : Qkv{q, tensor_for(x[1]), tensor_for(x[2])};
-  };
-  const auto square = [=, q = x[0]] {
-    const Tensor wide = tape->like(q.with_type(Tensor::f32), {q.count(), tokens, tokens});
-    return Square{wide, q.type == wide.type ? wide : tape->like(wide.with_type(q.type))};
-  };
   const AttentionMask mask{
       {}, lengths, tape->training ? static_cast<float>(dropout) : 0, tape->seed, tape->units};
-  if (mask.dropout != 0) tape->units += int64_t{heads} * tokens;
-  const Variable y = tape->like(x[0], {x[0].count(), tokens, cols});
-  tape->multiply_adds += 2.0 * static_cast<double>(y.rows()) * tokens * cols;
-  const Attention forward{heads, mask, qkv(std::identity()), square(), y};
-  return tape->record(forward, y, [=](Tensor dy) {
-    tape->run(AttentionBackward{heads, mask, forward.x, square(), square(), dy,
-                                qkv([&](Tensor of) { return tape->gradient(of); })});
-  });
+  if (mask.dropout != 0) tape->units += int64_t{heads} * x[0].area();
+  const AttentionLayer layer(x, heads, mask);
+  return tape->record(layer.forward, layer.y, [=](Tensor dy) { tape->run(layer.backward(dy)); });
 }
 
 }  // namespace ddp

@@ -58,29 +58,36 @@ struct Square {
   auto arguments() { return std::tie(wide, factor); }
 };
 
-// From one head's scores to its probabilities. In backward, also from their gradient to the scores'.
+// From one head's scores to its probabilities. In backward, also from their gradient to the
+// scores'.
 struct Softmax {
   AttentionMask mask;
   int head;
   Square scores;
   Square gradient{};  // optional
 
+  // Leaves the row's powers in the scores, and returns their sum.
+  template <class Lanes>
+  DDP_ANYWHERE float exponentiate(int r, int keys, Lanes lanes) const {
+    float* s = scores.wide[r];
+    float largest = -INFINITY;
+    for (int c = lanes.first; c < keys; c += lanes.count) largest = s[c] > largest ? s[c] : largest;
+    largest = lanes.max(largest);
+    float sum = 0;
+    for (int c = lanes.first; c < keys; c += lanes.count) sum += s[c] = expf(s[c] - largest);
+    return lanes.sum(sum);
+  }
+
   template <class Lanes>
   DDP_ANYWHERE void row(int r, Lanes lanes) const {
     const int tokens = scores.wide.cols();
     const int keys = mask.keys(r / tokens, tokens);
     const uint32_t draw = mask.draw(r / tokens, head * tokens + r % tokens);
-    float* s = scores.wide[r];
-    float largest = -INFINITY;
-    for (int c = lanes.first; c < keys; c += lanes.count) largest = fmaxf(largest, s[c]);
-    largest = lanes.max(largest);
-    float sum = 0;
+    const float sum = exponentiate(r, keys, lanes);
+    const float* s = scores.wide[r];
     float level = 0;  // the mean of the gradient, weighted by the probabilities
-    for (int c = lanes.first; c < keys; c += lanes.count) {
-      sum += s[c] = expf(s[c] - largest);
-      if (gradient.wide) level += s[c] * mask.kept(draw, c) * gradient.wide[r][c];
-    }
-    sum = lanes.sum(sum);
+    for (int c = lanes.first; gradient.wide && c < keys; c += lanes.count)
+      level += s[c] * mask.kept(draw, c) * gradient.wide[r][c];
     level = lanes.sum(level) / sum;
     for (int c = lanes.first; c < tokens; c += lanes.count) {
       const float p = c < keys ? s[c] / sum : 0;
@@ -91,6 +98,7 @@ struct Softmax {
   }
 };
 
+// Here and in backward, replace(softmax) may give another kind of row in the softmax's place.
 struct Attention {
   int heads;
   AttentionMask mask;
@@ -101,11 +109,16 @@ struct Attention {
   auto arguments() { return std::tie(mask, x, scores, y); }
   template <class Loops>
   void run(Loops& on) const {
+    run(on, [](const Softmax& softmax) { return softmax; });
+  }
+
+  template <class Loops, class Replace>
+  void run(Loops& on, const Replace& replace) const {
     const int size = y.cols() / heads;
     for (int h = 0; h < heads; ++h) {
       const Qkv own = x.head(h, size);
       on.multiply({{own.q}, transposed(own.k), scores.wide, 1 / sqrtf(size)});
-      on.rows(y.rows(), y.area(), Softmax{mask, h, scores});
+      on.rows(y.rows(), y.area(), replace(Softmax{mask, h, scores}));
       on.multiply({{scores.factor}, {own.v}, y.columns(h * size, size)});
     }
   }
@@ -122,6 +135,11 @@ struct AttentionBackward {
   auto arguments() { return std::tie(mask, x, scores, gradient, dy, dx); }
   template <class Loops>
   void run(Loops& on) const {
+    run(on, [](const Softmax& softmax) { return softmax; });
+  }
+
+  template <class Loops, class Replace>
+  void run(Loops& on, const Replace& replace) const {
     const int size = dy.cols() / heads;
     const float scale = 1 / sqrtf(size);
     for (int h = 0; h < heads; ++h) {
@@ -130,7 +148,7 @@ struct AttentionBackward {
       const Tensor own_dy = dy.columns(h * size, size);
       on.multiply({{own.q}, transposed(own.k), scores.wide, scale});
       on.multiply({{own_dy}, transposed(own.v), gradient.wide});
-      on.rows(dy.rows(), dy.area(), Softmax{mask, h, scores, gradient});
+      on.rows(dy.rows(), dy.area(), replace(Softmax{mask, h, scores, gradient}));
       on.multiply({transposed(scores.factor), {own_dy}, to.v});
       on.multiply({{gradient.factor}, {own.k}, to.q, scale});
       on.multiply({transposed(gradient.factor), {own.q}, to.k, scale});

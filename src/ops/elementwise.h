@@ -45,16 +45,16 @@ struct Relu {
 
 // x times the probability that a standard normal is below x, as nn.GELU() has it.
 struct Gelu {
-  bool by_tanh = false;  // approximate="tanh"
+  bool by_tanh = false;  // approximate="tanh", here as the sigmoid that it equals
 
   DDP_ANYWHERE float below(float x) const {
-    return by_tanh ? (1 + tanhf(x * (0.79788456F + 0.035677408F * x * x))) / 2
+    return by_tanh ? 1 / (1 + expf(x * (-1.59576912F - 0.071354816F * x * x)))
                    : erfcf(x * -0.70710678F) / 2;
   }
   DDP_ANYWHERE float forward(float x) const { return x * below(x); }
   DDP_ANYWHERE float backward(float x, float dy) const {
     const float p = below(x);
-    const float density = by_tanh ? 2 * p * (1 - p) * (0.79788456F + 0.10703222F * x * x)
+    const float density = by_tanh ? p * below(-x) * (1.59576912F + 0.21406444F * x * x)
                                   : 0.39894228F * expf(x * x / -2);
     return dy * (p + x * density);
   }

@@ -97,7 +97,8 @@ struct GeluLinearBackward {
   }
 };
 
-using FusedOps = std::tuple<LinearGelu, LinearAdd, LayerNormBackwardAdd, GeluLinearBackward, Head, Classifier, WithCopies<Gather>, WithCopies<Linear>,
-                            WithCopies<LinearBackward>>;
+using FusedOps =
+    std::tuple<LinearGelu, LinearAdd, LayerNormBackwardAdd, GeluLinearBackward, Head, Classifier,
+               WithCopies<Gather>, WithCopies<Linear>, WithCopies<LinearBackward>>;
 
 }  // namespace ddp

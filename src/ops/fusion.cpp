@@ -169,7 +169,10 @@ void fuse_layers(Ops& ops) {
 }
 
 void drop_squares(Ops& ops) {
-  for_each_argument<Square>(ops, [](Square& square) { square = {}; });
+  for (Op& op : ops) {
+    if (std::holds_alternative<Attention>(op) || std::holds_alternative<AttentionBackward>(op))
+      for_each_argument<Square>(op, [](Square& square) { square = {}; });
+  }
 }
 
 void fuse_head(Ops& ops, int most_classes) {

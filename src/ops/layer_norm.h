@@ -51,7 +51,9 @@ struct LayerNormBackward {
     return (x.at(r, c) - moments[r][0]) * moments[r][1];
   }
 
-  DDP_ANYWHERE Terms terms(int r, int c) const { return {dy.at(r, c), dy.at(r, c) * normalised(r, c)}; }
+  DDP_ANYWHERE Terms terms(int r, int c) const {
+    return {dy.at(r, c), dy.at(r, c) * normalised(r, c)};
+  }
   DDP_ANYWHERE void finish(int c, Sums sums) const {
     dbias.put(0, c, sums.first);
     dweight.put(0, c, sums.second);

@@ -8,6 +8,7 @@
 //   on.rows(count, cols, op)  op.row(r, lanes) for each row. Its lanes share the columns.
 //   on.total(t, op)           the same, and op.finish() gets the sum of what the lanes return.
 //   on.columns(t, op)         op.finish(c, sums) gets the sum of op.terms(r, c) down each column.
+//                             It asks for each element once, so terms() may also write there.
 //   on.multiply(products)     a matrix product for each sample.
 //
 // Linear layers and convolutions have a plain form for the host alone: a GPU's libraries do them.

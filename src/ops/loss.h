@@ -99,6 +99,30 @@ struct TopK {
   DDP_ANYWHERE void finish(Sums sums) const { batch.scores[score] += sums; }
 };
 
-using LossOps = std::tuple<Loss, TopK>;
+// The softmax of each row, as labels for another's logits.
+struct SoftLabels {
+  Tensor logits, labels;
+
+  auto arguments() { return std::tie(logits, labels); }
+  template <class Loops>
+  void run(Loops& on) const {
+    on.rows(logits.rows(), logits.cols(), *this);
+  }
+
+  template <class Lanes>
+  DDP_ANYWHERE void row(int r, Lanes lanes) const {
+    const float* z = logits[r];
+    float largest = -INFINITY;
+    for (int c = lanes.first; c < logits.cols(); c += lanes.count) largest = fmaxf(largest, z[c]);
+    largest = lanes.max(largest);
+    float sum = 0;
+    for (int c = lanes.first; c < logits.cols(); c += lanes.count)
+      sum += labels[r][c] = expf(z[c] - largest);
+    sum = lanes.sum(sum);
+    for (int c = lanes.first; c < logits.cols(); c += lanes.count) labels[r][c] /= sum;
+  }
+};
+
+using LossOps = std::tuple<Loss, TopK, SoftLabels>;
 
 }  // namespace ddp

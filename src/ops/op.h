@@ -7,6 +7,7 @@
 #include "ops/attention.h"
 #include "ops/augment.h"
 #include "ops/batch_norm.h"
+#include "ops/binary.h"
 #include "ops/convolution.h"
 #include "ops/elementwise.h"
 #include "ops/fused.h"
@@ -23,7 +24,7 @@ template <class... Families>
 using AnyOf = decltype(variant_of(std::tuple_cat(std::declval<Families>()...)));
 
 using Op = AnyOf<InputOps, AugmentOps, ElementwiseOps, LinearOps, ConvolutionOps, PoolingOps,
-                 BatchNormOps, TokenOps, AttentionOps,  //
+                 BatchNormOps, TokenOps, AttentionOps, BinaryOps,  //
                  LayerNormOps, LossOps, UpdateOps, FusedOps>;
 using Ops = std::vector<Op>;
 

@@ -86,7 +86,9 @@ struct AverageBackward {
   void run(Loops& on) const {
     on.elements(dx, *this);
   }
-  DDP_ANYWHERE void element(int r, int c) const { dx.set(r, c, dy.at(r / dx.area(), c) / dx.area()); }
+  DDP_ANYWHERE void element(int r, int c) const {
+    dx.set(r, c, dy.at(r / dx.area(), c) / dx.area());
+  }
 };
 
 using PoolingOps = std::tuple<MaxPool, MaxPoolBackward, Average, AverageBackward>;

@@ -16,7 +16,8 @@ struct Overlap {
   bool is_first;  // for its pixel of y
 
   static Tensor columns(Tensor all, int first, int count) {
-    return matrix_at(all.address(first), all.count(), count * all.cols(), all.area() * all.cols()).with_type(all.type);
+    return matrix_at(all.address(first), all.count(), count * all.cols(), all.area() * all.cols())
+        .with_type(all.type);
   }
   Tensor of_x(Tensor all) const { return columns(all, x, pixels); }
   Tensor of_y(Tensor all) const { return columns(all, y, 1); }

@@ -23,7 +23,8 @@ struct Patches {
   DDP_ANYWHERE void row(int line, Lanes lanes) const {
     const int token = line / size;
     const int across = images.width() / size;
-    const int pixel = (token / across * size + line % size) * images.width() + token % across * size;
+    const int pixel =
+        (token / across * size + line % size) * images.width() + token % across * size;
     const int length = size * images.cols();
     for (int i = lanes.first, c = line % size * length; i < length; i += lanes.count) {
       backward ? images.set(pixel, i, tokens.at(token, c + i))

@@ -65,8 +65,10 @@ ModelDescription parse_description(const std::string& text) {
     description = parsed.description;
     // A transformer's sizes are each not given, or what its flag accepts.
     for (const Setting& setting : flags_of(parsed)) {
-      const bool is_size = !only_for(setting.flag(), "linear").empty() && setting.flag() != "--hidden";
-      if (is_size && !setting.has_value() && setting.text() != "0" && !setting.text().empty()) throw damaged();
+      const bool is_size =
+          !only_for(setting.flag(), "linear").empty() && setting.flag() != "--hidden";
+      if (is_size && !setting.has_value() && setting.text() != "0" && !setting.text().empty())
+        throw damaged();
     }
   } catch (const json::exception&) {
     throw damaged();
@@ -221,6 +223,7 @@ TensorFile checkpoint_file(Checkpoint checkpoint) {
   file.metadata["job"] = record.job;
   file.metadata["agents"] = record.agents;
   file.metadata["listing"] = record.listing;
+  file.metadata["teacher"] = record.teacher;
   file.metadata["version"] = kVersion;
   file.metadata["progress"] = fields.dump();
   file.metadata["metrics"] = metrics_lines(record.metrics);
@@ -267,7 +270,8 @@ Checkpoint read_checkpoint(TensorFile file) {
                          metadata["init"],
                          metadata["job"],
                          metadata["agents"],
-                         metadata["listing"]};
+                         metadata["listing"],
+                         metadata["teacher"]};
     checkpoint.progress = parse_progress(metadata["progress"]);
   } catch (const json::exception&) {
     throw damaged();

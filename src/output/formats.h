@@ -54,6 +54,7 @@ struct RunRecord {
   std::string job{};      // the launcher's name for the job that last trained it, if any
   std::string agents{};   // the same for torchrun's agents
   std::string listing{};  // as Splits has it; empty before version 0.4.0
+  std::string teacher{};  // a checksum, if there is one
 };
 
 // Where a run stands. No part of it is a rank's own.

@@ -9,8 +9,8 @@ namespace ddp {
 // For eval: numbers the test set's classes as the model does.
 void renumber_classes(Splits& data, const ModelDescription& description);
 
-// Whether a pretrained model has as many classes as the data, and no name in common with it: as where
-// one has ImageNet's words, and the other its numbered folders.
+// Whether a pretrained model has as many classes as the data, and no name in common with it: as
+// where one has ImageNet's words, and the other its numbered folders.
 bool are_named_otherwise(const SavedModel& saved, const Splits& data);
 
 // For --init: whether the new run takes the data's classes, and not the file's.

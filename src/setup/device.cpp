@@ -63,7 +63,10 @@ Device::Device(World& world, const Options& options, const Task& task, int globa
                                      static_cast<int>(world.max(threads_)));
   }
 
-  if (!gpu) require_memory_for(world, options, task, micro_batch);
+  const bool only_evaluates =
+      options.command == Command::eval || options.command == Command::predict;
+  const Forward forward = only_evaluates ? evaluation_only(task.as_forward()) : task.as_forward();
+  if (!gpu) require_memory_for(world, options, forward, micro_batch);
 
   world.together([&] {
     const std::string& precision = options.recipe.precision;
@@ -75,8 +78,7 @@ Device::Device(World& world, const Options& options, const Task& task, int globa
       if (precision != "fp32" && world.is_root()) note("on the CPU, {} becomes fp32", precision);
       backend_ = reference_ ? std::make_unique<PlainBackend>() : make_fast_backend(threads_);
     }
-    model_ =
-        std::make_unique<Model>(*backend_, task.as_forward(), micro_batch, ema_decay_of(options));
+    model_ = std::make_unique<Model>(*backend_, forward, micro_batch, ema_decay_of(options));
   });
 }
 

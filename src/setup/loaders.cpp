@@ -6,7 +6,8 @@
 namespace ddp {
 namespace {
 
-// For an evaluation. A second worker on one core decodes while the first waits for a file.
+// For an evaluation. A second worker on one core decodes while the first waits for a file. Many
+// more would only take the core from the step.
 StreamPlan stream_plan(const Replica& replica, const Options& options) {
   World& world = replica.world;
   const int cores = usable_cores(world);
@@ -14,8 +15,8 @@ StreamPlan stream_plan(const Replica& replica, const Options& options) {
           .ranks = world.size(),
           .global_batch_size = static_cast<int>(
               std::min<int64_t>(int64_t{replica.model.micro_batch_size()} * world.size(), INT_MAX)),
-          .workers =
-              options.num_workers < 0 ? std::clamp(cores, 2, 16) : std::max(options.num_workers, 1),
+          .workers = options.num_workers < 0 ? std::clamp(cores, 2, 16)
+                                             : std::clamp(options.num_workers, 1, 4 * cores),
           .timeout = options.timeout};
 }
 
@@ -54,8 +55,11 @@ Loaders make_loaders(const Replica& replica, const Splits& data, const Run& run,
     Partition parts = held_out == 0 ? Partition{file_order(data.train.count), {}}
                                     : hold_out(held_out, data.train.count, recipe.seed);
     if (data.train.is_streamed || recipe.color_jitter != 0) {
+      Dataset train = data.train;
+      if (recipe.crops_and_resizes() && !recipe.train_interpolation.empty())
+        train.preprocessing.is_bicubic = recipe.train_interpolation == "bicubic";
       loaders.train = std::make_unique<StreamLoader>(
-          backend, data.train, description, std::move(parts.train), for_training(plan, recipe));
+          backend, train, description, std::move(parts.train), for_training(plan, recipe));
       if (held_out == 0) return;
       loaders.validation = std::make_unique<StreamLoader>(backend, data.train, description,
                                                           std::move(parts.validation), plan);

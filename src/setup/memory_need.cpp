@@ -29,23 +29,24 @@ class CountingBackend final : public PlainBackend {
   double total = 0;
 };
 
-double bytes_of_replica(const Options& options, const Task& task, int micro_batch) {
+double bytes_of_replica(const Options& options, const Forward& forward, int micro_batch) {
   CountingBackend backend;
   backend.fuses = !options.reference;
-  const Model model(backend, task.as_forward(), micro_batch, ema_decay_of(options));
+  const Model model(backend, forward, micro_batch, ema_decay_of(options));
   if (options.command == Command::train) Optimizer(backend, model, update_rule_of(options.recipe));
   return backend.total;
 }
 
 }  // namespace
 
-void require_memory_for(World& world, const Options& options, const Task& task, int micro_batch) {
+void require_memory_for(World& world, const Options& options, const Forward& forward,
+                        int micro_batch) {
   const auto ranks = std::ranges::count(world.gather(host_name()), host_name());
   world.together([&] {
     const MemoryUse use = memory_use();
     // Against the node's limit or the process's, whichever is the tighter.
     const auto need_and_limit = [&](int batch) {
-      const double replica = bytes_of_replica(options, task, batch);
+      const double replica = bytes_of_replica(options, forward, batch);
       const std::pair node(ranks * (use.own + replica) + use.shared, node_memory_limit());
       const std::pair process(use.addresses + replica, address_limit());
       return node.first / node.second > process.first / process.second ? node : process;

@@ -32,7 +32,8 @@ ModelDescription describe(const SavedModel& saved, Options options) {
 }
 
 bool has_timms_names(const ModelDescription& description) {
-  return std::ranges::count(parameters_of(description), "cls_token", &ParameterLayout::Parameter::name) > 0;
+  return std::ranges::count(parameters_of(description), "cls_token",
+                            &ParameterLayout::Parameter::name) > 0;
 }
 
 }  // namespace

@@ -131,17 +131,20 @@ void complete_description(ModelDescription& description, const StateDict& weight
       bias == weights.end() ? 1 : std::clamp<int64_t>(bias->second.size(), 1, kMostClasses);
 }
 
-void load_weights(Model& model, SavedModel saved, const ModelDescription& description, const std::string& path) {
+void load_weights(Model& model, SavedModel saved, const ModelDescription& description,
+                  const std::string& path, const char* model_flag) {
   StateDict& weights = saved.weights;
-  const std::string remark = resample_positions(weights, saved.description ? saved.description->input : Ints(), description.input);
+  const std::string remark = resample_positions(
+      weights, saved.description ? saved.description->input : Ints(), description.input);
   leave_out_other_modules(weights, model, path);
   try {
     model.load_state_dict(weights);
   } catch (const Error& error) {
     throw bad_input(
-        "cannot load {}: {}. Give the --model, {}, --image-size and --classes "
+        "cannot load {}: {}. Give the {}, {}, --image-size and --classes "
         "that it was made with; docs/files.md has the names and shapes.",
-        path, error.what(), description.model == "vit" ? "its sizes" : "--hidden, --small-stem");
+        path, error.what(), model_flag,
+        description.model == "vit" ? "its sizes" : "--hidden, --small-stem");
   }
   if (!remark.empty()) note("{}: {}", path, remark);
   if (const auto name = first_not_finite(model.state_dict())) {

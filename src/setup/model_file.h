@@ -22,7 +22,8 @@ int channels_of(const StateDict& weights, const ModelDescription& description, i
 void complete_description(ModelDescription& description, const StateDict& weights);
 
 // Copies the file's weights into the model, which must have their shapes, but for its positions.
-void load_weights(Model& model, SavedModel saved, const ModelDescription& description, const std::string& path);
+void load_weights(Model& model, SavedModel saved, const ModelDescription& description,
+                  const std::string& path, const char* model_flag = "--model");
 
 // Takes from the data what the flags left open, and checks the rest against it.
 void fit_to_data(ModelDescription& description, const Splits& data);

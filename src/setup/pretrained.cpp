@@ -33,7 +33,8 @@ struct Described {
 };
 
 std::string list_of_numbers(const json& numbers) {
-  return numbers.is_array() ? fmt::format("{}", fmt::join(numbers.get<Doubles>(), ",")) : numbers.dump();
+  return numbers.is_array() ? fmt::format("{}", fmt::join(numbers.get<Doubles>(), ","))
+                            : numbers.dump();
 }
 
 Described describe_timm(const json& config, const Options& typed) {
@@ -59,7 +60,8 @@ Described describe_timm(const json& config, const Options& typed) {
         crop_mode);
   }
   const std::string pool = values["--model"].starts_with("resnet") ? "avg" : "token";
-  if (config.value("global_pool", pool) != pool || !config.value("model_args", json::object()).empty()) {
+  if (config.value("global_pool", pool) != pool ||
+      !config.value("model_args", json::object()).empty()) {
     throw bad_input("its global_pool or model_args change the model, which is not offered");
   }
   const json names = config.value("label_names", json());
@@ -69,7 +71,8 @@ Described describe_timm(const json& config, const Options& typed) {
 // A key that is left out has the default of Hugging Face's ViTConfig.
 FlagValues sizes_of_vit(const json& config) {
   if (const std::string type = config.value("model_type", "vit"); type != "vit") {
-    throw bad_input("its model_type is {}. Of Hugging Face's image models, take a vit; or one of timm's", type);
+    throw bad_input(
+        "its model_type is {}. Of Hugging Face's image models, take a vit; or one of timm's", type);
   }
   const auto number = [&](const char* key, double otherwise) {
     return config.contains(key) ? list_of_numbers(config[key]) : fmt::format("{}", otherwise);
@@ -98,9 +101,11 @@ Described describe_vit(const json& config) {
   Described vit{sizes_of_vit(config), {config.value("num_channels", 3), 0, 0}};
   if (vit.input[0] != 1 && vit.input[0] != 3) throw bad_input("its num_channels is not 1 or 3");
   const json labels = config.value("id2label", json::object());
-  vit.values["--classes"] = std::to_string(labels.empty() ? config.value("num_labels", 2) : std::ssize(labels));
+  vit.values["--classes"] =
+      std::to_string(labels.empty() ? config.value("num_labels", 2) : std::ssize(labels));
   const bool are_named = !labels.empty() && labels.at("0") != "LABEL_0";
-  for (size_t i = 0; are_named && i < labels.size(); ++i) vit.class_names.push_back(labels.at(std::to_string(i)));
+  for (size_t i = 0; are_named && i < labels.size(); ++i)
+    vit.class_names.push_back(labels.at(std::to_string(i)));
   return vit;
 }
 
@@ -109,11 +114,14 @@ FlagValues describe_preprocessor(const json& config, const Options& typed) {
   const int filter = config.value("resample", 2);
   if (filter != 2 && filter != 3 && !typed.given.contains("--interpolation"))
     throw bad_input("its resample is neither bilinear nor bicubic. Give an --interpolation");
-  if (config.contains("do_center_crop") && config["do_center_crop"] == true && !typed.given.contains("--crop-pct"))
+  if (config.contains("do_center_crop") && config["do_center_crop"] == true &&
+      !typed.given.contains("--crop-pct"))
     throw bad_input("its do_center_crop is not offered. Give a --crop-pct for timm's centre crop");
-  const double scale = config.value("do_rescale", true) ? 255 * config.value("rescale_factor", 1 / 255.0) : 255;
+  const double scale =
+      config.value("do_rescale", true) ? 255 * config.value("rescale_factor", 1 / 255.0) : 255;
   const auto rescaled = [&](const char* key, double unnormalised) {
-    const json given = config.value("do_normalize", true) ? config.value(key, json(0.5)) : json(unnormalised);
+    const json given =
+        config.value("do_normalize", true) ? config.value(key, json(0.5)) : json(unnormalised);
     Doubles values = given.is_array() ? given.get<Doubles>() : Doubles{given.get<double>()};
     for (double& value : values) value /= scale;
     return list_of_numbers(values);
@@ -180,23 +188,27 @@ ModelDescription read_description(const ModelFiles& files, const Options& typed,
           "it names no `architecture`, as timm's do, and no `model_type`. Take one of timm's "
           "models, such as hf-hub:timm/resnet50.a1_in1k, or a ViT of Hugging Face's");
     }
-    const Described described = has_preprocessor ? describe_vit(config) : describe_timm(config, typed);
+    const Described described =
+        has_preprocessor ? describe_vit(config) : describe_timm(config, typed);
     // The size that it was trained on counts, whatever is typed.
     Options others = typed;
     others.given.erase("--image-size");
     described.set_in(options, others);
     description.input = {described.input[0], description.image_size[0], description.image_size[1]};
-    if (std::ssize(described.class_names) == description.classes) description.class_names = described.class_names;
+    if (std::ssize(described.class_names) == description.classes)
+      description.class_names = described.class_names;
     if (const char* key = dropout_in(config); key != nullptr && typed.command == Command::train)
       warnings.push_back(fmt::format("its {} is not applied. For a ViT there is --drop-path", key));
   });
-  if (!has_preprocessor || (typed.given.contains("--mean") && typed.given.contains("--std"))) return description;
+  if (!has_preprocessor || (typed.given.contains("--mean") && typed.given.contains("--std")))
+    return description;
   if (files.may_have("preprocessor_config.json")) {
     with_json(files.first_of({"preprocessor_config.json"}), [&](const json& config) {
       Described{describe_preprocessor(config, typed)}.set_in(options, typed);
     });
   } else {
-    warnings.emplace_back("it has no preprocessor_config.json, so --mean and --std are 0.5 unless given");
+    warnings.emplace_back(
+        "it has no preprocessor_config.json, so --mean and --std are 0.5 unless given");
   }
   return description;
 }
@@ -227,7 +239,10 @@ void take_sizes_from_folder(Options& options) {
     }
     if (const char* key = dropout_in(config))
       throw bad_input("its {} is not offered. Make it 0; for a ViT there is --drop-path", key);
-    Described{sizes_of_vit(config)}.set_in(options, Options(options));
+    Described sizes{sizes_of_vit(config)};
+    if (!config.contains("layer_norm_eps") && !options.description.model_type.empty())
+      sizes.values.erase("--layer-norm-eps");
+    sizes.set_in(options, Options(options));
   });
 }
 

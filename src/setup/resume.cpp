@@ -68,7 +68,7 @@ bool are_of_one_run(const RunRecord& a, const RunRecord& b) {
   const auto [own, other] = std::ranges::mismatch(a.metrics, b.metrics, agree);
   const bool same_end =
       a.recipe.epochs == b.recipe.epochs && a.recipe.max_steps == b.recipe.max_steps;
-  return a.data == b.data && a.init == b.init &&
+  return a.data == b.data && a.init == b.init && a.teacher == b.teacher &&
          fixed_settings(a.description, a.recipe) == fixed_settings(b.description, b.recipe) &&
          (a.recipe.schedule == "constant" || same_end) &&
          (own == a.metrics.end() || other == b.metrics.end());
@@ -113,6 +113,9 @@ void inherit_settings(Options& options, const RunRecord& saved) {
     options.recipe.epochs = typed.epochs;
     options.recipe.max_steps = typed.max_steps;
   }
+  // A teacher may move. Its checksum tells whether it is the same.
+  if (given("--teacher-model-file")) options.recipe.teacher_model_file = typed.teacher_model_file;
+  if (given("--teacher-model")) options.recipe.teacher_model = typed.teacher_model;
   if (options.device == "cpu" && given("--precision")) options.recipe.precision = typed.precision;
 
   std::vector<std::string> changes;
@@ -291,8 +294,10 @@ void RunStart::restore(Trainer& trainer) {
          checkpoint.progress.epoch);
     if (checkpoint.is_of_old_readers && checkpoint.record.recipe.precision == "bf16") {
       note(
-          "warning: the checkpoint's --precision bf16 only rounded the factors of products. On a GPU "
-          "it is now mixed precision, which also stores activations in bf16, so results will differ "
+          "warning: the checkpoint's --precision bf16 only rounded the factors of products. On a "
+          "GPU "
+          "it is now mixed precision, which also stores activations in bf16, so results will "
+          "differ "
           "a little");
     }
     if (!checkpoint.best) checkpoint.best = best_beside(path_);

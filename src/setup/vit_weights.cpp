@@ -83,7 +83,8 @@ void rename_from_hugging_face(StateDict& weights) {
     for (const auto& [theirs, ours] : rules) {
       if (name.size() < 1000) name = std::regex_replace(name, theirs, ours);
     }
-    if (name.ends_with("attn.query.weight")) attentions.push_back(name.substr(0, name.rfind("query")));
+    if (name.ends_with("attn.query.weight"))
+      attentions.push_back(name.substr(0, name.rfind("query")));
     weights[name] = std::move(tensor);
   }
   for (const std::string& attention : attentions) {
@@ -106,20 +107,23 @@ std::string resample_positions(StateDict& weights, const Ints& trained_on, const
   const auto side = static_cast<int>(std::lround(std::sqrt(patches)));
   const auto [rows, cols] = grid_of(wanted);
   const bool fits_as_it_is = trained_on.empty() && patches == int64_t{rows} * cols;
-  const auto [old_rows, old_cols] = trained_on.empty() ? std::pair(side, side) : grid_of(trained_on);
+  const auto [old_rows, old_cols] =
+      trained_on.empty() ? std::pair(side, side) : grid_of(trained_on);
   if (fits_as_it_is || (old_rows == rows && old_cols == cols) || patches == 0 ||
       patches != int64_t{old_rows} * old_cols) {
     return "";
   }
   const int64_t width = positions.shape[2];
   std::vector<float> all = positions.values();
-  const std::vector<float> across = resampled({all.begin() + width, all.end()}, old_cols, cols, width);
+  const std::vector<float> across =
+      resampled({all.begin() + width, all.end()}, old_cols, cols, width);
   all.resize(width);
   std::ranges::copy(resampled(across, old_rows, rows, cols * width), std::back_inserter(all));
   positions = {{1, int64_t{rows} * cols + 1, width}, [all](int64_t first, std::span<float> values) {
                  std::copy_n(&all[first], values.size(), values.begin());
                }};
-  return fmt::format("the positions of {}x{} patches are resampled to {}x{}", old_rows, old_cols, rows, cols);
+  return fmt::format("the positions of {}x{} patches are resampled to {}x{}", old_rows, old_cols,
+                     rows, cols);
 }
 
 }  // namespace ddp

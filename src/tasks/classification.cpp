@@ -48,17 +48,23 @@ Inputs Classification::inputs(Tape& tape) const {
   return {{"pixel_values", mixed}, {"labels", targets}};
 }
 
-Tensor Classification::forward(Tape& tape) const {
-  tape.seed = recipe_.seed;
-  tape.is_frozen = frozen_by(recipe_.freeze, description_);
-  const Inputs batch = inputs(tape);
-  const std::vector<Architecture> all = architectures();
-  const auto model = std::ranges::find(all, description_.model, &Architecture::name);
-  const Variable logits =
-      cast(all.at(model - all.begin()).forward(batch.at("pixel_values"), description_, recipe_), Tensor::f32);
-  add_loss(logits, batch.at("labels"),
+Variable Classification::logits_of(Variable images) const {
+  images.tape->seed = recipe_.seed;
+  images.tape->is_frozen = frozen_by(recipe_.freeze, description_);
+  return cast(architecture_of(description_).forward(images, description_, recipe_), Tensor::f32);
+}
+
+void Classification::add_label_loss(Variable logits, Tensor labels, float weight) const {
+  add_loss(logits, labels,
            {recipe_.loss == "mse" ? Criterion::mse : Criterion::cross_entropy,
-            static_cast<float>(recipe_.label_smoothing)});
+            static_cast<float>(recipe_.label_smoothing)},
+           weight);
+}
+
+Tensor Classification::forward(Tape& tape) const {
+  const Inputs batch = inputs(tape);
+  const Variable logits = logits_of(batch.at("pixel_values"));
+  add_label_loss(logits, batch.at("labels"));
   if (!tape.training && logits.cols() > 5)
     tape.run(TopK{{}, 5, tape.scores++, logits, batch.at("labels")});
   return logits;

@@ -5,7 +5,7 @@
 namespace ddp {
 
 // Each image has one right class.
-class Classification final : public Task {
+class Classification : public Task {
  public:
   // The report shows some of the `test` images.
   Classification(ModelDescription description, Recipe recipe, Dataset test = {})
@@ -17,11 +17,16 @@ class Classification final : public Task {
   Answer answer(std::span<const float> logits) const override;
   void illustrate(Report& report) const override { report.test = test_; }
 
- private:
-  std::pair<Variable, Variable> gather(Tape& tape, bool of_partners) const;
+ protected:
+  Variable logits_of(Variable images) const;
+  void add_label_loss(Variable logits, Tensor labels, float weight = 1) const;
 
   ModelDescription description_;
   Recipe recipe_;
+
+ private:
+  std::pair<Variable, Variable> gather(Tape& tape, bool of_partners) const;
+
   Dataset test_;
 };
 

@@ -191,9 +191,10 @@ TEST_P(ImageOperations, AverageFlattenAndAdd) {
       const Tensor means = bench.tensor({x.count(), x.cols()});
       const Tensor rows = bench.tensor({x.count(), x.area() * x.cols()});
       for (const Op& op : Ops{Flatten{dx, rows, /*backward=*/true}, Flatten{x, rows},
-                              AverageBackward{means, spread}, Average{x, means}, Add{x, dx, x}}) {
+                              AverageBackward{means, spread}, Average{x, means}}) {
         bench.run(op, kNowhere);
       }
+      bench.run(Add{x, dx, x}, kOnGpu);
       return Results{{"sum", bench.get(x)},
                      {"dx", bench.get(dx)},
                      {"rows", bench.get(rows)},

@@ -188,7 +188,8 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t on_a, cubla
                             int ldb, const void* beta, void* c, cudaDataType c_type, int ldc,
                             cublasComputeType_t arithmetic, cublasGemmAlgo_t algorithm) {
   return cublasGemmStridedBatchedEx(handle, on_a, on_b, m, n, k, alpha, a, a_type, lda, 0, b,
-                                    b_type, ldb, 0, beta, c, c_type, ldc, 0, 1, arithmetic, algorithm);
+                                    b_type, ldb, 0, beta, c, c_type, ldc, 0, 1, arithmetic,
+                                    algorithm);
 }
 
 cublasStatus_t cublasSgemm(cublasHandle_t handle, cublasOperation_t on_a, cublasOperation_t on_b,

@@ -1,7 +1,9 @@
 #include <cfloat>
 
+#include "nn/transformer.h"
 #include "ops/gpu.h"
 #include "support/backend_test.h"
+#include "tasks/classification.h"
 
 namespace ddp {
 namespace {
@@ -15,8 +17,7 @@ TEST(Gpu, ProductsStayWithinTheRoundingOfTheirFactors) {
   constexpr int kOut = 40;
   // A whole unit of the last place that is kept, since tensor cores may truncate.
   for (const auto& [precision, unit] :
-       {std::pair(Precision::fp32, 0.0), std::pair(Precision::tf32, 0x1p-10),
-        std::pair(Precision::bf16, 0x1p-7)}) {
+       {std::pair(Precision::fp32, 0.0), std::pair(Precision::tf32, 0x1p-10)}) {
     std::unique_ptr<Backend> backend;
     try {
       backend = make_gpu_backend(0, precision, /*fuse=*/true);
@@ -48,6 +49,158 @@ TEST(Gpu, ProductsStayWithinTheRoundingOfTheirFactors) {
       }
     }
   }
+}
+
+// Passes operations on, and adds up the memory that it gives out.
+class Metered final : public Backend {
+ public:
+  explicit Metered(Precision precision) : gpu_(make_gpu_backend(0, precision, /*fuse=*/true)) {}
+
+  std::string device() const override { return gpu_->device(); }
+  std::string details() const override { return gpu_->details(); }
+  Tensor::Type product_type() const override { return gpu_->product_type(); }
+  Form run(const Op& op) override { return gpu_->run(op); }
+  void rewrite(Ops& ops) override { gpu_->rewrite(ops); }
+  std::shared_ptr<void> allocate(size_t count) override {
+    bytes += count;
+    return gpu_->allocate(count);
+  }
+  std::shared_ptr<const void> place(std::shared_ptr<const void> host, size_t count) override {
+    return gpu_->place(host, count);
+  }
+  void upload(void* to, const void* host, size_t count) override { gpu_->upload(to, host, count); }
+  void download(void* host, const void* from, size_t count) override {
+    gpu_->download(host, from, count);
+  }
+
+  size_t bytes = 0;
+
+ private:
+  std::unique_ptr<Backend> gpu_;
+};
+
+class MixedPrecision : public testing::Test {
+ protected:
+  void SetUp() override {
+    const std::string problem = inspect_gpus(0, 1).problem;
+    if (!problem.empty()) GTEST_SKIP() << problem;
+    try {
+      Ops ops{Conv{}};
+      make_gpu_backend(0, Precision::bf16, /*fuse=*/true)->rewrite(ops);
+    } catch (const Error& error) {
+      GTEST_SKIP() << error.what();
+    }
+  }
+
+  // Of two micro-batches.
+  static std::vector<float> gradients(Precision precision, bool fuse, ImageShape image,
+                                      const Forward& forward) {
+    const auto backend = make_gpu_backend(0, precision, fuse);
+    Model model(*backend, forward, 6);
+    model.load_state_dict(model.random_state_dict(/*seed=*/1));
+    Bench bench(*backend);
+    for (const bool is_first : {true, false}) {
+      MicroBatch batch = bench.batch(is_first ? 6 : 5, image, 3);
+      batch.is_first = is_first;
+      model.backpropagate(batch, [](size_t) {});
+    }
+    return bench.get(model.gradients_and_loss().data(), model.layout().size());
+  }
+
+  // A bf16 has 8 bits, and some ReLUs tip over. A wrong type anywhere would give noise.
+  static void expect_close_to_fp32(ImageShape image,
+                                   const std::function<void(Variable, Tensor)>& layers,
+                                   double share) {
+    const Forward forward = forward_of(image, layers);
+    const std::vector<float> exact = gradients(Precision::fp32, true, image, forward);
+    for (const bool fuse : {true, false}) {
+      const std::vector<float> mixed = gradients(Precision::bf16, fuse, image, forward);
+      double error = 0;
+      double size = 0;
+      for (size_t i = 0; i < exact.size(); ++i) {
+        error += std::pow(mixed[i] - exact[i], 2);
+        size += std::pow(exact[i], 2);
+      }
+      EXPECT_THAT(std::sqrt(error / size), testing::AllOf(testing::Gt(1e-3), testing::Lt(share)))
+          << "fused: " << fuse;
+    }
+  }
+
+  static double share_of_memory(const std::string& name, const Ints& input) {
+    const Classification task({.input = input, .model = name, .classes = 10}, {});
+    const auto bytes_a_sample = [&](Precision precision) {
+      const auto bytes_for = [&](int samples) {
+        Metered backend(precision);
+        const Model model(backend, task.as_forward(), samples);
+        return static_cast<double>(backend.bytes);
+      };
+      return bytes_for(40) - bytes_for(32);
+    };
+    return bytes_a_sample(Precision::bf16) / bytes_a_sample(Precision::fp32);
+  }
+};
+
+TEST_F(MixedPrecision, RoundsToTheNearestAndTiesToEven) {
+  const auto backend = make_gpu_backend(0, Precision::bf16, /*fuse=*/true);
+  Bench bench(*backend);
+  const auto narrowed = [&](const Tensor& wide) {
+    const Tensor narrow = bench.like(wide, 0).with_type(Tensor::bf16);
+    bench.run(Cast{wide, narrow}, kOnGpu);
+    return narrow;
+  };
+  const Tensor x =
+      bench.holding({nullptr, {1, 5}}, {1 + 0x1p-8F, 1 + 0x3p-8F, 1 + 0x1.01p-8F, -3e38F, NAN});
+  bench.run(Cast{narrowed(x), x}, kOnGpu);
+  EXPECT_THAT(bench.get(x[0], 5),
+              testing::ElementsAre(1, 1 + 0x1p-6F, 1 + 0x1p-7F, -0x1.c4p127F, testing::IsNan()));
+
+  // So does a product's result: 256 + 1 and 256 + 3.
+  const Tensor y = bench.tensor({1, 2}, 0);
+  const Tensor narrow = narrowed(y);
+  bench.run(Linear{narrowed(bench.holding({nullptr, {1, 2}}, {256, 1})),
+                   narrowed(bench.holding({nullptr, {2, 2}}, {1, 1, 1, 3})),
+                   {},
+                   narrow},
+            kOnGpu);
+  bench.run(Cast{narrow, y}, kOnGpu);
+  EXPECT_THAT(bench.get(y[0], 2), testing::ElementsAre(256, 260));
+}
+
+TEST_F(MixedPrecision, ATransformersGradientsAreCloseToThoseInFp32) {
+  for (const int width : {16, 6}) {
+    expect_close_to_fp32(
+        {1, 6, 4},
+        [&](Variable x, Tensor labels) {
+          x = prepend_token("token", patch_embedding("patches", x, width, 2), {Init::normal, 1});
+          x = add_positions(x,
+                            x.tape->parameter({"positions", {x.area(), width}, {Init::normal, 1}}));
+          const Variable y =
+              attention({linear("qkv", layer_norm("norm1", x), 3 * width)}, 2, {}, 0.1);
+          x = x + drop_path(linear("proj", y, width), 0.2);
+          x = x + linear("fc2", gelu(linear("fc1", layer_norm("norm2", x), 20)), width);
+          add_loss(linear("head", layer_norm("norm", first_token(x)), 3), labels);
+        },
+        0.02);
+  }
+}
+
+TEST_F(MixedPrecision, AConvolutionalNetsGradientsAreCloseToThoseInFp32) {
+  expect_close_to_fp32(
+      {3, 4, 4},
+      [](Variable x, Tensor labels) {
+        x = max_pool2d(relu(conv2d("stem", x, 16, {3, 1, 1})), {2, 2});
+        x = relu(batch_norm("bn", conv2d("conv", x, 16, {3, 1, 1}, false)) + x);
+        const Variable pixel = conv2d("small", x, 8, {3, 2, 1});
+        x = linear("a", dropout(flatten(x), 0.1), 8) + global_average_pool(pixel);
+        add_loss(linear("b", relu(linear("c", x, 9)), 3), labels);
+      },
+      0.1);
+}
+
+// A transformer's residual stream stays in fp32, and so does a first layer's result.
+TEST_F(MixedPrecision, BuffersAreSmaller) {
+  EXPECT_LT(share_of_memory("resnet18", {3, 32, 32}), 0.7);
+  EXPECT_LT(share_of_memory("deit_tiny_patch16_224", {3, 64, 64}), 0.7);
 }
 
 }  // namespace

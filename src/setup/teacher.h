@@ -1,0 +1,33 @@
+#pragma once
+
+#include "output/formats.h"
+#include "tasks/task.h"
+#include "train/replica.h"
+
+namespace ddp {
+
+// The model of --teacher-model-file. All ranks make their calls to it together.
+class Teacher {
+ public:
+  // Makes the recipe's paths absolute.
+  Teacher(World& world, Options& student);
+
+  // For a new student: the teacher's kind of input, unless the flags give another.
+  void lend_input(Options& student) const;
+
+  // Refuses a teacher of other classes.
+  void fit_to(const ModelDescription& student, const Splits& data);
+  const ModelDescription& description() const { return options_.description; }
+
+  // Makes its weights the constants of the student's model, and tests it if `test` is given.
+  // Returns a checksum of it.
+  std::string load(const Replica& student, Loader* test);
+
+ private:
+  World& world_;
+  std::string path_;
+  Options options_;
+  SavedModel saved_;
+};
+
+}  // namespace ddp
