@@ -172,8 +172,8 @@ void run_training(World& world, Options options, TimeLimit time_limit) {
     if (start.resumes() && before != checksum) {
       throw SharedError(bad_input(
           "a resume cannot change the teacher: the checkpoint's is {}, and this is {}. Give the "
-          "run's "
-          "--teacher-model-file, or start a new run from the checkpoint's weights with --init.",
+          "run's --teacher-model-file, or start a new run from the checkpoint's weights with "
+          "--init.",
           before.empty() ? "none" : before, checksum));
     }
   }

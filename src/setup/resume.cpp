@@ -130,7 +130,16 @@ void inherit_settings(Options& options, const RunRecord& saved) {
         "weights with --init and another --output-dir.",
         fmt::join(changes, ", or "));
   }
+  // A checkpoint lacks the sizes that its model does not take, but its teacher may take them.
+  std::vector<std::pair<Setting, std::string>> idle;
+  for (const Setting& setting : flags_of(options)) {
+    if (setting.part == Setting::model && setting.has_value() &&
+        !only_for(setting.flag(), saved.description.model).empty()) {
+      idle.emplace_back(setting, setting.text());
+    }
+  }
   options.description = saved.description;
+  for (const auto& [setting, text] : idle) setting.set(text);
   options.init.clear();
   options.stream |= saved.data.find(kStreamed) != std::string::npos;
   // What else the folder has come to hold does not take the place of the run's data set.
@@ -295,10 +304,8 @@ void RunStart::restore(Trainer& trainer) {
     if (checkpoint.is_of_old_readers && checkpoint.record.recipe.precision == "bf16") {
       note(
           "warning: the checkpoint's --precision bf16 only rounded the factors of products. On a "
-          "GPU "
-          "it is now mixed precision, which also stores activations in bf16, so results will "
-          "differ "
-          "a little");
+          "GPU it is now mixed precision, which also stores activations in bf16, so results will "
+          "differ a little");
     }
     if (!checkpoint.best) checkpoint.best = best_beside(path_);
   });

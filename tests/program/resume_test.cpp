@@ -221,6 +221,27 @@ TEST_F(Resume, ANewerFormatIsRefusedAndNotPassedOver) {
   EXPECT_THAT(refused("--resume auto --output-dir run"), HasSubstr("Use a newer ddp_mnist"));
 }
 
+// Releases that only rounded the products wrote no version.
+TEST_F(Resume, ACheckpointOfTheOldBf16GetsANotice) {
+  train("run", words("--epochs 2"));
+  const auto resumed = [&](bool is_old) {
+    damage("checkpoint-4.safetensors", [&](std::string& bytes) {
+      TensorFile file = decode_safetensors(bytes);
+      auto recipe = nlohmann::json::parse(file.metadata["recipe"]);
+      recipe["precision"] = "bf16";
+      file.metadata["recipe"] = recipe.dump();
+      if (is_old) file.metadata.erase("version");
+      bytes = encode_safetensors(file);
+    });
+    const Outcome outcome = run(words("--resume run/checkpoint-4.safetensors --epochs 3"));
+    EXPECT_EQ(outcome.status, 0) << outcome;
+    EXPECT_THAT(outcome.out, HasSubstr("Epoch 2"));
+    return outcome.err;
+  };
+  EXPECT_THAT(resumed(false), testing::Not(HasSubstr("mixed precision")));
+  EXPECT_THAT(resumed(true), HasSubstr("it is now mixed precision"));
+}
+
 // Each folder of tests/version-1 was written by the release that it is named for, and never
 // changes. Its checkpoint stands within epoch 2 of 4, and its model is that release's end of the
 // same run.
