@@ -11,12 +11,14 @@ namespace {
 StreamPlan stream_plan(const Replica& replica, const Options& options) {
   World& world = replica.world;
   const int cores = usable_cores(world);
+  const int most = 4 * cores;
   return {.rank = world.rank(),
           .ranks = world.size(),
           .global_batch_size = static_cast<int>(
               std::min<int64_t>(int64_t{replica.model.micro_batch_size()} * world.size(), INT_MAX)),
           .workers = options.num_workers < 0 ? std::clamp(cores, 2, 16)
-                                             : std::clamp(options.num_workers, 1, 4 * cores),
+                                             : std::clamp(options.num_workers, 1, most),
+          .most_workers = most,
           .timeout = options.timeout};
 }
 

@@ -114,6 +114,13 @@ void StreamLoader::send(int64_t end) {
 }
 
 std::string StreamLoader::advice() const {
+  if (plan_.workers == plan_.most_workers) {
+    return fmt::format("{}, or give each rank more CPUs: {} workers are the most for those it has",
+                       reader_->waits_for_files()
+                           ? "The file system is slow: copy the data to each node's own disk"
+                           : "Decoding is slow: store smaller JPEGs",
+                       plan_.workers);
+  }
   return fmt::format(reader_->waits_for_files()
                          ? fmt::runtime("The file system is slow: copy the data to each node's own "
                                         "disk, or raise --num-workers from {}")

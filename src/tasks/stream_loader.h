@@ -11,6 +11,7 @@ struct StreamPlan {
   int ranks = 1;
   int global_batch_size = 1;
   int workers = 1;
+  int most_workers = 1;        // for this rank's cores
   double timeout = 300;        // seconds that one file may take
   bool with_partners = false;  // mixing needs each sample's partner too
   Augmentation augmentation{};

@@ -206,6 +206,15 @@ TEST_F(Stream, SaysOnceWhenLoadingIsTheBottleneck) {
   EXPECT_GE(metrics("run")[0]["data_wait_seconds"], 0.5);
 }
 
+TEST_F(Stream, FourWorkersACoreAreTheMostAndNoMoreAreAdvised) {
+  const Outcome outcome =
+      run(kSmallPhotos +
+              words("--data_dir photos --stream --num-workers=40 --epochs 1 --output-dir run"),
+          {"LD_PRELOAD=" DDP_SLOW_FILES, "SLOW_SECONDS=0.15", "OMP_NUM_THREADS=1"});
+  EXPECT_EQ(outcome.status, 0) << outcome;
+  EXPECT_THAT(outcome.err, AllOf(HasSubstr("4 workers are the most"), Not(HasSubstr("raise"))));
+}
+
 TEST_F(Stream, IsChosenWhereImagesDoNotFitAndAResumeMayChangeToIt) {
   write_members(folder_ / "more", toy_photos("", 900));
   const Words flags = words(
