@@ -106,7 +106,8 @@ TEST_F(Pretrained, OtherDataThanWasMeantIsNotTakenSilently) {
 TEST_F(Pretrained, AConfigThatIsNotOfferedIsRefusedByName) {
   for (const auto& [change, message] : std::map<std::string, std::string>{
            {R"({"architecture": "convnext_tiny"})", "convnext_tiny not in"},
-           {R"({"architecture": null, "model_type": "resnet"})", "no `architecture`"},
+           {R"({"architecture": null})", "no `architecture`"},
+           {R"({"architecture": null, "model_type": "resnet"})", "its model_type is resnet"},
            {R"({"pretrained_cfg": {"crop_mode": "border"}})", "crop_mode is border"},
            {R"({"pretrained_cfg": {"interpolation": "lanczos"}})", "lanczos not in"},
            {R"({"pretrained_cfg": {"mean": null}})", "'mean' not found"},
