@@ -17,6 +17,7 @@ dependencies:
   - libjpeg-turbo
   - libpng
   - libtiff
+  - libutf8proc
   - libwebp-base
   - mpich>=4
   - ninja

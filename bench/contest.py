@@ -3,6 +3,7 @@
 import sys
 from dataclasses import dataclass
 from itertools import pairwise
+from pathlib import Path
 
 from harness import peer
 
@@ -79,13 +80,20 @@ class Workload:
     hidden: tuple[int, ...] = ()
     epochs: int = 3
     entrants: str = "ours jax pytorch compiled graph compiled-graph"
-    files: str = ""  # what is made up in MNIST's place: cifar10, imagenet or photos
+    files: str = ""  # what is made up in MNIST's place: cifar10, imagenet, photos or text
     images: int = 0  # and how many
     cpu_only: bool = False
 
     def flags(self) -> list[str]:
         hidden = f"--hidden {','.join(map(str, self.hidden))}" if self.hidden else ""
         return f"--model {self.model} {hidden} {self.more_flags} --epochs {self.epochs}".split()
+
+    def command(self, contestant: Contestant, files: Path) -> list[str]:
+        words = [*contestant.command, *self.flags(), "--data_dir", str(files)]
+        if self.files != "text":
+            return words
+        words = [peer("bert") if word == peer("pytorch") else word for word in words]
+        return [*words, "--vocab-file", str(files / "vocab.txt")]
 
     def flops(self, pixels: int) -> int:
         """Of a sample's dense products: y and dW of each layer, and dx of all but the first."""
@@ -113,9 +121,10 @@ RESNET = "--dataset cifar10 --optimizer adam --lr 1e-4 --batch_size 1024"
 CHANNELS_FIRST = "pytorch-first inductor-first"
 TIMM = "timm timm-bytes"
 DEITS = ("deit_tiny", "deit_small")
+TOKENS, VOCABULARY = 128, 30522
 
 
-def of_images(on_gpu: bool, rehearsal: bool = False) -> dict[str, Workload]:
+def larger(on_gpu: bool, rehearsal: bool = False) -> dict[str, Workload]:
     entrants = f"ours pytorch graph {INDUCTOR}" if on_gpu else f"threads {PYTORCH_THREADS}"
 
     def deit(name: str) -> Workload:
@@ -131,6 +140,15 @@ def of_images(on_gpu: bool, rehearsal: bool = False) -> dict[str, Workload]:
             images=4096 if on_gpu else 32,
         )
 
+    def bert(layers: int, width: int) -> Workload:
+        batch, steps = (64, 32) if on_gpu else (32, 2)
+        if rehearsal:
+            layers, width, batch, steps = 1, 64, 1, 2
+        flags = f"--num-layers {layers} --hidden-size {width} --num-attention-heads {width // 64}"
+        flags += f" --seq-length {TOKENS} --batch_size {batch}"
+        flags += f" --split 1 --short-seq-prob 0 --eval-interval {steps}"
+        return Workload("bert", flags, entrants=entrants, files="text", images=batch * steps)
+
     return {
         "cnn": Workload("cnn", "--optimizer adamw", entrants=entrants),
         "resnet18": Workload(
@@ -145,6 +163,8 @@ def of_images(on_gpu: bool, rehearsal: bool = False) -> dict[str, Workload]:
             images=2048 if on_gpu else 16,
         ),
         **{name: deit(name) for name in DEITS},
+        "bert": bert(4, 256),
+        "bert_base": bert(12, 768),
         # Ours also normalises the images and trains on them, which timm is spared.
         "loader": Workload(
             "linear",
@@ -186,6 +206,7 @@ CPU_TARGETS = [
     Target("resnet18", "threads", PYTORCH_THREADS, 1.5),
     Target("resnet50", "threads", f"{PYTORCH_THREADS} {CHANNELS_FIRST}", 1.1, most_memory=1),
     Target("deit_tiny", "threads", PYTORCH_THREADS, 1.2, most_memory=0.7),
+    Target("bert", "threads", PYTORCH_THREADS, 1.2),
     LOADER_TARGET,
 ]
 GPU_TARGETS = [
@@ -193,6 +214,6 @@ GPU_TARGETS = [
     *(Target(name, "ours", f"graph compiled-graph {INDUCTOR}", 1.5) for name in ("linear", "mlp")),
     *(Target(name, "ours", f"pytorch graph {INDUCTOR}", 1.3) for name in ("cnn", "resnet18")),
     Target("resnet50", "ours", f"pytorch graph {INDUCTOR}", 1.1),
-    *(Target(name, "ours", INDUCTOR, 1, precision="bf16") for name in DEITS),
+    *(Target(name, "ours", INDUCTOR, 1, precision="bf16") for name in (*DEITS, "bert_base")),
     LOADER_TARGET,
 ]

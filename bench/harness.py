@@ -55,7 +55,7 @@ class Result:
             lines = Path(output, "metrics.jsonl").read_text().splitlines()
         epochs = [json.loads(line) for line in lines]
         self.epoch_seconds += [epoch["train_seconds"] for epoch in epochs[1:]]
-        self.accuracy = epochs[-1]["test_accuracy"]
+        self.accuracy = epochs[-1]["test_accuracy"] or 0
         self.megabytes = max(self.megabytes, usage.ru_maxrss * 1024 / 1e6)
 
 
@@ -130,6 +130,22 @@ def write_noise(folder: Path, dataset: str, count: int) -> None:
         with (folder / f"{split}-images-idx3-ubyte").open("wb") as file:
             file.write(struct.pack(f">II{len(shape)}I", 0x801 + len(shape), size, *shape))
             file.writelines(random.randbytes(math.prod(shape)) for _ in range(size))
+
+
+def write_corpus(folder: Path, count: int, tokens: int, vocabulary: int) -> None:
+    """Random words in Megatron's files. Each document is two sentences that fill one sample."""
+    folder.mkdir()
+    special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+    words = range(len(special), vocabulary)
+    (folder / "vocab.txt").write_text("\n".join([*special, *(f"w{i}" for i in words)]))
+    with (folder / "corpus.bin").open("wb") as file:
+        for _ in range(count):
+            file.write(struct.pack(f"<{tokens}H", *random.choices(words, k=tokens)))
+    sentences = 2 * count
+    header = struct.pack("<9sQBQQ", b"MMIDIDX", 1, 8, sentences, count + 1)
+    starts = [*range(0, sentences * tokens, tokens), *range(0, sentences + 1, 2)]
+    arrays = struct.pack(f"<{sentences}i{len(starts)}q", *[tokens // 2] * sentences, *starts)
+    (folder / "corpus.idx").write_bytes(header + arrays)
 
 
 def print_table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -12,7 +12,7 @@ import torch_vit
 from peer import flags, load, record_epoch, widths
 from torch import Tensor, nn
 from torch_models import convolutional, dense, normalise
-from torch_speed import as_graphs, set_up, with_autocast
+from torch_speed import compiled, make_step, set_up, with_autocast
 
 parser = flags(__doc__, ("cnn", "resnet18", "resnet50", *torch_vit.MODELS), ("adam", "adamw"))
 for flag, default in {
@@ -70,23 +70,7 @@ def loss_of(batch: Tensor) -> Tensor:
     return nn.functional.cross_entropy(logits, labels.index_select(0, batch))
 
 
-loss = with_autocast(args, loss_of)
-if args.compile:
-    # Otherwise Inductor's own graphs would copy the whole data set before each step.
-    torch._dynamo.mark_static_address(images)
-    torch._dynamo.mark_static_address(labels)
-    switches = {"triton.cudagraphs": on_gpu and not args.graph}  # mode="reduce-overhead"
-    switches |= dict.fromkeys(["max_autotune", "coordinate_descent_tuning"], args.autotune)
-    loss = torch.compile(loss, options={**switches}, dynamic=False)
-
-
-def plain_step(batch: Tensor) -> None:
-    optimizer.zero_grad()
-    loss(batch).backward()
-    optimizer.step()
-
-
-step = as_graphs(plain_step) if args.graph else plain_step
+step = make_step(args, compiled(args, with_autocast(args, loss_of), images, labels), optimizer)
 for _ in range(args.epochs):
     start = time.perf_counter()
     net.train()

@@ -30,6 +30,7 @@ from harness import (
     print_table,
     require_gpu_for,
     version_of,
+    write_corpus,
     write_noise,
 )
 
@@ -51,8 +52,8 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument("--rounds", type=at_least(1), default=3)
     parser.add_argument("--images", type=at_least(2), help="for the workloads that make theirs up")
     parser.add_argument("--output-dir", type=Path, default=Path("runs/bench"))
-    workloads = [*contest.DENSE, *contest.of_images(on_gpu=False)]
-    parser.add_argument("--workloads", nargs="+", choices=workloads, default=list(contest.DENSE))
+    workloads = [*contest.DENSE, *contest.larger(on_gpu=False)]
+    parser.add_argument("--workloads", nargs="+", choices=workloads)
     names = contest.contestants("", "", on_gpu=False) | contest.contestants("", "", on_gpu=True)
     parser.add_argument("--contestants", nargs="+", choices=list(names), default=list(names))
     for flag in ("--data_dir", "--dataset", "--mirror"):
@@ -91,12 +92,17 @@ def unpack_for_torchvision(data: Path, root: Path) -> None:
             shutil.copyfileobj(source, unpacked)
 
 
-def make_up(folder: Path, files: str, count: int) -> None:
-    if files == "photos":  # in a process of its own, or its memory would count as the contestants'
+def make_up(folder: Path, workload: Workload, args: argparse.Namespace) -> None:
+    count = args.images or (8 if args.rehearse else workload.images)
+    if workload.files == "text":
+        vocabulary = 100 if args.rehearse else contest.VOCABULARY
+        write_corpus(folder, workload.images, contest.TOKENS, vocabulary)
+    elif workload.files == "photos":
+        # In a process of its own, or its memory would count as the contestants'.
         script = Path(__file__).with_name("make_photos.py")
         output_of(sys.executable, str(script), str(folder), str(count))
     else:
-        write_noise(folder, files, count)
+        write_noise(folder, workload.files, count)
 
 
 def compete(
@@ -125,8 +131,7 @@ def compete(
         unpack_for_torchvision(data, scratch)
         for name, workload in workloads.items():
             if workload.files:
-                count = args.images or (8 if args.rehearse else workload.images)
-                make_up(scratch / name, workload.files, count)
+                make_up(scratch / name, workload, args)
         for done in range(args.rounds):
             if wants_peak:
                 peak = max(peak, float(output_of(*probe).split()[-1]))
@@ -135,7 +140,7 @@ def compete(
                 for key in filter(entries.__contains__, workload.entrants.split()):
                     files = scratch if key == "tutorial" else data
                     files = scratch / name if workload.files else files
-                    command = [*entries[key].command, *workload.flags(), "--data_dir", str(files)]
+                    command = workload.command(entries[key], files)
                     if on_gpu and not workload.cpu_only:
                         command += flags_for(command)
                     else:
@@ -208,15 +213,19 @@ def main() -> None:
     samples, data = int(shape[1]), Path(shape[2])
     make_folder(args.output_dir)
 
-    known = contest.DENSE | contest.of_images(on_gpu, args.rehearse)
-    workloads = {name: known[name] for name in args.workloads}
+    known = contest.DENSE | contest.larger(on_gpu, args.rehearse)
+    workloads = {name: known[name] for name in args.workloads or [*contest.DENSE, "bert"]}
     wanted = {key for load in workloads.values() for key in load.entrants.split()}
     entries = contest.contestants(args.program, args.mpiexec, on_gpu)
     entries = {key: entries[key] for key in entries if key in wanted and key in args.contestants}
     entries = able(entries, gpus if on_gpu else len(physical_cores()))
-    for name, workload in workloads.items():
+    for name, workload in list(workloads.items()):
         if entries.keys().isdisjoint(workload.entrants.split()):
-            sys.exit(f"No contestant is left for {name}. It takes: {workload.entrants}.")
+            problem = f"No contestant is left for {name}. It takes: {workload.entrants}."
+            if args.workloads or name in contest.DENSE:
+                sys.exit(problem)
+            print(f"NOT RUN: {problem}\n")
+            del workloads[name]
     results, peak = compete(args, workloads, entries, data)
 
     rows = []

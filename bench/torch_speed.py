@@ -1,7 +1,8 @@
-"""What PyTorch's users turn on for speed: lower precision, and CUDA graphs."""
+"""What PyTorch's users turn on for speed: lower precision, compiling, and CUDA graphs."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,6 +29,18 @@ def with_autocast(
             return function(*inputs)
 
     return in_bf16 if args.precision == "bf16" else function
+
+
+def compiled(
+    args: argparse.Namespace, loss: Callable[..., Tensor], *data: Tensor
+) -> Callable[..., Tensor]:
+    if not args.compile:
+        return loss
+    for tensor in data:  # otherwise Inductor's own graphs would copy them before each step
+        torch._dynamo.mark_static_address(tensor)
+    switches = {"triton.cudagraphs": args.device == "cuda" and not args.graph}  # "reduce-overhead"
+    switches |= dict.fromkeys(["max_autotune", "coordinate_descent_tuning"], args.autotune)
+    return torch.compile(loss, options={**switches}, dynamic=False)
 
 
 def capture(step: Step, indices: Tensor) -> Callable[[], None]:
@@ -60,3 +73,19 @@ def as_graphs(step: Step) -> Step:
         launch()
 
     return replay
+
+
+def make_step(
+    args: argparse.Namespace,
+    loss: Callable[..., Any],
+    optimizer: torch.optim.Optimizer,
+    clipped: Sequence[Tensor] = (),
+) -> Step:
+    def step(batch: Tensor) -> None:
+        optimizer.zero_grad()
+        loss(batch).backward()
+        if clipped:
+            torch.nn.utils.clip_grad_norm_(clipped, 1, foreach=True)
+        optimizer.step()
+
+    return as_graphs(step) if args.graph else step

@@ -82,8 +82,9 @@ int run(const std::vector<std::string>& arguments) {
       return 0;
     }
     launch = detect_launch(environment, options.launcher);
-    const bool needs_no_ranks =
-        options.command == Command::download || options.command == Command::predict;
+    const bool needs_no_ranks = options.command == Command::download ||
+                                options.command == Command::predict ||
+                                options.command == Command::tokenize;
     if (!bad_flags && !(needs_no_ranks && launch.size == 1)) announce(launch);
     return static_cast<int>(run_in_world(launch, options, environment, bad_flags));
   } catch (const std::exception& exception) {

@@ -43,7 +43,7 @@ struct Recipe {
   bool operator==(const Recipe&) const = default;
 };
 
-enum class Command { train, eval, download, check, predict, launch, help };
+enum class Command { train, eval, download, check, predict, tokenize, launch, help };
 
 struct Options {
   ModelDescription description{};
@@ -56,7 +56,7 @@ struct Options {
   std::set<std::string>
       given{};  // the flags of the command line and --config, such as "--data-dir"
   Command command = Command::train;
-  Texts operands{};     // predict's images, or the flags that launch hands on
+  Texts operands{};     // predict's images or texts, or the flags that launch hands on
   Text command_line{};  // as the user typed it
   Text help{};          // what Command::help prints
 

@@ -41,8 +41,8 @@ void check_launch_flags(Options& options) {
 }
 
 void add_flag(CLI::App& app, const Setting& setting, bool show_rare) {
-  const std::string names =
-      setting.flag() + (setting.alias != nullptr ? fmt::format(",--{}", setting.alias) : "");
+  std::string names = setting.flag();
+  for (const std::string& alias : setting.aliases()) names += "," + alias;
   const std::string help = setting.help;
   const Texts& choices = setting.accepted.choices;
   CLI::Option* flag = setting.is_switch() ? app.add_flag(names, help) : app.add_option(names, help);
@@ -160,6 +160,7 @@ Options parse_options(std::vector<std::string> arguments) {
   srun ddp_mnist --model resnet18 --dataset cifar10 --augment crop,flip --resume auto
   ddp_mnist launch --nproc-per-node 2 -- --data_dir photos --image-size 64
   ddp_mnist --init hf-hub:timm/resnet18.a1_in1k --data_dir photos --augment rrc,flip
+  ddp_mnist --model bert --data-path corpus.txt --vocab-file vocab.txt --train-iters 1000
   ddp_mnist predict --checkpoint runs/cnn/best.safetensors digit.png
   srun ddp_mnist check)");
   app.get_formatter()->column_width(36);
@@ -171,11 +172,13 @@ Options parse_options(std::vector<std::string> arguments) {
   app.allow_extras()->fallthrough()->require_subcommand(0, 1);
   app.add_subcommand("train", "Train a model (the default)");
   const CLI::App* eval = app.add_subcommand("eval", "Test the model in --checkpoint");
-  CLI::App* predict =
-      app.add_subcommand("predict", "Classify image files: predict --checkpoint F IMAGE...");
+  CLI::App* predict = app.add_subcommand(
+      "predict", "Classify images, or fill in [MASK]: predict --checkpoint F IMAGE_OR_TEXT...");
   predict->add_option("images", options.operands)
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
   const CLI::App* download = app.add_subcommand("download", "Get the data set, on a login node");
+  const CLI::App* tokenize = app.add_subcommand(
+      "tokenize", "Write a corpus: tokenize --input F --vocab-file V --output-prefix P");
   const CLI::App* check = app.add_subcommand("check", "Test the cluster, in place of training");
   const CLI::App* launch =
       app.add_subcommand("launch", "Start this node's ranks: launch --nproc-per-node N -- FLAGS");
@@ -207,6 +210,7 @@ Options parse_options(std::vector<std::string> arguments) {
   if (download->parsed()) options.command = Command::download;
   if (check->parsed()) options.command = Command::check;
   if (predict->parsed()) options.command = Command::predict;
+  if (tokenize->parsed()) options.command = Command::tokenize;
   if (launch->parsed()) options.command = Command::launch;
   check_launch_flags(options);
   if ((eval->parsed() || predict->parsed()) && options.checkpoint.empty()) {
@@ -214,12 +218,21 @@ Options parse_options(std::vector<std::string> arguments) {
                     eval->parsed() ? "eval" : "predict");
   }
   if (predict->parsed() && options.operands.empty()) {
-    throw bad_input("predict needs images. Name their files after the flags.");
+    throw bad_input(
+        "predict needs images. Name their files after the flags; for BERT, give texts.");
   }
   if (options.command == Command::train && !options.checkpoint.empty()) {
     throw bad_input(
         "--checkpoint is for eval. For a new run from those weights, use --init; to go on with "
         "their run, --resume.");
+  }
+  if (tokenize->parsed() && (!options.given.contains("--data-dir") || options.vocab_file.empty() ||
+                             options.output_prefix.empty())) {
+    throw bad_input("tokenize needs --input, --vocab-file and --output-prefix. Give all three.");
+  }
+  if (!options.load.empty() && options.resume.empty()) {
+    options.resume = "auto";
+    if (options.output_dir.empty()) options.output_dir = options.load;
   }
   take_sizes_from_folder(options);
   take_normalisation_of_dataset(options);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "check/probes.h"
+#include "config/table.h"
 #include "data/synthetic.h"
 #include "dist/cores.h"
 #include "dist/host.h"
@@ -11,6 +12,7 @@
 #include "setup/device.h"
 #include "setup/inputs.h"
 #include "setup/node_data.h"
+#include "setup/text_data.h"
 #include "util/log.h"
 #include "util/progress.h"
 #include "util/text.h"
@@ -110,6 +112,11 @@ class Checker {
     attempt([&] {
       world_.together([&] {
         if (options_.description.dataset == kSynthetic) {
+          state = "readable";
+          return;
+        }
+        if (reads_text(options_.description)) {
+          print = std::to_string(bytes_of_text(options_.data_dir));
           state = "readable";
           return;
         }

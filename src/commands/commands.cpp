@@ -23,7 +23,7 @@ namespace {
 
 // What decides which calls to the world a rank makes.
 std::string conduct_text(Options options) {
-  constexpr std::array kCommands{"train", "eval", "download", "check", "predict"};
+  constexpr std::array kCommands{"train", "eval", "download", "check", "predict", "tokenize"};
   std::string text = fmt::format("version {}\nthe command {}", kVersion,
                                  kCommands.at(static_cast<int>(options.command)));
   for (const Setting& setting : flags_of(options)) {
@@ -45,6 +45,10 @@ void print_result(const std::string& text) {
 
 void eval(World& world, Options options) {
   SavedModel saved = open_model(world, options, options.checkpoint);
+  if (reads_text(options.description)) {
+    const std::string result = evaluate_on_text(world, options, std::move(saved));
+    return world.on_root([&] { print_result(result); });
+  }
   Splits data = load_data_for(world, options, saved, options.checkpoint);
   if (are_named_otherwise(saved, data)) {
     if (world.is_root())
@@ -88,6 +92,8 @@ void eval(World& world, Options options) {
 
 void classify(World& world, Options options) {
   SavedModel saved = open_model(world, options, options.checkpoint);
+  if (reads_text(options.description))
+    return world.on_root([&] { print_result(fill_masks(options, std::move(saved))); });
   complete_description(options.description, saved.weights);
   const auto load = [&](Model& model) {
     load_weights(model, std::move(saved), options.description, options.checkpoint);
@@ -111,6 +117,7 @@ void download_inputs(World& world, Options options) {
     if (!options.given.contains("--dataset") && !options.given.contains("--data-dir")) return;
     options.stream = true;
   }
+  if (reads_text(options.description)) return;
   const Splits data = load_data(world, options);
   if (!options.given.contains("--stream")) return;
   world.together_patiently([&] {
@@ -126,6 +133,7 @@ void run_command(World& world, const Options& options, TimeLimit time_limit) {
   if (options.command == Command::eval) eval(world, options);
   if (options.command == Command::predict) classify(world, options);
   if (options.command == Command::download) download_inputs(world, options);
+  if (options.command == Command::tokenize) tokenize(world, options);
   if (options.command == Command::check) check_cluster(world, options);
 }
 

@@ -3,11 +3,12 @@
 #include "dist/stop.h"
 #include "dist/world.h"
 #include "nn/model.h"
+#include "output/formats.h"
 #include "settings.h"
 
 namespace ddp {
 
-// Runs train, eval, predict, download or check on this rank.
+// Runs any command but launch on this rank.
 void run_command(World& world, const Options& options, TimeLimit time_limit);
 
 // The `check` command: is this cluster set up right? It tries all that it can before it fails.
@@ -15,6 +16,13 @@ void check_cluster(World& world, const Options& options);
 
 // The `predict` command, on this process alone. Returns what it prints.
 std::string predict(const Options& options, const std::function<void(Model&)>& load_weights);
+
+// The same for a model of text, and its `eval` command.
+std::string fill_masks(Options options, SavedModel saved);
+std::string evaluate_on_text(World& world, Options options, SavedModel saved);
+
+// The `tokenize` command, which is rank 0's work.
+void tokenize(World& world, Options options);
 
 // The `launch` command: starts this node's ranks, passes signals on to them, and returns the status
 // of the first that fails, as a shell would give it.

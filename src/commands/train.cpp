@@ -1,16 +1,10 @@
-#include "commands/commands.h"
+#include "commands/train.h"
 
+#include "commands/commands.h"
 #include "config/table.h"
 #include "config/toml.h"
-#include "setup/class_matching.h"
-#include "setup/device.h"
-#include "setup/inputs.h"
-#include "setup/loaders.h"
+#include "models/models.h"
 #include "setup/model_and_data.h"
-#include "setup/model_file.h"
-#include "setup/resume.h"
-#include "setup/teacher.h"
-#include "tasks/distillation.h"
 #include "train/broadcast.h"
 #include "util/log.h"
 
@@ -84,125 +78,56 @@ void warn_of_idle_flags(Options options, const RunRecord& record, const Schedule
   }
 }
 
-// What DeiT's scripts do for --aa noaug. A model's file knows its own input.
-void take_deits_pipeline(Options& options, bool is_described) {
-  take_defaults(options, {{"--augment", "rrc,flip"}, {"--train-interpolation", "bilinear"}});
-  if (is_described) return;
-  ModelDescription& description = options.description;
-  take_defaults(options, {{"--interpolation", "bicubic"},
-                          {"--mean", "0.485,0.456,0.406"},
-                          {"--std", "0.229,0.224,0.225"}});
-  if (description.image_size.empty()) description.image_size = {224, 224};
-  description.input = {3, description.image_size[0], description.image_size[1]};
-}
-
-// On rank 0. The head is the file's, a new one, or the rows of those classes that the file knows.
-void load_first_weights(Model& model, SavedModel saved, const RunRecord& record, const Splits& data,
-                        const std::string& path) {
-  const StateDict fresh = model.random_state_dict(record.recipe.seed);
-  const bool by_name = matches_by_name(saved, data);
-  const std::string remark = by_name ? match_head(saved, record.description, fresh)
-                                     : renew_head(saved.weights, record.description, fresh);
-  load_weights(model, saved, record.description, path);
-  if (!remark.empty()) return note("{}", remark);
-  if (!by_name && saved.description && saved.description->class_names != data.class_names) {
-    note("--init: {}, so they are matched by their order",
-         are_named_otherwise(saved, data) ? "the classes have other names in the model"
-                                          : "only one side names its classes");
-  }
-}
-
 }  // namespace
 
 void run_training(World& world, Options options, TimeLimit time_limit) {
   RunStart start(world, options);
   SavedModel saved = options.init.empty() ? SavedModel() : open_model(world, options, options.init);
-  std::optional<Teacher> teacher;
-  if (!options.recipe.teacher_model_file.empty()) teacher.emplace(world, options);
-  if (!start.resumes()) {
-    world.together([&] { take_defaults_of_model(options); });
-    if (options.aa == "noaug") take_deits_pipeline(options, saved.description.has_value());
-    if (teacher && !saved.description) teacher->lend_input(options);
-  }
-  if (options.recipe.crops_and_resizes()) {
-    options.stream = true;
-    if (options.description.crop_pct == 0 && !saved.is_pretrained && !start.resumes())
-      options.description.crop_pct = 0.875;
-  }
-  world.together([&] { check_model(options.description, options.recipe); });
-  const Splits data = load_data_for(world, options, saved, options.init);
-  if ((saved.is_pretrained || matches_by_name(saved, data)) && !options.given.contains("--classes"))
-    options.description.classes = 0;
-  if (data.is_users_own && !start.resumes() && !options.given.contains("--dataset")) {
-    options.description.dataset = kOwnData;
-  }
-  RunRecord record;
-  Recipe& recipe = record.recipe;
-  world.together([&] {
-    record = start.record(options, data);
-    fit_to_data(record.description, data);
-    if (teacher) teacher->fit_to(record.description, data);
-    settle_global_batch(recipe, world.size(), data.train.count);
-  });
-  require_same_on_all_ranks(world, record.data + "\n" + settings_text(record.description, recipe));
+  const auto train_on = reads_text(options.description) ? train_on_text : train_on_images;
+  train_on(world, std::move(options), time_limit, start, std::move(saved));
+}
 
-  const Classification classification(record.description, recipe, data.test);
-  const auto distillation =
-      teacher ? std::optional(Distillation(classification, teacher->description())) : std::nullopt;
-  const Task& task = distillation ? *distillation : classification;
-  Device device(world, options, task, std::min(recipe.global_batch_size, data.train.count));
+void train(World& world, const Options& options, TimeLimit time_limit, RunStart& start,
+           const Workload& work) {
+  const RunRecord& record = work.run.record;
+  const RunPlan& plan = work.run.plan;
+  Device device(world, options, work.task, work.largest_global_batch);
   device.announce();
   Model& model = device.replica().model;
   if (!options.init.empty()) {
-    world.on_root([&] { load_first_weights(model, std::move(saved), record, data, options.init); });
+    world.on_root([&] { work.load_init(model); });
     broadcast(world, device.replica().backend, model);
   } else if (!start.resumes()) {
-    world.together([&] { model.load_state_dict(model.random_state_dict(recipe.seed)); });
+    world.together([&] { model.load_state_dict(model.random_state_dict(record.recipe.seed)); });
   }
   Communicator& communicator = device.connect();
 
   RunFolder* folder = nullptr;
   world.on_root([&] { folder = &start.folder(options); });
-  const RunPlan plan(recipe, data.train.count);
-  Loaders loaders = make_loaders(device.replica(), data, {record, plan}, options);
-  if (teacher) {
-    const std::string checksum =
-        teacher->load(device.replica(), start.resumes() ? nullptr : loaders.test.get());
-    const std::string before = std::exchange(record.teacher, checksum);
-    if (start.resumes() && before != checksum) {
-      throw SharedError(bad_input(
-          "a resume cannot change the teacher: the checkpoint's is {}, and this is {}. Give the "
-          "run's --teacher-model-file, or start a new run from the checkpoint's weights with "
-          "--init.",
-          before.empty() ? "none" : before, checksum));
-    }
-  }
-  const Run run{record, plan};
+  Loaders loaders = work.prepare(device.replica(), folder);
   const bool has_workers = !loaders.train->keeps_all();
   std::optional<Trainer> trainer;
   world.together([&] {
-    trainer.emplace(device.replica(), communicator, task, std::move(loaders), run, options,
-                    time_limit, folder);
+    trainer.emplace(device.replica(), communicator, work.task, std::move(loaders), work.run,
+                    options, time_limit, folder);
   });
   world.on_root([&] {
     describe_run(world, options, record, model, trainer->exchange(), plan, start.resumes());
     warn_of_idle_flags(options, record, plan.schedule);
     if (options.given.contains("--num-workers") && !has_workers)
       note("--num-workers is not needed: the data is in memory");
-    if (plan.held_out != 0 && data.validation.count != 0) {
-      note("warning: with --val-split, the data's own validation set is not used");
-    }
     if (options.tensorboard) folder->use_tensorboard();
     if (!start.has_done(plan.schedule.total_steps)) {
       Options settled = options;
       std::tie(settled.description, settled.recipe, settled.init) =
-          std::tie(record.description, recipe, record.init);
+          std::tie(record.description, record.recipe, record.init);
       folder->save_recipe(config_text(settled, world.size()));
     }
     note("output: {}", folder->path().string());
   });
   start.restore(*trainer);
   trainer->run();
+  work.finish(device.replica(), folder);
 }
 
 }  // namespace ddp

@@ -68,6 +68,15 @@ Accepted offered(const Texts& choices) {
   return {check, choices};
 }
 
+Accepted only_one(const char* parallelism) {
+  return {[=](const std::string& size) {
+    if (size == "1") return size;
+    throw bad_input(
+        "'{}' is not offered, as {} parallelism is not: each rank has the whole model. Take 1",
+        size, parallelism);
+  }};
+}
+
 std::string anything(std::string text) { return text; }
 
 std::string not_empty(std::string text) {
@@ -95,6 +104,16 @@ Accepted range_within(double lowest, double highest) {
     if (ends.size() == 2 && std::stod(ends[0]) <= std::stod(ends[1])) return both;
     throw bad_input("'{}' is not two numbers with the lesser first, such as 0.5,1", list);
   }};
+}
+
+std::string shares(std::string list) {
+  std::ranges::replace(list, '/', ',');
+  list = list_of(within(0.0, 1e9)).check(list);
+  const Texts parts = items_of(list);
+  if (parts.size() <= 3 &&
+      std::ranges::any_of(parts, [](const Text& part) { return std::atof(part.c_str()) > 0; }))
+    return list;
+  throw bad_input("'{}' is not up to three shares, such as 949,50,1", list);
 }
 
 std::string prefixes(const std::string& list) { return list_of({not_empty}).check(list); }
@@ -187,6 +206,12 @@ std::string Setting::flag() const {
   return dashed;
 }
 
+Texts Setting::aliases() const {
+  Texts flags = alias != nullptr ? items_of(alias) : Texts();
+  for (std::string& flag : flags) flag.insert(0, "--");
+  return flags;
+}
+
 void Setting::set(const std::string& text) const try {
   std::visit([&](auto* field) { read_value(accepted.check(text), *field); }, value);
 } catch (const Error& error) {
@@ -217,6 +242,12 @@ Texts model_names() {
     if (each.type.empty()) names.push_back(each.name);
   }
   return names;
+}
+
+bool reads_text(const ModelDescription& description) {
+  return std::ranges::any_of(architectures(), [&](const Architecture& each) {
+    return each.name == description.model && each.forward_text;
+  });
 }
 
 Texts only_for(const std::string& flag, const std::string& model) {
@@ -257,6 +288,13 @@ void check_recipe(const Recipe& recipe) {
   }
   if (recipe.warmup_steps != 0 && recipe.warmup_epochs != 0) {
     throw bad_input("--warmup-steps and --warmup-epochs both set the warm-up. Make one of them 0.");
+  }
+  if (recipe.lr_warmup_fraction != 0 && (recipe.warmup_steps != 0 || recipe.warmup_epochs != 0)) {
+    throw bad_input(
+        "--lr-warmup-fraction sets the warm-up. Leave out --warmup-steps and --warmup-epochs.");
+  }
+  if (recipe.fp16 && recipe.precision == "tf32") {
+    throw bad_input("--fp16 means --precision bf16, and not tf32. Leave one of them out.");
   }
   if (recipe.min_lr > recipe.lr) {
     throw bad_input("--min-lr {} is above --lr. Give a number from 0 to {}.", recipe.min_lr,

@@ -39,9 +39,10 @@ struct Setting {
   Accepted accepted;
   const char* help;
   int traits = 0;
-  const char* alias = nullptr;
+  const char* alias = nullptr;  // or several, with commas
 
   std::string flag() const;  // such as --batch-size
+  Texts aliases() const;     // as flags
   bool is(Trait trait) const { return (traits & trait) != 0; }
   bool is_switch() const { return std::holds_alternative<bool*>(value); }
 
@@ -58,6 +59,7 @@ std::vector<Setting> settings_of(Options& options);
 std::vector<Setting> flags_of(Options& options);
 
 Texts model_names();
+bool reads_text(const ModelDescription& description);
 
 // Where only other models than this one take the flag, those; else none.
 Texts only_for(const std::string& flag, const std::string& model);

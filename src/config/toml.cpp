@@ -124,7 +124,7 @@ std::string apply_entry(const ConfigEntry& entry, Options& options) {
   std::string flag = "--" + key;
   std::ranges::replace(flag, '_', '-');
   for (const Setting& setting : flags_of(options)) {
-    const bool is_alias = setting.alias != nullptr && flag.substr(2) == setting.alias;
+    const bool is_alias = std::ranges::count(setting.aliases(), flag) > 0;
     if ((flag != setting.flag() && !is_alias) || flag == "--config") continue;
     const bool repeats = std::holds_alternative<Texts*>(setting.value);
     const bool is_list = repeats || setting.is(kList) ||
@@ -219,6 +219,7 @@ void apply_config(Options& options) {
 
 std::string config_text(Options options, int ranks) {
   options.data_dir = fs::absolute(options.data_dir).string();
+  if (!options.vocab_file.empty()) options.vocab_file = fs::absolute(options.vocab_file).string();
   options.given.insert({"--data-dir", "--init"});
   std::string text = fmt::format("# A run of ddp_mnist {} on {}. Repeat it with --config.\n",
                                  kVersion, count_of(ranks, "rank"));

@@ -155,6 +155,24 @@ class FastTokenKernels final : public TokenKernels {
   }
   bool tuned(const LayerNormBackwardAdd& op) { return tuned(op.first, op.second.a); }
 
+  bool tuned(const Loss& op) {
+    if (op.logits.rank != 3 || op.labels.type != Tensor::i32 ||
+        op.criterion.kind != Criterion::cross_entropy || op.criterion.smoothing != 0)
+      return false;
+    const Tensor rows = matrix_at(scratch(2 * op.logits.rows()), op.logits.rows(), 2, 2);
+    pool_.parallel_for(work(op.logits), rows.rows(), [&](int begin, int end) {
+      for (int r = begin; r < end; ++r) {
+        const Sums sums = cross_entropy_of_row(op, r);
+        rows[r][0] = static_cast<float>(sums.first);
+        rows[r][1] = static_cast<float>(sums.second);
+      }
+    });
+    Sums total;
+    for (int r = 0; r < rows.rows(); ++r) total += {rows[r][0], rows[r][1]};
+    op.finish(total);
+    return true;
+  }
+
   bool tuned(const Attention& op) {
     return each_head(op, op.y, [&](const HeadAttention& head) { head.forward(op.y); });
   }

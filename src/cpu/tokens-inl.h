@@ -1,4 +1,4 @@
-// GELU and layer norm, on rows that are aligned. Their padding stays zero.
+// GELU, layer norm and the loss, on rows that are aligned. Their padding stays zero.
 
 HWY_BEFORE_NAMESPACE();
 namespace ddp::HWY_NAMESPACE {
@@ -114,6 +114,34 @@ inline void normalise_rows_backward(const LayerNormBackward op, const Tensor sho
       store(hn::MulAdd(scale, rest, shortcut ? load(shortcut[r] + c) : splat(0)), op.dx[r] + c);
     }
   }
+}
+
+// As Loss::row(), for plain cross-entropy.
+inline Sums cross_entropy_of_row(const Loss& op, int r) {
+  const int label = op.label_of(r);
+  if (label < 0) return op.row(r, OneLane());
+  const float* z = op.logits[r];
+  const int n = op.logits.cols();
+  Vec top = splat(z[0]);
+  for (int c = 0; c < n; c += kLanes)
+    top = hn::Max(top,
+                  hn::IfThenElse(hn::FirstN(kFloats, std::min(n - c, kLanes)), load(z + c), top));
+  const float largest = hn::GetLane(hn::MaxOfLanes(kFloats, top));
+  Vec sums = splat(0);
+  for (int c = 0; c < n; c += kLanes) {
+    const Vec power = before(n, c, exponential(hn::Sub(load(z + c), splat(largest))));
+    if (op.dlogits) store(power, op.dlogits[r] + c);
+    sums = hn::Add(sums, power);
+  }
+  const float sum = sum_of(sums);
+  if (op.dlogits) {
+    float* dz = op.dlogits[r];
+    const float scale = op.batch.scale * op.weight * op.weight_of(r);
+    for (int c = 0; c < n; c += kLanes) store(hn::Mul(load(dz + c), splat(scale / sum)), dz + c);
+    dz[label] -= scale;
+  }
+  const bool is_right = z[label] == largest && std::find(z, z + label, largest) == z + label;
+  return {op.weight_of(r) * (largest - z[label] + std::log(sum)), is_right ? 1.0 : 0.0};
 }
 
 }  // namespace ddp::HWY_NAMESPACE

@@ -16,15 +16,15 @@ struct Prefetcher::State {
       const int64_t number = next++;
       open[number];
       lock.unlock();
-      Image image;
+      Keep keep;
       std::exception_ptr error;
       try {
-        image = make(number);
+        keep = make(number);
       } catch (...) {
         error = std::current_exception();
       }
       lock.lock();
-      if (!error && !is_over) keep(number, image);
+      if (!error && !is_over) keep();
       error ? void(open[number] = error) : void(open.erase(number));
       if (first_open() >= wanted || first_error()) done.notify_all();
     }
@@ -33,7 +33,6 @@ struct Prefetcher::State {
   }
 
   Make make;
-  Keep keep;
   int64_t next;
   int64_t allowed = 0;
   int64_t wanted = 0;
@@ -45,8 +44,8 @@ struct Prefetcher::State {
   std::condition_variable done{};
 };
 
-Prefetcher::Prefetcher(int threads, int64_t first, Make make, Keep keep)
-    : state_(new State{std::move(make), std::move(keep), first}) {
+Prefetcher::Prefetcher(int threads, int64_t first, Make make)
+    : state_(new State{std::move(make), first}) {
   const std::lock_guard lock(state_->mutex);
   for (; state_->threads < threads; ++state_->threads) std::thread(&State::work, state_).detach();
 }

@@ -3,6 +3,8 @@
 // padded or repeated, so the number of ranks does not change what is learnt.
 #pragma once
 
+#include <algorithm>
+#include <bit>
 #include <cstdint>
 #include <numeric>
 #include <utility>
@@ -23,6 +25,19 @@ inline std::vector<int32_t> permutation(int count, const Random& random) {
   std::vector<int32_t> order = file_order(count);
   for (int i = count - 1; i > 0; --i) std::swap(order[i], order[random.below(i, i + 1)]);
   return order;
+}
+
+// The i-th of a permutation that is too long to keep. Each round of this Feistel network can be
+// undone, so it permutes the numbers of its bits, and one that lands beyond `count` goes on.
+inline int64_t permuted(int64_t i, int64_t count, const Random& random) {
+  const int half = std::max<int>((std::bit_width(static_cast<uint64_t>(count)) + 1) / 2, 3);
+  const int64_t mask = (int64_t{1} << half) - 1;
+  do {
+    for (int round = 0; round < 8; ++round)
+      i = (i & mask) << half |
+          ((i >> half ^ static_cast<int64_t>(random.bits((i & mask) * 8 + round))) & mask);
+  } while (i >= count);
+  return i;
 }
 
 // Every rank works out the same order for itself.

@@ -3,7 +3,7 @@
 
 #include <set>
 
-#include "nn/layers.h"
+#include "nn/text.h"
 #include "settings.h"
 
 namespace ddp {
@@ -18,6 +18,9 @@ struct Architecture {
   Defaults defaults{};  // of the recipe, by their flags, where they differ from settings.inc
   std::string type{};   // for --model-type, where it is a variant of another with that name
   std::function<std::string(const ModelDescription&, const Recipe&)> remark{};  // when a run starts
+  // A model of text has this in place of `forward`.
+  std::function<TextLogits(const TextInputs&, const ModelDescription&, const Recipe&)>
+      forward_text{};
 };
 
 std::vector<Architecture> architectures();
@@ -36,6 +39,21 @@ inline Architecture architecture_of(const ModelDescription& description) {
 template <class Number>
 Number given_or(Number setting, Number otherwise) {
   return setting != 0 ? setting : otherwise;
+}
+
+// Those of BERT-base, where none are given. The vocabulary's size has to come from its file.
+inline ModelDescription with_berts_sizes(ModelDescription model) {
+  model.num_layers = given_or(model.num_layers, 12);
+  model.hidden_size = given_or(model.hidden_size, 768);
+  model.num_attention_heads = given_or(model.num_attention_heads, 12);
+  model.ffn_hidden_size = given_or(model.ffn_hidden_size, 4 * model.hidden_size);
+  model.max_position_embeddings =
+      given_or(model.max_position_embeddings, std::max(model.seq_length, 512));
+  model.seq_length = given_or(model.seq_length, model.max_position_embeddings);
+  model.vocab_size = given_or(model.vocab_size, 1);
+  model.layer_norm_eps = given_or(model.layer_norm_eps, model.model == "bert" ? 1e-12 : 1e-5);
+  if (model.hidden_act.empty()) model.hidden_act = "gelu";
+  return model;
 }
 
 }  // namespace ddp

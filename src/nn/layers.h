@@ -170,18 +170,24 @@ inline Variable flatten(Variable x) {
   });
 }
 
-// Adds a term to each sample's loss: the mean over its rows of logits, times `weight`. The gradient
-// comes with it, and backward starts from there.
+// Adds a term to the loss. The gradient comes with it, and backward starts from there. One term may
+// also be counted apart, for the log.
+inline void add_loss(Tape& tape, Loss loss, bool is_apart = false) {
+  loss.score = tape.scores++;
+  if (!tape.training) return tape.run(loss);
+  loss.total = tape.loss(is_apart ? 2 : 1);
+  loss.dlogits = tape.like(loss.logits);
+  tape.run(loss);
+  tape.add_gradient(loss.logits, loss.dlogits);
+}
+
+// For each sample, the mean over its rows of logits, times `weight`.
 inline void add_loss(Variable logits, Tensor labels, Criterion criterion = {}, float weight = 1) {
-  Tape* tape = logits.tape;
-  logits = cast(logits, Tensor::f32);
-  Loss loss{{}, criterion, weight / static_cast<float>(logits.area()), logits, labels};
-  loss.score = tape->scores++;
-  if (!tape->training) return tape->run(loss);
-  loss.total = tape->loss();
-  loss.dlogits = tape->like(logits);
-  tape->run(loss);
-  tape->add_gradient(logits, loss.dlogits);
+  add_loss(*logits.tape, {{},
+                          criterion,
+                          weight / static_cast<float>(logits.area()),
+                          cast(logits, Tensor::f32),
+                          labels});
 }
 
 }  // namespace ddp

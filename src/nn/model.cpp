@@ -52,7 +52,7 @@ Model::Model(Backend& backend, const Forward& forward, int micro_batch_size,
   }
   pool_.allocate(backend);
   arrays_.weights = backend.make<float>(layout().size() + 1);
-  arrays_.gradients = backend.make<float>(layout().size() + 1);
+  arrays_.gradients = backend.make<float>(layout().size() + loss_floats());
   const auto make = [&](const ParameterLayout& of) {
     return of.size() > 0 ? backend.make<float>(of.size()) : nullptr;
   };
@@ -107,7 +107,7 @@ std::vector<std::span<float>> Model::arrays() const {
 
 bool Model::can_fuse_sgd() const {
   Ops trial = training_.ops;
-  return frozen_layout().size() == 0 && ddp::fuse_sgd(trial);
+  return frozen_layout().size() == 0 && loss_floats() == 1 && ddp::fuse_sgd(trial);
 }
 
 void Model::fuse_sgd() { ddp::fuse_sgd(training_.ops); }

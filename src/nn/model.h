@@ -63,9 +63,10 @@ class Model {
 
   // The step's loss rides behind the last gradient, so one all-reduce takes both.
   std::span<float> gradients_and_loss() const {
-    return {arrays_.gradients.get(), layout().size() + 1};
+    return {arrays_.gradients.get(), layout().size() + arrays_.loss_floats};
   }
-  float* loss() const { return &gradients_and_loss().back(); }
+  float* loss() const { return &gradients_and_loss()[layout().size()]; }
+  int loss_floats() const { return arrays_.loss_floats; }
 
   // Parameters and buffers.
   StateDict random_state_dict(uint64_t seed) const;

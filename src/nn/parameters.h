@@ -62,6 +62,7 @@ struct ModelArrays {
   ParameterLayout layout;
   std::shared_ptr<float> weights;
   std::shared_ptr<float> gradients;
+  int loss_floats = 1;  // behind them
 
   // Batch norm's running statistics, which are neither all-reduced nor optimised.
   ParameterLayout buffer_layout;

@@ -106,7 +106,7 @@ void Tape::add_gradient(Tensor x, Tensor dx) {
 
 Ops Tape::finish() {
   loss_.offset = arrays_.layout.size();
-  loss_.end = loss_.offset + 1;
+  loss_.end = loss_.offset + arrays_.loss_floats;
   for (; !layers_.empty(); layers_.pop_back()) {
     const auto& [y, backward] = layers_.back();
     if (const Tensor dy = Storage::of(y).gradient) backward(dy);

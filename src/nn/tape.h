@@ -63,7 +63,10 @@ class Tape {
   Variable like(Tensor x, std::initializer_list<int> shape) {
     return like({x.data, shape, x.type});
   }
-  Tensor loss() { return {&loss_, {1}}; }
+  Tensor loss(int floats = 1) {
+    arrays_.loss_floats = std::max(arrays_.loss_floats, floats);
+    return {&loss_, {floats}};
+  }
 
   void run(Op op);
 

@@ -13,6 +13,8 @@ struct StepState {
   int32_t position = 0;  // samples done in this epoch
   float lr = 0;          // of the next step
   float step_loss = 0;   // the mean over the latest global batch
+  float step_apart = 0;  // the same two, of the loss's term that is counted apart
+  double apart_sum = 0;
 };
 
 // The model's input is byte * scale + shift.
@@ -30,6 +32,7 @@ struct Samples {
   int count = 0;
   int features = 0;
   const Affine* affine = nullptr;  // (channels)
+  int period = 0;                  // of text: there are only so many places, which then repeat
 
   DDP_ANYWHERE const uint8_t* input_at(int64_t position) const {
     return inputs + int64_t{places[position]} * features;
@@ -60,7 +63,10 @@ struct MicroBatch {
   DDP_ANYWHERE int64_t position(int n) const {
     return int64_t{state->position} + first + int64_t{n} * stride;
   }
-  DDP_ANYWHERE int64_t sample(int n) const { return samples.order[position(n)]; }
+  // Without an order, it is told from the others of its step by its place in the global batch.
+  DDP_ANYWHERE int64_t sample(int n) const {
+    return samples.order != nullptr ? samples.order[position(n)] : first + n * stride;
+  }
   DDP_ANYWHERE const uint8_t* input(int n) const { return samples.input_at(position(n)); }
   DDP_ANYWHERE int32_t label(int n) const { return samples.labels[sample(n)]; }
 };

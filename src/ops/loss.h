@@ -17,16 +17,25 @@ struct Loss {
   MicroBatch batch;
   Criterion criterion;
   float weight;
-  Tensor logits;  // (..., classes)
-  Tensor labels;  // one for each row, or for each sample; or in floats, each class's probability
-  Tensor total{};
+  Tensor logits;   // (..., classes)
+  Tensor labels;   // one for each row, or for each sample; or in floats, each class's probability.
+                   // A row whose label is negative is left out
+  Tensor total{};  // (1); or (2), and then the second has this term alone
   Tensor dlogits{};
-  int score = 0;  // which of them
+  int score = 0;            // which of them
+  Tensor sample_weights{};  // (count, 1), optional
 
-  auto arguments() { return std::tie(batch, logits, labels, total, dlogits); }
+  auto arguments() { return std::tie(batch, logits, labels, total, dlogits, sample_weights); }
   template <class Loops>
   void run(Loops& on) const {
     on.total(logits, *this);
+  }
+
+  DDP_ANYWHERE int label_of(int r) const {
+    return labels.as<int32_t>()[labels.area() == 1 ? r / logits.area() : r];
+  }
+  DDP_ANYWHERE float weight_of(int r) const {
+    return sample_weights ? sample_weights[r / logits.area()][0] : 1;
   }
 
   // Returns the part of the loss that lies in this lane's columns, and whether the answer is right.
@@ -35,8 +44,11 @@ struct Loss {
     const float* z = logits[r];
     const int classes = logits.cols();
     const bool is_soft = labels.type == Tensor::f32;
-    const int label =
-        is_soft ? -1 : labels.as<int32_t>()[labels.area() == 1 ? r / logits.area() : r];
+    const int label = is_soft ? -1 : label_of(r);
+    if (!is_soft && label < 0) {
+      for (int c = lanes.first; dlogits && c < classes; c += lanes.count) dlogits[r][c] = 0;
+      return {};
+    }
     const bool mse = criterion.kind == Criterion::mse;
 
     // The softmax is exp(z - largest) / sum. Taking out the largest keeps exp from overflowing.
@@ -62,13 +74,13 @@ struct Loss {
       loss += mse ? error * error / classes : target * (largest - z[c] + log_sum);
       if (!dlogits) continue;
       const float slope = mse ? 2 * error / classes : expf(z[c] - largest) / sum - target;
-      dlogits[r][c] = batch.scale * weight * slope;
+      dlogits[r][c] = batch.scale * weight * weight_of(r) * slope;
     }
-    return {loss, is_right && lanes.first == 0 ? 1.0 : 0.0};
+    return {weight_of(r) * loss, is_right && lanes.first == 0 ? 1.0 : 0.0};
   }
 
   DDP_ANYWHERE void finish(Sums sums) const {
-    if (total) total[0][0] += static_cast<float>(weight * sums.first);
+    for (int c = 0; c < total.cols(); ++c) total[0][c] += static_cast<float>(weight * sums.first);
     if (!total) batch.scores[score] += {weight * sums.first, weight * sums.second};
   }
 };

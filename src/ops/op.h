@@ -13,6 +13,7 @@
 #include "ops/fused.h"
 #include "ops/layer_norm.h"
 #include "ops/pooling.h"
+#include "ops/text.h"
 #include "ops/tokens.h"
 #include "ops/update.h"
 
@@ -24,7 +25,7 @@ template <class... Families>
 using AnyOf = decltype(variant_of(std::tuple_cat(std::declval<Families>()...)));
 
 using Op = AnyOf<InputOps, AugmentOps, ElementwiseOps, LinearOps, ConvolutionOps, PoolingOps,
-                 BatchNormOps, TokenOps, AttentionOps, BinaryOps,  //
+                 BatchNormOps, TokenOps, AttentionOps, TextOps, BinaryOps,  //
                  LayerNormOps, LossOps, UpdateOps, FusedOps>;
 using Ops = std::vector<Op>;
 

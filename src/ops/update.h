@@ -113,12 +113,14 @@ struct Schedule {
   double min_lr = 0;
   int64_t warmup_steps = 0;
   int64_t total_steps = 0;
+  int64_t decay_steps = 0;  // where it reaches min_lr, if not at the run's end
 
   DDP_ANYWHERE double at(int64_t step) const {
     if (step < warmup_steps) return lr * (step + 1) / warmup_steps;
     if (kind == constant) return lr;
-    if (step >= total_steps) return min_lr;
-    const double done = static_cast<double>(step - warmup_steps) / (total_steps - warmup_steps);
+    const int64_t end = decay_steps != 0 ? decay_steps : total_steps;
+    if (step >= end) return min_lr;
+    const double done = static_cast<double>(step - warmup_steps) / (end - warmup_steps);
     return min_lr + (lr - min_lr) * (kind == linear ? 1 - done : (1 + std::cos(M_PI * done)) / 2);
   }
 };
@@ -143,11 +145,11 @@ struct Advance {
   Schedule schedule;
   StepState* state;
   int global_batch_size;
-  Tensor loss;  // (1)
+  Tensor loss;  // (1); or (2), with a term that is counted apart
 
   template <class Loops>
   void run(Loops& on) const {
-    on.elements(loss, *this);
+    on.elements(loss.columns(0, 1), *this);
   }
 
   DDP_ANYWHERE void element(int /*r*/, int /*c*/) const {
@@ -156,7 +158,10 @@ struct Advance {
     state->loss_sum += loss[0][0];
     state->lr = static_cast<float>(schedule.at(state->step));
     state->step_loss = loss[0][0] / global_batch_size;
-    loss[0][0] = 0;
+    const float apart = loss.cols() > 1 ? loss[0][1] : 0;
+    state->apart_sum += apart;
+    state->step_apart = apart / global_batch_size;
+    for (int c = 0; c < loss.cols(); ++c) loss[0][c] = 0;
   }
 };
 

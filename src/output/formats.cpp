@@ -73,6 +73,7 @@ ModelDescription parse_description(const std::string& text) {
   } catch (const json::exception&) {
     throw damaged();
   }
+  if (reads_text(description)) return description;
   const auto positive = [](auto value) { return value > 0; };
   const auto is_size = [&](const std::vector<int>& extents) {
     return std::ranges::all_of(extents, positive) &&
@@ -110,7 +111,9 @@ RunProgress parse_progress(const std::string& text) {
           .state = {.step = fields.at("step"),
                     .loss_sum = fields.at("loss_sum"),
                     .position = fields.at("position"),
-                    .step_loss = fields.value("step_loss", 0.0F)},
+                    .step_loss = fields.value("step_loss", 0.0F),
+                    .step_apart = fields.value("step_apart", 0.0F),
+                    .apart_sum = fields.value("apart_sum", 0.0)},
           .train_seconds = fields.value("train_seconds", 0.0),
           .line_is_due = fields.value("line_is_due", false),
           .data_wait_seconds = fields.value("data_wait_seconds", 0.0)};
@@ -120,8 +123,14 @@ std::vector<EpochMetrics> parse_metrics(const std::string& text) {
   std::vector<EpochMetrics> metrics;
   std::istringstream lines(text);
   for (std::string line; std::getline(lines, line);) {
-    const json fields = json::parse(line);
+    json fields = json::parse(line);
+    if (fields.at("test_loss").is_null()) fields["test_loss"] = fields["test_accuracy"] = NAN;
     metrics.push_back(fields.get<EpochMetrics>());
+    for (const auto& [name, value] : fields.items()) {
+      if (name.ends_with("_loss") && name != "train_loss" && name != "test_loss" &&
+          name != "val_loss")
+        metrics.back().terms[name] = value;
+    }
     metrics.back().test_top5 = number_if_any(fields, "test_top5");
     metrics.back().data_wait_seconds = number_if_any(fields, "data_wait_seconds");
     if (!fields.contains("val_loss")) continue;
@@ -138,6 +147,7 @@ std::string metrics_lines(std::span<const EpochMetrics> metrics) {
   std::string lines;
   for (const EpochMetrics& epoch : metrics) {
     json line = epoch;
+    line.update(epoch.terms);
     add_evaluation(line, "val", epoch.validation);
     if (epoch.test_top5) line["test_top5"] = *epoch.test_top5;
     if (epoch.data_wait_seconds) line["data_wait_seconds"] = *epoch.data_wait_seconds;
@@ -146,7 +156,21 @@ std::string metrics_lines(std::span<const EpochMetrics> metrics) {
   return lines;
 }
 
+std::string terms_text(const LossTerms& terms) {
+  std::string text;
+  for (const auto& [name, loss] : terms) text += fmt::format(", {}: {:.4f}", name, loss);
+  return text;
+}
+
 std::string epoch_line(const EpochMetrics& metrics) {
+  if (!metrics.terms.empty()) {
+    return fmt::format("Step {}, Loss: {:.4f}{}{}, {:.1f} samples/s", metrics.step,
+                       metrics.train_loss, terms_text(metrics.terms),
+                       std::isnan(metrics.test_accuracy)
+                           ? ""
+                           : fmt::format(", Test accuracy: {:.4f}", metrics.test_accuracy),
+                       metrics.samples_per_second);
+  }
   const auto& validation = metrics.validation;
   return fmt::format(
       "Epoch {}, Loss: {:.4f}, Test accuracy: {:.4f}{}, {:.0f} samples/s", metrics.epoch,
@@ -160,6 +184,7 @@ std::string step_line(const StepMetrics& metrics) {
             {"step", metrics.step},
             {"train_loss", metrics.train_loss},
             {"lr", metrics.lr}};
+  line.update(metrics.terms);
   add_evaluation(line, "test", metrics.test);
   add_evaluation(line, "val", metrics.validation);
   return line.dump() + '\n';
@@ -213,6 +238,8 @@ TensorFile checkpoint_file(Checkpoint checkpoint) {
                     {"position", progress.state.position},
                     {"loss_sum", progress.state.loss_sum},
                     {"step_loss", progress.state.step_loss},
+                    {"step_apart", progress.state.step_apart},
+                    {"apart_sum", progress.state.apart_sum},
                     {"train_seconds", progress.train_seconds},
                     {"data_wait_seconds", progress.data_wait_seconds},
                     {"line_is_due", progress.line_is_due}};
@@ -280,7 +307,8 @@ Checkpoint read_checkpoint(TensorFile file) {
   const StepState& state = checkpoint.progress.state;
   if (std::min(recipe.batch_size, recipe.global_batch_size) < 1 || state.step < 1 ||
       state.position < 0 || recipe.betas.size() != 2 || recipe.scale.size() != 2 ||
-      recipe.ratio.size() != 2 || !(recipe.val_split >= 0 && recipe.val_split < 1)) {
+      recipe.ratio.size() != 2 || !(recipe.mask_prob >= 0 && recipe.mask_prob <= 1) ||
+      !(recipe.val_split >= 0 && recipe.val_split < 1)) {
     throw damaged();
   }
   if (checkpoint.record.metrics.empty()) checkpoint.best.emplace();

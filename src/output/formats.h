@@ -9,18 +9,22 @@
 
 namespace ddp {
 
+// Of a loss that is a sum, by their names in metrics.jsonl.
+using LossTerms = std::map<std::string, double>;
+
 // Means over the samples.
 struct Evaluation {
   double loss = 0;
   double accuracy = 0;
   std::optional<double> top5{};  // with more than five classes
+  LossTerms terms{};
 };
 
 struct EpochMetrics {
   int64_t epoch;
   int64_t step;
   double train_loss;
-  double test_loss;
+  double test_loss;  // NaN, and null in a file, where there is nothing to test on
   double test_accuracy;
   double lr;
   int world_size;
@@ -30,9 +34,13 @@ struct EpochMetrics {
   std::optional<Evaluation> validation{};
   std::optional<double> test_top5{};
   std::optional<double> data_wait_seconds{};  // part of train_seconds
+  LossTerms terms{};
 
-  // What picks the best model.
-  double accuracy() const { return validation ? validation->accuracy : test_accuracy; }
+  // What picks the best model. Without a test, it is the latest.
+  double accuracy() const {
+    if (std::isnan(test_accuracy)) return static_cast<double>(step);
+    return validation ? validation->accuracy : test_accuracy;
+  }
 };
 
 struct StepMetrics {
@@ -42,6 +50,7 @@ struct StepMetrics {
   double lr;
   std::optional<Evaluation> test{};
   std::optional<Evaluation> validation{};
+  LossTerms terms{};
 };
 
 // What a run is, and how it has done.
@@ -82,6 +91,7 @@ struct Checkpoint {
 
 std::string metrics_lines(std::span<const EpochMetrics> metrics);
 std::string epoch_line(const EpochMetrics& metrics);  // for stdout
+std::string terms_text(const LossTerms& terms);       // to follow the loss in such a line
 std::string step_line(const StepMetrics& metrics);
 
 // The lines of steps.jsonl up to that step's, without one that is cut short.

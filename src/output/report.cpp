@@ -7,6 +7,7 @@
 #include <numeric>
 #include <sstream>
 
+#include "config/table.h"
 #include "data/image_reader.h"
 #include "output/html.h"
 #include "util/log.h"
@@ -44,9 +45,11 @@ std::string summary(const Report& report) {
   const ModelDescription& description = report.record.description;
   const std::vector<EpochMetrics>& metrics = report.record.metrics;
   std::string text =
-      fmt::format("{} after {} on {}.", report.answers.empty() ? "Stopped" : "Finished",
+      fmt::format("{} after {} on {}.", report.answers ? "Finished" : "Stopped",
                   count_of(report.step, "step"), count_of(std::ssize(report.ranks), "rank"));
-  if (!metrics.empty()) {
+  if (!metrics.empty() && !metrics.back().terms.empty()) {
+    text += " " + escaped(epoch_line(metrics.back())) + ".";
+  } else if (!metrics.empty()) {
     text += fmt::format(
         " Test accuracy <b>{:.2f}%</b>, at {:.0f} samples a second ({}). The best model is epoch "
         "{}'s.",
@@ -60,24 +63,44 @@ std::string summary(const Report& report) {
       escaped(description.model), text, escaped(report.command));
 }
 
+struct Chart {
+  const char* title;
+  std::vector<std::pair<const char*, const char*>> curves;  // each one's name, and its field
+};
+
 // Of the lines of metrics.jsonl or steps.jsonl, over their field `unit`.
-std::string charts(const std::string& lines, const char* unit) {
-  constexpr std::array kParts{"train", "test", "val"};
-  std::vector<Curve> loss{{"train", 0, {}}, {"test", 1, {}}, {"validation", 2, {}}};
-  std::vector<Curve> accuracy = loss;
+std::string charts(const std::string& lines, const char* unit, const std::vector<Chart>& wanted) {
+  std::map<std::string, std::vector<std::pair<double, double>>> points;
   std::istringstream stream(lines);
   for (std::string line; std::getline(stream, line);) {
-    auto fields = nlohmann::json::parse(line, nullptr, /*allow_exceptions=*/false);
-    const auto add = [&](Curve& curve, const char* measure) {
-      const std::string name = fmt::format("{}_{}", kParts[curve.colour], measure);
-      if (!fields.is_object() || !fields[unit].is_number() || !fields[name].is_number()) return;
-      curve.points.emplace_back(fields[unit], fields[name]);
-    };
-    for (Curve& curve : loss) add(curve, "loss");
-    for (Curve& curve : accuracy) add(curve, "accuracy");
+    const auto fields = nlohmann::json::parse(line, nullptr, /*allow_exceptions=*/false);
+    if (!fields.contains(unit) || !fields[unit].is_number()) continue;
+    for (const auto& [name, value] : fields.items()) {
+      if (value.is_number()) points[name].emplace_back(fields[unit], value);
+    }
   }
-  return fmt::format("<div class=\"row\">{}{}</div>\n", line_chart("Loss", unit, loss),
-                     line_chart("Accuracy", unit, accuracy));
+  std::string row;
+  for (const Chart& chart : wanted) {
+    std::vector<Curve> curves;
+    for (int colour = 0; const auto& [name, field] : chart.curves)
+      curves.push_back({name, colour++, points[field]});
+    row += line_chart(chart.title, unit, curves);
+  }
+  return fmt::format("<div class=\"row\">{}</div>\n", row);
+}
+
+std::string all_charts(const Report& report) {
+  const std::vector<Chart> of_images{
+      {"Loss", {{"train", "train_loss"}, {"test", "test_loss"}, {"validation", "val_loss"}}},
+      {"Accuracy", {{"train", ""}, {"test", "test_accuracy"}, {"validation", "val_accuracy"}}}};
+  const std::vector<Chart> of_text{
+      {"Masked-language loss", {{"train", "lm_loss"}, {"validation", "test_lm_loss"}}},
+      {"Sentence-order loss", {{"train", "sop_loss"}, {"validation", "test_sop_loss"}}},
+      {"Accuracy on masked tokens", {{"train", ""}, {"validation", "test_accuracy"}}}};
+  const bool is_text = reads_text(report.record.description);
+  const std::vector<Chart>& wanted = is_text ? of_text : of_images;
+  return charts(metrics_lines(report.record.metrics), is_text ? "step" : "epoch", wanted) +
+         charts(report.step_lines, "step", wanted);
 }
 
 // All, or of too many for a table those that take part in the most mistakes.
@@ -86,11 +109,11 @@ std::vector<int> classes_to_show(const Report& report) {
   std::vector<int> classes(report.record.description.classes);
   std::iota(classes.begin(), classes.end(), 0);
   std::vector<int> mistakes(classes.size());
-  for (size_t i = 0; i < report.answers.size(); ++i) {
+  for (size_t i = 0; i < report.answers->size(); ++i) {
     const int label = report.test.labels.get()[i];
-    if (label == report.answers[i].guess) continue;
+    if (label == report.answers->at(i).guess) continue;
     ++mistakes[label];
-    ++mistakes[report.answers[i].guess];
+    ++mistakes[report.answers->at(i).guess];
   }
   std::ranges::stable_sort(classes, std::greater(), [&](int c) { return mistakes[c]; });
   classes.resize(std::min(classes.size(), kMostShown));
@@ -102,8 +125,8 @@ std::string confusion(const Report& report) {
   const ModelDescription& description = report.record.description;
   std::map<std::pair<int, int>, int> counts;  // by label and guess
   int most[2]{1, 1};                          // of the wrong, and of the right
-  for (size_t i = 0; i < report.answers.size(); ++i) {
-    const std::pair cell(report.test.labels.get()[i], report.answers[i].guess);
+  for (size_t i = 0; i < report.answers->size(); ++i) {
+    const std::pair cell(report.test.labels.get()[i], report.answers->at(i).guess);
     int& largest = most[cell.first == cell.second ? 1 : 0];
     largest = std::max(largest, ++counts[cell]);
   }
@@ -140,10 +163,10 @@ std::string mistakes(const Report& report) {
   const Dataset& test = report.test;
   std::vector<int> wrong;
   for (int i = 0; i < test.count; ++i) {
-    if (report.answers[i].guess != test.labels.get()[i]) wrong.push_back(i);
+    if (report.answers->at(i).guess != test.labels.get()[i]) wrong.push_back(i);
   }
   std::ranges::stable_sort(wrong, std::greater(),
-                           [&](int i) { return report.answers[i].probability; });
+                           [&](int i) { return report.answers->at(i).probability; });
   wrong.resize(std::min(wrong.size(), kShown));
   std::string figures = wrong.empty() ? "<p>There are none.</p>" : "";
   ImageReader reader(test);
@@ -155,8 +178,9 @@ std::string mistakes(const Report& report) {
     figures += fmt::format(
         "<figure>{}<figcaption>said <b>{}</b>, {:.1f}%<br>is {} (#{})</figcaption></figure>\n",
         inline_image(png_of(image), fmt::format("test image {}", i)),
-        escaped(description.name_of(report.answers[i].guess)), 100 * report.answers[i].probability,
-        escaped(description.name_of(test.labels.get()[i])), i);
+        escaped(description.name_of(report.answers->at(i).guess)),
+        100 * report.answers->at(i).probability, escaped(description.name_of(test.labels.get()[i])),
+        i);
   }
   return fmt::format(
       "<h2>The most confident mistakes</h2>\n<div class=\"row\" id=\"mistakes\">{}</div>\n",
@@ -188,11 +212,10 @@ std::string times(const std::vector<RankTimes>& ranks) {
 }  // namespace
 
 std::string report_page(const Report& report) {
-  const bool finished = !report.answers.empty();
-  return kHead + summary(report) + charts(metrics_lines(report.record.metrics), "epoch") +
-         charts(report.step_lines, "step") +
-         (finished ? confusion(report) + mistakes(report) + end_mark(report.step) : "") +
-         times(report.ranks) + "</html>\n";
+  const bool has_answers = report.answers && !report.answers->empty();
+  return kHead + summary(report) + all_charts(report) +
+         (has_answers ? confusion(report) + mistakes(report) : "") +
+         (report.answers ? end_mark(report.step) : "") + times(report.ranks) + "</html>\n";
 }
 
 bool reports_end_at(const std::string& page, int64_t step) {

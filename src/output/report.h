@@ -25,8 +25,8 @@ struct Report {
   std::string command;
   std::vector<RankTimes> ranks;
   Dataset test{};
-  std::vector<Answer> answers{};  // one for each test image; none if the run is not finished
-  std::string step_lines{};       // steps.jsonl
+  std::optional<std::vector<Answer>> answers{};  // of a finished run: one for each test image
+  std::string step_lines{};                      // steps.jsonl
 };
 
 std::string report_page(const Report& report);

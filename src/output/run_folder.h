@@ -28,6 +28,7 @@ class RunFolder {
   // The first call replaces metrics.jsonl, and later ones add the epochs that are new.
   void save_metrics(std::span<const EpochMetrics> metrics);
   void save_report(std::string_view page) { save("report.html", page); }
+  void save_text(const std::string& name, std::string_view text) { save(name, text); }
   void save_model(const TensorFile& file) { save("model.safetensors", file); }
   void save_batch(int64_t step, const TensorFile& file) {
     save("batch-" + std::to_string(step) + ".safetensors", file);

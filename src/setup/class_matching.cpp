@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "tasks/classification.h"
+#include "tasks/parameters_of.h"
 #include "util/error.h"
 
 namespace ddp {

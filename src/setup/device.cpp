@@ -70,8 +70,13 @@ Device::Device(World& world, const Options& options, const Task& task, int globa
 
   world.together([&] {
     const std::string& precision = options.recipe.precision;
+    if (options.recipe.fp16 && world.is_root()) {
+      note("--fp16: {}", gpu ? "mixed precision is in bf16, which needs no loss scaling"
+                             : "on the CPU, training is in fp32");
+    }
     if (gpu) {
-      backend_ = make_gpu_backend(*gpu, precision_named(precision), /*fuse=*/!reference_);
+      backend_ = make_gpu_backend(*gpu, precision_named(options.recipe.fp16 ? "bf16" : precision),
+                                  /*fuse=*/!reference_);
     } else if (precision != "fp32" && options.given.contains("--precision")) {
       throw bad_input("--precision {} needs a GPU. Leave it out to train on the CPU.", precision);
     } else {

@@ -1,26 +1,9 @@
 #include "setup/loaders.h"
 
 #include "dist/cores.h"
-#include "tasks/stream_loader.h"
 
 namespace ddp {
 namespace {
-
-// For an evaluation. A second worker on one core decodes while the first waits for a file. Many
-// more would only take the core from the step.
-StreamPlan stream_plan(const Replica& replica, const Options& options) {
-  World& world = replica.world;
-  const int cores = usable_cores(world);
-  const int most = 4 * cores;
-  return {.rank = world.rank(),
-          .ranks = world.size(),
-          .global_batch_size = static_cast<int>(
-              std::min<int64_t>(int64_t{replica.model.micro_batch_size()} * world.size(), INT_MAX)),
-          .workers = options.num_workers < 0 ? std::clamp(cores, 2, 16)
-                                             : std::clamp(options.num_workers, 1, most),
-          .most_workers = most,
-          .timeout = options.timeout};
-}
 
 StreamPlan for_training(StreamPlan plan, const Recipe& recipe) {
   plan.global_batch_size = recipe.global_batch_size;
@@ -40,6 +23,22 @@ std::unique_ptr<Loader> loader_of(Backend& backend, const Dataset& data,
 }
 
 }  // namespace
+
+// A second worker on one core decodes while the first waits for a file. Many
+// more would only take the core from the step.
+StreamPlan stream_plan(const Replica& replica, const Options& options) {
+  World& world = replica.world;
+  const int cores = usable_cores(world);
+  const int most = 4 * cores;
+  return {.rank = world.rank(),
+          .ranks = world.size(),
+          .global_batch_size = static_cast<int>(
+              std::min<int64_t>(int64_t{replica.model.micro_batch_size()} * world.size(), INT_MAX)),
+          .workers = options.num_workers < 0 ? std::clamp(cores, 2, 16)
+                                             : std::clamp(options.num_workers, 1, most),
+          .most_workers = most,
+          .timeout = options.timeout};
+}
 
 Loaders make_loaders(const Replica& replica, const Splits& data, const Run& run,
                      const Options& options) {

@@ -1,11 +1,14 @@
 // Chooses how a data set reaches the backend. All ranks make these calls together.
 #pragma once
 
-#include "tasks/task.h"
+#include "tasks/stream_loader.h"
 #include "train/plan.h"
 #include "train/replica.h"
 
 namespace ddp {
+
+// For an evaluation.
+StreamPlan stream_plan(const Replica& replica, const Options& options);
 
 Loaders make_loaders(const Replica& replica, const Splits& data, const Run& run,
                      const Options& options);

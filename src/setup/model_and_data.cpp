@@ -1,11 +1,12 @@
 #include "setup/model_and_data.h"
 
 #include "config/table.h"
+#include "setup/bert_files.h"
 #include "setup/class_matching.h"
 #include "setup/inputs.h"
 #include "setup/model_file.h"
 #include "setup/vit_weights.h"
-#include "tasks/classification.h"
+#include "tasks/parameters_of.h"
 #include "util/log.h"
 #include "util/text.h"
 
@@ -26,7 +27,7 @@ ModelDescription describe(const SavedModel& saved, Options options) {
     const Setting& own = typed[i++];
     if (own.part == Setting::model && options.given.contains(own.flag())) setting.set(own.text());
   }
-  if (options.given.contains("--image-size"))
+  if (options.given.contains("--image-size") && !merged.description.input.empty())
     std::ranges::copy(merged.description.image_size, &merged.description.input[1]);
   return merged.description;
 }
@@ -42,7 +43,12 @@ SavedModel open_model(World& world, Options& options, const std::string& path) {
   SavedModel saved = open_model_file(world, path, options);
   options.description = describe(saved, options);
   world.together([&] {
+    if (saved.description && reads_text(*saved.description) != reads_text(options.description)) {
+      throw bad_input("{} is a {}, and not a {}. Leave out --model.", printable(path),
+                      saved.description->model, options.description.model);
+    }
     if (has_timms_names(options.description)) rename_from_hugging_face(saved.weights);
+    if (reads_text(options.description)) return rename_for_bert(saved.weights);
     if (!saved.description) unwrap_names(saved.weights, options.description);
   });
   return saved;

@@ -9,7 +9,7 @@
 #include "output/torch_file.h"
 #include "setup/pretrained.h"
 #include "setup/vit_weights.h"
-#include "tasks/classification.h"
+#include "tasks/parameters_of.h"
 #include "util/log.h"
 
 namespace ddp {
@@ -141,10 +141,12 @@ void load_weights(Model& model, SavedModel saved, const ModelDescription& descri
     model.load_state_dict(weights);
   } catch (const Error& error) {
     throw bad_input(
-        "cannot load {}: {}. Give the {}, {}, --image-size and --classes "
+        "cannot load {}: {}. Give the {}{} "
         "that it was made with; docs/files.md has the names and shapes.",
         path, error.what(), model_flag,
-        description.model == "vit" ? "its sizes" : "--hidden, --small-stem");
+        reads_text(description)      ? " and the sizes"
+        : description.model == "vit" ? ", its sizes, --image-size and --classes"
+                                     : ", --hidden, --small-stem, --image-size and --classes");
   }
   if (!remark.empty()) note("{}: {}", path, remark);
   if (const auto name = first_not_finite(model.state_dict())) {

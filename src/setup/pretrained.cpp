@@ -5,6 +5,7 @@
 
 #include "config/table.h"
 #include "data/hub.h"
+#include "data/text/wordpiece.h"
 #include "util/error.h"
 #include "util/text.h"
 
@@ -68,25 +69,47 @@ Described describe_timm(const json& config, const Options& typed) {
   return {values, input, names.is_array() ? names.get<Texts>() : Texts()};
 }
 
-// A key that is left out has the default of Hugging Face's ViTConfig.
-FlagValues sizes_of_vit(const json& config) {
-  if (const std::string type = config.value("model_type", "vit"); type != "vit") {
+bool is_of_bert(const json& config) {
+  const std::string type = config.value("model_type", config.contains("vocab_size") ? "bert" : "");
+  return type == "bert" || type == "megatron-bert";
+}
+
+// A key that is left out has the default of Hugging Face's ViTConfig and BertConfig.
+FlagValues sizes_of_transformer(const json& config) {
+  const std::string type = config.value("model_type", is_of_bert(config) ? "bert" : "vit");
+  if (type != "vit" && !is_of_bert(config)) {
     throw bad_input(
-        "its model_type is {}. Of Hugging Face's image models, take a vit; or one of timm's", type);
+        "its model_type is {}. Of Hugging Face's models, take a vit, bert or megatron-bert; or one "
+        "of timm's",
+        type);
   }
   const auto number = [&](const char* key, double otherwise) {
     return config.contains(key) ? list_of_numbers(config[key]) : fmt::format("{}", otherwise);
   };
-  return {{"--model", "vit"},
-          {"--num-layers", number("num_hidden_layers", 12)},
-          {"--hidden-size", number("hidden_size", 768)},
-          {"--num-attention-heads", number("num_attention_heads", 12)},
-          {"--ffn-hidden-size", number("intermediate_size", 3072)},
-          {"--patch-size", number("patch_size", 16)},
-          {"--image-size", number("image_size", 224)},
-          {"--layer-norm-eps", number("layer_norm_eps", 1e-12)},
-          {"--hidden-act", config.value("hidden_act", "gelu")},
-          {"--no-qkv-bias", config.value("qkv_bias", true) ? "false" : "true"}};
+  FlagValues sizes{{"--model", type},
+                   {"--num-layers", number("num_hidden_layers", 12)},
+                   {"--hidden-size", number("hidden_size", 768)},
+                   {"--num-attention-heads", number("num_attention_heads", 12)},
+                   {"--ffn-hidden-size", number("intermediate_size", 3072)},
+                   {"--layer-norm-eps", number("layer_norm_eps", 1e-12)},
+                   {"--hidden-act", config.value("hidden_act", "gelu")}};
+  if (type == "vit") {
+    sizes.insert({{"--patch-size", number("patch_size", 16)},
+                  {"--image-size", number("image_size", 224)},
+                  {"--no-qkv-bias", config.value("qkv_bias", true) ? "false" : "true"}});
+    return sizes;
+  }
+  const json only{{"position_embedding_type", "absolute"},
+                  {"tie_word_embeddings", true},
+                  {"is_decoder", false},
+                  {"type_vocab_size", 2}};
+  for (const auto& [key, value] : only.items()) {
+    if (config.value(key, value) != value)
+      throw bad_input("its {} is not {}, which alone is offered", key, value.dump());
+  }
+  sizes.insert({{"--vocab-size", number("vocab_size", 30522)},
+                {"--max-position-embeddings", number("max_position_embeddings", 512)}});
+  return sizes;
 }
 
 // The key, if the config asks for any.
@@ -98,7 +121,7 @@ const char* dropout_in(const json& config) {
 }
 
 Described describe_vit(const json& config) {
-  Described vit{sizes_of_vit(config), {config.value("num_channels", 3), 0, 0}};
+  Described vit{sizes_of_transformer(config), {config.value("num_channels", 3), 0, 0}};
   if (vit.input[0] != 1 && vit.input[0] != 3) throw bad_input("its num_channels is not 1 or 3");
   const json labels = config.value("id2label", json::object());
   vit.values["--classes"] =
@@ -155,6 +178,8 @@ class ModelFiles {
  public:
   explicit ModelFiles(std::string name) : name_(std::move(name)) {}
 
+  bool is_remote() const { return is_on_hub(name_); }
+
   bool may_have(const std::string& file) const {
     std::error_code unreadable;
     return is_on_hub(name_) || fs::exists(fs::path(name_) / file, unreadable);
@@ -175,6 +200,19 @@ class ModelFiles {
   std::string name_;
 };
 
+// Only a cased vocabulary leaves a doubt whether text is to be lower-cased.
+void read_tokenizer(const ModelFiles& files, const Options& typed, ModelDescription& description) {
+  if (!files.may_have("vocab.txt") || (files.is_remote() && !typed.vocab_file.empty())) return;
+  description.vocabulary = read_vocabulary(files.first_of({"vocab.txt"}));
+  if (!WordPiece(description.vocabulary, true).has_capitals() ||
+      !files.may_have("tokenizer_config.json") || typed.given.contains("--tokenizer-type"))
+    return;
+  with_json(files.first_of({"tokenizer_config.json"}), [&](const json& config) {
+    description.tokenizer_type =
+        config.value("do_lower_case", true) ? "BertWordPieceLowerCase" : "BertWordPieceCase";
+  });
+}
+
 // Also gives what the user should know.
 ModelDescription read_description(const ModelFiles& files, const Options& typed, Texts& warnings) {
   Options options;
@@ -186,8 +224,9 @@ ModelDescription read_description(const ModelFiles& files, const Options& typed,
     if (has_preprocessor && !is_of_hugging_face(config)) {
       throw bad_input(
           "it names no `architecture`, as timm's do, and no `model_type`. Take one of timm's "
-          "models, such as hf-hub:timm/resnet50.a1_in1k, or a ViT of Hugging Face's");
+          "models, such as hf-hub:timm/resnet50.a1_in1k, or a ViT or BERT of Hugging Face's");
     }
+    if (is_of_bert(config)) return Described{sizes_of_transformer(config)}.set_in(options, typed);
     const Described described =
         has_preprocessor ? describe_vit(config) : describe_timm(config, typed);
     // The size that it was trained on counts, whatever is typed.
@@ -200,6 +239,10 @@ ModelDescription read_description(const ModelFiles& files, const Options& typed,
     if (const char* key = dropout_in(config); key != nullptr && typed.command == Command::train)
       warnings.push_back(fmt::format("its {} is not applied. For a ViT there is --drop-path", key));
   });
+  if (reads_text(description)) {
+    read_tokenizer(files, typed, description);
+    return description;
+  }
   if (!has_preprocessor || (typed.given.contains("--mean") && typed.given.contains("--std")))
     return description;
   if (files.may_have("preprocessor_config.json")) {
@@ -234,12 +277,12 @@ void take_sizes_from_folder(Options& options) {
   with_json(path, [&](const json& config) {
     if (!is_of_hugging_face(config)) {
       throw bad_input(
-          "it has no `model_type` or `hidden_size`, as a Hugging Face ViT's has. For a pretrained "
+          "it has no `model_type` or `hidden_size`, as Hugging Face's have. For a pretrained "
           "model's folder, use --init");
     }
-    if (const char* key = dropout_in(config))
+    if (const char* key = dropout_in(config); key != nullptr && !is_of_bert(config))
       throw bad_input("its {} is not offered. Make it 0; for a ViT there is --drop-path", key);
-    Described sizes{sizes_of_vit(config)};
+    Described sizes{sizes_of_transformer(config)};
     if (!config.contains("layer_norm_eps") && !options.description.model_type.empty())
       sizes.values.erase("--layer-norm-eps");
     sizes.set_in(options, Options(options));

@@ -31,6 +31,19 @@ fs::path folder_of_job() {
       "outside SLURM, --resume auto needs the run's folder. Name it with --output-dir.");
 }
 
+// For --load. Empty if there is none.
+fs::path checkpoint_to_load(const fs::path& folder) {
+  std::error_code absent;
+  if (!fs::is_directory(folder, absent)) return {};
+  if (const std::vector<fs::path> paths = checkpoints_in(folder); !paths.empty()) return paths[0];
+  if (!fs::exists(folder / "latest_checkpointed_iteration.txt", absent)) return {};
+  throw bad_input(
+      "--load {} holds a checkpoint of Megatron's, which cannot be read. Convert it with Hugging "
+      "Face's "
+      "convert_megatron_bert_checkpoint.py, give the result to --init, and choose another folder.",
+      folder.string());
+}
+
 Checkpoint parse_checkpoint(const OpenFile& file, const fs::path& path) {
   if (is_newer_format(file)) {
     throw bad_input(
@@ -70,7 +83,7 @@ bool are_of_one_run(const RunRecord& a, const RunRecord& b) {
       a.recipe.epochs == b.recipe.epochs && a.recipe.max_steps == b.recipe.max_steps;
   return a.data == b.data && a.init == b.init && a.teacher == b.teacher &&
          fixed_settings(a.description, a.recipe) == fixed_settings(b.description, b.recipe) &&
-         (a.recipe.schedule == "constant" || same_end) &&
+         (a.recipe.schedule == "constant" || a.recipe.lr_decay_iters != 0 || same_end) &&
          (own == a.metrics.end() || other == b.metrics.end());
 }
 
@@ -191,7 +204,9 @@ Metadata RunStart::find(const Options& options) {
                     this_process(/*patience=*/kGrace));
   }
   if (goes_on && !checkpoints_in(folder_->path()).empty()) return find_in_folder();
-  if (!automatic && !options.resume.empty()) return read_named(options);
+  if (!automatic && !options.resume.empty()) return read_named(options.resume, options.overwrite);
+  if (const fs::path newest = checkpoint_to_load(options.load); !newest.empty())
+    return read_named(newest, options.overwrite);
   if (!folder_) return {};
 
   // What a start left before its first checkpoint is worth nothing.
@@ -224,20 +239,20 @@ Metadata RunStart::find_in_folder() {
       folder_->path().string());
 }
 
-Metadata RunStart::read_named(const Options& options) {
-  path_ = options.resume;
+Metadata RunStart::read_named(const std::string& name, bool may_overwrite) {
+  path_ = name;
   if (std::error_code unreadable; fs::is_directory(path_, unreadable)) {
     throw bad_input(
-        "{} is a folder. To go on with the run in it, give --resume auto --output-dir {}",
-        options.resume, shell_word(path_));
+        "{} is a folder. To go on with the run in it, give --resume auto --output-dir {}", name,
+        shell_word(path_));
   }
-  Metadata metadata = open(options.resume);
+  Metadata metadata = open(name);
   if (folder_ && folder_has_the_run_of(checkpoint_->record)) {
     folder_->adopt_run(path_);
-  } else if (folder_ && !options.overwrite) {
+  } else if (folder_ && !may_overwrite) {
     throw bad_input(
         "{} holds another run than {}. Choose another --output-dir, or add --overwrite.",
-        folder_->path().string(), options.resume);
+        folder_->path().string(), name);
   }
   return metadata;
 }
@@ -257,15 +272,14 @@ bool RunStart::folder_has_the_run_of(const RunRecord& named) const {
   return !paths.empty() || !fs::exists(folder_->path() / "model.safetensors");
 }
 
-RunRecord RunStart::record(const Options& options, const Splits& splits) const {
-  const std::string data = fingerprint(splits);
-  const std::string listing = std::to_string(splits.listing);
+RunRecord RunStart::record(const Options& options, const std::string& data,
+                           const std::string& listing, bool was_read_otherwise) const {
   const std::string init = options.init.empty() || is_on_hub(options.init)
                                ? options.init
                                : fs::absolute(options.init).string();
   RunRecord record = checkpoint_ ? checkpoint_->record : RunRecord{.data = data, .init = init};
   // Rank 0 alone can see the run's folder, and its refusal is all ranks'.
-  if (record.data != data && splits.was_read_otherwise && checkpoint_->is_of_old_readers &&
+  if (record.data != data && was_read_otherwise && checkpoint_->is_of_old_readers &&
       (!world_.is_root() || may_be_same_files(record.data, data, path_, options.data_dir))) {
     if (world_.is_root()) {
       note(
@@ -299,8 +313,10 @@ void RunStart::restore(Trainer& trainer) {
   if (!checkpoint_) return;
   Checkpoint checkpoint = std::move(*checkpoint_);
   world_.on_root([&] {
-    note("resuming from {}: step {}, in epoch {}", path_.string(), checkpoint.progress.state.step,
-         checkpoint.progress.epoch);
+    note("resuming from {}: step {}{}", path_.string(), checkpoint.progress.state.step,
+         reads_text(checkpoint.record.description)
+             ? ""
+             : fmt::format(", in epoch {}", checkpoint.progress.epoch));
     if (checkpoint.is_of_old_readers && checkpoint.record.recipe.precision == "bf16") {
       note(
           "warning: the checkpoint's --precision bf16 only rounded the factors of products. On a "

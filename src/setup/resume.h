@@ -21,9 +21,10 @@ class RunStart {
     return checkpoint_ && checkpoint_->progress.state.step >= steps;
   }
 
-  // The checkpoint's, or a new one. Refuses other data than the checkpoint's, unless it may be the
-  // same files, which an earlier release read otherwise.
-  RunRecord record(const Options& options, const Splits& splits) const;
+  // The checkpoint's, or a new one. `data` is a fingerprint. Refuses other data than the
+  // checkpoint's, unless it may be the same files, which an earlier release read otherwise.
+  RunRecord record(const Options& options, const std::string& data, const std::string& listing = "",
+                   bool was_read_otherwise = false) const;
 
   // Puts the trainer where the checkpoint stands.
   void restore(Trainer& trainer);
@@ -35,7 +36,7 @@ class RunStart {
   // Each leaves the checkpoint, if there is one, and returns its metadata.
   Metadata find(const Options& options);
   Metadata find_in_folder();
-  Metadata read_named(const Options& options);
+  Metadata read_named(const std::string& name, bool may_overwrite);
   Metadata open(const fs::path& path);
 
   bool is_this_jobs(const fs::path& folder) const;

@@ -9,6 +9,7 @@
 #include "setup/model_file.h"
 #include "setup/pretrained.h"
 #include "tasks/classification.h"
+#include "tasks/parameters_of.h"
 #include "train/broadcast.h"
 #include "train/evaluation.h"
 #include "util/log.h"
@@ -50,6 +51,8 @@ Teacher::Teacher(World& world, Options& student)
 
   const bool needs_name = name.empty();
   saved_ = open_model(world, options_, path_);
+  if (reads_text(options_.description))
+    throw SharedError(bad_input("the teacher {} reads text. Give one for images.", path_));
   if (needs_name && !saved_.description) {
     throw SharedError(
         bad_input("{} does not say which model it is. Name that with --teacher-model.", path_));

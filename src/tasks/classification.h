@@ -14,6 +14,7 @@ class Classification : public Task {
   Inputs inputs(Tape& tape) const override;
   Tensor forward(Tape& tape) const override;
   Evaluation metrics(std::span<const Sums> scores, int count) const override;
+  bool has_answers() const override { return true; }
   Answer answer(std::span<const float> logits) const override;
   void illustrate(Report& report) const override { report.test = test_; }
 
@@ -29,15 +30,6 @@ class Classification : public Task {
 
   Dataset test_;
 };
-
-// In the model's order. Their names do not depend on the data, which need not be known yet.
-std::vector<ParameterLayout::Parameter> parameters_of(ModelDescription description);
-
-// The tensors of the last layer are this, and then "weight" or "bias".
-std::string head_prefix(const ModelDescription& description);
-
-// Refuses sizes that make no model, and a --freeze that names nothing, or leaves nothing to train.
-void check_model(const ModelDescription& description, const Recipe& recipe);
 
 std::vector<float> softmax(std::span<const float> logits);
 

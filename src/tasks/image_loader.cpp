@@ -42,6 +42,10 @@ void ImageLoader::take(std::vector<int32_t> members) {
   backend_.upload(order_.get(), members_.data(), members_.size() * sizeof(int32_t));
 }
 
+void ImageLoader::shuffle(uint64_t seed, int64_t epoch) {
+  set_order(shuffled_order(count(), seed, epoch));
+}
+
 void ImageLoader::set_order(std::vector<int32_t> order) {
   for (int32_t& sample : order) sample = members_[sample];
   backend_.upload(order_.get(), order.data(), order.size() * sizeof(int32_t));

@@ -13,9 +13,12 @@ class ImageLoader : public Loader {
   std::unique_ptr<Loader> part(std::vector<int32_t> members) const;
 
   const Samples& samples() const override { return samples_; }
-  void set_order(std::vector<int32_t> order) override;
+  void shuffle(uint64_t seed, int64_t epoch) override;
 
  protected:
+  // A permutation of 0 to count() - 1.
+  virtual void set_order(std::vector<int32_t> order);
+
   // With all but the pixels.
   ImageLoader(Backend& backend, const Dataset& data, const ModelDescription& description,
               std::vector<int32_t> members);

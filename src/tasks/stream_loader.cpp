@@ -60,17 +60,16 @@ int64_t StreamLoader::first_turn_from(int position) const {
 void StreamLoader::start(int position, int64_t step) {
   prefetcher_.reset();
   ring_->finish();
-  const auto make = [=, turns = turns_, reader = reader_,
+  const auto make = [=, this, turns = turns_, reader = reader_,
                      batch = plan_.global_batch_size](int64_t i) {
     const Turn turn = (*turns)[i];
-    return reader->read(turn.sample, step + (turn.position - position) / batch);
-  };
-  const auto keep = [this](int64_t i, const Image& image) {
-    std::memcpy(ring_->host.get() + i % slots_ * samples_.features, image.pixels.data(),
-                samples_.features);
+    return [this, i, image = reader->read(turn.sample, step + (turn.position - position) / batch)] {
+      std::memcpy(ring_->host.get() + i % slots_ * samples_.features, image.pixels.data(),
+                  samples_.features);
+    };
   };
   sent_ = first_turn_from(position);
-  prefetcher_.emplace(plan_.workers, sent_, make, keep);
+  prefetcher_.emplace(plan_.workers, sent_, make);
 }
 
 bool StreamLoader::load(int position, int count, int64_t step) {

@@ -23,7 +23,6 @@ class StreamLoader final : public ImageLoader {
   StreamLoader(Backend& backend, const Dataset& data, const ModelDescription& description,
                std::vector<int32_t> members, const StreamPlan& plan);
 
-  void set_order(std::vector<int32_t> order) override;
   bool load(int position, int count, int64_t step) override;
   int capacity() const override { return capacity_; }
   std::string advice() const override;
@@ -35,6 +34,7 @@ class StreamLoader final : public ImageLoader {
     int32_t sample;
   };
 
+  void set_order(std::vector<int32_t> order) override;
   int64_t first_turn_from(int position) const;
   void start(int position, int64_t step);
   bool wait(int64_t end);

@@ -26,9 +26,13 @@ class Task {
   // From the scores of all `count` samples.
   virtual Evaluation metrics(std::span<const Sums> scores, int count) const = 0;
 
+  // Of a training loss, and of the part of it that add_loss() counts apart.
+  virtual LossTerms terms(double /*loss*/, double /*apart*/) const { return {}; }
+
   // For the report: what the model's output says of one sample, and what to show of all answers.
-  virtual Answer answer(std::span<const float> output) const = 0;
-  virtual void illustrate(Report& report) const = 0;
+  virtual bool has_answers() const { return false; }
+  virtual Answer answer(std::span<const float> /*output*/) const { return {}; }
+  virtual void illustrate(Report& /*report*/) const {}
 };
 
 // Brings a data set's samples into backend memory.
@@ -40,13 +44,14 @@ class Loader {
   virtual const Samples& samples() const = 0;
   int count() const { return samples().count; }
 
-  // A permutation of 0 to count() - 1.
-  virtual void set_order(std::vector<int32_t> order) = 0;
+  // At an epoch's start.
+  virtual void shuffle(uint64_t /*seed*/, int64_t /*epoch*/) {}
 
   // Makes sure of the samples at so many positions, from that step's on: no more than its capacity,
   // which is a whole number of global batches. The backend is idle meanwhile.
   // After a second in vain it returns false, and is to be asked again.
   virtual bool load(int /*position*/, int /*count*/, int64_t /*step*/) { return true; }
+  virtual void finish_loading() {}  // on all ranks together, once all have loaded
   virtual int capacity() const { return INT_MAX; }
   bool keeps_all() const { return capacity() == INT_MAX; }
 
@@ -55,8 +60,8 @@ class Loader {
 };
 
 struct Loaders {
-  std::unique_ptr<Loader> train, test;
-  std::unique_ptr<Loader> validation{};  // optional
+  std::unique_ptr<Loader> train;
+  std::unique_ptr<Loader> test{}, validation{};  // optional
 };
 
 }  // namespace ddp

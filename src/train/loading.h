@@ -23,8 +23,10 @@ inline double load_together(World& world, Loader& data, int position, int count,
     } catch (const SharedError& error) {
       throw LoadError(static_cast<const Error&>(error));
     }
-    if (world.max(has_all ? 0 : 1) == 0) return stopwatch.seconds();
+    if (world.max(has_all ? 0 : 1) == 0) break;
   }
+  data.finish_loading();
+  return stopwatch.seconds();
 }
 
 }  // namespace ddp

@@ -1,14 +1,15 @@
 #include "train/plan.h"
 
 #include <algorithm>
+#include <climits>
 
 #include "util/error.h"
 
 namespace ddp {
 namespace {
 
-int held_out_of(const Recipe& recipe, int count) {
-  return static_cast<int>(std::lround(recipe.val_split * count));
+int held_out_of(const Recipe& recipe, int64_t count) {
+  return static_cast<int>(std::lround(recipe.val_split * static_cast<double>(count)));
 }
 
 }  // namespace
@@ -44,17 +45,24 @@ void settle_global_batch(Recipe& recipe, int ranks, int count) {
   }
 }
 
-RunPlan::RunPlan(const Recipe& recipe, int count)
-    : held_out(held_out_of(recipe, count)), epoch_samples(count - held_out) {
+RunPlan::RunPlan(const Recipe& recipe, int64_t count, int64_t interval)
+    : held_out(held_out_of(recipe, count)),
+      epoch_samples(count - held_out),
+      interval(std::min<int64_t>(interval, std::max(INT_MAX / 2 / recipe.global_batch_size, 1))) {
   const int batch = recipe.global_batch_size;
   if (recipe.drop_last) epoch_samples -= epoch_samples % batch;
   epoch_steps = (epoch_samples - 1) / batch + 1;
 
-  schedule = {
-      .lr = recipe.lr,
-      .min_lr = recipe.min_lr,
-      .warmup_steps = recipe.warmup_steps + std::llround(recipe.warmup_epochs * epoch_steps),
-      .total_steps = steps_of(recipe)};
+  const int64_t steps = steps_of(recipe);
+  const auto scheduled =
+      static_cast<double>(recipe.lr_decay_iters != 0 ? recipe.lr_decay_iters : steps);
+  schedule = {.lr = recipe.lr,
+              .min_lr = recipe.min_lr,
+              .warmup_steps = recipe.warmup_steps +
+                              std::llround(recipe.warmup_epochs * static_cast<double>(epoch_steps) +
+                                           recipe.lr_warmup_fraction * scheduled),
+              .total_steps = steps,
+              .decay_steps = recipe.lr_decay_iters};
   if (recipe.schedule == "cosine") schedule.kind = Schedule::cosine;
   if (recipe.schedule == "linear") schedule.kind = Schedule::linear;
 }
@@ -62,6 +70,18 @@ RunPlan::RunPlan(const Recipe& recipe, int count)
 int64_t RunPlan::steps_of(const Recipe& recipe) const {
   return std::min(recipe.epochs == 0 ? INT64_MAX : recipe.epochs * epoch_steps,
                   recipe.max_steps == 0 ? INT64_MAX : recipe.max_steps);
+}
+
+int Run::samples_left() const {
+  const int done = progress.state.position;
+  if (plan.interval == 0) return static_cast<int>(plan.epoch_samples - done);
+  if (done > 0 && is_due(plan.interval)) return 0;
+  return static_cast<int>(plan.interval - step() % plan.interval) * record.recipe.global_batch_size;
+}
+
+int64_t Run::epoch() const {
+  if (plan.interval == 0) return progress.epoch;
+  return std::max<int64_t>(step() * record.recipe.global_batch_size - 1, 0) / plan.epoch_samples;
 }
 
 }  // namespace ddp

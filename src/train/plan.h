@@ -20,14 +20,17 @@ void settle_global_batch(Recipe& recipe, int ranks, int count);
 
 // What a recipe, with its global batch settled, makes of that set.
 struct RunPlan {
-  RunPlan(const Recipe& recipe, int count);
+  // With an interval, each step takes a whole global batch, as one pass runs on into the next. What
+  // the loop calls an epoch, with an evaluation at its end, is then so many steps.
+  RunPlan(const Recipe& recipe, int64_t count, int64_t interval = 0);
 
   // Those that its epochs and max_steps allow.
   int64_t steps_of(const Recipe& recipe) const;
 
-  int held_out;       // for validation
-  int epoch_samples;  // without those held out or dropped
-  int epoch_steps;
+  int held_out;           // for validation
+  int64_t epoch_samples;  // of a pass, without those held out or dropped
+  int64_t epoch_steps;
+  int64_t interval;
   Schedule schedule;
 };
 
@@ -39,7 +42,8 @@ struct Run {
 
   int64_t step() const { return progress.state.step; }
   int64_t steps_left() const { return plan.schedule.total_steps - step(); }
-  int samples_left() const { return plan.epoch_samples - progress.state.position; }
+  int samples_left() const;  // in this epoch
+  int64_t epoch() const;     // for the user, who counts passes
   bool is_due(int64_t period) const { return period != 0 && step() % period == 0; }
 
   bool epoch_goes_on() const { return samples_left() > 0 && steps_left() > 0; }

@@ -92,8 +92,8 @@ class FusedSgdReducer final : public Reducer {
 // --no-sync: only the loss is all-reduced, so the replicas drift apart.
 class UnsyncedReducer final : public PlainReducer {
  public:
-  explicit UnsyncedReducer(const PlainReducer& plain) : PlainReducer(plain) {
-    gradients_ = gradients_.last(1);
+  UnsyncedReducer(const PlainReducer& plain, int loss_floats) : PlainReducer(plain) {
+    gradients_ = gradients_.last(loss_floats);
   }
 };
 

@@ -43,7 +43,7 @@ struct Replica {
     reducer.all_reduce();
     reducer.update(state);
     model.move_average();
-    backend.run(Advance{schedule, state, global_batch_size, {model.loss(), {1}}});
+    backend.run(Advance{schedule, state, global_batch_size, {model.loss(), {model.loss_floats()}}});
   }
 };
 

@@ -101,18 +101,20 @@ SharedError Saver::starved(const Error& cause) const {
       "\nA resume needs a valid image under each name, so replace the file and do not remove it. "
       "`ddp_mnist download --stream`, with this run's flags for the data, names all bad files.";
   return SharedError(
-      {cause.status, fmt::format("{}\nThe work so far is saved in {}. To go on, repeat the command "
-                                 "with --resume auto --output-dir {}{}",
-                                 cause.what(), folder_->last_good_checkpoint().string(),
-                                 shell_word(folder_->path()),
-                                 cause.status == Status::bad_input ? of_files : "")});
+      {cause.status,
+       fmt::format(
+           "{}\nThe work so far is saved in {}. To go on, repeat the command "
+           "with --resume auto --output-dir {}{}",
+           cause.what(), folder_->last_good_checkpoint().string(), shell_word(folder_->path()),
+           cause.status == Status::bad_input && !run_.record.description.input.empty() ? of_files
+                                                                                       : "")});
 }
 
 SharedError Saver::diverged(std::string_view what) const {
   const std::string checkpoint = folder_ != nullptr ? folder_->last_good_checkpoint() : "";
   return SharedError(
       failure("{} became NaN or infinite by step {}, in epoch {}. {} Try a lower --lr than {}.",
-              what, run_.step(), run_.progress.epoch,
+              what, run_.step(), run_.epoch(),
               checkpoint.empty() ? "No checkpoint was written before that."
                                  : fmt::format("The last good checkpoint is {}.", checkpoint),
               run_.record.recipe.lr));
@@ -148,8 +150,10 @@ void Saver::resume(Checkpoint checkpoint) {
     const Schedule& schedule = run_.plan.schedule;
     const int64_t planned = run_.plan.steps_of(checkpoint.record.recipe);
     if (run_.steps_left() <= 0) {
-      note("the run has done its {}; more --epochs would extend it", count_of(run_.step(), "step"));
-    } else if (schedule.kind != Schedule::constant && planned != schedule.total_steps) {
+      note("the run has done its {}; more {} would extend it", count_of(run_.step(), "step"),
+           run_.plan.interval == 0 ? "--epochs" : "--train-iters");
+    } else if (schedule.kind != Schedule::constant && schedule.decay_steps == 0 &&
+               planned != schedule.total_steps) {
       note("warning: the {} schedule now ends at step {}, not {}, which moves the learning rate",
            record.recipe.schedule, schedule.total_steps, planned);
     }

@@ -3,7 +3,6 @@
 #include "train/batch_dump.h"
 #include "train/loading.h"
 #include "util/log.h"
-#include "util/progress.h"
 
 namespace ddp {
 namespace {
@@ -14,7 +13,7 @@ std::unique_ptr<Reducer> choose_reducer(const Replica& replica, Communicator& co
   Model& model = replica.model;
   const int ranks = replica.world.size();
   const PlainReducer plain(model, communicator, optimizer);
-  if (options.no_sync) return std::make_unique<UnsyncedReducer>(plain);
+  if (options.no_sync) return std::make_unique<UnsyncedReducer>(plain, model.loss_floats());
   if (options.reference) return std::make_unique<PlainReducer>(plain);
   if (optimizer.is_plain_sgd() && model.can_fuse_sgd() &&
       rank_batch_size(global_batch_size, 0, ranks) <= model.micro_batch_size()) {
@@ -38,11 +37,11 @@ void Trainer::run() try {
   while (!run_.is_over()) {
     stop_if_asked();
     start_epoch();
-    Progress bar(fmt::format("Epoch {}", run_.progress.epoch));
+    Progress bar(run_.plan.interval == 0 ? fmt::format("Epoch {}", run_.epoch()) : "Training");
     while (run_.epoch_goes_on()) {
       train_burst();
       if (!std::isfinite(state_.loss_sum)) throw saver_.diverged("the loss");
-      if (world_.is_root()) bar.show(state_.position, run_.plan.epoch_samples);
+      if (world_.is_root()) show(bar);
       if (run_.is_due(options_.log_every) || run_.is_due(options_.eval_every)) log_step();
       if (!run_.epoch_goes_on()) break;
       if (run_.is_due(options_.checkpoint_every)) saver_.save_checkpoint();
@@ -52,7 +51,7 @@ void Trainer::run() try {
     finish_epoch();
   }
   saver_.save_model();
-  if (answers_.empty()) {  // the run had finished before
+  if (!answers_) {  // the run had finished before
     if (saver_.has_final_report()) return;
     test_keeping_answers();
   }
@@ -76,9 +75,7 @@ void Trainer::start_epoch() {
   const Stopwatch stopwatch;
   RunProgress& progress = run_.progress;
   if (run_.epoch_is_recorded()) progress = {.epoch = progress.epoch + 1, .state = {state_.step}};
-  if (!recipe_.no_shuffle) {
-    data_.train->set_order(shuffled_order(data_.train->count(), recipe_.seed, progress.epoch));
-  }
+  if (!recipe_.no_shuffle) data_.train->shuffle(recipe_.seed, progress.epoch);
   state_.lr = static_cast<float>(run_.plan.schedule.at(state_.step));
   replica_.backend.upload(backend_state_.get(), &state_, sizeof state_);
   progress.train_seconds += stopwatch.seconds();
@@ -134,7 +131,7 @@ double Trainer::load(int samples) {
   late_loading_seconds_ += seconds;
   const double part = progress.data_wait_seconds / (progress.train_seconds + seconds);
   if ((told_of_slow_loading_ = late_loading_seconds_ > 1 && part > 0.25)) {
-    note("loading is the bottleneck: {:.0f}% of the training time is spent waiting for images. {}",
+    note("loading is the bottleneck: {:.0f}% of the training time is spent waiting for data. {}",
          100 * part, data_.train->advice());
   }
   return seconds;
@@ -145,23 +142,38 @@ void Trainer::step(int global_batch_size) {
                 run_.plan.schedule);
 }
 
+// Where evaluations are far apart, the logged steps show how the run goes.
+void Trainer::show(Progress& bar) const {
+  if (run_.plan.interval == 0) return bar.show(state_.position, run_.plan.epoch_samples);
+  if (!run_.is_due(options_.log_every))
+    return bar.show(state_.step, run_.plan.schedule.total_steps);
+  bar.erase();
+  note("step {} of {}, loss: {:.4f}{}", state_.step, run_.plan.schedule.total_steps,
+       state_.step_loss, terms_text(task_.terms(state_.step_loss, state_.step_apart)));
+}
+
 void Trainer::log_step() {
-  StepMetrics metrics{run_.progress.epoch, state_.step, state_.step_loss,
+  StepMetrics metrics{run_.epoch(), state_.step, state_.step_loss,
                       run_.plan.schedule.at(state_.step - 1)};
+  metrics.terms = task_.terms(state_.step_loss, state_.step_apart);
   run_.progress.line_is_due = true;  // should the run stop while it evaluates
   if (run_.is_due(options_.eval_every)) {
-    metrics.test = test(*data_.test);
-    if (data_.validation) metrics.validation = test(*data_.validation);
+    metrics.test = test(data_.test.get());
+    if (data_.validation) metrics.validation = test(data_.validation.get());
   }
   saver_.save_step(metrics);
   run_.progress.line_is_due = false;
 }
 
 void Trainer::finish_epoch() {
-  const auto validation = data_.validation ? std::optional(test(*data_.validation)) : std::nullopt;
-  const Evaluation result = run_.steps_left() > 0 ? test(*data_.test) : test_keeping_answers();
+  const auto validation =
+      data_.validation ? std::optional(test(data_.validation.get())) : std::nullopt;
+  const Evaluation result = run_.steps_left() > 0 ? test(data_.test.get()) : test_keeping_answers();
   const double seconds = run_.progress.train_seconds;
-  run_.record.metrics.push_back({.epoch = run_.progress.epoch,
+  LossTerms terms =
+      task_.terms(state_.loss_sum / state_.position, state_.apart_sum / state_.position);
+  for (const auto& [name, loss] : result.terms) terms["test_" + name] = loss;
+  run_.record.metrics.push_back({.epoch = run_.epoch(),
                                  .step = state_.step,
                                  .train_loss = state_.loss_sum / state_.position,
                                  .test_loss = result.loss,
@@ -173,7 +185,8 @@ void Trainer::finish_epoch() {
                                  .train_seconds = seconds,
                                  .validation = validation,
                                  .test_top5 = result.top5,
-                                 .data_wait_seconds = run_.progress.data_wait_seconds});
+                                 .data_wait_seconds = run_.progress.data_wait_seconds,
+                                 .terms = terms});
   std::string line = epoch_line(run_.record.metrics.back());
   if (options_.no_sync) line += fmt::format(", Drift: {:.4f}", drift(replica_));
   saver_.save_epoch();
@@ -202,26 +215,29 @@ void Trainer::save_report() {
   saver_.save_report(report);
 }
 
-Evaluation Trainer::test(Loader& data, EvaluationPlan plan) {
+Evaluation Trainer::test(Loader* data, EvaluationPlan plan) {
+  if (data == nullptr) return {NAN, NAN};
   plan.burst = burst_steps_;
   plan.pause = [this] { stop_if_asked(); };
-  const Evaluation result = evaluate(replica_, task_, data, plan);
+  const Evaluation result = evaluate(replica_, task_, *data, plan);
   if (!std::isfinite(result.loss)) throw saver_.diverged("the test loss");
   return result;
 }
 
 // A rank fills in the answers for its own samples, so the all-reduce has all.
 Evaluation Trainer::test_keeping_answers() {
-  std::vector<float> table(2 * static_cast<size_t>(data_.test->count()));
+  std::vector<float> table(task_.has_answers() ? 2 * static_cast<size_t>(data_.test->count()) : 0);
   const auto keep = [&](size_t i, std::span<const float> output) {
     const auto [guess, probability] = task_.answer(output);
     table[2 * i] = static_cast<float>(guess);
     table[2 * i + 1] = probability;
   };
-  const Evaluation result = test(*data_.test, {.observe = keep});
-  world_.all_reduce(table);
+  const Evaluation result =
+      table.empty() ? test(data_.test.get()) : test(data_.test.get(), {.observe = keep});
+  if (!table.empty()) world_.all_reduce(table);
+  answers_.emplace();
   for (size_t i = 0; i < table.size(); i += 2)
-    answers_.push_back({static_cast<int32_t>(table[i]), table[i + 1]});
+    answers_->push_back({static_cast<int32_t>(table[i]), table[i + 1]});
   return result;
 }
 
@@ -240,6 +256,8 @@ Trainer::Trainer(Replica replica, Communicator& communicator, const Task& task, 
                                std::min(recipe_.global_batch_size, data_.train->count())),
                 replica, communicator, options_.trace),
       saver_(replica, optimizer_, run_, folder),
-      replay_steps_(replica.backend.record([this] { step(recipe_.global_batch_size); })) {}
+      replay_steps_(replica.backend.record([this] { step(recipe_.global_batch_size); })) {
+  if (run_.plan.interval != 0) options_.eval_every = 0;  // which has become that
+}
 
 }  // namespace ddp

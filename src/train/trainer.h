@@ -4,6 +4,7 @@
 #include "train/evaluation.h"
 #include "train/profiler.h"
 #include "train/saver.h"
+#include "util/progress.h"
 
 namespace ddp {
 
@@ -25,11 +26,12 @@ class Trainer {
   void train_burst();
   double load(int samples);
   void step(int global_batch_size);
+  void show(Progress& bar) const;
   void log_step();
   void finish_epoch();
   void stop_if_asked();
   void save_report();
-  Evaluation test(Loader& data, EvaluationPlan plan = {});
+  Evaluation test(Loader* data, EvaluationPlan plan = {});
   Evaluation test_keeping_answers();
 
   Replica replica_;
@@ -46,8 +48,8 @@ class Trainer {
   Optimizer optimizer_;
   Profiler profiler_;  // with the reducer inside
   Saver saver_;
-  std::vector<Answer> answers_;                // of the final model
-  std::function<void(int64_t)> replay_steps_;  // of a whole global batch each
+  std::optional<std::vector<Answer>> answers_;  // of the final model
+  std::function<void(int64_t)> replay_steps_;   // of a whole global batch each
   int64_t burst_steps_ = 1;
   double burst_seconds_ = 0;  // the latest's; 0 until this process has trained
   double late_loading_seconds_ = 0;

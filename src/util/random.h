@@ -16,7 +16,9 @@ enum class Purpose : uint64_t {
   resized_crop = 7,
   jitter = 8,
   erase = 9,
-  mix = 10
+  mix = 10,
+  passage = 11,
+  masking = 12
 };
 
 // Counter-based random numbers (SplitMix64). Number n is a function of the key and n alone, so

@@ -3,10 +3,13 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "config/toml.h"
 #include "data/codecs/raster.h"
 #include "data/formats/format.h"
+#include "data/text/masking.h"
+#include "data/text/tokenize.h"
 #include "dist/handshake.h"
 #include "dist/pmi_server.h"
 #include "dist/slurm.h"
@@ -15,6 +18,7 @@
 #include "output/formats.h"
 #include "output/torch_file.h"
 #include "support/tensors.h"
+#include "support/toy_text.h"
 #include "util/error.h"
 
 namespace ddp {
@@ -115,6 +119,37 @@ void parse_torch_file(const std::string& bytes) {
 }
 
 void parse_config(const std::string& bytes) { read_config(FileInMemory(bytes).path()); }
+
+void parse_corpus(const std::string& bytes) {
+  const auto [index, ids] = halves(bytes);
+  const WordPiece tokenizer(toy_vocabulary(), /*is_cased=*/false);
+  const Corpus corpus("input", as_file(index), as_file(ids), tokenizer.size());
+  const TextSamples samples{{corpus, 0, corpus.documents(), {5, 0.5}}, tokenizer, 0.5, 0};
+  for (int64_t i = 0; i < samples.passages.count(); ++i) require(samples[i].ids.size() <= 8);
+}
+
+void parse_text(const std::string& bytes) {
+  const auto [text, more_tokens] = halves(bytes);
+  const WordPiece tokenizer(read_vocabulary(FileInMemory(toy_vocabulary() + more_tokens).path()),
+                            text.size() % 3 == 0);
+  const TokenizedLines done =
+      tokenize_lines(text, text.starts_with('{'), {"text", true}, tokenizer, "input", 1);
+  require(std::accumulate(done.lengths.begin(), done.lengths.end(), size_t{0}) == done.ids.size());
+  for (const int32_t id : done.ids) require(id >= 0 && id < tokenizer.size());
+}
+
+std::string small_corpus() {
+  std::string index = "MMIDIDX\0\0"s;
+  const auto add = [&](std::initializer_list<char> values, size_t width) {
+    for (const char value : values) index += value + std::string(width - 1, '\0');
+  };
+  add({1}, 8);
+  add({1}, 1);  // bytes
+  add({4, 3}, 8);
+  add({2, 1, 4, 3}, 4);
+  add({0, 2, 3, 7, /*documents:*/ 0, 2, 4}, 8);
+  return index + "~~\x08\6\x09\x0a\7\7\5\x0b\x0c\5";
+}
 
 // Without its checksum, which no changed input would get past.
 std::string unsealed(const TensorFile& file) {
@@ -217,6 +252,13 @@ std::map<std::string, Parser> parsers() {
        {{"model = mlp # a\nhidden = 256,128\n'lr' = 1e-3\ninit = \"caf\\u00e9\"\nmirror = [a,\n "
          "'b\xe9']\n"},
         parse_config}},
+      {"corpus", {{small_corpus()}, parse_corpus}},
+      {"text",
+       {{"W8s. \"Caf\u00e9!\" e.g. \u0391\u03a3 \u4e2d\r\n\nw9ing~~cafe\n##\u03c2",
+         R"({"text": ["w8", "\ud83d\ude00"]})"
+         "\n"
+         R"({"text": "w9. W8\nw10"})"},
+        parse_text}},
       {"node-lists", {{"gpu[01-03,07]-a[1-2],login~~2(x3),1"}, parse_node_lists}},
       {"rendezvous",
        {{Signature{"token", "rank", "challenge"}.sign("123 1 host"),

@@ -215,6 +215,25 @@ def transformer(host: Host) -> Lines:
     yield compared("the same with `--reference`", plain, cpu)
 
 
+def bert(host: Host) -> Lines:
+    folder, chance = host.new_folder(), np.random.default_rng(0)
+    folder.mkdir(exist_ok=True)
+    words = [f"w{i}" for i in range(200)]
+    (folder / "vocab.txt").write_text("\n".join(["[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]", *words]))
+    lines = (" ".join(chance.choice(words, chance.integers(0, 9))) for _ in range(200))
+    (folder / "text.txt").write_text("\n".join(lines))
+    files = ["--data_dir", folder, "--vocab-file", folder / "vocab.txt"]
+    flags = "--model megatron-bert --num-layers 2 --hidden-size 16 --num-attention-heads 2"
+    flags += f" --seq-length 24 --split 4,1 --eval-iters 1 --optimizer sgd {FOUR_STEPS}"
+    cpu = host.train(f"{flags} --device cpu", *files).weights
+    graph = host.train(flags, *files).weights
+    yield compared("megatron-bert, against the CPU", graph, cpu)
+    yield compared("the same run again", host.train(flags, *files).weights, graph, 0)
+    mixed = host.train(f"{flags} --fp16", *files).weights
+    share = distance(mixed, cpu) / distance(cpu, host.train(f"{flags} --lr 0", *files).weights)
+    yield judged(1e-4 < share < 0.3, f"bf16 is off by {share:.2%} of the change (0.01% to 30%)")
+
+
 def distance(one: Weights, other: Weights) -> float:
     """Without batch norm's statistics, which move even at a learning rate of 0."""
     trained = [name for name in other if ".running_" not in name]
@@ -441,6 +460,7 @@ CHECKS = {
     "main-job": Check(main_job, "machine data", 45),
     "convolutions": Check(convolutions, "machine", 60),
     "transformer": Check(transformer, "machine", 30),
+    "bert": Check(bert, "machine", 30),
     "mixed-precision": Check(mixed_precision, "machine", 60),
     "ranks": Check(several_ranks, "nccl data", 45),
     "streaming": Check(streaming, "machine", 60),
@@ -455,6 +475,7 @@ CHECKS = {
     "speed-resnet18": speed_check("resnet18", "tf32", "inductor-graph"),
     "speed-deit-tiny": speed_check("deit_tiny", "bf16", "inductor-graph"),
     "speed-deit-small": speed_check("deit_small", "bf16", "inductor-graph"),
+    "speed-bert-base": speed_check("bert_base", "bf16", "inductor-graph"),
     "speed-cnn": speed_check("cnn", "fp32", "inductor-graph"),
     "racecheck": Check(partial(sanitize, mode="racecheck"), "build-tests", 120),
 }

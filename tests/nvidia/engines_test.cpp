@@ -60,6 +60,7 @@ cuda::Descriptor describe(const Gpu& gpu) {
 std::map<std::string, cuda::Convolution> convolutions_of_all_models() {
   std::map<std::string, cuda::Convolution> found;
   for (const std::string& name : model_names()) {
+    if (reads_text({.model = name})) continue;
     for (const Ints& input : {Ints{1, 28, 28}, {3, 32, 32}, {3, 224, 224}}) {
       if (name.find("vit") != std::string::npos || name.starts_with("deit")) continue;
       if (name == "resnet50" && input[1] < 224) continue;  // which would double the time

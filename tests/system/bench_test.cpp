@@ -115,15 +115,17 @@ class Rehearsal : public Bench {
 
 TEST_F(Rehearsal, GpuCheckPassesOnOneGpuAndCountsNoSkipAsAPass) {
   const Outcome outcome = gpu_check(
-      "--only operations training main-job convolutions transformer mixed-precision ranks minimal "
-      "stop check accuracy memcheck speed-deit-tiny speed-cnn");
+      "--only operations training main-job convolutions transformer bert mixed-precision ranks "
+      "minimal "
+      "stop check accuracy memcheck speed-deit-tiny speed-bert-base speed-cnn");
   EXPECT_EQ(outcome.status, 0) << outcome;
   EXPECT_THAT(outcome.out, testing::StartsWith("# A rehearsal in emulation, not a GPU run"));
   EXPECT_THAT(outcome.out, HasSubstr("2 ranks that share a GPU"));
   EXPECT_THAT(outcome.out, HasSubstr("| cnn | PyTorch, compiled model in a CUDA graph |"));
   EXPECT_THAT(outcome.out, HasSubstr("| deit_tiny | PyTorch, compiled model in a CUDA graph |"));
-  EXPECT_THAT(outcome.out, HasSubstr("- skipped: memcheck, speed-deit-tiny, speed-cnn\n"));
-  EXPECT_THAT(outcome.out, HasSubstr("11 passed, 0 failed, 3 skipped, 0 not run (in emulation"));
+  EXPECT_THAT(outcome.out,
+              HasSubstr("- skipped: memcheck, speed-deit-tiny, speed-bert-base, speed-cnn\n"));
+  EXPECT_THAT(outcome.out, HasSubstr("12 passed, 0 failed, 4 skipped, 0 not run (in emulation"));
 }
 
 TEST_F(Rehearsal, GpuCheckFindsAWrongAllReduceAndGoesOn) {

@@ -13,6 +13,7 @@ from fine_tuning_support import ours, random_crops, run_named
 
 BY_US, BY_PYTHON = "timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"
 DEIT = "timm/deit_tiny_patch16_224.fb_in1k"
+BERT = "google-bert/bert-base-uncased"
 
 
 def skip_without_hub(model):
@@ -34,6 +35,10 @@ def fetch_by_us(model=BY_US):
 
 def fetch_deit():
     fetch_by_us(DEIT)
+
+
+def fetch_bert():
+    fetch_by_us(BERT)
 
 
 def fetch_by_python():

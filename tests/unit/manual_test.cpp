@@ -13,7 +13,8 @@ namespace {
 
 std::string manual_row(const Setting& setting) {
   std::string flag = fmt::format("`{}`", setting.flag());
-  if (setting.alias != nullptr) flag += fmt::format(" (`--{}`)", setting.alias);
+  if (setting.alias != nullptr)
+    flag += fmt::format(" (`{}`)", fmt::join(setting.aliases(), "`, `"));
   if (setting.is(kRare)) flag += " †";
 
   std::string initial = setting.has_value() ? setting.text() : "";

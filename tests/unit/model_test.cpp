@@ -213,7 +213,7 @@ TEST(Step, AllReducesOnceHoweverManyMicroBatchesItAccumulates) {
   EXPECT_THAT(sums_of(PlainReducer(plain)), ElementsAre(257));
   EXPECT_THAT(sums_of(OverlappingReducer(plain, 130)), ElementsAre(257));
   EXPECT_THAT(sums_of(OverlappingReducer(plain, 129)), ElementsAre(129, 128));
-  EXPECT_THAT(sums_of(UnsyncedReducer(plain)), ElementsAre(1));
+  EXPECT_THAT(sums_of(UnsyncedReducer(plain, 1)), ElementsAre(1));
 }
 
 TEST(Step, BackgroundAllReducesRunMeanwhileInOrderAndPassOnAFailure) {

@@ -1,0 +1,95 @@
+"""BERT's pre-training in PyTorch at its best.
+
+It has fused attention and a fused optimizer, and decodes only the masked positions. Its samples
+are masked beforehand and have no padding, so it needs no loader and no attention mask.
+"""
+
+import time
+from typing import Any
+
+import numpy as np
+import torch
+from peer import flags, record_epoch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, dropout, gelu, linear, scaled_dot_product_attention
+from torch_speed import compiled, make_step, set_up, with_autocast
+
+DROPOUT, MASK, MASK_PROB = 0.1, 4, 0.15
+
+parser = flags(__doc__, ("bert",))
+for flag in ("--num-layers", "--hidden-size", "--num-attention-heads", "--seq-length"):
+    parser.add_argument(flag, type=int, required=True)
+parser.add_argument("--vocab-file", type=open, required=True)
+for flag in ("--split", "--short-seq-prob", "--eval-interval"):
+    parser.add_argument(flag, help="for ddp_mnist alone")
+for flag in ("--compile", "--autotune", "--graph"):
+    parser.add_argument(flag, action="store_true", help="as for pytorch_peer.py")
+args = parser.parse_args()
+set_up(args)
+
+
+class Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.qkv, self.proj = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.fc1, self.fc2 = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
+
+    def forward(self, x: Tensor) -> Any:
+        heads = self.qkv(x).unflatten(2, (3, args.num_attention_heads, -1))
+        q, k, v = heads.permute(2, 0, 3, 1, 4).unbind()
+        y = scaled_dot_product_attention(q, k, v, dropout_p=DROPOUT).transpose(1, 2).flatten(2)
+        x = self.norm1(x + dropout(self.proj(y), DROPOUT))
+        return self.norm2(x + dropout(self.fc2(gelu(self.fc1(x))), DROPOUT))
+
+
+class Bert(nn.Module):
+    def __init__(self, vocabulary: int, width: int) -> None:
+        super().__init__()
+        self.words, self.segments = nn.Embedding(vocabulary, width), nn.Embedding(2, width)
+        self.positions, self.norm = nn.Embedding(512, width), nn.LayerNorm(width)
+        self.blocks = nn.Sequential(*(Block(width) for _ in range(args.num_layers)))
+        self.transform = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.LayerNorm(width))
+        self.bias = nn.Parameter(torch.zeros(vocabulary))
+        self.order = nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 2))
+        for weight in self.parameters():
+            if weight.ndim > 1:
+                nn.init.normal_(weight, std=0.02)
+
+    def forward(self, ids: Tensor, segments: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
+        x = self.words(ids) + self.segments(segments) + self.positions.weight[: ids.shape[1]]
+        x = self.blocks(dropout(self.norm(x), DROPOUT))
+        masked = x.gather(1, places[..., None].expand(-1, -1, x.shape[2])).flatten(0, 1)
+        return linear(self.transform(masked), self.words.weight, self.bias), self.order(x[:, 0])
+
+
+corpus = np.fromfile(args.data_dir / "corpus.bin", "<u2").astype(np.int64)
+ids = torch.from_numpy(corpus).view(-1, args.seq_length).to(args.device)
+places = torch.rand_like(ids, dtype=torch.float).argsort()[:, : int(MASK_PROB * (ids.shape[1] - 3))]
+labels, swapped = ids.gather(1, places), ids[:, 0] % 2
+ids.scatter_(1, places, MASK)
+segments = (torch.arange(args.seq_length, device=args.device) >= args.seq_length // 2).long()
+
+net = Bert(len(args.vocab_file.readlines()), args.hidden_size).to(args.device)
+groups: list[dict[str, Any]] = [
+    {"params": [each for each in net.parameters() if each.ndim > 1]},
+    {"params": [each for each in net.parameters() if each.ndim == 1], "weight_decay": 0},
+]
+is_captured = args.graph and args.device == "cuda"
+optimizer = torch.optim.AdamW(groups, lr=1e-4, fused=True, capturable=is_captured)
+
+
+def loss_of(batch: Tensor) -> Tensor:
+    tokens, order = net(ids[batch], segments, places[batch])
+    return cross_entropy(tokens, labels[batch].flatten()) + cross_entropy(order, swapped[batch])
+
+
+loss = compiled(args, with_autocast(args, loss_of), ids, places, labels, swapped)
+step = make_step(args, loss, optimizer, clipped=list(net.parameters()))
+for _ in range(args.epochs):
+    start = time.perf_counter()
+    for batch in torch.randperm(len(ids), device=args.device).split(args.batch_size):
+        step(batch)
+    if args.device == "cuda":
+        torch.cuda.synchronize()
+    record_epoch(args, time.perf_counter() - start, accuracy=0)

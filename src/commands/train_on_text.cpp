@@ -1,0 +1,116 @@
+#include "commands/train.h"
+#include "config/table.h"
+#include "setup/bert_files.h"
+#include "setup/inputs.h"
+#include "setup/model_file.h"
+#include "setup/text_data.h"
+#include "tasks/masked_language.h"
+#include "tasks/parameters_of.h"
+#include "util/log.h"
+
+namespace ddp {
+namespace {
+
+// All at once, and only where they would have changed something.
+void refuse_flags_of_images(Options options) {
+  const std::set<std::string> of_images{
+      "--dataset",   "--image-size",      "--classes",      "--augment",
+      "--val-split", "--drop-last",       "--color-jitter", "--reprob",
+      "--mixup",     "--cutmix",          "--aa",           "--teacher-model-file",
+      "--loss",      "--label-smoothing", "--subset",       "--label-column"};
+  Options defaults;
+  const std::vector<Setting> unchanged = flags_of(defaults);
+  Texts given;
+  for (size_t i = 0; const Setting& setting : flags_of(options)) {
+    const bool is_changed = setting.text() != unchanged[i++].text();
+    if (is_changed && of_images.contains(setting.flag()) && options.given.contains(setting.flag()))
+      given.push_back(setting.flag());
+  }
+  if (given.empty()) return;
+  throw bad_input("--model {} reads text, and does not take {}. Leave that out.",
+                  options.description.model, fmt::join(given, ", "));
+}
+
+// A model for one task, such as BertForMaskedLM, lacks the other's head.
+void load_pretrained_text_model(Model& model, SavedModel saved, const RunRecord& record,
+                                const std::string& path) {
+  Texts added;
+  for (const char* head : {"bert.pooler", "cls.predictions", "cls.seq_relationship"}) {
+    if (add_missing_module(saved.weights, fmt::format("{}.", head),
+                           model.random_state_dict(record.recipe.seed)))
+      added.emplace_back(head);
+  }
+  load_weights(model, std::move(saved), record.description, path);
+  if (!added.empty())
+    note("--init: drawn afresh, since {} lacks them: {}", path, fmt::join(added, ", "));
+}
+
+void refuse_to_replace(const fs::path& folder, const std::map<std::string, std::string>& files,
+                       const std::string& vocab_file) {
+  for (const auto& [name, text] : files) {
+    std::error_code absent;
+    if (!fs::exists(folder / name, absent) || fs::equivalent(folder / name, vocab_file, absent) ||
+        read_file(folder / name) == text)
+      continue;
+    throw bad_input(
+        "{} would be replaced by the model's. Choose another --output-dir, or add --overwrite.",
+        (folder / name).string());
+  }
+}
+
+}  // namespace
+
+void train_on_text(World& world, Options options, TimeLimit time_limit, RunStart& start,
+                   SavedModel saved) {
+  world.together([&] {
+    refuse_flags_of_images(options);
+    if (!start.resumes()) take_defaults_of_model(options);
+    check_recipe(options.recipe);
+  });
+  const WordPiece tokenizer = settle_tokenizer(world, options);
+  settle_text_model(world, options.description, tokenizer, saved.weights);
+  world.together([&] { check_model(options.description, options.recipe); });
+  const TextData data(world, options, tokenizer);
+  RunRecord record;
+  Recipe& recipe = record.recipe;
+  world.together([&] {
+    data.require(TextData::train);
+    record = start.record(options, data.fingerprint());
+    settle_global_batch(recipe, world.size(), INT_MAX);
+  });
+  require_same_on_all_ranks(world, record.data + "\n" + settings_text(record.description, recipe));
+
+  const MaskedLanguage task(record.description, recipe, tokenizer.pad);
+  Run run{record, RunPlan(recipe, data.count(TextData::train),
+                          options.eval_every != 0 ? options.eval_every : 1000)};
+  const int64_t evaluated = int64_t{options.eval_iters} * recipe.global_batch_size;
+  const auto files = files_for_transformers(record.description, recipe, tokenizer.pad);
+  const auto prepare = [&](const Replica& replica, RunFolder* folder) {
+    world.on_root([&] {
+      if (!start.resumes() && !options.overwrite)
+        refuse_to_replace(folder->path(), files, options.vocab_file);
+    });
+    return Loaders{data.training_loader(replica, recipe.global_batch_size),
+                   data.evaluation_loader(replica, TextData::validation, evaluated)};
+  };
+  const auto finish = [&](const Replica& replica, RunFolder* folder) {
+    world.on_root([&] {
+      for (const auto& [name, text] : files) folder->save_text(name, text);
+    });
+    const auto loader = data.evaluation_loader(replica, TextData::test, evaluated);
+    if (!loader) return;
+    const Evaluation result = evaluate(replica, task, *loader);
+    world.on_root([&] {
+      print_line(stdout, fmt::format("On the test part, Loss: {:.4f}{}, Accuracy: {:.4f}",
+                                     result.loss, terms_text(result.terms), result.accuracy));
+    });
+  };
+  train(world, options, time_limit, start,
+        {task, run, recipe.global_batch_size,
+         [&](Model& model) {
+           load_pretrained_text_model(model, std::move(saved), record, options.init);
+         },
+         prepare, finish});
+}
+
+}  // namespace ddp

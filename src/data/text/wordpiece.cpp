@@ -1,0 +1,184 @@
+#include "data/text/wordpiece.h"
+
+#include <utf8proc.h>
+
+#include <algorithm>
+#include <array>
+#include <sstream>
+
+#include "util/error.h"
+#include "util/text.h"
+
+namespace ddp {
+namespace {
+
+constexpr size_t kLongestWord = 200;  // characters
+
+bool is_among(char32_t c, utf8proc_category_t first, utf8proc_category_t last) {
+  const utf8proc_category_t own = utf8proc_category(static_cast<int32_t>(c));
+  return own >= first && own <= last;
+}
+
+bool is_white_space(char32_t c) {
+  return c == '\t' || c == '\n' || c == '\r' ||
+         is_among(c, UTF8PROC_CATEGORY_ZS, UTF8PROC_CATEGORY_ZP);
+}
+
+bool is_invisible(char32_t c) {
+  return c == 0xfffd || is_among(c, UTF8PROC_CATEGORY_CC, UTF8PROC_CATEGORY_CF);
+}
+
+bool is_punctuation(char32_t c) {
+  return c < 0x80 ? std::ispunct(static_cast<int>(c)) != 0
+                  : is_among(c, UTF8PROC_CATEGORY_PC, UTF8PROC_CATEGORY_PO);
+}
+
+bool is_ideograph(char32_t c) {
+  constexpr std::array<std::pair<char32_t, char32_t>, 6> kBlocks{{{0x3400, 0x4dbf},
+                                                                  {0x4e00, 0x9fff},
+                                                                  {0xf900, 0xfaff},
+                                                                  {0x20000, 0x2a6df},
+                                                                  {0x2a700, 0x2ceaf},
+                                                                  {0x2f800, 0x2fa1f}}};
+  return std::ranges::any_of(kBlocks,
+                             [&](auto block) { return c >= block.first && c <= block.second; });
+}
+
+// Python lowers a Σ to ς after a letter and before none. Marks and apostrophes do not count.
+bool is_final_sigma(std::u32string_view word, size_t at) {
+  const auto counts = [](char32_t c) {
+    return std::u32string_view(U"'.:\u00b7\u0387\u2018\u2019").find(c) ==
+               std::u32string_view::npos &&
+           !is_among(c, UTF8PROC_CATEGORY_MN, UTF8PROC_CATEGORY_MN) &&
+           !is_among(c, UTF8PROC_CATEGORY_LM, UTF8PROC_CATEGORY_LM) &&
+           !is_among(c, UTF8PROC_CATEGORY_SK, UTF8PROC_CATEGORY_SK);
+  };
+  const auto comes_to_a_letter = [&](auto from, auto end) {
+    from = std::find_if(from, end, counts);
+    return from != end && is_among(*from, UTF8PROC_CATEGORY_LU, UTF8PROC_CATEGORY_LT);
+  };
+  const auto* sigma = word.begin() + at;
+  return *sigma == U'\u03a3' && comes_to_a_letter(std::reverse_iterator(sigma), word.rend()) &&
+         !comes_to_a_letter(sigma + 1, word.end());
+}
+
+std::u32string without_capitals_and_accents(std::u32string_view word) {
+  std::u32string plain;
+  plain.reserve(word.size());
+  for (size_t i = 0; i < word.size(); ++i) {
+    const int32_t lower =
+        is_final_sigma(word, i) ? 0x3c2 : utf8proc_tolower(static_cast<int32_t>(word[i]));
+    std::array<int32_t, 8> parts{lower};
+    const auto count = lower < 0x80 ? 1
+                                    : utf8proc_decompose_char(lower, parts.data(), parts.size(),
+                                                              UTF8PROC_DECOMPOSE, nullptr);
+    for (const char32_t part : std::span(parts.data(), count)) {
+      if (!is_among(part, UTF8PROC_CATEGORY_MN, UTF8PROC_CATEGORY_MN)) plain += part;
+    }
+  }
+  return plain;
+}
+
+}  // namespace
+
+std::string read_vocabulary(const fs::path& path) {
+  const OpenFile file = open_file(path);
+  const std::string shown = printable(path.string());
+  if (file.size > 20'000'000)
+    throw bad_input("{} is over the limit of 20 MB. Name a vocab.txt.", shown);
+  const std::string text = file.text(0, file.size);
+  std::istringstream lines(text.substr(text.starts_with("\xef\xbb\xbf") ? 3 : 0));
+  std::string clean;
+  int number = 1;
+  for (std::string line; std::getline(lines, line); ++number) {
+    if (!is_utf8(line) || line.find('\0') != std::string::npos)
+      throw bad_input("{}:{}: the line is not UTF-8. Save the vocabulary as that.", shown, number);
+    line.erase(line.find_last_not_of(" \t\r") + 1);
+    clean += line.erase(0, line.find_first_not_of(" \t")) + '\n';
+  }
+  clean.erase(clean.find_last_not_of('\n') + 1);
+  clean += '\n';
+  try {
+    WordPiece(clean, /*is_cased=*/true);
+  } catch (const Error& error) {
+    throw bad_input("cannot use {}: {}", shown, error.what());
+  }
+  return clean;
+}
+
+WordPiece::WordPiece(std::string vocabulary, bool is_cased)
+    : text_(std::make_shared<const std::string>(std::move(vocabulary))), is_cased_(is_cased) {
+  for (std::string_view rest = *text_; !rest.empty();) {
+    const std::string_view token = rest.substr(0, rest.find('\n'));
+    rest.remove_prefix(std::min(token.size() + 1, rest.size()));
+    ids_[token] = size();
+    if (token.starts_with("##")) continuations_[token.substr(2)] = size();
+    tokens_.push_back(token);
+  }
+  pad = special("[PAD]");
+  unknown = special("[UNK]");
+  cls = special("[CLS]");
+  sep = special("[SEP]");
+  mask = special("[MASK]");
+}
+
+int32_t WordPiece::special(std::string_view token) const {
+  if (has(token)) return ids_.at(token);
+  throw bad_input(
+      "the vocabulary has no line {}. Name a WordPiece vocab.txt, with one token a line.", token);
+}
+
+void WordPiece::encode(std::string_view text, std::vector<int32_t>& ids) const {
+  std::u32string word;
+  for (size_t at = 0; at < text.size();) {
+    int32_t c = 0;
+    const auto bytes = utf8proc_iterate(reinterpret_cast<const uint8_t*>(&text[at]),
+                                        static_cast<ptrdiff_t>(text.size() - at), &c);
+    if (bytes < 0)
+      throw bad_input("byte {} is not UTF-8. Save the text as that, and not compressed", at + 1);
+    at += bytes;
+    const bool is_alone = c >= 0x80 && is_ideograph(c);
+    if (is_alone || is_white_space(c)) {
+      add_word(word, ids);
+      if (is_alone) add_word(word += c, ids);
+    } else if (!is_invisible(c)) {
+      word += c;
+    }
+  }
+  add_word(word, ids);
+}
+
+// Leaves the word empty.
+void WordPiece::add_word(std::u32string& word, std::vector<int32_t>& ids) const {
+  if (!is_cased_) word = without_capitals_and_accents(word);
+  for (auto begin = word.begin(); begin != word.end();) {
+    const auto end = std::max(std::find_if(begin, word.end(), is_punctuation), begin + 1);
+    add_pieces({begin, end}, ids);
+    begin = end;
+  }
+  word.clear();
+}
+
+// The longest piece that the vocabulary has, again and again.
+void WordPiece::add_pieces(std::u32string_view word, std::vector<int32_t>& ids) const {
+  if (word.size() > kLongestWord) return ids.push_back(unknown);
+  std::array<uint8_t, 4 * kLongestWord> bytes;
+  size_t size = 0;
+  for (const char32_t c : word) size += utf8proc_encode_char(static_cast<int32_t>(c), &bytes[size]);
+
+  const size_t first = ids.size();
+  for (std::string_view rest(reinterpret_cast<const char*>(bytes.data()), size); !rest.empty();) {
+    const auto& known = ids.size() == first ? ids_ : continuations_;
+    auto found = known.end();
+    for (size_t length = rest.size(); length > 0 && found == known.end(); --length)
+      found = known.find(rest.substr(0, length));
+    if (found == known.end()) {
+      ids.resize(first);
+      return ids.push_back(unknown);
+    }
+    ids.push_back(found->second);
+    rest.remove_prefix(found->first.size());
+  }
+}
+
+}  // namespace ddp
