@@ -51,11 +51,11 @@ class PinnedFeed final : public Feed {
 
 class CudaBackend final : public GpuBackend {
  public:
-  CudaBackend(std::string details, Precision precision, bool fuse)
+  CudaBackend(std::string details, Precision precision, bool fuse, bool is_reproducible)
       : details_(std::move(details)),
         precision_(precision),
         fuse_(fuse),
-        operations_(stream_, precision, *this) {}
+        operations_(stream_, precision, is_reproducible, *this) {}
 
   std::string device() const override { return "cuda"; }
   std::string details() const override { return details_; }
@@ -166,7 +166,8 @@ class CudaBackend final : public GpuBackend {
 
 namespace ddp {
 
-std::unique_ptr<GpuBackend> make_gpu_backend(int ordinal, Precision precision, bool fuse) {
+std::unique_ptr<GpuBackend> make_gpu_backend(int ordinal, Precision precision, bool fuse,
+                                             bool is_reproducible) {
   // First, since streams and handles belong to the GPU that is current when they are made.
   cuda::check(cudaSetDevice(ordinal), "choosing the GPU");
   const cudaDeviceProp gpu = cuda::properties_of(ordinal);
@@ -176,7 +177,7 @@ std::unique_ptr<GpuBackend> make_gpu_backend(int ordinal, Precision precision, b
         gpu.name, gpu.major, gpu.minor);
   }
   return std::make_unique<cuda::CudaBackend>(fmt::format("GPU {}, {}", ordinal, gpu.name),
-                                             precision, fuse);
+                                             precision, fuse, is_reproducible);
 }
 
 }  // namespace ddp

@@ -15,6 +15,7 @@ class Convolver {
 
 // Both throw, with the fix, where cuDNN is missing. The first returns its version and file.
 std::string require_cudnn();
-std::unique_ptr<Convolver> make_convolver(const Stream& stream, Precision precision);
+std::unique_ptr<Convolver> make_convolver(const Stream& stream, Precision precision,
+                                          bool is_reproducible);
 
 }  // namespace ddp::cuda

@@ -28,7 +28,8 @@ struct Plan {
 
 class Cudnn final : public Convolver {
  public:
-  Cudnn(const Stream& stream, Precision precision) : stream_(stream), precision_(precision) {
+  Cudnn(const Stream& stream, Precision precision, bool is_reproducible)
+      : stream_(stream), precision_(precision), is_reproducible_(is_reproducible) {
     cudnnHandle_t handle = nullptr;
     check(cudnnCreate(&handle), "starting");
     handle_.reset(handle);
@@ -80,8 +81,10 @@ class Cudnn final : public Convolver {
   }
 
   // The model and the data have their memory by now. Of the rest, a quarter is left for graphs and
-  // for what the libraries load later.
+  // for what the libraries load later. But what is free differs between ranks, and so would the
+  // bits.
   size_t workspace_limit() const {
+    if (is_reproducible_) return total_memory() / 8;
     const size_t to_be_freed = in_graphs_.count(workspace_) == 0 ? workspace_bytes_ : 0;
     return std::max(workspace_bytes_, (free_memory() + to_be_freed) / 4 * 3);
   }
@@ -112,6 +115,7 @@ class Cudnn final : public Convolver {
 
   const Stream& stream_;
   Precision precision_;
+  bool is_reproducible_;
   Owned<cudnnHandle_t, cudnnDestroy> handle_;
   std::map<std::array<int, 10>, Plan> plans_;
   std::shared_ptr<void> workspace_;  // as large as any plan needs
@@ -121,8 +125,9 @@ class Cudnn final : public Convolver {
 
 }  // namespace
 
-std::unique_ptr<Convolver> make_convolver(const Stream& stream, Precision precision) {
-  return std::make_unique<Cudnn>(stream, precision);
+std::unique_ptr<Convolver> make_convolver(const Stream& stream, Precision precision,
+                                          bool is_reproducible) {
+  return std::make_unique<Cudnn>(stream, precision, is_reproducible);
 }
 
 std::string require_cudnn() {

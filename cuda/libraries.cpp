@@ -136,6 +136,14 @@ NCCL(ncclResult_t, ncclCommFinalize, (ncclComm_t comm), (comm))
 NCCL(ncclResult_t, ncclCommAbort, (ncclComm_t comm), (comm))
 NCCL(ncclResult_t, ncclCommDestroy, (ncclComm_t comm), (comm))
 NCCL(ncclResult_t, ncclCommGetAsyncError, (ncclComm_t comm, ncclResult_t* state), (comm, state))
+NCCL(ncclResult_t, ncclGroupStart, (), ())
+NCCL(ncclResult_t, ncclGroupEnd, (), ())
+NCCL(ncclResult_t, ncclSend,
+     (const void* from, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream),
+     (from, count, type, peer, comm, stream))
+NCCL(ncclResult_t, ncclRecv,
+     (void* to, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream),
+     (to, count, type, peer, comm, stream))
 NCCL(ncclResult_t, ncclAllReduce,
      (const void* from, void* to, size_t count, ncclDataType_t type, ncclRedOp_t op,
       ncclComm_t comm, cudaStream_t stream),

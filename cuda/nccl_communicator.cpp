@@ -63,6 +63,27 @@ class Nccl final : public NcclCommunicator {
 
   void finish_all_reduces() override { compute_.follow(stream_); }
 
+  // Within a group, NCCL starts all at once. One by one, each send would wait for its receive.
+  void exchange(const PeerPieces& sent, const PeerPieces& received) override {
+    stream_.follow(compute_);
+    const auto queue = [&](auto call, const PeerPieces& pieces, int peer) {
+      if (peer == peers_.rank() || pieces.size_of(peer) == 0) return;
+      check(call(pieces.of(peer), pieces.size_of(peer), ncclChar, peer, comm_, stream_.get()),
+            "queueing an exchange");
+    };
+    const auto all = [&] {
+      check(ncclGroupStart(), "starting an exchange");
+      for (int peer = 0; peer < peers_.size(); ++peer) {
+        queue(ncclSend, sent, peer);
+        queue(ncclRecv, received, peer);
+      }
+      check(ncclGroupEnd(), "starting an exchange");
+    };
+    traced(
+        all, [this](Timeline& timeline) { return stream_.stamp(timeline); }, "exchange");
+    compute_.follow(stream_);
+  }
+
   // Behind an all-reduce that never ends the stream fills up, and then even a launch blocks.
   void watch(const std::function<void()>& steps) override { peers_.guarded(kWaitingFor, steps); }
 

@@ -15,7 +15,7 @@ std::string gpu_build() { return ""; }
 std::string gpu_libraries(int /*ranks*/) { return ""; }
 
 std::unique_ptr<GpuBackend> make_gpu_backend(int /*ordinal*/, Precision /*precision*/,
-                                             bool /*fuse*/) {
+                                             bool /*fuse*/, bool /*is_reproducible*/) {
   throw bad_input("{}", inspect_gpus(0, 1).problem);
 }
 

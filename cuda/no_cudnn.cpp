@@ -10,7 +10,8 @@ std::string require_cudnn() {
       "CUDNN_HOME, and run make again; or add --device cpu.");
 }
 
-std::unique_ptr<Convolver> make_convolver(const Stream& /*stream*/, Precision /*precision*/) {
+std::unique_ptr<Convolver> make_convolver(const Stream& /*stream*/, Precision /*precision*/,
+                                          bool /*is_reproducible*/) {
   require_cudnn();
   return nullptr;
 }

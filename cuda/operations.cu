@@ -184,7 +184,7 @@ struct Operations::Forms {
 void Operations::prepare(const Ops& ops) {
   for (const Op& op : ops) {
     if (!convolver_ && std::holds_alternative<Conv>(op))
-      convolver_ = make_convolver(stream_, precision_);
+      convolver_ = make_convolver(stream_, precision_, is_reproducible_);
   }
 }
 

@@ -9,9 +9,10 @@ namespace ddp::cuda {
 // Queues operations: by cuBLAS, cuDNN or a tuned kernel where there is one, and else in plain form.
 class Operations {
  public:
-  Operations(const Stream& stream, Precision precision, Backend& memory)
+  Operations(const Stream& stream, Precision precision, bool is_reproducible, Backend& memory)
       : stream_(stream),
         precision_(precision),
+        is_reproducible_(is_reproducible),
         scratch_(memory.make<Scratch>()),
         blas_(stream, precision, memory.allocate(Blas::kWorkspaceBytes)) {}
 
@@ -25,6 +26,7 @@ class Operations {
 
   const Stream& stream_;
   Precision precision_;
+  bool is_reproducible_;
   std::shared_ptr<Scratch> scratch_;
   Blas blas_;
   std::unique_ptr<Convolver> convolver_;

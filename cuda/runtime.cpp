@@ -16,12 +16,15 @@ cudaDeviceProp properties_of(int ordinal) {
   return gpu;
 }
 
-size_t free_memory() {
+static std::pair<size_t, size_t> free_and_total_memory() {
   size_t free = 0;
   size_t total = 0;
   check(cudaMemGetInfo(&free, &total), "asking for free memory");
-  return free;
+  return {free, total};
 }
+
+size_t free_memory() { return free_and_total_memory().first; }
+size_t total_memory() { return free_and_total_memory().second; }
 
 std::shared_ptr<void> reserve(size_t bytes, const char* fix) {
   void* memory = nullptr;

@@ -33,6 +33,7 @@ using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Release<Destroy>>;
 // Device memory, as it is found. `fix` ends the message where there is too little.
 std::shared_ptr<void> reserve(size_t bytes, const char* fix);
 size_t free_memory();
+size_t total_memory();
 
 using Graph = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
 

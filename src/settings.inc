@@ -139,6 +139,12 @@ RUN(int, threads, 0, within(1, 1024), "For each rank; by default as many as help
 RUN(bool, no_sync, false, anything, "Skip the all-reduce of the gradients, to watch the replicas drift", .traits = kRepeated | kAllRanks)
 RUN(bool, reference, false, anything, "The plain, slow path: no fusion, no graph, one all-reduce", .traits = kRepeated | kAllRanks)
 
+GROUP("Between ranks")
+RECIPE(bool, reproducible, false, anything, "The same bits on any ranks, nodes and threads, given --batch-size and --global-batch-size")
+RUN(int64_t, verify_every, 0, from(1), "Every so many steps, and before saving, compare the ranks' weights and work, and name a bad node", .traits = kRepeated | kAllRanks)
+RUN(bool, shard_optimizer, false, anything, "Each rank keeps only its part of the optimizer's state", .traits = kRepeated | kAllRanks)
+RUN(Text, grad_dtype, "fp32", one_of({"fp32", "bf16"}), "Of the gradients on their way between ranks", .traits = kRepeated | kAllRanks)
+
 GROUP(kRanksGroup)
 RUN(Text, launcher, "auto", one_of(launcher_names()), "Whose variables give the rank")
 RUN(double, timeout, 300, within(0.1, 1e6), "Longest wait for a silent rank or a streamed file, or with all ranks waiting, in seconds")

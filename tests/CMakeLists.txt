@@ -55,7 +55,9 @@ target_link_libraries(faulty_mpi PRIVATE MPI::MPI_CXX)
 target_compile_definitions(program_tests PRIVATE DDP_FAULTY_MPI="$<TARGET_FILE:faulty_mpi>")
 add_library(slow_files MODULE slow_files.cpp)
 target_compile_definitions(program_tests PRIVATE DDP_SLOW_FILES="$<TARGET_FILE:slow_files>")
-add_dependencies(program_tests ddp_mnist faulty_mpi slow_files)
+add_library(faulty_math MODULE faulty_math.cpp)
+target_compile_definitions(program_tests PRIVATE DDP_FAULTY_MATH="$<TARGET_FILE:faulty_math>")
+add_dependencies(program_tests ddp_mnist faulty_math faulty_mpi slow_files)
 add_dependencies(system_tests ddp_mnist ddp_mnist_installed fma_peak)
 
 # The product once more, on Debian's Open MPI. The linker takes these copies of the files that

@@ -11,8 +11,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankFacts, rank, host, local_rank, cpus, devi
                                    nccl_settings, data, step_seconds, step_difference)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LinkSpeed, from, to, latency_seconds, bandwidth, verified)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(AllReduceSpeed, bytes, seconds, bus_bandwidth, verified)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Findings, ranks, links, all_reduce, communicator, transport,
-                                   output, rounds, warnings, failures)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Findings, ranks, links, host_links, all_reduce, communicator,
+                                   transport, output, rounds, warnings, exclude, failures)
 
 namespace {
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -40,12 +41,14 @@ struct AllReduceSpeed {
 struct Findings {
   std::vector<RankFacts> ranks;
   std::vector<LinkSpeed> links;
+  std::vector<LinkSpeed> host_links;  // between the hosts' first ranks
   std::vector<AllReduceSpeed> all_reduce;
   std::string communicator;
   std::string transport;
   std::string output;
   int rounds = 0;
   std::vector<std::string> warnings;
+  std::set<std::string> exclude;      // hosts that are far slower than the others
   std::vector<std::string> failures;  // each with its fix
 
   // The best of the sizes'.

@@ -7,7 +7,6 @@
 namespace ddp {
 namespace {
 
-constexpr size_t kLinkFloats = size_t{1} << 20;
 constexpr size_t kMostAllReduceFloats = size_t{1} << 24;
 
 // Small whole numbers, so that their sum is exact in any order. The period is a prime, so that a
@@ -51,21 +50,23 @@ double time_trips(World& world, LinkSpeed& link, size_t count, int trips) {
 
 }  // namespace
 
+LinkSpeed measure_link(World& world, int from, int to, size_t floats) {
+  LinkSpeed link{.from = from, .to = to};
+  std::array<double, 3> found{};
+  if (world.rank() == from || world.rank() == to)
+    found = {time_trips(world, link, 1, 20), time_trips(world, link, floats, 3),
+             link.verified ? 0.0 : 1.0};
+  world.all_reduce(found);
+  link.latency_seconds = found[0] / 2;
+  link.bandwidth = static_cast<double>(floats * sizeof(float)) / found[1] / 1e9;
+  link.verified = found[2] == 0;
+  return link;
+}
+
 std::vector<LinkSpeed> measure_ring(World& world) {
-  std::vector<LinkSpeed> links;
-  for (int from = 0; from < world.size(); ++from) {
-    LinkSpeed link{.from = from, .to = (from + 1) % world.size()};
-    std::array<double, 3> found{};
-    if (world.rank() == link.from || world.rank() == link.to) {
-      found = {time_trips(world, link, 1, 20), time_trips(world, link, kLinkFloats, 3),
-               link.verified ? 0.0 : 1.0};
-    }
-    world.all_reduce(found);
-    link.latency_seconds = found[0] / 2;
-    link.bandwidth = kLinkFloats * sizeof(float) / found[1] / 1e9;
-    link.verified = found[2] == 0;
-    links.push_back(link);
-  }
+  std::vector<LinkSpeed> links(world.size());
+  for (int from = 0; from < world.size(); ++from)
+    links[from] = measure_link(world, from, (from + 1) % world.size());
   return links;
 }
 

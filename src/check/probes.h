@@ -24,9 +24,11 @@ struct TrialStep {
 // A training step on made-up data, which every rank takes by itself.
 TrialStep take_trial_step(Backend& backend, Model& model);
 
-// These two time the network, and verify what crosses it. All ranks call them, and get the same
+// These three time the network, and verify what crosses it. All ranks call them, and get the same
 // results. The first goes from each rank to the next, one link at a time.
 std::vector<LinkSpeed> measure_ring(World& world);
+
+LinkSpeed measure_link(World& world, int from, int to, size_t floats = 1 << 20);
 
 // From one float up to 64 MiB, or to a size that takes long.
 std::vector<AllReduceSpeed> measure_all_reduce(World& world, Backend& backend,

@@ -80,7 +80,12 @@ Texts parse_into(Options& options, const std::vector<Setting>& settings, CLI::Ap
   }
   join_pairs_of_numbers(arguments, settings);
   std::ranges::reverse(arguments);  // as CLI11 wants them
+  // It would take "[MASK] and [MASK]" for a list. No argument can hold a zero byte of its own.
+  for (std::string& word : arguments) {
+    if (word.starts_with('[') && word.find("[MASK]") != std::string::npos) word += '\0';
+  }
   app.parse(arguments);
+  for (std::string& operand : options.operands) std::erase(operand, '\0');
   Texts problems;
   for (const Setting& setting : settings) {
     const CLI::Option& flag = *app.get_option(setting.flag());

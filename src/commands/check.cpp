@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "check/outliers.h"
 #include "check/probes.h"
 #include "config/table.h"
 #include "data/synthetic.h"
@@ -25,7 +26,7 @@ class Checker {
   Checker(World& world, Options options) : world_(world), options_(std::move(options)) {
     options_.recipe.batch_size = kTrialBatch;
     options_.recipe.precision = "fp32";
-    options_.reference = false;
+    options_.reference = options_.recipe.fp16 = options_.recipe.reproducible = false;
   }
 
   Findings run() {
@@ -78,9 +79,7 @@ class Checker {
 
   // Keeps each rank's largest.
   void collect(double RankFacts::*fact, double own) {
-    std::vector<double> all(world_.size());
-    all[world_.rank()] = own;
-    world_.all_reduce(all);
+    const std::vector<double> all = world_.gather(own);
     for (RankFacts& rank : found_.ranks) rank.*fact = std::max(rank.*fact, all[rank.rank]);
   }
 
@@ -168,10 +167,50 @@ class Checker {
     world_.together([&] { step = take_trial_step(replica.backend, replica.model); });
     collect(&RankFacts::step_seconds, step.seconds);
     collect(&RankFacts::step_difference, step.difference);
+    const Machine machine = device_->machine();
+    const auto time_a_step = [&] {
+      return take_trial_step(replica.backend, replica.model).seconds;
+    };
+    const Texts kinds = world_.gather(fmt::format("{} {}", machine.kind, machine.threads));
+    for (const Outlier& slow :
+         find_slow_ranks(world_, world_.gather(step.seconds), kinds, time_a_step)) {
+      blame(slow, fmt::format("{} takes {:.1f} times as long for a step as the others, each time "
+                              "that it is measured. Look for other work or throttling there",
+                              name_of(slow.ranks[0]), slow.factor));
+    }
+  }
+
+  void check_hosts_links() {
+    std::vector<int> first_ranks;
+    for (const RankFacts& rank : found_.ranks) {
+      if (rank.local_rank == 0) first_ranks.push_back(rank.rank);
+    }
+    std::vector<LinkSpeed> links;
+    const std::vector<Outlier> nodes = find_slow_nodes(world_, first_ranks, links);
+    keep_worst(found_.host_links, links, &LinkSpeed::bandwidth);
+    for (const Outlier& slow : nodes) {
+      const std::string& host = found_.ranks[slow.ranks[0]].host;
+      blame(slow, fmt::format(
+                      "{} {:.0f} times slower than the usual link between hosts, each time that it "
+                      "is measured. Have {} looked at",
+                      slow.ranks.size() == 1 ? fmt::format("the links of {} are", host)
+                                             : fmt::format("the link from {} to {} is", host,
+                                                           found_.ranks[slow.ranks[1]].host),
+                      slow.factor, slow.ranks.size() == 1 ? "its adapter and cable" : "both ends"));
+    }
+  }
+
+  // Once for each host.
+  void blame(const Outlier& slow, const std::string& finding) {
+    const size_t before = found_.exclude.size();
+    for (const int rank : slow.ranks) found_.exclude.insert(found_.ranks[rank].host);
+    if (found_.exclude.size() > before)
+      fail("{}, and resubmit with --exclude={}", finding, fmt::join(found_.exclude, ","));
   }
 
   void check_network(Communicator& communicator) {
     keep_worst(found_.links, measure_ring(world_), &LinkSpeed::bandwidth);
+    check_hosts_links();
     keep_worst(found_.all_reduce,
                measure_all_reduce(world_, device_->replica().backend, communicator),
                &AllReduceSpeed::bus_bandwidth);
@@ -212,7 +251,9 @@ class Checker {
           "have that device tested, and leave the node out with --exclude.",
           name_of(rank.rank), rank.step_difference);
     }
-    for (const LinkSpeed& link : found_.links) {
+    std::vector<LinkSpeed> links = found_.links;
+    links.insert(links.end(), found_.host_links.begin(), found_.host_links.end());
+    for (const LinkSpeed& link : links) {
       if (link.verified) continue;
       fail(
           "what {} sent to {} arrived changed. Report both hosts, and leave them out with "
@@ -223,8 +264,7 @@ class Checker {
     if (wrong != found_.all_reduce.end()) {
       fail(
           "{} all-reduced {} bytes wrongly. Do not train here. Try {}, and fewer nodes, to find "
-          "the "
-          "part at fault.",
+          "the part at fault.",
           found_.communicator, wrong->bytes,
           on_gpu() ? "NCCL_P2P_DISABLE=1 or NCCL_IB_DISABLE=1" : "UCX_TLS=tcp");
     }

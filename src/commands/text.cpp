@@ -171,8 +171,7 @@ void tokenize(World& world, Options options) {
         2 * (too_short + too_long) > corpus.documents()) {
       note(
           "warning: training will leave out {} of one sentence, and {} with a sentence of over {} "
-          "tokens. Put each sentence on a "
-          "line of its own, or add --split-sentences",
+          "tokens. Put each sentence on a line of its own, or add --split-sentences",
           count_of(too_short, "document"), too_long, Passages::kLongestSentence);
     }
   });

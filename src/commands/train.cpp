@@ -6,6 +6,7 @@
 #include "models/models.h"
 #include "setup/model_and_data.h"
 #include "train/broadcast.h"
+#include "train/reduce_scatter.h"
 #include "util/log.h"
 
 namespace ddp {
@@ -78,10 +79,51 @@ void warn_of_idle_flags(Options options, const RunRecord& record, const Schedule
   }
 }
 
+void refuse_flags_that_clash(const Options& options) {
+  if (options.no_sync && (options.scatters() || options.verify_every != 0)) {
+    throw bad_input(
+        "--no-sync lets the replicas drift apart, and --reproducible, --verify-every, "
+        "--shard-optimizer and --grad-dtype are for replicas that stay equal. Leave --no-sync "
+        "out.");
+  }
+  if (options.shard_optimizer && options.verify_every != 0) {
+    throw bad_input(
+        "--verify-every compares the ranks' copies of the state, and with --shard-optimizer there "
+        "is only one, whose faults reach all ranks alike. Leave one of them out.");
+  }
+}
+
+// What the bits of a reproducible run depend on, but for its recipe. Warns where that has changed.
+void note_arithmetic(World& world, const Options& options, const Device& device,
+                     RunRecord& record) {
+  const Texts all = world.gather(device.machine().kind);
+  const std::set<std::string> kinds(all.begin(), all.end());
+  const bool rounds = options.grad_dtype == "bf16";
+  const std::string before =
+      std::exchange(record.arithmetic,
+                    fmt::format("--batch_size {}{}{} on {}",
+                                std::min(record.recipe.batch_size, record.recipe.global_batch_size),
+                                rounds ? " --grad-dtype bf16" : "",
+                                rounds && options.shard_optimizer ? " --shard-optimizer" : "",
+                                fmt::join(kinds, " and on ")));
+  if (!world.is_root()) return;
+  if (kinds.size() > 1)
+    note(
+        "warning: --reproducible: the bits depend on which rank takes which samples, since the "
+        "ranks run on {}",
+        fmt::join(kinds, " and on "));
+  if (!before.empty() && before != record.arithmetic)
+    note(
+        "warning: --reproducible: the bits may differ from an unbroken run's. The checkpoint had "
+        "{}, and this has {}",
+        before, record.arithmetic);
+}
+
 }  // namespace
 
 void run_training(World& world, Options options, TimeLimit time_limit) {
   RunStart start(world, options);
+  world.together([&] { refuse_flags_that_clash(options); });
   SavedModel saved = options.init.empty() ? SavedModel() : open_model(world, options, options.init);
   const auto train_on = reads_text(options.description) ? train_on_text : train_on_images;
   train_on(world, std::move(options), time_limit, start, std::move(saved));
@@ -101,15 +143,27 @@ void train(World& world, const Options& options, TimeLimit time_limit, RunStart&
     world.together([&] { model.load_state_dict(model.random_state_dict(record.recipe.seed)); });
   }
   Communicator& communicator = device.connect();
+  if (record.recipe.reproducible) note_arithmetic(world, options, device, work.run.record);
 
   RunFolder* folder = nullptr;
   world.on_root([&] { folder = &start.folder(options); });
   Loaders loaders = work.prepare(device.replica(), folder);
   const bool has_workers = !loaders.train->keeps_all();
+  Options settled = options;
+  std::tie(settled.description, settled.recipe, settled.init) =
+      std::tie(record.description, record.recipe, record.init);
+  std::optional<Optimizer> optimizer;
+  world.together([&] {
+    optimizer.emplace(device.replica().backend, model, update_rule_of(record.recipe),
+                      optimizer_shards(options, world, model));
+  });
+  std::optional<Verifier> verifier;
+  if (options.verify_every != 0)
+    verifier.emplace(device.replica(), *optimizer, device.machine(), folder);
   std::optional<Trainer> trainer;
   world.together([&] {
     trainer.emplace(device.replica(), communicator, work.task, std::move(loaders), work.run,
-                    options, time_limit, folder);
+                    settled, time_limit, folder, *optimizer, verifier ? &*verifier : nullptr);
   });
   world.on_root([&] {
     describe_run(world, options, record, model, trainer->exchange(), plan, start.resumes());
@@ -117,12 +171,8 @@ void train(World& world, const Options& options, TimeLimit time_limit, RunStart&
     if (options.given.contains("--num-workers") && !has_workers)
       note("--num-workers is not needed: the data is in memory");
     if (options.tensorboard) folder->use_tensorboard();
-    if (!start.has_done(plan.schedule.total_steps)) {
-      Options settled = options;
-      std::tie(settled.description, settled.recipe, settled.init) =
-          std::tie(record.description, record.recipe, record.init);
+    if (!start.has_done(plan.schedule.total_steps))
       folder->save_recipe(config_text(settled, world.size()));
-    }
     note("output: {}", folder->path().string());
   });
   start.restore(*trainer);

@@ -35,7 +35,8 @@ namespace ddp::HWY_NAMESPACE {
 // Each tuned() returns false, having done nothing, for a shape that it leaves to the plain form.
 class FastBackend final : public PlainBackend {
  public:
-  using PlainBackend::PlainBackend;
+  FastBackend(int threads, bool is_reproducible)
+      : PlainBackend(threads), is_reproducible_(is_reproducible) {}
 
   std::string details() const override {
     if (HWY_TARGET == HWY_AVX3) return "AVX-512";
@@ -127,11 +128,17 @@ class FastBackend final : public PlainBackend {
   // Here and in backward a thread takes the same rows of the weights, which stay in its cache.
   bool tuned(const Linear& op, float* copies = nullptr) {
     if (!is_flat(op.x, op.weight, op.bias) || work(op.weight, op.x) >= kLargeGemm) return false;
+    // How a column is summed depends on its place in a tile, and so on where the tiles begin.
+    const int cols = op.y.cols();
+    const int width = is_reproducible_ ? 32 : 1;
     pool_.parallel_for_numbered(
-        work(op.weight, op.x), op.y.cols(), [&](int thread, int begin, int end) {
+        work(op.weight, op.x), (cols + width - 1) / width, [&](int thread, int begin, int end) {
           const Tensor x = copy_of(op.x, copies, thread);
-          dot_rows<3, kRegisters / 4>([&](int r) -> const float* { return x[r]; }, op.weight,
-                                      /*scale=*/1, op.bias[0], op.relu, op.y, begin, end);
+          for (const int step = is_reproducible_ ? 1 : end - begin; begin < end; begin += step) {
+            dot_rows<3, kRegisters / 4>([&](int r) -> const float* { return x[r]; }, op.weight,
+                                        /*scale=*/1, op.bias[0], op.relu, op.y, begin* width,
+                                        std::min((begin + step) * width, cols));
+          }
         });
     return true;
   }
@@ -200,9 +207,15 @@ class FastBackend final : public PlainBackend {
   // oneDNN's kernels fill their registers along an image's row, and a short one starves them.
   static bool is_small(Tensor y, Tensor bias) { return !bias && y.area() <= 16; }
 
+  // oneDNN's products round otherwise when they are cut up otherwise, and our own do not.
+  template <class Direction>
+  void by_products(const Direction& op) {
+    is_reproducible_ ? small_conv(op, *tokens_) : small_conv(op, onednn_);
+  }
+
   bool tuned(const Conv& op) {
     if (op.x.count() == 0) return false;
-    is_small(op.y, op.bias) ? small_conv(op, onednn_) : onednn_.convolve(op);
+    is_small(op.y, op.bias) ? by_products(op) : onednn_.convolve(op);
     return true;
   }
 
@@ -215,7 +228,7 @@ class FastBackend final : public PlainBackend {
     }
     if (op.dx) std::fill_n(op.dx[0], op.dx.size(), 0.0F);
     if (!op.dweight.accumulate) std::fill_n(op.dweight[0], op.dweight.size(), 0.0F);
-    small_conv(op, onednn_);
+    by_products(op);
     return true;
   }
 
@@ -300,14 +313,15 @@ class FastBackend final : public PlainBackend {
 
   float* scratch(size_t floats) { return scratch_.at_least(floats, *this); }
 
+  bool is_reproducible_;
   ScratchFloats scratch_;
   std::vector<std::shared_ptr<float>> copies_;
-  OneDnn onednn_{pool_};
+  OneDnn onednn_{pool_, is_reproducible_};
   std::unique_ptr<TokenKernels> tokens_ = make_token_kernels(*this, pool_);
 };
 
-std::unique_ptr<Backend> make_backend(int threads) {
-  return std::make_unique<FastBackend>(threads);
+std::unique_ptr<Backend> make_backend(int threads, bool is_reproducible) {
+  return std::make_unique<FastBackend>(threads, is_reproducible);
 }
 
 }  // namespace ddp::HWY_NAMESPACE
@@ -319,8 +333,8 @@ namespace ddp {
 HWY_EXPORT(make_backend);
 HWY_EXPORT(average_rows);
 
-std::unique_ptr<Backend> make_fast_backend(int threads) {
-  return HWY_DYNAMIC_DISPATCH(make_backend)(threads);
+std::unique_ptr<Backend> make_fast_backend(int threads, bool is_reproducible) {
+  return HWY_DYNAMIC_DISPATCH(make_backend)(threads, is_reproducible);
 }
 
 void average_rows(Tensor m, int begin, int end) {

@@ -4,8 +4,12 @@
 
 namespace ddp {
 
-// The CPU backend with SIMD kernels for the best instruction set that this processor has.
-std::unique_ptr<Backend> make_fast_backend(int threads);
+// The CPU backend with SIMD kernels for the best instruction set that this processor has. One that
+// is reproducible cuts its work in the same places for any number of threads.
+std::unique_ptr<Backend> make_fast_backend(int threads, bool is_reproducible = false);
+
+// The versions of those whose arithmetic the CPU's results depend on.
+std::string cpu_libraries();
 
 // How many threads gain from a forward pass of this many multiply-adds.
 int useful_threads(double multiply_adds);

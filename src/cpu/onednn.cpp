@@ -1,5 +1,6 @@
 #include "cpu/onednn.h"
 
+#include <gnu/libc-version.h>
 #include <omp.h>
 #include <sys/mman.h>
 
@@ -7,6 +8,7 @@
 #include <map>
 #include <optional>
 
+#include "cpu/fast_backend.h"
 #include "util/error.h"
 
 namespace ddp {
@@ -62,6 +64,7 @@ std::array<int, 10> task_of(Operation operation, const Conv& op) {
 
 // The same for some of the samples.
 Conv part_of(const Conv& op, int begin, int end) {
+  end = std::min(end, op.y.count());
   return {op.window, op.x.slice(begin, end - begin), op.weight, op.bias,
           op.y.slice(begin, end - begin)};
 }
@@ -208,7 +211,14 @@ class OneDnn::Worker {
   memory scratch_;
 };
 
-OneDnn::OneDnn(ThreadPool& pool) : pool_(pool) {}
+std::string cpu_libraries() {
+  const dnnl::version_t& version = *dnnl::version();
+  return fmt::format("oneDNN {}.{}.{}, glibc {}", version.major, version.minor, version.patch,
+                     gnu_get_libc_version());
+}
+
+OneDnn::OneDnn(ThreadPool& pool, bool is_reproducible)
+    : pool_(pool), is_reproducible_(is_reproducible) {}
 OneDnn::~OneDnn() = default;
 
 // Calls body(worker, begin, end) for each part of [0, count) that is not empty.
@@ -260,12 +270,39 @@ void OneDnn::multiply(Factor a, Factor b, bool keep, Tensor c) {
   });
 }
 
-void OneDnn::convolve(const Conv& op) {
-  split(task_of(kForward, op), work_of(op), op.x.count(),
-        [&](Worker& worker, int begin, int end) { worker.forward(part_of(op, begin, end)); });
+// To be reproducible, the parts have a fixed size: enough pixels to repay the copy of the filters.
+// Their gradients are added in the parts' order, however many threads take them.
+OneDnn::Rounds OneDnn::rounds_of(const Conv& op) const {
+  if (!is_reproducible_) return {1, op.x.count(), work_of(op)};
+  const int each = (1024 + op.y.area() - 1) / op.y.area();
+  return {each, each * pool_.parts(kParallelWork), kParallelWork};
 }
 
-void OneDnn::convolve(const ConvBackward& op) {
+void OneDnn::convolve(const Conv& all) {
+  const Rounds rounds = rounds_of(all);
+  for (int first = 0; first < all.x.count(); first += rounds.samples) {
+    const Conv op = part_of(all, first, first + rounds.samples);
+    split(task_of(kForward, op), rounds.work, (op.x.count() + rounds.each - 1) / rounds.each,
+          [&](Worker& worker, int begin, int end) {
+            worker.forward(part_of(op, begin * rounds.each, end * rounds.each));
+          });
+  }
+}
+
+void OneDnn::convolve(const ConvBackward& all) {
+  const Rounds rounds = rounds_of({all.window, all.x, all.weight, {}, all.dy});
+  for (int first = 0; first < all.x.count(); first += rounds.samples) {
+    const int count = std::min(rounds.samples, all.x.count() - first);
+    ConvBackward op = all;
+    for (Tensor* samples : {&op.x, &op.dy, &op.dx}) {
+      if (*samples) *samples = samples->slice(first, count);
+    }
+    op.dweight.accumulate |= first > 0;
+    convolve_round(op, rounds);
+  }
+}
+
+void OneDnn::convolve_round(const ConvBackward& op, const Rounds& rounds) {
   const Conv to_weights{op.window, op.x, op.weight, op.dbias, op.dy};
   const Conv to_input{op.window, op.dx, op.weight, op.dbias, op.dy};
   const size_t weights = op.weight.size();
@@ -274,7 +311,10 @@ void OneDnn::convolve(const ConvBackward& op) {
                             : op.dx     ? kBackward
                                         : kWeightsAlone,
                             to_weights);
-  split(task, work_of(to_weights), op.x.count(), [&](Worker& worker, int begin, int end) {
+  const int parts = (op.x.count() + rounds.each - 1) / rounds.each;
+  split(task, rounds.work, parts, [&](Worker& worker, int begin, int end) {
+    begin *= rounds.each;
+    end *= rounds.each;
     if (op.dx) worker.input_gradient(part_of(to_input, begin, end));
     if (!op.dweight) return;
     const Conv part = part_of(to_weights, begin, end);

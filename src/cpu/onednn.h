@@ -15,7 +15,7 @@ namespace ddp {
 // thread.
 class OneDnn {
  public:
-  explicit OneDnn(ThreadPool& pool);
+  explicit OneDnn(ThreadPool& pool, bool is_reproducible = false);
   ~OneDnn();
 
   // c = a b + (keep ? c : 0)
@@ -33,7 +33,17 @@ class OneDnn {
   template <class Body>
   void split(const Task& task, double work, int count, const Body& body);
 
+  // In each round, every thread takes at most `each` samples, or else all share all of them.
+  struct Rounds {
+    int each = 1;
+    int samples;
+    double work;
+  };
+  Rounds rounds_of(const Conv& op) const;
+  void convolve_round(const ConvBackward& op, const Rounds& rounds);
+
   ThreadPool& pool_;
+  bool is_reproducible_;
   std::vector<Worker> workers_;  // one for each part
   std::set<Task> known_;
 };

@@ -33,13 +33,17 @@ class FastTokenKernels final : public TokenKernels {
     with_scratch(kPacked, static_cast<double>(op.c.size()) * op.a.cols(), op.c.count(),
                  [&](float* packed, int begin, int end) HWY_ATTR {
                    for (int n = begin; n < end; ++n) {
-                     multiply({{op.a.slice(n, 1), op.a.transposed},
-                               {op.b.slice(n, 1), op.b.transposed},
-                               op.c.slice(n, 1),
-                               op.scale},
-                              packed);
+                     HWY_NAMESPACE::multiply({{op.a.slice(n, 1), op.a.transposed},
+                                              {op.b.slice(n, 1), op.b.transposed},
+                                              op.c.slice(n, 1),
+                                              op.scale},
+                                             packed);
                    }
                  });
+  }
+
+  void multiply(Factor a, Factor b, bool keep, Tensor c) override {
+    in_parallel({a, b, c, 1, keep});
   }
 
  private:
@@ -202,7 +206,8 @@ class FastTokenKernels final : public TokenKernels {
     with_scratch(kPacked, static_cast<double>(op.c.size()) * op.a.inner(),
                  (count + unit - 1) / unit, [&](float* packed, int begin, int end) HWY_ATTR {
                    const Range own{begin * unit, std::min(end * unit, count)};
-                   multiply(op, by_rows ? own : rows, by_rows ? cols : own, packed, finish);
+                   HWY_NAMESPACE::multiply(op, by_rows ? own : rows, by_rows ? cols : own, packed,
+                                           finish);
                  });
   }
   void in_parallel(const Product& op) {

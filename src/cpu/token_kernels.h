@@ -29,6 +29,7 @@ class TokenKernels {
   // Returns false, having done nothing, where it has no kernel for the operation or its shape.
   virtual bool run(const Op& op) = 0;
   virtual void multiply_each(const Products& op) = 0;
+  virtual void multiply(Factor a, Factor b, bool keep, Tensor c) = 0;  // as small_conv() wants it
 };
 
 std::unique_ptr<TokenKernels> make_token_kernels(Backend& memory, ThreadPool& pool);

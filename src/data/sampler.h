@@ -59,9 +59,15 @@ inline Partition hold_out(int held_out, int count, uint64_t seed) {
   return parts;
 }
 
+// A global batch is dealt round like cards, so many samples at once: one, or with --reproducible a
+// micro-batch.
+constexpr int rank_of_sample(int place, int ranks, int dealt = 1) { return place / dealt % ranks; }
+
 // How many samples of a global batch fall to `rank`. Rank 0 gets the most; others may get none.
-constexpr int rank_batch_size(int global_batch_size, int rank, int ranks) {
-  return global_batch_size / ranks + (rank < global_batch_size % ranks ? 1 : 0);
+constexpr int rank_batch_size(int global_batch_size, int rank, int ranks, int64_t dealt = 1) {
+  const int64_t round = ranks * dealt;
+  return static_cast<int>(global_batch_size / round * dealt +
+                          std::clamp<int64_t>(global_batch_size % round - rank * dealt, 0, dealt));
 }
 
 }  // namespace ddp

@@ -13,6 +13,10 @@ class MpiCommunicator final : public Communicator {
     traced([&] { world_.all_reduce(std::span(gradients, count)); }, &Timeline::now);
   }
 
+  void exchange(const PeerPieces& sent, const PeerPieces& received) override {
+    traced([&] { world_.exchange(sent, received); }, &Timeline::now, "exchange");
+  }
+
   // Two ranks, whose sum has only one order, thus get the same bits on two nodes as on one. The sum
   // of more would not leave equal weights exactly as they are.
   std::function<void()> prepare_average(std::shared_ptr<float>& weights, size_t count,

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <string>
@@ -28,6 +30,17 @@ class Peers {
   virtual void guarded(const char* what, const std::function<void()>& blocking_call) = 0;
 };
 
+// A piece of memory for each peer: `length` bytes from peer x `step` on, but none beyond `end`.
+struct PeerPieces {
+  void* data;
+  size_t step;
+  size_t length;
+  size_t end = SIZE_MAX;
+
+  char* of(int peer) const { return static_cast<char*>(data) + std::min(peer * step, end); }
+  size_t size_of(int peer) const { return std::min(length, end - std::min(peer * step, end)); }
+};
+
 // All-reduces gradients, which lie in backend memory. All ranks end with the same bits.
 class Communicator {
  public:
@@ -39,6 +52,9 @@ class Communicator {
 
   // Operations queued after this see the results.
   virtual void finish_all_reduces() {}
+
+  // Sends each other rank its piece, and receives one from each, in order with the operations.
+  virtual void exchange(const PeerPieces& sent, const PeerPieces& received) = 0;
 
   // Returns a function that replaces the weights by the ranks' mean, and *loss by their sum; or
   // null, where that is no shortcut. It may move the weights, behind which one float is spare.
@@ -56,11 +72,11 @@ class Communicator {
  protected:
   // Runs `all_reduce` between two calls of stamp(timeline).
   template <class AllReduce, class Clock>
-  void traced(const AllReduce& all_reduce, const Clock& stamp) {
+  void traced(const AllReduce& all_reduce, const Clock& stamp, const char* name = "all-reduce") {
     if (timeline_ == nullptr) return all_reduce();
     const Stamp begin = std::invoke(stamp, *timeline_);
     all_reduce();
-    timeline_->add({"all-reduce", Timeline::communication, begin, std::invoke(stamp, *timeline_)});
+    timeline_->add({name, Timeline::communication, begin, std::invoke(stamp, *timeline_)});
   }
 
  private:

@@ -230,13 +230,43 @@ double World::max(double value) {
   return value;
 }
 
-void World::broadcast(std::string& bytes) {
+void World::broadcast_from(int source, std::string& bytes) {
   if (size_ == 1) return;
-  bytes.resize(static_cast<size_t>(max(is_root() ? static_cast<double>(bytes.size()) : 0)));
+  bytes.resize(static_cast<size_t>(max(rank_ == source ? static_cast<double>(bytes.size()) : 0)));
   for (size_t i = 0; i < bytes.size(); i += kLargestMessage) {
     const size_t count = std::min(kLargestMessage, bytes.size() - i);
-    complete(*this, "a broadcast", MPI_Ibcast, &bytes[i], count, MPI_BYTE, 0);
+    complete(*this, "a broadcast", MPI_Ibcast, &bytes[i], count, MPI_BYTE, source);
   }
+}
+
+std::vector<double> World::gather(double value) {
+  std::vector<double> all(size_);
+  all[rank_] = value;
+  all_reduce(all);
+  return all;
+}
+
+// Each rank starts with its next neighbour, so that not all send to one at once.
+void World::exchange(const PeerPieces& sent, const PeerPieces& received) {
+  if (size_ == 1) return;
+  if (!requests_) requests_ = std::make_shared<std::vector<MPI_Request>>();
+  auto& requests = *static_cast<std::vector<MPI_Request>*>(requests_.get());
+  requests.clear();
+  const auto start = [&](auto call, const PeerPieces& pieces, int peer) {
+    if (const auto bytes = static_cast<int>(pieces.size_of(peer)); bytes > 0)
+      check_mpi(call(pieces.of(peer), bytes, MPI_BYTE, peer, /*tag=*/1, MPI_COMM_WORLD,
+                     &requests.emplace_back()));
+  };
+  for (int n = 1; n < size_; ++n) start(MPI_Irecv, received, (rank_ + size_ - n) % size_);
+  for (int n = 1; n < size_; ++n) start(MPI_Isend, sent, (rank_ + n) % size_);
+  const auto done = [&requests] {
+    for (int flag = 0; !requests.empty(); requests.pop_back()) {
+      check_mpi(MPI_Test(&requests.back(), &flag, MPI_STATUS_IGNORE));
+      if (flag == 0) return false;
+    }
+    return true;
+  };
+  wait_until(done, "an exchange of gradients or weights");
 }
 
 void World::send(std::span<const float> values, int to) {

@@ -42,7 +42,14 @@ class World final : public Peers {
   void all_reduce(std::span<float> values);
   void all_reduce(std::span<double> values);
   double max(double value);
-  void broadcast(std::string& bytes) override;
+  void broadcast(std::string& bytes) override { broadcast_from(0, bytes); }
+  void broadcast_from(int source, std::string& bytes);
+
+  // Every rank's number, by rank.
+  std::vector<double> gather(double value);
+
+  // As Communicator::exchange(), in the host's memory.
+  void exchange(const PeerPieces& sent, const PeerPieces& received);
 
   // Between two ranks alone.
   void send(std::span<const float> values, int to);
@@ -81,6 +88,7 @@ class World final : public Peers {
   std::function<void()> shut_down_;
   int rank_ = 0;
   int size_ = 1;
+  std::shared_ptr<void> requests_;  // MPI's, for exchange()
   std::atomic<bool> naps_ = false;
   std::optional<Watchdog> watchdog_;  // wherever MPI is used
   std::optional<Sentinel> sentinel_;  // wherever there are heartbeats

@@ -52,7 +52,8 @@ Model::Model(Backend& backend, const Forward& forward, int micro_batch_size,
   }
   pool_.allocate(backend);
   arrays_.weights = backend.make<float>(layout().size() + 1);
-  arrays_.gradients = backend.make<float>(layout().size() + loss_floats());
+  arrays_.gradients =
+      backend.make<float>(layout().size() + kParameterBlock);  // the last for the loss
   const auto make = [&](const ParameterLayout& of) {
     return of.size() > 0 ? backend.make<float>(of.size()) : nullptr;
   };
@@ -103,6 +104,13 @@ std::vector<std::span<float>> Model::arrays() const {
           {arrays_.frozen.get(), arrays_.frozen_layout.size()},
           {average_.weights.get(), average_.layout.size()},
           {average_.buffers.get(), average_.buffer_layout.size()}};
+}
+
+std::vector<std::span<float>> Model::replicated_arrays() const {
+  return {{weights(), layout().size()},
+          {arrays_.frozen.get(), arrays_.frozen_layout.size()},
+          {arrays_.constants.get(), arrays_.constant_layout.size()},
+          {average_.weights.get(), average_.layout.size()}};
 }
 
 bool Model::can_fuse_sgd() const {

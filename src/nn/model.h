@@ -61,6 +61,13 @@ class Model {
   }
   std::vector<std::span<float>> arrays() const;
 
+  // Those that are the same on every rank: no buffers, but a teacher's weights.
+  std::vector<std::span<float>> replicated_arrays() const;
+  std::vector<std::span<float>> buffer_arrays() const {
+    return {{arrays_.buffers.get(), arrays_.buffer_layout.size()},
+            {average_.buffers.get(), average_.buffer_layout.size()}};
+  }
+
   // The step's loss rides behind the last gradient, so one all-reduce takes both.
   std::span<float> gradients_and_loss() const {
     return {arrays_.gradients.get(), layout().size() + arrays_.loss_floats};

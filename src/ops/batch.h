@@ -46,10 +46,11 @@ struct MicroBatch {
   int first = 0;
   int stride = 1;
   int size = 0;
-  float scale = 1;         // of each sample's gradient
-  bool is_first = true;    // of its step; the others add to its gradients
-  Sums* scores = nullptr;  // in an evaluation: each term's losses and right answers so far
-  int global_size = 0;     // of the step's global batch
+  float scale = 1;               // of each sample's gradient
+  bool is_first = true;          // of its step; the others add to its gradients
+  Sums* scores = nullptr;        // in an evaluation: each term's losses and right answers so far
+  int global_size = 0;           // of the step's global batch
+  bool moves_statistics = true;  // batch norm's running ones
 
   // For mixing, which pairs the global batch's first sample with its last, and so on.
   DDP_ANYWHERE MicroBatch partners() const {

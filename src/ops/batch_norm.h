@@ -1,7 +1,7 @@
 // Normalises each channel over all samples and pixels, with PyTorch's defaults.
 #pragma once
 
-#include "ops/loops.h"
+#include "ops/batch.h"
 
 namespace ddp {
 
@@ -33,9 +33,10 @@ struct BatchNorm : NormalisedChannels {
   Tensor y;
   Tensor shortcut{};  // fused: added to y
   bool relu = false;  // fused, after that
+  MicroBatch batch{};
 
   auto arguments() {
-    return std::tie(x, weight, bias, statistics, running_mean, running_var, batches_tracked,
+    return std::tie(batch, x, weight, bias, statistics, running_mean, running_var, batches_tracked,
                     shortcut, y);
   }
   template <class Loops>
@@ -59,7 +60,8 @@ struct BatchNorm : NormalisedChannels {
     const float mean = training ? static_cast<float>(x.at(0, c) + offset) : running_mean[0][c];
     statistics[kMean][c] = mean;
     statistics[kScale][c] = 1 / sqrtf(static_cast<float>(variance) + kEps);
-    if (!training || count == 1) return;  // one value says nothing of the variance
+    if (!training || !batch.moves_statistics) return;
+    if (count == 1) return;  // one value says nothing of the variance
     const auto unbiased = static_cast<float>(variance * count / (count - 1));
     running_mean[0][c] += kMomentum * (mean - running_mean[0][c]);
     running_var[0][c] += kMomentum * (unbiased - running_var[0][c]);

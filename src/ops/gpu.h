@@ -39,7 +39,9 @@ class GpuBackend : public Backend {
   virtual void disconnect() = 0;
 };
 
-// Without `fuse`, it runs one operation at a time.
-std::unique_ptr<GpuBackend> make_gpu_backend(int ordinal, Precision precision, bool fuse);
+// Without `fuse`, it runs one operation at a time. One that is reproducible chooses its kernels
+// whatever memory happens to be free.
+std::unique_ptr<GpuBackend> make_gpu_backend(int ordinal, Precision precision, bool fuse,
+                                             bool is_reproducible = false);
 
 }  // namespace ddp

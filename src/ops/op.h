@@ -13,6 +13,7 @@
 #include "ops/fused.h"
 #include "ops/layer_norm.h"
 #include "ops/pooling.h"
+#include "ops/replicas.h"
 #include "ops/text.h"
 #include "ops/tokens.h"
 #include "ops/update.h"
@@ -25,7 +26,7 @@ template <class... Families>
 using AnyOf = decltype(variant_of(std::tuple_cat(std::declval<Families>()...)));
 
 using Op = AnyOf<InputOps, AugmentOps, ElementwiseOps, LinearOps, ConvolutionOps, PoolingOps,
-                 BatchNormOps, TokenOps, AttentionOps, TextOps, BinaryOps,  //
+                 BatchNormOps, TokenOps, AttentionOps, TextOps, BinaryOps, ReplicaOps,  //
                  LayerNormOps, LossOps, UpdateOps, FusedOps>;
 using Ops = std::vector<Op>;
 

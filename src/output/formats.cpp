@@ -251,6 +251,7 @@ TensorFile checkpoint_file(Checkpoint checkpoint) {
   file.metadata["agents"] = record.agents;
   file.metadata["listing"] = record.listing;
   file.metadata["teacher"] = record.teacher;
+  file.metadata["arithmetic"] = record.arithmetic;
   file.metadata["version"] = kVersion;
   file.metadata["progress"] = fields.dump();
   file.metadata["metrics"] = metrics_lines(record.metrics);
@@ -298,7 +299,8 @@ Checkpoint read_checkpoint(TensorFile file) {
                          metadata["job"],
                          metadata["agents"],
                          metadata["listing"],
-                         metadata["teacher"]};
+                         metadata["teacher"],
+                         metadata["arithmetic"]};
     checkpoint.progress = parse_progress(metadata["progress"]);
   } catch (const json::exception&) {
     throw damaged();

@@ -59,11 +59,12 @@ struct RunRecord {
   Recipe recipe{};
   std::string data{};  // a fingerprint
   std::vector<EpochMetrics> metrics{};
-  std::string init{};     // the file of its first weights, if any
-  std::string job{};      // the launcher's name for the job that last trained it, if any
-  std::string agents{};   // the same for torchrun's agents
-  std::string listing{};  // as Splits has it; empty before version 0.4.0
-  std::string teacher{};  // a checksum, if there is one
+  std::string init{};        // the file of its first weights, if any
+  std::string job{};         // the launcher's name for the job that last trained it, if any
+  std::string agents{};      // the same for torchrun's agents
+  std::string listing{};     // as Splits has it; empty before version 0.4.0
+  std::string teacher{};     // a checksum, if there is one
+  std::string arithmetic{};  // with --reproducible: what else its bits depend on
 };
 
 // Where a run stands. No part of it is a rank's own.

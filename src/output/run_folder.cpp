@@ -86,8 +86,10 @@ void RunFolder::save(const std::string& name, std::string_view bytes) {
 
 void RunFolder::save(const std::string& name, const TensorFile& file) {
   lock_.within([&](const fs::path& folder) {
-    write_file_in_pieces(folder / name,
-                         [&](const WriteAt& write) { write_safetensors(file, write); });
+    write_file_in_pieces(folder / name, [&](const WriteAt& write) {
+      write_safetensors(file, write);
+      before_keeping();
+    });
   });
   replace_earlier_run(name);
 }

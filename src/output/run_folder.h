@@ -53,6 +53,9 @@ class RunFolder {
   // Keeps the last good one too, and no other.
   void save_checkpoint(int64_t step, const TensorFile& file);
 
+  // Called once a file of tensors is written, and before it gets its name. It may throw.
+  std::function<void()> before_keeping = [] {};
+
   // The one last saved or resumed from; empty if there is none.
   fs::path last_good_checkpoint() const { return last_good_.empty() ? "" : path() / last_good_; }
 

@@ -1,7 +1,11 @@
 #include "setup/device.h"
 
-#include <nlohmann/json.hpp>
+#include <libdeflate.h>
 
+#include <nlohmann/json.hpp>
+#include <regex>
+
+#include "build_info.h"
 #include "cpu/fast_backend.h"
 #include "cpu/plain_backend.h"
 #include "data/sampler.h"
@@ -40,6 +44,15 @@ std::optional<int> agree_on_gpu(World& world, const Options& options) {
   return choice.use_gpus ? std::optional(own.report.ordinal) : std::nullopt;
 }
 
+// x86's has a name, and Arm's a number.
+std::string processor_name() {
+  std::smatch found;
+  const std::string first = read_proc("cpuinfo").substr(0, 600);
+  return std::regex_search(first, found, std::regex(R"((model name|CPU part)\s*: (.*))"))
+             ? found.str(2)
+             : "a CPU";
+}
+
 Precision precision_named(const std::string& name) {
   if (name == "fp32") return Precision::fp32;
   return name == "tf32" ? Precision::tf32 : Precision::bf16;
@@ -48,16 +61,21 @@ Precision precision_named(const std::string& name) {
 }  // namespace
 
 Device::Device(World& world, const Options& options, const Task& task, int global_batch_size)
-    : world_(world), reference_(options.reference), bucket_floats_(options.bucket_floats()) {
+    : world_(world),
+      reference_(options.reference),
+      is_reproducible_(options.recipe.reproducible),
+      scatters_(options.scatters()),
+      bucket_floats_(options.bucket_floats()) {
   const std::optional<int> gpu = agree_on_gpu(world, options);
   std::optional<Outline> outline;
   world.together([&] { outline.emplace(task.as_forward()); });
   int micro_batch =
-      std::min(options.recipe.batch_size, rank_batch_size(global_batch_size, 0, world.size()));
+      std::min(options.recipe.batch_size,
+               rank_batch_size(global_batch_size, 0, is_reproducible_ ? 1 : world.size()));
   threads_ = std::min(usable_cores(world), useful_threads(outline->multiply_adds * micro_batch));
   if (options.threads != 0) threads_ = options.threads;
   if (reference_ || gpu) threads_ = 1;
-  if (!reference_ && !gpu && outline->is_dense()) {
+  if (!reference_ && !is_reproducible_ && !gpu && outline->is_dense()) {
     // The ranks' collectives follow from it, so all must come to the same size.
     micro_batch = cached_micro_batch(micro_batch, outline->multiply_adds,
                                      static_cast<int>(world.max(threads_)));
@@ -75,13 +93,15 @@ Device::Device(World& world, const Options& options, const Task& task, int globa
                              : "on the CPU, training is in fp32");
     }
     if (gpu) {
-      backend_ = make_gpu_backend(*gpu, precision_named(options.recipe.fp16 ? "bf16" : precision),
-                                  /*fuse=*/!reference_);
+      backend_ = make_gpu_backend(
+          *gpu, precision_named(options.recipe.fp16 ? "bf16" : precision),
+          /*fuse=*/!reference_, /*is_reproducible=*/is_reproducible_ || options.verify_every != 0);
     } else if (precision != "fp32" && options.given.contains("--precision")) {
       throw bad_input("--precision {} needs a GPU. Leave it out to train on the CPU.", precision);
     } else {
       if (precision != "fp32" && world.is_root()) note("on the CPU, {} becomes fp32", precision);
-      backend_ = reference_ ? std::make_unique<PlainBackend>() : make_fast_backend(threads_);
+      backend_ = reference_ ? std::make_unique<PlainBackend>()
+                            : make_fast_backend(threads_, is_reproducible_);
     }
     model_ = std::make_unique<Model>(*backend_, forward, micro_batch, ema_decay_of(options));
   });
@@ -90,6 +110,22 @@ Device::Device(World& world, const Options& options, const Task& task, int globa
 std::string Device::summary() const {
   return fmt::format("{} ({}), {}", backend_->device(), backend_->details(),
                      count_of(threads_, "thread"));
+}
+
+// A library's folder makes no difference, nor does which of a node's GPUs it is.
+Machine Device::machine() const {
+  const std::string program = read_proc("self/exe");
+  const std::string details = backend_->details();
+  const std::string kind =
+      backend_->device() == "cpu"
+          ? fmt::format("{} ({}), {}", processor_name(), details, cpu_libraries())
+          : fmt::format("{}{}, {}", details.substr(details.find(", ") + 2),
+                        reference_ ? " (--reference)" : "",
+                        std::regex_replace(gpu_libraries(1), std::regex(" from [^,]*"), ""));
+  return {fmt::format("{} ({})", backend_->device(), details),
+          fmt::format("{}, with build {:08x} of ddp_mnist {}", kind,
+                      libdeflate_crc32(0, program.data(), program.size()), kVersion),
+          threads_};
 }
 
 void Device::announce() const {
@@ -107,6 +143,7 @@ Communicator& Device::connect() {
     world_.at_finish("NCCL", [gpu] { gpu->disconnect(); });
     return nccl;
   }
+  if (scatters_) return *(on_host_ = make_mpi_communicator(world_));
   on_host_ = reference_ ? make_mpi_communicator(world_) : make_fast_communicator(world_);
   // With one bucket, backward has ended when its all-reduce starts.
   if (!reference_ && world_.size() > 1 && model_->layout().size() > bucket_floats_) {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "tasks/task.h"
-#include "train/replica.h"
+#include "train/verifier.h"
 
 namespace ddp {
 
@@ -17,7 +17,8 @@ class Device {
   // Prints every rank's host and summary.
   void announce() const;
 
-  Replica replica() { return {world_, *backend_, *model_}; }
+  Replica replica() { return {world_, *backend_, *model_, is_reproducible_}; }
+  Machine machine() const;
 
   // What all-reduces this device's gradients.
   Communicator& connect();
@@ -25,6 +26,8 @@ class Device {
  private:
   World& world_;
   bool reference_;
+  bool is_reproducible_;
+  bool scatters_;
   size_t bucket_floats_;
   int threads_ = 1;
   std::shared_ptr<Backend> backend_;

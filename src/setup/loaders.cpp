@@ -37,7 +37,8 @@ StreamPlan stream_plan(const Replica& replica, const Options& options) {
           .workers = options.num_workers < 0 ? std::clamp(cores, 2, 16)
                                              : std::clamp(options.num_workers, 1, most),
           .most_workers = most,
-          .timeout = options.timeout};
+          .timeout = options.timeout,
+          .dealt = replica.dealt()};
 }
 
 Loaders make_loaders(const Replica& replica, const Splits& data, const Run& run,

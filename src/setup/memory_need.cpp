@@ -7,6 +7,7 @@
 #include "nn/optimizer.h"
 #include "ops/fusion.h"
 #include "train/plan.h"
+#include "train/reduce_scatter.h"
 #include "util/log.h"
 #include "util/memory.h"
 
@@ -29,12 +30,19 @@ class CountingBackend final : public PlainBackend {
   double total = 0;
 };
 
-double bytes_of_replica(const Options& options, const Forward& forward, int micro_batch) {
+double bytes_of_replica(const World& world, const Options& options, const Forward& forward,
+                        int micro_batch) {
   CountingBackend backend;
   backend.fuses = !options.reference;
   const Model model(backend, forward, micro_batch, ema_decay_of(options));
-  if (options.command == Command::train) Optimizer(backend, model, update_rule_of(options.recipe));
-  return backend.total;
+  if (options.command == Command::train)
+    Optimizer(backend, model, update_rule_of(options.recipe),
+              optimizer_shards(options, world, model));
+  // A reproducible step keeps the sums of its earlier rounds.
+  const bool has_rounds = options.recipe.reproducible &&
+                          options.recipe.global_batch_size > int64_t{micro_batch} * world.size();
+  return backend.total +
+         (has_rounds ? 4.0 * static_cast<double>(model.layout().size()) / world.size() : 0);
 }
 
 }  // namespace
@@ -46,7 +54,7 @@ void require_memory_for(World& world, const Options& options, const Forward& for
     const MemoryUse use = memory_use();
     // Against the node's limit or the process's, whichever is the tighter.
     const auto need_and_limit = [&](int batch) {
-      const double replica = bytes_of_replica(options, forward, batch);
+      const double replica = bytes_of_replica(world, options, forward, batch);
       const std::pair node(ranks * (use.own + replica) + use.shared, node_memory_limit());
       const std::pair process(use.addresses + replica, address_limit());
       return node.first / node.second > process.first / process.second ? node : process;

@@ -141,8 +141,8 @@ void load_weights(Model& model, SavedModel saved, const ModelDescription& descri
     model.load_state_dict(weights);
   } catch (const Error& error) {
     throw bad_input(
-        "cannot load {}: {}. Give the {}{} "
-        "that it was made with; docs/files.md has the names and shapes.",
+        "cannot load {}: {}. Give the {}{} that it was made with; docs/files.md has the names and "
+        "shapes.",
         path, error.what(), model_flag,
         reads_text(description)      ? " and the sizes"
         : description.model == "vit" ? ", its sizes, --image-size and --classes"

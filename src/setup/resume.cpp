@@ -39,8 +39,8 @@ fs::path checkpoint_to_load(const fs::path& folder) {
   if (!fs::exists(folder / "latest_checkpointed_iteration.txt", absent)) return {};
   throw bad_input(
       "--load {} holds a checkpoint of Megatron's, which cannot be read. Convert it with Hugging "
-      "Face's "
-      "convert_megatron_bert_checkpoint.py, give the result to --init, and choose another folder.",
+      "Face's convert_megatron_bert_checkpoint.py, give the result to --init, and choose another "
+      "folder.",
       folder.string());
 }
 

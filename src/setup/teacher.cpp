@@ -129,7 +129,8 @@ std::string Teacher::load(const Replica& student, Loader* test) {
   broadcast(world_, student.backend, *model);
   student.model.load_constants(model->state_dict());
   if (test == nullptr) return checksum;
-  const Evaluation result = evaluate({world_, student.backend, *model}, task, *test);
+  const Evaluation result =
+      evaluate({world_, student.backend, *model, student.is_reproducible}, task, *test);
   if (world_.is_root()) {
     note("teacher: {} with {} parameters; test loss {:.4f}, test accuracy {:.4f}",
          description().model, model->layout().parameter_count(), result.loss, result.accuracy);

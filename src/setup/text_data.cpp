@@ -32,8 +32,7 @@ std::string prefix_of_corpus(const fs::path& path) {
   if (!fs::exists(path, absent)) {
     throw bad_input(
         "there is no {0}, and no {0}.idx. Give --data-path a file of text or JSON lines, a folder "
-        "of such, "
-        "or the prefix of a .bin and an .idx.",
+        "of such, or the prefix of a .bin and an .idx.",
         printable(path.string()));
   }
   std::set<std::string> prefixes;
@@ -175,6 +174,11 @@ TextData::TextData(World& world, const Options& options, const WordPiece& tokeni
     if (!options.given.contains("--data-dir"))
       throw bad_input("--model {} needs text. Name it with --data-path.",
                       options.description.model);
+    if (most_masked(options.recipe.mask_prob, options.description.seq_length - 3) == 0) {
+      throw bad_input(
+          "--mask-prob {} masks no token of a sample of --seq-length {}. Raise one of them.",
+          options.recipe.mask_prob, options.description.seq_length);
+    }
   });
   const Corpus corpus = open_corpus(world, options, tokenizer, options_.data_dir);
   const Recipe& recipe = options.recipe;

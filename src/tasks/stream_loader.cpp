@@ -21,7 +21,7 @@ StreamLoader::StreamLoader(Backend& backend, const Dataset& data,
   // A third of the ring is trained on, while a third is copied to the device and a third decoded.
   constexpr int64_t kBytesAtOnce = 1 << 20;
   const int batch = plan_.global_batch_size = std::min(plan.global_batch_size, count());
-  const int64_t own = int64_t{rank_batch_size(batch, 0, plan.ranks)} *
+  const int64_t own = int64_t{rank_batch_size(batch, 0, plan.ranks, plan.dealt)} *
                       (plan.with_partners && plan.ranks > 1 ? 2 : 1);
   const int64_t batches = std::clamp<int64_t>(kBytesAtOnce / (own * samples_.features), 1, 64);
   capacity_ = static_cast<int>(std::min<int64_t>(batches * batch, count()));
@@ -34,9 +34,10 @@ StreamLoader::StreamLoader(Backend& backend, const Dataset& data,
   for (int position = 0; position < count(); ++position) {
     const int within = position % batch;
     const int partner = std::min(batch, count() - (position - within)) - 1 - within;
-    if (within % plan.ranks != plan.rank &&
-        !(plan.with_partners && partner % plan.ranks == plan.rank))
-      continue;
+    const auto is_own = [&](int place) {
+      return rank_of_sample(place, plan.ranks, plan.dealt) == plan.rank;
+    };
+    if (!is_own(within) && !(plan.with_partners && is_own(partner))) continue;
     places[position] = static_cast<int32_t>(std::ssize(*turns_) % slots_);
     turns_->push_back({position, members_[position]});
   }

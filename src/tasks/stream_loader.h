@@ -15,6 +15,7 @@ struct StreamPlan {
   double timeout = 300;        // seconds that one file may take
   bool with_partners = false;  // mixing needs each sample's partner too
   Augmentation augmentation{};
+  int dealt = 1;  // see rank_of_sample()
 };
 
 // Keeps only this rank's next few batches, in a ring that worker threads fill ahead of the step.

@@ -13,16 +13,18 @@ TextLoader::TextLoader(World& world, Backend& backend, Make make, int count, int
       tokens_(tokens),
       padding_id_(padding_id),
       plan_(plan),
-      own_(rank_batch_size(plan.global_batch_size, plan.rank, plan.ranks)) {
+      own_(rank_batch_size(plan.global_batch_size, plan.rank, plan.ranks, plan.dealt)) {
   const int batch = plan.global_batch_size;
   const int numbers = GatherText::kFields + 2 * tokens;  // of a sample
-  const int64_t of_rank_0 = int64_t{rank_batch_size(batch, 0, plan.ranks)} * numbers;
+  const int64_t of_rank_0 = int64_t{rank_batch_size(batch, 0, plan.ranks, plan.dealt)} * numbers;
   batches_ = static_cast<int>(std::clamp<int64_t>((1 << 18) / of_rank_0, 1, 64));
   ring_.resize(size_t{2} * batches_ * own_);
 
   std::vector<int32_t> places(size_t{1} * batches_ * batch);
-  for (int position = 0; position < std::ssize(places); ++position)
-    places[position] = position / batch * own_ + position % batch / plan.ranks;
+  for (int position = 0, place = 0; position < std::ssize(places); ++position) {
+    if (rank_of_sample(position % batch, plan.ranks, plan.dealt) == plan.rank)
+      places[position] = place++;
+  }
   places_ = backend.make<int32_t>(places.size());
   backend.upload(places_.get(), places.data(), places.size() * sizeof(int32_t));
   packed_ = backend.make<int32_t>(batches_ * of_rank_0);
@@ -38,8 +40,10 @@ void TextLoader::start(int64_t first_turn) {
   const int64_t limit = count() == kEndless ? INT64_MAX : count();
   prefetcher_.emplace(plan_.workers, first_turn,
                       [this, limit, make = make_, plan = plan_, own = own_](int64_t turn) {
-                        const int64_t number = turn / own * plan.global_batch_size + plan.rank +
-                                               turn % own * plan.ranks;
+                        const int64_t n = turn % own;
+                        const int64_t number =
+                            turn / own * plan.global_batch_size +
+                            (n / plan.dealt * plan.ranks + plan.rank) * plan.dealt + n % plan.dealt;
                         return [this, turn, sample = number < limit ? make(number) : TextSample()] {
                           ring_[turn % ring_.size()] = sample;
                         };

@@ -18,8 +18,20 @@ Evaluation evaluate(const Replica& replica, const Task& task, Loader& data,
   const auto scores = backend.make<Sums>(model.scores());
   const int64_t burst =
       std::min<int64_t>(plan.burst * model.micro_batch_size(), data.count()) * world.size();
+  std::vector<Sums> sums(model.scores());
+  const auto take_scores = [&] {
+    std::vector<Sums> latest(sums.size());
+    backend.download(latest.data(), scores.get(), latest.size() * sizeof(Sums));
+    for (size_t i = 0; i < sums.size(); ++i) {
+      // Multiples of one power of two add up without rounding, and so in any order.
+      if (replica.is_reproducible) latest[i].first = std::round(latest[i].first * 0x1p24) / 0x1p24;
+      sums[i] += std::exchange(latest[i], {});
+    }
+    backend.upload(scores.get(), latest.data(), latest.size() * sizeof(Sums));
+  };
   const auto score = [&](const MicroBatch& batch, bool /*is_last*/) {
     Tensor output = model.evaluate(batch);
+    if (replica.is_reproducible) take_scores();
     if (!plan.observe || batch.size == 0) return;
     std::vector<float> host(output.size());
     backend.download(host.data(), output.data, host.size() * sizeof(float));
@@ -28,7 +40,6 @@ Evaluation evaluate(const Replica& replica, const Task& task, Loader& data,
       plan.observe(batch.first + n * batch.stride, std::span(output.pixel(n, 0, 0), output.cols()));
     }
   };
-  std::vector<Sums> sums(model.scores());
   for (int done = 0; done < data.count();) {
     if (done > 0) plan.pause();
     const auto count =
@@ -37,7 +48,7 @@ Evaluation evaluate(const Replica& replica, const Task& task, Loader& data,
     replica.for_each_micro_batch(
         {.samples = data.samples(), .state = start.get(), .first = done, .scores = scores.get()},
         count, score);
-    backend.download(sums.data(), scores.get(), sums.size() * sizeof(Sums));
+    take_scores();
     done += count;
   }
   // Ranks add up counts, not averages, since they have different numbers of samples.
@@ -46,7 +57,7 @@ Evaluation evaluate(const Replica& replica, const Task& task, Loader& data,
 }
 
 double drift(const Replica& replica) {
-  const auto [world, backend, model] = replica;
+  const auto [world, backend, model, is_reproducible] = replica;
   std::vector<float> own(model.layout().size());
   backend.download(own.data(), model.weights(), own.size() * sizeof(float));
   std::vector<float> roots = world.is_root() ? own : std::vector<float>(own.size());

@@ -46,6 +46,8 @@ struct Run {
   int64_t epoch() const;     // for the user, who counts passes
   bool is_due(int64_t period) const { return period != 0 && step() % period == 0; }
 
+  // Only a pass is cut short by the run's end, and taken up again if the run is extended.
+  bool epoch_is_whole() const { return plan.interval != 0 || samples_left() == 0; }
   bool epoch_goes_on() const { return samples_left() > 0 && steps_left() > 0; }
   bool epoch_is_recorded() const {
     return !record.metrics.empty() && record.metrics.back().step == step();

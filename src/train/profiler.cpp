@@ -33,8 +33,14 @@ void Profiler::start_micro_batch(bool is_first, bool is_last) {
 }
 
 void Profiler::finished(size_t offset) {
-  end_phase(std::exchange(in_backward_, true) ? "backward" : "forward, loss and last layer");
-  if (replica_.world.size() == 1) return;  // it has nothing to all-reduce
+  const bool in_backward = std::exchange(in_backward_, true);
+  if (timeline_ != nullptr) {
+    const auto& parameters = replica_.model.layout().parameters();
+    const auto first =
+        std::ranges::upper_bound(parameters, offset, {}, &ParameterLayout::Parameter::end);
+    end_phase(in_backward ? "backward" : "forward, loss and last layer", first->name.c_str());
+  }
+  if (!reduces_) return;
   const Stopwatch stopwatch;
   inner_->finished(offset);
   in_all_reduce_ += stopwatch.seconds();
@@ -42,7 +48,7 @@ void Profiler::finished(size_t offset) {
 
 void Profiler::all_reduce() {
   batch_range_.reset();
-  if (replica_.world.size() > 1) {
+  if (reduces_) {
     const Stopwatch stopwatch;
     inner_->all_reduce();
     in_all_reduce_ += stopwatch.seconds();
@@ -56,10 +62,10 @@ void Profiler::update(const StepState* state) {
   end_phase("update");
 }
 
-void Profiler::end_phase(const char* name) {
+void Profiler::end_phase(const char* name, const char* layer) {
   if (timeline_ == nullptr) return;
   const Stamp now = replica_.backend.stamp(*timeline_);
-  timeline_->add({name, Timeline::compute, std::exchange(phase_start_, now), now});
+  timeline_->add({name, Timeline::compute, std::exchange(phase_start_, now), now, layer});
 }
 
 int64_t Profiler::start_burst(int64_t steps, int64_t steps_left) {
@@ -89,13 +95,13 @@ int64_t Profiler::untimed_steps() const {
 }
 
 void Profiler::time_steps() {
-  if (!tracing_) until_sample_ = 200;
+  if (!tracing_) until_sample_ = kStepsBetweenSamples;
   timeline_ = tracing_ ? &*trace_ : &sample_.emplace();
 }
 
 // The rank that comes last to the all-reduce waits for nobody, so its time there is communication.
 // What another has more is waiting.
-void Profiler::end_burst(double seconds, double slowest) {
+double Profiler::end_burst(double seconds, double slowest) {
   burst_range_.reset();
   timeline_ = nullptr;
   for (size_t i = 0; sample_ && i < sample_->spans().size(); ++i) {
@@ -110,9 +116,9 @@ void Profiler::end_burst(double seconds, double slowest) {
   times_.communication += least;
   times_.waiting += own - least + std::max(slowest - seconds, 0.0);
 
-  if (!tracing_) return;
-  communicator_.trace_into(nullptr);
-  if (to_trace_ == 0) write_trace();
+  if (tracing_) communicator_.trace_into(nullptr);
+  if (tracing_ && to_trace_ == 0) write_trace();
+  return seconds - own;
 }
 
 // Chrome's format: a rank is a process, a lane a thread, and times are in microseconds.
@@ -135,8 +141,15 @@ void Profiler::write_trace() const {
   add("M", "thread_name", Timeline::communication, named("communication"));
   for (const Timeline::Span& span : trace_->spans()) {
     const auto begin = std::llround(1e9 * span.begin());
+    json about{{"rank", world.rank()}, {"host", valid_utf8(host_name())}};
+    if (const std::string name = span.parameter != nullptr ? span.parameter : ""; !name.empty())
+      about["layer"] = name.ends_with(".weight") || name.ends_with(".bias")
+                           ? name.substr(0, name.rfind('.'))
+                           : name;
     add("X", span.name, span.lane,
-        {{"ts", begin / 1e3}, {"dur", (std::llround(1e9 * span.end()) - begin) / 1e3}});
+        {{"args", about},
+         {"ts", begin / 1e3},
+         {"dur", (std::llround(1e9 * span.end()) - begin) / 1e3}});
   }
   const std::vector<std::string> ranks = world.gather(fmt::format("{}", fmt::join(events, ",\n")));
   world.on_root([&] {

@@ -44,13 +44,18 @@ class Profiler final : public Reducer {
   // Before the first timed one.
   void time_steps();
 
-  // Once the queued work has run.
-  void end_burst(double seconds, double slowest);
+  // Once the queued work has run. Returns the seconds that this rank did not wait.
+  double end_burst(double seconds, double slowest);
+
+  // Whether that was measured in the latest burst. A GPU's waits are only sampled now and then.
+  bool is_fresh() const { return !queues_all_reduce_ || until_sample_ == kStepsBetweenSamples; }
 
   std::vector<RankTimes> gather_times() const;
 
  private:
-  void end_phase(const char* name);
+  static constexpr int kStepsBetweenSamples = 200;
+
+  void end_phase(const char* name, const char* layer = nullptr);
   void write_trace() const;
 
   std::unique_ptr<Reducer> inner_;
@@ -58,6 +63,7 @@ class Profiler final : public Reducer {
   Communicator& communicator_;
   std::string trace_file_;
   bool queues_all_reduce_;  // as a GPU does, so that the host's clock says nothing of it
+  bool reduces_ = replica_.world.size() > 1 || inner_->works_alone();
   int64_t steps_ = 0;
   int64_t untraced_ = 2;  // steps to go before the trace; the first are slower
   int64_t to_trace_;

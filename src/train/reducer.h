@@ -24,6 +24,9 @@ class Reducer {
 
   virtual void all_reduce() = 0;
   virtual void update(const StepState* state) = 0;
+
+  // Whether finished() and all_reduce() have work to do on a lone rank.
+  virtual bool works_alone() const { return false; }
 };
 
 // One all-reduce after backward, and then the update. --reference trains with it.

@@ -12,11 +12,15 @@ struct Replica {
   World& world;
   Backend& backend;
   Model& model;
+  bool is_reproducible = false;
+
+  int dealt() const { return is_reproducible ? model.micro_batch_size() : 1; }
 
   // Calls visit(micro-batch, is_last) on this rank's part of a global batch. A rank with no samples
   // takes one empty micro-batch, whose gradients are zeros.
   template <class Visit>
   void for_each_micro_batch(MicroBatch batch, int global_batch_size, const Visit& visit) const {
+    if (is_reproducible) return for_each_fixed_micro_batch(batch, global_batch_size, visit);
     int left = rank_batch_size(global_batch_size, world.rank(), world.size());
     batch.first += world.rank();
     batch.stride = world.size();
@@ -27,6 +31,22 @@ struct Replica {
       batch.first += batch.size * batch.stride;
       batch.is_first = false;
     } while (left > 0);
+  }
+
+  // Here the micro-batches are the same whoever takes them: runs of neighbouring samples, each with
+  // gradients of its own. All ranks take one in each round, and the last round's may be empty.
+  template <class Visit>
+  void for_each_fixed_micro_batch(MicroBatch batch, int64_t global_batch_size,
+                                  const Visit& visit) const {
+    const int64_t size = model.micro_batch_size();
+    const int first = batch.first;
+    for (int64_t done = 0; done < global_batch_size;) {
+      const int64_t own = std::min(done + world.rank() * size, global_batch_size);
+      batch.first = first + static_cast<int>(own);
+      batch.size = static_cast<int>(std::min(size, global_batch_size - own));
+      batch.moves_statistics = own == 0;
+      visit(batch, (done += size * world.size()) >= global_batch_size);
+    }
   }
 
   // Queues one optimizer step on the global batch at the state's position.

@@ -8,8 +8,18 @@
 
 namespace ddp {
 
+// Writing takes long enough for a bit to change meanwhile.
+void Saver::save_verified(const std::function<void()>& write) {
+  if (verifier_ != nullptr) verifier_->verify(run_.step());
+  if (verifier_ != nullptr && folder_ != nullptr)
+    folder_->before_keeping = [verifier = verifier_, step = run_.step()] {
+      verifier->require_unchanged(step);
+    };
+  optimizer_.on_root(write);
+}
+
 void Saver::save_checkpoint() {
-  world_.on_root([&] {
+  save_verified([&] {
     if (saved_step_ != run_.step()) write_checkpoint();
   });
 }
@@ -43,11 +53,11 @@ void Saver::save_step(const StepMetrics& metrics) {
 
 // The checkpoint comes first, since a resume can make the other files from it.
 void Saver::save_epoch() {
-  world_.on_root([&] {
+  save_verified([&] {
     const std::vector<EpochMetrics>& metrics = run_.record.metrics;
     const bool is_best = latest_is_best();
     // An epoch that --max-steps cut short is taken back if the run is extended.
-    if (is_best && run_.samples_left() == 0) best_step_ = run_.step();
+    if (is_best && run_.epoch_is_whole()) best_step_ = run_.step();
     // A checkpoint has all epochs' metrics, so with many short ones, saving would take over.
     const bool can_wait =
         metrics.size() > 100 && since_save_.seconds() < 1 && run_.steps_left() > 0;
@@ -61,7 +71,12 @@ void Saver::save_epoch() {
 }
 
 void Saver::save_model() {
-  world_.on_root([&] { folder_->save_model(result_file()); });
+  const std::string digest =
+      world_.is_root() ? digest_of(replica_.backend, replica_.model.arrays()) : "";
+  save_verified([&] {
+    folder_->save_model(result_file());
+    note("digest of the weights: {}", digest);
+  });
 }
 
 void Saver::save_batch(StateDict tensors) {
@@ -112,17 +127,21 @@ SharedError Saver::starved(const Error& cause) const {
 
 SharedError Saver::diverged(std::string_view what) const {
   const std::string checkpoint = folder_ != nullptr ? folder_->last_good_checkpoint() : "";
-  return SharedError(
-      failure("{} became NaN or infinite by step {}, in epoch {}. {} Try a lower --lr than {}.",
-              what, run_.step(), run_.epoch(),
-              checkpoint.empty() ? "No checkpoint was written before that."
-                                 : fmt::format("The last good checkpoint is {}.", checkpoint),
-              run_.record.recipe.lr));
+  return SharedError(failure(
+      "{} became NaN or infinite by step {}, in epoch {}. {} Try a lower --lr than {}.{}", what,
+      run_.step(), run_.epoch(),
+      checkpoint.empty() ? "No checkpoint was written before that."
+                         : fmt::format("The last good checkpoint is {}.", checkpoint),
+      run_.record.recipe.lr,
+      verifier_ == nullptr
+          ? ""
+          : " If it does not happen again on a resume, a rank's memory or arithmetic has failed. " +
+                verifier_->last_verified()));
 }
 
 // Rank 0 alone can read its tensors.
 void Saver::load(Checkpoint& checkpoint) {
-  world_.on_root([&] {
+  optimizer_.on_root([&] {
     try {
       if (run_.samples_left() < 0) throw bad_input("it stands past its epoch's end");
       if (run_.record.recipe.model_ema && checkpoint.average.empty())
@@ -134,19 +153,18 @@ void Saver::load(Checkpoint& checkpoint) {
     }
   });
   broadcast(world_, replica_.backend, replica_.model);
-  for (const auto& moment : optimizer_.moments()) {
-    broadcast(world_, replica_.backend, {moment.second, replica_.model.layout().size()});
-  }
+  optimizer_.broadcast();
 }
 
 void Saver::resume(Checkpoint checkpoint) {
   RunRecord& record = run_.record;
   run_.progress = checkpoint.progress;
   load(checkpoint);
-  const bool extends_an_epoch = run_.epoch_is_recorded() && run_.epoch_goes_on();
+  const bool extends_an_epoch =
+      run_.epoch_is_recorded() && run_.epoch_goes_on() && !run_.epoch_is_whole();
   if (extends_an_epoch) record.metrics.pop_back();
 
-  world_.on_root([&] {
+  optimizer_.on_root([&] {
     const Schedule& schedule = run_.plan.schedule;
     const int64_t planned = run_.plan.steps_of(checkpoint.record.recipe);
     if (run_.steps_left() <= 0) {

@@ -2,8 +2,9 @@
 
 #include "output/report.h"
 #include "output/run_folder.h"
+#include "train/optimizer_state.h"
 #include "train/plan.h"
-#include "train/replica.h"
+#include "train/verifier.h"
 #include "util/stopwatch.h"
 
 namespace ddp {
@@ -12,9 +13,9 @@ namespace ddp {
 // alone writes: the replicas are equal, so its own is the run.
 class Saver {
  public:
-  // `folder` is null on all ranks but 0.
-  Saver(Replica replica, Optimizer& optimizer, Run& run, RunFolder* folder)
-      : replica_(replica), optimizer_(optimizer), run_(run), folder_(folder) {}
+  // `folder` is null on all ranks but 0. With a verifier, only what that has passed is saved.
+  Saver(Replica replica, OptimizerState optimizer, Run& run, RunFolder* folder, Verifier* verifier)
+      : replica_(replica), optimizer_(optimizer), run_(run), folder_(folder), verifier_(verifier) {}
 
   // Goes back to a checkpoint of this run, and puts the folder's files as they were then.
   void resume(Checkpoint checkpoint);
@@ -37,6 +38,7 @@ class Saver {
   double longest_save() const { return longest_save_; }  // seconds
 
  private:
+  void save_verified(const std::function<void()>& write);
   void write_checkpoint();
   void load(Checkpoint& checkpoint);
   bool latest_is_best() const;
@@ -45,9 +47,10 @@ class Saver {
 
   Replica replica_;
   World& world_ = replica_.world;
-  Optimizer& optimizer_;
+  OptimizerState optimizer_;
   Run& run_;
   RunFolder* folder_;
+  Verifier* verifier_;
   StateDict best_;          // of the whole epochs, in a file that is held open
   int64_t best_step_ = 0;   // where it is known
   int64_t saved_step_ = 0;  // by this process

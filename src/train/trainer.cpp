@@ -2,6 +2,7 @@
 
 #include "train/batch_dump.h"
 #include "train/loading.h"
+#include "train/reduce_scatter.h"
 #include "util/log.h"
 
 namespace ddp {
@@ -14,8 +15,11 @@ std::unique_ptr<Reducer> choose_reducer(const Replica& replica, Communicator& co
   const int ranks = replica.world.size();
   const PlainReducer plain(model, communicator, optimizer);
   if (options.no_sync) return std::make_unique<UnsyncedReducer>(plain, model.loss_floats());
+  if (options.scatters())
+    return std::make_unique<ScatteringReducer>(replica, communicator, optimizer, options);
   if (options.reference) return std::make_unique<PlainReducer>(plain);
-  if (optimizer.is_plain_sgd() && model.can_fuse_sgd() &&
+  // Averaging would spread one rank's wrong weight to all, where no comparison could find it.
+  if (optimizer.is_plain_sgd() && options.verify_every == 0 && model.can_fuse_sgd() &&
       rank_batch_size(global_batch_size, 0, ranks) <= model.micro_batch_size()) {
     std::function<void()> average = [] {};
     if (ranks > 1)
@@ -40,7 +44,7 @@ void Trainer::run() try {
     Progress bar(run_.plan.interval == 0 ? fmt::format("Epoch {}", run_.epoch()) : "Training");
     while (run_.epoch_goes_on()) {
       train_burst();
-      if (!std::isfinite(state_.loss_sum)) throw saver_.diverged("the loss");
+      check_burst();
       if (world_.is_root()) show(bar);
       if (run_.is_due(options_.log_every) || run_.is_due(options_.eval_every)) log_step();
       if (!run_.epoch_goes_on()) break;
@@ -65,8 +69,10 @@ std::string Trainer::exchange() const {
   const bool averages = dynamic_cast<const FusedSgdReducer*>(&profiler_.inner()) != nullptr;
   return fmt::format("{} through {}",
                      options_.no_sync ? "only the loss is all-reduced"
-                     : averages       ? "weights are averaged"
-                                      : "gradients are all-reduced",
+                     : options_.shard_optimizer
+                         ? "gradients are reduce-scattered and weights all-gathered"
+                     : averages ? "weights are averaged"
+                                : "gradients are all-reduced",
                      communicator_.name());
 }
 
@@ -90,8 +96,8 @@ void Trainer::train_burst() {
       global_batch_size == recipe_.global_batch_size;  // an epoch's last may be short
   int64_t steps = std::min<int64_t>(
       burst_steps_, std::min(run_.samples_left(), data_.train->capacity()) / global_batch_size);
-  for (const int64_t period :
-       {recipe_.max_steps, options_.checkpoint_every, options_.log_every, options_.eval_every}) {
+  for (const int64_t period : {recipe_.max_steps, options_.checkpoint_every, options_.log_every,
+                               options_.eval_every, options_.verify_every}) {
     if (period != 0) steps = std::min(steps, period - state_.step % period);
   }
   const bool dumps = state_.step < options_.dump_batches;
@@ -100,6 +106,8 @@ void Trainer::train_burst() {
   if (dumps)
     saver_.save_batch(dump_batch(replica_, task_, data_.train->samples(), backend_state_.get(),
                                  global_batch_size));
+  if (verifier_ != nullptr)
+    verifier_->copy_samples(data_.train->samples(), state_, global_batch_size);
   const Stopwatch computing;
   const int64_t untimed = profiler_.untimed_steps();
   const int64_t replayed = is_full && !options_.reference ? untimed : 0;
@@ -118,7 +126,21 @@ void Trainer::train_burst() {
   burst_seconds_ = slowest + loading;
   if (is_full) burst_steps_ = 1 + std::llround(kBurstSeconds * steps / slowest);
   run_.progress.train_seconds += stopwatch.seconds();
-  profiler_.end_burst(own_seconds, slowest);
+  const double unwaited = profiler_.end_burst(own_seconds, slowest);
+  stragglers_.add(
+      world_, unwaited, slowest, profiler_.is_fresh(),
+      rank_batch_size(recipe_.global_batch_size, world_.rank(), world_.size(), replica_.dealt()));
+}
+
+// A loss may have diverged because a rank has gone wrong.
+void Trainer::check_burst() {
+  const bool has_diverged = !std::isfinite(state_.loss_sum);
+  if (verifier_ != nullptr && (has_diverged || run_.is_due(options_.verify_every))) {
+    const Stopwatch stopwatch;
+    has_diverged ? verifier_->find_suspects(state_.step) : verifier_->verify(state_.step);
+    run_.progress.train_seconds += stopwatch.seconds();
+  }
+  if (has_diverged) throw saver_.diverged("the loss");
 }
 
 // Returns the seconds that it took. An epoch's first batch always has to be waited for.
@@ -242,7 +264,8 @@ Evaluation Trainer::test_keeping_answers() {
 }
 
 Trainer::Trainer(Replica replica, Communicator& communicator, const Task& task, Loaders data,
-                 Run run, Options options, TimeLimit time_limit, RunFolder* folder)
+                 Run run, Options options, TimeLimit time_limit, RunFolder* folder,
+                 Optimizer& optimizer, Verifier* verifier)
     : replica_(replica),
       communicator_(communicator),
       task_(task),
@@ -251,11 +274,12 @@ Trainer::Trainer(Replica replica, Communicator& communicator, const Task& task, 
       time_limit_(time_limit),
       run_(std::move(run)),
       backend_state_(replica.backend.make<StepState>()),
-      optimizer_(replica.backend, replica.model, update_rule_of(recipe_)),
-      profiler_(choose_reducer(replica, communicator, optimizer_, options_,
+      verifier_(verifier),
+      profiler_(choose_reducer(replica, communicator, optimizer, options_,
                                std::min(recipe_.global_batch_size, data_.train->count())),
                 replica, communicator, options_.trace),
-      saver_(replica, optimizer_, run_, folder),
+      saver_(replica, {replica, communicator, optimizer, options_.shard_optimizer}, run_, folder,
+             verifier),
       replay_steps_(replica.backend.record([this] { step(recipe_.global_batch_size); })) {
   if (run_.plan.interval != 0) options_.eval_every = 0;  // which has become that
 }

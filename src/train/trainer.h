@@ -4,6 +4,7 @@
 #include "train/evaluation.h"
 #include "train/profiler.h"
 #include "train/saver.h"
+#include "train/stragglers.h"
 #include "util/progress.h"
 
 namespace ddp {
@@ -11,9 +12,10 @@ namespace ddp {
 // The training loop. Every rank runs it, and takes the same turns in it.
 class Trainer {
  public:
-  // `folder` is null on all ranks but 0.
+  // `folder` is null on all ranks but 0, and `verifier` without --verify-every.
   Trainer(Replica replica, Communicator& communicator, const Task& task, Loaders data, Run run,
-          Options options, TimeLimit time_limit, RunFolder* folder);
+          Options options, TimeLimit time_limit, RunFolder* folder, Optimizer& optimizer,
+          Verifier* verifier);
 
   void resume(Checkpoint checkpoint) { saver_.resume(std::move(checkpoint)); }
   void run();
@@ -24,6 +26,7 @@ class Trainer {
  private:
   void start_epoch();
   void train_burst();
+  void check_burst();
   double load(int samples);
   void step(int global_batch_size);
   void show(Progress& bar) const;
@@ -45,7 +48,8 @@ class Trainer {
   const Recipe& recipe_ = run_.record.recipe;
   StepState& state_ = run_.progress.state;
   std::shared_ptr<StepState> backend_state_;
-  Optimizer optimizer_;
+  Verifier* verifier_;
+  StragglerWatch stragglers_;
   Profiler profiler_;  // with the reducer inside
   Saver saver_;
   std::optional<std::vector<Answer>> answers_;  // of the final model

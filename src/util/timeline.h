@@ -21,6 +21,7 @@ class Timeline {
     Lane lane;
     Stamp begin;
     Stamp end;
+    const char* parameter = nullptr;  // whose gradient was the last to be finished in it
   };
 
   Stamp now() const {

@@ -1,4 +1,5 @@
-// NCCL's all-reduce, on an MPI communicator of its own. Ranks are those of MPI_COMM_WORLD.
+// NCCL's all-reduce, sends and receives, on an MPI communicator of its own. Ranks are those of
+// MPI_COMM_WORLD.
 #include <mpi.h>
 #include <nccl.h>
 #include <unistd.h>
@@ -8,7 +9,9 @@
 #include <cstring>
 #include <fstream>
 #include <memory>
+#include <optional>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "emulator/machine.h"
@@ -93,6 +96,72 @@ class AllReduce {
   std::vector<float> values_;
   MPI_Request request_ = MPI_REQUEST_NULL;
 };
+
+// The sends and receives between ncclGroupStart and ncclGroupEnd, as one piece of work on a stream.
+struct TransferGroup {
+  struct Transfer {
+    void* data;
+    size_t bytes;
+    int peer;
+    bool is_send;
+    std::vector<char> staged{};
+    MPI_Request request = MPI_REQUEST_NULL;
+  };
+
+  bool operator()() {
+    if (!std::exchange(has_begun, true)) {
+      for (Transfer& each : transfers) begin(each);
+    }
+    for (Transfer& each : transfers) {
+      if (each.request != MPI_REQUEST_NULL && !is_done(each)) return false;
+    }
+    has_begun = false;
+    return true;
+  }
+
+  void begin(Transfer& each) const {
+    const auto bytes = static_cast<int>(each.bytes);
+    each.staged.resize(each.bytes);
+    if (!each.is_send)
+      return void(
+          MPI_Irecv(each.staged.data(), bytes, MPI_BYTE, each.peer, 0, *peers, &each.request));
+    touch(each.data, each.bytes);
+    std::memcpy(each.staged.data(), each.data, each.bytes);
+    MPI_Isend(each.staged.data(), bytes, MPI_BYTE, each.peer, 0, *peers, &each.request);
+  }
+
+  static bool is_done(Transfer& each) {
+    int flag = 0;
+    MPI_Status status;
+    if (MPI_Test(&each.request, &flag, &status) != MPI_SUCCESS)
+      fault("a send is longer than its receive");
+    if (flag == 0 || each.is_send) return flag != 0;
+    MPI_Get_count(&status, MPI_BYTE, &flag);
+    if (flag != static_cast<int>(each.bytes)) fault("a send is shorter than its receive");
+    touch(each.data, each.bytes);
+    std::memcpy(each.data, each.staged.data(), each.bytes);
+    return true;
+  }
+
+  std::vector<Transfer> transfers;
+  std::shared_ptr<MPI_Comm> peers;
+  cudaStream_t stream = nullptr;
+  bool has_begun = false;
+};
+
+std::optional<TransferGroup> open_group;
+
+ncclResult_t add_transfer(TransferGroup::Transfer transfer, ncclDataType_t type, ncclComm_t comm,
+                          cudaStream_t stream) {
+  if (!open_group || type != ncclChar)
+    fault("only sends and receives of bytes in a group are emulated");
+  if (open_group->peers && open_group->stream != stream) fault("a group is on two streams");
+  if (comm->gpu != current_gpu()) return ncclUnhandledCudaError;
+  open_group->transfers.push_back(std::move(transfer));
+  open_group->peers = comm->peers;
+  open_group->stream = stream;
+  return ncclSuccess;
+}
 
 }  // namespace
 }  // namespace ddp::emulator
@@ -194,4 +263,26 @@ ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataTyp
   const AllReduce all_reduce(*comm, from, to, static_cast<int>(count));
   return enqueue(stream, "all-reduce", all_reduce) == cudaSuccess ? ncclSuccess
                                                                   : ncclUnhandledCudaError;
+}
+
+ncclResult_t ncclGroupStart() {
+  open_group.emplace();
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd() {
+  const TransferGroup group = std::exchange(open_group, {}).value();
+  if (group.transfers.empty()) return ncclSuccess;
+  return enqueue(group.stream, "exchange", group) == cudaSuccess ? ncclSuccess
+                                                                 : ncclUnhandledCudaError;
+}
+
+ncclResult_t ncclSend(const void* from, size_t count, ncclDataType_t type, int peer,
+                      ncclComm_t comm, cudaStream_t stream) {
+  return add_transfer({const_cast<void*>(from), count, peer, /*is_send=*/true}, type, comm, stream);
+}
+
+ncclResult_t ncclRecv(void* to, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+  return add_transfer({to, count, peer, /*is_send=*/false}, type, comm, stream);
 }

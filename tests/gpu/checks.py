@@ -337,6 +337,12 @@ def several_ranks(host: Host) -> Lines:
     for ranks, more in [(2, "--reference"), (2, "--bucket-mb 0"), (most, "--bucket-mb 25")]:
         weights = host.train(f"{flags} {more}", ranks=ranks).weights
         yield compared(f"{ranks_named(host, ranks)}, `{more}`, against the CPU", weights, cpu)
+    flags += " --batch_size 16 --reproducible"
+    alone = host.train(flags).weights
+    yield compared("`--reproducible`, against the CPU", alone, cpu)
+    for more in ["--shard-optimizer", "--verify-every 5"]:
+        weights = host.train(f"{flags} {more}", ranks=most).weights
+        yield compared(f"the same on {most} ranks with `{more}`", weights, alone, 0)
 
 
 def minimal(host: Host) -> Lines:

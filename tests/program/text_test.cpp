@@ -43,8 +43,8 @@ TEST_F(TextRuns, AnyRanksAndAResumeGiveTheSameBatchesAndModel) {
             alone),
         2e-6);
     for (const char* name : {"/batch-0.safetensors", "/batch-11.safetensors"})
-      EXPECT_EQ(read_tensors(folder_ / ("three" + batch + name)),
-                read_tensors(folder_ / ("alone" + batch + name)));
+      EXPECT_TRUE(read_file(folder_ / ("three" + batch + name)) ==
+                  read_file(folder_ / ("alone" + batch + name)));
     for (const char* field : {"test_lm_loss", "test_sop_loss", "test_accuracy"})
       EXPECT_NEAR(metrics("three" + batch).back()[field], metrics("alone" + batch).back()[field],
                   1e-5)
@@ -141,9 +141,9 @@ TEST_F(TextRuns, MegatronsCommandLineRunsAndMeansTheSame) {
 TEST_F(TextRuns, WithoutAValidationPartTheLatestModelIsTheBest) {
   const Words flags = bert("--split 1 --eval-interval 2 --schedule constant --resume auto");
   train("out", flags + words("--train-iters 3"));
-  EXPECT_EQ(train("out", flags + words("--train-iters 4")),
-            read_tensors(folder_ / "out/best.safetensors"));
-  ASSERT_EQ(metrics("out").size(), 2);
+  const Tensors latest = train("out", flags + words("--train-iters 4"));
+  EXPECT_EQ(read_tensors(folder_ / "out/best.safetensors"), latest);
+  ASSERT_EQ(metrics("out").size(), 3);
   EXPECT_TRUE(metrics("out")[0]["test_loss"].is_null());
 }
 
@@ -162,6 +162,7 @@ TEST_F(TextRuns, WhatCannotWorkIsRefusedWithItsCause) {
             "--seq-length 24 is more than the model's 16 positions"},
            {"--vocab-size 44", "the vocabulary has 45 tokens, and the model has rows for 44"},
            {"--mixup 1 --val-split 0.1", "does not take --val-split, --mixup"},
+           {"--mask-prob 0.04", "masks no token of a sample of --seq-length 24"},
            {"--load theirs", "holds a checkpoint of Megatron's"},
            {"--save theirs", "config.json would be replaced"},
            {"--load out --data-path other.txt", "a resume cannot change the data"},

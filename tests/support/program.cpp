@@ -2,6 +2,7 @@
 
 #include <sstream>
 
+#include "dist/host.h"
 #include "dist/mpi_library.h"
 #include "dist/socket.h"
 
@@ -82,6 +83,11 @@ void ProgramTest::expect_trace(const std::string& file, int ranks, int steps,
     for (const auto& event : trace.at("traceEvents")) {
       if (event["ph"] != "X" || event["pid"] != rank + 1) continue;
       EXPECT_GE(event["dur"], 0);
+      EXPECT_EQ(event["args"]["rank"], rank);
+      EXPECT_EQ(event["args"]["host"], host_name());
+      if (event["name"] == "backward") {
+        EXPECT_THAT(event["args"]["layer"], testing::MatchesRegex("net\\.[0-9]"));
+      }
       ends[event["name"]].push_back(event["ts"].get<double>() + event["dur"].get<double>());
     }
     ASSERT_EQ(ends["update"].size(), steps);

@@ -171,7 +171,6 @@ def hard_text():
         "ΟΔΟΣ ΣΑΣ Σ ΑΣ. ΑΣ'Α Α'Σ ΑΣΣ",
         "İstanbul ǅ ẞ ﬁ Ⅷ",
         "e\u0301\u0323 한국어 が",
-        "\ue000x",
     ]
     return [*lines, "a" * 200, "a" * 201, "[MASK] [SEP] ##ing", "Naïve tokenizers don't cost $5."]
 

@@ -44,6 +44,8 @@ TEST_F(Docs, TheGuidesExperiments) {
   EXPECT_LE(largest_difference(read_tensors(folder_ / "runs/one/model.safetensors"),
                                read_tensors(folder_ / "runs/three/model.safetensors")),
             1e-6);
+  EXPECT_EQ(read_tensors(folder_ / "runs/exact-one/model.safetensors"),
+            read_tensors(folder_ / "runs/exact-three/model.safetensors"));
 }
 
 using DocsOnSlurm = ClusterTest;

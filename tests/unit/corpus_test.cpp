@@ -46,7 +46,7 @@ class TextCorpus : public testing::Test {
 
 TEST_F(TextCorpus, TheFilesHaveMegatronsBytes) {
   using namespace std::string_literals;
-  const auto [index, ids] = tokenized("W8s.\nw9\n\nwhat w10ing\n");
+  const auto [index, ids] = tokenized("W8s.\nw9\n\n\ue000w8 w10ing\n");
   EXPECT_EQ(ids, "\x08\0\6\0\5\0\x09\0\1\0\x0a\0\7\0"s);
   const auto i64 = [](char value) { return value + std::string(7, '\0'); };
   EXPECT_EQ(index, "MMIDIDX\0\0"s + i64(1) + '\x08' + i64(3) + i64(3) +
@@ -160,7 +160,7 @@ TEST_F(TextCorpus, PassagesFollowMegatronsRules) {
 }
 
 TEST_F(TextCorpus, PassagesCoverALongDocumentAndATenthAreShort) {
-  const Passages passages(with_lengths({{2, 2}, std::vector(9000, 3)}), 1, 2, {30, 0.1, 5});
+  const Passages passages(with_lengths({{2, 2}, std::vector(9000, 3)}), 1, 2, {30, 0.1, 1});
   int64_t next = 2;
   std::multiset<int> targets;
   for (int i = 0; i < passages.count(); ++i) {

@@ -167,7 +167,7 @@ TEST(Formats, ACheckpointKeepsItsRecord) {
     EXPECT_EQ(file.tensors.size(), best.size() == other.size() ? 4 : 3);
     using testing::FieldsAre;
     const Checkpoint read = read_checkpoint(file);
-    EXPECT_THAT(read.progress, FieldsAre(3, FieldsAre(7, 0.1, 9, 0, 0.3F), 2.5, true, 1.5));
+    EXPECT_THAT(read.progress, FieldsAre(3, FieldsAre(7, 0.1, 9, 0, 0.3F, 0, 0), 2.5, true, 1.5));
     EXPECT_EQ(on_host(read.weights), on_host(weights));
     EXPECT_EQ(on_host(read.optimizer), on_host(other));
     EXPECT_EQ(on_host(read.best.value()), on_host(best));
