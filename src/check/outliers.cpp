@@ -33,7 +33,7 @@ std::vector<Outlier> slow_ranks(const std::vector<double>& seconds, const Texts&
 }
 
 std::vector<Outlier> slow_nodes(const std::vector<LinkSpeed>& links) {
-  constexpr double kSlower = 5;
+  constexpr double kSlower = 10;
   if (links.empty()) return {};
   std::vector<LinkSpeed> sorted = links;
   std::ranges::sort(sorted, std::greater(), &LinkSpeed::bandwidth);
@@ -79,12 +79,14 @@ std::vector<Outlier> find_slow_ranks(World& world, std::vector<double> seconds, 
   return suspects;
 }
 
-// Each link keeps its best. Only those that are slow so far are measured again.
+// Each link keeps its best. One that is slow so far is measured again for longer, by ranks that
+// nap while they wait: on a busy node those get a core at once, where spinning ones stand in line.
 std::vector<Outlier> find_slow_nodes(World& world, const std::vector<int>& first_ranks,
                                      std::vector<LinkSpeed>& links) {
-  const auto measure = [&](int from, int to) {
-    world.nap_while_waiting(world.rank() != from && world.rank() != to);
-    const LinkSpeed link = measure_link(world, from, to, /*floats=*/1 << 18);
+  const auto measure = [&](int from, int to, double bytes = 0) {
+    world.nap_while_waiting(bytes != 0 || (world.rank() != from && world.rank() != to));
+    const LinkSpeed link =
+        measure_link(world, from, to, static_cast<size_t>(std::clamp(bytes, 0x1p20, 0x1p25) / 4));
     world.nap_while_waiting(false);
     return link;
   };
@@ -100,7 +102,7 @@ std::vector<Outlier> find_slow_nodes(World& world, const std::vector<int>& first
     std::this_thread::sleep_for(Seconds(0.2));  // for a burst of other traffic to pass
     for (LinkSpeed& link : links) {
       if (link.bandwidth >= best / 2) continue;
-      const LinkSpeed again = measure(link.from, link.to);
+      const LinkSpeed again = measure(link.from, link.to, 0.05 * 1e9 * link.bandwidth);
       link.bandwidth = std::max(link.bandwidth, again.bandwidth);
       link.verified &= again.verified;
     }

@@ -16,7 +16,7 @@ struct Outlier {
 // Ranks that take over twice as long as the median of their kind.
 std::vector<Outlier> slow_ranks(const std::vector<double>& seconds, const Texts& kinds);
 
-// Of links with under a fifth of the upper quartile's bandwidth. A node is at fault if all its
+// Of links with under a tenth of the upper quartile's bandwidth. A node is at fault if all its
 // links out are so, or all its links in.
 std::vector<Outlier> slow_nodes(const std::vector<LinkSpeed>& links);
 

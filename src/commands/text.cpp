@@ -124,6 +124,11 @@ std::string evaluate_on_text(World& world, Options options, SavedModel saved) {
       world, data.fingerprint() + "\n" + settings_text(options.description, options.recipe));
 
   const Recipe& recipe = options.recipe;
+  if (world.is_root() && !options.given.contains("--split"))
+    note(
+        "this is the validation part of --split {}. If the model was trained with another, give "
+        "that",
+        recipe.split);
   const int64_t batch = recipe.global_batch_size != 0 ? recipe.global_batch_size
                                                       : int64_t{recipe.batch_size} * world.size();
   const bool takes_all = !options.given.contains("--eval-iters") || options.eval_iters == 0;
@@ -154,7 +159,7 @@ void tokenize(World& world, Options options) {
                       : options.num_workers > 0 ? std::min(options.num_workers, 4 * cores)
                                                 : cores;
   const std::string prefix =
-      fmt::format("{}_{}_sentence", options.output_prefix, options.json_keys);
+      fmt::format("{}_{}_sentence", options.output_prefix, options.recipe.json_keys);
   world.together_patiently([&] {
     if (!world.is_root()) return;
     const Stopwatch stopwatch;
@@ -166,6 +171,7 @@ void tokenize(World& world, Options options) {
          count_of(corpus.documents(), "document"), count_of(corpus.sentences(), "sentence"),
          count_of(corpus.tokens(), "token"), stopwatch.seconds(), count_of(threads, "thread"),
          shell_word(prefix));
+    warn_of_unknown_words(corpus, tokenizer);
     const Passages passages(corpus, 0, corpus.documents(), {});
     if (const auto [too_short, too_long] = passages.skipped();
         2 * (too_short + too_long) > corpus.documents()) {

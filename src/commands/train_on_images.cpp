@@ -45,6 +45,9 @@ void load_first_weights(Model& model, SavedModel saved, const RunRecord& record,
 
 void train_on_images(World& world, Options options, TimeLimit time_limit, RunStart& start,
                      SavedModel saved) {
+  if (!options.vocab_file.empty() && !options.given.contains("--model"))
+    throw SharedError(
+        bad_input("--vocab-file is for a model of text. Add --model bert or megatron-bert."));
   std::optional<Teacher> teacher;
   if (!options.recipe.teacher_model_file.empty()) teacher.emplace(world, options);
   if (!start.resumes()) {

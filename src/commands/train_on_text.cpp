@@ -14,10 +14,10 @@ namespace {
 // All at once, and only where they would have changed something.
 void refuse_flags_of_images(Options options) {
   const std::set<std::string> of_images{
-      "--dataset",   "--image-size",      "--classes",      "--augment",
-      "--val-split", "--drop-last",       "--color-jitter", "--reprob",
-      "--mixup",     "--cutmix",          "--aa",           "--teacher-model-file",
-      "--loss",      "--label-smoothing", "--subset",       "--label-column"};
+      "--dataset",      "--image-size",         "--classes",    "--augment",         "--val-split",
+      "--drop-last",    "--color-jitter",       "--reprob",     "--mixup",           "--cutmix",
+      "--aa",           "--teacher-model-file", "--loss",       "--label-smoothing", "--subset",
+      "--label-column", "--patch-size",         "--no-qkv-bias"};
   Options defaults;
   const std::vector<Setting> unchanged = flags_of(defaults);
   Texts given;

@@ -99,6 +99,10 @@ void RunFolder::replace_earlier_run(const std::string& saved) {
   lock_.within([&](const fs::path& folder) {
     std::ranges::copy(files_named(folder, fmt::format(R"({}|report\.html)", kEventNames)),
                       std::back_inserter(earlier_run_));
+    // It would pass this run's model off as the earlier one's BERT.
+    if (fs::exists(folder / "config.json") &&
+        read_file(folder / "config.json").find("BertForPreTraining") != std::string::npos)
+      earlier_run_.emplace_back("config.json");
     for (const std::string& name : std::exchange(earlier_run_, {})) {
       if (name != saved) fs::remove(folder / name);
     }

@@ -134,8 +134,11 @@ void complete_description(ModelDescription& description, const StateDict& weight
 void load_weights(Model& model, SavedModel saved, const ModelDescription& description,
                   const std::string& path, const char* model_flag) {
   StateDict& weights = saved.weights;
-  const std::string remark = resample_positions(
-      weights, saved.description ? saved.description->input : Ints(), description.input);
+  const std::string remark =
+      reads_text(description)
+          ? ""
+          : resample_positions(weights, saved.description ? saved.description->input : Ints(),
+                               description.input);
   leave_out_other_modules(weights, model, path);
   try {
     model.load_state_dict(weights);

@@ -112,6 +112,12 @@ FlagValues sizes_of_transformer(const json& config) {
   return sizes;
 }
 
+FlagValues dropouts_of_bert(const json& config) {
+  return {{"--hidden-dropout", fmt::format("{}", config.value("hidden_dropout_prob", 0.1))},
+          {"--attention-dropout",
+           fmt::format("{}", config.value("attention_probs_dropout_prob", 0.1))}};
+}
+
 // The key, if the config asks for any.
 const char* dropout_in(const json& config) {
   for (const char* key : {"hidden_dropout_prob", "attention_probs_dropout_prob"}) {
@@ -200,16 +206,39 @@ class ModelFiles {
   std::string name_;
 };
 
-// Only a cased vocabulary leaves a doubt whether text is to be lower-cased.
+// transformers 5 saves no vocab.txt.
+std::string vocabulary_of_tokenizer(const json& tokenizer) {
+  const json& ids = tokenizer.at("model").at("vocab");
+  Texts tokens(ids.size());
+  for (const auto& [token, id] : ids.items()) {
+    if (id.get<size_t>() >= tokens.size())
+      throw bad_input("its ids have gaps. Give a --vocab-file");
+    tokens[id.get<size_t>()] = token;
+  }
+  return fmt::format("{}\n", fmt::join(tokens, "\n"));
+}
+
+// Some of the hub's models have no tokenizer_config.json, so it is asked only for a cased one's.
 void read_tokenizer(const ModelFiles& files, const Options& typed, ModelDescription& description) {
-  if (!files.may_have("vocab.txt") || (files.is_remote() && !typed.vocab_file.empty())) return;
-  description.vocabulary = read_vocabulary(files.first_of({"vocab.txt"}));
-  if (!WordPiece(description.vocabulary, true).has_capitals() ||
-      !files.may_have("tokenizer_config.json") || typed.given.contains("--tokenizer-type"))
+  if (files.is_remote() && !typed.vocab_file.empty()) return;
+  if (files.may_have("vocab.txt")) {
+    description.vocabulary = read_vocabulary(files.first_of({"vocab.txt"}));
+  } else if (files.may_have("tokenizer.json")) {
+    with_json(files.first_of({"tokenizer.json"}), [&](const json& tokenizer) {
+      description.vocabulary = vocabulary_of_tokenizer(tokenizer);
+    });
+  }
+  if (!files.may_have("tokenizer_config.json") || typed.given.contains("--tokenizer-type") ||
+      (files.is_remote() && !WordPiece(description.vocabulary, true).has_capitals()))
     return;
   with_json(files.first_of({"tokenizer_config.json"}), [&](const json& config) {
-    description.tokenizer_type =
-        config.value("do_lower_case", true) ? "BertWordPieceLowerCase" : "BertWordPieceCase";
+    const bool lowers = config.value("do_lower_case", true);
+    if (config.value("strip_accents", json()) == !lowers ||
+        !config.value("tokenize_chinese_chars", true))
+      throw bad_input(
+          "its strip_accents or tokenize_chinese_chars is not offered. To do without, give a "
+          "--tokenizer-type");
+    description.tokenizer_type = lowers ? "BertWordPieceLowerCase" : "BertWordPieceCase";
   });
 }
 
@@ -226,7 +255,14 @@ ModelDescription read_description(const ModelFiles& files, const Options& typed,
           "it names no `architecture`, as timm's do, and no `model_type`. Take one of timm's "
           "models, such as hf-hub:timm/resnet50.a1_in1k, or a ViT or BERT of Hugging Face's");
     }
-    if (is_of_bert(config)) return Described{sizes_of_transformer(config)}.set_in(options, typed);
+    if (is_of_bert(config)) {
+      for (const auto& [flag, value] : dropouts_of_bert(config)) {
+        if (value != "0.1" && typed.command == Command::train && !typed.given.contains(flag))
+          warnings.push_back(fmt::format(
+              "training takes a dropout of 0.1. For its config's, give {} {}", flag, value));
+      }
+      return Described{sizes_of_transformer(config)}.set_in(options, typed);
+    }
     const Described described =
         has_preprocessor ? describe_vit(config) : describe_timm(config, typed);
     // The size that it was trained on counts, whatever is typed.
@@ -280,9 +316,14 @@ void take_sizes_from_folder(Options& options) {
           "it has no `model_type` or `hidden_size`, as Hugging Face's have. For a pretrained "
           "model's folder, use --init");
     }
-    if (const char* key = dropout_in(config); key != nullptr && !is_of_bert(config))
-      throw bad_input("its {} is not offered. Make it 0; for a ViT there is --drop-path", key);
     Described sizes{sizes_of_transformer(config)};
+    if (is_of_bert(config)) {
+      sizes.values.merge(dropouts_of_bert(config));
+      if (const fs::path own = path.parent_path() / "vocab.txt"; fs::exists(own))
+        sizes.values["--vocab-file"] = own;
+    } else if (const char* key = dropout_in(config)) {
+      throw bad_input("its {} is not offered. Make it 0; for a ViT there is --drop-path", key);
+    }
     if (!config.contains("layer_norm_eps") && !options.description.model_type.empty())
       sizes.values.erase("--layer-norm-eps");
     sizes.set_in(options, Options(options));

@@ -32,10 +32,22 @@ fs::path folder_of_job() {
 }
 
 // For --load. Empty if there is none.
-fs::path checkpoint_to_load(const fs::path& folder) {
+fs::path checkpoint_to_load(const fs::path& folder, const fs::path& output) {
   std::error_code absent;
-  if (!fs::is_directory(folder, absent)) return {};
-  if (const std::vector<fs::path> paths = checkpoints_in(folder); !paths.empty()) return paths[0];
+  if (folder.empty()) return {};
+  if (fs::is_directory(folder, absent)) {
+    if (const std::vector<fs::path> paths = checkpoints_in(folder); !paths.empty()) return paths[0];
+  }
+  if (!fs::equivalent(folder, output, absent) &&
+      !fs::exists(folder / "latest_checkpointed_iteration.txt", absent)) {
+    if (fs::is_regular_file(folder, absent) || fs::exists(folder / "config.json", absent)) {
+      throw bad_input(
+          "--load {} is no folder with a checkpoint. Give a checkpoint's file to --resume, or a "
+          "model to --init.",
+          folder.string());
+    }
+    note("warning: --load {} has no checkpoint", folder.string());
+  }
   if (!fs::exists(folder / "latest_checkpointed_iteration.txt", absent)) return {};
   throw bad_input(
       "--load {} holds a checkpoint of Megatron's, which cannot be read. Convert it with Hugging "
@@ -205,7 +217,7 @@ Metadata RunStart::find(const Options& options) {
   }
   if (goes_on && !checkpoints_in(folder_->path()).empty()) return find_in_folder();
   if (!automatic && !options.resume.empty()) return read_named(options.resume, options.overwrite);
-  if (const fs::path newest = checkpoint_to_load(options.load); !newest.empty())
+  if (const fs::path newest = checkpoint_to_load(options.load, options.output_dir); !newest.empty())
     return read_named(newest, options.overwrite);
   if (!folder_) return {};
 

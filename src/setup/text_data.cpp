@@ -105,6 +105,8 @@ WordPiece settle_tokenizer(World& world, Options& options) {
       throw bad_input("--model {} needs a vocabulary. Name its vocab.txt with --vocab-file.",
                       description.model);
     tokenizer.emplace(description.vocabulary, description.tokenizer_type == "BertWordPieceCase");
+    if (tokenizer->has("") && world.is_root())
+      note("warning: the vocabulary has blank lines, and each takes an id");
     if (description.tokenizer_type.empty() && tokenizer->has_capitals() && world.is_root())
       note(
           "warning: the vocabulary has capitals, but text is lower-cased. To keep them, give "
@@ -156,16 +158,29 @@ uint64_t bytes_of_text(const fs::path& path) {
   return bytes;
 }
 
+void warn_of_unknown_words(const Corpus& corpus, const WordPiece& tokenizer) {
+  const double share = corpus.share_of(tokenizer.unknown);
+  if (share > 0.1)
+    note(
+        "warning: {:.0f}% of the tokens are [UNK]. Check that --vocab-file suits the text's "
+        "language",
+        100 * share);
+}
+
 void tokenize_text(const Options& options, const WordPiece& tokenizer, int threads,
                    const std::string& prefix) {
   std::vector<fs::path> files = text_files(options.data_dir);
   std::erase_if(files, [&](const fs::path& file) {
     std::error_code absent;
     const bool is_output = file.extension() == ".idx" || file.extension() == ".bin";
-    return file != options.data_dir &&
-           (is_output || fs::equivalent(file, options.vocab_file, absent));
+    return file != options.data_dir && (is_output || file.filename() == "vocab.txt" ||
+                                        fs::equivalent(file, options.vocab_file, absent));
   });
-  write_corpus(files, {options.json_keys, options.split_sentences}, tokenizer, threads, prefix);
+  if (files.size() > 1)
+    note("reading {} files, from {} to {}", files.size(), printable(files.front().string()),
+         printable(files.back().string()));
+  write_corpus(files, {options.recipe.json_keys, options.recipe.split_sentences}, tokenizer,
+               threads, prefix);
 }
 
 TextData::TextData(World& world, const Options& options, const WordPiece& tokenizer)
@@ -198,6 +213,7 @@ TextData::TextData(World& world, const Options& options, const WordPiece& tokeni
   fingerprint_ = fmt::format("{}, with a vocabulary of crc32 {:08x}", corpus.fingerprint(),
                              libdeflate_crc32(0, vocabulary.data(), vocabulary.size()));
   if (!world.is_root() || count(train) + count(validation) == 0) return;
+  warn_of_unknown_words(corpus, tokenizer);
   note("data: {} has {} and {}, which give {} training and {} validation and {} test samples",
        printable(options_.data_dir), count_of(corpus.documents(), "document"),
        count_of(corpus.tokens(), "token"), count(train), count(validation), count(test));

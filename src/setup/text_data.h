@@ -17,6 +17,8 @@ void settle_text_model(World& world, ModelDescription& description, const WordPi
 // Of the files that --data-path means, which it opens. On one rank.
 uint64_t bytes_of_text(const fs::path& path);
 
+void warn_of_unknown_words(const Corpus& corpus, const WordPiece& tokenizer);
+
 // Writes --data-path's text as PREFIX.bin and .idx. On one rank.
 void tokenize_text(const Options& options, const WordPiece& tokenizer, int threads,
                    const std::string& prefix);

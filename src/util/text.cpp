@@ -49,6 +49,12 @@ std::string valid_utf8(const std::string& text) {
   return json::parse(json(text).dump(-1, ' ', false, json::error_handler_t::replace));
 }
 
+void mend_line_ends(std::string& text) {
+  for (size_t at = 0; (at = text.find('\r', at)) != std::string::npos; ++at) {
+    if (text[at + 1] != '\n') text[at] = '\n';
+  }
+}
+
 bool is_utf8(std::string_view text) { return valid_utf8(std::string(text)) == text; }
 
 std::string printable(std::string_view text) {

@@ -9,6 +9,9 @@ namespace ddp {
 // What commas part, without the blanks round it.
 std::vector<std::string> items_of(const std::string& list);
 
+// Makes a line feed of each carriage return that has none after it, as old Macs end their lines.
+void mend_line_ends(std::string& text);
+
 std::string lower_case(std::string_view text);
 
 // With U+FFFD for bytes that are not UTF-8, as in names from older systems.

@@ -163,6 +163,7 @@ TEST_F(TextRuns, WhatCannotWorkIsRefusedWithItsCause) {
            {"--vocab-size 44", "the vocabulary has 45 tokens, and the model has rows for 44"},
            {"--mixup 1 --val-split 0.1", "does not take --val-split, --mixup"},
            {"--mask-prob 0.04", "masks no token of a sample of --seq-length 24"},
+           {"--load out/model.safetensors --save new", "Give a checkpoint's file to --resume"},
            {"--load theirs", "holds a checkpoint of Megatron's"},
            {"--save theirs", "config.json would be replaced"},
            {"--load out --data-path other.txt", "a resume cannot change the data"},
@@ -173,6 +174,18 @@ TEST_F(TextRuns, WhatCannotWorkIsRefusedWithItsCause) {
   EXPECT_THAT(refused(words("--model mlp --init out/model.safetensors")),
               HasSubstr("is a bert, and not a mlp"));
   train("split", bert("--train-iters 1 --data-path unsplit.jsonl --split-sentences"));
+  train("split", words("--resume auto --train-iters 2 --data-path unsplit.jsonl"));
+
+  // An earlier run's config.json goes with it, and one that is put back does not fit.
+  const std::string config = read_file(folder_ / "out/config.json");
+  train(
+      "out",
+      words(
+          "--model vit --num-layers 1 --hidden-size 12 --patch-size 4 --max-steps 1 --overwrite"));
+  EXPECT_FALSE(fs::exists(folder_ / "out/config.json"));
+  write_file(folder_ / "out/config.json", config);
+  EXPECT_THAT(refused(words("predict --checkpoint out [MASK]")),
+              HasSubstr("it has no tensor bert."));
 }
 
 }  // namespace

@@ -142,7 +142,7 @@ def first_weights():
 
 
 def other_files():
-    """A state_dict from DDP, with its tied copies; and a model that lacks a head."""
+    """A state_dict from DDP, with its tied copies; a model that lacks a head; a tokenizer.json."""
     net, folder = small_twin("bert")
     sizes = "--num-layers 2 --hidden-size 24 --num-attention-heads 3 --ffn-hidden-size 40"
     torch.save({f"module.{name}": w for name, w in net.state_dict().items()}, folder / "ddp.pt")
@@ -154,6 +154,12 @@ def other_files():
         ours(f"{flags} {toy_corpus()} --save {out}")
         own = load_file(out / "model.safetensors")
         assert gap_between({name: own[name] for name in expected}, expected) == 0
+    theirs = new_folder()
+    for kind in [TWINS["bert"], transformers.AutoTokenizer]:
+        kind.from_pretrained(out).save_pretrained(theirs)
+    assert ours("predict w1[MASK] --checkpoint", theirs) == ours(
+        "predict w1[MASK] --checkpoint", out
+    )
 
 
 def real_text():
@@ -166,7 +172,7 @@ def hard_text():
     known = [
         chr(c) for c in range(sys.maxunicode) if unicodedata.category(chr(c)) not in "Cn Cs Co"
     ]
-    lines = [f"a{c}b {c} x" for c in known if c != "\n"]
+    lines = [f"a{c}b {c} x" for c in known if c not in "\r\n"]
     lines += [
         "ΟΔΟΣ ΣΑΣ Σ ΑΣ. ΑΣ'Α Α'Σ ΑΣΣ",
         "İstanbul ǅ ẞ ﬁ Ⅷ",

@@ -57,6 +57,8 @@ TEST_F(TextCorpus, TheFilesHaveMegatronsBytes) {
 
 TEST_F(TextCorpus, TextAsPeopleSaveItGivesTheSameFiles) {
   const auto clean = tokenized("w8 w9.\nW10\n\nw11\nw12\n");
+  EXPECT_EQ(tokenized("w8 w9.\rW10\r\rw11\rw12\r"), clean);
+  EXPECT_EQ(tokenized("\n{ \"text\": \"w8 w9.\\nW10\"}\r{\"text\": \"w11\\nw12\"}"), clean);
   EXPECT_EQ(tokenized("\xef\xbb\xbf\r\nw8\tw9 .\r\nW10 \r\n \r\n\r\nw11\r\nw12"), clean);
   EXPECT_EQ(tokenized("{\"text\": [\"w8 w9.\", \"W10\"]}\n\n{\"id\": 1, \"text\": \"w11\\nw12\"}",
                       "wiki_00"),

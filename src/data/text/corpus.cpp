@@ -55,6 +55,12 @@ Corpus::Corpus(const std::string& prefix, OpenFile index, OpenFile ids, int voca
                              documents(), sentences(), tokens(), crc);
 }
 
+double Corpus::share_of(int32_t id) const {
+  const std::vector<int32_t> ids = read_ids(0, std::min<int64_t>(tokens(), 1 << 20));
+  return static_cast<double>(std::ranges::count(ids, id)) /
+         static_cast<double>(std::max<size_t>(ids.size(), 1));
+}
+
 Error Corpus::damaged(const std::string& cause) const {
   return bad_input("{}.idx {}. Copy both files again, or make them anew with `ddp_mnist tokenize`.",
                    prefix_, cause);

@@ -58,6 +58,9 @@ class Corpus {
   // By its counts and its first tokens.
   const std::string& fingerprint() const { return fingerprint_; }
 
+  // Among its first million tokens.
+  double share_of(int32_t id) const;
+
   // To be read so many at once.
   FileArray<int32_t> lengths(int64_t piece) const {
     return {index_, sizeof header_, sentences(), piece};

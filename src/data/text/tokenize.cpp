@@ -5,6 +5,7 @@
 #include <future>
 #include <nlohmann/json.hpp>
 #include <random>
+#include <regex>
 
 #include "data/text/corpus.h"
 #include "util/progress.h"
@@ -20,9 +21,13 @@ std::string_view take_line(std::string_view& text) {
 }
 
 // A sentence ends at . ! or ?, perhaps within quotes, where blanks and no small letter follow.
-// After one letter, as in "J. Smith" and "e.g. Paris", it goes on.
+// After one letter, as in "J. Smith" and "e.g. Paris", it goes on. The Chinese marks need no blank.
 size_t end_of_sentence(std::string_view text) {
-  for (size_t at = 0; (at = text.find_first_of(".!?", at)) != std::string::npos; ++at) {
+  for (size_t at = 0; (at = text.find_first_of(".!?\xe3\xef", at)) != std::string::npos; ++at) {
+    if (const std::string_view wide = text.substr(at, 3);
+        wide == "\u3002" || wide == "\uff01" || wide == "\uff1f")
+      return at + 3;
+    if ((text[at] & 0x80) != 0) continue;
     const size_t end = text.find_first_not_of("\"')]", at + 1);
     const size_t next = text.find_first_not_of(" \t", end);
     const bool is_initial = text[at] == '.' && at > 0 &&
@@ -60,6 +65,8 @@ struct LineTokenizer {
   void add_json_line(std::string_view line) try {
     if (line.find_first_not_of(" \t\r") == std::string::npos) return;
     const auto fields = nlohmann::json::parse(line);
+    if (!fields.is_object())
+      throw bad_input("it is no JSON object. Write one object a line, with no list round them");
     if (!fields.contains(layout.json_key))
       throw bad_input("it has no key \"{}\". Name the text's key with --json-keys",
                       printable(layout.json_key));
@@ -77,8 +84,10 @@ struct LineTokenizer {
         printable(layout.json_key));
   } catch (const nlohmann::json::exception& error) {
     const std::string_view cause = error.what();
-    throw bad_input("it is not JSON ({}). Write one object a line, in UTF-8",
-                    printable(cause.substr(cause.find(' ') + 1, 160)));
+    throw bad_input(
+        "it is not JSON ({}). Write each object on one line, not pretty-printed, and in UTF-8, not "
+        "UTF-16",
+        printable(cause.substr(cause.find(' ') + 1, 160)));
   }
 
   const TextLayout& layout;
@@ -91,6 +100,8 @@ std::string lines_from(const OpenFile& file, uint64_t offset, const std::string&
                        int64_t number) {
   for (uint64_t size = 1 << 20; size <= 1 << 26; size *= 2) {
     std::string text = file.text(offset, std::min(size, file.size - offset));
+    if (offset + size < file.size && text.back() == '\r') text.pop_back();  // its \n may follow
+    mend_line_ends(text);
     if (offset + size < file.size) text.erase(text.rfind('\n') + 1);
     if (!text.empty()) return text;
   }
@@ -101,9 +112,12 @@ std::string lines_from(const OpenFile& file, uint64_t offset, const std::string&
 
 bool has_json_lines(const fs::path& path, const OpenFile& file) {
   const std::string suffix = lower_case(path.extension().string());
-  const std::string head = file.text(0, std::min<uint64_t>(file.size, 5));
+  if (suffix == ".csv" || suffix == ".tsv")
+    throw bad_input("{} is a table. Save its column of text as JSON lines.",
+                    printable(path.string()));
   return suffix == ".json" || suffix == ".jsonl" || suffix == ".ndjson" ||
-         head.starts_with("{\"") || head == "\xef\xbb\xbf{\"";
+         std::regex_search(file.text(0, std::min<uint64_t>(file.size, 200)),
+                           std::regex("^(\xef\xbb\xbf)?\\s*\\{\\s*\""));
 }
 
 // Threads tokenize pieces of the files, and `take` gets them in their order.
@@ -223,7 +237,8 @@ std::vector<fs::path> text_files(const fs::path& path) try {
   fs::recursive_directory_iterator entry(path, fs::directory_options::follow_directory_symlink);
   for (; entry != end(entry); ++entry) {
     const std::string name = entry->path().filename();
-    if (name.starts_with('.') || name == "__MACOSX" || name == "lost+found") {
+    if (name.starts_with('.') || name == "__MACOSX" || name == "lost+found" ||
+        name.ends_with('~') || name == "desktop.ini" || name == "Thumbs.db") {
       entry.disable_recursion_pending();
     } else if (!entry->is_directory()) {
       files.push_back(*entry);
@@ -238,6 +253,12 @@ std::vector<fs::path> text_files(const fs::path& path) try {
 
 void write_corpus(const std::vector<fs::path>& files, const TextLayout& layout,
                   const WordPiece& tokenizer, int threads, const std::string& prefix) {
+  // What a killed run has left may be gigabytes.
+  const std::string half_written = fmt::format(".{}.bin.", fs::path(prefix).filename().string());
+  for (const fs::path& file : fs::directory_iterator(fs::path(prefix).parent_path() / ".")) {
+    if (file.filename().string().starts_with(half_written) && file.extension() == ".tmp")
+      fs::remove(file);
+  }
   const bool is_narrow = tokenizer.size() < 65'500;  // Megatron's limit
   IndexWriter index(prefix + ".idx", is_narrow ? IndexHeader::kUint16 : IndexHeader::kInt32);
   write_file_in_pieces(prefix + ".bin", [&](const WriteAt& write) {

@@ -47,7 +47,7 @@ bool is_ideograph(char32_t c) {
 // Python lowers a Σ to ς after a letter and before none. Marks and apostrophes do not count.
 bool is_final_sigma(std::u32string_view word, size_t at) {
   const auto counts = [](char32_t c) {
-    return std::u32string_view(U"'.:\u00b7\u0387\u2018\u2019").find(c) ==
+    return std::u32string_view(U"'.:\u00b7\u0387\u2018\u2019\ufe55\uff07\uff0e\uff1a").find(c) ==
                std::u32string_view::npos &&
            !is_among(c, UTF8PROC_CATEGORY_MN, UTF8PROC_CATEGORY_MN) &&
            !is_among(c, UTF8PROC_CATEGORY_LM, UTF8PROC_CATEGORY_LM) &&
@@ -55,7 +55,8 @@ bool is_final_sigma(std::u32string_view word, size_t at) {
   };
   const auto comes_to_a_letter = [&](auto from, auto end) {
     from = std::find_if(from, end, counts);
-    return from != end && is_among(*from, UTF8PROC_CATEGORY_LU, UTF8PROC_CATEGORY_LT);
+    return from != end && (is_among(*from, UTF8PROC_CATEGORY_LU, UTF8PROC_CATEGORY_LT) ||
+                           *from == U'\u00aa' || *from == U'\u00ba');
   };
   const auto* sigma = word.begin() + at;
   return *sigma == U'\u03a3' && comes_to_a_letter(std::reverse_iterator(sigma), word.rend()) &&
@@ -86,7 +87,8 @@ std::string read_vocabulary(const fs::path& path) {
   const std::string shown = printable(path.string());
   if (file.size > 20'000'000)
     throw bad_input("{} is over the limit of 20 MB. Name a vocab.txt.", shown);
-  const std::string text = file.text(0, file.size);
+  std::string text = file.text(0, file.size);
+  mend_line_ends(text);
   std::istringstream lines(text.substr(text.starts_with("\xef\xbb\xbf") ? 3 : 0));
   std::string clean;
   int number = 1;
