@@ -52,7 +52,8 @@ void warn_of_idle_flags(Options options, const RunRecord& record, const Schedule
   warn(sgd && recipe.eps != Recipe().eps, "--eps", "--optimizer adam or adamw");
   warn(schedule.kind == Schedule::constant && recipe.min_lr != 0, "--min-lr",
        "--schedule cosine or linear");
-  warn(!recipe.decay_all && recipe.weight_decay == 0 && options.given.contains("--decay-all"),
+  warn(!recipe.decay_all && recipe.weight_decay == 0 &&
+           !architecture_of(record.description).defaults.contains("--decay-all"),
        "--decay-all", "--weight-decay");
   warn(!recipe.crops_and_resizes() && recipe.scale != Recipe().scale, "--scale", "--augment rrc");
   warn(!recipe.crops_and_resizes() && recipe.ratio != Recipe().ratio, "--ratio", "--augment rrc");

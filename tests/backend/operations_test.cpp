@@ -131,7 +131,10 @@ TEST_P(Operations, LinearForward) {
     }
   };
   for_each_shape(check);
-  if (backend_->device() == "cpu") check({517, 1031, 509});  // large enough for oneDNN
+  // The sanitizers would take minutes over this, and see its kernel in the transformers' tests.
+#ifndef __SANITIZE_ADDRESS__
+  if (backend_->device() == "cpu") check({517, 1031, 509});  // large enough to pack the weights
+#endif
 }
 
 TEST_P(Operations, LinearBackward) {
