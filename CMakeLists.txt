@@ -91,6 +91,9 @@ target_link_libraries(ddp_cold PRIVATE all_but_mpi MPI::MPI_CXX)  # clang-tidy r
 
 add_library(ddp STATIC ${sources} $<TARGET_OBJECTS:ddp_cold>)
 target_link_libraries(ddp PUBLIC all_but_mpi MPI::MPI_CXX)
+# These change no value. Without them, GCC vectorises no plain loop that is long or has a choice in it.
+set_source_files_properties(src/cpu/plain_backend.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
+  COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-fno-trapping-math;--param=max-unswitch-insns=200>")
 if(NOT DDP_SANITIZE)  # which is at -O0, and so slow to compile that each library is one unit
   set_target_properties(ddp ddp_cold PROPERTIES UNITY_BUILD_MODE GROUP)
   target_compile_options(ddp_cold PRIVATE $<$<CONFIG:Release>:-O1>)

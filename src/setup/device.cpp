@@ -53,6 +53,16 @@ std::string processor_name() {
              : "a CPU";
 }
 
+uint32_t checksum_of_program() {
+  const OpenFile file = open_file("/proc/self/exe");
+  uint32_t crc = 0;
+  for (uint64_t done = 0; done < file.size; done += 1 << 16) {
+    const std::string piece = file.text(done, std::min<uint64_t>(file.size - done, 1 << 16));
+    crc = libdeflate_crc32(crc, piece.data(), piece.size());
+  }
+  return crc;
+}
+
 Precision precision_named(const std::string& name) {
   if (name == "fp32") return Precision::fp32;
   return name == "tf32" ? Precision::tf32 : Precision::bf16;
@@ -114,7 +124,6 @@ std::string Device::summary() const {
 
 // A library's folder makes no difference, nor does which of a node's GPUs it is.
 Machine Device::machine() const {
-  const std::string program = read_proc("self/exe");
   const std::string details = backend_->details();
   const std::string kind =
       backend_->device() == "cpu"
@@ -122,10 +131,10 @@ Machine Device::machine() const {
           : fmt::format("{}{}, {}", details.substr(details.find(", ") + 2),
                         reference_ ? " (--reference)" : "",
                         std::regex_replace(gpu_libraries(1), std::regex(" from [^,]*"), ""));
-  return {fmt::format("{} ({})", backend_->device(), details),
-          fmt::format("{}, with build {:08x} of ddp_mnist {}", kind,
-                      libdeflate_crc32(0, program.data(), program.size()), kVersion),
-          threads_};
+  return {
+      fmt::format("{} ({})", backend_->device(), details),
+      fmt::format("{}, with build {:08x} of ddp_mnist {}", kind, checksum_of_program(), kVersion),
+      threads_};
 }
 
 void Device::announce() const {
