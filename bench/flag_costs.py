@@ -17,7 +17,6 @@ CASES = {
     "linear": ("", "mnist", 64, 500),
     "mlp": ("--model mlp", "mnist", 64, 500),
     "mlp-adamw": ("--model mlp --optimizer adamw", "mnist", 64, 500),
-    "mlp-4096": ("--model mlp --hidden 4096,4096 --optimizer adam", "mnist", 64, 2),
     "resnet18": ("--model resnet18 --dataset cifar10 --optimizer adam", "cifar10", 64, 4),
     "deit_tiny": ("--model deit_tiny_patch16_224 --optimizer adamw", "imagenet", 8, 2),
 }
@@ -38,11 +37,11 @@ def measure(args: argparse.Namespace, scratch: Path) -> Iterator[list[object]]:
                 more = [way, str(period)] if way == "--verify-every" else way.split()
                 results[way].take_turn([*command, *more], scratch)
         plain = results.pop("")
-        row: list[object] = [name, f"{1e3 * plain.epoch / steps:.3g} ms, {plain.megabytes:.0f} MB"]
+        row: list[object] = [name, f"{1e3 * plain.epoch / steps:.3g} ms"]
         for way, result in results.items():
             # Where an epoch is under 100 steps, its one verification is spread over 100.
             cost = (result.epoch / plain.epoch - 1) * (period / 100 if "verify" in way else 1)
-            row.append(f"{cost:+.1%}, {result.megabytes:.0f} MB")
+            row.append(f"{cost:+.1%}")
         yield row
 
 
@@ -56,7 +55,7 @@ def main() -> None:
     args = parser.parse_args()
     args.ways = args.ways or WAYS
     with tempfile.TemporaryDirectory(dir=".") as scratch:
-        print_table(["model", "a step, and a rank", *args.ways], measure(args, Path(scratch)))
+        print_table(["model", "a step", *args.ways], measure(args, Path(scratch)))
 
 
 if __name__ == "__main__":

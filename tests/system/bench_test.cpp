@@ -79,6 +79,13 @@ TEST_F(Bench, TheLoaderAndResnet50AreHeldAgainstTheirFastestPeers) {
   EXPECT_TRUE(rows[0]["share_of_peak"].is_null());
 }
 
+TEST_F(Bench, EachFlagBetweenRanksGetsItsCost) {
+  const Words flags{kBench + "flag_costs.py", "--program", DDP_PROGRAM, "--launcher",
+                    DDP_MPIEXEC " -n 2"};
+  EXPECT_THAT(run_python(flags + words("--cases linear --rounds 1"), folder_.path()),
+              testing::ContainsRegex(R"(\| linear \| [0-9.]+ ms( \| [-+][0-9.]+%){4} \|)"));
+}
+
 TEST_F(Bench, RefusesWhatItWouldNotMeasure) {
   program_ = {std::getenv("PYTHON"), kBench + "run.py", "--program",
               DDP_PROGRAM,           "--data_dir",      "digits"};
