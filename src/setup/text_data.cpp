@@ -24,7 +24,7 @@ std::string prefix_of_corpus(const fs::path& path) {
     return file.extension() == ".idx" || file.extension() == ".bin";
   };
   for (const std::string suffix : {"", "_text_sentence"}) {
-    const std::string prefix = path.string() + suffix;
+    std::string prefix = path.string() + suffix;
     const bool has_files =
         fs::exists(prefix + ".idx", absent) || fs::exists(prefix + ".bin", absent);
     if (has_files && !fs::exists(path, absent)) return prefix;

@@ -25,15 +25,16 @@ LazyTensor stacked(const std::vector<LazyTensor>& parts) {
 }
 
 void join_qkv(StateDict& weights, const std::string& attention, const std::string& kind) {
+  const auto name_of = [&](const char* part) { return attention + part + kind; };
   std::vector<LazyTensor> parts;
   for (const char* part : {"query.", "key.", "value."}) {
-    const auto found = weights.find(attention + part + kind);
+    const auto found = weights.find(name_of(part));
     if (found == weights.end() || found->second.shape.empty()) return;
     if (!parts.empty() && found->second.shape != parts[0].shape) return;  // loading says why
     parts.push_back(found->second);
   }
-  for (const char* part : {"query.", "key.", "value."}) weights.erase(attention + part + kind);
-  weights[attention + "qkv." + kind] = stacked(parts);
+  for (const char* part : {"query.", "key.", "value."}) weights.erase(name_of(part));
+  weights[name_of("qkv.")] = stacked(parts);
 }
 
 // (outer, from, inner) -> (outer, to, inner)

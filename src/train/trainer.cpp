@@ -241,7 +241,7 @@ Evaluation Trainer::test(Loader* data, EvaluationPlan plan) {
   if (data == nullptr) return {NAN, NAN};
   plan.burst = burst_steps_;
   plan.pause = [this] { stop_if_asked(); };
-  const Evaluation result = evaluate(replica_, task_, *data, plan);
+  Evaluation result = evaluate(replica_, task_, *data, plan);
   if (!std::isfinite(result.loss)) throw saver_.diverged("the test loss");
   return result;
 }
@@ -254,7 +254,7 @@ Evaluation Trainer::test_keeping_answers() {
     table[2 * i] = static_cast<float>(guess);
     table[2 * i + 1] = probability;
   };
-  const Evaluation result =
+  Evaluation result =
       table.empty() ? test(data_.test.get()) : test(data_.test.get(), {.observe = keep});
   if (!table.empty()) world_.all_reduce(table);
   answers_.emplace();

@@ -142,9 +142,9 @@ void WordPiece::encode(std::string_view text, std::vector<int32_t>& ids) const {
     const bool is_alone = c >= 0x80 && is_ideograph(c);
     if (is_alone || is_white_space(c)) {
       add_word(word, ids);
-      if (is_alone) add_word(word += c, ids);
+      if (is_alone) add_word(word += static_cast<char32_t>(c), ids);
     } else if (!is_invisible(c)) {
-      word += c;
+      word += static_cast<char32_t>(c);
     }
   }
   add_word(word, ids);
