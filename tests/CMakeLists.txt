@@ -58,7 +58,8 @@ target_compile_definitions(program_tests PRIVATE DDP_SLOW_FILES="$<TARGET_FILE:s
 add_library(faulty_math MODULE faulty_math.cpp)
 target_compile_definitions(program_tests PRIVATE DDP_FAULTY_MATH="$<TARGET_FILE:faulty_math>")
 add_dependencies(program_tests ddp_mnist faulty_math faulty_mpi slow_files)
-add_dependencies(system_tests ddp_mnist ddp_mnist_installed fma_peak)
+target_compile_definitions(system_tests PRIVATE DDP_FAULTY_MATH="$<TARGET_FILE:faulty_math>")
+add_dependencies(system_tests ddp_mnist ddp_mnist_installed faulty_math fma_peak)
 
 # The product once more, on Debian's Open MPI. The linker takes these copies of the files that
 # include mpi.h before the archive's. The glob notices when Open MPI is installed later.

@@ -110,8 +110,8 @@ TEST_F(Results, HelpVersionAndSuggestions) {
     EXPECT_THAT(one_error({run({typed})}, 2), HasSubstr("Did you mean " + meant + "?"));
   }
   EXPECT_THAT(
-      one_error({run(words("--load x --zzz -1 --save=y"))}, 2),
-      AllOf(HasSubstr("--load is no"), HasSubstr("--zzz is no"), HasSubstr("--save=y is no"),
+      one_error({run(words("--fetch x --zzz -1 --keep=y"))}, 2),
+      AllOf(HasSubstr("--fetch is no"), HasSubstr("--zzz is no"), HasSubstr("--keep=y is no"),
             Not(HasSubstr("x is no")), Not(HasSubstr("mean"))));
 }
 

@@ -11,7 +11,8 @@ class BadNode : public ClusterTest {
  protected:
   // `meanwhile` may call throttle, which lets rank 1 run for a small part of the time while its
   // condition holds.
-  Outcome on_three_hosts(const std::string& flags, const std::string& meanwhile = "") {
+  Outcome on_three_hosts(const std::string& flags, const std::string& meanwhile = "",
+                         const std::string& variables = "") {
     return start(fmt::format(R"(
         # The login host has only the bridge, which UCX does not use.
         [ -e /run/netns/third ] || {{
@@ -19,7 +20,7 @@ class BadNode : public ClusterTest {
           ip link add third up master switch type veth peer name eth0 netns third
           printf '%s\n' 'address add 10.64.0.3/24 dev eth0' 'link set '{{eth0,lo}}' up' | ip -netns third -batch -
         }}
-        export WORLD_SIZE=3 MASTER_ADDR=10.64.0.3 MASTER_PORT={}
+        export WORLD_SIZE=3 MASTER_ADDR=10.64.0.3 MASTER_PORT={} {}
         RANK=0 ip netns exec third unshare --uts --ipc sh -c 'hostname third; mount -t tmpfs tmpfs /dev/shm
           exec ./ddp_mnist --launcher env "$@"' sh "$@" >log 2>err &
         first=$!
@@ -35,7 +36,7 @@ class BadNode : public ClusterTest {
         wait
         cat log; cat err >&2
         exit ${{status-0}})",
-                             port_++, meanwhile),
+                             port_++, variables, meanwhile),
                  words("--device cpu --threads 1 " + flags))
         ->wait();
   }
@@ -48,13 +49,14 @@ TEST_F(BadNode, CheckPassesAHealthyClusterAndNamesASlowRankOrLink) {
   EXPECT_EQ(healthy.status, 0) << healthy;
   EXPECT_EQ(nlohmann::json::parse(healthy.out)["host_links"].size(), 6);
 
-  const Outcome throttled = on_three_hosts("check", "throttle true");
+  const Outcome throttled =
+      on_three_hosts("check", "", "THROTTLED=1 LD_PRELOAD=" + shell_word(DDP_FAULTY_MATH));
   EXPECT_EQ(throttled.status, 1) << throttled;
   EXPECT_THAT(throttled.err, testing::ContainsRegex(
                                  "rank 1 on node1 takes .* times as long .* --exclude=node1\n"));
 
   ASSERT_EQ(
-      start("tc qdisc add dev node2 root tbf rate 50mbit burst 32k latency 100ms")->wait().status,
+      start("tc qdisc add dev node2 root tbf rate 20mbit burst 32k latency 100ms")->wait().status,
       0);
   const Outcome shaped = on_three_hosts("check --json");
   EXPECT_EQ(shaped.status, 1) << shaped;

@@ -114,24 +114,24 @@ TEST(Options, HelpAllAddsTheRareFlags) {
 }
 
 TEST(Options, ABadValueIsNamed) {
-  for (const auto& bad :
-       std::map<Words, std::string>{{{"--epochs", "0"}, "--epochs: '0' is not a whole number"},
-                                    {{"--batch_size", "1.5"}, "'1.5' is not a whole number"},
-                                    {{"--batch_size", "99999999999"}, "--batch-size"},
-                                    {{"--seed", "-1"}, "--seed"},
-                                    {{"--lr", "nan"}, "'nan' is not a number"},
-                                    {{"--lr", "0,1"}, "'0,1' is not a number"},
-                                    {{"--std", "0"}, "--std"},
-                                    {{"--hidden", "8,,4"}, "--hidden"},
-                                    {{"--hidden", ""}, "--hidden"},
-                                    {{"--model", "gpt"}, "{cnn,linear,mlp,resnet18,"},
-                                    {{"--output-dir", ""}, "empty"},
-                                    {{"--epoch", "3"}, "--epoch is no flag"},
-                                    {{"download", "--epoch", "3"}, "--epoch is no flag"},
-                                    {{"predict"}, "predict needs a model"},
-                                    {{"--opt", "adam", "--momentum", ".9"}, "is for sgd"},
-                                    {{"eval"}, "--checkpoint"},
-                                    {{"--checkpoint", "f"}, "use --init"}}) {
+  for (const auto& bad : std::map<Words, std::string>{
+           {{"--epochs", "0"}, "--epochs: '0' is not a whole number"},
+           {{"--batch_size", "1.5"}, "'1.5' is not a whole number"},
+           {{"--batch_size", "99999999999"}, "--batch-size"},
+           {{"--seed", "-1"}, "--seed"},
+           {{"--lr", "nan"}, "'nan' is not a number"},
+           {{"--lr", "0,1"}, "'0,1' is not a number"},
+           {{"--std", "0"}, "--std"},
+           {{"--hidden", "8,,4"}, "--hidden"},
+           {{"--hidden", ""}, "--hidden"},
+           {{"--model", "gpt"}, "{bert,megatron-bert,cnn,linear,mlp,resnet18,"},
+           {{"--output-dir", ""}, "empty"},
+           {{"--epoch", "3"}, "--epoch is no flag"},
+           {{"download", "--epoch", "3"}, "--epoch is no flag"},
+           {{"predict"}, "predict needs a model"},
+           {{"--opt", "adam", "--momentum", ".9"}, "is for sgd"},
+           {{"eval"}, "--checkpoint"},
+           {{"--checkpoint", "f"}, "use --init"}}) {
     EXPECT_THAT(refusal([&] { parse_options(bad.first); }), HasSubstr(bad.second));
   }
 }
