@@ -9,10 +9,8 @@ using testing::HasSubstr;
 
 class BadNode : public ClusterTest {
  protected:
-  // `meanwhile` may call throttle, which lets rank 1 run for a small part of the time while its
-  // condition holds.
-  Outcome on_three_hosts(const std::string& flags, const std::string& meanwhile = "",
-                         const std::string& variables = "") {
+  Outcome on_three_hosts(const std::string& flags, const std::string& variables = "",
+                         const std::string& meanwhile = "") {
     return start(fmt::format(R"(
         # The login host has only the bridge, which UCX does not use.
         [ -e /run/netns/third ] || {{
@@ -24,13 +22,7 @@ class BadNode : public ClusterTest {
         RANK=0 ip netns exec third unshare --uts --ipc sh -c 'hostname third; mount -t tmpfs tmpfs /dev/shm
           exec ./ddp_mnist --launcher env "$@"' sh "$@" >log 2>err &
         first=$!
-        srun -N2 sh -c 'echo $$ >pid.$SLURM_PROCID; RANK=$((SLURM_PROCID + 1)) exec ./ddp_mnist --launcher env "$@"' sh "$@" &
-        until [ -s pid.0 ]; do sleep 0.05; done
-        throttle() {{
-          while [ $SECONDS -lt 200 ] && eval "$1" && kill -STOP $(<pid.0); do
-            sleep 0.06; kill -CONT $(<pid.0) || break; sleep 0.001
-          done
-        }}
+        srun -N2 sh -c 'RANK=$((SLURM_PROCID + 1)) exec ./ddp_mnist --launcher env "$@"' sh "$@" &
         {}
         wait $first || status=$?
         wait
@@ -41,6 +33,7 @@ class BadNode : public ClusterTest {
         ->wait();
   }
 
+  const std::string throttled_ = "THROTTLED=1 LD_PRELOAD=" + shell_word(DDP_FAULTY_MATH);
   int port_ = 29500;
 };
 
@@ -49,8 +42,7 @@ TEST_F(BadNode, CheckPassesAHealthyClusterAndNamesASlowRankOrLink) {
   EXPECT_EQ(healthy.status, 0) << healthy;
   EXPECT_EQ(nlohmann::json::parse(healthy.out)["host_links"].size(), 6);
 
-  const Outcome throttled =
-      on_three_hosts("check", "", "THROTTLED=1 LD_PRELOAD=" + shell_word(DDP_FAULTY_MATH));
+  const Outcome throttled = on_three_hosts("check", throttled_);
   EXPECT_EQ(throttled.status, 1) << throttled;
   EXPECT_THAT(throttled.err, testing::ContainsRegex(
                                  "rank 1 on node1 takes .* times as long .* --exclude=node1\n"));
@@ -66,9 +58,10 @@ TEST_F(BadNode, CheckPassesAHealthyClusterAndNamesASlowRankOrLink) {
 
 TEST_F(BadNode, TrainingNamesALastingStragglerOnce) {
   const Outcome outcome =
-      on_three_hosts("--model cnn --dataset synthetic --batch_size 512 --epochs 100000",
-                     "throttle '! grep -q straggler err'; end=$((SECONDS + 7)); throttle '[ "
-                     "$SECONDS -lt $end ]'; kill $first");
+      on_three_hosts("--model mlp --dataset synthetic --epochs 100000", throttled_, R"(
+      until grep -qs straggler err || [ $SECONDS -gt 100 ]; do sleep 0.2; done
+      sleep 7 # in which it would be named again
+      kill $first)");
   EXPECT_EQ(occurrences(outcome.err, "straggler"), 1) << outcome;
   EXPECT_THAT(outcome.err,
               testing::ContainsRegex("straggler: rank 1 on node1 .* --exclude=node1\n"));

@@ -130,7 +130,7 @@ def first_weights():
     """Megatron starts the two projections into the residual smaller."""
     for model, smaller in {"bert": 1, "megatron-bert": 2}.items():
         out = new_folder()
-        sizes = "--num-layers 2 --hidden-size 64 --num-attention-heads 2 --seq-length 8"
+        sizes = "--num-layers 2 --hidden-size 64 --num-attention-heads 2 --seq-length 16"
         ours(f"--model {model} {sizes} {toy_corpus()} --train-iters 1 --lr 1e-20 --save {out}")
         assert transformers.AutoTokenizer.from_pretrained(out)("W1s").input_ids == [2, 7, 5, 3]
         for name, tensor in tensors_of(TWINS[model].from_pretrained(out)).items():
