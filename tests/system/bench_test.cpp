@@ -81,7 +81,7 @@ TEST_F(Bench, TheLoaderAndResnet50AreHeldAgainstTheirFastestPeers) {
 
 TEST_F(Bench, EachFlagBetweenRanksGetsItsCost) {
   const Words flags{kBench + "flag_costs.py", "--program", DDP_PROGRAM, "--launcher",
-                    DDP_MPIEXEC " -n 2"};
+                    std::string(DDP_MPIEXEC) + " -n 2"};
   EXPECT_THAT(run_python(flags + words("--cases linear --rounds 1"), folder_.path()),
               testing::ContainsRegex(R"(\| linear \| [0-9.]+ ms( \| [-+][0-9.]+%){4} \|)"));
 }

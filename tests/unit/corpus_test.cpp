@@ -153,8 +153,8 @@ TEST(SplitDocuments, IsMegatrons) {
 TEST_F(TextCorpus, PassagesFollowMegatronsRules) {
   const Passages passages(
       with_lengths({{9}, {20, 1, 4, 6, 3, 3}, {3, 513, 3}, {5, 5, 5}, {512, 1}}), 0, 5, {10});
-  std::vector<std::pair<int64_t, int64_t>> found;
-  for (int i = 0; i < passages.count(); ++i) found.emplace_back(passages[i].first, passages[i].end);
+  std::vector<std::pair<int64_t, int64_t>> found(passages.count());
+  for (int i = 0; i < passages.count(); ++i) found[i] = {passages[i].first, passages[i].end};
   EXPECT_THAT(found, ElementsAre(std::pair(1, 3), std::pair(3, 5), std::pair(5, 7),
                                  std::pair(10, 13), std::pair(13, 15)));
   EXPECT_EQ(passages.skipped().too_short, 1);
