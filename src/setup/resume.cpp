@@ -38,22 +38,22 @@ fs::path checkpoint_to_load(const fs::path& folder, const fs::path& output) {
   if (fs::is_directory(folder, absent)) {
     if (const std::vector<fs::path> paths = checkpoints_in(folder); !paths.empty()) return paths[0];
   }
-  if (!fs::equivalent(folder, output, absent) &&
-      !fs::exists(folder / "latest_checkpointed_iteration.txt", absent)) {
-    if (fs::is_regular_file(folder, absent) || fs::exists(folder / "config.json", absent)) {
-      throw bad_input(
-          "--load {} is no folder with a checkpoint. Give a checkpoint's file to --resume, or a "
-          "model to --init.",
-          folder.string());
-    }
-    note("warning: --load {} has no checkpoint", folder.string());
+  if (fs::exists(folder / "latest_checkpointed_iteration.txt", absent)) {
+    throw bad_input(
+        "--load {} holds a checkpoint of Megatron's, which cannot be read. Convert it with Hugging "
+        "Face's convert_megatron_bert_checkpoint.py, give the result to --init, and choose another "
+        "folder.",
+        folder.string());
   }
-  if (!fs::exists(folder / "latest_checkpointed_iteration.txt", absent)) return {};
-  throw bad_input(
-      "--load {} holds a checkpoint of Megatron's, which cannot be read. Convert it with Hugging "
-      "Face's convert_megatron_bert_checkpoint.py, give the result to --init, and choose another "
-      "folder.",
-      folder.string());
+  if (fs::equivalent(folder, output, absent)) return {};
+  if (fs::is_regular_file(folder, absent) || fs::exists(folder / "config.json", absent)) {
+    throw bad_input(
+        "--load {} is no folder with a checkpoint. Give a checkpoint's file to --resume, or a "
+        "model to --init.",
+        folder.string());
+  }
+  note("warning: --load {} has no checkpoint", folder.string());
+  return {};
 }
 
 Checkpoint parse_checkpoint(const OpenFile& file, const fs::path& path) {

@@ -17,12 +17,13 @@ namespace {
 
 constexpr std::array kPartNames{"training", "validation", "test"};
 
+bool is_corpus_file(const fs::path& file) {
+  return file.extension() == ".idx" || file.extension() == ".bin";
+}
+
 // Of the .bin and .idx that `path` means; empty if it means raw text.
 std::string prefix_of_corpus(const fs::path& path) {
   std::error_code absent;
-  const auto is_of_pair = [](const fs::path& file) {
-    return file.extension() == ".idx" || file.extension() == ".bin";
-  };
   for (const std::string suffix : {"", "_text_sentence"}) {
     std::string prefix = path.string() + suffix;
     const bool has_files =
@@ -37,7 +38,7 @@ std::string prefix_of_corpus(const fs::path& path) {
   }
   std::set<std::string> prefixes;
   for (fs::path file : text_files(path)) {
-    if (is_of_pair(file)) prefixes.insert(file.replace_extension());
+    if (is_corpus_file(file)) prefixes.insert(file.replace_extension());
   }
   if (prefixes.size() <= 1) return prefixes.empty() ? "" : *prefixes.begin();
   throw bad_input("{} holds {} corpora. Give --data-path one prefix, such as {}.",
@@ -172,8 +173,7 @@ void tokenize_text(const Options& options, const WordPiece& tokenizer, int threa
   std::vector<fs::path> files = text_files(options.data_dir);
   std::erase_if(files, [&](const fs::path& file) {
     std::error_code absent;
-    const bool is_output = file.extension() == ".idx" || file.extension() == ".bin";
-    return file != options.data_dir && (is_output || file.filename() == "vocab.txt" ||
+    return file != options.data_dir && (is_corpus_file(file) || file.filename() == "vocab.txt" ||
                                         fs::equivalent(file, options.vocab_file, absent));
   });
   if (files.size() > 1)
