@@ -1,4 +1,4 @@
-"""The checks of `make gpu-check`, the most telling first. docs/gpu-check.md describes them.
+"""The checks of `make gpu-check`, the most telling first. docs/gpu.md says how to run them.
 
 A check yields the lines of its part of the report. It raises Failed or Skipped where it cannot go
 on, and yields a line that starts with FAILED or SKIPPED where it can.

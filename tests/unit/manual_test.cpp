@@ -45,7 +45,7 @@ std::string manual_tables() {
 }
 
 TEST(Manual, ListsTheFlagsOfTheSettingsTable) {
-  const fs::path path = fs::path(DDP_TESTS_DIR).parent_path() / "docs/training.md";
+  const fs::path path = fs::path(DDP_TESTS_DIR).parent_path() / "docs/flags.md";
   const std::string opening = "<!-- Made from src/settings.inc, as code.md describes. -->\n";
   const std::string page = read_file(path);
   ASSERT_NE(page.find(opening), std::string::npos);
