@@ -120,7 +120,9 @@ endif()
 
 add_test(NAME Make.ScriptsDecideRightly COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/make/run)
 add_test(NAME Source.IncludesPointOneWay COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/includes_point_down)
-set_tests_properties(Make.ScriptsDecideRightly Source.IncludesPointOneWay PROPERTIES LABELS quick TIMEOUT 600)
+add_test(NAME Manual.LinksResolve COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/links_resolve)
+set_tests_properties(Make.ScriptsDecideRightly Source.IncludesPointOneWay Manual.LinksResolve
+  PROPERTIES LABELS quick TIMEOUT 600)
 
 foreach(way from_a_clone in_a_bare_root with_a_new_layer with_the_oldest_cuda)
   add_test(NAME Install.${way} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/install/${way} ${PROJECT_BINARY_DIR})
