@@ -20,10 +20,6 @@ class BackgroundAllReduce final : public Communicator {
   std::string name() const override { return inner_->name() + ", beside backward"; }
   void trace_into(Timeline* timeline) override { inner_->trace_into(timeline); }
 
-  void exchange(const PeerPieces& sent, const PeerPieces& received) override {
-    inner_->exchange(sent, received);
-  }
-
   void start_all_reduce(float* gradients, size_t count) override {
     world_.nap_while_waiting(true);  // backward needs the core
     const std::lock_guard lock(mutex_);

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <stdexcept>
 #include <string>
 
 #include "util/timeline.h"
@@ -54,7 +55,10 @@ class Communicator {
   virtual void finish_all_reduces() {}
 
   // Sends each other rank its piece, and receives one from each, in order with the operations.
-  virtual void exchange(const PeerPieces& sent, const PeerPieces& received) = 0;
+  // Only MPI's and NCCL's can, so a run that needs it is given one of those.
+  virtual void exchange(const PeerPieces& /*sent*/, const PeerPieces& /*received*/) {
+    throw std::logic_error(name() + " has no exchange");
+  }
 
   // Returns a function that replaces the weights by the ranks' mean, and *loss by their sum; or
   // null, where that is no shortcut. It may move the weights, behind which one float is spare.

@@ -39,10 +39,6 @@ class SharedMemoryCommunicator final : public Communicator {
     traced(all_reduce, &Timeline::now);
   }
 
-  void exchange(const PeerPieces& sent, const PeerPieces& received) override {
-    world_.exchange(sent, received);
-  }
-
   std::function<void()> prepare_average(std::shared_ptr<float>& weights, size_t count,
                                         float* loss) override {
     if (count > size_t{1} << 30) return nullptr;  // a Tensor counts in int

@@ -37,6 +37,8 @@ class Optimizer {
   // Refuses tensors that are not exactly this rule's moments of this model.
   void load_state_dict(StateDict tensors, const Move& scatter = {});
 
+  Tensor gradients_of(Shard shard) const;
+
   // Between its own shards in a moment, where they lie end to end, and in the gradient array.
   void copy_shards(float* moment, bool to_gradients) const;
 
@@ -45,7 +47,6 @@ class Optimizer {
 
  private:
   void update(const StepState* state);
-  Tensor gradients_of(Shard shard) const;
 
   Backend& backend_;
   const Model& model_;

@@ -35,9 +35,12 @@ void OptimizerState::answer(int request) {
   const std::span<float> whole =
       replica_.model.gradients_and_loss().first(replica_.model.layout().size());
   const bool gathers = request % kDirections == kGather;
-  if (!gathers) ddp::broadcast(replica_.world, replica_.backend, whole);
+  World& world = replica_.world;
+  if (!gathers) ddp::broadcast(world, replica_.backend, whole);
   optimizer_.copy_shards(moment, /*to_gradients=*/gathers);
-  if (gathers) communicator_.watch([&] { all_gather(replica_, communicator_, whole.data()); });
+  const std::vector<Chunk> chunks = chunks_of(whole.size(), world.size());
+  if (gathers)
+    communicator_.watch([&] { all_gather(communicator_, whole.data(), chunks, world.rank()); });
   replica_.backend.read(whole.data());  // which waits for the queue
   gathered_ = moment;
 }

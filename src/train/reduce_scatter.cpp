@@ -52,10 +52,9 @@ std::vector<Shard> optimizer_shards(const Options& options, const World& world,
   return shards;
 }
 
-void all_gather(const Replica& replica, Communicator& communicator, float* array) {
-  for (const Chunk& chunk : chunks_of(replica.model.layout().size(), replica.world.size()))
-    gather_chunk(communicator, blocks_of(array + chunk.offset, chunk.floats), chunk,
-                 replica.world.rank());
+void all_gather(Communicator& communicator, float* array, std::span<const Chunk> chunks, int rank) {
+  for (const Chunk& chunk : chunks)
+    gather_chunk(communicator, blocks_of(array + chunk.offset, chunk.floats), chunk, rank);
 }
 
 ScatteringReducer::ScatteringReducer(Replica replica, Communicator& communicator,
@@ -79,35 +78,34 @@ ScatteringReducer::ScatteringReducer(Replica replica, Communicator& communicator
     sums_ = replica.backend.make<float>(own);
 }
 
-Tensor ScatteringReducer::gradients(Shard shard) const {
-  return blocks_of(replica_.model.gradients_and_loss().data() + shard.offset, shard.floats);
-}
-
 // The last round's sum goes to the gradients, and an earlier one's to `sums`.
 void ScatteringReducer::reduce_scatter(const Chunk& chunk, Tensor::Type type, float* sums) {
   const World& world = replica_.world;
-  Tensor sent = gradients(chunk);
+  Tensor sent = optimizer_.gradients_of(chunk);
   if (type == Tensor::bf16)
-    replica_.backend.run(
-        CopyBlocks{gradients(chunk), sent = typed_blocks(rounded_.get(), chunk.floats, type)});
+    replica_.backend.run(CopyBlocks{optimizer_.gradients_of(chunk),
+                                    sent = typed_blocks(rounded_.get(), chunk.floats, type)});
   const Tensor own = shard_in(sent, chunk, world.rank());
   const Tensor received = typed_blocks(received_.get(), chunk.part * world.size(), type);
   communicator_.exchange(shards_in(sent, chunk),
                          {received.data, chunk.part * received.element_bytes(), own.bytes()});
   const Tensor kept = blocks_of(sums, own.size());
-  replica_.backend.run(AddParts{
-      has_sums_ ? kept : Tensor(), received, static_cast<int>(chunk.part / kParameterBlock),
-      world.size(), world.rank(), own, is_last_ ? gradients(chunk.of(world.rank())) : kept});
+  replica_.backend.run(AddParts{has_sums_ ? kept : Tensor(), received,
+                                static_cast<int>(chunk.part / kParameterBlock), world.size(),
+                                world.rank(), own,
+                                is_last_ ? optimizer_.gradients_of(chunk.of(world.rank())) : kept});
 }
 
 // The rank that made a sum takes it rounded too, or the replicas would drift.
 void ScatteringReducer::gather_gradients(const Chunk& chunk, Tensor::Type type) {
   const int rank = replica_.world.rank();
-  if (type == Tensor::f32) return gather_chunk(communicator_, gradients(chunk), chunk, rank);
+  if (type == Tensor::f32)
+    return gather_chunk(communicator_, optimizer_.gradients_of(chunk), chunk, rank);
   const Tensor rounded = typed_blocks(rounded_.get(), chunk.floats, type);
-  replica_.backend.run(CopyBlocks{gradients(chunk.of(rank)), shard_in(rounded, chunk, rank)});
+  replica_.backend.run(
+      CopyBlocks{optimizer_.gradients_of(chunk.of(rank)), shard_in(rounded, chunk, rank)});
   gather_chunk(communicator_, rounded, chunk, rank);
-  replica_.backend.run(CopyBlocks{rounded, gradients(chunk)});
+  replica_.backend.run(CopyBlocks{rounded, optimizer_.gradients_of(chunk)});
 }
 
 // To be reproducible, no rank may add up its own micro-batches first.
@@ -122,7 +120,7 @@ void ScatteringReducer::all_reduce() {
     reduce_scatter(chunk, type, sums_ ? sums_.get() + kept : nullptr);
     kept += chunk.of(replica_.world.rank()).floats;
     if (is_last_ && (gathers_gradients_ || is_loss)) gather_gradients(chunk, type);
-    if (!is_last_ && is_loss) replica_.backend.run(CopyBlocks{{}, gradients(chunk)});
+    if (!is_last_ && is_loss) replica_.backend.run(CopyBlocks{{}, optimizer_.gradients_of(chunk)});
   }
   has_sums_ = !is_last_;
 }
@@ -137,9 +135,8 @@ void ScatteringReducer::update(const StepState* state) {
     });
   }
   if (!is_sharded_) return;
-  for (const Chunk& chunk : std::span(chunks_).first(chunks_.size() - 1))
-    gather_chunk(communicator_, blocks_of(replica_.model.weights() + chunk.offset, chunk.floats),
-                 chunk, replica_.world.rank());
+  all_gather(communicator_, replica_.model.weights(), std::span(chunks_).first(chunks_.size() - 1),
+             replica_.world.rank());
 }
 
 }  // namespace ddp

@@ -24,7 +24,7 @@ std::vector<Chunk> chunks_of(size_t floats, int ranks);
 std::vector<Shard> optimizer_shards(const Options& options, const World& world, const Model& model);
 
 // Gives every rank the others' shards of one of the model's flat arrays.
-void all_gather(const Replica& replica, Communicator& communicator, float* array);
+void all_gather(Communicator& communicator, float* array, std::span<const Chunk> chunks, int rank);
 
 class ScatteringReducer final : public Reducer {
  public:
@@ -40,7 +40,6 @@ class ScatteringReducer final : public Reducer {
  private:
   void reduce_scatter(const Chunk& chunk, Tensor::Type type, float* sums);
   void gather_gradients(const Chunk& chunk, Tensor::Type type);
-  Tensor gradients(Shard shard) const;
 
   Replica replica_;
   Communicator& communicator_;

@@ -194,7 +194,6 @@ TEST(Optimizer, RefusesTheStateOfAnother) {
 TEST(Step, AllReducesOnceHoweverManyMicroBatchesItAccumulates) {
   struct : Communicator {
     std::string name() const override { return {}; }
-    void exchange(const PeerPieces& /*sent*/, const PeerPieces& /*received*/) override {}
     void start_all_reduce(float* /*gradients*/, size_t count) override { sums.push_back(count); }
     std::vector<size_t> sums;
   } communicator;
@@ -220,7 +219,6 @@ TEST(Step, AllReducesOnceHoweverManyMicroBatchesItAccumulates) {
 TEST(Step, BackgroundAllReducesRunMeanwhileInOrderAndPassOnAFailure) {
   struct Gated : Communicator {
     std::string name() const override { return {}; }
-    void exchange(const PeerPieces& /*sent*/, const PeerPieces& /*received*/) override {}
     void start_all_reduce(float* gradients, size_t count) override {
       gate.wait();
       if (count == 0) throw failure("lost");
