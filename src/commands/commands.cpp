@@ -68,13 +68,8 @@ void eval(World& world, Options options) {
   world.together([&] { fit_to_data(options.description, data); });
 
   const Classification task(options.description, options.recipe);
-  Device device(world, options, task, data.test.count);
-  device.announce();
+  Device device = device_with_weights(world, options, task, data.test.count, std::move(saved));
   const Replica replica = device.replica();
-  world.on_root([&] {
-    load_weights(replica.model, std::move(saved), options.description, options.checkpoint);
-  });
-  broadcast(world, replica.backend, replica.model);
   const Evaluation result = evaluate(replica, task, *make_test_loader(replica, data.test, options));
   world.on_root([&] {
     const int64_t correct = std::llround(result.accuracy * data.test.count);
@@ -92,13 +87,9 @@ void eval(World& world, Options options) {
 
 void classify(World& world, Options options) {
   SavedModel saved = open_model(world, options, options.checkpoint);
-  if (reads_text(options.description))
-    return world.on_root([&] { print_result(fill_masks(options, std::move(saved))); });
-  complete_description(options.description, saved.weights);
-  const auto load = [&](Model& model) {
-    load_weights(model, std::move(saved), options.description, options.checkpoint);
-  };
-  world.on_root([&] { print_result(predict(options, load)); });
+  if (!options.given.contains("--device")) options.device = "cpu";
+  const auto answer = reads_text(options.description) ? fill_masks : predict;
+  world.on_root([&] { print_result(answer(options, std::move(saved))); });
 }
 
 // With a model, the data is looked for only if it is named, and only --stream decodes all of it.
@@ -126,6 +117,18 @@ void download_inputs(World& world, Options options) {
 }
 
 }  // namespace
+
+Device device_with_weights(World& world, const Options& options, const Task& task, int64_t samples,
+                           SavedModel saved) {
+  Device device(world, options, task, static_cast<int>(std::min<int64_t>(samples, INT_MAX)));
+  device.announce();
+  const Replica replica = device.replica();
+  world.on_root([&] {
+    load_weights(replica.model, std::move(saved), options.description, options.checkpoint);
+  });
+  broadcast(world, replica.backend, replica.model);
+  return device;
+}
 
 void run_command(World& world, const Options& options, TimeLimit time_limit) {
   require_same_on_all_ranks(world, conduct_text(options));

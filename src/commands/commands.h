@@ -2,9 +2,9 @@
 
 #include "dist/stop.h"
 #include "dist/world.h"
-#include "nn/model.h"
 #include "output/formats.h"
 #include "settings.h"
+#include "setup/device.h"
 
 namespace ddp {
 
@@ -15,11 +15,15 @@ void run_command(World& world, const Options& options, TimeLimit time_limit);
 void check_cluster(World& world, const Options& options);
 
 // The `predict` command, on this process alone. Returns what it prints.
-std::string predict(const Options& options, const std::function<void(Model&)>& load_weights);
+std::string predict(Options options, SavedModel saved);
 
 // The same for a model of text, and its `eval` command.
 std::string fill_masks(Options options, SavedModel saved);
 std::string evaluate_on_text(World& world, Options options, SavedModel saved);
+
+// For `eval` on so many samples: every rank's has the weights of --checkpoint.
+Device device_with_weights(World& world, const Options& options, const Task& task, int64_t samples,
+                           SavedModel saved);
 
 // The `tokenize` command, which is rank 0's work.
 void tokenize(World& world, Options options);

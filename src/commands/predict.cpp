@@ -1,11 +1,11 @@
 #include "commands/commands.h"
 
 #include <nlohmann/json.hpp>
-#include <numeric>
 
 #include "data/bad_files.h"
 #include "data/figure.h"
 #include "setup/device.h"
+#include "setup/model_file.h"
 #include "tasks/classification.h"
 #include "tasks/image_loader.h"
 #include "train/evaluation.h"
@@ -53,23 +53,20 @@ Dataset read_inputs(const Options& options, const ModelDescription& description)
 
 }  // namespace
 
-std::string predict(const Options& given, const std::function<void(Model&)>& load_weights) {
-  Options options = given;
-  if (!options.given.contains("--device")) options.device = "cpu";
+std::string predict(Options options, SavedModel saved) {
+  complete_description(options.description, saved.weights);
   const ModelDescription& description = options.description;
   const Dataset data = read_inputs(options, description);
   World alone({}, {}, nullptr);
   const Classification task(description, {});
   Device device(alone, options, task, data.count);
-  load_weights(device.replica().model);
+  load_weights(device.replica().model, std::move(saved), description, options.checkpoint);
 
   nlohmann::json results = nlohmann::json::array();
   std::vector<std::string> lines;
   const auto report = [&](int i, std::span<const float> logits) {
     const std::vector<float> probabilities = softmax(logits);
-    std::vector<int> ranking(probabilities.size());
-    std::iota(ranking.begin(), ranking.end(), 0);
-    std::ranges::stable_sort(ranking, std::greater(), [&](int c) { return probabilities[c]; });
+    const std::vector<int> ranking = ranking_of(probabilities);
     const std::string& file = options.operands[i];
     results.push_back({{"file", valid_utf8(file)},
                        {"class", ranking[0]},

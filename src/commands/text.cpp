@@ -1,6 +1,5 @@
 // The commands for text, other than train.
 #include <nlohmann/json.hpp>
-#include <numeric>
 
 #include "commands/commands.h"
 #include "config/table.h"
@@ -14,7 +13,6 @@
 #include "tasks/classification.h"
 #include "tasks/masked_language.h"
 #include "tasks/text_loader.h"
-#include "train/broadcast.h"
 #include "train/evaluation.h"
 #include "util/log.h"
 #include "util/text.h"
@@ -61,9 +59,7 @@ std::vector<Blank> blanks_in(const std::string& text, const WordPiece& tokenizer
 
 nlohmann::json likeliest_tokens(std::span<const float> logits, const WordPiece& tokenizer) {
   const std::vector<float> probabilities = softmax(logits);
-  std::vector<int> ids(tokenizer.size());
-  std::iota(ids.begin(), ids.end(), 0);
-  std::ranges::stable_sort(ids, std::greater(), [&](int id) { return probabilities[id]; });
+  const std::vector<int> ids = ranking_of(std::span(probabilities).first(tokenizer.size()));
   nlohmann::json tokens;
   for (const int id : std::span(ids).first(5))
     tokens.push_back(
@@ -87,7 +83,6 @@ std::string fill_masks(Options options, SavedModel saved) {
         std::max(description.seq_length, static_cast<int>(blanks.back().sample.ids.size()));
   }
 
-  if (!options.given.contains("--device")) options.device = "cpu";
   const MaskedLanguage task(description, {}, tokenizer.pad);
   const auto count = static_cast<int>(blanks.size());
   Device device(alone, options, task, count);
@@ -134,13 +129,8 @@ std::string evaluate_on_text(World& world, Options options, SavedModel saved) {
   const bool takes_all = !options.given.contains("--eval-iters") || options.eval_iters == 0;
   const int64_t count = takes_all ? data.count(TextData::validation) : options.eval_iters * batch;
   const MaskedLanguage task(options.description, recipe, tokenizer.pad);
-  Device device(world, options, task, static_cast<int>(std::min<int64_t>(count, INT_MAX)));
-  device.announce();
+  Device device = device_with_weights(world, options, task, count, std::move(saved));
   const Replica replica = device.replica();
-  world.on_root([&] {
-    load_weights(replica.model, std::move(saved), options.description, options.checkpoint);
-  });
-  broadcast(world, replica.backend, replica.model);
   const Evaluation result =
       evaluate(replica, task, *data.evaluation_loader(replica, TextData::validation, count));
   nlohmann::json fields{

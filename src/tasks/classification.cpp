@@ -1,6 +1,7 @@
 #include "tasks/classification.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "models/models.h"
 #include "tasks/parameters_of.h"
@@ -75,6 +76,13 @@ std::vector<float> softmax(std::span<const float> logits) {
   for (float& power : powers) sum += power = std::exp(power - largest);
   for (float& power : powers) power = static_cast<float>(power / sum);
   return powers;
+}
+
+std::vector<int> ranking_of(std::span<const float> probabilities) {
+  std::vector<int> ranking(probabilities.size());
+  std::iota(ranking.begin(), ranking.end(), 0);
+  std::ranges::stable_sort(ranking, std::greater(), [&](int i) { return probabilities[i]; });
+  return ranking;
 }
 
 }  // namespace ddp

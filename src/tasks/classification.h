@@ -33,4 +33,7 @@ class Classification : public Task {
 
 std::vector<float> softmax(std::span<const float> logits);
 
+// Their indices, the likeliest first.
+std::vector<int> ranking_of(std::span<const float> probabilities);
+
 }  // namespace ddp
