@@ -41,11 +41,13 @@ class Checker {
     check_output();
     const auto on_host = make_mpi_communicator(world_);
     Communicator& communicator = on_gpu() ? device_->connect() : *on_host;
+    const Machine machine = device_->machine();
+    const Texts kinds = world_.gather(fmt::format("{} {}", machine.kind, machine.threads));
 
     Progress progress("Checking");
     const Stopwatch stopwatch;
     for (double elapsed = 0; found_.rounds == 0 || elapsed < options_.seconds;) {
-      check_step();
+      check_step(kinds);
       if (world_.size() > 1) check_network(communicator);
       ++found_.rounds;
       elapsed = world_.max(stopwatch.seconds());
@@ -161,17 +163,15 @@ class Checker {
         fmt::format("{} is {}writable on rank 0", wanted.string(), writable ? "" : "not ");
   }
 
-  void check_step() {
+  void check_step(const Texts& kinds) {
     TrialStep step{};
     const Replica replica = device_->replica();
     world_.together([&] { step = take_trial_step(replica.backend, replica.model); });
     collect(&RankFacts::step_seconds, step.seconds);
     collect(&RankFacts::step_difference, step.difference);
-    const Machine machine = device_->machine();
     const auto time_a_step = [&] {
       return take_trial_step(replica.backend, replica.model).seconds;
     };
-    const Texts kinds = world_.gather(fmt::format("{} {}", machine.kind, machine.threads));
     for (const Outlier& slow :
          find_slow_ranks(world_, world_.gather(step.seconds), kinds, time_a_step)) {
       blame(slow, fmt::format("{} takes {:.1f} times as long for a step as the others, each time "
