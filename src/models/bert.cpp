@@ -6,18 +6,10 @@
 namespace ddp {
 namespace {
 
-constexpr float kStd = 0.02F;
-
 struct Bert {
   const ModelDescription& model;
   const Recipe& recipe;
   bool norm_first = model.model == "megatron-bert";
-
-  static Variable dense(const std::string& name, Variable x, int out, float std = kStd) {
-    const Tensor weight =
-        x.tape->parameter({name + ".weight", {out, x.cols()}, {Init::normal, std}});
-    return linear(x, weight, x.tape->parameter({name + ".bias", {out}}));
-  }
 
   Variable norm(const std::string& name, Variable x) const {
     return layer_norm(name, x, static_cast<float>(model.layer_norm_eps));
@@ -25,7 +17,7 @@ struct Bert {
 
   // The end of a branch. Megatron starts it smaller, the more branches there are.
   Variable add_output(const std::string& name, Variable x, Variable branch) const {
-    const float std = norm_first ? kStd / std::sqrt(2.0F * model.num_layers) : kStd;
+    const float std = norm_first ? kInitStd / std::sqrt(2.0F * model.num_layers) : kInitStd;
     x = x + dropout(dense(name + ".dense", branch, x.cols(), std), recipe.hidden_dropout);
     return norm_first ? x : norm(name + ".LayerNorm", x);
   }
@@ -49,7 +41,7 @@ struct Bert {
     const auto table = [&](const char* name, int rows) {
       return tape.parameter({fmt::format("bert.embeddings.{}_embeddings.weight", name),
                              {rows, width},
-                             {Init::normal, kStd}});
+                             {Init::normal, kInitStd}});
     };
     const Tensor words = table("word", model.vocab_size);
     Variable x = embedding(text.ids, words, text.padding_id);

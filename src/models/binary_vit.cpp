@@ -63,7 +63,7 @@ Variable binary_vit(Variable x, const ModelDescription& model, const Recipe& rec
                       given_or(model.patch_size, 16));
   x = add_positions(x, x.tape->parameter({"vit.embeddings.position_embeddings",
                                           {1, x.area(), width},
-                                          {Init::normal, 0.02F},
+                                          {Init::normal, kInitStd},
                                           /*decays=*/false}));
   const int depth = given_or(model.num_layers, 12);
   for (int i = 0; i < depth; ++i) {

@@ -5,13 +5,6 @@
 namespace ddp {
 namespace {
 
-constexpr Init kSmall{Init::normal, 0.02F};
-
-Variable dense(const std::string& name, Variable x, int out, bool has_bias = true) {
-  const Tensor weight = x.tape->parameter({name + ".weight", {out, x.cols()}, kSmall});
-  return linear(x, weight, has_bias ? x.tape->parameter({name + ".bias", {out}}) : Variable());
-}
-
 Variable norm(const std::string& name, Variable x, const ModelDescription& model) {
   return layer_norm(name, x, static_cast<float>(given_or(model.layer_norm_eps, 1e-6)));
 }
@@ -19,7 +12,7 @@ Variable norm(const std::string& name, Variable x, const ModelDescription& model
 Variable block(const std::string& name, Variable x, const ModelDescription& model, double drop) {
   const int width = x.cols();
   Variable y = norm(name + ".norm1", x, model);
-  y = dense(name + ".attn.qkv", y, 3 * width, !model.no_qkv_bias);
+  y = dense(name + ".attn.qkv", y, 3 * width, kInitStd, !model.no_qkv_bias);
   y = attention({y}, given_or(model.num_attention_heads, 12));
   x = x + drop_path(dense(name + ".attn.proj", y, width), drop);
 
@@ -34,7 +27,8 @@ Variable vit(Variable x, const ModelDescription& model, const Recipe& recipe) {
                       given_or(model.patch_size, 16));
   x = prepend_token("cls_token", x, {Init::normal, 1e-6F});
   x = add_positions(
-      x, x.tape->parameter({"pos_embed", {1, x.area(), x.cols()}, kSmall, /*decays=*/false}));
+      x, x.tape->parameter(
+             {"pos_embed", {1, x.area(), x.cols()}, {Init::normal, kInitStd}, /*decays=*/false}));
   const int depth = given_or(model.num_layers, 12);
   for (int i = 0; i < depth; ++i) {
     x = block(fmt::format("blocks.{}", i), x, model, recipe.drop_path * i / std::max(depth - 1, 1));

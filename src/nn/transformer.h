@@ -5,6 +5,15 @@
 
 namespace ddp {
 
+constexpr float kInitStd = 0.02F;
+
+// A linear layer that starts as timm's and Hugging Face's transformers do.
+inline Variable dense(const std::string& name, Variable x, int out, float std = kInitStd,
+                      bool has_bias = true) {
+  const Tensor weight = x.tape->parameter({name + ".weight", {out, x.cols()}, {Init::normal, std}});
+  return linear(x, weight, has_bias ? x.tape->parameter({name + ".bias", {out}}) : Variable());
+}
+
 // Conv2d with a stride of its size, as a linear layer on the patches. images -> tokens
 inline Variable patch_embedding(const std::string& name, Variable x, int out, int size) {
   for (const int side : {x.height(), x.width()}) {
