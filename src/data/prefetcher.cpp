@@ -1,6 +1,7 @@
 #include "data/prefetcher.h"
 
 #include <thread>
+#include <utility>
 
 #include "util/stopwatch.h"
 
@@ -64,13 +65,17 @@ void Prefetcher::allow(int64_t end) {
 }
 
 int64_t Prefetcher::wait(int64_t end, double seconds) {
+  const Stopwatch stopwatch;
   std::unique_lock lock(state_->mutex);
   state_->wanted = end;
   state_->done.wait_for(lock, Seconds(seconds),
                         [&] { return state_->first_open() >= end || state_->first_error(); });
-  if (state_->first_open() < end && state_->first_error())
-    std::rethrow_exception(state_->first_error());
-  return state_->first_open();
+  const int64_t open = state_->first_open();
+  if (open < end && state_->first_error()) std::rethrow_exception(state_->first_error());
+  if (std::exchange(awaited_, open) != open || open >= end) stalled_seconds_ = 0;
+  // A job may have been suspended meanwhile.
+  if (open < end) stalled_seconds_ += std::min(stopwatch.seconds(), 2 * seconds);
+  return open;
 }
 
 }  // namespace ddp

@@ -27,9 +27,14 @@ class Prefetcher {
   // Throws what `make` threw, but only for one that is waited for.
   int64_t wait(int64_t end, double seconds);
 
+  // For how long the waits have ended at one and the same sample.
+  double stalled_seconds() const { return stalled_seconds_; }
+
  private:
   struct State;
   std::shared_ptr<State> state_;
+  int64_t awaited_ = -1;
+  double stalled_seconds_ = 0;
 };
 
 }  // namespace ddp

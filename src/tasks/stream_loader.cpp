@@ -11,6 +11,15 @@
 
 namespace ddp {
 
+void require_progress(const Prefetcher& prefetcher, const StreamPlan& plan,
+                      const std::string& file) {
+  if (prefetcher.stalled_seconds() <= plan.timeout) return;
+  throw failure(
+      "the file system has stalled: {} has waited {:.0f} s for {}. No rank is lost. Check that "
+      "mount, or copy the data to the node's own disk.",
+      host_name(), prefetcher.stalled_seconds(), file);
+}
+
 StreamLoader::StreamLoader(Backend& backend, const Dataset& data,
                            const ModelDescription& description, std::vector<int32_t> members,
                            const StreamPlan& plan)
@@ -87,22 +96,16 @@ bool StreamLoader::load(int position, int count, int64_t step) {
 
 // This rank's heartbeat goes on meanwhile, so the others do not take it for lost.
 bool StreamLoader::wait(int64_t end) {
-  const Stopwatch stopwatch;
+  const double before = prefetcher_->stalled_seconds();
   const int64_t open = prefetcher_->wait(end, 1);
-  const double before = std::exchange(awaited_, open) == open ? stalled_ : 0;
-  stalled_ =
-      open < end ? before + std::min(stopwatch.seconds(), 2.0) : 0;  // a job may be suspended
   if (open >= end || !files_.entries) return open >= end;
   const std::string file = files_.shown((*turns_)[open].sample);
-  if (before <= kQuietWait && stalled_ > kQuietWait) {
+  if (before <= kQuietWait && prefetcher_->stalled_seconds() > kQuietWait) {
     note("rank {} on {} is alive, and waiting for the file system to give it {}", plan_.rank,
          host_name(), file);
   }
-  if (stalled_ <= plan_.timeout) return false;
-  throw failure(
-      "the file system has stalled: {} has waited {:.0f} s for {}. No rank is lost. Check that "
-      "mount, or copy the data to the node's own disk.",
-      host_name(), stalled_, file);
+  require_progress(*prefetcher_, plan_, file);
+  return false;
 }
 
 void StreamLoader::send(int64_t end) {

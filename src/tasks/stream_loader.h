@@ -18,6 +18,10 @@ struct StreamPlan {
   int dealt = 1;  // see rank_of_sample()
 };
 
+// Gives up on a file that has taken longer than the plan allows.
+void require_progress(const Prefetcher& prefetcher, const StreamPlan& plan,
+                      const std::string& file);
+
 // Keeps only this rank's next few batches, in a ring that worker threads fill ahead of the step.
 class StreamLoader final : public ImageLoader {
  public:
@@ -52,8 +56,6 @@ class StreamLoader final : public ImageLoader {
   std::optional<Prefetcher> prefetcher_;
   int next_position_ = 0;
   int64_t sent_ = 0;  // turns
-  int64_t awaited_ = -1;
-  double stalled_ = 0;  // seconds for which that turn has been
 };
 
 }  // namespace ddp

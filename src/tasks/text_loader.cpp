@@ -1,7 +1,6 @@
 #include "tasks/text_loader.h"
 
 #include "data/sampler.h"
-#include "dist/host.h"
 
 namespace ddp {
 
@@ -58,14 +57,9 @@ bool TextLoader::load(int position, int count, int64_t step) {
   end_batch_ = first + (count - 1) / batch + 1;
   first_slot_ = position / batch % batches_;
   prefetcher_->allow(first * own_ + std::ssize(ring_));
-  const int64_t open = prefetcher_->wait(end_batch_ * own_, 1);
-  if (open >= end_batch_ * own_) return true;
-  stalled_seconds_ = std::exchange(awaited_, open) == open ? stalled_seconds_ + 1 : 1;
-  if (stalled_seconds_ <= plan_.timeout) return false;
-  throw failure(
-      "the file system has stalled: {} has waited {} s for the corpus. No rank is lost. Check that "
-      "mount, or copy the corpus to the node's own disk.",
-      host_name(), stalled_seconds_);
+  if (prefetcher_->wait(end_batch_ * own_, 1) >= end_batch_ * own_) return true;
+  require_progress(*prefetcher_, plan_, "the corpus");
+  return false;
 }
 
 // The loss is a mean over the global batch's masked tokens, of which a rank knows only its own.

@@ -43,8 +43,6 @@ class TextLoader final : public Loader {
   std::optional<Prefetcher> prefetcher_;
   int64_t first_batch_ = 0, end_batch_ = 0;  // of the load under way
   int first_slot_ = 0;                       // where in backend memory they go
-  int64_t awaited_ = -1;
-  int stalled_seconds_ = 0;  // for which that turn has been
 };
 
 }  // namespace ddp
