@@ -113,9 +113,9 @@ void RunFolder::replace_earlier_run(const std::string& saved) {
 // Not synced, since that could take far longer than the steps between two lines.
 void RunFolder::append(const std::string& name, const std::string& bytes) const {
   lock_.within([&](const fs::path& folder) {
-    if ((std::ofstream(folder / name, std::ios::app) << bytes).flush()) return;
-    throw failure("cannot write {}: {}. Check the disk's space, quota and permissions.",
-                  (folder / name).string(), errno_text());
+    const fs::path file = folder / name;
+    std::ofstream stream(file, std::ios::app);
+    require_written((stream << bytes).flush().good(), file);
   });
 }
 

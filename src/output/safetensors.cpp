@@ -44,15 +44,11 @@ json parse_header(const std::string& header) {
 }
 
 void verify_checksum(const OpenFile& file, std::string header, const std::string& stated) {
-  constexpr uint64_t kPiece = 1 << 18;
   const size_t field = header.find(fmt::format("{}{}\"", kChecksumField, stated));
   if (field != std::string::npos && stated.size() == kBlankChecksum.size()) {
     header.replace(field + kChecksumField.size(), stated.size(), kBlankChecksum);
-    uint32_t crc = libdeflate_crc32(0, header.data(), header.size());
-    for (uint64_t at = header.size(); at < file.size; at += kPiece) {
-      const std::string piece = file.text(at, std::min(kPiece, file.size - at));
-      crc = libdeflate_crc32(crc, piece.data(), piece.size());
-    }
+    const uint32_t crc =
+        crc32_of(file, header.size(), libdeflate_crc32(0, header.data(), header.size()));
     if (stated == fmt::format("{:08x}", crc)) return;
   }
   throw bad_input(

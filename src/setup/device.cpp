@@ -1,7 +1,5 @@
 #include "setup/device.h"
 
-#include <libdeflate.h>
-
 #include <nlohmann/json.hpp>
 #include <regex>
 
@@ -51,16 +49,6 @@ std::string processor_name() {
   return std::regex_search(first, found, std::regex(R"((model name|CPU part)\s*: (.*))"))
              ? found.str(2)
              : "a CPU";
-}
-
-uint32_t checksum_of_program() {
-  const OpenFile file = open_file("/proc/self/exe");
-  uint32_t crc = 0;
-  for (uint64_t done = 0; done < file.size; done += 1 << 16) {
-    const std::string piece = file.text(done, std::min<uint64_t>(file.size - done, 1 << 16));
-    crc = libdeflate_crc32(crc, piece.data(), piece.size());
-  }
-  return crc;
 }
 
 Precision precision_named(const std::string& name) {
@@ -131,10 +119,10 @@ Machine Device::machine() const {
           : fmt::format("{}{}, {}", details.substr(details.find(", ") + 2),
                         reference_ ? " (--reference)" : "",
                         std::regex_replace(gpu_libraries(1), std::regex(" from [^,]*"), ""));
-  return {
-      fmt::format("{} ({})", backend_->device(), details),
-      fmt::format("{}, with build {:08x} of ddp_mnist {}", kind, checksum_of_program(), kVersion),
-      threads_};
+  return {fmt::format("{} ({})", backend_->device(), details),
+          fmt::format("{}, with build {:08x} of ddp_mnist {}", kind,
+                      crc32_of(open_file("/proc/self/exe")), kVersion),
+          threads_};
 }
 
 void Device::announce() const {

@@ -1,6 +1,7 @@
 #include "util/files.h"
 
 #include <fcntl.h>
+#include <libdeflate.h>
 #include <sys/stat.h>
 
 #include <algorithm>
@@ -54,10 +55,25 @@ std::string read_file(const fs::path& path) {
   return file.text(0, file.size);
 }
 
+uint32_t crc32_of(const OpenFile& file, uint64_t offset, uint32_t crc) {
+  constexpr uint64_t kPiece = 1 << 18;
+  for (; offset < file.size; offset += kPiece) {
+    const std::string piece = file.text(offset, std::min(kPiece, file.size - offset));
+    crc = libdeflate_crc32(crc, piece.data(), piece.size());
+  }
+  return crc;
+}
+
 std::string read_proc(const fs::path& name) {
   std::ostringstream text;
   text << std::ifstream("/proc/" + name.string()).rdbuf();
   return text.str();
+}
+
+void require_written(bool done, const fs::path& path) {
+  if (done) return;
+  throw failure("cannot write {}: {}. Check the disk's space, quota and permissions.",
+                path.string(), errno_text());
 }
 
 void write_file(const fs::path& path, std::string_view bytes) {
@@ -65,24 +81,19 @@ void write_file(const fs::path& path, std::string_view bytes) {
 }
 
 void write_file_in_pieces(const fs::path& path, const std::function<void(const WriteAt&)>& fill) {
-  const auto require = [&](bool done) {
-    if (done) return;
-    throw failure("cannot write {}: {}. Check the disk's space, quota and permissions.",
-                  path.string(), errno_text());
-  };
   const fs::path temporary = temporary_beside(path);
   const Descriptor file = create(temporary);
-  require(static_cast<bool>(file));
+  require_written(static_cast<bool>(file), path);
   try {
     fill([&](uint64_t offset, std::string_view bytes) {
       for (size_t done = 0; done < bytes.size();) {
         const ssize_t written =
             pwrite(file.get(), &bytes[done], bytes.size() - done, offset + done);
-        require(written >= 0 || errno == EINTR);
+        require_written(written >= 0 || errno == EINTR, path);
         done += std::max<ssize_t>(written, 0);
       }
     });
-    require(fsync(file.get()) == 0 && rename(temporary.c_str(), path.c_str()) == 0);
+    require_written(fsync(file.get()) == 0 && rename(temporary.c_str(), path.c_str()) == 0, path);
   } catch (...) {
     unlink(temporary.c_str());
     throw;

@@ -25,8 +25,14 @@ struct OpenFile {
 OpenFile open_file(const fs::path& path);
 std::string read_file(const fs::path& path);
 
+// Of its bytes from `offset` on, after those that gave `crc`.
+uint32_t crc32_of(const OpenFile& file, uint64_t offset = 0, uint32_t crc = 0);
+
 // For the files of /proc, which tell no size. Empty if it is out of sight.
 std::string read_proc(const fs::path& name);
+
+// Fails with errno as the cause.
+void require_written(bool done, const fs::path& path);
 
 // Writes a temporary file, syncs it and renames it: `path` is always whole, old or new.
 void write_file(const fs::path& path, std::string_view bytes);

@@ -9,6 +9,9 @@ namespace ddp {
 // What commas part, without the blanks round it.
 std::vector<std::string> items_of(const std::string& list);
 
+// Removes the first line, and returns it without its line feed.
+std::string_view take_line(std::string_view& text);
+
 // Makes a line feed of each carriage return that has none after it, as old Macs end their lines.
 void mend_line_ends(std::string& text);
 

@@ -14,12 +14,6 @@
 namespace ddp {
 namespace {
 
-std::string_view take_line(std::string_view& text) {
-  const std::string_view line = text.substr(0, text.find('\n'));
-  text.remove_prefix(std::min(line.size() + 1, text.size()));
-  return line;
-}
-
 // A sentence ends at . ! or ?, perhaps within quotes, where blanks and no small letter follow.
 // After one letter, as in "J. Smith" and "e.g. Paris", it goes on. The Chinese marks need no blank.
 size_t end_of_sentence(std::string_view text) {
@@ -177,9 +171,7 @@ class IndexWriter {
       header_.sentences += ends ? 0 : 1;
       kept.push_back(length);
     }
-    if ((spool_ << raw_bytes(kept)).flush()) return;
-    throw failure("cannot write {}: {}. Check the disk's space, quota and permissions.", path_,
-                  errno_text());
+    require_written((spool_ << raw_bytes(kept)).flush().good(), path_);
   }
 
   bool is_empty() const { return header_.sentences == 0; }

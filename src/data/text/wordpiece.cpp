@@ -111,8 +111,7 @@ std::string read_vocabulary(const fs::path& path) {
 WordPiece::WordPiece(std::string vocabulary, bool is_cased)
     : text_(std::make_shared<const std::string>(std::move(vocabulary))), is_cased_(is_cased) {
   for (std::string_view rest = *text_; !rest.empty();) {
-    const std::string_view token = rest.substr(0, rest.find('\n'));
-    rest.remove_prefix(std::min(token.size() + 1, rest.size()));
+    const std::string_view token = take_line(rest);
     ids_[token] = size();
     if (token.starts_with("##")) continuations_[token.substr(2)] = size();
     tokens_.push_back(token);
