@@ -13,17 +13,12 @@ namespace {
 
 // All at once, and only where they would have changed something.
 void refuse_flags_of_images(Options options) {
-  const std::set<std::string> of_images{
-      "--dataset",      "--image-size",         "--classes",    "--augment",         "--val-split",
-      "--drop-last",    "--color-jitter",       "--reprob",     "--mixup",           "--cutmix",
-      "--aa",           "--teacher-model-file", "--loss",       "--label-smoothing", "--subset",
-      "--label-column", "--patch-size",         "--no-qkv-bias"};
   Options defaults;
   const std::vector<Setting> unchanged = flags_of(defaults);
   Texts given;
   for (size_t i = 0; const Setting& setting : flags_of(options)) {
     const bool is_changed = setting.text() != unchanged[i++].text();
-    if (is_changed && of_images.contains(setting.flag()) && options.given.contains(setting.flag()))
+    if (is_changed && setting.is(kOfImages) && options.given.contains(setting.flag()))
       given.push_back(setting.flag());
   }
   if (given.empty()) return;

@@ -21,6 +21,7 @@ enum Trait {
   kAllRanks = 32,      // it decides which collectives a rank calls, so all must have the same
   kAllOrNoRanks = 64,  // the same for whether it is given
   kPair = 128,         // its two numbers may be two words, as timm takes them
+  kOfImages = 256,     // a model of text refuses it
 };
 
 // Which values a flag accepts.
