@@ -61,7 +61,9 @@ struct Options {
   Text help{};          // what Command::help prints
 
   // Whether gradients go by a reduce-scatter of our own, and not by a library's all-reduce.
-  bool scatters() const { return recipe.reproducible || shard_optimizer || grad_dtype == "bf16"; }
+  bool scatters() const {
+    return recipe.reproducible || shard_optimizer || recipe.grad_dtype == "bf16";
+  }
 
   size_t bucket_floats() const {
     return static_cast<size_t>(bucket_mb * (1 << 20) / sizeof(float));

@@ -143,7 +143,7 @@ GROUP("Between ranks")
 RECIPE(bool, reproducible, false, anything, "The same bits on any ranks, nodes and threads, given --batch-size and --global-batch-size")
 RUN(int64_t, verify_every, 0, from(1), "Every so many steps, and before saving, compare the ranks' weights and work, and name a bad node", .traits = kRepeated | kAllRanks)
 RUN(bool, shard_optimizer, false, anything, "Each rank keeps only its part of the optimizer's state", .traits = kRepeated | kAllRanks)
-RUN(Text, grad_dtype, "fp32", one_of({"fp32", "bf16"}), "Of the gradients on their way between ranks", .traits = kRepeated | kAllRanks)
+RECIPE(Text, grad_dtype, "fp32", one_of({"fp32", "bf16"}), "Of the gradients on their way between ranks", .traits = kFreeOnResume | kAllRanks)
 
 GROUP(kRanksGroup)
 RUN(Text, launcher, "auto", one_of(launcher_names()), "Whose variables give the rank")

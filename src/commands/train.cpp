@@ -99,7 +99,7 @@ void note_arithmetic(World& world, const Options& options, const Device& device,
                      RunRecord& record) {
   const Texts all = world.gather(device.machine().kind);
   const std::set<std::string> kinds(all.begin(), all.end());
-  const bool rounds = options.grad_dtype == "bf16";
+  const bool rounds = options.recipe.grad_dtype == "bf16";
   const std::string before =
       std::exchange(record.arithmetic,
                     fmt::format("--batch_size {}{}{} on {}",

@@ -134,6 +134,7 @@ void inherit_settings(Options& options, const RunRecord& saved) {
   const auto given = [&](const std::string& flag) { return options.given.contains(flag); };
   const Recipe typed = std::exchange(options.recipe, saved.recipe);
   if (given("--batch-size")) options.recipe.batch_size = typed.batch_size;
+  if (given("--grad-dtype")) options.recipe.grad_dtype = typed.grad_dtype;
   if (given("--epochs") || given("--max-steps")) {
     options.recipe.epochs = typed.epochs;
     options.recipe.max_steps = typed.max_steps;

@@ -62,7 +62,7 @@ ScatteringReducer::ScatteringReducer(Replica replica, Communicator& communicator
     : replica_(replica),
       communicator_(communicator),
       optimizer_(optimizer),
-      type_(options.grad_dtype == "bf16" ? Tensor::bf16 : Tensor::f32),
+      type_(options.recipe.grad_dtype == "bf16" ? Tensor::bf16 : Tensor::f32),
       is_sharded_(options.shard_optimizer),
       // The norm of shards would depend on how many they are.
       gathers_gradients_(!is_sharded_ || (replica.is_reproducible && optimizer.clips())),

@@ -147,6 +147,16 @@ TEST_F(GradDtype, Bf16StaysNearAndTheReplicasStayEqual) {
   EXPECT_EQ(train("three", repeatable, mpiexec(3)), train("one", repeatable));
 }
 
+TEST_F(GradDtype, AResumeKeepsItUnlessAnotherIsGiven) {
+  const Words flags = words("--model mlp --lr 0.05 --batch_size 6 --grad-dtype bf16 --max-steps");
+  const Tensors unbroken = train("unbroken", flags + Words{"4"}, mpiexec(2));
+  train("kept", flags + Words{"2"}, mpiexec(2));
+  fs::copy(folder_ / "kept", folder_ / "changed");
+  const Words go_on = words("--resume auto --max-steps 4");
+  EXPECT_EQ(train("kept", go_on, mpiexec(2)), unbroken);
+  EXPECT_NE(train("changed", go_on + words("--grad-dtype fp32"), mpiexec(2)), unbroken);
+}
+
 TEST_F(GradDtype, FlagsThatCannotGoTogetherAreRefusedWithTheReason) {
   for (const char* flag :
        {"--reproducible", "--verify-every=1", "--shard-optimizer", "--grad-dtype=bf16"})
