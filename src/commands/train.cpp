@@ -151,8 +151,8 @@ void train(World& world, const Options& options, TimeLimit time_limit, RunStart&
   Loaders loaders = work.prepare(device.replica(), folder);
   const bool has_workers = !loaders.train->keeps_all();
   Options settled = options;
-  std::tie(settled.description, settled.recipe, settled.init) =
-      std::tie(record.description, record.recipe, record.init);
+  std::tie(settled.description, settled.recipe, settled.init, settled.vocab_file) =
+      std::tie(record.description, record.recipe, record.init, record.vocab_file);
   std::optional<Optimizer> optimizer;
   world.together([&] {
     optimizer.emplace(device.replica().backend, model, update_rule_of(record.recipe),

@@ -219,8 +219,7 @@ void apply_config(Options& options) {
 
 std::string config_text(Options options, int ranks) {
   options.data_dir = fs::absolute(options.data_dir).string();
-  if (!options.vocab_file.empty()) options.vocab_file = fs::absolute(options.vocab_file).string();
-  options.given.insert({"--data-dir", "--init"});
+  options.given.insert({"--data-dir", "--init", "--vocab-file"});
   std::string text = fmt::format("# A run of ddp_mnist {} on {}. Repeat it with --config.\n",
                                  kVersion, count_of(ranks, "rank"));
   for (const Setting& setting : flags_of(options)) {

@@ -252,6 +252,7 @@ TensorFile checkpoint_file(Checkpoint checkpoint) {
   file.metadata["listing"] = record.listing;
   file.metadata["teacher"] = record.teacher;
   file.metadata["arithmetic"] = record.arithmetic;
+  file.metadata["vocab_file"] = record.vocab_file;
   file.metadata["version"] = kVersion;
   file.metadata["progress"] = fields.dump();
   file.metadata["metrics"] = metrics_lines(record.metrics);
@@ -300,7 +301,8 @@ Checkpoint read_checkpoint(TensorFile file) {
                          metadata["agents"],
                          metadata["listing"],
                          metadata["teacher"],
-                         metadata["arithmetic"]};
+                         metadata["arithmetic"],
+                         metadata["vocab_file"]};
     checkpoint.progress = parse_progress(metadata["progress"]);
   } catch (const json::exception&) {
     throw damaged();

@@ -65,6 +65,7 @@ struct RunRecord {
   std::string listing{};     // as Splits has it; empty before version 0.4.0
   std::string teacher{};     // a checksum, if there is one
   std::string arithmetic{};  // with --reproducible: what else its bits depend on
+  std::string vocab_file{};  // for recipe.toml. The vocabulary itself is in the description
 };
 
 // Where a run stands. No part of it is a rank's own.

@@ -317,6 +317,7 @@ RunRecord RunStart::record(const Options& options, const std::string& data,
   record.description = options.description;
   record.recipe = options.recipe;
   record.listing = listing;
+  if (!options.vocab_file.empty()) record.vocab_file = fs::absolute(options.vocab_file);
   record.job = identity_.job;
   record.agents = identity_.agents;
   return record;

@@ -68,6 +68,13 @@ TEST_F(TextRuns, RawTextAndItsTokensAndTheRecipeGiveOneRun) {
   EXPECT_EQ(train("repeated", words("--config raw/recipe.toml")), raw);
 }
 
+TEST_F(TextRuns, TheRecipeOfAResumedRunStillNamesItsVocabulary) {
+  train("run", bert("--train-iters 1 --schedule constant"));
+  const Tensors resumed =
+      train("run", words("--resume auto --train-iters 3 --data-path text.txt --device cpu"));
+  EXPECT_EQ(train("repeated", words("--config run/recipe.toml")), resumed);
+}
+
 TEST_F(TextRuns, ItLearnsAndThenFillsInMasks) {
   const Outcome outcome =
       run(bert("--train-iters 300 --eval-interval 100 --log-interval 150 --lr 1e-2 --batch_size 8 "
