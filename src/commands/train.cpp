@@ -43,7 +43,7 @@ void warn_of_idle_flags(Options options, const RunRecord& record, const Schedule
     const Texts models = only_for(setting.flag(), record.description.model);
     const bool is_on = options.given.contains(setting.flag()) && setting.text() != "0" &&
                        setting.text() != "false";
-    warn(is_on && !models.empty(), setting.flag(),
+    warn(is_on && !models.empty() && !record.teacher_sizes.contains(setting.flag()), setting.flag(),
          fmt::format("--model {}", fmt::join(models, " or ")));
   }
   const Recipe& recipe = record.recipe;
@@ -78,6 +78,15 @@ void warn_of_idle_flags(Options options, const RunRecord& record, const Schedule
     note("warning: the run ends after {} of the warm-up's {} steps", schedule.total_steps,
          schedule.warmup_steps);
   }
+}
+
+// With what the data, the files and a checkpoint have settled.
+Options as_recorded(Options options, const RunRecord& record) {
+  Options sized{record.description};
+  take_defaults(sized, record.teacher_sizes);
+  std::tie(options.description, options.recipe, options.init, options.vocab_file) =
+      std::tie(sized.description, record.recipe, record.init, record.vocab_file);
+  return options;
 }
 
 void refuse_flags_that_clash(const Options& options) {
@@ -150,9 +159,7 @@ void train(World& world, const Options& options, TimeLimit time_limit, RunStart&
   world.on_root([&] { folder = &start.folder(options); });
   Loaders loaders = work.prepare(device.replica(), folder);
   const bool has_workers = !loaders.train->keeps_all();
-  Options settled = options;
-  std::tie(settled.description, settled.recipe, settled.init, settled.vocab_file) =
-      std::tie(record.description, record.recipe, record.init, record.vocab_file);
+  const Options settled = as_recorded(options, record);
   std::optional<Optimizer> optimizer;
   world.together([&] {
     optimizer.emplace(device.replica().backend, model, update_rule_of(record.recipe),

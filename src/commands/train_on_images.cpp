@@ -74,6 +74,7 @@ void train_on_images(World& world, Options options, TimeLimit time_limit, RunSta
                           data.was_read_otherwise);
     fit_to_data(record.description, data);
     if (teacher) teacher->fit_to(record.description, data);
+    if (teacher) record.teacher_sizes = teacher->own_sizes();
     settle_global_batch(recipe, world.size(), data.train.count);
   });
   require_same_on_all_ranks(world, record.data + "\n" + settings_text(record.description, recipe));

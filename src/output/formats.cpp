@@ -251,6 +251,7 @@ TensorFile checkpoint_file(Checkpoint checkpoint) {
   file.metadata["agents"] = record.agents;
   file.metadata["listing"] = record.listing;
   file.metadata["teacher"] = record.teacher;
+  file.metadata["teacher_sizes"] = json(record.teacher_sizes).dump();
   file.metadata["arithmetic"] = record.arithmetic;
   file.metadata["vocab_file"] = record.vocab_file;
   file.metadata["version"] = kVersion;
@@ -303,6 +304,8 @@ Checkpoint read_checkpoint(TensorFile file) {
                          metadata["teacher"],
                          metadata["arithmetic"],
                          metadata["vocab_file"]};
+    if (metadata.contains("teacher_sizes"))
+      json::parse(metadata["teacher_sizes"]).get_to(checkpoint.record.teacher_sizes);
     checkpoint.progress = parse_progress(metadata["progress"]);
   } catch (const json::exception&) {
     throw damaged();

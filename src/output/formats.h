@@ -66,6 +66,7 @@ struct RunRecord {
   std::string teacher{};     // a checksum, if there is one
   std::string arithmetic{};  // with --reproducible: what else its bits depend on
   std::string vocab_file{};  // for recipe.toml. The vocabulary itself is in the description
+  std::map<std::string, std::string> teacher_sizes{};  // by the flags that only the teacher takes
 };
 
 // Where a run stands. No part of it is a rank's own.

@@ -156,7 +156,7 @@ void inherit_settings(Options& options, const RunRecord& saved) {
         "weights with --init and another --output-dir.",
         fmt::join(changes, ", or "));
   }
-  // A checkpoint lacks the sizes that its model does not take, but its teacher may take them.
+  // The description lacks the sizes that its model does not take, but the teacher may take them.
   std::vector<std::pair<Setting, std::string>> idle;
   for (const Setting& setting : flags_of(options)) {
     if (setting.part == Setting::model && setting.has_value() &&
@@ -166,6 +166,7 @@ void inherit_settings(Options& options, const RunRecord& saved) {
   }
   options.description = saved.description;
   for (const auto& [setting, text] : idle) setting.set(text);
+  take_defaults(options, saved.teacher_sizes);
   options.init.clear();
   options.stream |= saved.data.find(kStreamed) != std::string::npos;
   // What else the folder has come to hold does not take the place of the run's data set.

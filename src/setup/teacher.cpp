@@ -57,6 +57,13 @@ Teacher::Teacher(World& world, Options& student)
     throw SharedError(
         bad_input("{} does not say which model it is. Name that with --teacher-model.", path_));
   }
+  for (const Setting& setting : flags_of(options_)) {
+    const std::string flag = setting.flag();
+    if (!is_folder && !saved_.description && setting.part == Setting::model &&
+        setting.has_value() && only_for(flag, description().model).empty() &&
+        !only_for(flag, student.description.model).empty())
+      own_sizes_[flag] = setting.text();
+  }
   if (!is_on_hub(path_)) student.recipe.teacher_model_file = fs::absolute(path_);
   if (is_folder) name = fs::absolute(name);
   for (std::string* path : {&name, &student.recipe.teacher_model_file}) world.broadcast(*path);

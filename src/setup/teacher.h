@@ -19,6 +19,9 @@ class Teacher {
   void fit_to(const ModelDescription& student, const Splits& data);
   const ModelDescription& description() const { return options_.description; }
 
+  // By their flags, those that no file gives and the student does not take.
+  const std::map<std::string, std::string>& own_sizes() const { return own_sizes_; }
+
   // Makes its weights the constants of the student's model, and tests it if `test` is given.
   // Returns a checksum of it.
   std::string load(const Replica& student, Loader* test);
@@ -28,6 +31,7 @@ class Teacher {
   std::string path_;
   Options options_;
   SavedModel saved_;
+  std::map<std::string, std::string> own_sizes_;
 };
 
 }  // namespace ddp

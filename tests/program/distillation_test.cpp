@@ -66,6 +66,12 @@ TEST_F(Distilling, AResumeKeepsTheSizesThatOnlyTheTeacherTakes) {
   train("unbroken", flags);
   EXPECT_GE(train_stepwise("run", flags, {}), 1);
   expect_same_run("run", "unbroken");
+
+  // Neither a resume nor the recipe needs them again.
+  EXPECT_THAT(run(flags + words("--epochs 1 --output-dir half")).err, Not(HasSubstr("no effect")));
+  const Tensors resumed = train("half", words("--data_dir photos --resume auto --epochs 2"));
+  expect_same_run("half", "unbroken");
+  EXPECT_EQ(train("repeated", words("--config half/recipe.toml")), resumed);
 }
 
 TEST_F(Distilling, CheckpointsHoldNothingOfTheTeacher) {
