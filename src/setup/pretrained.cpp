@@ -13,7 +13,52 @@ namespace ddp {
 namespace {
 
 using nlohmann::json;
-using FlagValues = std::map<std::string, std::string>;
+
+std::string cause_of(const json::exception& error) {
+  const std::string_view cause = error.what();
+  return fmt::format("{}. Use the file that timm or transformers wrote, in UTF-8",
+                     cause.substr(cause.find(' ') + 1, 200));
+}
+
+// The library's errors name a value's type, and not its key.
+template <class Read>
+auto under_key(const char* key, const Read& read) try {
+  return read();
+} catch (const json::exception& error) {
+  throw bad_input("its {}: {}", key, cause_of(error));
+}
+
+template <class T>
+T value_of(const json& config, const char* key) {
+  return under_key(key, [&] { return config.at(key).get<T>(); });
+}
+
+template <class T>
+T value_of(const json& config, const char* key, const T& otherwise) {
+  return config.contains(key) ? value_of<T>(config, key) : otherwise;
+}
+
+struct KeyValue {
+  const char* key;
+  std::string text;  // as its flag takes it
+};
+using FlagValues = std::map<std::string, KeyValue>;
+
+// One number or a list. Anything else is left for the flag to refuse.
+KeyValue numbers_of(const json& config, const char* key, std::optional<double> otherwise = {}) {
+  if (otherwise && !config.contains(key)) return {key, fmt::format("{}", *otherwise)};
+  const auto value = value_of<json>(config, key);
+  return {key, value.is_array() ? fmt::format("{}", fmt::join(value_of<Doubles>(config, key), ","))
+                                : value.dump()};
+}
+
+KeyValue real_of(const json& config, const char* key, double otherwise) {
+  return {key, fmt::format("{}", value_of(config, key, otherwise))};
+}
+
+KeyValue word_of(const json& config, const char* key, const Text& otherwise = "") {
+  return {key, value_of(config, key, otherwise)};
+}
 
 // What a config says. Each value takes the way of its flag, and so gets that flag's checks.
 struct Described {
@@ -27,76 +72,73 @@ struct Described {
       const std::string flag = setting.flag();
       const bool yields = flag != "--classes" && flag != "--model" && typed.given.contains(flag);
       if (!values.contains(flag) || yields) continue;
-      setting.set(values.at(flag));
+      try {
+        setting.set(values.at(flag).text);
+      } catch (const Error& error) {
+        throw bad_input("its {}, as {}", values.at(flag).key, error.what());
+      }
       options.given.insert(flag);
     }
   }
 };
 
-std::string list_of_numbers(const json& numbers) {
-  return numbers.is_array() ? fmt::format("{}", fmt::join(numbers.get<Doubles>(), ","))
-                            : numbers.dump();
-}
-
 Described describe_timm(const json& config, const Options& typed) {
   const json& pretrained = config.contains("pretrained_cfg") ? config["pretrained_cfg"] : config;
-  const Ints input = pretrained.at("input_size");
+  const auto input = value_of<Ints>(pretrained, "input_size");
   if (input.size() != 3 || (input[0] != 1 && input[0] != 3))
     throw bad_input("its input_size is not of 1 or 3 channels, a height and a width");
-  FlagValues values{
-      {"--model", config["architecture"]},
-      {"--classes",
-       (config.contains("num_classes") ? config : pretrained).at("num_classes").dump()},
-      {"--image-size", fmt::format("{}x{}", input[1], input[2])},
-      {"--mean", list_of_numbers(pretrained.at("mean"))},
-      {"--std", list_of_numbers(pretrained.at("std"))},
-      {"--crop-pct", fmt::format("{}", pretrained.value("crop_pct", 0.875))},
-      {"--interpolation", pretrained.value("interpolation", "bicubic")}};
-  const std::string crop_mode = pretrained.value("crop_mode", "center");
-  if (crop_mode == "squash" && values["--crop-pct"] == "1") {
+  FlagValues values{{"--model", word_of(config, "architecture")},
+                    {"--classes", numbers_of(config.contains("num_classes") ? config : pretrained,
+                                             "num_classes")},
+                    {"--image-size", {"input_size", fmt::format("{}x{}", input[1], input[2])}},
+                    {"--mean", numbers_of(pretrained, "mean")},
+                    {"--std", numbers_of(pretrained, "std")},
+                    {"--crop-pct", real_of(pretrained, "crop_pct", 0.875)},
+                    {"--interpolation", word_of(pretrained, "interpolation", "bicubic")}};
+  const auto crop_mode = value_of<Text>(pretrained, "crop_mode", "center");
+  if (crop_mode == "squash" && values["--crop-pct"].text == "1") {
     values.erase("--crop-pct");
   } else if (crop_mode != "center" && !typed.given.contains("--crop-pct")) {
     throw bad_input(
         "its crop_mode is {}, which is not offered. Give a --crop-pct for a centre crop",
         crop_mode);
   }
-  const std::string pool = values["--model"].starts_with("resnet") ? "avg" : "token";
-  if (config.value("global_pool", pool) != pool ||
+  const std::string pool = values["--model"].text.starts_with("resnet") ? "avg" : "token";
+  if (value_of(config, "global_pool", pool) != pool ||
       !config.value("model_args", json::object()).empty()) {
     throw bad_input("its global_pool or model_args change the model, which is not offered");
   }
-  const json names = config.value("label_names", json());
-  return {values, input, names.is_array() ? names.get<Texts>() : Texts()};
+  const bool has_names = config.value("label_names", json()).is_array();
+  return {values, input, has_names ? value_of<Texts>(config, "label_names") : Texts()};
 }
 
 bool is_of_bert(const json& config) {
-  const std::string type = config.value("model_type", config.contains("vocab_size") ? "bert" : "");
+  const auto type =
+      value_of<Text>(config, "model_type", config.contains("vocab_size") ? "bert" : "");
   return type == "bert" || type == "megatron-bert";
 }
 
 // A key that is left out has the default of Hugging Face's ViTConfig and BertConfig.
 FlagValues sizes_of_transformer(const json& config) {
-  const std::string type = config.value("model_type", is_of_bert(config) ? "bert" : "vit");
+  const auto type = value_of<Text>(config, "model_type", is_of_bert(config) ? "bert" : "vit");
   if (type != "vit" && !is_of_bert(config)) {
     throw bad_input(
         "its model_type is {}. Of Hugging Face's models, take a vit, bert or megatron-bert; or one "
         "of timm's",
         type);
   }
-  const auto number = [&](const char* key, double otherwise) {
-    return config.contains(key) ? list_of_numbers(config[key]) : fmt::format("{}", otherwise);
-  };
-  FlagValues sizes{{"--model", type},
-                   {"--num-layers", number("num_hidden_layers", 12)},
-                   {"--hidden-size", number("hidden_size", 768)},
-                   {"--num-attention-heads", number("num_attention_heads", 12)},
-                   {"--ffn-hidden-size", number("intermediate_size", 3072)},
-                   {"--layer-norm-eps", number("layer_norm_eps", 1e-12)},
-                   {"--hidden-act", config.value("hidden_act", "gelu")}};
+  FlagValues sizes{{"--model", {"model_type", type}},
+                   {"--num-layers", numbers_of(config, "num_hidden_layers", 12)},
+                   {"--hidden-size", numbers_of(config, "hidden_size", 768)},
+                   {"--num-attention-heads", numbers_of(config, "num_attention_heads", 12)},
+                   {"--ffn-hidden-size", numbers_of(config, "intermediate_size", 3072)},
+                   {"--layer-norm-eps", numbers_of(config, "layer_norm_eps", 1e-12)},
+                   {"--hidden-act", word_of(config, "hidden_act", "gelu")}};
   if (type == "vit") {
-    sizes.insert({{"--patch-size", number("patch_size", 16)},
-                  {"--image-size", number("image_size", 224)},
-                  {"--no-qkv-bias", config.value("qkv_bias", true) ? "false" : "true"}});
+    sizes.insert(
+        {{"--patch-size", numbers_of(config, "patch_size", 16)},
+         {"--image-size", numbers_of(config, "image_size", 224)},
+         {"--no-qkv-bias", {"qkv_bias", value_of(config, "qkv_bias", true) ? "false" : "true"}}});
     return sizes;
   }
   const json only{{"position_embedding_type", "absolute"},
@@ -107,57 +149,61 @@ FlagValues sizes_of_transformer(const json& config) {
     if (config.value(key, value) != value)
       throw bad_input("its {} is not {}, which alone is offered", key, value.dump());
   }
-  sizes.insert({{"--vocab-size", number("vocab_size", 30522)},
-                {"--max-position-embeddings", number("max_position_embeddings", 512)}});
+  sizes.insert({{"--vocab-size", numbers_of(config, "vocab_size", 30522)},
+                {"--max-position-embeddings", numbers_of(config, "max_position_embeddings", 512)}});
   return sizes;
 }
 
 FlagValues dropouts_of_bert(const json& config) {
-  return {{"--hidden-dropout", fmt::format("{}", config.value("hidden_dropout_prob", 0.1))},
-          {"--attention-dropout",
-           fmt::format("{}", config.value("attention_probs_dropout_prob", 0.1))}};
+  return {{"--hidden-dropout", real_of(config, "hidden_dropout_prob", 0.1)},
+          {"--attention-dropout", real_of(config, "attention_probs_dropout_prob", 0.1)}};
 }
 
 // The key, if the config asks for any.
 const char* dropout_in(const json& config) {
   for (const char* key : {"hidden_dropout_prob", "attention_probs_dropout_prob"}) {
-    if (config.value(key, 0.0) != 0) return key;
+    if (value_of(config, key, 0.0) != 0) return key;
   }
   return nullptr;
 }
 
 Described describe_vit(const json& config) {
-  Described vit{sizes_of_transformer(config), {config.value("num_channels", 3), 0, 0}};
+  Described vit{sizes_of_transformer(config), {value_of(config, "num_channels", 3), 0, 0}};
   if (vit.input[0] != 1 && vit.input[0] != 3) throw bad_input("its num_channels is not 1 or 3");
   const json labels = config.value("id2label", json::object());
-  vit.values["--classes"] =
-      std::to_string(labels.empty() ? config.value("num_labels", 2) : std::ssize(labels));
-  const bool are_named = !labels.empty() && labels.at("0") != "LABEL_0";
-  for (size_t i = 0; are_named && i < labels.size(); ++i)
-    vit.class_names.push_back(labels.at(std::to_string(i)));
+  vit.values["--classes"] = labels.empty() ? numbers_of(config, "num_labels", 2)
+                                           : KeyValue{"id2label", std::to_string(labels.size())};
+  under_key("id2label", [&] {
+    const bool are_named = !labels.empty() && labels.at("0") != "LABEL_0";
+    for (size_t i = 0; are_named && i < labels.size(); ++i)
+      vit.class_names.push_back(labels.at(std::to_string(i)));
+  });
   return vit;
 }
 
 // Of a ViTImageProcessor, which squashes.
 FlagValues describe_preprocessor(const json& config, const Options& typed) {
-  const int filter = config.value("resample", 2);
+  const int filter = value_of(config, "resample", 2);
   if (filter != 2 && filter != 3 && !typed.given.contains("--interpolation"))
     throw bad_input("its resample is neither bilinear nor bicubic. Give an --interpolation");
   if (config.contains("do_center_crop") && config["do_center_crop"] == true &&
       !typed.given.contains("--crop-pct"))
     throw bad_input("its do_center_crop is not offered. Give a --crop-pct for timm's centre crop");
-  const double scale =
-      config.value("do_rescale", true) ? 255 * config.value("rescale_factor", 1 / 255.0) : 255;
+  const double scale = value_of(config, "do_rescale", true)
+                           ? 255 * value_of(config, "rescale_factor", 1 / 255.0)
+                           : 255;
   const auto rescaled = [&](const char* key, double unnormalised) {
-    const json given =
-        config.value("do_normalize", true) ? config.value(key, json(0.5)) : json(unnormalised);
-    Doubles values = given.is_array() ? given.get<Doubles>() : Doubles{given.get<double>()};
+    Doubles values{unnormalised};
+    if (value_of(config, "do_normalize", true)) {
+      values = config.value(key, json()).is_array() ? value_of<Doubles>(config, key)
+                                                    : Doubles{value_of(config, key, 0.5)};
+    }
     for (double& value : values) value /= scale;
-    return list_of_numbers(values);
+    return KeyValue{key, fmt::format("{}", fmt::join(values, ","))};
   };
   return {{"--mean", rescaled("image_mean", 0)},
           {"--std", rescaled("image_std", 1)},
-          {"--interpolation", filter == 3 ? "bicubic" : "bilinear"}};
+          {"--interpolation", {"resample", filter == 3 ? "bicubic" : "bilinear"}}};
 }
 
 // Any error of use() names the file.
@@ -165,18 +211,19 @@ void with_json(const fs::path& path, const std::function<void(const json&)>& use
   const OpenFile file = open_file(path);
   try {
     if (file.size > 20'000'000) throw bad_input("it is over the limit of 20 MB");
-    use(json::parse(file.text(0, file.size)));
+    const json fields = json::parse(file.text(0, file.size));
+    if (!fields.is_object())
+      throw bad_input("it is no JSON object. Use the file that timm or transformers wrote");
+    use(fields);
   } catch (const json::exception& error) {
-    const std::string_view cause = error.what();
-    throw bad_input("cannot use {}: {}. Use the file that timm or transformers wrote, in UTF-8.",
-                    printable(path.string()), printable(cause.substr(cause.find(' ') + 1, 200)));
+    throw bad_input("cannot use {}: {}.", printable(path.string()), printable(cause_of(error)));
   } catch (const Error& error) {
     throw bad_input("cannot use {}: {}.", printable(path.string()), printable(error.what()));
   }
 }
 
 bool is_of_hugging_face(const json& config) {
-  return config.is_object() && (config.contains("model_type") || config.contains("hidden_size"));
+  return config.contains("model_type") || config.contains("hidden_size");
 }
 
 // A folder, or a model on the hub.
@@ -225,16 +272,17 @@ void read_tokenizer(const ModelFiles& files, const Options& typed, ModelDescript
     description.vocabulary = read_vocabulary(files.first_of({"vocab.txt"}));
   } else if (files.may_have("tokenizer.json")) {
     with_json(files.first_of({"tokenizer.json"}), [&](const json& tokenizer) {
-      description.vocabulary = vocabulary_of_tokenizer(tokenizer);
+      description.vocabulary =
+          under_key("model.vocab", [&] { return vocabulary_of_tokenizer(tokenizer); });
     });
   }
   if (!files.may_have("tokenizer_config.json") || typed.given.contains("--tokenizer-type") ||
       (files.is_remote() && !WordPiece(description.vocabulary, true).has_capitals()))
     return;
   with_json(files.first_of({"tokenizer_config.json"}), [&](const json& config) {
-    const bool lowers = config.value("do_lower_case", true);
+    const bool lowers = value_of(config, "do_lower_case", true);
     if (config.value("strip_accents", json()) == !lowers ||
-        !config.value("tokenize_chinese_chars", true))
+        !value_of(config, "tokenize_chinese_chars", true))
       throw bad_input(
           "its strip_accents or tokenize_chinese_chars is not offered. To do without, give a "
           "--tokenizer-type");
@@ -257,9 +305,9 @@ ModelDescription read_description(const ModelFiles& files, const Options& typed,
     }
     if (is_of_bert(config)) {
       for (const auto& [flag, value] : dropouts_of_bert(config)) {
-        if (value != "0.1" && typed.command == Command::train && !typed.given.contains(flag))
+        if (value.text != "0.1" && typed.command == Command::train && !typed.given.contains(flag))
           warnings.push_back(fmt::format(
-              "training takes a dropout of 0.1. For its config's, give {} {}", flag, value));
+              "training takes a dropout of 0.1. For its config's, give {} {}", flag, value.text));
       }
       return Described{sizes_of_transformer(config)}.set_in(options, typed);
     }
@@ -320,7 +368,7 @@ void take_sizes_from_folder(Options& options) {
     if (is_of_bert(config)) {
       sizes.values.merge(dropouts_of_bert(config));
       if (const fs::path own = path.parent_path() / "vocab.txt"; fs::exists(own))
-        sizes.values["--vocab-file"] = own;
+        sizes.values["--vocab-file"] = {"vocabulary", own};
     } else if (const char* key = dropout_in(config)) {
       throw bad_input("its {} is not offered. Make it 0; for a ViT there is --drop-path", key);
     }

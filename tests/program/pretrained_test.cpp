@@ -121,6 +121,30 @@ TEST_F(Pretrained, AConfigThatIsNotOfferedIsRefusedByName) {
   EXPECT_THAT(one_error({run(words("--init photos"))}, 2), HasSubstr("has no config.json"));
 }
 
+TEST_F(Pretrained, ABadValueInAConfigIsNamedByItsKey) {
+  const auto expect_named = [&](const char* file, nlohmann::json config, const std::string& key,
+                                const nlohmann::json& value) {
+    (config.contains("pretrained_cfg") ? config["pretrained_cfg"] : config)[key] = value;
+    write_file(folder_ / "model" / file, config.dump());
+    EXPECT_THAT(one_error({run(words("--init model --data_dir photos"))}, 2),
+                HasSubstr(fmt::format("model/{}: its {}", file, key)));
+  };
+  const auto each = [](const char* text) {
+    return nlohmann::json::parse(text).get<std::map<std::string, nlohmann::json>>();
+  };
+  for (const auto& [key, value] :
+       each(R"({"input_size": "8", "mean": ["a"], "std": 0, "crop_pct": "all", "crop_mode": 1})"))
+    expect_named("config.json", config_, key, value);
+  const nlohmann::json vit{{"model_type", "vit"}};
+  for (const auto& [key, value] : each(R"({"num_hidden_layers": 0, "intermediate_size": "wide",
+      "hidden_act": 5, "qkv_bias": "no", "num_channels": null, "id2label": {"1": "cat"}})"))
+    expect_named("config.json", vit, key, value);
+  write_file(folder_ / "model/config.json", vit.dump());
+  for (const auto& [key, value] :
+       each(R"({"resample": "cubic", "image_mean": "grey", "image_std": 0})"))
+    expect_named("preprocessor_config.json", nlohmann::json::object(), key, value);
+}
+
 TEST_F(Pretrained, OneRankDownloadsIntoTheHubsCacheAndTheTokenStaysAtHome) {
   const Words flags = words("--data_dir photos --epochs 1 --overwrite --init");
   const Tensors expected = train("run", flags + Words{"model"}, mpiexec(2));
