@@ -94,7 +94,8 @@ target_link_libraries(ddp PUBLIC all_but_mpi MPI::MPI_CXX)
 # These change no value. Without them, GCC vectorises no plain loop that is long or has a choice in it.
 set_source_files_properties(src/cpu/plain_backend.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
   COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-fno-trapping-math;--param=max-unswitch-insns=200>")
-if(NOT DDP_SANITIZE)  # which is at -O0, and so slow to compile that each library is one unit
+# Where the headers take longer than the optimiser, each library is one unit. A Quick build has no -O.
+if(NOT DDP_SANITIZE AND NOT CMAKE_BUILD_TYPE STREQUAL "Quick")
   set_target_properties(ddp ddp_cold PROPERTIES UNITY_BUILD_MODE GROUP)
   target_compile_options(ddp_cold PRIVATE $<$<CONFIG:Release>:-O1>)
 endif()

@@ -1,6 +1,6 @@
 # Runs the files of cuda/ on the host. A program links `emulated_cuda` in the place of `ddp_cuda`.
 # It shows logic, and nothing about speed. machine.h lists the switches.
-add_compile_options(-O3)
+add_compile_options(-O3 -DNDEBUG)  # in any build type; with its asserts, GCC finds fault with fmt
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 file(GLOB host_code CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/cuda/*.cpp)
