@@ -42,8 +42,11 @@ add_executable(mpi_probe EXCLUDE_FROM_ALL cmake/mpi_probe.cpp)
 target_link_libraries(mpi_probe PRIVATE MPI::MPI_CXX)
 
 if(DDP_SANITIZE)
-  add_compile_options(-O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
-  add_link_options(-fsanitize=address,undefined)
+  # -Og compiles as soon as -O0 and runs faster, but GCC then sees unset values where there are none.
+  add_compile_options(-Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  # Each test is a process, which would spend half its start on relocating the sanitizers' tables.
+  add_link_options(-fsanitize=address,undefined $<$<STREQUAL:$<TARGET_PROPERTY:TYPE>,EXECUTABLE>:-no-pie>)
 endif()
 
 file(READ data/catalogue.json CATALOGUE_JSON)

@@ -7,7 +7,9 @@ file(GLOB support CONFIGURE_DEPENDS support/*.cpp)
 add_library(test_support STATIC ${support})
 target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC ddp GTest::gmock_main)
-target_compile_options(test_support PUBLIC -O0)  # optimising the tests takes longer than it saves
+if(NOT DDP_SANITIZE)
+  target_compile_options(test_support PUBLIC -O0)  # optimising the tests takes longer than it saves
+endif()
 target_compile_definitions(test_support PUBLIC
   DDP_PROGRAM="$<TARGET_FILE:ddp_mnist>" DDP_MPIEXEC="${MPIEXEC_EXECUTABLE}"
   DDP_TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
