@@ -74,6 +74,7 @@ cudaError_t cudaMalloc(void** memory, size_t bytes) {
   if (bytes > memory_bytes() - bytes_in_use) return cudaErrorMemoryAllocation;
   void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (pages == MAP_FAILED) return cudaErrorMemoryAllocation;
+  madvise(pages, bytes, MADV_HUGEPAGE);  // locking takes time for each page, after every wait
   std::memset(pages, 0xff, bytes);
   allocations[pages] = {static_cast<char*>(pages), bytes, current_gpu(), /*open=*/true};
   lock_memory();
