@@ -56,6 +56,7 @@ class ThreadPool {
  private:
   // In seconds. Savings carry the pool over the odd interruption.
   static constexpr double kMostSaved = 0.02;
+  static constexpr double kWaking = 0.002;  // after a rest, which must not bring on the next
   static constexpr double kLongestRest = 1;
   static constexpr double kRestPerLoss = 30;
 
@@ -64,7 +65,7 @@ class ThreadPool {
     if (saved_ >= 0) return;
     rest_ = std::min(-saved_ * kRestPerLoss, kLongestRest);
     since_loss_ = {};
-    saved_ = 0;
+    saved_ = kWaking;
   }
 
   int size_;
