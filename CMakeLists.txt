@@ -58,10 +58,10 @@ target_include_directories(all_but_mpi INTERFACE src ${PROJECT_BINARY_DIR}/gener
 target_link_libraries(all_but_mpi INTERFACE
   CLI11::CLI11 CURL::libcurl Iconv::Iconv JPEG::JPEG OpenMP::OpenMP_CXX OpenSSL::Crypto PNG::PNG
   Threads::Threads fmt::fmt hwy::hwy nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus
-  GIF::GIF LibArchive::LibArchive TIFF::TIFF ${DEFLATE_LIBRARY} ${DNNL_LIBRARY} ${UTF8PROC_LIBRARY}
+  GIF::GIF LibArchive::LibArchive TIFF::TIFF ${DEFLATE_LIBRARY} ${UTF8PROC_LIBRARY}
   ${WEBP_DEMUX_LIBRARY})
 target_include_directories(all_but_mpi SYSTEM INTERFACE
-  ${DEFLATE_INCLUDE_DIR} ${DNNL_INCLUDE_DIR} ${UTF8PROC_INCLUDE_DIR} ${WEBP_INCLUDE_DIR})
+  ${DEFLATE_INCLUDE_DIR} ${UTF8PROC_INCLUDE_DIR} ${WEBP_INCLUDE_DIR})
 
 file(GLOB_RECURSE sources RELATIVE ${PROJECT_SOURCE_DIR} CONFIGURE_DEPENDS src/*.cpp)
 list(FILTER sources EXCLUDE REGEX "/main\\.cpp$")
@@ -79,8 +79,9 @@ list(JOIN models ", " MODEL_FAMILIES)
 configure_file(cmake/models.cpp.in generated/models.cpp @ONLY)
 list(APPEND sources ${PROJECT_BINARY_DIR}/generated/models.cpp)
 
-# Highway includes this file once for each instruction set.
-set_source_files_properties(src/cpu/fast_backend.cpp src/cpu/token_kernels.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# Highway includes these files once for each instruction set.
+set_source_files_properties(src/cpu/fast_backend.cpp src/cpu/image_kernels.cpp src/cpu/token_kernels.cpp
+  PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # Only these include mpi.h. The tests replace them, to link another MPI.
 set(mpi_sources src/dist/mpi_library.cpp src/dist/world.cpp)
 set_source_files_properties(${mpi_sources} PROPERTIES UNITY_GROUP mpi)

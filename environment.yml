@@ -22,7 +22,6 @@ dependencies:
   - mpich>=4
   - ninja
   - nlohmann_json>=3.9
-  - onednn=*=omp*  # the other builds bring a thread pool of their own, or SYCL
   - openssl
   - tomlplusplus>=3.3
   - zlib  # libpng's headers ask for it

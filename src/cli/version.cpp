@@ -1,7 +1,6 @@
 #include "cli/options.h"
 
 #include <curl/curl.h>
-#include <dnnl.h>
 #include <fmt/format.h>
 #include <libdeflate.h>
 #include <openssl/crypto.h>
@@ -19,18 +18,16 @@ namespace ddp {
 std::string version_text() {
   const GpuReport gpus = inspect_gpus(/*local_rank=*/0, /*ranks=*/1);
   const std::string cuda = gpu_build();
-  const dnnl_version_t& onednn = *dnnl_version();
   constexpr int kJpeg = LIBJPEG_TURBO_VERSION_NUMBER;
   return fmt::format(
-      "ddp_mnist {}\nbackends: cpu ({}){}\nGPUs: {}\nlibraries: {}, oneDNN {}.{}.{}, Highway {}, "
-      "libdeflate {}, "
+      "ddp_mnist {}\nbackends: cpu ({}){}\nGPUs: {}\nlibraries: {}, Highway {}, libdeflate {}, "
       "libcurl {}, OpenSSL {}, libpng {}, libjpeg-turbo {}.{}.{}",
       kVersion, make_fast_backend(1)->details(),
       cuda.empty() ? "" : ", cuda (built with " + cuda + ")",
       gpus.problem.empty() ? std::to_string(gpus.uuids.size()) : "0, because " + gpus.problem,
-      mpi_version(), onednn.major, onednn.minor, onednn.patch, kHighwayVersion,
-      LIBDEFLATE_VERSION_STRING, curl_version_info(CURLVERSION_NOW)->version, OPENSSL_VERSION_STR,
-      png_get_libpng_ver(nullptr), kJpeg / 1000000, kJpeg / 1000 % 1000, kJpeg % 1000);
+      mpi_version(), kHighwayVersion, LIBDEFLATE_VERSION_STRING,
+      curl_version_info(CURLVERSION_NOW)->version, OPENSSL_VERSION_STR, png_get_libpng_ver(nullptr),
+      kJpeg / 1000000, kJpeg / 1000 % 1000, kJpeg % 1000);
 }
 
 }  // namespace ddp

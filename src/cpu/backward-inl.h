@@ -59,7 +59,7 @@ inline void sum_rows(const RowSums& job, Range vectors) {
   int sparse_begin = kBlock;
   for (int i = 0; i < job.out.count(); ++i) {
     if (job.terms[i] == 0 && job.keep) continue;
-    const bool dense = 2 * std::popcount(job.terms[i]) > std::popcount(all_terms);
+    const bool dense = 4 * std::popcount(job.terms[i]) > 3 * std::popcount(all_terms);
     rows[dense ? dense_end++ : --sparse_begin] = i;
   }
   for_each_tile<6>(vectors.begin, vectors.end, [&]<int Width>(int v) HWY_ATTR {

@@ -1,5 +1,7 @@
 #include "cpu/fast_backend.h"
 
+#include <gnu/libc-version.h>
+
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -8,9 +10,8 @@
 #include <utility>
 
 #include "cpu/highway.h"
-#include "cpu/onednn.h"
+#include "cpu/image_kernels.h"
 #include "cpu/plain_backend.h"
-#include "cpu/token_kernels.h"
 #include "ops/fusion.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -25,7 +26,6 @@
 #include "cpu/backward-inl.h"
 #include "cpu/elementwise-inl.h"
 #include "cpu/forward-inl.h"
-#include "cpu/images-inl.h"
 
 #include "cpu/classifier-inl.h"
 
@@ -36,7 +36,8 @@ namespace ddp::HWY_NAMESPACE {
 class FastBackend final : public PlainBackend {
  public:
   FastBackend(int threads, bool is_reproducible)
-      : PlainBackend(threads), is_reproducible_(is_reproducible) {}
+      : PlainBackend(threads),
+        images_(make_image_kernels(*this, pool_, *tokens_, is_reproducible)) {}
 
   std::string details() const override {
     if (HWY_TARGET == HWY_AVX3) return "AVX-512";
@@ -46,7 +47,7 @@ class FastBackend final : public PlainBackend {
 
   Form run(const Op& op) override {
     const bool done = std::visit([this](const auto& own) { return tuned(own); }, op);
-    return done || tokens_->run(op) ? Form::tuned : PlainBackend::run(op);
+    return done || tokens_->run(op) || images_->run(op) ? Form::tuned : PlainBackend::run(op);
   }
 
   void multiply(const Products& op) override { tokens_->multiply_each(op); }
@@ -101,7 +102,7 @@ class FastBackend final : public PlainBackend {
   }
 
   bool tuned(const Gather& op, float* copies = nullptr) {
-    if (!op.is_flat_and_grey()) return gather_uncropped(op);
+    if (!op.is_flat_and_grey()) return false;
     const Range all{0, op.batch.size};
     pool_.parallel_for_numbered(copies != nullptr ? kParallelWork : work(op.x), all.end,
                                 [&](int thread, int begin, int end) {
@@ -109,14 +110,6 @@ class FastBackend final : public PlainBackend {
                                               copy_of(op.x, copies, thread));
                                 });
     gather_labels(op);
-    return true;
-  }
-
-  bool gather_uncropped(const Gather& op) {
-    if (op.augment.crop) return false;
-    pool_.parallel_for(work(op.x) / 10, op.batch.size, [&](int begin, int end) {
-      for (int n = begin; n < end; ++n) gather_image(op, n);
-    });
     return true;
   }
 
@@ -128,17 +121,12 @@ class FastBackend final : public PlainBackend {
   // Here and in backward a thread takes the same rows of the weights, which stay in its cache.
   bool tuned(const Linear& op, float* copies = nullptr) {
     if (!is_flat(op.x, op.weight, op.bias) || work(op.weight, op.x) >= kLargeGemm) return false;
-    // How a column is summed depends on its place in a tile, and so on where the tiles begin.
-    const int cols = op.y.cols();
-    const int width = is_reproducible_ ? 32 : 1;
     pool_.parallel_for_numbered(
-        work(op.weight, op.x), (cols + width - 1) / width, [&](int thread, int begin, int end) {
+        work(op.weight, op.x), op.y.cols(), [&](int thread, int begin, int end) {
           const Tensor x = copy_of(op.x, copies, thread);
-          for (const int step = is_reproducible_ ? 1 : end - begin; begin < end; begin += step) {
-            dot_rows<3, kRegisters / 4>([&](int r) -> const float* { return x[r]; }, op.weight,
-                                        /*scale=*/1, op.bias[0], op.relu, op.y, begin* width,
-                                        std::min((begin + step) * width, cols));
-          }
+          const auto rows = [&](int r) -> const float* { return x[r]; };
+          dot_rows<3, kRegisters / 4>(rows, op.weight, /*scale=*/1, op.bias[0], op.relu, op.y,
+                                      begin, end);
         });
     return true;
   }
@@ -204,66 +192,6 @@ class FastBackend final : public PlainBackend {
     return true;
   }
 
-  // oneDNN's kernels fill their registers along an image's row, and a short one starves them.
-  static bool is_small(Tensor y, Tensor bias) { return !bias && y.area() <= 16; }
-
-  // oneDNN's products round otherwise when they are cut up otherwise, and our own do not.
-  template <class Direction>
-  void by_products(const Direction& op) {
-    is_reproducible_ ? small_conv(op, *tokens_) : small_conv(op, onednn_);
-  }
-
-  bool tuned(const Conv& op) {
-    if (op.x.count() == 0) return false;
-    is_small(op.y, op.bias) ? by_products(op) : onednn_.convolve(op);
-    return true;
-  }
-
-  bool tuned(const ConvBackward& op) {
-    if (op.x.count() == 0 || (op.dbias && op.dbias.accumulate != op.dweight.accumulate))
-      return false;
-    if (!is_small(op.dy, op.dbias)) {
-      onednn_.convolve(op);
-      return true;
-    }
-    if (op.dx) std::fill_n(op.dx[0], op.dx.size(), 0.0F);
-    if (!op.dweight.accumulate) std::fill_n(op.dweight[0], op.dweight.size(), 0.0F);
-    by_products(op);
-    return true;
-  }
-
-  bool tuned(const BatchNorm& op) {
-    if (!op.x.is_packed() || op.x.count() == 0) return false;
-    sum_columns(op, op.training ? op.x.rows() : 0,
-                [&](auto begin, auto end, float* sums) { sum_moments(op.x, begin, end, sums); });
-    pool_.parallel_for(work(op.x), op.x.rows(),
-                       [&](auto begin, auto end) { apply_norm(op, begin, end); });
-    return true;
-  }
-
-  bool tuned(const BatchNormBackward& op) {
-    if (!op.x.is_packed()) return false;
-    sum_columns(op, op.x.rows(), [&](auto begin, auto end, float* sums) {
-      sum_norm_gradients(op, begin, end, sums);
-    });
-    pool_.parallel_for(work(op.x), op.x.rows(),
-                       [&](auto begin, auto end) { apply_norm_gradients(op, begin, end); });
-    return true;
-  }
-
-  bool tuned(const MaxPool& op) { return pool(op, op.x); }
-  bool tuned(const MaxPoolBackward& op) { return pool(op, op.dx); }
-
-  template <class Pooling>
-  bool pool(const Pooling& op, Tensor x) {
-    if (!x.is_packed() || op.window.size < 2 || op.window.size > 3) return false;
-    pool_.parallel_for(work(x), x.count(), [&](int begin, int end) {
-      for (int n = begin; n < end; ++n)
-        op.window.size == 2 ? pool_image<2>(op, n) : pool_image<3>(op, n);
-    });
-    return true;
-  }
-
   // As many sums as the widest vector has lanes keep the order the same on every processor.
   bool tuned(const Clip& op) {
     const std::span all(op.gradients[0], op.gradients.size());
@@ -284,27 +212,6 @@ class FastBackend final : public PlainBackend {
     return true;
   }
 
-  // sum(begin, end, sums) adds some rows' terms to sums (2, channels), for op.finish().
-  template <class Norm, class Sum>
-  void sum_columns(const Norm& op, ptrdiff_t rows, const Sum& sum) {
-    const ptrdiff_t chunks = (rows + kChunk - 1) / kChunk;
-    const int cols = op.x.cols();
-    const Tensor sums = matrix_at(scratch(chunks * 2 * cols), chunks, 2 * cols, 2 * cols);
-    pool_.parallel_for(work(op.x), chunks, [&](ptrdiff_t begin, ptrdiff_t end) {
-      std::fill(sums[begin], sums[end], 0.0F);
-      for (ptrdiff_t i = begin; i < end; ++i)
-        sum(i * kChunk, std::min((i + 1) * kChunk, rows), sums[i]);
-    });
-    for (int first = 0; first < cols; first += kRowAlignment) {
-      std::array<Sums, kRowAlignment> totals{};
-      for (ptrdiff_t i = 0; i < chunks; ++i) {
-        for (int k = 0; k < kRowAlignment; ++k)
-          totals[k] += {sums[i][first + k], sums[i][cols + first + k]};
-      }
-      for (int c = first; const Sums& total : totals) op.finish(c++, total);
-    }
-  }
-
   // In multiply-adds, or as many as would take as long.
   static double work(Tensor weight, Tensor x) {
     return static_cast<double>(weight.size()) * x.rows();
@@ -313,11 +220,10 @@ class FastBackend final : public PlainBackend {
 
   float* scratch(size_t floats) { return scratch_.at_least(floats, *this); }
 
-  bool is_reproducible_;
   ScratchFloats scratch_;
   std::vector<std::shared_ptr<float>> copies_;
-  OneDnn onednn_{pool_, is_reproducible_};
   std::unique_ptr<TokenKernels> tokens_ = make_token_kernels(*this, pool_);
+  std::unique_ptr<Kernels> images_;
 };
 
 std::unique_ptr<Backend> make_backend(int threads, bool is_reproducible) {
@@ -340,6 +246,8 @@ std::unique_ptr<Backend> make_fast_backend(int threads, bool is_reproducible) {
 void average_rows(Tensor m, int begin, int end) {
   HWY_DYNAMIC_DISPATCH(average_rows)(m, begin, end);
 }
+
+std::string cpu_libraries() { return std::string("glibc ") + gnu_get_libc_version(); }
 
 int useful_threads(double multiply_adds) {
   return static_cast<int>(std::clamp(multiply_adds / (2 * kParallelWork), 1.0, 1024.0));

@@ -5,7 +5,7 @@
 namespace ddp {
 
 // The CPU backend with SIMD kernels for the best instruction set that this processor has. One that
-// is reproducible cuts its work in the same places for any number of threads.
+// is reproducible gives the same bits on any number of threads.
 std::unique_ptr<Backend> make_fast_backend(int threads, bool is_reproducible = false);
 
 // The versions of those whose arithmetic the CPU's results depend on.

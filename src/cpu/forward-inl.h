@@ -12,8 +12,10 @@ HWY_NOINLINE void dot_tile(const T* const* x,    // Rows rows of floats, or of p
                            const float* ahead,  // a row of the next tile, to fetch meanwhile
                            float scale, const float* bias, bool relu, float* y,
                            ptrdiff_t y_stride) {
-  Vec sums[Rows][Cols];
-  DDP_UNROLL for (auto& row : sums) std::fill_n(row, Cols, splat(0));
+  // Whole quads, so that a column is summed in the same order wherever its tile begins.
+  constexpr int kCols = (Cols + kQuad - 1) / kQuad * kQuad;
+  Vec sums[Rows][kCols];
+  DDP_UNROLL for (auto& row : sums) { DDP_UNROLL for (Vec& sum : row) sum = splat(0); }
   for (ptrdiff_t i = 0; i < in; i += kLanes) {
     if constexpr (std::is_same_v<T, float>) __builtin_prefetch(ahead + i, 0, /*into L2*/ 2);
     Vec inputs[Rows];
@@ -23,18 +25,17 @@ HWY_NOINLINE void dot_tile(const T* const* x,    // Rows rows of floats, or of p
       DDP_UNROLL for (int r = 0; r < Rows; ++r) sums[r][c] = hn::MulAdd(inputs[r], w, sums[r][c]);
     }
   }
-  // Neither way of taking the maximum hides a NaN, so a run that diverges shows it in the loss.
-  const float floor = relu ? 0 : -INFINITY;
-  const auto floors = hn::Set(kQuads, floor);
-  constexpr int kWhole = Cols / kQuad * kQuad;
-  DDP_UNROLL for (int r = 0; r < Rows; ++r, y += y_stride) {
-    DDP_UNROLL for (int c = 0; c < kWhole; c += kQuad) {
-      const auto out =
-          hn::MulAdd(hn::Set(kQuads, scale), sums_of(sums[r] + c), hn::LoadU(kQuads, bias + c));
-      hn::StoreU(hn::IfThenElse(hn::Lt(out, floors), floors, out), kQuads, y + c);
-    }
-    DDP_UNROLL for (int c = kWhole; c < Cols; ++c) {
-      y[c] = std::max(scale * sum_of(sums[r][c]) + bias[c], floor);
+  // Max would hide a NaN, and a run that diverges must show it in the loss.
+  const auto floor = hn::Set(kQuads, relu ? 0 : -INFINITY);
+  DDP_UNROLL for (int c = 0; c < Cols; c += kQuad) {
+    const int wanted = std::min(kQuad, Cols - c);
+    float part[kQuad]{};
+    std::copy_n(bias + c, wanted, part);
+    const auto biases = hn::LoadU(kQuads, part);
+    DDP_UNROLL for (int r = 0; r < Rows; ++r) {
+      const auto z = hn::MulAdd(hn::Set(kQuads, scale), sums_of(sums[r] + c), biases);
+      hn::StoreU(hn::IfThenElse(hn::Lt(z, floor), floor, z), kQuads, part);
+      std::copy_n(part, wanted, y + r * y_stride + c);
     }
   }
 }

@@ -61,20 +61,24 @@ inline void pack(const Factor b, Range terms, Range cols, float* packed) {
   }
 }
 
-// c = scale a b + (keep ? c : 0)
+// c = scale (a b + bias) + (keep ? c : 0)
 struct Product {
   Factor a, b;
   Tensor c;
   float scale = 1;
   bool keep = false;
-  bool is_padded = false;  // c's last vector may be written whole, with zeros past its columns
+  bool is_padded = false;       // c's last vector may be written whole, with zeros past its columns
+  bool is_cached = false;       // b is small and aligned, and not transposed: it needs no packing
+  const float* bias = nullptr;  // padded, and added to each row
 };
 
 struct Tile {
   const float* a[kStrip];  // a short strip repeats its last row
   ptrdiff_t a_step;        // from one term to the next
   const float* panel;
+  ptrdiff_t panel_step;
   int depth;
+  const float* bias;
   float* c;
   ptrdiff_t c_stride;
   int rows, cols;
@@ -89,7 +93,7 @@ HWY_NOINLINE void multiply_tile(const Tile& tile) {
   Vec sums[kStrip][Vectors];
   DDP_UNROLL for (int r = 0; r < kStrip; ++r) {
     DDP_UNROLL for (int v = 0; v < Vectors; ++v) {
-      sums[r][v] = splat(0);
+      sums[r][v] = tile.bias != nullptr ? load(tile.bias + v * kLanes) : splat(0);
       __builtin_prefetch(tile.c + r * tile.c_stride + v * kLanes, 1);
     }
   }
@@ -100,7 +104,7 @@ HWY_NOINLINE void multiply_tile(const Tile& tile) {
     ahead += tile.ahead_step;
     Vec b[Vectors];
     DDP_UNROLL for (int v = 0; v < Vectors; ++v) b[v] = load_once(panel + v * kLanes);
-    panel += kPanel;
+    panel += tile.panel_step;
     DDP_UNROLL for (int r = 0; r < kStrip; ++r) {
       const Vec a = splat(tile.a[r][k]);
       DDP_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = hn::MulAdd(a, b[v], sums[r][v]);
@@ -128,6 +132,7 @@ inline void multiply_strip(const Product& op, Range rows, Range terms, Range col
   const Factor& a = op.a;
   Tile tile{};
   tile.a_step = a.transposed ? a.stride : 1;
+  tile.panel_step = op.is_cached ? op.b.stride : kPanel;
   tile.depth = terms.size();
   tile.c_stride = op.c.stride;
   tile.rows = rows.size();
@@ -138,7 +143,8 @@ inline void multiply_strip(const Product& op, Range rows, Range terms, Range col
     tile.a[r] = a.transposed ? a[terms.begin] + row : a[row] + terms.begin;
   }
   for (int c = 0; c < cols.size(); c += kPanel) {
-    tile.panel = packed + c * terms.size();
+    tile.panel = op.is_cached ? op.b[terms.begin] + cols.begin + c : packed + c * terms.size();
+    tile.bias = op.bias != nullptr && terms.begin == 0 ? op.bias + cols.begin + c : nullptr;
     tile.c = op.c[rows.begin] + cols.begin + c;
     tile.cols = std::min(kPanel, cols.size() - c);
     if (op.is_padded) tile.cols = vectors_in(tile.cols) * kLanes;
@@ -159,7 +165,7 @@ void multiply(const Product& op, Range rows, Range cols, float* packed, const Fi
     const Range block{c, std::min(c + width, cols.end)};
     for (int k = 0; k == 0 || k < inner; k += depth) {
       const Range terms{k, std::min(k + depth, inner)};
-      pack(op.b, terms, block, packed);
+      if (!op.is_cached) pack(op.b, terms, block, packed);
       for (int r = rows.begin; r < rows.end; r += kStrip) {
         const Range strip{r, std::min(r + kStrip, rows.end)};
         multiply_strip(op, strip, terms, block, packed);

@@ -18,6 +18,26 @@ inline void sum_moments(Tensor x, ptrdiff_t begin, ptrdiff_t end, float* sums) {
   }
 }
 
+// A convolution's bias gradient.
+inline void sum_pixels(const Tensor dy, const Gradient& dbias) {
+  std::vector<float> chunk(dy.cols());
+  std::vector<double> totals(dy.cols());
+  for (ptrdiff_t first = 0; first < dy.rows(); first += kChunk) {
+    const ptrdiff_t end = std::min(first + kChunk, dy.rows());
+    int c = 0;
+    for (; c + kLanes <= dy.cols(); c += kLanes) {
+      Vec sum = splat(0);
+      for (ptrdiff_t r = first; r < end; ++r) sum = hn::Add(sum, hn::LoadU(kFloats, dy[r] + c));
+      hn::StoreU(sum, kFloats, &chunk[c]);
+    }
+    for (int k = 0; k < c; ++k) totals[k] += chunk[k];
+    for (; c < dy.cols(); ++c) {
+      for (ptrdiff_t r = first; r < end; ++r) totals[c] += dy[r][c];
+    }
+  }
+  for (int c = 0; c < dy.cols(); ++c) dbias.put(0, c, totals[c]);
+}
+
 HWY_INLINE Vec normalised(const NormalisedChannels& op, ptrdiff_t r, int c) {
   return hn::Mul(hn::Sub(load(op.x[r] + c), load(op.statistics[BatchNorm::kMean] + c)),
                  load(op.statistics[BatchNorm::kScale] + c));

@@ -40,6 +40,14 @@ HWY_INLINE void for_each_block(Range range, const Visit& visit) {
   } while ((range.begin += kBlock) < range.end);
 }
 
+// Calls visit(r, c) for each vector.
+template <class Visit>
+HWY_INLINE void for_each_vector(Range rows, Range cols, const Visit& visit) {
+  for (int r = rows.begin; r < rows.end; ++r) {
+    for (int c = cols.begin; c < cols.end; c += kLanes) visit(r, c);
+  }
+}
+
 template <class T>
 HWY_INLINE void prefetch(const T* from, ptrdiff_t count) {
   for (ptrdiff_t i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(from + i);

@@ -22,12 +22,16 @@ class ScratchFloats {
   size_t size_ = 0;
 };
 
-class TokenKernels {
+class Kernels {
  public:
-  virtual ~TokenKernels() = default;
+  virtual ~Kernels() = default;
 
   // Returns false, having done nothing, where it has no kernel for the operation or its shape.
   virtual bool run(const Op& op) = 0;
+};
+
+class TokenKernels : public Kernels {
+ public:
   virtual void multiply_each(const Products& op) = 0;
   virtual void multiply(Factor a, Factor b, bool keep, Tensor c) = 0;  // as small_conv() wants it
 };

@@ -50,14 +50,6 @@ HWY_INLINE GeluVectors gelu_of(Gelu form, Vec x) {
   return {hn::Mul(x, below), hn::MulAdd(x, density, below)};
 }
 
-// Calls visit(r, c) for each vector.
-template <class Visit>
-HWY_INLINE void for_each_vector(Range rows, Range cols, const Visit& visit) {
-  for (int r = rows.begin; r < rows.end; ++r) {
-    for (int c = cols.begin; c < cols.end; c += kLanes) visit(r, c);
-  }
-}
-
 // v, with zeros from the column `end` on. Its first lane is column c.
 HWY_INLINE Vec before(int end, int c, Vec v) {
   return c + kLanes <= end ? v : hn::IfThenElseZero(hn::FirstN(kFloats, std::max(end - c, 0)), v);

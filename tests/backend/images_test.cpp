@@ -1,4 +1,5 @@
 // Each operation on images against the plain loops, which system/twins_test.cpp holds to PyTorch.
+#include "cpu/fast_backend.h"
 #include "support/backend_test.h"
 #include "tasks/classification.h"
 
@@ -48,12 +49,23 @@ TEST_P(ImageOperations, Convolution) {
     Window window;
     bool bias;
   } cases[]{
-      {images(0, 5, 5, 16), 16, {3, 1, 1}, true},   {images(3, 9, 7, 1), 16, {3, 1, 1}, true},
-      {images(2, 5, 6, 16), 32, {3, 1, 1}, true},   {images(2, 13, 10, 3), 16, {7, 2, 3}, false},
-      {images(2, 11, 9, 16), 32, {3, 2, 1}, false}, {images(2, 9, 10, 32), 16, {1, 2, 0}, false},
-      {images(2, 4, 3, 16), 16, {3, 1, 1}, false},  {images(5, 2, 2, 16), 32, {3, 2, 1}, false},
-      {images(3, 3, 4, 16), 32, {1, 2, 0}, false},  {images(1, 1, 1, 32), 16, {3, 1, 1}, true},
-      {images(2, 2, 1, 5), 16, {7, 2, 3}, false}};
+      {images(0, 5, 5, 16), 16, {3, 1, 1}, true},
+      {images(3, 9, 7, 1), 16, {3, 1, 1}, true},
+      {images(2, 5, 6, 16), 32, {3, 1, 1}, true},
+      {images(2, 13, 10, 3), 16, {7, 2, 3}, false},
+      {images(2, 11, 9, 16), 32, {3, 2, 1}, false},
+      {images(2, 9, 10, 32), 16, {1, 2, 0}, false},
+      {images(2, 4, 3, 16), 16, {3, 1, 1}, false},
+      {images(5, 2, 2, 16), 32, {3, 2, 1}, false},
+      {images(3, 3, 4, 16), 32, {1, 2, 0}, false},
+      {images(1, 1, 1, 32), 16, {3, 1, 1}, true},
+      {images(2, 2, 1, 5), 16, {7, 2, 3}, false},
+      // Several blocks a thread, which end within a sample; and filters too many for the cache.
+      {images(4, 27, 22, 16), 48, {3, 1, 1}, true},
+      {images(2, 13, 14, 80), 80, {3, 1, 1}, false},
+      {images(2, 41, 30, 2), 7, {3, 1, 1}, true},
+      {images(2, 27, 25, 24), 20, {1, 1, 0}, true},
+      {images(3, 33, 35, 3), 24, {16, 16, 0}, true}};
   for (const auto& one : cases) {
     SCOPED_TRACE(&one - cases);
     const Tensor out = after(one.window, one.x, one.channels);
@@ -78,11 +90,36 @@ TEST_P(ImageOperations, Convolution) {
                                  {back.dbias, /*accumulate=*/true},
                                  /*dx=*/{}},
                     where);
+          const ConvBackward frozen{one.window, conv.x, conv.weight,      back.dy,
+                                    {},         {},     bench.like(one.x)};
+          bench.run(frozen, where);
           return Results{{"y", bench.get(conv.y)},
                          {"dx", bench.get(back.dx)},
+                         {"dx of a frozen layer", bench.get(frozen.dx)},
                          {"dweight", bench.get(back.dweight)},
                          {"dbias", bench.get(back.dbias)}};
         });
+  }
+}
+
+TEST(ReproducibleConvolution, GivesTheSameBitsOnAnyThreads) {
+  for (const Window window : {Window{3, 1, 1}, Window{3, 2, 1}, Window{1, 1, 0}}) {
+    const auto on = [&](int threads) {
+      const std::unique_ptr<Backend> backend = make_fast_backend(threads, /*is_reproducible=*/true);
+      Bench bench(*backend);
+      const Tensor x = bench.like(images(13, 38, 30, 16));
+      const Conv conv{window, x, bench.tensor({32, window.size, window.size, 16}),
+                      bench.tensor({32}), bench.like(after(window, x, 32))};
+      const ConvBackward back{
+          window,       x, conv.weight, conv.y, {bench.like(conv.weight)}, {bench.like(conv.bias)},
+          bench.like(x)};
+      bench.run(conv, kOnBoth);
+      bench.run(back, kOnBoth);
+      return std::array{bench.get(conv.y), bench.get(back.dx), bench.get(back.dweight),
+                        bench.get(back.dbias)};
+    };
+    const auto alone = on(1);
+    for (const int threads : {2, 5}) EXPECT_TRUE(on(threads) == alone) << window.size << threads;
   }
 }
 

@@ -301,8 +301,8 @@ TEST_F(LaunchCommand, RanksFitIntoASmallDevShm) {
   expect_world_of(4, run(words("launch --nproc-per-node 4 -- --max-steps 2"), small));
 }
 
-// oneDNN generates its code at the first step, so the caps that matter lie just below the least
-// that will do.
+// The kernels take their scratch at the first step, so the caps that matter lie just below the
+// least that will do.
 TEST_F(Faults, ConvolutionsAtAMemoryCapEndInAnError) {
   write_dataset(folder_ / "large", {toy_dataset(64, 28, 28, 5, 1), toy_dataset(5, 28, 28, 5, 2)});
   const auto under = [&](int megabytes) {

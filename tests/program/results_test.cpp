@@ -100,7 +100,7 @@ TEST_F(Results, PredictGivesWhatTestingWouldUnderTheClassesNames) {
 
 TEST_F(Results, HelpVersionAndSuggestions) {
   EXPECT_THAT(run({"--version"}).out,
-              testing::ContainsRegex("\nbackends: cpu .*\nlibraries: .*MPI.*oneDNN [0-9]"));
+              testing::ContainsRegex("\nbackends: cpu .*\nlibraries: .*MPI.*Highway [0-9]"));
   EXPECT_THAT(run({"--help"}).out, AllOf(HasSubstr("\nOptimizer:"), HasSubstr("Examples:")));
   for (const auto& [typed, meant] :
        std::map<std::string, std::string>{{"--epoch", "--epochs"},
