@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
@@ -65,7 +66,8 @@ struct Options {
     return recipe.reproducible || shard_optimizer || recipe.grad_dtype == "bf16";
   }
 
-  size_t bucket_floats() const {
+  std::optional<size_t> bucket_floats() const {
+    if (bucket_mb < 0) return std::nullopt;
     return static_cast<size_t>(bucket_mb * (1 << 20) / sizeof(float));
   }
 };

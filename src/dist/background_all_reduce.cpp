@@ -18,6 +18,7 @@ class BackgroundAllReduce final : public Communicator {
         thread_([this](const std::stop_token& stop) { work(stop); }) {}
 
   std::string name() const override { return inner_->name() + ", beside backward"; }
+  size_t usual_bucket(size_t gradients) const override { return inner_->usual_bucket(gradients); }
   void trace_into(Timeline* timeline) override { inner_->trace_into(timeline); }
 
   void start_all_reduce(float* gradients, size_t count) override {

@@ -51,6 +51,11 @@ class Communicator {
   // Sums in place, after the operations queued so far. Later ones may run meanwhile.
   virtual void start_all_reduce(float* gradients, size_t count) = 0;
 
+  // In floats. Nothing hides the last bucket, so it should be a small part of all the gradients.
+  virtual size_t usual_bucket(size_t gradients) const {
+    return std::clamp(gradients / 16, kLargestBucket / 25, kLargestBucket);
+  }
+
   // Operations queued after this see the results.
   virtual void finish_all_reduces() {}
 
@@ -74,6 +79,8 @@ class Communicator {
   virtual void trace_into(Timeline* timeline) { timeline_ = timeline; }
 
  protected:
+  static constexpr size_t kLargestBucket = (25 << 20) / sizeof(float);  // as in PyTorch
+
   // Runs `all_reduce` between two calls of stamp(timeline).
   template <class AllReduce, class Clock>
   void traced(const AllReduce& all_reduce, const Clock& stamp, const char* name = "all-reduce") {

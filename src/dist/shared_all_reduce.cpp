@@ -29,6 +29,8 @@ class SharedMemoryCommunicator final : public Communicator {
         boards_(static_cast<Board*>(memory_.get()), world.size()) {}
 
   std::string name() const override { return "shared memory"; }
+  // It is the cores' own work, so there is no wait to hide.
+  size_t usual_bucket(size_t /*gradients*/) const override { return kLargestBucket; }
 
   void start_all_reduce(float* gradients, size_t count) override {
     const size_t most = slot_size_ * boards_.size();

@@ -326,7 +326,8 @@ void World::wait_until(const std::function<bool()>& done, const char* what) {
   for (double next_probe = 0.1; watchdog_->is_leaving() || !done();) {
     const double waited = stopwatch.seconds();
     if (naps_.load(std::memory_order_relaxed) && waited > 10 * kSpinSeconds) {
-      std::this_thread::sleep_for(Seconds(1e-4));
+      // Each waking takes the core from backward, so a slow link is looked at less often.
+      std::this_thread::sleep_for(Seconds(std::clamp(waited / 16, 1e-4, 4e-4)));
     } else if (waited > kSpinSeconds) {
       std::this_thread::yield();
     }

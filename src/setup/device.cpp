@@ -143,7 +143,9 @@ Communicator& Device::connect() {
   if (scatters_) return *(on_host_ = make_mpi_communicator(world_));
   on_host_ = reference_ ? make_mpi_communicator(world_) : make_fast_communicator(world_);
   // With one bucket, backward has ended when its all-reduce starts.
-  if (!reference_ && world_.size() > 1 && model_->layout().size() > bucket_floats_) {
+  const size_t gradients = model_->layout().size();
+  if (!reference_ && world_.size() > 1 &&
+      gradients > bucket_floats_.value_or(on_host_->usual_bucket(gradients))) {
     on_host_ = in_background(world_, std::move(on_host_));
   }
   return *on_host_;

@@ -28,7 +28,7 @@ class Device {
   bool reference_;
   bool is_reproducible_;
   bool scatters_;
-  size_t bucket_floats_;
+  std::optional<size_t> bucket_floats_;
   int threads_ = 1;
   std::shared_ptr<Backend> backend_;
   std::unique_ptr<Model> model_;

@@ -30,7 +30,8 @@ std::unique_ptr<Reducer> choose_reducer(const Replica& replica, Communicator& co
       return std::make_unique<FusedSgdReducer>(ranks, std::move(average));
     }
   }
-  return std::make_unique<OverlappingReducer>(plain, options.bucket_floats());
+  return std::make_unique<OverlappingReducer>(
+      plain, options.bucket_floats().value_or(communicator.usual_bucket(model.layout().size())));
 }
 
 }  // namespace
