@@ -4,7 +4,6 @@ It has fused attention and a fused optimizer, and decodes only the masked positi
 are masked beforehand and have no padding, so it needs no loader and no attention mask.
 """
 
-import time
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ import torch
 from peer import flags, record_epoch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, dropout, gelu, linear, scaled_dot_product_attention
-from torch_speed import compiled, make_step, set_up, with_autocast
+from torch_speed import RANK, compiled, distributed, make_step, set_up, timed_epoch, with_autocast
 
 DROPOUT, MASK, MASK_PROB = 0.1, 4, 0.15
 
@@ -71,6 +70,7 @@ ids.scatter_(1, places, MASK)
 segments = (torch.arange(args.seq_length, device=args.device) >= args.seq_length // 2).long()
 
 net = Bert(len(args.vocab_file.readlines()), args.hidden_size).to(args.device)
+model = distributed(args, net)
 groups: list[dict[str, Any]] = [
     {"params": [each for each in net.parameters() if each.ndim > 1]},
     {"params": [each for each in net.parameters() if each.ndim == 1], "weight_decay": 0},
@@ -80,16 +80,13 @@ optimizer = torch.optim.AdamW(groups, lr=1e-4, fused=True, capturable=is_capture
 
 
 def loss_of(batch: Tensor) -> Tensor:
-    tokens, order = net(ids[batch], segments, places[batch])
+    tokens, order = model(ids[batch], segments, places[batch])
     return cross_entropy(tokens, labels[batch].flatten()) + cross_entropy(order, swapped[batch])
 
 
 loss = compiled(args, with_autocast(args, loss_of), ids, places, labels, swapped)
 step = make_step(args, loss, optimizer, clipped=list(net.parameters()))
 for _ in range(args.epochs):
-    start = time.perf_counter()
-    for batch in torch.randperm(len(ids), device=args.device).split(args.batch_size):
-        step(batch)
-    if args.device == "cuda":
-        torch.cuda.synchronize()
-    record_epoch(args, time.perf_counter() - start, accuracy=0)
+    seconds = timed_epoch(args, step, len(ids))
+    if RANK == 0:
+        record_epoch(args, seconds, accuracy=0)

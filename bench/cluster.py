@@ -10,6 +10,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from harness import (
@@ -20,17 +21,14 @@ from harness import (
     describe_machine,
     make_folder,
     output_of,
-    peer,
     print_table,
     require_gpu_for,
     version_of,
-    write_noise,
 )
+from slurm_jobs import JOBS
 
-# The data set, the batch of a rank, and the steps of an epoch.
-MODELS = {"mlp": ("mnist", 64, 300), "resnet18": ("cifar10", 256, 10)}
-MOST_SAMPLES = 2**18  # every PyTorch rank holds them all
-AS_TORCHRUN = 'RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS LOCAL_RANK=$SLURM_LOCALID exec "$@"'
+USUAL = ["mlp", "resnet18", "resnet50", "deit_tiny", "bert"]
+MOST_SAMPLES = {"imagenet": 2**12}  # or else 2**18: every PyTorch rank holds them all
 
 
 def parse_flags() -> argparse.Namespace:
@@ -38,7 +36,7 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument("--program", default="./ddp_mnist")
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     parser.add_argument("--precision", choices=["fp32", "tf32", "bf16"], default="fp32")
-    parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=list(JOBS), default=USUAL)
     parser.add_argument("--batch_size", "--batch-size", type=at_least(1), help="of a rank")
     parser.add_argument("--steps", type=at_least(1), help="of an epoch")
     parser.add_argument("--epochs", type=at_least(2), default=4, help="the first is not counted")
@@ -65,23 +63,19 @@ def launchers(hosts: list[str], tasks: int) -> Iterator[tuple[int, list[str]]]:
 
 def measure(args: argparse.Namespace, hosts: list[str]) -> Iterator[dict[str, float | str]]:
     port = 10000 + int(os.environ["SLURM_JOB_ID"]) % 10000
-    pytorch = ["env", f"MASTER_ADDR={hosts[0]}", f"MASTER_PORT={port}"]
-    pytorch += ["sh", "-c", AS_TORCHRUN, "sh", sys.executable, peer("pytorch")]
-    pytorch += ["--compile"] * args.compile
-    trainers = {"ddp_mnist": [args.program], "pytorch": pytorch}
     for model in args.models:
-        dataset, batch, steps = MODELS[model]
-        batch, steps = args.batch_size or batch, args.steps or steps
-        flags = f"--model {model} --dataset {dataset} --batch_size {batch} --epochs {args.epochs}"
-        flags += f" --precision {args.precision}"
+        usual = JOBS[model]
+        batch, most = args.batch_size or usual.batch, MOST_SAMPLES.get(usual.files, 2**18)
+        pytorch = usual.pytorch(hosts[0], port) + ["--compile"] * args.compile
+        trainers = {"ddp_mnist": [args.program], "pytorch": pytorch}
+        flags = f"--epochs {args.epochs} --precision {args.precision} --device {args.device}"
         alone: dict[str, float] = {}
         for ranks, srun in launchers(hosts, int(os.environ.get("SLURM_NTASKS", len(hosts)))):
-            samples = ranks * batch * max(1, min(steps, MOST_SAMPLES // (ranks * batch)))
+            steps = max(1, min(args.steps or usual.steps, most // (ranks * batch)))
+            job, samples = replace(usual, batch=batch, steps=steps), ranks * batch * steps
             row: dict[str, float | str] = {"model": model, "ranks": ranks, "batch_size": batch}
             with tempfile.TemporaryDirectory(dir=args.output_dir) as scratch:
-                data = Path(scratch, "noise").absolute()
-                write_noise(data, dataset, samples)
-                common = [*flags.split(), "--device", args.device, "--data_dir", str(data)]
+                common = job.make_up(Path(scratch, "noise").absolute(), ranks) + flags.split()
                 speeds = {}
                 for name, trainer in trainers.items():
                     result = Result()
@@ -96,7 +90,7 @@ def main() -> None:
     args = parse_flags()
     if "SLURM_JOB_NODELIST" not in os.environ:
         sys.exit("This needs a SLURM job. Submit it: sbatch jobs/bench.sbatch")
-    for package in ["numpy", "torch", *["torchvision"] * ("resnet18" in args.models)]:
+    for package in ["numpy", "torch", *["torchvision"] * ("resnet" in "".join(args.models))]:
         if not version_of(package):
             sys.exit(f"{sys.executable} has no {package}. Name one that has, by PYTHON=.")
     if args.device == "auto":

@@ -124,6 +124,11 @@ DEITS = ("deit_tiny", "deit_small")
 TOKENS, VOCABULARY = 128, 30522
 
 
+def bert_flags(layers: int, width: int) -> str:
+    sizes = f"--num-layers {layers} --hidden-size {width} --num-attention-heads {width // 64}"
+    return f"{sizes} --seq-length {TOKENS} --split 1 --short-seq-prob 0"
+
+
 def larger(on_gpu: bool, rehearsal: bool = False) -> dict[str, Workload]:
     entrants = f"ours pytorch graph {INDUCTOR}" if on_gpu else f"threads {PYTORCH_THREADS}"
 
@@ -144,9 +149,7 @@ def larger(on_gpu: bool, rehearsal: bool = False) -> dict[str, Workload]:
         batch, steps = (64, 32) if on_gpu else (32, 2)
         if rehearsal:
             layers, width, batch, steps = 1, 64, 1, 2
-        flags = f"--num-layers {layers} --hidden-size {width} --num-attention-heads {width // 64}"
-        flags += f" --seq-length {TOKENS} --batch_size {batch}"
-        flags += f" --split 1 --short-seq-prob 0 --eval-interval {steps}"
+        flags = f"{bert_flags(layers, width)} --batch_size {batch} --eval-interval {steps}"
         return Workload("bert", flags, entrants=entrants, files="text", images=batch * steps)
 
     return {
@@ -191,22 +194,22 @@ class Target:
 PYTORCH = "pytorch compiled"
 LOADER_TARGET = Target("loader", "ours", TIMM, 1.5)
 CPU_TARGETS = [
-    Target("linear", "ours", "jax", 2.4),
+    Target("linear", "ours", "jax", 2.8),
     Target("linear", "ours", "pytorch", 10),
     Target("linear", "ours", "tutorial", 100, whole_command=True),
     Target("linear", "ranks", "ddp", 20),
-    Target("mlp", "ours", "jax", 1.3),
+    Target("mlp", "ours", "jax", 1.45),
     Target("mlp", "ours", "pytorch", 2),
     Target("mlp", "ranks", "ddp", 6),
     Target("mlp", "threads", "ours", 1.6),
-    Target("mlp", "ranks", "ours", 1.6),
+    Target("mlp", "ranks", "ours", 1.75),
     Target("mlp-adamw", "ours", PYTORCH, 2.5),
     *(Target(name, "ours", f"jax {PYTORCH}", 1) for name in list(DENSE)[2:]),
-    Target("cnn", "threads", PYTORCH_THREADS, 2.5),
-    Target("resnet18", "threads", PYTORCH_THREADS, 1.5),
-    Target("resnet50", "threads", f"{PYTORCH_THREADS} {CHANNELS_FIRST}", 1.1, most_memory=1),
-    Target("deit_tiny", "threads", PYTORCH_THREADS, 1.2, most_memory=0.7),
-    Target("bert", "threads", PYTORCH_THREADS, 1.2),
+    Target("cnn", "threads", PYTORCH_THREADS, 3),
+    Target("resnet18", "threads", PYTORCH_THREADS, 2.2),
+    Target("resnet50", "threads", f"{PYTORCH_THREADS} {CHANNELS_FIRST}", 1.25, most_memory=1),
+    Target("deit_tiny", "threads", PYTORCH_THREADS, 1.3, most_memory=0.7),
+    Target("bert", "threads", PYTORCH_THREADS, 1.3),
     LOADER_TARGET,
 ]
 GPU_TARGETS = [

@@ -6,10 +6,33 @@ gives your cluster's latency and bandwidth, and jobs/bench.sbatch the step of on
 
 import argparse
 import math
+from dataclasses import dataclass
 
 from harness import at_least, print_table
 
-PARAMETERS = {"linear": 7850, "mlp": 235146, "resnet18": 11181642}  # with ten classes
+
+@dataclass
+class Model:
+    parameters: int
+    first_layer: int  # its gradients come when backward ends; BERT's are the embeddings
+    backward: float = 2 / 3  # its part of a step's compute
+
+
+MODELS = {
+    "linear": Model(7850, 7850),
+    "mlp": Model(235146, 200960),
+    "resnet18": Model(11181642, 9408),
+    "deit_tiny": Model(5526346, 147648),
+    "bert": Model(11267900, 7945728),
+    # With 1000 classes. The teacher's forward comes on top of the student's.
+    "deit-job": Model(22354036, 295296, 2 / 4),
+    "bert-job": Model(336297858, 31852544),
+}
+
+
+def usual_bucket_mb(model: Model) -> float:
+    """As ddp_mnist chooses it."""
+    return min(max(4 * model.parameters / 2**20 / 16, 1), 25)
 
 
 def all_reduce_seconds(parameters: int, ranks: int, latency: float, bandwidth: float) -> float:
@@ -19,9 +42,14 @@ def all_reduce_seconds(parameters: int, ranks: int, latency: float, bandwidth: f
     return 2 * (rounds * latency + (ranks - 1) / ranks * 4 * parameters / bandwidth)
 
 
-def step_seconds(compute: float, communication: float, overlap: bool) -> float:
-    """At best the all-reduce runs beside all of backward, about two thirds of the compute."""
-    return compute + max(0, communication - (2 / 3 * compute if overlap else 0))
+def step_seconds(
+    model: Model, compute: float, all_reduce: float, bucket_mb: float, copying: float = 0
+) -> float:
+    """Buckets travel beside backward, but for the last, and for what backward is too short for.
+    `copying` is the part of an all-reduce that takes the computing core, as TCP does."""
+    last = min(max(model.first_layer, bucket_mb * 2**20 / 4) / model.parameters, 1)
+    hidden = min((1 - last) * (all_reduce - copying), model.backward * compute)
+    return compute + all_reduce - hidden
 
 
 def positive(text: str) -> float:
@@ -32,26 +60,27 @@ def positive(text: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--model", choices=list(PARAMETERS), default="resnet18")
+    parser.add_argument("--model", choices=list(MODELS), default="resnet18")
     parser.add_argument("--step-ms", type=positive, default=20, help="of one rank alone")
     parser.add_argument("--latency-us", type=positive, default=5, help="of a link, one way")
     parser.add_argument("--bandwidth", type=positive, default=20, help="bus bandwidth in GB/s")
+    parser.add_argument("--bucket-mb", type=positive, help="by default as in ddp_mnist")
     parser.add_argument("--ranks", type=at_least(1), nargs="+", default=[8, 32, 128, 512])
     args = parser.parse_args()
 
     rows = []
-    compute = args.step_ms / 1e3
+    model, compute = MODELS[args.model], args.step_ms / 1e3
     for ranks in args.ranks:
         total = all_reduce_seconds(
-            PARAMETERS[args.model], ranks, args.latency_us / 1e6, args.bandwidth * 1e9
+            model.parameters, ranks, args.latency_us / 1e6, args.bandwidth * 1e9
         )
         row = [ranks, f"{1e3 * total:.3g}"]
-        for overlap in (False, True):
-            efficiency = compute / step_seconds(compute, total, overlap)
+        for bucket_mb in (math.inf, args.bucket_mb or usual_bucket_mb(model)):
+            efficiency = compute / step_seconds(model, compute, total, bucket_mb)
             row.append(f"{efficiency * ranks:.1f} ({efficiency:.0%})")
         rows.append(row)
     print("PREDICTED, not measured. Each rank keeps its batch.\n")
-    print_table(["ranks", "all-reduce, ms", "speed-up without overlap", "with the most"], rows)
+    print_table(["ranks", "all-reduce, ms", "speed-up without overlap", "with buckets"], rows)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ def flags(
     parser.add_argument("--weight-decay", type=float, default=0)
     parser.add_argument("--batch_size", type=int, default=64)
     parser.add_argument("--epochs", type=int, default=10)
+    parser.add_argument("--bucket-mb", type=int, help="of DDP")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--precision", choices=["fp32", "tf32", "bf16"], default="fp32")
     return parser

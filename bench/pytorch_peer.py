@@ -1,18 +1,11 @@
-"""PyTorch at its best: the data in memory, and a fused optimizer.
-
-With RANK and WORLD_SIZE, as from torchrun, it is DDP: on gloo, or on GPUs NCCL.
-"""
-
-import os
-import time
+"""PyTorch at its best: the data in memory, and a fused optimizer."""
 
 import torch
-import torch.distributed as dist
 import torch_vit
 from peer import flags, load, record_epoch, widths
 from torch import Tensor, nn
 from torch_models import convolutional, dense, normalise
-from torch_speed import compiled, make_step, set_up, with_autocast
+from torch_speed import RANK, compiled, distributed, make_step, set_up, timed_epoch, with_autocast
 
 parser = flags(__doc__, ("cnn", "resnet18", "resnet50", *torch_vit.MODELS), ("adam", "adamw"))
 for flag, default in {
@@ -29,9 +22,6 @@ args = parser.parse_args()
 on_gpu, is_dense = args.device == "cuda", args.model in ("linear", "mlp")
 is_vit = args.model in torch_vit.MODELS
 layout = torch.contiguous_format if args.channels_first else torch.channels_last
-rank, ranks = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
-if on_gpu:
-    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
 set_up(args)
 
 
@@ -50,12 +40,7 @@ else:
     shape = images.shape[1:3]
     net = torch_vit.transformer(args, *shape) if is_vit else convolutional(args.model, *shape)
     net.to(memory_format=layout)  # type: ignore[call-overload, unused-ignore]
-model = net.to(args.device)
-if ranks > 1:
-    dist.init_process_group("nccl" if on_gpu else "gloo")
-    model = nn.parallel.DistributedDataParallel(
-        net, gradient_as_bucket_view=True, broadcast_buffers=False, static_graph=True
-    )
+model = distributed(args, net.to(args.device))
 kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
 options = {"capturable": True} if on_gpu and args.graph and args.optimizer != "sgd" else {}
 parameters = torch_vit.decay_groups(net) if is_vit else [{"params": net.parameters()}]
@@ -72,22 +57,12 @@ def loss_of(batch: Tensor) -> Tensor:
 
 step = make_step(args, compiled(args, with_autocast(args, loss_of), images, labels), optimizer)
 for _ in range(args.epochs):
-    start = time.perf_counter()
     net.train()
-    order = torch.randperm(len(labels), device=args.device)[rank::ranks].contiguous()
-    for batch in order.split(args.batch_size):
-        step(batch)
-    if on_gpu:
-        torch.cuda.synchronize()
-    seconds = time.perf_counter() - start
+    seconds = timed_epoch(args, step, len(labels))
 
     net.eval()
     with torch.no_grad():
         parts = test_images.split(args.batch_size)
         answers = torch.cat([net(x if is_dense else normalise(x, layout)) for x in parts]).argmax(1)
-    if rank == 0:
+    if RANK == 0:
         record_epoch(args, seconds, (answers == test_labels).float().mean().item())
-    if ranks > 1:
-        dist.barrier()  # so that no rank's clock runs while another tests
-if ranks > 1:
-    dist.destroy_process_group()

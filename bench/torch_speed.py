@@ -1,22 +1,56 @@
-"""What PyTorch's users turn on for speed: lower precision, compiling, and CUDA graphs."""
+"""What PyTorch's users turn on for speed: DDP, lower precision, compiling, and CUDA graphs."""
 
 import argparse
+import atexit
+import os
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
 
 Step = Callable[[Tensor], None]  # trains on the samples with these indices
+RANK, RANKS = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
 
 
 def set_up(args: argparse.Namespace) -> None:
+    if args.device == "cuda":
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
     # Left alone, cuDNN would round to TF32 and cuBLAS would not.
     torch.backends.cuda.matmul.allow_tf32 = args.precision != "fp32"
     torch.backends.cudnn.allow_tf32 = args.precision != "fp32"
     torch.backends.cudnn.benchmark = True
     torch.set_flush_denormal(True)  # Adam's moments reach them, and they are slow
     torch.manual_seed(0)
+
+
+def distributed(args: argparse.Namespace, net: nn.Module) -> nn.Module:
+    """With RANK and WORLD_SIZE, as from torchrun, it is DDP: on gloo, or on GPUs NCCL."""
+    if RANKS == 1:
+        return net
+    dist.init_process_group("nccl" if args.device == "cuda" else "gloo")
+    atexit.register(dist.destroy_process_group)
+    return nn.parallel.DistributedDataParallel(
+        net,
+        bucket_cap_mb=args.bucket_mb,
+        gradient_as_bucket_view=True,
+        broadcast_buffers=False,
+        static_graph=True,
+    )
+
+
+def timed_epoch(args: argparse.Namespace, step: Step, samples: int) -> float:
+    if RANKS > 1:
+        dist.barrier()  # so that no rank's clock runs while another tests
+    start = time.perf_counter()
+    order = torch.randperm(samples, device=args.device)[RANK::RANKS].contiguous()
+    for batch in order.split(args.batch_size):
+        step(batch)
+    if args.device == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
 
 
 def with_autocast(

@@ -178,12 +178,17 @@ using CostModel = ProgramTest;
 
 TEST_F(CostModel, GivesWhatTheFormulaDoesByHand) {
   if (!python_has({})) GTEST_SKIP() << "PYTHON is not set";
-  // 2 (3 rounds of 0.1 ms + 7/8 of 940,584 bytes at 1 GB/s) = 2.246 ms, of which overlap hides 2.
+  const auto predicted = [&](const std::string& flags) {
+    return run_python(Words{kBench + "cost_model.py"} + words(flags), folder_.path());
+  };
+  // 2 (3 rounds of 0.1 ms + 7/8 of 940,584 bytes at 1 GB/s) = 2.246 ms, in a single bucket.
   EXPECT_THAT(
-      run_python(Words{kBench + "cost_model.py"} +
-                     words("--model mlp --step-ms 3 --latency-us 100 --bandwidth 1 --ranks 1 8"),
-                 folder_.path()),
-      HasSubstr("| 1 | 0 | 1.0 (100%) | 1.0 (100%) |\n| 8 | 2.25 | 4.6 (57%) | 7.4 (92%) |"));
+      predicted("--model mlp --step-ms 3 --latency-us 100 --bandwidth 1 --ranks 1 8"),
+      HasSubstr("| 1 | 0 | 1.0 (100%) | 1.0 (100%) |\n| 8 | 2.25 | 4.6 (57%) | 4.6 (57%) |"));
+  // Likewise 78.87 ms. Backward hides 20 of a step of 30, and all but a 16th in a step of 300.
+  const std::string resnet = "--model resnet18 --latency-us 100 --bandwidth 1 --ranks 8 --step-ms ";
+  EXPECT_THAT(predicted(resnet + "30"), HasSubstr("| 8 | 78.9 | 2.2 (28%) | 2.7 (34%) |"));
+  EXPECT_THAT(predicted(resnet + "300"), HasSubstr("| 8 | 78.9 | 6.3 (79%) | 7.9 (98%) |"));
 }
 
 using BenchOnSlurm = ClusterTest;
@@ -192,17 +197,17 @@ TEST_F(BenchOnSlurm, TheJobTimesBothTrainersAcrossTheNodes) {
   if (!python_has({"torchvision"})) GTEST_SKIP() << "needs a PYTHON with torchvision";
   const Outcome outcome = start(
                               "sbatch_and_wait --ntasks-per-node=1 --cpus-per-task=1 "
-                              "jobs/bench.sbatch --device cpu --batch_size 8 --steps 2 --epochs 2 "
-                              "--output-dir out")
+                              "jobs/bench.sbatch --device cpu --batch_size 2 --steps 2 --epochs 2 "
+                              "--models resnet18 deit_tiny bert --output-dir out")
                               ->wait();
   ASSERT_EQ(outcome.status, 0) << outcome;
-  EXPECT_THAT(outcome.out, HasSubstr("| resnet18 | 2 | 8 |"));
+  EXPECT_THAT(outcome.out, HasSubstr("| bert | 2 | 2 |"));
   const auto rows = nlohmann::json::parse(read_file(root_of(0) / "out/scaling.json"))["results"];
-  ASSERT_EQ(rows.size(), 4);
+  ASSERT_EQ(rows.size(), 6);
   const auto speed = [&](int row, const std::string& trainer) -> double {
     return rows[row][trainer + "_samples_per_second"];
   };
-  for (const int row : {1, 3}) {
+  for (const int row : {1, 3, 5}) {
     EXPECT_DOUBLE_EQ(rows[row]["ratio"], speed(row, "ddp_mnist") / speed(row, "pytorch"));
     for (const std::string trainer : {"ddp_mnist", "pytorch"}) {
       EXPECT_DOUBLE_EQ(rows[row][trainer + "_efficiency"],
