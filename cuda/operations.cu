@@ -57,7 +57,8 @@ struct Operations::Forms {
     return (*this)(op.to_weights());
   }
 
-  // Its products go to cuBLAS, one head of all samples at a time.
+  // Its products go to cuBLAS, one head of all samples at a time. So only one head's scores are in
+  // memory at once, and backward works them out again.
   Form operator()(const Attention& op) { return attend(op); }
   Form operator()(const AttentionBackward& op) { return attend(op); }
 

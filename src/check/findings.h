@@ -1,4 +1,4 @@
-// What `ddp_mnist check` finds out. docs/check.md describes it for its readers.
+// What `ddp_mnist check` finds out. docs/troubleshooting.md describes it for its readers.
 #pragma once
 
 #include <algorithm>
