@@ -102,7 +102,7 @@ class ImageKernels final : public Kernels {
     const int count = op.x.count();
     const int parts = std::min<ptrdiff_t>(
         count,
-        is_reproducible_ ? std::clamp<ptrdiff_t>(op.dy.rows() / 1024, 1, 32) : pool_.parts(all));
+        is_reproducible_ ? std::clamp<ptrdiff_t>(op.dy.rows() / 512, 1, 32) : pool_.parts(all));
     const size_t each = kPacked + whole_lines(method.own_floats());
     const size_t own = each * pool_.parts(all);
     const size_t weights = whole_lines(op.dweight.size());
