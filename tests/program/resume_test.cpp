@@ -243,7 +243,7 @@ TEST_F(Resume, ACheckpointOfTheOldBf16GetsANotice) {
 }
 
 // Each folder of tests/version-1 was written by the release that it is named for, and never
-// changes. Its checkpoint stands within epoch 2 of 4, and its model is that release's end of the
+// changes. Its checkpoint stands in epoch 2 of 4, and its model is that release's end of the
 // same run.
 TEST_F(Resume, CheckpointsOfVersionOneStayUsable) {
   for (const std::string part : {"train", "t10k"}) {
@@ -255,7 +255,7 @@ TEST_F(Resume, CheckpointsOfVersionOneStayUsable) {
     write_file(folder_ / "tiny" / (part + "-images-idx3-ubyte"), idx_file({10, 2, 2}, pixels));
     write_file(folder_ / "tiny" / (part + "-labels-idx1-ubyte"), idx_file({10}, labels));
   }
-  for (const std::string release : {"0.1.0", "0.2.0", "0.3.0"}) {
+  for (const std::string release : {"0.1.0", "0.2.0", "0.3.0", "0.4.0"}) {
     const fs::path stored = DDP_TESTS_DIR "/version-1/" + release;
     fs::copy(stored, folder_ / release);
     fs::remove(folder_ / release / "model.safetensors");
