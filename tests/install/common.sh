@@ -42,6 +42,14 @@ jobs_run() {
   [[ $(grep -c 'rank 1 of 2: host node2' log) == 2 ]]
 }
 
+# real_jobs_run PREFIX: it trains MNIST, fine-tunes, and runs small forms of the DeiT and BERT jobs.
+real_jobs_run() {
+  [[ -n ${PYTHON-} && -n ${MNIST_DIR-} ]] || skip "the real jobs need PYTHON, for torchrun, and MNIST_DIR"
+  mkdir real
+  PATH=$1/bin:${PYTHON%/*}:$PATH env -C real "$source/tests/system/two_node_slurm" \
+    "$source/tests/install/real_jobs" "$1/share/ddp_mnist/jobs"
+}
+
 # trains COMMAND...: that command, which ends in the program, trains on two ranks.
 trains() {
   "$@" launch --nproc-per-node 2 -- --dataset synthetic --model cnn --max-steps 3 --device cpu 2>&1 | tee log
