@@ -102,7 +102,8 @@ TEST_F(Convolutions, ResNetMatchesTheCpuOnTwoRanks) {
   EXPECT_LE(largest_difference(train("cuda", flags + kOnCuda, mpiexec(2)), cpu), 1e-5);
   EXPECT_GE(largest_difference(cpu.at("conv1.weight").values, steady["conv1.weight"].values), 1e-4);
   EXPECT_NEAR(metrics("cuda")[0]["test_loss"], metrics("cpu")[0]["test_loss"], 1e-5);
-  EXPECT_THAT(trace(1), testing::HasSubstr("launches, 2 all"));
+  // A bucket ends with the tensor that takes it past a 16th of the model.
+  EXPECT_THAT(trace(1), testing::HasSubstr("launches, 7 all"));
 }
 
 }  // namespace

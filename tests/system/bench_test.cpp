@@ -197,11 +197,11 @@ TEST_F(BenchOnSlurm, TheJobTimesBothTrainersAcrossTheNodes) {
   if (!python_has({"torchvision"})) GTEST_SKIP() << "needs a PYTHON with torchvision";
   const Outcome outcome = start(
                               "sbatch_and_wait --ntasks-per-node=1 --cpus-per-task=1 "
-                              "jobs/bench.sbatch --device cpu --batch_size 2 --steps 2 --epochs 2 "
+                              "jobs/bench.sbatch --device cpu --batch_size 3 --steps 2 --epochs 2 "
                               "--models resnet18 deit_tiny bert --output-dir out")
                               ->wait();
   ASSERT_EQ(outcome.status, 0) << outcome;
-  EXPECT_THAT(outcome.out, HasSubstr("| bert | 2 | 2 |"));
+  EXPECT_THAT(outcome.out, HasSubstr("| bert | 2 | 3 |"));
   const auto rows = nlohmann::json::parse(read_file(root_of(0) / "out/scaling.json"))["results"];
   ASSERT_EQ(rows.size(), 6);
   const auto speed = [&](int row, const std::string& trainer) -> double {
