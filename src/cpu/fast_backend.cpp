@@ -212,12 +212,6 @@ class FastBackend final : public PlainBackend {
     return true;
   }
 
-  // In multiply-adds, or as many as would take as long.
-  static double work(Tensor weight, Tensor x) {
-    return static_cast<double>(weight.size()) * x.rows();
-  }
-  static double work(Tensor x) { return kWorkPerElement * static_cast<double>(x.size()); }
-
   float* scratch(size_t floats) { return scratch_.at_least(floats, *this); }
 
   ScratchFloats scratch_;

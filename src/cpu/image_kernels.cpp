@@ -76,20 +76,27 @@ class ImageKernels final : public Kernels {
       visit(Range{first, std::min(first + block, places.end)});
   }
 
+  // The floats of a thread that takes up to so many places at a time.
+  template <class Method>
+  static size_t scratch_of(const Method& method, int places, bool has_dweight) {
+    const int block = std::min(method.block(), even_part(places, places, Method::kUnit));
+    return kPacked + whole_lines(method.own_floats(block, has_dweight));
+  }
+
   template <class Method>
   bool convolve(const Conv& op) {
     Method method(op.window, op.x, op.weight, op.y);
     const double all = work(op.weight, op.y);
-    const size_t each = kPacked + whole_lines(method.own_floats());
+    const int places = op.x.count() * method.places();
+    const size_t each = scratch_of(method, places / pool_.parts(all) + 1, /*has_dweight=*/false);
     const size_t own = each * pool_.parts(all);
     float* memory = scratch(own + method.shared_floats());
     method.prepare(/*is_forward=*/true, memory + own, pool_);
-    pool_.parallel_for_numbered(
-        all, op.x.count() * method.places(), [&](int thread, int begin, int end) {
-          float* packed = memory + thread * each;
-          in_blocks(method, {begin, end},
-                    [&](Range block) { method.forward(op, block, packed, packed + kPacked); });
-        });
+    pool_.parallel_for_numbered(all, places, [&](int thread, int begin, int end) {
+      float* packed = memory + thread * each;
+      in_blocks(method, {begin, end},
+                [&](Range block) { method.forward(op, block, packed, packed + kPacked); });
+    });
     return true;
   }
 
@@ -100,11 +107,13 @@ class ImageKernels final : public Kernels {
     Method method(op.window, op.x, op.weight, op.dy);
     const double all = work(op.weight, op.dy);
     const int count = op.x.count();
-    const int parts = std::min<ptrdiff_t>(
-        count,
-        is_reproducible_ ? std::clamp<ptrdiff_t>(op.dy.rows() / 512, 1, 32) : pool_.parts(all));
-    const size_t each = kPacked + whole_lines(method.own_floats());
-    const size_t own = each * pool_.parts(all);
+    const int wanted =
+        is_reproducible_ ? std::clamp<ptrdiff_t>(op.dy.rows() / 512, 1, 32) : pool_.parts(all);
+    const int parts =
+        std::clamp(count * method.places() / Method::kFewest, 1, std::min(count, wanted));
+    const size_t each = scratch_of(method, (count + parts - 1) / parts * method.places(),
+                                   op.dweight.data != nullptr);
+    const size_t own = each * std::min(parts, pool_.parts(all));
     const size_t weights = whole_lines(op.dweight.size());
     const size_t gradients = weights + whole_lines(op.dbias.cols());
     float* memory = scratch(own + (parts - 1) * gradients + method.shared_floats());
@@ -112,7 +121,7 @@ class ImageKernels final : public Kernels {
     if (op.dx) method.prepare(/*is_forward=*/false, gradients_of(parts), pool_);
 
     pool_.parallel_for_numbered(all, parts, [&](int thread, int begin, int end) {
-      float* packed = memory + thread * each;
+      float* packed = memory + std::min(thread, begin) * each;  // an idle thread has none
       for (int part = begin; part < end; ++part) {
         ConvBackward own_op = op;
         if (part > 0) {
@@ -201,12 +210,6 @@ class ImageKernels final : public Kernels {
       for (int c = first; const Sums& total : totals) op.finish(c++, total);
     }
   }
-
-  // In multiply-adds, or as many as would take as long.
-  static double work(Tensor weight, Tensor y) {
-    return static_cast<double>(weight.size()) * y.rows();
-  }
-  static double work(Tensor x) { return kWorkPerElement * static_cast<double>(x.size()); }
 
   static size_t whole_lines(size_t floats) {
     return (floats + kRowAlignment - 1) / kRowAlignment * kRowAlignment;

@@ -7,7 +7,8 @@ namespace ddp::HWY_NAMESPACE {
 // A place is a line of one sample's y, and a thread takes a block of places at a time.
 class Patches {
  public:
-  static constexpr int kUnit = 1;  // of a block
+  static constexpr int kUnit = 1;    // of a block
+  static constexpr int kFewest = 1;  // places that repay weight gradients of their own
 
   Patches(Window window, Tensor x, Tensor weight, Tensor y)
       : window_(window), x_(x), y_(y), filters_(as_matrix(weight)) {}
@@ -15,8 +16,8 @@ class Patches {
   int places() const { return y_.height(); }  // of a sample
   int block() const { return (kPixels + y_.width() - 1) / y_.width(); }
   size_t shared_floats() const { return 0; }
-  size_t own_floats() const {
-    return is_x() ? 0 : lines_at(nullptr).size() + patches_at(nullptr, block()).size() + kCopied;
+  size_t own_floats(int places, bool /*has_dweight*/) const {
+    return is_x() ? 0 : lines_at(nullptr).size() + patches_at(nullptr, places).size() + kCopied;
   }
   void prepare(bool /*is_forward*/, float* /*shared*/, ThreadPool& /*pool*/) {}
 

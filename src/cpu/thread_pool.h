@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include "tensor.h"
 #include "util/stopwatch.h"
 
 namespace ddp {
@@ -11,6 +12,13 @@ namespace ddp {
 // Waking threads and moving results between their caches costs about this many multiply-adds.
 constexpr double kParallelWork = 1e6;
 constexpr double kWorkPerElement = 30;  // in a loop that waits for memory
+
+// Of a product with the weights, and of a pass over x: in multiply-adds, or as many as take as
+// long.
+inline double work(Tensor weight, Tensor x) {
+  return static_cast<double>(weight.size()) * static_cast<double>(x.rows());
+}
+inline double work(Tensor x) { return kWorkPerElement * static_cast<double>(x.size()); }
 
 // OpenMP threads that step aside when they do harm. Where other programs want the cores too, a loop
 // of microseconds waits milliseconds for a thread that has none. So the pool keeps account of the
@@ -46,19 +54,19 @@ class ThreadPool {
     if (count > 0) account(static_cast<double>(count) * quickest - whole.seconds());
   }
 
-  // The same parts, all on this thread.
-  template <class Body>
-  void run_alone(double work, int64_t count, const Body& body) const {
-    const int all = parts(work);
-    for (int part = 0; part < all; ++part) body(part, count * part / all, count * (part + 1) / all);
-  }
-
  private:
   // In seconds. Savings carry the pool over the odd interruption.
   static constexpr double kMostSaved = 0.02;
   static constexpr double kWaking = 0.002;  // after a rest, which must not bring on the next
   static constexpr double kLongestRest = 1;
   static constexpr double kRestPerLoss = 30;
+
+  // The same parts, all on this thread.
+  template <class Body>
+  void run_alone(double work, int64_t count, const Body& body) const {
+    const int all = parts(work);
+    for (int part = 0; part < all; ++part) body(part, count * part / all, count * (part + 1) / all);
+  }
 
   void account(double gain) {
     saved_ = std::min(saved_ + gain, kMostSaved);

@@ -253,7 +253,6 @@ class FastTokenKernels final : public TokenKernels {
     });
   }
 
-  static double work(const Tensor& x) { return kWorkPerElement * static_cast<double>(x.size()); }
   float* scratch(size_t floats) { return scratch_.at_least(floats, memory_); }
 
   Backend& memory_;

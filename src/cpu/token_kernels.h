@@ -13,7 +13,11 @@ constexpr double kLargeGemm = 1 << 28;
 class ScratchFloats {
  public:
   float* at_least(size_t floats, Backend& memory) {
-    if (floats > size_) floats_ = memory.make<float>(size_ = floats);
+    if (floats > size_) {
+      *this = {};  // or both would be held at once
+      floats_ = memory.make<float>(floats);
+      size_ = floats;
+    }
     return floats_.get();
   }
 

@@ -133,6 +133,7 @@ struct Points {
 class Winograd {
  public:
   static constexpr int kUnit = kStrip;
+  static constexpr int kFewest = 2 * kStrip;
 
   // The transformed filters are four times as large, which only many pixels repay.
   static bool suits(Window window, Tensor x, Tensor y) {
@@ -148,7 +149,9 @@ class Winograd {
   size_t shared_floats() const {
     return std::max(Points(nullptr, in(), out()).size(), Points(nullptr, out(), in()).size());
   }
-  size_t own_floats() const { return Own(*this, nullptr, block()).size(); }
+  size_t own_floats(int tiles, bool has_dweight) const {
+    return Own(*this, nullptr, tiles, has_dweight).size();
+  }
 
   // Forward wants the filters as (in, out), and backward as (out, in).
   void prepare(bool is_forward, float* shared, ThreadPool& pool) {
@@ -172,7 +175,7 @@ class Winograd {
   }
 
   void forward(const Conv& op, Range tiles, float* packed, float* scratch) const {
-    const Own own(*this, scratch, tiles.size());
+    const Own own(*this, scratch, tiles.size(), /*has_dweight=*/false);
     gather<kBT>(x_, tiles, own.x);
     for (int p = 0; p < 36; ++p)
       multiply({.a = {own.x[p]}, .b = {filters_[p]}, .c = own.y[p], .is_cached = are_cached()},
@@ -184,7 +187,7 @@ class Winograd {
 
   void backward(const ConvBackward& op, Range tiles, bool is_first, float* packed,
                 float* scratch) const {
-    const Own own(*this, scratch, tiles.size());
+    const Own own(*this, scratch, tiles.size(), op.dweight.data != nullptr);
     gather<kA>(op.dy, tiles, own.y);
     if (op.dweight) gather<kBT>(x_, tiles, own.x);
     for (int p = 0; p < 36; ++p) {
@@ -205,7 +208,7 @@ class Winograd {
   }
 
   void finish(const Gradient dweight, float* scratch) const {
-    const Points dfilters = Own(*this, scratch, 0).dfilters;
+    const Points dfilters(scratch, out(), in());
     for_each_vector({0, out()}, {0, in()}, [&](int r, int c) HWY_ATTR {
       transform<kGT>(dfilters.reader(r, c), [&](int i, int j, Vec v) HWY_ATTR {
         float* to = dweight.pixel(r, i, j) + c;
@@ -217,8 +220,8 @@ class Winograd {
  private:
   // A thread's scratch. Backward puts the gradients of x and y in their places.
   struct Own {
-    Own(const Winograd& of, float* scratch, int tiles)
-        : dfilters(scratch, of.out(), of.in()),
+    Own(const Winograd& of, float* scratch, int tiles, bool has_dweight)
+        : dfilters(scratch, has_dweight ? of.out() : 0, of.in()),
           x(after(dfilters), tiles, of.in()),
           y(after(x), tiles, of.out()) {}
 

@@ -62,7 +62,7 @@ void require_memory_for(World& world, const Options& options, const Forward& for
     const auto [need, limit] = need_and_limit(micro_batch);
     if (need <= limit) return;
 
-    // With a fifth left for the libraries' scratch, which is not counted.
+    // With a fifth left for the kernels' scratch, which is not counted.
     const auto fits = [&](int batch) {
       const auto [less, same] = need_and_limit(batch);
       return less <= 0.8 * same;

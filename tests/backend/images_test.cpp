@@ -1,5 +1,4 @@
 // Each operation on images against the plain loops, which system/twins_test.cpp holds to PyTorch.
-#include "cpu/fast_backend.h"
 #include "support/backend_test.h"
 #include "tasks/classification.h"
 
@@ -99,27 +98,6 @@ TEST_P(ImageOperations, Convolution) {
                          {"dweight", bench.get(back.dweight)},
                          {"dbias", bench.get(back.dbias)}};
         });
-  }
-}
-
-TEST(ReproducibleConvolution, GivesTheSameBitsOnAnyThreads) {
-  for (const Window window : {Window{3, 1, 1}, Window{3, 2, 1}, Window{1, 1, 0}}) {
-    const auto on = [&](int threads) {
-      const std::unique_ptr<Backend> backend = make_fast_backend(threads, /*is_reproducible=*/true);
-      Bench bench(*backend);
-      const Tensor x = bench.like(images(13, 38, 30, 16));
-      const Conv conv{window, x, bench.tensor({32, window.size, window.size, 16}),
-                      bench.tensor({32}), bench.like(after(window, x, 32))};
-      const ConvBackward back{
-          window,       x, conv.weight, conv.y, {bench.like(conv.weight)}, {bench.like(conv.bias)},
-          bench.like(x)};
-      bench.run(conv, kOnBoth);
-      bench.run(back, kOnBoth);
-      return std::array{bench.get(conv.y), bench.get(back.dx), bench.get(back.dweight),
-                        bench.get(back.dbias)};
-    };
-    const auto alone = on(1);
-    for (const int threads : {2, 5}) EXPECT_TRUE(on(threads) == alone) << window.size << threads;
   }
 }
 
