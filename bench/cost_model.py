@@ -35,10 +35,13 @@ def usual_bucket_mb(model: Model) -> float:
     return min(max(4 * model.parameters / 2**20 / 16, 1), 25)
 
 
-def all_reduce_seconds(parameters: int, ranks: int, latency: float, bandwidth: float) -> float:
-    """An all-reduce is a reduce-scatter and an all-gather. Each takes log2(ranks) rounds at best,
-    in which a rank sends all of the array but its own part."""
-    rounds = math.ceil(math.log2(ranks))
+def all_reduce_seconds(
+    parameters: int, ranks: int, latency: float, bandwidth: float, bucket_mb: float = math.inf
+) -> float:
+    """An all-reduce is a reduce-scatter and an all-gather. Each takes log2(ranks) rounds a bucket
+    at best, in which a rank sends all of the array but its own part."""
+    buckets = max(math.ceil(4 * parameters / 2**20 / bucket_mb), 1)
+    rounds = buckets * math.ceil(math.log2(ranks))
     return 2 * (rounds * latency + (ranks - 1) / ranks * 4 * parameters / bandwidth)
 
 
@@ -70,12 +73,11 @@ def main() -> None:
 
     rows = []
     model, compute = MODELS[args.model], args.step_ms / 1e3
+    link = args.latency_us / 1e6, args.bandwidth * 1e9
     for ranks in args.ranks:
-        total = all_reduce_seconds(
-            model.parameters, ranks, args.latency_us / 1e6, args.bandwidth * 1e9
-        )
-        row = [ranks, f"{1e3 * total:.3g}"]
+        row = [ranks, f"{1e3 * all_reduce_seconds(model.parameters, ranks, *link):.3g}"]
         for bucket_mb in (math.inf, args.bucket_mb or usual_bucket_mb(model)):
+            total = all_reduce_seconds(model.parameters, ranks, *link, bucket_mb)
             efficiency = compute / step_seconds(model, compute, total, bucket_mb)
             row.append(f"{efficiency * ranks:.1f} ({efficiency:.0%})")
         rows.append(row)

@@ -185,9 +185,10 @@ TEST_F(CostModel, GivesWhatTheFormulaDoesByHand) {
   EXPECT_THAT(
       predicted("--model mlp --step-ms 3 --latency-us 100 --bandwidth 1 --ranks 1 8"),
       HasSubstr("| 1 | 0 | 1.0 (100%) | 1.0 (100%) |\n| 8 | 2.25 | 4.6 (57%) | 4.6 (57%) |"));
-  // Likewise 78.87 ms. Backward hides 20 of a step of 30, and all but a 16th in a step of 300.
+  // Likewise 78.87 ms, or 87.87 in 16 buckets. Backward hides 20 of those in a step of 30, and all
+  // but a 16th in a step of 300.
   const std::string resnet = "--model resnet18 --latency-us 100 --bandwidth 1 --ranks 8 --step-ms ";
-  EXPECT_THAT(predicted(resnet + "30"), HasSubstr("| 8 | 78.9 | 2.2 (28%) | 2.7 (34%) |"));
+  EXPECT_THAT(predicted(resnet + "30"), HasSubstr("| 8 | 78.9 | 2.2 (28%) | 2.5 (31%) |"));
   EXPECT_THAT(predicted(resnet + "300"), HasSubstr("| 8 | 78.9 | 6.3 (79%) | 7.9 (98%) |"));
 }
 
