@@ -10,6 +10,7 @@ namespace {
 
 // MPI moves data only while a thread is inside it, so a non-blocking all-reduce would stand still
 // during backward. The main thread makes no call to the world until the all-reduces are finished.
+// It does not average weights, since fused SGD would leave nothing to overlap.
 class BackgroundAllReduce final : public Communicator {
  public:
   BackgroundAllReduce(World& world, std::unique_ptr<Communicator> inner)
@@ -20,10 +21,6 @@ class BackgroundAllReduce final : public Communicator {
   std::string name() const override { return inner_->name() + ", beside backward"; }
   size_t usual_bucket(size_t gradients) const override { return inner_->usual_bucket(gradients); }
   void trace_into(Timeline* timeline) override { inner_->trace_into(timeline); }
-  std::function<void()> prepare_average(std::shared_ptr<float>& weights, size_t count,
-                                        float* loss) override {
-    return inner_->prepare_average(weights, count, loss);
-  }
 
   void start_all_reduce(float* gradients, size_t count) override {
     world_.nap_while_waiting(true);  // backward needs the core

@@ -240,23 +240,6 @@ TEST(Step, BackgroundAllReducesRunMeanwhileInOrderAndPassOnAFailure) {
   EXPECT_THROW(sums->finish_all_reduces(), Error);
 }
 
-TEST(Step, ABackgroundAllReduceStillAveragesWeightsForFusedSgd) {
-  World world({}, {}, nullptr);
-  struct Averaging : Communicator {
-    std::string name() const override { return {}; }
-    void start_all_reduce(float* /*gradients*/, size_t /*count*/) override {}
-    std::function<void()> prepare_average(std::shared_ptr<float>& /*weights*/, size_t count,
-                                          float* loss) override {
-      return [=] { *loss = static_cast<float>(count); };
-    }
-  };
-  const auto sums = in_background(world, std::make_unique<Averaging>());
-  std::shared_ptr<float> weights;
-  float loss = 0;
-  sums->prepare_average(weights, 7, &loss)();
-  EXPECT_EQ(loss, 7);
-}
-
 TEST(Loader, NormalisesEachChannelByItsOwnMeanAndStd) {
   PlainBackend backend;
   const ImageLoader data(backend, toy_cifar(1, 0), {.mean = {1, 2, 3}, .std = {1, 4, 2}});
