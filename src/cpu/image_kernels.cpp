@@ -112,7 +112,7 @@ class ImageKernels final : public Kernels {
     const int parts =
         std::clamp(count * method.places() / Method::kFewest, 1, std::min(count, wanted));
     const size_t each = scratch_of(method, (count + parts - 1) / parts * method.places(),
-                                   op.dweight.data != nullptr);
+                                   static_cast<bool>(op.dweight));
     const size_t own = each * std::min(parts, pool_.parts(all));
     const size_t weights = whole_lines(op.dweight.size());
     const size_t gradients = weights + whole_lines(op.dbias.cols());

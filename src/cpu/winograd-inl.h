@@ -187,7 +187,7 @@ class Winograd {
 
   void backward(const ConvBackward& op, Range tiles, bool is_first, float* packed,
                 float* scratch) const {
-    const Own own(*this, scratch, tiles.size(), op.dweight.data != nullptr);
+    const Own own(*this, scratch, tiles.size(), static_cast<bool>(op.dweight));
     gather<kA>(op.dy, tiles, own.y);
     if (op.dweight) gather<kBT>(x_, tiles, own.x);
     for (int p = 0; p < 36; ++p) {
