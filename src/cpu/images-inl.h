@@ -106,24 +106,41 @@ inline void gather_image(const Gather& op, int n) {
   op.labels.as<int32_t>()[n] = batch.label(n);
 }
 
-// Calls visit(pixel of x, tap) over the window at (row, col). Size is the window's.
-template <int Size, class Visit>
-HWY_INLINE void visit_window(Window window, Tensor x, int n, int row, int col, const Visit& visit) {
-  DDP_UNROLL for (int tap = 0; tap < Size * Size; ++tap) {
-    const int r = window.start(row) + tap / Size;
-    const int c = window.start(col) + tap % Size;
-    if (r >= 0 && r < x.height() && c >= 0 && c < x.width()) visit(x.pixel(n, r, c), splat(tap));
+// The pixels under the window at (row, col), which are null in the padding. Size is the window's.
+template <int Size>
+struct Taps {
+  HWY_INLINE Taps(Window window, Tensor x, int n, int row, int col) {
+    const int top = window.start(row);
+    const int left = window.start(col);
+    const ptrdiff_t corner = (ptrdiff_t{n} * x.height() + top) * x.width() + left;
+    DDP_UNROLL for (int tap = 0; tap < Size * Size; ++tap) {
+      const int r = tap / Size;
+      const int c = tap % Size;
+      const bool is_inside =
+          top + r >= 0 && top + r < x.height() && left + c >= 0 && left + c < x.width();
+      pixels[tap] = is_inside ? x[corner + r * x.width() + c] : nullptr;
+    }
   }
-}
+
+  template <class Visit>
+  HWY_INLINE void for_each(const Visit& visit) const {
+    DDP_UNROLL for (int tap = 0; tap < Size * Size; ++tap) {
+      if (pixels[tap] != nullptr) visit(pixels[tap], splat(tap));
+    }
+  }
+
+  float* pixels[Size * Size];
+};
 
 template <int Size>
 void pool_image(MaxPool op, int n) {
   for (int row = 0; row < op.y.height(); ++row) {
     for (int col = 0; col < op.y.width(); ++col) {
+      const Taps<Size> taps(op.window, op.x, n, row, col);
       for (int c = 0; c < op.x.cols(); c += kLanes) {
         Vec largest = splat(op.relu ? 0 : -INFINITY);
         Vec winner = splat(-1);
-        visit_window<Size>(op.window, op.x, n, row, col, [&](const float* pixel, Vec tap) HWY_ATTR {
+        taps.for_each([&](const float* pixel, Vec tap) HWY_ATTR {
           const Vec value = load(pixel + c);
           const auto wins = hn::Or(hn::Gt(value, largest), hn::IsNaN(value));
           largest = hn::IfThenElse(wins, value, largest);
@@ -144,10 +161,11 @@ void pool_image(MaxPoolBackward op, int n) {
   if (!tiles) std::fill_n(op.dx.pixel(n, 0, 0), op.dx.slice(n, 1).size(), 0.0F);
   for (int row = 0; row < op.dy.height(); ++row) {
     for (int col = 0; col < op.dy.width(); ++col) {
+      const Taps<Size> taps(op.window, op.dx, n, row, col);
       for (int c = 0; c < op.dx.cols(); c += kLanes) {
         const Vec value = load(op.dy.pixel(n, row, col) + c);
         const Vec winner = load(op.taps.pixel(n, row, col) + c);
-        visit_window<Size>(op.window, op.dx, n, row, col, [&](float* pixel, Vec tap) HWY_ATTR {
+        taps.for_each([&](float* pixel, Vec tap) HWY_ATTR {
           const Vec won = hn::IfThenElseZero(hn::Eq(winner, tap), value);
           tiles ? store(won, pixel + c) : add_to(pixel + c, won);
         });
