@@ -26,7 +26,7 @@ void describe_run(const World& world, const Options& options, const RunRecord& r
   if (const auto remark = architecture_of(record.description).remark)
     note("{}", remark(record.description, recipe));
   if (plan.held_out != 0) note("{} held out for validation", count_of(plan.held_out, "image"));
-  if (world.size() > 1 && options.recipe.global_batch_size == 0) {
+  if (world.size() > 1 && options.recipe.global_batch_size == 0 && !model.has_batch_norm()) {
     note("--global-batch-size {} would give the result of one rank", recipe.batch_size);
   }
   if (resumes && recipe.global_batch_size != int64_t{recipe.batch_size} * world.size()) {

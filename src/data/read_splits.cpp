@@ -101,15 +101,16 @@ SampleList take_part(SampleList& whole, const std::vector<int32_t>& members) {
 }
 
 // The same images whatever the seed, so that `eval` tests on them too.
-void hold_out_test_set(Contents& contents, const File& place) {
+void hold_out_test_set(Contents& contents, const File& place, bool testing) {
   const int count = contents.train.set.count;
   if (count < 2) throw bad_input("{} has one image and no test set. Add more.", place.shown());
   const Partition parts = hold_out((count + 9) / 10, count, /*seed=*/UINT64_MAX);
   contents.test = take_part(contents.train, parts.validation);
   contents.train = take_part(contents.train, parts.train);
   contents.remarks.push_back(fmt::format(
-      "there is no test set with labels, so {} of the {} training images are held out as one",
-      contents.test.set.count, count));
+      "there is no test set with labels, so {} of the {} training images are held out as one{}",
+      contents.test.set.count, count,
+      testing ? ". To score them all, put 'test' in the name of their folder or file" : ""));
 }
 
 // To --image-size and the model's channels.
@@ -190,7 +191,8 @@ Splits read_splits(const Match& match, const ReadOptions& options) {
   if (contents.test.set.count == 0) std::swap(contents.test, contents.validation);
   const bool tests_on_all = contents.test.set.count == 0 && options.testing && contents.is_test_set;
   if (!tests_on_all) remark_on_labels(contents);
-  if (!tests_on_all && contents.test.set.count == 0) hold_out_test_set(contents, match.place);
+  if (!tests_on_all && contents.test.set.count == 0)
+    hold_out_test_set(contents, match.place, options.testing);
   const uint32_t listing = checksum_of_listing(contents);
   std::optional<int> full_scale;
   if (is_of_arrays) convert_arrays(contents, options);

@@ -40,7 +40,9 @@ inline Variable slide(Window window, Variable x, int channels) {
   const int height = window.places(x.height());
   const int width = window.places(x.width());
   if (height > 0 && width > 0) return x.tape->like(x, {x.count(), height, width, channels});
-  throw bad_input("the images are too small for this model's pooling. Choose another --model.");
+  throw bad_input(
+      "the images are too small for this model's pooling. Give a larger --image-size, or another "
+      "--model.");
 }
 
 // With a bias it starts as Conv2d does, and without one as in torchvision's ResNet.

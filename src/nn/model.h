@@ -55,6 +55,8 @@ class Model {
   std::shared_ptr<float>& weights_memory() { return arrays_.weights; }  // to move them
   const ParameterLayout& frozen_layout() const { return arrays_.frozen_layout; }
 
+  bool has_batch_norm() const { return arrays_.buffer_layout.size() != 0; }
+
   // The buffers that evaluate() reads, and all that load_state_dict() fills.
   std::span<float> buffers() const {
     return {evaluated_.buffers.get(), arrays_.buffer_layout.size()};

@@ -127,12 +127,18 @@ SharedError Saver::starved(const Error& cause) const {
 
 SharedError Saver::diverged(std::string_view what) const {
   const std::string checkpoint = folder_ != nullptr ? folder_->last_good_checkpoint() : "";
+  // The statistics of a few samples can multiply the gradients by thousands.
+  const int64_t last_batch = run_.plan.epoch_samples % run_.record.recipe.global_batch_size;
+  const bool is_few = last_batch > 1 && last_batch < 8 * world_.size();
   return SharedError(failure(
-      "{} became NaN or infinite by step {}, in epoch {}. {} Try a lower --lr than {}.{}", what,
+      "{} became NaN or infinite by step {}, in epoch {}. {} Try a lower --lr than {}{}.{}", what,
       run_.step(), run_.epoch(),
       checkpoint.empty() ? "No checkpoint was written before that."
                          : fmt::format("The last good checkpoint is {}.", checkpoint),
       run_.record.recipe.lr,
+      is_few && replica_.model.has_batch_norm()
+          ? fmt::format(", or --drop-last to spare batch norm the last batch of {}", last_batch)
+          : "",
       verifier_ == nullptr
           ? ""
           : " If it does not happen again on a resume, a rank's memory or arithmetic has failed. " +

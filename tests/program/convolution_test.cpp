@@ -41,7 +41,8 @@ TEST_F(Convolutional, ResNetSurvivesTheSmallestBatchesResumesAndIsEvaluated) {
       words("--dataset cifar10 --model resnet18 --momentum 0.9 --batch_size 10 --epochs 1");
   const Outcome outcome = run(flags + words("--output-dir unbroken"), mpiexec(2));
   EXPECT_THAT(outcome.err,
-              testing::AllOf(HasSubstr("11181642 parameters"), HasSubstr("beside backward")));
+              testing::AllOf(HasSubstr("11181642 parameters"), HasSubstr("beside backward"),
+                             testing::Not(HasSubstr("the result of one rank"))));
   const Tensors weights = read_tensors(folder_ / "unbroken/model.safetensors");
   EXPECT_EQ(weights.at("layer3.1.bn2.num_batches_tracked"), (HostTensor{{}, {2}, true}));
   EXPECT_EQ(weights.at("layer4.1.bn2.num_batches_tracked"), (HostTensor{{}, {1}, true}));
@@ -52,6 +53,16 @@ TEST_F(Convolutional, ResNetSurvivesTheSmallestBatchesResumesAndIsEvaluated) {
   const std::string line = run(words("eval --checkpoint run/model.safetensors")).out;
   ASSERT_THAT(line, testing::StartsWith("Test loss: "));
   EXPECT_NEAR(std::stod(line.substr(11)), metrics("run")[0]["test_loss"], 1e-4);
+}
+
+TEST_F(Convolutional, ADivergenceNamesATinyLastBatchOnlyUnderBatchNorm) {
+  const auto advice = [&](const std::string& more) {
+    return one_error({run(words("--dataset cifar10 --lr 1e30 --batch_size 19 " + more))}, 1);
+  };
+  EXPECT_THAT(advice("--model resnet18"),
+              HasSubstr("--drop-last to spare batch norm the last batch of 2"));
+  for (const std::string more : {"--model resnet18 --drop-last", "--model cnn"})
+    EXPECT_THAT(advice(more), HasSubstr("Try a lower --lr than 1e+30."));
 }
 
 TEST_F(Convolutional, BadInputIsNamed) {
