@@ -1,10 +1,10 @@
 #include "util/text.h"
 
 #include <fmt/format.h>
+#include <utf8proc.h>
 
 #include <algorithm>
 #include <cstring>
-#include <nlohmann/json.hpp>
 #include <numeric>
 #include <sstream>
 #include <utility>
@@ -24,6 +24,14 @@ size_t edit_distance(const std::string& a, const std::string& b) {
     }
   }
   return row.back();
+}
+
+// The bytes of the first character; 0 if there is none, or if it is not UTF-8.
+size_t length_of_character(std::string_view text) {
+  int32_t character = 0;
+  return std::max<utf8proc_ssize_t>(
+      utf8proc_iterate(reinterpret_cast<const uint8_t*>(text.data()), std::ssize(text), &character),
+      0);
 }
 
 }  // namespace
@@ -51,8 +59,13 @@ std::string lower_case(std::string_view text) {
 }
 
 std::string valid_utf8(const std::string& text) {
-  using nlohmann::json;
-  return json::parse(json(text).dump(-1, ' ', false, json::error_handler_t::replace));
+  std::string valid;
+  for (std::string_view rest = text; !rest.empty();) {
+    const size_t length = length_of_character(rest);
+    valid += length == 0 ? "\ufffd" : rest.substr(0, length);
+    rest.remove_prefix(std::max<size_t>(length, 1));
+  }
+  return valid;
 }
 
 void mend_line_ends(std::string& text) {
@@ -61,7 +74,10 @@ void mend_line_ends(std::string& text) {
   }
 }
 
-bool is_utf8(std::string_view text) { return valid_utf8(std::string(text)) == text; }
+bool is_utf8(std::string_view text) {
+  while (const size_t length = length_of_character(text)) text.remove_prefix(length);
+  return text.empty();
+}
 
 std::string printable(std::string_view text) {
   const auto is_ascii = [](char c) { return (c & 0x80) == 0; };
