@@ -1,19 +1,9 @@
 // The TOML files of --config, whose keys are the flags' names.
 #pragma once
 
-#include "settings.h"
-#include "util/files.h"
+#include "config/toml_syntax.h"
 
 namespace ddp {
-
-struct ConfigEntry {
-  std::string place;  // FILE:LINE
-  std::string key;
-  Texts values;  // one, or an array's
-};
-
-// In the file's order.
-std::vector<ConfigEntry> read_config(const fs::path& path);
 
 // Takes from the file options.config what is not given yet.
 void apply_config(Options& options);
