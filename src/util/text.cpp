@@ -34,6 +34,30 @@ size_t length_of_character(std::string_view text) {
       0);
 }
 
+// Where the URL in a word goes on after its scheme. curl also takes USER:PASSWORD@HOST without one.
+size_t start_of_authority(std::string_view word) {
+  if (const size_t scheme = word.find("://"); scheme != std::string_view::npos) return scheme + 3;
+  const size_t colon = word.find(':');
+  const bool has_password = colon < word.find('/') && word.find('@', colon) < word.find('/');
+  if (!has_password || word.substr(0, colon).ends_with("hub")) return std::string_view::npos;
+  return word.starts_with("--") ? word.substr(0, colon).find('=') + 1 : 0;
+}
+
+std::string word_without_secrets(std::string word) {
+  const size_t start = start_of_authority(word);
+  if (start == std::string::npos) return word;
+  // The last @ counts, since people do not escape their passwords.
+  const size_t at = word.rfind('@');
+  const bool has_user = at != std::string::npos && at >= start;
+  const size_t query = word.find('?', start);
+  if (query != std::string::npos) {
+    const size_t end = word.find_last_not_of("'\",:]") + 1;
+    if (has_user && at > query) return word.replace(start, end - start, "***");
+    word.replace(query + 1, end - query - 1, "***");
+  }
+  return has_user ? word.replace(start, at - start, "***") : word;
+}
+
 }  // namespace
 
 std::vector<std::string> items_of(const std::string& list) {
@@ -95,6 +119,16 @@ std::string printable(std::string_view text) {
     shown += is_safe        ? std::string(1, text[i])
              : byte == '\n' ? "\\n"
                             : fmt::format("\\x{:02x}", byte);
+  }
+  return shown;
+}
+
+std::string without_secrets(std::string_view text) {
+  std::string shown;
+  while (!text.empty()) {
+    const size_t length = std::clamp<size_t>(text.find_first_of(" \t\n"), 1, text.size());
+    shown += word_without_secrets(std::string(text.substr(0, length)));
+    text.remove_prefix(length);
   }
   return shown;
 }

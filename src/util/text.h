@@ -25,6 +25,9 @@ bool is_utf8(std::string_view text);
 // On one line and harmless to a terminal: control codes, and bytes that are not UTF-8, as \x1b.
 std::string printable(std::string_view text);
 
+// With *** for the user, the password and the query of each URL, which may all be secret.
+std::string without_secrets(std::string_view text);
+
 // Empty if the label is not there.
 std::string word_after(const std::string& text, const std::string& label);
 
