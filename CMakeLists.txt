@@ -58,7 +58,7 @@ target_include_directories(all_but_mpi INTERFACE src ${PROJECT_BINARY_DIR}/gener
 target_link_libraries(all_but_mpi INTERFACE
   CLI11::CLI11 CURL::libcurl Iconv::Iconv JPEG::JPEG OpenMP::OpenMP_CXX OpenSSL::Crypto PNG::PNG
   Threads::Threads fmt::fmt hwy::hwy nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus
-  GIF::GIF LibArchive::LibArchive TIFF::TIFF ${DEFLATE_LIBRARY} ${UTF8PROC_LIBRARY}
+  GIF::GIF LibArchive::LibArchive TIFF::TIFF ZLIB::ZLIB ${DEFLATE_LIBRARY} ${UTF8PROC_LIBRARY}
   ${WEBP_DEMUX_LIBRARY})
 target_include_directories(all_but_mpi SYSTEM INTERFACE
   ${DEFLATE_INCLUDE_DIR} ${UTF8PROC_INCLUDE_DIR} ${WEBP_INCLUDE_DIR})

@@ -24,4 +24,4 @@ dependencies:
   - nlohmann_json>=3.9
   - openssl
   - tomlplusplus>=3.3
-  - zlib  # libpng's headers ask for it
+  - zlib

@@ -1,7 +1,5 @@
 #include "data/csv_rows.h"
 
-#include <iconv.h>
-
 #include <algorithm>
 #include <charconv>
 
@@ -9,21 +7,6 @@ namespace ddp {
 namespace {
 
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
-
-Bytes from_utf16(std::string_view wide, const std::string& name) {
-  const auto text = std::make_shared<std::string>(wide.size() * 3 / 2, '\0');
-  char* in = const_cast<char*>(wide.data());
-  char* out = text->data();
-  size_t left = wide.size();
-  size_t out_left = text->size();
-  iconv_t converter = iconv_open("UTF-8", "UTF-16");
-  if (reinterpret_cast<intptr_t>(converter) != -1) {
-    iconv(converter, &in, &left, &out, &out_left);
-    iconv_close(converter);
-  }
-  if (left != 0) throw bad_input("cannot read {} as UTF-16. Save it as UTF-8.", name);
-  return {text, {text->data(), text->size() - out_left}};
-}
 
 // Of the early line with the most digits. A comma comes late, since it may be a decimal one.
 char find_separator(std::string_view text) {
@@ -42,12 +25,8 @@ char find_separator(std::string_view text) {
 
 }  // namespace
 
-CsvRows::CsvRows(const File& file) : name_(file.shown()), text_(file.unpacked()) {
-  if (text_.view.starts_with("\xff\xfe") || text_.view.starts_with("\xfe\xff")) {
-    text_ = from_utf16(text_.view, name_);
-  }
+CsvRows::CsvRows(const File& file) : name_(file.shown()), text_(text_of(file.unpacked(), name_)) {
   std::string_view& text = text_.view;
-  if (text.starts_with("\xef\xbb\xbf")) text.remove_prefix(3);
   if (text.ends_with('\x1a')) text.remove_suffix(1);  // DOS's end of file
   if (is_web_page(text)) throw bad_file(file.path(), "is a web page, not a table");
   if (text.substr(0, 4096).find('\0') != std::string_view::npos) {

@@ -153,7 +153,7 @@ class Table {
     Tally tally;
     CsvRows rows = body_;
     for (Cells row; next(rows, row); ++tally.rows) {
-      if (tally.counts.size() < kMostClasses) ++tally.counts[row[columns_[column]]];
+      if (tally.counts.size() <= kMostClasses) ++tally.counts[row[columns_[column]]];
     }
     return tally;
   }

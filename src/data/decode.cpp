@@ -1,44 +1,17 @@
 #include "data/decode.h"
 
-#include <sched.h>
-
 #include <algorithm>
 #include <atomic>
-#include <map>
 #include <mutex>
-#include <thread>
 
 #include "data/bad_files.h"
 #include "data/codecs/raster.h"
 #include "data/image_reader.h"
 #include "util/memory.h"
+#include "util/parallel.h"
 
 namespace ddp {
 namespace {
-
-// Calls work(i) on all the process's CPUs. Throws the error of the lowest i that has one.
-void in_parallel(size_t count, const std::function<void(size_t)>& work) {
-  cpu_set_t cpus;
-  const int threads = sched_getaffinity(0, sizeof cpus, &cpus) == 0 ? CPU_COUNT(&cpus) : 1;
-  std::atomic<size_t> next = 0;
-  std::mutex mutex;
-  std::map<size_t, std::exception_ptr> errors;
-  const auto take_turns = [&] {
-    for (size_t i = 0; (i = next++) < count;) {
-      try {
-        work(i);
-      } catch (...) {
-        next = count;
-        const std::lock_guard lock(mutex);
-        errors[i] = std::current_exception();
-      }
-    }
-  };
-  std::vector<std::jthread> pool(threads);
-  for (std::jthread& thread : pool) thread = std::jthread(take_turns);
-  pool.clear();
-  if (!errors.empty()) std::rethrow_exception(errors.begin()->second);
-}
 
 // What all images are brought to. It starts low, and decoding starts again where one needs more.
 struct Depth {

@@ -1,5 +1,7 @@
 #include "data/file.h"
 
+#include <sys/stat.h>
+
 #include <algorithm>
 
 #include "util/memory.h"
@@ -9,10 +11,12 @@ namespace ddp {
 
 struct File::Archive {
   File file;
-  Bytes content;  // if it is kept in memory
+  mutable Bytes content;  // if it is kept in memory
   mutable ArchiveCursor::Index index;
   int nesting;
-  std::vector<Extent> extents;  // by position; none if `content` is not as the file has it
+  std::vector<Extent> extents;  // by position
+  bool was_gunzipped;           // then they are not those of the file
+  uint32_t stamp;
 };
 
 namespace {
@@ -26,9 +30,10 @@ fs::file_type type_of(const fs::directory_entry& entry) {
   return entry.is_directory(missing) ? fs::file_type::directory : fs::file_type::not_found;
 }
 
-Bytes read_from_disk(const File& file) {
-  const auto bytes = std::make_shared<const std::string>(read_whole(file.path()));
-  return {bytes, *bytes};
+OpenFile in_memory(std::string_view bytes) {
+  return {bytes.size(), [bytes](uint64_t offset, std::span<char> into) {
+            bytes.copy(into.data(), into.size(), offset);
+          }};
 }
 
 }  // namespace
@@ -39,6 +44,32 @@ std::string read_whole(const std::string& path) try {
   return file.text(0, file.size);
 } catch (const Error& error) {
   throw Error(error.status, printable(error.what()));
+}
+
+// Tools can keep a file's time of writing, but not its time of change. Inode numbers are no help,
+// since mounted object stores do not keep them.
+uint32_t stamp_of(const std::string& path) {
+  struct stat status {};
+  if (stat(path.c_str(), &status) != 0) return 0;
+  return std::hash<std::string>()(fmt::format("{} {} {} {} {}", status.st_size,
+                                              status.st_mtim.tv_sec, status.st_mtim.tv_nsec,
+                                              status.st_ctim.tv_sec, status.st_ctim.tv_nsec));
+}
+
+void require_unchanged(const std::string& path, uint32_t stamp) {
+  if (stamp_of(path) == stamp) return;
+  throw bad_input(
+      "{} has changed since this run listed it. Leave the data as it is while a run reads it.",
+      printable(path));
+}
+
+Bytes StoredMember::read(const std::string& path) const try {
+  Bytes bytes = read_member(open_file(archive), extent, path);
+  require_unchanged(archive, stamp);
+  return bytes;
+} catch (const Error&) {
+  require_unchanged(archive, stamp);  // which would be the true cause
+  throw;
 }
 
 File::File(const fs::path& path) : path_(path) {
@@ -70,27 +101,32 @@ std::string File::stem() const {
 
 File File::opened() const {
   if (!is_file()) return *this;
-  if (is_member()) return as_archive(FileReader().read(*this));
-  // libdeflate unpacks a small one several times faster than libarchive, and only once.
-  const double small = path_.ends_with("gz") ? std::min(0x1p28, memory_limit() / 64) : 0x1p16;
-  const bool is_small = static_cast<double>(fs::file_size(path_)) < small;
-  const Bytes packed = is_small ? read_from_disk(*this) : Bytes();
-  const Bytes content = gunzipped(packed, path_);
-  return as_archive(content, /*is_unpacked=*/content.owner != packed.owner);
-}
-
-File File::as_archive(Bytes content, bool is_unpacked) const {
   const int nesting = is_member() ? archive_->nesting + 1 : 1;
   if (nesting > kMostNesting) {
     throw bad_input("{} lies within {} other archives. Unpack the outer one.", shown(),
                     nesting - 1);
   }
+  const uint32_t stamp = stamp_of(path_);
+  // A small gzip is unpacked whole: that is several times faster than in pieces, and done only
+  // once.
+  const bool is_read_whole =
+      is_member() || (path_.ends_with("gz") && static_cast<double>(fs::file_size(path_)) <
+                                                   std::min(0x1p28, memory_limit() / 64));
+  const Bytes packed = is_read_whole ? FileReader().read(*this) : Bytes();
+  Bytes content = gunzipped(packed, path_);
   std::vector<Extent> extents;
-  ArchiveCursor::Index index = ArchiveCursor(path_, content).list(is_unpacked ? nullptr : &extents);
+  ArchiveCursor::Index index = ArchiveCursor(path_, content).list(&extents);
   if (is_member()) content = {};  // there may be a thousand such
-  return {path_, fs::file_type::directory,
-          std::make_shared<const Archive>(
-              Archive{*this, content, std::move(index), nesting, std::move(extents)})};
+  return {
+      path_, fs::file_type::directory,
+      std::make_shared<const Archive>(Archive{*this, content, std::move(index), nesting,
+                                              std::move(extents), is_gzip(packed.view), stamp})};
+}
+
+File File::member(const std::string& name, int64_t position) const {
+  return {archive_->file.path_ + '/' + name,
+          position == ArchiveCursor::kNowhere ? fs::file_type::not_found : fs::file_type::regular,
+          archive_, position};
 }
 
 std::vector<File> File::members() const {
@@ -100,15 +136,33 @@ std::vector<File> File::members() const {
   std::vector<File> found;
   for (auto next = index.upper_bound(folder);
        next != index.end() && next->first.starts_with(folder);) {
-    const auto& [name, position] = *next++;
-    const std::string own = name.substr(0, name.find('/', folder.size()));
-    const fs::file_type type = own != name                           ? fs::file_type::directory
-                               : position == ArchiveCursor::kNowhere ? fs::file_type::not_found
-                                                                     : fs::file_type::regular;
-    found.push_back({top + own, type, archive_, position});
-    if (own != name) next = index.lower_bound(own + char{'/' + 1});  // past all that it holds
+    const std::string& name = next->first;
+    if (const size_t slash = name.find('/', folder.size()); slash != std::string::npos) {
+      found.push_back({top + name.substr(0, slash), fs::file_type::directory, archive_});
+      next = index.lower_bound(name.substr(0, slash) + char{'/' + 1});  // past all that it holds
+      continue;
+    }
+    const auto first = next;
+    while (next != index.end() && next->first == name) ++next;
+    found.push_back(member(name, std::prev(next)->second));
+    found.back().hides_another_ = std::prev(next) != first;
   }
   return found;
+}
+
+std::vector<File> File::all_members() const {
+  std::vector<File> found;
+  for (const auto& [name, position] : archive_->index) {
+    if (!name.ends_with('/')) found.push_back(member(name, position));
+  }
+  return found;
+}
+
+File File::at(const fs::path& relative) const {
+  if (!is_member()) return File(path_ / relative.lexically_normal());
+  const fs::path folder = (path_ + '/').substr(archive_->file.path_.size() + 1);
+  const std::string name = (folder / relative).lexically_normal();
+  return member(name, ArchiveCursor::last_position(archive_->index, name));
 }
 
 std::vector<File> File::entries_with_hidden() const {
@@ -138,11 +192,9 @@ std::vector<File> File::entries() const {
   return found;
 }
 
-void File::free_index() const { archive_->index.clear(); }
-
-std::vector<File> File::siblings() const {
-  const fs::path folder = fs::path(path_).parent_path();
-  return is_member() ? std::vector<File>() : File(folder.empty() ? "." : folder).entries();
+void File::free_memory() const {
+  archive_->index.clear();
+  archive_->content = {};
 }
 
 Bytes File::unpacked(const ExpectedSize& expected) const {
@@ -164,6 +216,12 @@ Bytes File::unpacked(const ExpectedSize& expected) const {
 }
 
 // NOLINTBEGIN(misc-no-recursion): as deep as archives are nested
+File File::parent() const {
+  if (is_member() && path_ == archive_->file.path_) return archive_->file.parent();
+  const fs::path folder = fs::path(path_).parent_path();
+  return {folder.empty() ? "." : folder, fs::file_type::directory, archive_};
+}
+
 std::vector<int64_t> File::reading_order() const {
   if (!is_member()) return {};
   std::vector<int64_t> order = archive_->file.reading_order();
@@ -172,31 +230,46 @@ std::vector<int64_t> File::reading_order() const {
   return order;
 }
 
-std::optional<std::pair<std::string, Extent>> File::on_disk() const {
-  if (!is_file() || archive_->extents.empty()) return std::nullopt;
+std::optional<StoredMember> File::on_disk() const {
+  if (!is_file() || archive_->was_gunzipped) return std::nullopt;
   Extent extent = archive_->extents[position_];
   if (extent.offset < 0) return std::nullopt;
-  if (!archive_->file.is_member()) return {{archive_->file.path_, extent}};
+  if (!archive_->file.is_member()) return {{archive_->file.path_, archive_->stamp, extent}};
   const auto outer = archive_->file.on_disk();
-  if (!outer || outer->second.is_deflated) return std::nullopt;
-  extent.offset += outer->second.offset;
-  return {{outer->first, extent}};
+  if (!outer || outer->extent.is_deflated) return std::nullopt;
+  extent.offset += outer->extent.offset;
+  return {{outer->archive, outer->stamp, extent}};
+}
+
+std::optional<Bytes> File::read_by_itself() const {
+  const Extent& extent = archive_->extents[position_];
+  if (archive_->content.owner && extent.offset >= 0)
+    return read_member(in_memory(archive_->content.view), extent, path_);
+  const std::optional<StoredMember> stored = on_disk();
+  return stored ? std::optional(stored->read(path_)) : std::nullopt;
 }
 
 Bytes FileReader::read(const File& file) {
-  if (!file.is_member()) return read_from_disk(file);
+  if (!file.is_member()) return owned(read_whole(file.path()));
   if (!file.is_file()) {
     throw bad_input("{} is a link to no file within its archive. Pack the file itself.",
                     file.shown());
   }
+  // Inner archives are opened in any order, and a pass for each would take quadratic time.
+  if (file.is_archive()) {
+    if (std::optional<Bytes> bytes = file.read_by_itself()) return std::move(*bytes);
+  }
+  const File& whole = file.archive_->file;
   if (!cursor_ || archive_ != file.archive_ || cursor_->has_passed(file.position_)) {
     cursor_.reset();
     archive_ = file.archive_;
-    const File& whole = archive_->file;
     if (!outer_) outer_ = std::make_unique<FileReader>();
-    cursor_.emplace(whole.path_, whole.is_member() ? outer_->read(whole) : archive_->content);
+    cursor_.emplace(whole.path_, whole.is_member() ? gunzipped(outer_->read(whole), whole.path_)
+                                                   : archive_->content);
   }
-  return cursor_->read(file.position_);
+  Bytes bytes = cursor_->read(file.position_);
+  if (!whole.is_member()) require_unchanged(whole.path_, archive_->stamp);
+  return bytes;
 }
 // NOLINTEND(misc-no-recursion)
 

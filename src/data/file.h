@@ -11,6 +11,21 @@ namespace ddp {
 // Refuses a file that would not fit in memory.
 std::string read_whole(const std::string& path);
 
+// Changes when the file at that path is written or replaced.
+uint32_t stamp_of(const std::string& path);
+
+// What was read from a file counts only if this passes afterwards.
+void require_unchanged(const std::string& path, uint32_t stamp);
+
+// A member as it lies in a file of the disk.
+struct StoredMember {
+  std::string archive;
+  uint32_t stamp;  // from before the archive was listed
+  Extent extent;
+
+  Bytes read(const std::string& path) const;
+};
+
 class File {
  public:
   explicit File(const fs::path& path);
@@ -25,6 +40,9 @@ class File {
   bool is_folder() const { return type_ == fs::file_type::directory; }
   bool is_member() const { return archive_ != nullptr; }
 
+  // Its archive has an earlier member of the same name, which entries() leaves out.
+  bool hides_another() const { return hides_another_; }
+
   // By its suffix. The stem is the name without that suffix.
   bool is_archive() const { return is_file() && stem() != name(); }
   std::string stem() const;
@@ -36,11 +54,15 @@ class File {
   std::vector<File> entries_with_hidden() const;
   std::vector<File> entries() const;
 
-  // Of an opened archive, which then seems empty. The members that were taken can still be read.
-  void free_index() const;
+  // What lies at that path from this folder, which may be nothing.
+  File at(const fs::path& relative) const;
+  File parent() const;
 
-  // What lies in the same folder of the disk.
-  std::vector<File> siblings() const;
+  // Of an opened archive: all but its folders, at any depth, and each of those that share a name.
+  std::vector<File> all_members() const;
+
+  // Of an opened archive, which then seems empty. The members that were taken can still be read.
+  void free_memory() const;
 
   // The content, out of its gzip, or out of a zip that holds nothing else.
   Bytes unpacked(const ExpectedSize& expected = {}) const;
@@ -48,8 +70,8 @@ class File {
   // Members that are read in this order take one pass through each archive.
   std::vector<int64_t> reading_order() const;
 
-  // The file of the disk that holds a member, and where; unless it cannot be read by itself.
-  std::optional<std::pair<std::string, Extent>> on_disk() const;
+  // Nothing for a member that cannot be read by itself.
+  std::optional<StoredMember> on_disk() const;
 
  private:
   friend class FileReader;
@@ -57,11 +79,13 @@ class File {
 
   File(std::string path, fs::file_type type, std::shared_ptr<const Archive> archive = {},
        int64_t position = 0);
-  File as_archive(Bytes content, bool is_unpacked = false) const;
+  File member(const std::string& name, int64_t position) const;
   std::vector<File> members() const;
+  std::optional<Bytes> read_by_itself() const;
 
   std::string path_;
   fs::file_type type_;
+  bool hides_another_ = false;
   std::shared_ptr<const Archive> archive_;
   int64_t position_ = 0;
 };

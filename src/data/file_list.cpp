@@ -1,14 +1,13 @@
 #include "data/file_list.h"
 
 #include <fcntl.h>
-#include <libdeflate.h>
 
 #include <algorithm>
 #include <climits>
 
 #include "util/descriptor.h"
 #include "util/log.h"
-#include "util/memory.h"
+#include "util/parallel.h"
 #include "util/text.h"
 
 namespace ddp {
@@ -81,15 +80,6 @@ class NameTable {
   std::map<std::string, uint32_t> places_;
 };
 
-std::optional<std::string> inflated(std::string_view packed, size_t size) {
-  const std::unique_ptr<libdeflate_decompressor, decltype(&libdeflate_free_decompressor)> inflater(
-      libdeflate_alloc_decompressor(), libdeflate_free_decompressor);
-  std::string bytes(size, '\0');
-  const auto result = libdeflate_deflate_decompress(inflater.get(), packed.data(), packed.size(),
-                                                    bytes.data(), size, nullptr);
-  return result == LIBDEFLATE_SUCCESS ? std::optional(std::move(bytes)) : std::nullopt;
-}
-
 }  // namespace
 
 std::string FileList::path(size_t i) const {
@@ -99,31 +89,36 @@ std::string FileList::path(size_t i) const {
 
 std::string FileList::shown(size_t i) const { return printable(path(i)); }
 
-std::string FileList::read(size_t i) const {
+Bytes FileList::read(size_t i) const {
   const Entry& entry = entries.get()[i];
-  if (entry.archive == 0) return read_whole(path(i));
-  const OpenFile archive = open_file(names.get() + entry.archive);
-  require_memory(entry.size, shown(i));
-  // The packed size is not known, and deflate finds its own end.
-  const uint64_t most =
-      entry.is_deflated ? uint64_t{entry.size} + entry.size / 7 + 1024 : entry.size;
-  const uint64_t left = archive.size - std::min<uint64_t>(entry.offset, archive.size);
-  std::optional<std::string> bytes = archive.text(entry.offset, std::min(most, left));
-  if (entry.is_deflated) bytes = inflated(*bytes, entry.size);
-  if (bytes && bytes->size() == entry.size) return std::move(*bytes);
-  throw bad_input(
-      "{} is cut short or damaged within its archive. Put a valid copy of that in its place.",
-      shown(i));
+  const std::string own = path(i);
+  if (entry.archive != 0) {
+    const Extent extent{entry.offset, entry.size, entry.is_zipped, entry.is_deflated};
+    return StoredMember{names.get() + entry.archive, entry.stamp, extent}.read(own);
+  }
+  Bytes bytes = owned(read_whole(own));
+  require_unchanged(own, entry.stamp);
+  return bytes;
 }
 
 FileList list_of_files(const std::vector<File>& files) {
   const auto entries = std::make_shared<std::vector<FileList::Entry>>(files.size());
+  in_parallel(files.size(), [&](size_t i) {  // a shared file system answers slowly
+    if (!files[i].is_member()) (*entries)[i].stamp = stamp_of(files[i].path());
+  });
   NameTable names;
-  const auto place = [&](size_t i, const std::string& archive, Extent extent) {
+  const auto place = [&](size_t i, const StoredMember& stored) {
+    const Extent& extent = stored.extent;
     if (extent.size > UINT32_MAX) throw bad_input("{} is over 4 GB. Remove it.", files[i].shown());
     FileList::Entry& entry = (*entries)[i];
-    entry = {extent.offset,           static_cast<uint32_t>(extent.size), entry.folder, entry.name,
-             names.add_once(archive), extent.is_deflated ? 1U : 0U};
+    entry = {extent.offset,
+             static_cast<uint32_t>(extent.size),
+             entry.folder,
+             entry.name,
+             names.add_once(stored.archive),
+             stored.stamp,
+             extent.is_zipped,
+             extent.is_deflated};
   };
   std::vector<std::pair<std::vector<int64_t>, size_t>> to_copy;
   for (size_t i = 0; i < files.size(); ++i) {
@@ -133,8 +128,7 @@ FileList list_of_files(const std::vector<File>& files) {
     (*entries)[i].name = names.add(std::string_view(path).substr(name));
     if (!files[i].is_member()) continue;
     const auto stored = files[i].on_disk();
-    stored ? place(i, stored->first, stored->second)
-           : void(to_copy.emplace_back(files[i].reading_order(), i));
+    stored ? place(i, *stored) : void(to_copy.emplace_back(files[i].reading_order(), i));
   }
 
   FileList list{.entries = {entries, entries->data()}};
@@ -143,7 +137,9 @@ FileList list_of_files(const std::vector<File>& files) {
     const auto spool = std::make_shared<Spool>(files[to_copy[0].second]);
     FileReader reader;
     for (const auto& [order, i] : to_copy)
-      place(i, spool->path(), spool->add(reader.read(files[i]).view));
+      place(i, {spool->path(), 0, spool->add(reader.read(files[i]).view)});
+    const uint32_t stamp = stamp_of(spool->path());
+    for (const auto& [order, i] : to_copy) (*entries)[i].stamp = stamp;
     list.spool = spool;
   }
   names.give_to(list);

@@ -1,4 +1,4 @@
-// Where each image of a streamed data set lies. An image takes 24 bytes and its own name, in two
+// Where each image of a streamed data set lies. An image takes 32 bytes and its own name, in two
 // flat arrays that a node's ranks can share.
 #pragma once
 
@@ -12,8 +12,10 @@ struct FileList {
     uint32_t size;
     uint32_t folder;  // these three are places in `names`
     uint32_t name;
-    uint32_t archive : 31;  // 0, which is empty, for a file of its own
-    uint32_t is_deflated : 1;
+    uint32_t archive;  // 0, which is empty, for a file of its own
+    uint32_t stamp;    // of the file or its archive
+    bool is_zipped;
+    bool is_deflated;
   };
 
   std::shared_ptr<const Entry> entries{};
@@ -24,8 +26,8 @@ struct FileList {
   std::string path(size_t i) const;
   std::string shown(size_t i) const;
 
-  // From any thread.
-  std::string read(size_t i) const;
+  // From any thread. Refuses a file that has changed since it was listed.
+  Bytes read(size_t i) const;
 };
 
 // The members of a compressed tar cannot be read one by one, and are copied into a temporary file.

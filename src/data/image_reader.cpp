@@ -34,12 +34,12 @@ Image ImageReader::decode(int sample, const std::function<Box(int, int)>& choose
   const bool crops = augmentation_.crop.has_value();
   const std::string name = data_.files.shown(sample);
   const Stopwatch reading;
-  const std::string bytes = data_.files.read(sample);
+  const Bytes bytes = data_.files.read(sample);
   reading_seconds_ += reading.seconds();
 
   const Stopwatch decoding;
   const bool part_will_do = to.any_size && to.channels == 3 && (crops || !to.is_plain_squash());
-  Raster raster = decode_image(bytes, name, part_will_do ? choose : nullptr);
+  Raster raster = decode_image(bytes.view, name, part_will_do ? choose : nullptr);
   Image image;
   if (raster.part) {
     image = preprocessed(raster, to, crops);
@@ -73,7 +73,7 @@ Preprocessing preprocessing_for(const Dataset& files, const ReadOptions& options
     const std::string name = files.files.shown(i);
     Image image;
     bad.attempt(i, [&] {
-      Raster raster = decode_image(files.files.read(i), name);
+      Raster raster = decode_image(files.files.read(i).view, name);
       const int full_scale = raster.full_scale();
       if (options.full_scale == 0) to.full_scale = std::max(to.full_scale, full_scale);
       image = to_image(std::move(raster), full_scale);

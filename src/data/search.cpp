@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "data/bad_files.h"
+#include "data/formats/folder_layout.h"
 #include "util/text.h"
 
 namespace ddp {
@@ -13,22 +14,14 @@ namespace {
 constexpr int kMostLevels = 6;
 constexpr int kMostPlaces = 2000;
 
-bool is_unpacked_among(const File& archive, const std::vector<File>& entries) {
-  return std::ranges::any_of(entries, [stem = archive.stem()](const File& entry) {
-    return entry.is_folder() && entry.name() == stem;
-  });
-}
-
 }  // namespace
 
 std::vector<Match> search_within(const std::vector<File>& entries, const ReadOptions& options) {
   std::deque<std::pair<File, int>> places;
   const auto add = [&](const std::vector<File>& found, int level) {
-    for (const File& entry : found) {
+    for (const File& entry : folders_among(found)) {
       if (places.size() == kMostPlaces) return;
-      if (entry.is_folder() ||
-          (entry.is_archive() && !is_table(entry.name()) && !is_unpacked_among(entry, found)))
-        places.emplace_back(entry, level);
+      if (entry.is_folder() || !is_table(entry.name())) places.emplace_back(entry, level);
     }
   };
   add(entries, 1);
@@ -66,8 +59,9 @@ std::string nothing_recognised(const File& data_dir, const std::vector<File>& en
       "  train.csv; for a table of another name, make that file the --data_dir\n"
       "  an .npz with x_train and y_train, or train_images and train_labels\n"
       "  IDX files, as train-images-idx3-ubyte, or CIFAR-10's batches\n"
-      "Lay the files out so.",
-      data_dir.shown(), names.empty() ? "nothing" : fmt::format("{}", fmt::join(names, ", ")));
+      "Lay the files out so, within {} levels and {} folders of the --data_dir.",
+      data_dir.shown(), names.empty() ? "nothing" : fmt::format("{}", fmt::join(names, ", ")),
+      kMostLevels, kMostPlaces);
 }
 
 bool holds_anything(const File& entry) {

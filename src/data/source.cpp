@@ -3,16 +3,31 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "data/bad_files.h"
 #include "data/download.h"
 #include "data/read_splits.h"
 #include "data/search.h"
+#include "data/unused.h"
 #include "util/error.h"
 #include "util/log.h"
 #include "util/text.h"
 
 namespace ddp {
+namespace {
+
+// The folder of one of the catalogue's data sets with nothing else in it, or a checkout's own file.
+bool is_ours(const File& entry, const std::map<std::string, CatalogueEntry>& known) {
+  if (entry.name() == "catalogue.json") return true;
+  const auto set = known.find(entry.name());
+  return set != known.end() && entry.is_folder() &&
+         std::ranges::all_of(entry.entries(), [&](const File& file) {
+           return set->second.files.contains(file.name());
+         });
+}
+
+}  // namespace
 
 DataSource::DataSource(fs::path data_dir, std::string dataset, CatalogueEntry entry,
                        ReadOptions options, bool is_chosen)
@@ -67,16 +82,8 @@ std::vector<Match> DataSource::find() const {
 std::vector<File> DataSource::users_entries() const {
   const auto known = catalogue();
   std::vector<File> entries = File(data_dir_).entries();
-  std::erase_if(entries, [&](const File& entry) {
-    if (entry.name() == "catalogue.json") return true;  // in a checkout's data/
-    const auto set = known.find(entry.name());
-    const auto is_download = [&](const File& file) {
-      return set->second.files.contains(file.name());
-    };
-    return (set != known.end() && entry.is_folder() &&
-            std::ranges::all_of(entry.entries(), is_download)) ||
-           !holds_anything(entry);
-  });
+  std::erase_if(entries,
+                [&](const File& entry) { return is_ours(entry, known) || !holds_anything(entry); });
   return entries;
 }
 
@@ -138,22 +145,31 @@ bool DataSource::is_users_own(const Match& match) const {
          std::ranges::none_of(match.place.entries(), are_its_labels);
 }
 
-std::string DataSource::warning_of_unused(const fs::path& used) const {
-  std::vector<File> entries = users_entries();
-  std::erase_if(entries, [&](const File& entry) {
-    return entry.stem() == *used.lexically_relative(data_dir_).begin() ||
-           (used / "").string().starts_with(entry.path() + '/');
-  });
-  if (entries.empty()) return "";
-  std::vector<std::string> more;
-  for (size_t i = 1; i < std::min(entries.size(), BadFiles::kMostNamed); ++i)
-    more.push_back(printable(entries[i].name()));
-  if (entries.size() > BadFiles::kMostNamed) more.emplace_back("others");
-  return fmt::format(
-      "warning: {} is not used{}{}, and the data is in {}. For other data, make its folder or file "
-      "the --data_dir",
-      entries[0].shown(), more.empty() ? "" : ", nor ", fmt::join(more, ", "),
-      printable(used.string()));
+std::vector<std::string> DataSource::remarks_on_unused(std::vector<File> sources,
+                                                       const File& place) const {
+  const auto known = catalogue();
+  std::vector<File> ours = File(data_dir_).entries();
+  std::erase_if(ours, [&](const File& entry) { return !is_ours(entry, known); });
+  sources.insert(sources.end(), ours.begin(), ours.end());
+  return name_unused(data_dir_, sources, place);
+}
+
+Contents DataSource::samples_of(const std::vector<Match>& found) const {
+  Contents contents = found[0].samples();
+  std::vector<std::string>& remarks = contents.remarks;
+  for (size_t i = 1; i < found.size(); ++i) {
+    if (!found[i].is_complete) continue;
+    constexpr std::array kFormats{"IDX files",      "CIFAR-10's batches",  "tables",
+                                  "NumPy's arrays", "WebDataset's shards", "folders of images"};
+    remarks.push_back(fmt::format("warning: {} holds a data set too, as {}, which is not used",
+                                  found[i].place.path(),
+                                  kFormats.at(static_cast<size_t>(found[i].format))));
+    contents.sources.push_back(found[i].place);
+  }
+  name_repeated(contents);
+  std::ranges::move(remarks_on_unused(std::exchange(contents.sources, {}), found[0].place),
+                    std::back_inserter(remarks));
+  return contents;
 }
 
 bool DataSource::needs_download() const {
@@ -177,8 +193,8 @@ void DataSource::download() const {
   std::vector<std::string> tried;
   for (const fs::path& candidate : candidates()) tried.push_back(candidate.string());
   note("{} ({}) is not in {}", dataset_, entry_.credit, fmt::join(tried, ", "));
-  if (const std::string warning = warning_of_unused(own_folder()); !warning.empty())
-    note("{}", warning);
+  const File own(own_folder());
+  for (const std::string& remark : remarks_on_unused({own}, own)) note("{}", remark);
   prepare_folder(own_folder(), "--data_dir");
   std::vector<std::string> names;
   for (const auto& [name, digest] : entry_.files) {
@@ -201,7 +217,8 @@ void DataSource::download() const {
 Splits DataSource::load() const {
   std::vector<Match> found = find();
   if (found.empty()) found.push_back(search());
-  const Match& used = found[0];
+  Match used = found[0];
+  used.samples = [&] { return samples_of(found); };
   Splits data = read_splits(used, options_);
   data.is_users_own = is_users_own(used);
 
@@ -214,18 +231,6 @@ Splits DataSource::load() const {
                   data.test.count, input[1], input[2], input[0] == 1 ? "" : " in colour",
                   validation == 0 ? "" : fmt::format(", and {} for validation", validation),
                   used.place.path()));
-  if (used.place.path() != data_dir_ && !is_chosen_) {
-    if (std::string warning = warning_of_unused(used.place.path()); !warning.empty())
-      data.remarks.push_back(std::move(warning));
-  }
-  for (size_t i = 1; i < found.size(); ++i) {
-    if (!found[i].is_complete) continue;
-    constexpr std::array kFormats{"IDX files",      "CIFAR-10's batches",  "tables",
-                                  "NumPy's arrays", "WebDataset's shards", "folders of images"};
-    data.remarks.push_back(fmt::format("warning: {} holds a data set too, as {}, which is not used",
-                                       found[i].place.path(),
-                                       kFormats.at(static_cast<size_t>(found[i].format))));
-  }
   for (std::string& remark : data.remarks) remark = printable(remark);
   return data;
 }

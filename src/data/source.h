@@ -36,8 +36,11 @@ class DataSource {
   bool is_catalogues(const File& file) const;
   bool is_users_own(const Match& match) const;
 
-  // Empty if the user has no files beside those of `used`.
-  std::string warning_of_unused(const fs::path& used) const;
+  // On what the user has in --data_dir beside `sources`, the data set's files in `place`.
+  std::vector<std::string> remarks_on_unused(std::vector<File> sources, const File& place) const;
+
+  // The first match's, with remarks on all that is left out.
+  Contents samples_of(const std::vector<Match>& found) const;
 
   fs::path data_dir_;
   std::string dataset_;

@@ -4,11 +4,10 @@
 
 #include "util/memory.h"
 #include "util/text.h"
+#include "util/text_file.h"
 
 namespace ddp {
 namespace {
-
-bool is_gzip(std::string_view bytes) { return bytes.starts_with("\x1f\x8b"); }
 
 // Unpacks every member of a gzip file; what follows them is ignored, as gzip itself does. Returns
 // whether all fit. If not, `content` is the start.
@@ -38,12 +37,25 @@ bool gunzip(std::string_view packed, double capacity, const std::string& path, B
 
 }  // namespace
 
+Bytes owned(std::string bytes) {
+  const auto owner = std::make_shared<const std::string>(std::move(bytes));
+  return {owner, *owner};
+}
+
+Bytes text_of(const Bytes& bytes, const std::string& name) {
+  const auto converted = std::make_shared<std::string>();
+  const std::string_view text = view_text(bytes.view, *converted, name);
+  return {converted->empty() ? bytes.owner : converted, text};
+}
+
 Error bad_file(const std::string& path, const std::string& cause) {
   return bad_input(
       "{} {}. Put a valid copy in its place; or, if it was downloaded, delete it and run "
       "`ddp_mnist download` with the same flags.",
       printable(path), cause);
 }
+
+bool is_gzip(std::string_view bytes) { return bytes.starts_with("\x1f\x8b"); }
 
 Bytes gunzipped(const Bytes& file, const std::string& path, const ExpectedSize& expected) {
   if (!is_gzip(file.view)) return file;
@@ -63,7 +75,8 @@ Bytes gunzipped(const Bytes& file, const std::string& path, const ExpectedSize& 
 }
 
 bool is_web_page(std::string_view bytes) {
-  const size_t first = bytes.find_first_not_of(" \t\r\n\xef\xbb\xbf");  // blanks and a BOM
+  bytes = without_byte_order_mark(bytes);
+  const size_t first = bytes.find_first_not_of(" \t\r\n");
   return first != std::string_view::npos && bytes[first] == '<';
 }
 

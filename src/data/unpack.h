@@ -16,8 +16,15 @@ struct Bytes {
   std::string_view view;
 };
 
+Bytes owned(std::string bytes);
+
+// As UTF-8. `name` is for the error.
+Bytes text_of(const Bytes& bytes, const std::string& name);
+
 // `cause` continues the file's name, as "is empty" does.
 Error bad_file(const std::string& path, const std::string& cause);
+
+bool is_gzip(std::string_view bytes);
 
 // From the start of a file's content, and the most that its packing could hold: the size to expect.
 using ExpectedSize = std::function<double(std::string_view head, double possible)>;

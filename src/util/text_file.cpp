@@ -8,9 +8,9 @@
 namespace ddp {
 namespace {
 
-std::string utf8_from_utf16(std::string wide, const std::string& name) {
+std::string utf8_from_utf16(std::string_view wide, const std::string& name) {
   std::string text(wide.size() * 3 / 2, '\0');
-  char* in = wide.data();
+  char* in = const_cast<char*>(wide.data());
   char* out = text.data();
   size_t left = wide.size();
   size_t room = text.size();
@@ -26,11 +26,23 @@ std::string utf8_from_utf16(std::string wide, const std::string& name) {
 
 }  // namespace
 
+std::string_view without_byte_order_mark(std::string_view text) {
+  constexpr std::string_view kMark = "\ufeff";
+  return text.substr(text.starts_with(kMark) ? kMark.size() : 0);
+}
+
+std::string_view view_text(std::string_view bytes, std::string& converted,
+                           const std::string& name) {
+  if (bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff")) {
+    converted = utf8_from_utf16(bytes, name);
+    bytes = converted;
+  }
+  return without_byte_order_mark(bytes);
+}
+
 std::string decode_text(std::string bytes, const std::string& name) {
-  if (bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff"))
-    bytes = utf8_from_utf16(std::move(bytes), name);
-  if (constexpr std::string_view kMark = "\ufeff"; bytes.starts_with(kMark))
-    bytes.erase(0, kMark.size());
+  const size_t size = view_text(bytes, bytes, name).size();
+  bytes.erase(0, bytes.size() - size);
   mend_line_ends(bytes);
   return bytes;
 }

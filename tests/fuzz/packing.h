@@ -13,12 +13,14 @@ namespace ddp {
 // Each member's name and content. One that starts with "-> " makes a link.
 using Members = std::vector<std::pair<std::string, std::string>>;
 
-// `suffix` is such as ".zip" or ".tar.gz".
-inline std::string archive_of(const Members& members, const char* suffix) {
+// `suffix` is such as ".zip" or ".tar.gz", and `options` are libarchive's.
+inline std::string archive_of(const Members& members, const char* suffix,
+                              const char* options = "") {
   std::string packed;
   const std::unique_ptr<archive, decltype(&archive_write_free)> writer(archive_write_new(),
                                                                        archive_write_free);
   archive_write_set_format_filter_by_ext(writer.get(), (std::string("a") + suffix).c_str());
+  archive_write_set_options(writer.get(), options);
   archive_write_set_bytes_in_last_block(writer.get(), 1);
   const auto append = [](archive*, void* to, const void* bytes, size_t size) {
     static_cast<std::string*>(to)->append(static_cast<const char*>(bytes), size);

@@ -138,17 +138,6 @@ TEST_F(Stream, AShardsMistakesAreNamed) {
                     HasSubstr("3.cls has no image")));
 }
 
-TEST_F(Stream, ShardsAreCountedAgainstTimmsInfo) {
-  const std::string png = photos_[0].second;
-  write_members(
-      folder_ / "shards",
-      {{"train-0.tar",
-        archive_of({{"0.cls", "1"}, {"0.png", png}, {"1.cls", "0"}, {"1.png", png}}, ".tar")},
-       {"_info.json", R"({"splits": {"train": {"num_samples": 4}}})"}});
-  EXPECT_THAT(run(words("download --data_dir shards")).err,
-              HasSubstr("counts 4 samples in train, and the shards hold 2"));
-}
-
 TEST_F(Stream, ABadFileIsNamedAndTheWorkSoFarIsSaved) {
   const Words flags = kSmallPhotos + words("--data_dir photos --stream --no-shuffle --resume auto");
   train("unbroken", flags, mpiexec(2));

@@ -97,7 +97,8 @@ std::optional<File> find_batch(const std::vector<File>& entries, std::string_vie
   return std::nullopt;
 }
 
-Dataset read_batches(const File& place, std::span<const std::string_view> stems) {
+Dataset read_batches(const File& place, std::span<const std::string_view> stems,
+                     std::vector<File>& sources) {
   std::vector<CifarBatch> batches;
   std::vector<int32_t> labels;
   for (const std::string_view stem : stems) {
@@ -108,6 +109,7 @@ Dataset read_batches(const File& place, std::span<const std::string_view> stems)
           "another --data_dir.",
           place.shown(), stem);
     }
+    sources.push_back(*file);
     const Bytes bytes = file->unpacked();
     try {
       batches.push_back(parse_batch(bytes.view));
@@ -139,8 +141,11 @@ std::optional<Match> recognise_cifar(const File& place, const ReadOptions& /*opt
       kCifarBatches, [&](std::string_view stem) { return find_batch(entries, stem).has_value(); });
   if (found == 0) return std::nullopt;
   const auto samples = [folder] {
-    return Contents{.train = {read_batches(folder, std::span(kCifarBatches).first(5))},
-                    .test = {read_batches(folder, std::span(kCifarBatches).last(1))}};
+    Contents contents;
+    const std::span stems(kCifarBatches);
+    contents.train.set = read_batches(folder, stems.first(5), contents.sources);
+    contents.test.set = read_batches(folder, stems.last(1), contents.sources);
+    return contents;
   };
   return Match{Format::cifar, place, samples, found == std::ssize(kCifarBatches)};
 }

@@ -50,6 +50,8 @@ class Labels {
  public:
   Labels(const Table& train, size_t label, Contents& contents) {
     const Tally tally = train.tally(label);
+    if (tally.counts.size() > kMostClasses)
+      throw bad_input("{} has over {} classes. Use fewer.", train.name(), kMostClasses);
     const bool are_numbers = 5 * tally.words() < tally.rows;
     if (are_numbers) {
       const auto odd = std::ranges::find_if(tally.counts, [&](const auto& entry) {
@@ -247,7 +249,7 @@ NamedFiles with_companions(const File& table) {
     const size_t at = lower_case(name).rfind("train");
     if (at == std::string::npos) return std::nullopt;
     const std::string wanted = lower_case(name.replace(at, 5, split));
-    for (const File& file : table.siblings()) {
+    for (const File& file : table.parent().entries()) {
       if (file.is_file() && lower_case(file.name()) == wanted) return file;
     }
     return std::nullopt;

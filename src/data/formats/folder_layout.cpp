@@ -8,15 +8,6 @@
 namespace ddp {
 namespace {
 
-// Nothing, for a folder that may not be read: it need not be the data's. If it is, listing says so.
-std::vector<File> glance_into(const File& folder) {
-  try {
-    return folder.entries_with_hidden();
-  } catch (const Error&) {
-    return {};
-  }
-}
-
 // NOLINTNEXTLINE(misc-no-recursion)
 bool finds_images(const File& folder, int depth, size_t& budget) {
   const std::vector<File> entries = glance_into(folder);
@@ -44,8 +35,17 @@ File unwrapped(const File& split) {
 
 }  // namespace
 
-std::vector<File> folders_in(const File& folder) {
-  std::vector<File> entries = glance_into(folder);
+std::vector<File> glance_into(const File& folder) {
+  try {
+    return folder.entries_with_hidden();
+  } catch (const Error&) {
+    return {};
+  }
+}
+
+std::vector<File> folders_in(const File& folder) { return folders_among(glance_into(folder)); }
+
+std::vector<File> folders_among(std::vector<File> entries) {
   std::set<std::string> unpacked;
   for (const File& entry : entries) {
     if (entry.is_folder()) unpacked.insert(entry.name());

@@ -9,8 +9,12 @@ namespace ddp {
 
 inline bool is_image_file(const File& file) { return !file.is_folder() && is_image(file.name()); }
 
+// Nothing, for a folder that may not be read: it need not be the data's. If it is, listing says so.
+std::vector<File> glance_into(const File& folder);
+
 // With the archives that have not been unpacked beside themselves.
 std::vector<File> folders_in(const File& folder);
+std::vector<File> folders_among(std::vector<File> entries);
 
 // At most `depth` folders further down.
 bool has_images(const File& folder, int depth = kMostDepth);

@@ -11,8 +11,6 @@
 namespace ddp {
 namespace {
 
-constexpr size_t kMostFiles = 1 << 25;
-
 using Classes = std::vector<std::pair<File, std::vector<File>>>;  // each one's folder and images
 
 class Lister {
@@ -47,6 +45,7 @@ class Lister {
  private:
   void warn(const File& file, const char* what) {
     contents_.remarks.push_back(fmt::format("warning: {} {}", file.path(), what));
+    contents_.sources.push_back(file);
   }
 
   void ignore(const File& file) {
@@ -89,11 +88,14 @@ class Lister {
         if (has_images(entry, 0)) warn(entry, "is hidden, and is no class");
       } else if (is_image_file(entry)) {
         ignore(entry);
+        contents_.sources.push_back(entry);
       } else if (!entry.is_file() && !entry.is_folder()) {
         warn(entry, "is a link that leads nowhere, and is no class");
       }
     }
     const std::vector<File> entries = folders_in(split);
+    if (entries.size() > kMostClasses)
+      throw bad_input("{} has over {} classes. Use fewer.", split.shown(), kMostClasses);
     const bool has_folders = std::ranges::any_of(
         entries, [](const File& entry) { return entry.is_folder() && has_images(entry); });
     for (const File& entry : entries) {
@@ -101,6 +103,7 @@ class Lister {
         warn(entry, "is not used, since the classes are the folders beside it");
         continue;
       }
+      contents_.sources.push_back(entry);
       std::vector<File> images;
       if (entry.is_folder() || is_class(entry)) collect(entry.opened(), 0, images);
       images.empty()
@@ -124,8 +127,6 @@ class Lister {
       });
     }
     bad.throw_if_any();
-    if (names.size() > kMostClasses)
-      throw bad_input("there are over {} classes. Use fewer.", kMostClasses);
     if (order == "torchvision") std::ranges::sort(names);
     for (const std::string& name : names) labels_.emplace(name, labels_.size());
   }

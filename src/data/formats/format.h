@@ -27,6 +27,9 @@ struct Contents {
   bool is_test_set = false;         // `train` is, by its name
   bool was_read_otherwise = false;  // see Splits
 
+  // The files and folders that were read, or that a remark names. All else is named as unused.
+  std::vector<File> sources{};
+
   std::array<SampleList*, 3> splits() { return {&train, &validation, &test}; }
 };
 

@@ -11,15 +11,7 @@ namespace ddp {
 namespace {
 
 Match match_of(const File& place, const SplitFolders& layout, const ReadOptions& options) {
-  const auto samples = [=] {
-    Contents contents = list_images(layout, options);
-    for (const File& entry : place.entries()) {
-      if (entry.is_file() && is_table(entry.name()))
-        contents.remarks.push_back(entry.path() + " is not used: the folders give the classes");
-    }
-    return contents;
-  };
-  return {Format::image_folder, place, samples};
+  return {Format::image_folder, place, [=] { return list_images(layout, options); }};
 }
 
 // Not where the folders are splits without classes, or whole data sets.

@@ -32,7 +32,12 @@ Match NamedFiles::as_match(Format format, const File& place,
       throw bad_input("{} holds several data sets: {}. Pick one with --subset.", place.shown(),
                       printable(fmt::format("{}", fmt::join(files.choices, ", "))));
     }
-    return read(files);
+    Contents contents = read(files);
+    for (const SplitFiles* split : {&files.train, &files.validation, &files.test}) {
+      if (split->images) contents.sources.push_back(*split->images);
+      if (split->labels) contents.sources.push_back(*split->labels);
+    }
+    return contents;
   };
   return {format, place, samples, is_complete};
 }

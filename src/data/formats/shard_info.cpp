@@ -1,0 +1,59 @@
+#include "data/formats/shard_info.h"
+
+#include <regex>
+
+#include "util/json.h"
+#include "util/text.h"
+
+namespace ddp {
+namespace {
+
+constexpr size_t kMostShards = 1 << 20;
+constexpr size_t kMostInfoBytes = 1 << 26;
+
+// A range, as in train-{0000..0127}.tar, stands for a name with each of its numbers.
+void add_filenames(const std::string& name, std::vector<std::string>& names) {
+  static const std::regex kRange(R"(\{(\d{1,9})\.\.(\d{1,9})\})");
+  std::smatch range;
+  if (name.size() > 4096 || !std::regex_search(name, range, kRange)) {
+    names.push_back(name);
+    return;
+  }
+  for (int i = std::stoi(range[1]), last = std::stoi(range[2]); i <= last; ++i) {
+    if (names.size() >= kMostShards) throw bad_input("it names over {} shards", kMostShards);
+    names.push_back(
+        fmt::format("{}{:0{}}{}", range.prefix().str(), i, range.length(1), range.suffix().str()));
+  }
+}
+
+SplitInfo split_info_of(const std::string& name, const nlohmann::json& fields) {
+  const auto has = [&](const char* key) { return fields.contains(key) && !fields[key].is_null(); };
+  SplitInfo split{name};
+  if (has("filenames")) {
+    // A single string is iterated as a list of one.
+    for (const nlohmann::json& filename : fields["filenames"])
+      add_filenames(filename.get<std::string>(), split.filenames);
+  }
+  if (has("shard_lengths")) fields["shard_lengths"].get_to(split.shard_lengths);
+  if (split.shard_lengths.size() != split.filenames.size()) split.shard_lengths.clear();
+  if (has("num_samples")) split.num_samples = fields["num_samples"].get<int64_t>();
+  if (has("alt_label")) fields["alt_label"].get_to(split.alt_label);
+  return split;
+}
+
+}  // namespace
+
+std::vector<SplitInfo> parse_shard_info(std::string_view text, const File& file) try {
+  if (text.size() > kMostInfoBytes) throw bad_input("it is over {} MiB", kMostInfoBytes >> 20);
+  const nlohmann::json info = parse_json(text);
+  std::vector<SplitInfo> splits;
+  if (!info.contains("splits") || !info["splits"].is_object()) return splits;
+  for (const auto& split : info["splits"].items())
+    splits.push_back(split_info_of(split.key(), split.value()));
+  return splits;
+} catch (const std::exception& error) {
+  throw bad_input("cannot use {}: {}. Correct it, or remove it.", file.shown(),
+                  printable(error.what()));
+}
+
+}  // namespace ddp
