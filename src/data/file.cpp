@@ -9,14 +9,26 @@
 
 namespace ddp {
 
-struct File::Archive {
+struct File::Listing {
+  ArchiveCursor::Index index{};
+  std::vector<Extent> extents{};  // by position
+  bool was_gunzipped = false;     // then they are not those of the file
+
+  // Returns what `packed` unpacks to. Without it, reads the file at `path`.
+  Bytes take_from(const std::string& path, const Bytes& packed) {
+    Bytes content = gunzipped(packed, path);
+    index = ArchiveCursor(path, content).list(&extents);
+    was_gunzipped = is_gzip(packed.view);
+    return content;
+  }
+};
+
+struct File::Archive : Listing {
   File file;
-  mutable Bytes content;  // if it is kept in memory
-  mutable ArchiveCursor::Index index;
   int nesting;
-  std::vector<Extent> extents;  // by position
-  bool was_gunzipped;           // then they are not those of the file
   uint32_t stamp;
+  Bytes content{};                     // if it is kept in memory
+  std::map<int64_t, Listing> inner{};  // of the archives within a compressed tar, by position
 };
 
 namespace {
@@ -77,8 +89,7 @@ File::File(const fs::path& path) : path_(path) {
   type_ = fs::status(path, missing).type();
 }
 
-File::File(std::string path, fs::file_type type, std::shared_ptr<const Archive> archive,
-           int64_t position)
+File::File(std::string path, fs::file_type type, std::shared_ptr<Archive> archive, int64_t position)
     : path_(std::move(path)), type_(type), archive_(std::move(archive)), position_(position) {}
 
 std::string File::name() const {
@@ -106,21 +117,38 @@ File File::opened() const {
     throw bad_input("{} lies within {} other archives. Unpack the outer one.", shown(),
                     nesting - 1);
   }
-  const uint32_t stamp = stamp_of(path_);
-  // A small gzip is unpacked whole: that is several times faster than in pieces, and done only
-  // once.
-  const bool is_read_whole =
-      is_member() || (path_.ends_with("gz") && static_cast<double>(fs::file_size(path_)) <
-                                                   std::min(0x1p28, memory_limit() / 64));
-  const Bytes packed = is_read_whole ? FileReader().read(*this) : Bytes();
-  Bytes content = gunzipped(packed, path_);
-  std::vector<Extent> extents;
-  ArchiveCursor::Index index = ArchiveCursor(path_, content).list(&extents);
-  if (is_member()) content = {};  // there may be a thousand such
-  return {
-      path_, fs::file_type::directory,
-      std::make_shared<const Archive>(Archive{*this, content, std::move(index), nesting,
-                                              std::move(extents), is_gzip(packed.view), stamp})};
+  const auto archive = std::make_shared<Archive>(Archive{{}, *this, nesting, stamp_of(path_)});
+  if (!is_member()) {
+    // A small gzip is unpacked whole, which is several times faster and is done only once.
+    const bool is_small =
+        static_cast<double>(fs::file_size(path_)) < std::min(0x1p28, memory_limit() / 64);
+    archive->content = archive->take_from(
+        path_, path_.ends_with("gz") && is_small ? FileReader().read(*this) : Bytes());
+  } else if (archive_->extents[position_].offset < 0 && list_inner_archives().contains(position_)) {
+    static_cast<Listing&>(*archive) = archive_->inner.at(position_);
+  } else {
+    archive->take_from(path_, FileReader().read(*this));  // not kept: there may be a thousand such
+  }
+  return {path_, fs::file_type::directory, archive};
+}
+
+// In one pass for all, since a pass for each would take quadratic time.
+const std::map<int64_t, File::Listing>& File::list_inner_archives() const {
+  if (!archive_->inner.empty()) return archive_->inner;
+  std::vector<File> archives = all_members();
+  std::erase_if(archives, std::not_fn(&File::is_archive));
+  std::ranges::sort(archives, {}, &File::position_);
+  FileReader reader;
+  for (const File& file : archives) {
+    try {
+      Listing listing;
+      listing.take_from(file.path_, reader.read(file));
+      archive_->inner[file.position_] = std::move(listing);
+    } catch (const Error&) {
+      continue;  // it is refused only if it is opened
+    }
+  }
+  return archive_->inner;
 }
 
 File File::member(const std::string& name, int64_t position) const {

@@ -75,18 +75,20 @@ class File {
 
  private:
   friend class FileReader;
+  struct Listing;
   struct Archive;
 
-  File(std::string path, fs::file_type type, std::shared_ptr<const Archive> archive = {},
+  File(std::string path, fs::file_type type, std::shared_ptr<Archive> archive = {},
        int64_t position = 0);
   File member(const std::string& name, int64_t position) const;
   std::vector<File> members() const;
+  const std::map<int64_t, Listing>& list_inner_archives() const;
   std::optional<Bytes> read_by_itself() const;
 
   std::string path_;
   fs::file_type type_;
   bool hides_another_ = false;
-  std::shared_ptr<const Archive> archive_;
+  std::shared_ptr<Archive> archive_;
   int64_t position_ = 0;
 };
 
@@ -96,7 +98,7 @@ class FileReader {
   Bytes read(const File& file);
 
  private:
-  std::shared_ptr<const File::Archive> archive_;
+  std::shared_ptr<File::Archive> archive_;
   std::optional<ArchiveCursor> cursor_;
   std::unique_ptr<FileReader> outer_;  // for an archive within another
 };

@@ -211,6 +211,18 @@ TEST_F(WholeData, WhatCouldBeDataAndIsNotUsedIsNamed) {
   EXPECT_THAT(load({.testing = true}).remarks, Contains(HasSubstr("val.csv is not used")));
 }
 
+TEST_F(WholeData, TheArchivesInACompressedTarMayComeInAnyOrder) {
+  put({{"all.tar.xz", archive_of({{"train/dog.tar", tar({{"1.pgm", dot(2)}})},
+                                  {"devkit.tar", "no archive"},
+                                  {"test/dog.tar", tar({{"1.pgm", dot(3)}})},
+                                  {"train/cat.tgz", gzip(tar({{"1.pgm", dot(1)}}))}},
+                                 ".tar.xz")}});
+  const Splits data = load();
+  EXPECT_THAT(pixels_of(data.train), ElementsAre(1, 2));
+  EXPECT_THAT(pixels_of(data.test), ElementsAre(3));
+  EXPECT_THAT(data.remarks, Contains(HasSubstr("devkit.tar is not used")));
+}
+
 class Shards : public WholeData {
  protected:
   void put_info(const std::string& splits, const char* name = "_info.json") const {

@@ -162,7 +162,9 @@ class Lister {
     if (classes.size() != 1 || labels_.contains(classes[0].first.stem()))
       return take_samples(classes);
     for (const File& file : split.entries()) {
-      if (file.name().ends_with("annotations.txt")) return annotated(classes[0].second, file);
+      if (!file.name().ends_with("annotations.txt")) continue;
+      contents_.sources.push_back(file);
+      return annotated(classes[0].second, file);
     }
     warn(classes[0].first,
          "is no class of the training set, so its images have no labels and are not used");
