@@ -302,7 +302,7 @@ TEST_F(Shards, ThatDisagreeWithTimmsInfoAreRefused) {
             "counts 3 samples in train-0.tar"},
            {R"("train": {"filenames": "train-0.tar"}, "test": {"filenames": "train-0.tar"})",
             "both to train and to test on"},
-           {R"("train": {"filenames": [1]})", "_info.json: "},
+           {R"("train": {"filenames": [1]})", "the filenames of 'train' must be a list"},
            {R"("train": {)", "_info.json: "}}) {
     put_info(splits);
     EXPECT_THAT(refused(), HasSubstr(cause));

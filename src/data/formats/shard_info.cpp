@@ -27,17 +27,23 @@ void add_filenames(const std::string& name, std::vector<std::string>& names) {
 }
 
 SplitInfo split_info_of(const std::string& name, const nlohmann::json& fields) {
-  const auto has = [&](const char* key) { return fields.contains(key) && !fields[key].is_null(); };
+  const auto read = [&](const char* key, const char* expected, const auto& take) {
+    try {
+      if (fields.contains(key) && !fields[key].is_null()) take(fields[key]);
+    } catch (const nlohmann::json::type_error&) {
+      throw bad_input("the {} of '{}' must be {}", key, name, expected);
+    }
+  };
+  using Value = const nlohmann::json&;
   SplitInfo split{name};
-  if (has("filenames")) {
+  read("filenames", "a list of names", [&](Value list) {
     // A single string is iterated as a list of one.
-    for (const nlohmann::json& filename : fields["filenames"])
-      add_filenames(filename.get<std::string>(), split.filenames);
-  }
-  if (has("shard_lengths")) fields["shard_lengths"].get_to(split.shard_lengths);
+    for (Value filename : list) add_filenames(filename.get<std::string>(), split.filenames);
+  });
+  read("shard_lengths", "a list of numbers", [&](Value list) { list.get_to(split.shard_lengths); });
+  read("num_samples", "a number", [&](Value count) { split.num_samples = count.get<int64_t>(); });
+  read("alt_label", "a name", [&](Value field) { field.get_to(split.alt_label); });
   if (split.shard_lengths.size() != split.filenames.size()) split.shard_lengths.clear();
-  if (has("num_samples")) split.num_samples = fields["num_samples"].get<int64_t>();
-  if (has("alt_label")) fields["alt_label"].get_to(split.alt_label);
   return split;
 }
 

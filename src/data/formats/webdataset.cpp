@@ -51,11 +51,11 @@ ShardLayout shards_by_name(const File& place) {
 void follow_info(const File& place, ShardLayout& layout) {
   const File file = place.at(place.at("_info.json").is_file() ? "_info.json" : "info.json");
   if (!file.is_file()) return;
-  const Bytes bytes = FileReader().read(file);
+  const Bytes text = text_of(FileReader().read(file), file.shown());
   // Any folder may have a file of that name.
-  if (layout.splits.empty() && bytes.view.find("\"filenames\"") == std::string_view::npos) return;
+  if (layout.splits.empty() && text.view.find("\"filenames\"") == std::string_view::npos) return;
   layout.info_file = file.shown();
-  std::vector<SplitInfo> infos = parse_shard_info(text_of(bytes, file.shown()).view, file);
+  std::vector<SplitInfo> infos = parse_shard_info(text.view, file);
 
   std::set<std::string> listed;
   for (const SplitInfo& info : infos) {
