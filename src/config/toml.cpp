@@ -22,7 +22,12 @@ std::string apply_entry(const ConfigEntry& entry, Options& options) {
     const bool is_list = repeats || setting.is(kList) ||
                          std::holds_alternative<Ints*>(setting.value) ||
                          std::holds_alternative<Doubles*>(setting.value);
-    if (values.size() != 1 && !is_list) throw bad_input("{} takes one value", key);
+    // No image has two channels, so these are the halves of a decimal comma.
+    const bool is_halved = values.size() == 2 && (flag == "--mean" || flag == "--std");
+    if ((values.size() != 1 && !is_list) || is_halved) {
+      throw bad_input("{} takes one value{}. Put text in quotes, and write 0.5 for 0,5", key,
+                      is_halved ? ", or three" : "");
+    }
     const std::string joined = fmt::format("{}", fmt::join(values, ","));
     if (setting.is_switch() && joined != "true" && joined != "false") {
       throw bad_input("{} is '{}'. Write true or false", key, joined);

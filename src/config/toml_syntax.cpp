@@ -4,10 +4,12 @@
 
 #include <algorithm>
 #include <map>
+#include <regex>
 #include <sstream>
 
 #include "util/error.h"
 #include "util/text.h"
+#include "util/text_file.h"
 
 namespace ddp {
 namespace {
@@ -39,75 +41,97 @@ std::string in_quotes(const std::string& text) {
   return stream.str();
 }
 
-// A value may also be bare words, as in `model = mlp` and `hidden = 256,128`. This puts them in
-// quotes. Several outside brackets become an array where they cannot be a decimal comma's halves.
-// Backslashes that are no escapes of TOML's stay as they are.
-std::string with_words_quoted(const std::string& line, bool has_bad_escape) {
-  const size_t start = line.substr(0, line.find('#')).find('=') + 1;  // 0 on an array's later lines
-  const size_t first = line.find_first_not_of(" \t", start);
-  const bool is_array = start == 0 || (first < line.size() && line[first] == '[');
-  const std::string gaps = is_array ? " \t\r,[]" : " \t\r,";
-  std::string array;
-  std::vector<std::string> words;
-  size_t at = start;
-  while (at < line.size() && line[at] != '#') {
-    if (gaps.find(line[at]) != std::string::npos) {
-      array += line[at++];
-      continue;
-    }
-    const bool is_quoted = line[at] == '"' || line[at] == '\'';
-    const size_t end = line.find_first_of(gaps + '#', is_quoted ? line.find(line[at], at + 1) : at);
-    const std::string word = line.substr(at, end - at);
-    const bool is_raw = has_bad_escape && word.size() > 1 && word[0] == '"' && word.back() == '"';
-    array += words.emplace_back(is_raw      ? in_quotes(word.substr(1, word.size() - 2))
-                                : is_quoted ? word
-                                            : in_quotes(word));
-    at = end;
-  }
-  const std::string head = line.substr(0, start);
-  const std::string comment = line.substr(std::min(at, line.size()));
-  if (!is_array && words.empty()) return head + "''" + comment;
-  if (is_array || words.size() < 2) return head + array + comment;
-  std::string key;
-  std::istringstream(line.substr(0, start - 1)) >> key;
-  if (!std::set<std::string>{"hidden", "betas", "mirror", "augment"}.contains(key)) {
-    throw bad_input("{} takes one value. Put text in quotes, and write 0.5 for 0,5", key);
-  }
-  return fmt::format("{}[{}]{}", head, fmt::join(words, ","), comment);
+// Removes what comes before the first of these characters, looking from `start` on.
+std::string_view take_until(std::string_view& text, std::string_view ends, size_t start = 0) {
+  const std::string_view taken = text.substr(0, text.find_first_of(ends, start));
+  text.remove_prefix(taken.size());
+  return taken;
 }
 
-toml::table parse_lines(std::vector<std::string>& lines, const std::string& file) {
-  constexpr int kMostRetries = 1000;     // far more than there are flags
-  std::map<size_t, std::string> causes;  // of each line as it was written
-  for (int retries = 0;; ++retries) {
-    try {
-      return toml::parse(fmt::format("{}\n", fmt::join(lines, "\n")));
-    } catch (const toml::parse_error& error) {
-      const size_t number = std::clamp<size_t>(error.source().begin.line, 1, lines.size());
-      std::string& line = lines[number - 1];
-      causes.try_emplace(number, error.description());
-      std::string quoted;
-      try {
-        quoted =
-            with_words_quoted(line, error.description().find("escape") != std::string_view::npos);
-      } catch (const Error& cause) {
-        throw bad_input("{}:{}: {}.", file, number, cause.what());
-      }
-      if (std::exchange(line, quoted) != quoted && retries < kMostRetries) continue;
-      throw bad_input("{}:{}: {}. Write key = value in TOML, with the flags' names as keys.", file,
-                      number, causes[number]);
-    }
+// Removes a bare word or a string, and returns it as TOML. A bare word keeps its spelling, so a
+// folder 1.10 is not 1.1. So does a string whose backslashes are no escapes, as in "C:\data".
+std::string take_value(std::string_view& text, std::string_view ends) {
+  if (text[0] != '"' && text[0] != '\'') {
+    const std::string word(take_until(text, ends));
+    const bool has_base = word.starts_with('0') && word.find_first_of("xob") == 1 &&
+                          word.size() < 100 &&
+                          std::regex_match(word, std::regex("0x[_0-9a-fA-F]+|0o[_0-7]+|0b[_01]+"));
+    return has_base ? word : in_quotes(word);
   }
+  const bool spans_lines = text.starts_with(std::string(3, text[0]));
+  const std::string_view quote = text.substr(0, spans_lines ? 3 : 1);
+  const size_t limit =
+      std::min(spans_lines ? text.size() : text.find_first_of("\r\n"), text.size());
+  bool is_raw = false;
+  size_t at = quote.size();
+  for (; at < limit && !text.substr(at).starts_with(quote); ++at) {
+    if (quote[0] == '"' && text[at] == '\\' && at + 1 < limit)
+      is_raw |= std::string_view("btnfruU\"\\").find(text[++at]) == std::string::npos;
+  }
+  const std::string word(take_until(text, ends, at));
+  return is_raw && !spans_lines && word.back() == '"' ? in_quotes(word.substr(1, word.size() - 2))
+                                                      : word;
 }
 
-// As it would be typed after the flag. A bare word keeps its spelling: a folder 1.10 is not 1.1.
-std::string value_text(const toml::node& node, const std::vector<std::string>& lines) {
-  if (node.is_string()) return unescape_bytes(node.as_string()->get());
-  const auto& [begin, end, path] = node.source();
-  const std::string word =
-      lines[begin.line - 1].substr(begin.column - 1, end.column - begin.column);
-  const bool has_base = word.starts_with("0x") || word.starts_with("0o") || word.starts_with("0b");
-  return has_base && node.is_integer() ? std::to_string(node.as_integer()->get()) : word;
+// Removes what follows a key's equals sign, and returns it as TOML on as many lines.
+std::string take_values(std::string_view& text) {
+  text.remove_prefix(std::min(text.find_first_not_of(" \t"), text.size()));
+  const bool has_brackets = text.starts_with('[');
+  const std::string_view ends = has_brackets ? " \t\r\n,#[]" : " \t\r\n,#";
+  std::string quoted;
+  Texts values;
+  for (int depth = 0; !text.empty() && (depth > 0 || (text[0] != '\n' && text[0] != '#'));) {
+    if (text[0] == '#') {
+      quoted += take_until(text, "\n");
+    } else if (ends.find(text[0]) == std::string::npos) {
+      quoted += values.emplace_back(take_value(text, ends));
+    } else {
+      depth += static_cast<int>(text[0] == '[') - static_cast<int>(text[0] == ']');
+      quoted += text[0];
+      text.remove_prefix(1);
+    }
+  }
+  if (has_brackets || values.size() == 1) return quoted;
+  return values.empty() ? "''" : fmt::format("[{}]", fmt::join(values, ","));
+}
+
+// Adds the quotes and brackets that `model = mlp` and `hidden = 256,128` lack.
+std::string strict_toml(std::string_view text) {
+  std::string strict;
+  while (!text.empty()) {
+    strict += take_until(text, "=#\n");
+    if (text.starts_with('=')) {
+      text.remove_prefix(1);
+      strict += '=' + take_values(text);
+    }
+    strict += fmt::format("{}\n", take_line(text));
+  }
+  return strict;
+}
+
+toml::table parse_config_file(const fs::path& path) {
+  constexpr size_t kLongestLine = 20'000;
+  const std::string saved = read_text(path, 1'000'000);
+  if (saved.find('\0') != std::string::npos) {
+    throw bad_input("{} is not UTF-8 text. Save it as that, with lines of key = value.",
+                    path.string());
+  }
+  std::string text;
+  int number = 1;
+  for (std::string_view rest = saved; !rest.empty(); ++number) {
+    const std::string line(take_line(rest));
+    if (line.size() > kLongestLine) {
+      throw bad_input("{}:{}: the line is over the limit of {} bytes. Shorten it.", path.string(),
+                      number, kLongestLine);
+    }
+    text += (is_utf8(line) ? line : escape_bytes(line)) + '\n';
+  }
+  try {
+    return toml::parse(strict_toml(text));
+  } catch (const toml::parse_error& error) {
+    throw bad_input("{}:{}: {}. Write key = value in TOML, with the flags' names as keys.",
+                    path.string(), error.source().begin.line, error.description());
+  }
 }
 
 }  // namespace
@@ -118,28 +142,8 @@ std::string toml_string(const std::string& bytes) {
 }
 
 std::vector<ConfigEntry> read_config(const fs::path& path) {
-  constexpr size_t kLongestLine = 20'000;
-  const OpenFile file = open_file(path);
-  if (file.size > 1'000'000)
-    throw bad_input("{} is over the limit of 1 MB. Name a config file.", path.string());
-  std::string text = file.text(0, file.size);
-  if (text.find('\0') != std::string::npos) {
-    throw bad_input("{} is not UTF-8 text. Save it as that, with lines of key = value.",
-                    path.string());
-  }
-  if (text.starts_with("\xef\xbb\xbf")) text.erase(0, 3);
-  std::vector<std::string> lines;
-  std::istringstream stream(text + '\n');
-  for (std::string line; std::getline(stream, line);) {
-    lines.push_back(is_utf8(line) ? line : escape_bytes(line));
-    if (line.size() > kLongestLine) {
-      throw bad_input("{}:{}: the line is over the limit of {} bytes. Shorten it.", path.string(),
-                      lines.size(), kLongestLine);
-    }
-  }
-
   std::multimap<size_t, ConfigEntry> by_line;
-  for (const auto& [key, node] : parse_lines(lines, path.string())) {
+  for (const auto& [key, node] : parse_config_file(path)) {
     const size_t line = node.source().begin.line;
     ConfigEntry entry{fmt::format("{}:{}", path.string(), line), std::string(key.str()), {}};
     const auto add = [&](const toml::node& value) {
@@ -148,7 +152,8 @@ std::vector<ConfigEntry> read_config(const fs::path& path) {
             "{}: {} is a table or a nested array. Use the flags' names as keys, without tables.",
             entry.place, entry.key);
       }
-      entry.values.push_back(value_text(value, lines));
+      entry.values.push_back(value.is_string() ? unescape_bytes(value.as_string()->get())
+                                               : std::to_string(value.value_or(int64_t{})));
     };
     if (node.is_array()) {
       std::for_each(node.as_array()->begin(), node.as_array()->end(), add);

@@ -209,7 +209,8 @@ TEST(Config, AMistakeIsNamedWithItsLine) {
            {"opt = sgd\noptimizer = adam", ":3: optimizer is there twice"},
            {"a = 1\nb = 2", ":3: b is no flag"},
            {"hidden = [8,\nlr = 1", ":3: "},
-           {"# note\rlr = 1", ":2: "},
+           {"# note\rlr = x", ":3: --lr: 'x' is not"},
+           {"lr = ,5", ":2: Error while parsing"},
            {"init = 'a", ":2: Error while parsing"},
            {std::string(30'000, 'a'), ":2: the line is over the limit"},
            {std::string("l\0r\0", 4), " is not UTF-8"}}) {
@@ -245,6 +246,18 @@ TEST(Config, IsTomlAndTakesBareWordsToo) {
   EXPECT_EQ(
       options.recipe,
       (Recipe{.augment = "crop,flip", .batch_size = 16, .seed = UINT64_MAX, .betas = {0.5, 0.75}}));
+}
+
+TEST(Config, NoListNeedsBrackets) {
+  const Options options = parse_with_config(
+      "split = 8,1,1 # why\r\nmean = 0.1, 0.2, 0.3\nscale = 0.5 1\nfreeze = 'a b', c\n");
+  EXPECT_EQ(options.recipe, (Recipe{.scale = {0.5, 1}, .split = "8,1,1", .freeze = "a b,c"}));
+  EXPECT_THAT(options.description.mean, ElementsAre(0.1, 0.2, 0.3));
+}
+
+TEST(Config, AStringOfSeveralLinesIsLeftAsItIs) {
+  EXPECT_EQ(parse_with_config("data_dir = \"\"\"a\nlr = b # \\\"c\"\"\"\nseed = 1").data_dir,
+            "a\nlr = b # \"c");
 }
 
 TEST(Config, AnyPathComesBack) {
