@@ -20,7 +20,7 @@ double missed_beats(const std::vector<Pulse>& ranks) {
 std::vector<std::string> hostnames_of(const std::vector<Link>& links) {
   std::vector<std::string> names;
   names.reserve(links.size());
-  for (const Link& link : links) names.push_back(link.hostname.empty() ? link.host : link.hostname);
+  for (const Link& link : links) names.push_back(link.hostname);
   return names;
 }
 

@@ -4,6 +4,7 @@
 #include <sstream>
 #include <thread>
 
+#include "build_info.h"
 #include "dist/handshake.h"
 #include "dist/host.h"
 #include "dist/stop.h"
@@ -28,8 +29,8 @@ void handshake(LineSocket socket, const std::string& challenge, const Launch& la
                const RendezvousOptions& options, Knock& knock) {
   const Signature servers{options.token, "server", random_word()};
   socket.send(Signature{options.token, "rank", challenge}.sign(
-      fmt::format("{} {} {} {}", servers.challenge, launch.rank,
-                  launch.node.empty() ? host_name() : launch.node, host_name())));
+      fmt::format("{} {} {} {} {}", servers.challenge, launch.rank,
+                  launch.node.empty() ? host_name() : launch.node, host_name(), kVersion)));
   const std::optional<std::string> line = socket.read(kGrace);
   const std::optional<std::string> answer = line ? servers.verify(*line) : std::nullopt;
   knock.silent |= !line;
@@ -102,9 +103,9 @@ Rendezvous await_start(Link server, const Launch& launch, const RendezvousOption
   // The server began before it answered, so its own time-out, with the names, comes first.
   const std::string line =
       next_line(server.socket, options.timeout + 1, std::max(0.1, kTurn * launch.size));
-  if (line.starts_with("start")) {
+  if (line.starts_with("start ")) {
     std::string address = local_address(server.socket.descriptor());
-    if (is_loopback(address)) address = without_blanks(line.substr(5));
+    if (is_loopback(address)) address = line.substr(6);
     return {std::move(server), {}, {}, launch.size, address};
   }
   if (line.starts_with("stop 75 ")) throw stopped_early();

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <sstream>
 
+#include "build_info.h"
 #include "dist/handshake.h"
 #include "dist/host.h"
 #include "dist/rendezvous.h"
@@ -39,12 +40,15 @@ class RendezvousServer {
       }
       listen();
     }
+    for (const auto& [rank, link] : present_) {
+      if (rank == launch_.rank || link.version == kVersion) continue;
+      stop(bad_input("{} runs another version than {}. Give all ranks the same ddp_mnist.",
+                     link.name(), kVersion));
+    }
     Rendezvous rendezvous{
         {launch_.rank, host_, LineSocket(std::move(own_end))}, {}, {}, launch_.size, address_};
     for (auto& [rank, link] : present_) {
-      // Version 0.3.0 tells no hostname, and knows only the bare word.
-      if (rank != launch_.rank)
-        link.socket.send(link.hostname.empty() ? "start" : "start " + address_);
+      if (rank != launch_.rank) link.socket.send("start " + address_);
       rendezvous.ranks.push_back(std::move(link));
     }
     return rendezvous;
@@ -102,17 +106,12 @@ class RendezvousServer {
 
   void handshake(Stranger& stranger, const std::string& line) {
     const auto request = Signature{options_.token, "rank", stranger.challenge}.verify(line);
-    if (!request) {
-      // That version speaks first, and knows no token.
-      if (options_.token.empty() && line.starts_with("ddp_mnist 0.1.0 job=" + launch_.job + " ")) {
-        doubt(-1, bad_input("a rank runs version 0.1.0. Give all ranks the same ddp_mnist."));
-      }
-      return stranger.socket.send("refused");
-    }
+    if (!request) return stranger.socket.send("refused");
 
     Signature signature{options_.token, "server", ""};
     Link link;
-    std::istringstream(*request) >> signature.challenge >> link.rank >> link.host >> link.hostname;
+    std::istringstream(*request) >> signature.challenge >> link.rank >> link.host >>
+        link.hostname >> link.version;
     if (link.rank < 0 || link.rank >= launch_.size) return;
     hear_rank(link.rank);  // its earlier connection may have closed just now
     if (const auto holder = present_.find(link.rank); holder != present_.end()) {
@@ -149,8 +148,8 @@ class RendezvousServer {
 
   Error timed_out() const {
     return failure(
-        "{} did not come to {} within {} s. Check that all ranks started and can reach that "
-        "port{}; --port and --timeout change it and the wait.",
+        "{} did not come to {} within {} s. Check that all ranks started the same ddp_mnist and "
+        "can reach that port{}; --port and --timeout change it and the wait.",
         absent(), place(), options_.timeout,
         options_.token.empty() ? "" : " and have the same DDP_MNIST_TOKEN");
   }
