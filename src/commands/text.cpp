@@ -1,9 +1,8 @@
-// The commands for text, other than train.
+// predict and eval, for a model of text.
 #include <nlohmann/json.hpp>
 
 #include "commands/commands.h"
 #include "config/table.h"
-#include "dist/cores.h"
 #include "setup/bert_files.h"
 #include "setup/device.h"
 #include "setup/inputs.h"
@@ -13,6 +12,7 @@
 #include "tasks/classification.h"
 #include "tasks/masked_language.h"
 #include "tasks/text_loader.h"
+#include "train/broadcast.h"
 #include "train/evaluation.h"
 #include "util/log.h"
 #include "util/text.h"
@@ -67,11 +67,39 @@ nlohmann::json likeliest_tokens(std::span<const float> logits, const WordPiece& 
   return tokens;
 }
 
+// BertForMaskedLM lacks these.
+constexpr std::array kModulesOfOrder{"bert.pooler.", "cls.seq_relationship."};
+
+bool can_tell_order(const StateDict& weights) {
+  return std::ranges::all_of(kModulesOfOrder, [&](const char* module) {
+    const auto first = weights.lower_bound(module);
+    return first != weights.end() && first->first.starts_with(module);
+  });
+}
+
+// Where those modules are missing they get any weights, and what they give is not used.
+void load_text_model(const Replica& replica, SavedModel saved, const Options& options) {
+  replica.world.on_root([&] {
+    for (const char* module : kModulesOfOrder)
+      add_missing_module(saved.weights, module, replica.model.random_state_dict(0));
+    load_weights(replica.model, std::move(saved), options.description, options.checkpoint);
+  });
+  broadcast(replica.world, replica.backend, replica.model);
+}
+
+void warn_of_other_casing(const SavedModel& saved, const WordPiece& tokenizer) {
+  if (!saved.description ||
+      (saved.description->tokenizer_type == "BertWordPieceCase") == tokenizer.is_cased())
+    return;
+  note("warning: this --tokenizer-type is not the one that the model's files give");
+}
+
 }  // namespace
 
 std::string fill_masks(Options options, SavedModel saved) {
   World alone({}, {}, nullptr);
   const WordPiece tokenizer = settle_tokenizer(alone, options);
+  warn_of_other_casing(saved, tokenizer);
   ModelDescription& description = options.description;
   settle_text_model(alone, description, tokenizer, saved.weights);
   std::vector<Blank> blanks;
@@ -87,9 +115,7 @@ std::string fill_masks(Options options, SavedModel saved) {
   const auto count = static_cast<int>(blanks.size());
   Device device(alone, options, task, count);
   const Replica replica = device.replica();
-  for (const char* unused : {"bert.pooler.", "cls.seq_relationship."})
-    add_missing_module(saved.weights, unused, replica.model.random_state_dict(0));
-  load_weights(replica.model, std::move(saved), description, options.checkpoint);
+  load_text_model(replica, std::move(saved), options);
 
   nlohmann::json results = nlohmann::json::array();
   Texts lines;
@@ -110,8 +136,12 @@ std::string fill_masks(Options options, SavedModel saved) {
 }
 
 std::string evaluate_on_text(World& world, Options options, SavedModel saved) {
-  world.together([&] { take_defaults_of_model(options); });
+  world.together([&] {
+    take_defaults_of_model(options);
+    take_split_of_model(options);
+  });
   const WordPiece tokenizer = settle_tokenizer(world, options);
+  if (world.is_root()) warn_of_other_casing(saved, tokenizer);
   settle_text_model(world, options.description, tokenizer, saved.weights);
   const TextData data(world, options, tokenizer);
   world.together([&] { data.require(TextData::validation); });
@@ -120,17 +150,21 @@ std::string evaluate_on_text(World& world, Options options, SavedModel saved) {
 
   const Recipe& recipe = options.recipe;
   if (world.is_root() && !options.given.contains("--split"))
-    note(
-        "this is the validation part of --split {}. If the model was trained with another, give "
-        "that",
-        recipe.split);
+    note("this is the validation part of {}--split {}{}",
+         options.description.trained_on.empty() ? "" : "the model's own ", recipe.split,
+         options.description.trained_on.empty()
+             ? ". The model does not tell its own: if it was trained on this corpus, give that"
+             : "");
   const int64_t batch = recipe.global_batch_size != 0 ? recipe.global_batch_size
                                                       : int64_t{recipe.batch_size} * world.size();
   const bool takes_all = !options.given.contains("--eval-iters") || options.eval_iters == 0;
   const int64_t count = takes_all ? data.count(TextData::validation) : options.eval_iters * batch;
-  const MaskedLanguage task(options.description, recipe, tokenizer.pad);
-  Device device = device_with_weights(world, options, task, count, std::move(saved));
+  const MaskedLanguage task(options.description, recipe, tokenizer.pad,
+                            can_tell_order(saved.weights));
+  Device device(world, options, task, static_cast<int>(std::min<int64_t>(count, INT_MAX)));
+  device.announce();
   const Replica replica = device.replica();
+  load_text_model(replica, std::move(saved), options);
   const Evaluation result =
       evaluate(replica, task, *data.evaluation_loader(replica, TextData::validation, count));
   nlohmann::json fields{
@@ -140,37 +174,6 @@ std::string evaluate_on_text(World& world, Options options, SavedModel saved) {
              ? fields.dump()
              : fmt::format("Test loss: {:.4f}{}, Test accuracy: {:.4f}, on {}", result.loss,
                            terms_text(result.terms), result.accuracy, count_of(count, "sample"));
-}
-
-void tokenize(World& world, Options options) {
-  const WordPiece tokenizer = settle_tokenizer(world, options);
-  const int cores = usable_cores(world);
-  const int threads = options.threads != 0      ? options.threads
-                      : options.num_workers > 0 ? std::min(options.num_workers, 4 * cores)
-                                                : cores;
-  const std::string prefix =
-      fmt::format("{}_{}_sentence", options.output_prefix, options.recipe.json_keys);
-  world.together_patiently([&] {
-    if (!world.is_root()) return;
-    const Stopwatch stopwatch;
-    prepare_folder(fs::path(prefix).parent_path() / ".", "--output-prefix");
-    tokenize_text(options, tokenizer, threads, prefix);
-    const Corpus corpus(prefix, open_file(prefix + ".idx"), open_file(prefix + ".bin"),
-                        tokenizer.size());
-    note("wrote {}, {} and {} in {:.1f} s on {}. Train with --data-path {}",
-         count_of(corpus.documents(), "document"), count_of(corpus.sentences(), "sentence"),
-         count_of(corpus.tokens(), "token"), stopwatch.seconds(), count_of(threads, "thread"),
-         shell_word(prefix));
-    warn_of_unknown_words(corpus, tokenizer);
-    const Passages passages(corpus, 0, corpus.documents(), {});
-    if (const auto [too_short, too_long] = passages.skipped();
-        2 * (too_short + too_long) > corpus.documents()) {
-      note(
-          "warning: training will leave out {} of one sentence, and {} with a sentence of over {} "
-          "tokens. Put each sentence on a line of its own, or add --split-sentences",
-          count_of(too_short, "document"), too_long, Passages::kLongestSentence);
-    }
-  });
 }
 
 }  // namespace ddp

@@ -60,12 +60,14 @@ void train_on_text(World& world, Options options, TimeLimit time_limit, RunStart
   world.together([&] {
     refuse_flags_of_images(options);
     if (!start.resumes()) take_defaults_of_model(options);
+    if (!start.resumes()) take_split_of_model(options);
     check_recipe(options.recipe);
   });
   const WordPiece tokenizer = settle_tokenizer(world, options);
   settle_text_model(world, options.description, tokenizer, saved.weights);
   world.together([&] { check_model(options.description, options.recipe); });
   const TextData data(world, options, tokenizer);
+  options.description.trained_on = data.trained_on(world);
   RunRecord record;
   Recipe& recipe = record.recipe;
   world.together([&] {

@@ -65,7 +65,14 @@ SavedModel open_model_file(World& world, const std::string& name, const Options&
     const OpenFile bytes = open_file(path);
     try {
       file = read_weights(path, bytes);
-      if (source.description) file = model_file(std::move(file.tensors), *source.description);
+      if (source.description) {
+        // A run's config.json does not tell what its model file does.
+        if (file.metadata.contains("description")) {
+          if (const auto own = read_model({{}, file.metadata}).description)
+            source.description->trained_on = own->trained_on;
+        }
+        file = model_file(std::move(file.tensors), *source.description);
+      }
       saved = read_model(file);
     } catch (const Error& error) {
       throw bad_input("cannot load {}: {}.", path, error.what());

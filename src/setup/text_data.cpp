@@ -3,11 +3,11 @@
 #include <libdeflate.h>
 
 #include "config/table.h"
-#include "data/text/tokenize.h"
-#include "dist/cores.h"
+#include "data/text/text_source.h"
+#include "data/text/training_history.h"
 #include "models/models.h"
 #include "setup/loaders.h"
-#include "setup/node_data.h"
+#include "setup/text_corpus.h"
 #include "tasks/text_loader.h"
 #include "util/log.h"
 #include "util/text.h"
@@ -17,76 +17,14 @@ namespace {
 
 constexpr std::array kPartNames{"training", "validation", "test"};
 
-bool is_corpus_file(const fs::path& file) {
-  return file.extension() == ".idx" || file.extension() == ".bin";
-}
-
-// Of the .bin and .idx that `path` means; empty if it means raw text.
-std::string prefix_of_corpus(const fs::path& path) {
-  std::error_code absent;
-  for (const std::string suffix : {"", "_text_sentence"}) {
-    std::string prefix = path.string() + suffix;
-    const bool has_files =
-        fs::exists(prefix + ".idx", absent) || fs::exists(prefix + ".bin", absent);
-    if (has_files && !fs::exists(path, absent)) return prefix;
+// New tokens at the end, or in the place of spare ones, leave the others' ids as they are.
+bool extends_vocabulary(std::string_view given, std::string_view own) {
+  while (!own.empty()) {
+    if (given.empty()) return false;
+    const std::string_view token = take_line(own);
+    if (take_line(given) != token && !token.starts_with("[unused")) return false;
   }
-  if (!fs::exists(path, absent)) {
-    throw bad_input(
-        "there is no {0}, and no {0}.idx. Give --data-path a file of text or JSON lines, a folder "
-        "of such, or the prefix of a .bin and an .idx.",
-        printable(path.string()));
-  }
-  std::set<std::string> prefixes;
-  for (fs::path file : text_files(path)) {
-    if (is_corpus_file(file)) prefixes.insert(file.replace_extension());
-  }
-  if (prefixes.size() <= 1) return prefixes.empty() ? "" : *prefixes.begin();
-  throw bad_input("{} holds {} corpora. Give --data-path one prefix, such as {}.",
-                  printable(path.string()), prefixes.size(), printable(*prefixes.begin()));
-}
-
-class TemporaryFolder {
- public:
-  TemporaryFolder() {
-    std::error_code unusable;
-    path_ = fs::temp_directory_path(unusable) / "ddp_mnist-XXXXXX";
-    if (!unusable && mkdtemp(path_.data()) != nullptr) return;
-    throw failure(
-        "cannot make a temporary folder for the tokens. Set TMPDIR, or run `ddp_mnist tokenize` "
-        "first.");
-  }
-  TemporaryFolder(const TemporaryFolder&) = delete;
-  TemporaryFolder& operator=(const TemporaryFolder&) = delete;
-  ~TemporaryFolder() {
-    std::error_code gone;
-    fs::remove_all(path_, gone);
-  }
-
-  const std::string& path() const { return path_; }
-
- private:
-  std::string path_;
-};
-
-// The files of raw text's tokens lose their names once a node's ranks have opened them.
-Corpus open_corpus(World& world, const Options& options, const WordPiece& tokenizer,
-                   std::string& name) {
-  std::string prefix;
-  world.together([&] { prefix = prefix_of_corpus(options.data_dir); });
-  name = prefix.empty() ? options.data_dir : prefix;
-  const std::vector<int> sharing = ranks_sharing(world, name);
-  const int threads = usable_cores(world) * static_cast<int>(sharing.size());
-  std::optional<TemporaryFolder> folder;
-  world.together_patiently([&] {
-    if (!prefix.empty() || sharing[0] != world.rank()) return;
-    tokenize_text(options, tokenizer, threads, prefix = folder.emplace().path() + "/corpus");
-  });
-  prefix = world.gather(prefix)[sharing[0]];
-  std::optional<Corpus> corpus;
-  world.together([&] {
-    corpus.emplace(name, open_file(prefix + ".idx"), open_file(prefix + ".bin"), tokenizer.size());
-  });
-  return std::move(corpus).value();
+  return true;
 }
 
 }  // namespace
@@ -98,8 +36,14 @@ WordPiece settle_tokenizer(World& world, Options& options) {
     if (!options.vocab_file.empty()) {
       const std::string own =
           std::exchange(description.vocabulary, read_vocabulary(options.vocab_file));
+      if (!extends_vocabulary(description.vocabulary, own)) {
+        throw bad_input(
+            "{} is not the vocabulary that the model was trained with, so its ids would mean other "
+            "words. Leave out --vocab-file: the model has its own.",
+            printable(options.vocab_file));
+      }
       if (!own.empty() && own != description.vocabulary && world.is_root())
-        note("warning: {} is not the vocabulary that the model was trained with",
+        note("warning: {} has tokens that the model was not trained with",
              printable(options.vocab_file));
     }
     if (description.vocabulary.empty())
@@ -114,6 +58,11 @@ WordPiece settle_tokenizer(World& world, Options& options) {
           "--tokenizer-type BertWordPieceCase");
   });
   return std::move(tokenizer).value();
+}
+
+void take_split_of_model(Options& options) {
+  const std::string split = TrainingHistory(options.description.trained_on).split();
+  if (!split.empty()) take_defaults(options, {{"--split", split}});
 }
 
 void settle_text_model(World& world, ModelDescription& description, const WordPiece& tokenizer,
@@ -142,6 +91,12 @@ void settle_text_model(World& world, ModelDescription& description, const WordPi
           "--vocab-size.",
           tokenizer.size(), description.vocab_size);
     }
+    if (description.vocab_size > WordPiece::kMostTokens) {
+      throw bad_input(
+          "with Megatron's padding, the vocabulary is over the limit of {} tokens. Give "
+          "--vocab-size {}.",
+          WordPiece::kMostTokens, tokenizer.size());
+    }
     if (description.seq_length <= description.max_position_embeddings) return;
     throw bad_input(
         "--seq-length {} is more than the model's {} positions. Lower it, or for a new model raise "
@@ -151,36 +106,11 @@ void settle_text_model(World& world, ModelDescription& description, const WordPi
 }
 
 uint64_t bytes_of_text(const fs::path& path) {
-  const std::string prefix = prefix_of_corpus(path);
+  TextSource source = find_text(path, {}, {});
+  if (!source.prefix.empty()) source.files = {source.prefix + ".idx", source.prefix + ".bin"};
   uint64_t bytes = 0;
-  for (const fs::path& file :
-       prefix.empty() ? text_files(path) : std::vector<fs::path>{prefix + ".idx", prefix + ".bin"})
-    bytes += open_file(file).size;
+  for (const fs::path& file : source.files) bytes += open_file(file).size;
   return bytes;
-}
-
-void warn_of_unknown_words(const Corpus& corpus, const WordPiece& tokenizer) {
-  const double share = corpus.share_of(tokenizer.unknown);
-  if (share > 0.1)
-    note(
-        "warning: {:.0f}% of the tokens are [UNK]. Check that --vocab-file suits the text's "
-        "language",
-        100 * share);
-}
-
-void tokenize_text(const Options& options, const WordPiece& tokenizer, int threads,
-                   const std::string& prefix) {
-  std::vector<fs::path> files = text_files(options.data_dir);
-  std::erase_if(files, [&](const fs::path& file) {
-    std::error_code absent;
-    return file != options.data_dir && (is_corpus_file(file) || file.filename() == "vocab.txt" ||
-                                        fs::equivalent(file, options.vocab_file, absent));
-  });
-  if (files.size() > 1)
-    note("reading {} files, from {} to {}", files.size(), printable(files.front().string()),
-         printable(files.back().string()));
-  write_corpus(files, {options.recipe.json_keys, options.recipe.split_sentences}, tokenizer,
-               threads, prefix);
 }
 
 TextData::TextData(World& world, const Options& options, const WordPiece& tokenizer)
@@ -195,7 +125,7 @@ TextData::TextData(World& world, const Options& options, const WordPiece& tokeni
           options.recipe.mask_prob, options.description.seq_length);
     }
   });
-  const Corpus corpus = open_corpus(world, options, tokenizer, options_.data_dir);
+  const Corpus corpus = open_corpus(world, options, tokenizer);
   const Recipe& recipe = options.recipe;
   world.together([&] {
     Doubles shares;
@@ -209,14 +139,17 @@ TextData::TextData(World& world, const Options& options, const WordPiece& tokeni
           std::move(passages), tokenizer, recipe.mask_prob, recipe.seed, !recipe.no_shuffle}));
     }
   });
+  world.together_patiently([&] {
+    if (world.is_root()) require_unseen(corpus);
+  });
   const std::string& vocabulary = options.description.vocabulary;
   fingerprint_ = fmt::format("{}, with a vocabulary of crc32 {:08x}", corpus.fingerprint(),
                              libdeflate_crc32(0, vocabulary.data(), vocabulary.size()));
   if (!world.is_root() || count(train) + count(validation) == 0) return;
   warn_of_unknown_words(corpus, tokenizer);
   note("data: {} has {} and {}, which give {} training and {} validation and {} test samples",
-       printable(options_.data_dir), count_of(corpus.documents(), "document"),
-       count_of(corpus.tokens(), "token"), count(train), count(validation), count(test));
+       corpus.name(), count_of(corpus.documents(), "document"), count_of(corpus.tokens(), "token"),
+       count(train), count(validation), count(test));
   if (const auto [too_short, too_long] = parts_[train]->passages.skipped();
       too_short + too_long > 0 && count(train) > 0) {
     note(
@@ -224,6 +157,37 @@ TextData::TextData(World& world, const Options& options, const WordPiece& tokeni
         "tokens",
         count_of(too_short, "document"), too_long, Passages::kLongestSentence);
   }
+}
+
+void TextData::require_unseen(const Corpus& corpus) const {
+  const TrainingHistory history(options_.description.trained_on);
+  const bool is_eval = options_.command == Command::eval;
+  if (!is_eval && options_.eval_iters == 0) return;
+  if (!history.overlaps(corpus, bounds_[validation], is_eval ? bounds_[test] : bounds_.back()))
+    return;
+  if (is_eval && options_.given.contains("--split") && bounds_[validation] == 0 &&
+      bounds_[test] == corpus.documents()) {
+    return note("warning: the model was trained on documents of {}, so this is no test score",
+                corpus.name());
+  }
+  const bool split_differs = history.has(corpus) && history.split() != options_.recipe.split;
+  throw bad_input(
+      "--split {} of {} would score documents that the model was trained on. {}, or {}.",
+      options_.recipe.split, corpus.name(),
+      split_differs ? fmt::format("Give the model's own --split {}", history.split())
+                    : "Give the corpus as it was then, or text that is new to the model",
+      is_eval ? "score all of it with --split 0,1" : "go without scores by --eval-iters 0");
+}
+
+std::string TextData::trained_on(World& world) const {
+  std::string text;
+  world.on_root([&] {
+    TrainingHistory history(options_.description.trained_on);
+    history.add(parts_[train]->passages.corpus(), options_.recipe.split, bounds_[validation]);
+    text = history.text();
+  });
+  world.broadcast(text);
+  return text;
 }
 
 std::string TextData::why_empty(Part part) const {
@@ -240,7 +204,7 @@ std::string TextData::why_empty(Part part) const {
 void TextData::require(Part part) const {
   if (count(part) > 0) return;
   throw bad_input("the {} part of {} gives no samples: {}. {}", kPartNames[part],
-                  printable(options_.data_dir), why_empty(part),
+                  parts_[part]->passages.corpus().name(), why_empty(part),
                   bounds_[part] == bounds_[part + 1]
                       ? "Give it a larger share; a blank line ends a document."
                       : "Put each sentence on a line of its own, with a blank line between "

@@ -10,6 +10,9 @@ namespace ddp {
 // By --vocab-file, or by the model's own vocabulary. The description then has it.
 WordPiece settle_tokenizer(World& world, Options& options);
 
+// Unless --split is given, a trained model keeps its own.
+void take_split_of_model(Options& options);
+
 // Gives a text model the sizes that the flags have left open, from its weights if there are any.
 void settle_text_model(World& world, ModelDescription& description, const WordPiece& tokenizer,
                        const StateDict& weights);
@@ -17,22 +20,19 @@ void settle_text_model(World& world, ModelDescription& description, const WordPi
 // Of the files that --data-path means, which it opens. On one rank.
 uint64_t bytes_of_text(const fs::path& path);
 
-void warn_of_unknown_words(const Corpus& corpus, const WordPiece& tokenizer);
-
-// Writes --data-path's text as PREFIX.bin and .idx. On one rank.
-void tokenize_text(const Options& options, const WordPiece& tokenizer, int threads,
-                   const std::string& prefix);
-
 // A corpus, in the parts of --split.
 class TextData {
  public:
   enum Part { train, validation, test };
 
-  // Raw text is tokenized first, once a node.
+  // Refuses to score documents that the model was trained on.
   TextData(World& world, const Options& options, const WordPiece& tokenizer);
 
   int64_t count(Part part) const { return parts_[part]->passages.count(); }
   const std::string& fingerprint() const { return fingerprint_; }
+
+  // The description's field of that name, for the model once it has trained on this.
+  std::string trained_on(World& world) const;
 
   // Refuses, with the reason, a part that has no samples.
   void require(Part part) const;
@@ -47,6 +47,7 @@ class TextData {
   std::unique_ptr<Loader> loader(const Replica& replica, Part part, int samples,
                                  int global_batch_size) const;
   std::string why_empty(Part part) const;
+  void require_unseen(const Corpus& corpus) const;
 
   Options options_;
   std::vector<std::shared_ptr<const TextSamples>> parts_;

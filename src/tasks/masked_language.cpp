@@ -61,7 +61,7 @@ Tensor MaskedLanguage::forward(Tape& tape) const {
 
 Evaluation MaskedLanguage::metrics(std::span<const Sums> scores, int count) const {
   const double masked = std::max(scores[2].first, 1.0);
-  const double of_order = scores[1].first / count;
+  const double of_order = scores_order_ ? scores[1].first / count : 0;
   const double loss = scores[0].first / masked + of_order;
   return {.loss = loss, .accuracy = scores[0].second / masked, .terms = terms(loss, of_order)};
 }

@@ -5,6 +5,9 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
+
+#include "util/descriptor.h"
 
 namespace ddp {
 
@@ -22,7 +25,8 @@ struct OpenFile {
   }
 };
 
-OpenFile open_file(const fs::path& path);
+// With `must_not_change`, a read fails once the file has been written to.
+OpenFile open_file(const fs::path& path, bool must_not_change = false);
 std::string read_file(const fs::path& path);
 
 // Of its bytes from `offset` on, after those that gave `crc`.
@@ -40,6 +44,29 @@ void write_file(const fs::path& path, std::string_view bytes);
 // The same, with the content that `fill` writes.
 using WriteAt = std::function<void(uint64_t offset, std::string_view bytes)>;
 void write_file_in_pieces(const fs::path& path, const std::function<void(const WriteAt&)>& fill);
+
+// A file in the making, of which nothing stays however the process ends, until it gets its name.
+class NamelessFile {
+ public:
+  // It lies in the folder of `path`, which is to be its name.
+  explicit NamelessFile(fs::path path);
+
+  void write(uint64_t offset, std::string_view bytes) const;
+  OpenFile content() const { return open_file(handle()); }
+
+  // A path by which the processes of this host can open it.
+  std::string handle() const;
+
+  // For files of one folder that belong together. The last is missing while the others are
+  // replaced, so whoever finds it has no mix of old and new.
+  static void name_together(const std::vector<const NamelessFile*>& files);
+
+ private:
+  void save_as(const fs::path& name) const;
+
+  fs::path path_;
+  Descriptor file_;
+};
 
 // Creates the folder if need be, and proves that it takes files. `flag` is what chose the folder.
 void prepare_folder(const fs::path& folder, std::string_view flag);

@@ -1,9 +1,12 @@
 // From text to BERT's samples. system/bert.py holds the tokenizer against the reference.
+#include <fstream>
 #include <set>
 
 #include "data/sampler.h"
 #include "data/text/masking.h"
+#include "data/text/raw_text.h"
 #include "data/text/tokenize.h"
+#include "data/text/training_history.h"
 #include "support/scratch.h"
 #include "support/toy_text.h"
 
@@ -22,8 +25,9 @@ class TextCorpus : public testing::Test {
                                                 const TextLayout& layout = {},
                                                 int threads = 1) const {
     write_file(folder_ / name, text);
-    write_corpus({folder_ / name}, layout, tokenizer_, threads, folder_ / "out");
-    return {read_file(folder_ / "out.idx"), read_file(folder_ / "out.bin")};
+    const NewCorpus made =
+        tokenize_files({folder_ / name}, layout, tokenizer_, threads, folder_ / "out");
+    return {read_file(made.index.handle()), read_file(made.ids.handle())};
   }
 
   static Corpus opened(const std::pair<std::string, std::string>& files, int vocabulary = 45) {
@@ -52,7 +56,7 @@ TEST_F(TextCorpus, TheFilesHaveMegatronsBytes) {
   EXPECT_EQ(index, "MMIDIDX\0\0"s + i64(1) + '\x08' + i64(3) + i64(3) +
                        "\3\0\0\0\1\0\0\0\3\0\0\0"s + i64(0) + i64(6) + i64(8) + i64(0) + i64(2) +
                        i64(3));
-  EXPECT_THAT(names_in(folder_.path()), ElementsAre("out.bin", "out.idx", "text.txt"));
+  EXPECT_THAT(names_in(folder_.path()), ElementsAre("text.txt"));
 }
 
 TEST_F(TextCorpus, TextAsPeopleSaveItGivesTheSameFiles) {
@@ -67,6 +71,65 @@ TEST_F(TextCorpus, TextAsPeopleSaveItGivesTheSameFiles) {
                       "\"w11\\n\\nw12\"}\r\n",
                       "a.JSONL", {"body", /*splits_sentences=*/true}),
             clean);
+}
+
+TEST_F(TextCorpus, Utf16IsRead) {
+  using namespace std::string_literals;
+  EXPECT_EQ(tokenized("\xff\xfew\0008\0\r\0\n\0w\0009\0"s), tokenized("w8\nw9"));
+}
+
+// Python's tokenizer keeps half a surrogate pair in its word, which is then unknown.
+TEST_F(TextCorpus, JsonLinesAreReadAsPythonWritesThem) {
+  const Corpus corpus = opened(
+      tokenized(R"({"a": NaN, "b": [-Infinity, Infinity], "text": ["w8 w9\ud83d w10 \uDE00",)"
+                R"( "\ud83d\ud83d\ude00 NaN \\ud83d w11"]})"));
+  EXPECT_EQ(corpus.read_sentences(0, 2), (Sentences{{8, 1, 10, 1}, {1, 1, 1, 1, 11}}));
+}
+
+TEST_F(TextCorpus, WhatIsNoTextIsRefusedByItsKind) {
+  EXPECT_THAT(refusal([&] { tokenized(gzip("w8"), "a.jsonl.gz"); }), HasSubstr("is compressed"));
+  EXPECT_THAT(refusal([&] { tokenized("PAR1", "a.parquet"); }), HasSubstr("is a table"));
+  EXPECT_THAT(refusal([&] { tokenized(std::string("w8\0\0w9", 6)); }), HasSubstr("is not UTF-8"));
+  EXPECT_THAT(refusal([&] { tokenized("{\"a\": " + std::string(1'000'000, '[')); }),
+              HasSubstr("text.txt:1: it is over the limit of 1000000 values"));
+}
+
+TEST_F(TextCorpus, AnIndexMayEndWithMegatronsModes) {
+  const auto [index, ids] = tokenized("w8\nw9\n");
+  EXPECT_EQ(opened({index + std::string(2, '\0'), ids}).read_sentences(0, 2),
+            (Sentences{{8}, {9}}));
+}
+
+TEST_F(TextCorpus, AFileThatChangesWhileItIsReadIsRefused) {
+  const fs::path path = folder_ / "text.txt";
+  for (const std::string later : {"w8", "w8\nw7\n", "w8\nw9\nw10\n"}) {
+    write_file(path, "w8\nw9\n");
+    fs::last_write_time(path, fs::last_write_time(path) - std::chrono::seconds(1));
+    RawText text(path);
+    std::ofstream(path) << later;
+    EXPECT_THAT(refusal([&] { text.take_lines(); }), HasSubstr("changed while it was read"));
+  }
+}
+
+// Of 3000 training documents only some have a digest.
+TEST_F(TextCorpus, TrainingDocumentsAreRecognisedWhereverTheyHaveMoved) {
+  const auto numbered = [&](int first, int end) {
+    std::string text;
+    for (int d = first; d < end; ++d)
+      text += fmt::format("w{} w{}\nw{}\n\n", 8 + d % 30, 8 + d / 30 % 30, 8 + d / 900);
+    return opened(tokenized(text));
+  };
+  const Corpus own = numbered(0, 3100);
+  TrainingHistory first("");
+  first.add(own, "30,1", 3000);
+  const TrainingHistory history(first.text());
+  EXPECT_EQ(history.split(), "30,1");
+  EXPECT_FALSE(history.overlaps(own, 3000, 3100));
+  EXPECT_TRUE(history.overlaps(own, 1, 2));
+  const Corpus shifted = numbered(1, 3100);
+  EXPECT_FALSE(history.overlaps(shifted, 2999, 3099));
+  EXPECT_TRUE(history.overlaps(shifted, 2998, 3099));
+  EXPECT_TRUE(history.overlaps(shifted, 1000, 1003));
 }
 
 TEST_F(TextCorpus, ThreadsAndPiecesChangeNothing) {
@@ -134,6 +197,8 @@ TEST_F(TextCorpus, AVocabularyIsCleanedOrRefused) {
               HasSubstr("vocab.txt:7: the line is not UTF-8"));
   EXPECT_THAT(refusal([&] { read("{\"[PAD]\": 0}"); }),
               HasSubstr("vocab.txt: the vocabulary has no line [PAD]"));
+  EXPECT_THAT(refusal([&] { WordPiece(std::string(1 << 20, '\n') + clean, false); }),
+              HasSubstr("over the limit of 1048576 tokens"));
 }
 
 TEST_F(TextCorpus, ALargeVocabularyGetsWideIds) {

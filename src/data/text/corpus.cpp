@@ -84,10 +84,12 @@ void Corpus::read_header() {
         fmt::format("has the type {} at byte 17, which is no integer's", int{header_.type}));
 
   const double needed = sizeof header_ + 12.0 * header_.sentences + 8.0 * header_.document_bounds;
-  if (header_.document_bounds == 0 || needed != static_cast<double>(index_.size)) {
+  // With --multimodal, Megatron adds a byte for each sentence, which its BERT does not read.
+  const double spare = static_cast<double>(index_.size) - needed;
+  if (header_.document_bounds == 0 ||
+      (spare != 0 && spare != static_cast<double>(header_.sentences))) {
     throw damaged(fmt::format("{}: it has {} bytes, and its header's counts need {:.0f}",
-                              needed > static_cast<double>(index_.size) ? "is cut" : "is damaged",
-                              index_.size, needed));
+                              spare < 0 ? "is cut" : "is damaged", index_.size, needed));
   }
 }
 

@@ -55,6 +55,8 @@ class Corpus {
   int64_t sentences() const { return static_cast<int64_t>(header_.sentences); }
   int64_t tokens() const { return static_cast<int64_t>(ids_.size) / width_; }
 
+  const std::string& name() const { return prefix_; }  // safe to print
+
   // By its counts and its first tokens.
   const std::string& fingerprint() const { return fingerprint_; }
 

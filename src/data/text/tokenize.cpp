@@ -1,13 +1,12 @@
 #include "data/text/tokenize.h"
 
 #include <deque>
-#include <fstream>
 #include <future>
 #include <nlohmann/json.hpp>
-#include <random>
-#include <regex>
 
 #include "data/text/corpus.h"
+#include "data/text/python_json.h"
+#include "data/text/raw_text.h"
 #include "util/progress.h"
 #include "util/text.h"
 
@@ -58,7 +57,7 @@ struct LineTokenizer {
 
   void add_json_line(std::string_view line) try {
     if (line.find_first_not_of(" \t\r") == std::string::npos) return;
-    const auto fields = nlohmann::json::parse(line);
+    const auto fields = nlohmann::json::parse(strict_json(line));
     if (!fields.is_object())
       throw bad_input("it is no JSON object. Write one object a line, with no list round them");
     if (!fields.contains(layout.json_key))
@@ -79,8 +78,7 @@ struct LineTokenizer {
   } catch (const nlohmann::json::exception& error) {
     const std::string_view cause = error.what();
     throw bad_input(
-        "it is not JSON ({}). Write each object on one line, not pretty-printed, and in UTF-8, not "
-        "UTF-16",
+        "it is not JSON ({}). Write each object on one line, not pretty-printed, and in UTF-8",
         printable(cause.substr(cause.find(' ') + 1, 160)));
   }
 
@@ -89,57 +87,29 @@ struct LineTokenizer {
   TokenizedLines done{};
 };
 
-// A piece of about a megabyte, which ends with a line.
-std::string lines_from(const OpenFile& file, uint64_t offset, const std::string& name,
-                       int64_t number) {
-  for (uint64_t size = 1 << 20; size <= 1 << 26; size *= 2) {
-    std::string text = file.text(offset, std::min(size, file.size - offset));
-    if (offset + size < file.size && text.back() == '\r') text.pop_back();  // its \n may follow
-    mend_line_ends(text);
-    if (offset + size < file.size) text.erase(text.rfind('\n') + 1);
-    if (!text.empty()) return text;
-  }
-  throw bad_input(
-      "{}:{}: the line is over the limit of 64 MB. Put each sentence on a line of its own.", name,
-      number);
-}
-
-bool has_json_lines(const fs::path& path, const OpenFile& file) {
-  const std::string suffix = lower_case(path.extension().string());
-  if (suffix == ".csv" || suffix == ".tsv")
-    throw bad_input("{} is a table. Save its column of text as JSON lines.",
-                    printable(path.string()));
-  return suffix == ".json" || suffix == ".jsonl" || suffix == ".ndjson" ||
-         std::regex_search(file.text(0, std::min<uint64_t>(file.size, 200)),
-                           std::regex("^(\xef\xbb\xbf)?\\s*\\{\\s*\""));
-}
-
 // Threads tokenize pieces of the files, and `take` gets them in their order.
 void for_each_piece(const std::vector<fs::path>& files, const TextLayout& layout,
                     const WordPiece& tokenizer, int threads,
                     const std::function<void(const TokenizedLines&)>& take) {
   int64_t total = 0;
-  for (const fs::path& path : files) total += static_cast<int64_t>(open_file(path).size);
+  for (const fs::path& path : files) total += RawText(path).left();
   Progress progress("Tokenizing");
   std::deque<std::future<TokenizedLines>> running;
   const auto finish_all_but = [&](size_t count) {
     for (; running.size() > count; running.pop_front()) take(running.front().get());
   };
   for (int64_t done = 0; const fs::path& path : files) {
-    const OpenFile file = open_file(path);
-    const std::string name = printable(path.string());
-    const bool is_json = has_json_lines(path, file);
-    int64_t number = 1;
-    for (uint64_t offset = 0; offset < file.size;) {
-      std::string lines = lines_from(file, offset, name, number);
-      const int64_t first = std::exchange(number, number + std::ranges::count(lines, '\n'));
-      const bool is_last = (offset += lines.size()) == file.size;
+    for (RawText text(path); text.left() > 0;) {
+      const int64_t first = text.line_number();
+      std::string lines = text.take_lines();
       progress.show(done += std::ssize(lines), total);
-      finish_all_but(threads - 1);
+      // A long line takes many times its size in memory, so no two are at work together.
+      finish_all_but(lines.size() > 1 << 24 ? 0 : threads - 1);
       running.push_back(
           std::async(std::launch::async, [=, &layout, &tokenizer, lines = std::move(lines)] {
-            TokenizedLines piece = tokenize_lines(lines, is_json, layout, tokenizer, name, first);
-            if (is_last) piece.lengths.push_back(TokenizedLines::kEndOfDocument);
+            TokenizedLines piece =
+                tokenize_lines(lines, text.is_json(), layout, tokenizer, text.name(), first);
+            if (text.left() == 0) piece.lengths.push_back(TokenizedLines::kEndOfDocument);
             return piece;
           }));
     }
@@ -156,11 +126,7 @@ std::string_view raw_bytes(const std::vector<T>& values) {
 // sentences' lengths wait in a file without a name.
 class IndexWriter {
  public:
-  IndexWriter(const std::string& path, uint8_t type) : path_(path), header_{.type = type} {
-    const std::string spool = fmt::format("{}.{:08x}.tmp", path, std::random_device()());
-    spool_.open(spool, std::ios::in | std::ios::out | std::ios::trunc | std::ios::binary);
-    fs::remove(spool);
-  }
+  IndexWriter(const std::string& path, uint8_t type) : header_{.type = type}, spool_(path) {}
 
   void add(const std::vector<int32_t>& lengths) {
     std::vector<int32_t> kept;
@@ -171,22 +137,23 @@ class IndexWriter {
       header_.sentences += ends ? 0 : 1;
       kept.push_back(length);
     }
-    require_written((spool_ << raw_bytes(kept)).flush().good(), path_);
+    spool_.write(spooled_ * sizeof(int32_t), raw_bytes(kept));
+    spooled_ += std::ssize(kept);
   }
 
   bool is_empty() const { return header_.sentences == 0; }
 
-  void write(const WriteAt& write) {
-    write(0, {reinterpret_cast<const char*>(&header_), sizeof header_});
+  void write_to(const NamelessFile& index) const {
+    constexpr int64_t kPiece = 1 << 16;
+    index.write(0, {reinterpret_cast<const char*>(&header_), sizeof header_});
     const int width = header_.type == IndexHeader::kUint16 ? 2 : 4;
-    spool_.seekg(0);
-    std::vector<int32_t> piece(1 << 16);
+    FileArray<int32_t> spooled(spool_.content(), 0, spooled_, kPiece);
     std::vector<int64_t> bounds{0};
-    for (int64_t sentence = 0, document = 0, offset = 0; spool_;) {
-      spool_.read(reinterpret_cast<char*>(piece.data()), std::ssize(raw_bytes(piece)));
+    for (int64_t next = 0, sentence = 0, document = 0, offset = 0; next < spooled_;) {
       std::vector<int32_t> lengths;
       std::vector<int64_t> offsets;
-      for (const int32_t length : std::span(piece.data(), spool_.gcount() / 4)) {
+      for (const int64_t end = std::min(next + kPiece, spooled_); next < end; ++next) {
+        const int32_t length = spooled[next];
         if (length == TokenizedLines::kEndOfDocument) {
           bounds.push_back(sentence + std::ssize(lengths));
         } else {
@@ -194,18 +161,18 @@ class IndexWriter {
           offsets.push_back(std::exchange(offset, offset + int64_t{length} * width));
         }
       }
-      write(sizeof header_ + 4 * sentence, raw_bytes(lengths));
-      write(sizeof header_ + 4 * header_.sentences + 8 * sentence, raw_bytes(offsets));
-      write(sizeof header_ + 12 * header_.sentences + 8 * document, raw_bytes(bounds));
+      index.write(sizeof header_ + 4 * sentence, raw_bytes(lengths));
+      index.write(sizeof header_ + 4 * header_.sentences + 8 * sentence, raw_bytes(offsets));
+      index.write(sizeof header_ + 12 * header_.sentences + 8 * document, raw_bytes(bounds));
       sentence += std::ssize(lengths);
       document += std::ssize(std::exchange(bounds, {}));
     }
   }
 
  private:
-  std::string path_;
   IndexHeader header_;
-  std::fstream spool_;
+  NamelessFile spool_;
+  int64_t spooled_ = 0;
   bool is_between_documents_ = true;
 };
 
@@ -223,52 +190,25 @@ TokenizedLines tokenize_lines(std::string_view lines, bool is_json, const TextLa
   return std::move(all.done);
 }
 
-std::vector<fs::path> text_files(const fs::path& path) try {
-  if (!fs::is_directory(path)) return {path};
-  std::vector<fs::path> files;
-  fs::recursive_directory_iterator entry(path, fs::directory_options::follow_directory_symlink);
-  for (; entry != end(entry); ++entry) {
-    const std::string name = entry->path().filename();
-    if (name.starts_with('.') || name == "__MACOSX" || name == "lost+found" ||
-        name.ends_with('~') || name == "desktop.ini" || name == "Thumbs.db") {
-      entry.disable_recursion_pending();
-    } else if (!entry->is_directory()) {
-      files.push_back(*entry);
-    }
-  }
-  std::ranges::sort(files, in_natural_order);
-  return files;
-} catch (const fs::filesystem_error& error) {
-  throw bad_input("cannot look into {}: {}. Check its permissions and links.",
-                  printable(path.string()), error.code().message());
-}
-
-void write_corpus(const std::vector<fs::path>& files, const TextLayout& layout,
-                  const WordPiece& tokenizer, int threads, const std::string& prefix) {
-  // What a killed run has left may be gigabytes.
-  const std::string half_written = fmt::format(".{}.bin.", fs::path(prefix).filename().string());
-  for (const fs::path& file : fs::directory_iterator(fs::path(prefix).parent_path() / ".")) {
-    if (file.filename().string().starts_with(half_written) && file.extension() == ".tmp")
-      fs::remove(file);
-  }
+NewCorpus tokenize_files(const std::vector<fs::path>& files, const TextLayout& layout,
+                         const WordPiece& tokenizer, int threads, const std::string& prefix) {
+  NewCorpus corpus{NamelessFile(prefix + ".idx"), NamelessFile(prefix + ".bin")};
   const bool is_narrow = tokenizer.size() < 65'500;  // Megatron's limit
   IndexWriter index(prefix + ".idx", is_narrow ? IndexHeader::kUint16 : IndexHeader::kInt32);
-  write_file_in_pieces(prefix + ".bin", [&](const WriteAt& write) {
-    uint64_t size = 0;
-    for_each_piece(files, layout, tokenizer, threads, [&](const TokenizedLines& piece) {
-      const std::vector<uint16_t> narrow(piece.ids.begin(), piece.ids.end());
-      const std::string_view bytes = is_narrow ? raw_bytes(narrow) : raw_bytes(piece.ids);
-      write(std::exchange(size, size + bytes.size()), bytes);
-      index.add(piece.lengths);
-    });
-    if (index.is_empty()) {
-      throw bad_input(
-          "there is no text in {}. Name a file of text or JSON lines, or a folder of such.",
-          files.size() == 1 ? printable(files[0].string()) : "the folder");
-    }
-    write_file_in_pieces(prefix + ".idx",
-                         [&](const WriteAt& write_index) { index.write(write_index); });
+  uint64_t size = 0;
+  for_each_piece(files, layout, tokenizer, threads, [&](const TokenizedLines& piece) {
+    const std::vector<uint16_t> narrow(piece.ids.begin(), piece.ids.end());
+    const std::string_view bytes = is_narrow ? raw_bytes(narrow) : raw_bytes(piece.ids);
+    corpus.ids.write(std::exchange(size, size + bytes.size()), bytes);
+    index.add(piece.lengths);
   });
+  if (index.is_empty()) {
+    throw bad_input(
+        "there is no text in {}. Name a file of text or JSON lines, or a folder of such.",
+        files.size() == 1 ? printable(files[0].string()) : "the folder");
+  }
+  index.write_to(corpus.index);
+  return corpus;
 }
 
 }  // namespace ddp

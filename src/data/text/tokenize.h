@@ -24,11 +24,12 @@ struct TokenizedLines {
 TokenizedLines tokenize_lines(std::string_view lines, bool is_json, const TextLayout& layout,
                               const WordPiece& tokenizer, const std::string& file, int64_t number);
 
-// A file itself, or those within a folder in natural order, without hidden ones.
-std::vector<fs::path> text_files(const fs::path& path);
+struct NewCorpus {
+  NamelessFile index, ids;
+};
 
-// Writes PREFIX.bin and PREFIX.idx, whole or not at all.
-void write_corpus(const std::vector<fs::path>& files, const TextLayout& layout,
-                  const WordPiece& tokenizer, int threads, const std::string& prefix);
+// Makes what is to become PREFIX.idx and PREFIX.bin.
+NewCorpus tokenize_files(const std::vector<fs::path>& files, const TextLayout& layout,
+                         const WordPiece& tokenizer, int threads, const std::string& prefix);
 
 }  // namespace ddp

@@ -4,10 +4,12 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <sstream>
 
 #include "util/error.h"
 #include "util/text.h"
+#include "util/text_file.h"
 
 namespace ddp {
 namespace {
@@ -83,13 +85,8 @@ std::u32string without_capitals_and_accents(std::u32string_view word) {
 }  // namespace
 
 std::string read_vocabulary(const fs::path& path) {
-  const OpenFile file = open_file(path);
   const std::string shown = printable(path.string());
-  if (file.size > 20'000'000)
-    throw bad_input("{} is over the limit of 20 MB. Name a vocab.txt.", shown);
-  std::string text = file.text(0, file.size);
-  mend_line_ends(text);
-  std::istringstream lines(text.substr(text.starts_with("\xef\xbb\xbf") ? 3 : 0));
+  std::istringstream lines(read_text(path, 20'000'000));
   std::string clean;
   int number = 1;
   for (std::string line; std::getline(lines, line); ++number) {
@@ -110,12 +107,13 @@ std::string read_vocabulary(const fs::path& path) {
 
 WordPiece::WordPiece(std::string vocabulary, bool is_cased)
     : text_(std::make_shared<const std::string>(std::move(vocabulary))), is_cased_(is_cased) {
-  for (std::string_view rest = *text_; !rest.empty();) {
-    const std::string_view token = take_line(rest);
-    ids_[token] = size();
-    if (token.starts_with("##")) continuations_[token.substr(2)] = size();
-    tokens_.push_back(token);
+  for (std::string_view rest = *text_; !rest.empty(); tokens_.push_back(take_line(rest))) {
+    if (size() < kMostTokens) continue;
+    throw bad_input("the vocabulary is over the limit of {} tokens. Make a smaller one.",
+                    kMostTokens);
   }
+  slots_.assign(std::bit_ceil(4 * tokens_.size()), kFree);
+  for (int32_t id = 0; id < size(); ++id) slots_[slot_of(tokens_[id])] = id;
   pad = special("[PAD]");
   unknown = special("[UNK]");
   cls = special("[CLS]");
@@ -123,8 +121,16 @@ WordPiece::WordPiece(std::string vocabulary, bool is_cased)
   mask = special("[MASK]");
 }
 
+// The token's own, or the free one that it would get.
+size_t WordPiece::slot_of(std::string_view token) const {
+  for (size_t hash = std::hash<std::string_view>()(token);; ++hash) {
+    const size_t slot = hash & (slots_.size() - 1);
+    if (slots_[slot] == kFree || tokens_[slots_[slot]] == token) return slot;
+  }
+}
+
 int32_t WordPiece::special(std::string_view token) const {
-  if (has(token)) return ids_.at(token);
+  if (has(token)) return slots_[slot_of(token)];
   throw bad_input(
       "the vocabulary has no line {}. Name a WordPiece vocab.txt, with one token a line.", token);
 }
@@ -163,22 +169,27 @@ void WordPiece::add_word(std::u32string& word, std::vector<int32_t>& ids) const 
 // The longest piece that the vocabulary has, again and again.
 void WordPiece::add_pieces(std::u32string_view word, std::vector<int32_t>& ids) const {
   if (word.size() > kLongestWord) return ids.push_back(unknown);
-  std::array<uint8_t, 4 * kLongestWord> bytes;
-  size_t size = 0;
+  constexpr std::string_view kMark = "##";
+  std::array<uint8_t, kMark.size() + 4 * kLongestWord> bytes;
+  size_t size = kMark.size();
   for (const char32_t c : word) size += utf8proc_encode_char(static_cast<int32_t>(c), &bytes[size]);
 
   const size_t first = ids.size();
-  for (std::string_view rest(reinterpret_cast<const char*>(bytes.data()), size); !rest.empty();) {
-    const auto& known = ids.size() == first ? ids_ : continuations_;
-    auto found = known.end();
-    for (size_t length = rest.size(); length > 0 && found == known.end(); --length)
-      found = known.find(rest.substr(0, length));
-    if (found == known.end()) {
+  char* const text = reinterpret_cast<char*>(bytes.data());
+  for (size_t done = kMark.size(), end = size; done < size; done = std::exchange(end, size)) {
+    // A later piece's mark takes the place of bytes that are done.
+    const size_t start = ids.size() == first ? done : done - kMark.size();
+    kMark.copy(text + start, done - start);
+    int32_t id = kFree;
+    for (; end > done; --end) {
+      id = slots_[slot_of({text + start, text + end})];
+      if (id != kFree) break;
+    }
+    if (id == kFree) {
       ids.resize(first);
       return ids.push_back(unknown);
     }
-    ids.push_back(found->second);
-    rest.remove_prefix(found->first.size());
+    ids.push_back(id);
   }
 }
 

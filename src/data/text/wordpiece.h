@@ -2,7 +2,6 @@
 #pragma once
 
 #include <memory>
-#include <unordered_map>
 #include <vector>
 
 #include "util/files.h"
@@ -14,6 +13,8 @@ std::string read_vocabulary(const fs::path& path);
 
 class WordPiece {
  public:
+  static constexpr int kMostTokens = 1 << 20;
+
   // Unless it is cased, text loses its capitals and accents.
   WordPiece(std::string vocabulary, bool is_cased);
 
@@ -22,20 +23,26 @@ class WordPiece {
 
   int size() const { return static_cast<int>(tokens_.size()); }
   std::string_view token(int id) const { return tokens_[id]; }
-  bool has(std::string_view token) const { return ids_.contains(token); }
+  bool has(std::string_view token) const { return slots_[slot_of(token)] != kFree; }
   bool continues_a_word(int id) const { return tokens_[id].starts_with("##"); }
+
+  bool is_cased() const { return is_cased_; }
 
   // As the vocabulary of a cased model has.
   bool has_capitals() const { return has("A") || has("The"); }
 
  private:
+  static constexpr int32_t kFree = -1;
+
+  size_t slot_of(std::string_view token) const;
   int32_t special(std::string_view token) const;
   void add_word(std::u32string& word, std::vector<int32_t>& ids) const;
   void add_pieces(std::u32string_view word, std::vector<int32_t>& ids) const;
 
   std::shared_ptr<const std::string> text_;  // which the views show
   std::vector<std::string_view> tokens_;
-  std::unordered_map<std::string_view, int32_t> ids_, continuations_;
+  // A hash table of ids. One with a node for each token gets slower as it outgrows the caches.
+  std::vector<int32_t> slots_;
   bool is_cased_;
 
  public:
