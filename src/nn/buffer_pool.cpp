@@ -18,29 +18,30 @@ bool works_in_place(const Op& op) {
 }  // namespace
 
 // The smallest that is large enough, or else the one that has least to grow.
-BufferPool::Buffer& BufferPool::best_free(const Tensor& tensor, size_t now) {
+size_t BufferPool::take_free(const Tensor& tensor) {
   const Padding padding =
       tensor.stride == tensor.cols() ? Padding() : Padding(tensor.cols(), tensor.type);
-  const auto misfit = [&](const Buffer& buffer) {
-    const ptrdiff_t spare = static_cast<ptrdiff_t>(buffer.bytes - tensor.bytes());
-    return std::pair(spare < 0, std::abs(spare));
-  };
-  Buffer* best = nullptr;
-  for (Buffer& buffer : buffers_) {
-    if (buffer.padding != padding || buffer.free_from > now) continue;
-    if (best == nullptr || misfit(buffer) < misfit(*best)) best = &buffer;
+  auto& candidates = free_[padding];
+  if (candidates.empty()) {
+    buffers_.push_back({padding});
+    return buffers_.size() - 1;
   }
-  return best != nullptr ? *best : buffers_.emplace_back(Buffer{padding});
+  const size_t bytes = std::min<size_t>(tensor.bytes(), candidates.rbegin()->first);
+  return candidates.extract(candidates.lower_bound({bytes, 0})).value().second;
+}
+
+void BufferPool::release(size_t index) {
+  free_[buffers_[index].padding].emplace(buffers_[index].bytes, index);
 }
 
 void BufferPool::assign(const Ops& ops) {
-  for (Buffer& buffer : buffers_) buffer.free_from = 0;
+  for (size_t index = 0; index < buffers_.size(); ++index) release(index);
   std::map<void*, size_t> last_use;
   for (size_t i = 0; i < ops.size(); ++i) {
     for (const Tensor& t : tensors_of(ops[i]))
       last_use[t.data] = Storage::of(t).is_output ? ops.size() : i;
   }
-  std::map<void*, Buffer*> taken;
+  std::map<void*, size_t> taken;
   for (size_t i = 0; i < ops.size(); ++i) {
     const std::vector<Tensor> tensors = tensors_of(ops[i]);
     const auto dying = std::ranges::find_if(tensors, [&](const Tensor& t) {
@@ -51,11 +52,16 @@ void BufferPool::assign(const Ops& ops) {
       if (Storage::of(tensor).array != nullptr) continue;
       const bool in_place =
           &tensor == &tensors.back() && dying != tensors.end() && works_in_place(ops[i]);
-      Buffer& buffer = in_place ? *taken[dying->data] : best_free(tensor, i);
+      const size_t index = in_place ? taken[dying->data] : take_free(tensor);
+      Buffer& buffer = buffers_[index];
       buffer.bytes = std::max(buffer.bytes, tensor.bytes());
       buffer.free_from = last_use[tensor.data] + 1;
-      taken[tensor.data] = &buffer;
+      taken[tensor.data] = index;
       Storage::of(tensor).array = &buffer.memory;
+    }
+    for (const Tensor& tensor : tensors) {
+      const auto own = taken.find(tensor.data);
+      if (own != taken.end() && buffers_[own->second].free_from == i + 1) release(own->second);
     }
   }
 }

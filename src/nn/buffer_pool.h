@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "nn/tape.h"
 
 namespace ddp {
@@ -23,9 +25,12 @@ class BufferPool {
     std::shared_ptr<float> memory{};
   };
 
-  Buffer& best_free(const Tensor& tensor, size_t now);
+  // These go by a buffer's index.
+  size_t take_free(const Tensor& tensor);
+  void release(size_t index);
 
   std::deque<Buffer> buffers_;
+  std::map<Padding, std::set<std::pair<size_t, size_t>>> free_;  // their bytes and indices
 };
 
 }  // namespace ddp

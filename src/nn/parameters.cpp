@@ -78,9 +78,10 @@ Tensor Parameter::at(void* data) const {
 }
 
 Parameter ParameterLayout::add(Parameter parameter) {
-  const auto known = std::ranges::find(parameters_, parameter.name, &Parameter::name);
-  if (known != parameters_.end()) {
-    if (known->shape == parameter.shape) return *known;
+  const auto [index, is_new] = indices_.emplace(parameter.name, parameters_.size());
+  if (!is_new) {
+    const Parameter& known = parameters_[index->second];
+    if (known.shape == parameter.shape) return known;
     throw failure("the model has {} with two shapes", parameter.name);
   }
   const size_t blocks = (parameter.at(nullptr).size() + kParameterBlock - 1) / kParameterBlock;
@@ -138,7 +139,7 @@ void ParameterLayout::import_tensors(Backend& backend, const StateDict& tensors,
     import_rows(backend, Extents(parameter.at(nullptr)), tensor, array + parameter.offset);
   }
   for (const auto& tensor : tensors) {
-    if (std::ranges::count(parameters_, tensor.first, &Parameter::name) == 0) {
+    if (!indices_.contains(tensor.first)) {
       throw bad_input("its tensor {} has no place in the model", tensor.first);
     }
   }

@@ -54,6 +54,7 @@ class ParameterLayout {
 
  private:
   std::vector<Parameter> parameters_;
+  std::map<std::string, size_t> indices_;  // by name
   size_t size_ = 0;
 };
 

@@ -1,6 +1,8 @@
 #include "ops/fusion.h"
 
+#include <map>
 #include <optional>
+#include <set>
 #include <utility>
 
 #include "ops/arguments.h"
@@ -13,29 +15,89 @@ using ReluBackward = ActivationBackward<Relu>;
 
 bool is_same(const Tensor& a, const Tensor& b) { return a.data == b.data; }
 
-int mentions(Ops& ops, const Tensor& wanted, size_t from = 0) {
-  int count = 0;
-  for (; from < ops.size(); ++from) {
-    for_each_argument<Tensor>(ops[from], [&](Tensor& t) { count += is_same(t, wanted) ? 1 : 0; });
+// A list that is being fused. It knows where each tensor is mentioned, so a question takes no pass
+// over the list, and a deep model starts in linear time.
+class IndexedOps {
+ public:
+  explicit IndexedOps(Ops& ops) : ops_(ops), is_gone_(ops.size()) {
+    for (size_t i = 0; i < ops.size(); ++i) enter(i);
   }
-  return count;
+  IndexedOps(const IndexedOps&) = delete;
+  IndexedOps& operator=(const IndexedOps&) = delete;
+
+  // Closes the gaps that joined operations have left.
+  ~IndexedOps() {
+    size_t kept = 0;
+    for (size_t i = 0; i < size(); i = after(i)) std::swap(ops_[kept++], ops_[i]);
+    ops_.erase(ops_.begin() + static_cast<ptrdiff_t>(kept), ops_.end());
+  }
+
+  size_t size() const { return ops_.size(); }
+  const Op& operator[](size_t i) const { return ops_[i]; }
+  size_t after(size_t i) const {
+    while (++i < size() && is_gone_[i]) {
+    }
+    return i;
+  }
+
+  // An operation is there once for each time that it mentions the tensor.
+  const std::multiset<size_t>& users_of(const Tensor& tensor) { return users_[tensor.data]; }
+
+  void replace(size_t i, const Op& op) {
+    leave(i);
+    ops_[i] = op;
+    enter(i);
+  }
+
+  void erase(size_t i) {
+    leave(i);
+    is_gone_[i] = true;
+  }
+
+ private:
+  void enter(size_t i) {
+    for_each_argument<Tensor>(ops_[i], [&](const Tensor& t) { users_[t.data].insert(i); });
+  }
+  void leave(size_t i) {
+    for_each_argument<Tensor>(ops_[i], [&](const Tensor& t) { users_[t.data].erase(i); });
+  }
+
+  Ops& ops_;
+  std::vector<bool> is_gone_;
+  std::map<void*, std::multiset<size_t>> users_;
+};
+
+int mentions(IndexedOps& ops, const Tensor& wanted, size_t from = 0) {
+  const std::multiset<size_t>& users = ops.users_of(wanted);
+  return static_cast<int>(std::distance(users.lower_bound(from), users.end()));
+}
+
+// Calls visit() on each Wanted within the operations that mention the tensor.
+template <class Wanted, class Visit>
+void for_each_user(IndexedOps& ops, const Tensor& tensor, const Visit& visit) {
+  for (const size_t i : std::multiset(ops.users_of(tensor))) {
+    Op op = ops[i];
+    for_each_argument<Wanted>(op, visit);
+    ops.replace(i, op);
+  }
 }
 
 // Whether a tensor only carries one operation's result to the next.
-bool is_link(Ops& ops, const Tensor& written, const Tensor& read) {
+bool is_link(IndexedOps& ops, const Tensor& written, const Tensor& read) {
   return is_same(written, read) && mentions(ops, written) == 2;
 }
 
 // Replaces each neighbouring A and B by what join(a, b, the index after them) returns, if anything.
 template <class A, class B, class Join>
-void join_pairs(Ops& ops, const Join& join) {
-  for (size_t i = 0; i + 1 < ops.size(); ++i) {
+void join_pairs(IndexedOps& ops, const Join& join) {
+  for (size_t i = 0; ops.after(i) < ops.size(); i = ops.after(i)) {
+    const size_t next = ops.after(i);
     const A* a = std::get_if<A>(&ops[i]);
-    const B* b = std::get_if<B>(&ops[i + 1]);
-    const std::optional<Op> both = a && b ? join(*a, *b, i + 2) : std::nullopt;
+    const B* b = std::get_if<B>(&ops[next]);
+    const std::optional<Op> both = a && b ? join(*a, *b, next + 1) : std::nullopt;
     if (!both) continue;
-    ops[i] = *both;
-    ops.erase(ops.begin() + static_cast<ptrdiff_t>(i) + 1);
+    ops.replace(i, *both);
+    ops.erase(next);
   }
 }
 
@@ -44,7 +106,7 @@ std::optional<Op> only_if(bool condition, const Op& op) {
 }
 
 // The ReLU's backward goes too: no gradient reaches a tap of -1.
-void fuse_relu_before_pool(Ops& ops) {
+void fuse_relu_before_pool(IndexedOps& ops) {
   join_pairs<ReluForward, MaxPool>(ops, [&](ReluForward relu, MaxPool pool, size_t) {
     if (!is_same(relu.y, pool.x)) return std::optional<Op>();
     const int others = mentions(ops, relu.y) - 2;  // its backward, if it has one
@@ -62,7 +124,7 @@ void fuse_relu_before_pool(Ops& ops) {
 }
 
 template <class Layer>
-void fuse_relu_after(Ops& ops) {
+void fuse_relu_after(IndexedOps& ops) {
   join_pairs<Layer, ReluForward>(ops, [&](Layer layer, ReluForward relu, size_t) {
     layer.relu = true;
     const Tensor link = std::exchange(layer.y, relu.y);
@@ -70,7 +132,7 @@ void fuse_relu_after(Ops& ops) {
   });
 }
 
-void fuse_shortcuts(Ops& ops) {
+void fuse_shortcuts(IndexedOps& ops) {
   join_pairs<BatchNorm, Add>(ops, [&](BatchNorm norm, Add add, size_t) {
     if (is_same(norm.y, add.b)) std::swap(add.a, add.b);
     norm.shortcut = add.b;
@@ -80,7 +142,7 @@ void fuse_shortcuts(Ops& ops) {
 }
 
 // These may overwrite the ReLU's dy, so it must have no later use.
-void fuse_relu_backward(Ops& ops) {
+void fuse_relu_backward(IndexedOps& ops) {
   join_pairs<ReluBackward, LinearBackward>(
       ops, [&](ReluBackward relu, LinearBackward layer, size_t rest) {
         layer.relu_y = relu.saved;
@@ -91,21 +153,21 @@ void fuse_relu_backward(Ops& ops) {
       ops, [&](ReluBackward relu, BatchNormBackward norm, size_t rest) {
         if (!is_same(relu.dx, norm.dy) || mentions(ops, relu.dy, rest) > 0)
           return std::optional<Op>();
-        for_each_argument<BatchNorm>(ops, [&](const BatchNorm& forward) {
+        for_each_user<BatchNorm>(ops, norm.statistics, [&](const BatchNorm& forward) {
           if (is_same(forward.statistics, norm.statistics)) {
             norm.relu = forward.relu && !forward.shortcut && is_same(forward.y, relu.saved);
           }
         });
         if (!norm.relu) norm.relu_y = relu.saved;
-        for_each_argument<Tensor>(
-            ops, [&](Tensor& t) { t.data = is_same(t, relu.dx) ? relu.dy.data : t.data; });
+        for_each_user<Tensor>(
+            ops, relu.dx, [&](Tensor& t) { t.data = is_same(t, relu.dx) ? relu.dy.data : t.data; });
         norm.dy = relu.dy;
         return std::optional<Op>(norm);
       });
 }
 
 // Layer norm works in fp32 whatever it reads and writes.
-void fuse_casts(Ops& ops) {
+void fuse_casts(IndexedOps& ops) {
   join_pairs<LayerNorm, Cast>(ops, [&](LayerNorm norm, Cast cast, size_t) {
     const Tensor link = std::exchange(norm.y, cast.y);
     return only_if(is_link(ops, link, cast.x), norm);
@@ -117,11 +179,11 @@ void fuse_casts(Ops& ops) {
 }
 
 // The GELU's input is overwritten in backward, so only the two layers and the GELU may know of it.
-void fuse_gelu(Ops& ops) {
+void fuse_gelu(IndexedOps& ops) {
   join_pairs<LinearBackward, ActivationBackward<Gelu>>(
       ops, [&](LinearBackward layer, ActivationBackward<Gelu> gelu, size_t rest) {
         bool is_its_input = false;
-        for_each_argument<Activation<Gelu>>(ops, [&](const Activation<Gelu>& forward) {
+        for_each_user<Activation<Gelu>>(ops, gelu.saved, [&](const Activation<Gelu>& forward) {
           is_its_input |= is_same(forward.x, gelu.saved) && is_same(forward.y, layer.x);
         });
         const bool fits = is_its_input && !layer.relu_y && is_link(ops, layer.dx, gelu.dy) &&
@@ -137,7 +199,7 @@ void fuse_gelu(Ops& ops) {
   });
 }
 
-void fuse_residuals(Ops& ops) {
+void fuse_residuals(IndexedOps& ops) {
   join_pairs<Linear, Add>(ops, [&](Linear layer, Add add, size_t) {
     if (is_same(layer.y, add.b)) std::swap(add.a, add.b);
     if (layer.relu || !is_link(ops, layer.y, add.a)) return std::optional<Op>();
@@ -153,7 +215,8 @@ void fuse_residuals(Ops& ops) {
 
 }  // namespace
 
-void fuse_layers(Ops& ops) {
+void fuse_layers(Ops& list) {
+  IndexedOps ops(list);
   join_pairs<Gather, Flatten>(ops, [&](Gather gather, Flatten flatten, size_t) {
     const Tensor link = std::exchange(gather.x, flatten.rows);
     return only_if(is_link(ops, link, flatten.images), gather);
@@ -175,22 +238,25 @@ void drop_squares(Ops& ops) {
   }
 }
 
-void fuse_head(Ops& ops, int most_classes) {
-  for (auto op = ops.begin(); ops.end() - op >= 3; ++op) {
-    const auto* forward = std::get_if<Linear>(&op[0]);
-    const auto* loss = std::get_if<Loss>(&op[1]);
-    const auto* backward = std::get_if<LinearBackward>(&op[2]);
+void fuse_head(Ops& list, int most_classes) {
+  IndexedOps ops(list);
+  for (size_t i = 0; i + 2 < ops.size(); i = ops.after(i)) {
+    const auto* forward = std::get_if<Linear>(&ops[i]);
+    const auto* loss = std::get_if<Loss>(&ops[i + 1]);
+    const auto* backward = std::get_if<LinearBackward>(&ops[i + 2]);
     if (forward == nullptr || loss == nullptr || backward == nullptr || !backward->dbias ||
         forward->y.cols() > most_classes || !is_link(ops, forward->y, loss->logits) ||
         !is_link(ops, loss->dlogits, backward->dy)) {
       continue;
     }
-    *op = Head{*forward, *loss, *backward};
-    ops.erase(op + 1, op + 3);
+    ops.replace(i, Head{*forward, *loss, *backward});
+    ops.erase(i + 1);
+    ops.erase(i + 2);
   }
 }
 
-void fuse_classifier(Ops& ops) {
+void fuse_classifier(Ops& list) {
+  IndexedOps ops(list);
   join_pairs<Gather, Head>(ops, [&](const Gather& gather, const Head& head, size_t rest) {
     return only_if(is_same(gather.x, head.forward.x) && is_same(gather.labels, head.loss.labels) &&
                        mentions(ops, gather.x, rest) == 0,
@@ -199,10 +265,11 @@ void fuse_classifier(Ops& ops) {
 }
 
 bool fuse_sgd(Ops& ops) {
+  IndexedOps indexed(ops);
   int others = 0;
   for_each_argument<Gradient>(ops, [&](const Gradient&) { ++others; });
   for_each_argument<LinearBackward>(ops, [&](const LinearBackward& layer) {
-    if (mentions(ops, layer.weight) == 2 && mentions(ops, layer.bias) == 2) others -= 2;
+    if (mentions(indexed, layer.weight) == 2 && mentions(indexed, layer.bias) == 2) others -= 2;
   });
   if (others != 0) return false;
   for_each_argument<LinearBackward>(ops, [](LinearBackward& layer) {

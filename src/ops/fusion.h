@@ -8,16 +8,16 @@ namespace ddp {
 
 // Folds flattening into the gather, and ReLUs, GELUs, casts and residual sums into their
 // neighbours.
-void fuse_layers(Ops& ops);
+void fuse_layers(Ops& list);
 
 // For kernels that keep attention's scores in tiles of their own, and need no memory for them.
 void drop_squares(Ops& ops);
 
 // Makes a Head of a last layer with at most so many outputs.
-void fuse_head(Ops& ops, int most_classes);
+void fuse_head(Ops& list, int most_classes);
 
 // Makes a Classifier of a Head on the gathered bytes.
-void fuse_classifier(Ops& ops);
+void fuse_classifier(Ops& list);
 
 // Has backward update the weights by plain SGD, and write no gradients. Returns false, having done
 // nothing, unless each parameter belongs to one linear layer.
