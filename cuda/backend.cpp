@@ -80,10 +80,11 @@ class CudaBackend final : public GpuBackend {
     if (elements > INT_MAX) {
       throw bad_input(
           "a tensor would have {}{} elements, and on a GPU it must have fewer than 2^31. Lower "
-          "--batch_size, or else --image-size or --hidden.",
+          "--batch_size, or else the size of the input or of the model.",
           precision_ == Precision::bf16 ? "room for " : "", elements);
     }
-    auto memory = reserve(bytes, "Lower --batch_size or --hidden");
+    auto memory =
+        reserve(bytes, "Lower --batch_size, or else the size of the input or of the model");
     stream_.zero(memory.get(), bytes);
     return memory;
   }

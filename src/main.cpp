@@ -7,6 +7,7 @@
 #include "commands/commands.h"
 #include "dist/cores.h"
 #include "util/log.h"
+#include "util/text.h"
 
 namespace ddp {
 namespace {
@@ -20,7 +21,7 @@ namespace {
     note("rank {}: {}", launch.rank, error.what());
   } else {
     note("error{}: {}", launch.size == 1 ? "" : fmt::format(" on rank {}", launch.rank),
-         error.what());
+         without_secrets(error.what()));
   }
   leave(error.status);
 }
@@ -49,7 +50,7 @@ Status run_in_world(const Launch& launch, const Options& options, const Environm
     run_command(world, options, time_limit);
   } catch (const SharedError& error) {
     if (world.is_root())
-      note("{}{}", error.status == Status::stopped ? "" : "error: ", error.what());
+      note("{}{}", error.status == Status::stopped ? "" : "error: ", without_secrets(error.what()));
     status = error.status;
   } catch (const std::exception& exception) {
     world.fail(as_error(exception));

@@ -1,6 +1,7 @@
 // The settings as plain fields. settings.inc has one row for each.
 #pragma once
 
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <optional>
@@ -46,6 +47,12 @@ struct Recipe {
 
 enum class Command { train, eval, download, check, predict, tokenize, launch, help };
 
+inline const char* name_of(Command command) {
+  constexpr std::array kNames{"train",   "eval",     "download", "check",
+                              "predict", "tokenize", "launch"};
+  return kNames.at(static_cast<size_t>(command));
+}
+
 struct Options {
   ModelDescription description{};
   Recipe recipe{};
@@ -54,8 +61,11 @@ struct Options {
 #define RUN FIELD
 #include "settings.inc"
 
-  std::set<std::string>
-      given{};  // the flags of the command line and --config, such as "--data-dir"
+  // Sets of flags, such as "--data-dir".
+  std::set<std::string> given{};    // by the command line or --config
+  std::set<std::string> derived{};  // of those, the ones that a run worked out for its recipe.toml
+  std::set<std::string> chosen{};   // of the rest, the ones that ask for more than a default
+  bool is_trial = false;            // for `check`: training ends after a step, and writes nothing
   Command command = Command::train;
   Texts operands{};     // predict's images or texts, or the flags that launch hands on
   Text command_line{};  // as the user typed it

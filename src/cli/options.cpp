@@ -142,8 +142,24 @@ std::string command_of(std::span<const std::string> arguments) {
                            shell_word(text_of(current_environment(), "WORLD_SIZE")));
     arguments = arguments.subspan(2);
   }
-  for (const std::string& word : arguments) command += " " + shell_word(word);
+  for (const std::string& word : arguments) command += " " + shell_word(without_secrets(word));
   return command;
+}
+
+// A default in a file asks for nothing, and neither does a typed 0 that switches off what is off.
+std::set<std::string> chosen_flags(Options options, const std::set<std::string>& typed) {
+  Options defaults;
+  const std::vector<Setting> unchanged = flags_of(defaults);
+  std::set<std::string> chosen;
+  for (size_t i = 0; const Setting& setting : flags_of(options)) {
+    const std::string flag = setting.flag();
+    const std::string value = setting.text();
+    const bool is_default = value == unchanged[i++].text();
+    const bool is_off = value == "0" || value == "false" || value == "none";
+    if (!options.given.contains(flag) || options.derived.contains(flag)) continue;
+    if (!is_default || (typed.contains(flag) && !is_off)) chosen.insert(flag);
+  }
+  return chosen;
 }
 
 void take_normalisation_of_dataset(Options& options) {
@@ -208,7 +224,9 @@ Options parse_options(std::vector<std::string> arguments) {
 
   std::ranges::copy(unknown_words(app, app.remaining(/*recurse=*/true)),
                     std::back_inserter(problems));
+  const std::set<std::string> typed = options.given;
   if (problems.empty() && !options.config.empty()) apply_config(options);
+  options.chosen = chosen_flags(options, typed);
   check_bits(options, problems);
   if (!problems.empty()) throw bad_input("{}", fmt::join(problems, "\n"));
   if (eval->parsed()) options.command = Command::eval;
@@ -226,7 +244,7 @@ Options parse_options(std::vector<std::string> arguments) {
     throw bad_input(
         "predict needs images. Name their files after the flags; for BERT, give texts.");
   }
-  if (options.command == Command::train && !options.checkpoint.empty()) {
+  if ((options.command == Command::train || check->parsed()) && !options.checkpoint.empty()) {
     throw bad_input(
         "--checkpoint is for eval. For a new run from those weights, use --init; to go on with "
         "their run, --resume.");

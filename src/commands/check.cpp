@@ -13,7 +13,6 @@
 #include "setup/device.h"
 #include "setup/inputs.h"
 #include "setup/node_data.h"
-#include "setup/text_data.h"
 #include "util/log.h"
 #include "util/progress.h"
 #include "util/text.h"
@@ -23,21 +22,24 @@ namespace {
 
 class Checker {
  public:
-  Checker(World& world, Options options) : world_(world), options_(std::move(options)) {
+  Checker(World& world, const Options& options) : world_(world), job_(options), options_(options) {
+    job_.command = Command::train;
+    job_.is_trial = true;
     options_.recipe.batch_size = kTrialBatch;
     options_.recipe.precision = "fp32";
     options_.reference = options_.recipe.fp16 = options_.recipe.reproducible = false;
   }
 
-  Findings run() {
+  Findings run(TimeLimit time_limit) {
     const Environment settings = nccl_settings(current_environment());
     const Descriptor nccl_log = catch_nccl_log(settings);
+    const bool starts = attempt([&] { run_training(world_, job_, time_limit); });
     if (!attempt([&] { open_device(); })) {
       options_.device = "cpu";
       open_device();
     }
     list_ranks(settings);
-    check_data();
+    check_data(starts);
     check_output();
     const auto on_host = make_mpi_communicator(world_);
     Communicator& communicator = on_gpu() ? device_->connect() : *on_host;
@@ -64,7 +66,8 @@ class Checker {
       work();
       return true;
     } catch (const SharedError& error) {
-      found_.failures.emplace_back(error.what());
+      if (std::ranges::count(found_.failures, error.what()) == 0)
+        found_.failures.emplace_back(error.what());
       return false;
     }
   }
@@ -106,26 +109,27 @@ class Checker {
     }
   }
 
-  void check_data() {
-    std::string state = "unreadable";
+  // The job's trial has read the data. If it failed, each node reads its own, to show whose is at
+  // fault; but only the flags that need no other file say how.
+  void check_data(bool has_started) {
+    const bool reads = !has_started && options_.init.empty() && options_.resume.empty() &&
+                       options_.recipe.teacher_model_file.empty() && options_.aa != "noaug";
+    std::string state = has_started ? "readable" : reads ? "unreadable" : "untried";
     std::string print;
     const int reader = ranks_sharing(world_, identity_of_data(options_))[0];
     attempt([&] {
       world_.together([&] {
-        if (options_.description.dataset == kSynthetic) {
-          state = "readable";
-          return;
-        }
-        if (reads_text(options_.description)) {
-          print = std::to_string(bytes_of_text(options_.data_dir));
-          state = "readable";
-          return;
-        }
+        if (options_.description.dataset == kSynthetic) state = "readable";
+        if (reads_text(job_.description) && !has_started) state = "untried";
+        if (options_.description.dataset == kSynthetic || reads_text(job_.description)) return;
         const DataSource source = data_source(options_);
         if (reader != world_.rank()) return;
-        const bool absent = source.needs_download();
-        if (!absent) print = fingerprint(source.load());
-        state = absent ? "absent" : "readable";
+        if (source.needs_download()) {
+          state = "absent";
+        } else if (reads) {
+          print = fingerprint(source.load());
+          state = "readable";
+        }
       });
     });
     collect(&RankFacts::data, world_.gather(state)[reader]);
@@ -136,7 +140,7 @@ class Checker {
       if (rank.data == "absent") hosts_without.insert(rank.host);
       if (rank.data == "readable") holders.emplace(prints[rank.rank], name_of(rank.rank));
     }
-    if (!hosts_without.empty()) {
+    if (!hosts_without.empty() && has_started) {
       found_.warnings.push_back(fmt::format(
           "{} is absent from {} on {}. Training will download it; if the nodes have no internet, "
           "run `ddp_mnist download` first.",
@@ -290,17 +294,18 @@ class Checker {
   }
 
   World& world_;
-  Options options_;
+  Options job_;
+  Options options_;  // for the trial of the devices and the network
   std::optional<Device> device_;
   Findings found_;
 };
 
 }  // namespace
 
-void check_cluster(World& world, const Options& options) {
+void check_cluster(World& world, const Options& options, TimeLimit time_limit) {
   Findings findings;
   try {
-    findings = Checker(world, options).run();
+    findings = Checker(world, options).run(time_limit);
   } catch (const SharedError& error) {
     throw SharedError(failure("{}", error.what()));
   }

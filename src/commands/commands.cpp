@@ -8,11 +8,14 @@
 #include "data/hub.h"
 #include "setup/class_matching.h"
 #include "setup/device.h"
+#include "setup/idle_flags.h"
 #include "setup/inputs.h"
 #include "setup/loaders.h"
 #include "setup/model_and_data.h"
 #include "setup/model_file.h"
 #include "setup/pretrained.h"
+#include "setup/stated_input.h"
+#include "setup/text_data.h"
 #include "tasks/classification.h"
 #include "train/broadcast.h"
 #include "train/evaluation.h"
@@ -23,9 +26,7 @@ namespace {
 
 // What decides which calls to the world a rank makes.
 std::string conduct_text(Options options) {
-  constexpr std::array kCommands{"train", "eval", "download", "check", "predict", "tokenize"};
-  std::string text = fmt::format("version {}\nthe command {}", kVersion,
-                                 kCommands.at(static_cast<int>(options.command)));
+  std::string text = fmt::format("version {}\nthe command {}", kVersion, name_of(options.command));
   for (const Setting& setting : flags_of(options)) {
     if (setting.is(kAllOrNoRanks))
       text += fmt::format("\n{}: {}", setting.flag(), setting.has_value());
@@ -43,26 +44,37 @@ void print_result(const std::string& text) {
   }
 }
 
-void eval(World& world, Options options) {
+void eval(World& world, Options& options) {
   SavedModel saved = open_model(world, options, options.checkpoint);
   if (reads_text(options.description)) {
     const std::string result = evaluate_on_text(world, options, std::move(saved));
-    return world.on_root([&] { print_result(result); });
+    return world.on_root([&] {
+      warn_of_idle_flags(options,
+                         {.has_tokenized_corpus = names_tokenized_corpus(options.data_dir)});
+      print_result(result);
+    });
   }
+  world.together([&] {
+    require_stated_input(unstated_input(saved, options), options.description, options.checkpoint,
+                         world.is_root());
+  });
   Splits data = load_data_for(world, options, saved, options.checkpoint);
-  if (are_named_otherwise(saved, data)) {
-    if (world.is_root())
-      note("the classes have other names in the model, so they are matched by their order");
-    options.description.class_names.clear();
-  }
-  renumber_classes(data, options.description);
+  ClassMatch match;
+  world.together([&] {
+    match =
+        match_classes(saved, options.description, data, data.classes(), given_class_order(options));
+    match.require_certain(options.checkpoint);
+  });
+  if (world.is_root() && !match.remark.empty()) note("{}", match.remark);
   const int classes = options.description.classes;
-  if (world.is_root() && options.description.class_names.empty() && !data.class_names.empty() &&
+  if (world.is_root() && !match.is_by_name && !data.class_names.empty() &&
       classes > std::ssize(data.class_names)) {
     note(
         "warning: the model does not name its {} classes, so these {} are taken for its first ones",
         classes, data.class_names.size());
   }
+  if (world.is_root()) warn_of_idle_flags(options, {.images = &data});
+  world.together([&] { renumber_classes(data, match, options.description); });
   require_same_on_all_ranks(
       world, fingerprint(data) + "\n" + settings_text(options.description, options.recipe));
   world.together([&] { fit_to_data(options.description, data); });
@@ -85,15 +97,19 @@ void eval(World& world, Options options) {
   });
 }
 
-void classify(World& world, Options options) {
+void classify(World& world, Options& options) {
   SavedModel saved = open_model(world, options, options.checkpoint);
   if (!options.given.contains("--device")) options.device = "cpu";
   const auto answer = reads_text(options.description) ? fill_masks : predict;
-  world.on_root([&] { print_result(answer(options, std::move(saved))); });
+  world.on_root([&] {
+    warn_of_idle_flags(options, {});
+    print_result(answer(options, std::move(saved)));
+  });
 }
 
 // With a model, the data is looked for only if it is named, and only --stream decodes all of it.
 void download_inputs(World& world, Options options) {
+  if (world.is_root()) warn_of_idle_flags(options, {});
   if (is_on_hub(options.recipe.teacher_model_file)) {
     Options teachers;
     open_model(world, teachers, options.recipe.teacher_model_file);
@@ -109,11 +125,24 @@ void download_inputs(World& world, Options options) {
     options.stream = true;
   }
   if (reads_text(options.description)) return;
+  refuse_needless_download(world, options);
   const Splits data = load_data(world, options);
   if (!options.given.contains("--stream")) return;
   world.together_patiently([&] {
     if (world.is_root()) check_files(data);
   });
+}
+
+// Only now is it known which flags would help this job.
+Error with_advice_on_memory(const Error& error, const Options& options) {
+  if (!std::string_view(error.what()).ends_with(kAskForMemory)) return error;
+  const bool has_model =
+      options.command != Command::tokenize && options.command != Command::download;
+  return {error.status,
+          fmt::format("{} Or lower {}.", error.what(),
+                      has_model ? "--batch_size, " + size_flags_of(options.description)
+                      : options.command == Command::tokenize ? "--threads"
+                                                             : "--image-size")};
 }
 
 }  // namespace
@@ -130,14 +159,21 @@ Device device_with_weights(World& world, const Options& options, const Task& tas
   return device;
 }
 
-void run_command(World& world, const Options& options, TimeLimit time_limit) {
+void run_command(World& world, Options options, TimeLimit time_limit) try {
   require_same_on_all_ranks(world, conduct_text(options));
   if (options.command == Command::train) run_training(world, options, time_limit);
   if (options.command == Command::eval) eval(world, options);
   if (options.command == Command::predict) classify(world, options);
   if (options.command == Command::download) download_inputs(world, options);
-  if (options.command == Command::tokenize) tokenize(world, options);
-  if (options.command == Command::check) check_cluster(world, options);
+  if (options.command == Command::tokenize) {
+    if (world.is_root()) warn_of_idle_flags(options, {});
+    tokenize(world, options);
+  }
+  if (options.command == Command::check) check_cluster(world, options, time_limit);
+} catch (const SharedError& error) {
+  throw SharedError(with_advice_on_memory(error, options));
+} catch (const std::exception& exception) {
+  throw with_advice_on_memory(as_error(exception), options);
 }
 
 }  // namespace ddp

@@ -9,10 +9,10 @@
 namespace ddp {
 
 // Runs any command but launch on this rank.
-void run_command(World& world, const Options& options, TimeLimit time_limit);
+void run_command(World& world, Options options, TimeLimit time_limit);
 
 // The `check` command: is this cluster set up right? It tries all that it can before it fails.
-void check_cluster(World& world, const Options& options);
+void check_cluster(World& world, const Options& options, TimeLimit time_limit);
 
 // The `predict` command, on this process alone. Returns what it prints.
 std::string predict(Options options, SavedModel saved);
@@ -32,7 +32,7 @@ void tokenize(World& world, Options options);
 // of the first that fails, as a shell would give it.
 int launch_ranks(Options options, const Environment& environment);
 
-// The `train` command, from the settings to the last step.
-void run_training(World& world, Options options, TimeLimit time_limit);
+// The `train` command, from the settings to the last step. `options` gets the model's description.
+void run_training(World& world, Options& options, TimeLimit time_limit);
 
 }  // namespace ddp

@@ -6,24 +6,40 @@
 #include "data/figure.h"
 #include "setup/device.h"
 #include "setup/model_file.h"
+#include "setup/stated_input.h"
 #include "tasks/classification.h"
 #include "tasks/image_loader.h"
 #include "train/evaluation.h"
+#include "util/log.h"
 #include "util/text.h"
 
 namespace ddp {
 namespace {
 
-Image as_input(Image image, const ModelDescription& description, bool as_is) {
+// The size of a figure in the model's data, if that is one of the catalogue's sets of figures; else
+// 0. In other data, the size and the place of a figure may be what tells its class.
+double size_of_figures(const Options& options, const SavedModel& saved) {
+  const ModelDescription& model = options.description;
+  if (options.as_is || model.input[0] != 1) return 0;
+  const bool is_named = options.given.contains("--dataset");
+  if (!is_named && saved.description)
+    return model.dataset == kOwnData || !model.class_names.empty() ? 0 : model.figure_size;
+  if (model.figure_size != 0) return model.figure_size;
+  const bool has_mnists_shape = !options.given.contains("--image-size") && model.classes == 10;
+  return model.dataset == "mnist" && (is_named || has_mnists_shape) ? kMnistFigureSize : 0;
+}
+
+Image as_input(Image image, const ModelDescription& description, const std::string& file) {
   const auto [channels, height, width] =
       std::tie(description.input[0], description.input[1], description.input[2]);
   const Preprocessing to{channels, height, width, description.crop_pct,
                          description.interpolation == "bicubic"};
-  if (description.figure_size == 0 || channels != 1 || as_is)
-    return preprocessed(std::move(image), to);
+  if (description.figure_size == 0) return preprocessed(std::move(image), to);
   image = with_channels(std::move(image), channels);
   const bool like_the_data = image.height == height && image.width == width && !is_on_paper(image);
   if (like_the_data) return preprocessed(std::move(image), to);
+  note("{} is redrawn to look like {}. To only resize it, add --as-is", printable(file),
+       description.dataset);
   return as_figure(std::move(image), height, width, description.figure_size);
 }
 
@@ -43,7 +59,7 @@ Dataset read_inputs(const Options& options, const ModelDescription& description)
   for (size_t i = 0; i < options.operands.size(); ++i) {
     bad.attempt(i, [&] {
       const Image image = read_image(options.operands[i], description.full_scale);
-      std::ranges::copy(as_input(image, description, options.as_is).pixels,
+      std::ranges::copy(as_input(image, description, options.operands[i]).pixels,
                         pixels + i * data.features());
     });
   }
@@ -55,7 +71,10 @@ Dataset read_inputs(const Options& options, const ModelDescription& description)
 
 std::string predict(Options options, SavedModel saved) {
   complete_description(options.description, saved.weights);
+  options.description.figure_size = size_of_figures(options, saved);
   const ModelDescription& description = options.description;
+  require_stated_input(unstated_input(saved, options), description, options.checkpoint,
+                       /*is_root=*/true);
   const Dataset data = read_inputs(options, description);
   World alone({}, {}, nullptr);
   const Classification task(description, {});

@@ -5,9 +5,11 @@
 #include "config/toml.h"
 #include "models/models.h"
 #include "setup/model_and_data.h"
+#include "tasks/parameters_of.h"
 #include "train/broadcast.h"
 #include "train/reduce_scatter.h"
 #include "util/log.h"
+#include "util/text.h"
 
 namespace ddp {
 namespace {
@@ -25,7 +27,7 @@ void describe_run(const World& world, const Options& options, const RunRecord& r
        count_of(plan.epoch_steps, "step"), world.size() > 1 ? "; " + exchange : "");
   if (const auto remark = architecture_of(record.description).remark)
     note("{}", remark(record.description, recipe));
-  if (plan.held_out != 0) note("{} held out for validation", count_of(plan.held_out, "image"));
+  if (frozen != 0) note("frozen: {}", some_of(frozen_modules(model)));
   if (world.size() > 1 && options.recipe.global_batch_size == 0 && !model.has_batch_norm()) {
     note("--global-batch-size {} would give the result of one rank", recipe.batch_size);
   }
@@ -35,38 +37,7 @@ void describe_run(const World& world, const Options& options, const RunRecord& r
   }
 }
 
-void warn_of_idle_flags(Options options, const RunRecord& record, const Schedule& schedule) {
-  const auto warn = [](bool idle, const std::string& flag, const std::string& need) {
-    if (idle) note("warning: {} has no effect without {}", flag, need);
-  };
-  for (const Setting& setting : flags_of(options)) {
-    const Texts models = only_for(setting.flag(), record.description.model);
-    const bool is_on = options.given.contains(setting.flag()) && setting.text() != "0" &&
-                       setting.text() != "false";
-    warn(is_on && !models.empty() && !record.teacher_sizes.contains(setting.flag()), setting.flag(),
-         fmt::format("--model {}", fmt::join(models, " or ")));
-  }
-  const Recipe& recipe = record.recipe;
-  const bool sgd = recipe.optimizer == "sgd";
-  warn(sgd && recipe.betas != Recipe().betas, "--betas", "--optimizer adam or adamw");
-  warn(sgd && recipe.eps != Recipe().eps, "--eps", "--optimizer adam or adamw");
-  warn(schedule.kind == Schedule::constant && recipe.min_lr != 0, "--min-lr",
-       "--schedule cosine or linear");
-  warn(!recipe.decay_all && recipe.weight_decay == 0 &&
-           !architecture_of(record.description).defaults.contains("--decay-all"),
-       "--decay-all", "--weight-decay");
-  warn(!recipe.crops_and_resizes() && recipe.scale != Recipe().scale, "--scale", "--augment rrc");
-  warn(!recipe.crops_and_resizes() && recipe.ratio != Recipe().ratio, "--ratio", "--augment rrc");
-  warn(!recipe.model_ema && recipe.model_ema_decay != Recipe().model_ema_decay, "--model-ema-decay",
-       "--model-ema");
-  const bool ignores_labels = !recipe.teacher_model_file.empty() && !recipe.mixes();
-  warn(ignores_labels && recipe.label_smoothing != 0, "with a teacher, --label-smoothing",
-       "--mixup or --cutmix");
-  warn(!recipe.crops_and_resizes() && options.given.contains("--train-interpolation"),
-       "--train-interpolation", "--augment rrc");
-  warn(record.description.model_type.empty() && !options.att_prob_quantizer_type.empty(),
-       "--att-prob-quantizer-type", "--model-type extra-res");
-  warn(options.json, "--json", "eval, predict or check");
+void warn_of_short_run(const Recipe& recipe, const Schedule& schedule) {
   const double first_weights = std::pow(recipe.model_ema_decay, schedule.total_steps);
   if (recipe.model_ema && first_weights > 0.1) {
     note(
@@ -87,6 +58,55 @@ Options as_recorded(Options options, const RunRecord& record) {
   std::tie(options.description, options.recipe, options.init, options.vocab_file) =
       std::tie(sized.description, record.recipe, record.init, record.vocab_file);
   return options;
+}
+
+// A resume may write its trace again.
+void refuse_to_replace_trace(const fs::path& path, bool resumes) {
+  std::error_code absent;
+  if (!fs::is_regular_file(path, absent) || fs::is_empty(path, absent)) return;
+  if (resumes && is_a_trace(open_file(path))) return;
+  throw bad_input("--trace {} exists. Name a new file, or add --overwrite.", path.string());
+}
+
+// The first of the workload's files that would replace or hide another; empty if there is none. The
+// run's own vocabulary is as good as its copy.
+std::string file_in_the_way(const RunFolder& folder, const Workload& work) {
+  std::error_code absent;
+  for (const auto& [name, text] : work.files) {
+    const fs::path path = folder.path() / name;
+    if (fs::exists(path, absent) && !fs::equivalent(path, work.run.record.vocab_file, absent) &&
+        read_file(path) != text)
+      return path;
+  }
+  const fs::path tokenizer = folder.path() / "tokenizer.json";
+  return work.files.contains("vocab.txt") && fs::exists(tokenizer, absent) ? tokenizer : "";
+}
+
+// On rank 0. Null for a trial.
+RunFolder* claim_outputs(const Options& options, RunStart& start, const Workload& work) {
+  RunFolder* folder = start.folder(options);
+  if (!options.overwrite) refuse_to_replace_trace(options.trace, start.resumes());
+  if (const std::string path = folder != nullptr ? file_in_the_way(*folder, work) : "";
+      !path.empty() && !options.overwrite) {
+    throw bad_input(
+        "{} would be replaced by the model's. Choose another --output-dir, or add --overwrite.",
+        path);
+  }
+  return options.is_trial ? nullptr : folder;
+}
+
+void save_files(RunFolder& folder, const Workload& work, bool may_overwrite) {
+  if (const std::string path = file_in_the_way(folder, work); !path.empty() && !may_overwrite)
+    return note(
+        "warning: {} has appeared since the start, so the model's configs are not saved. "
+        "Move it away and resume",
+        path);
+  std::error_code absent;
+  if (work.files.contains("vocab.txt")) fs::remove(folder.path() / "tokenizer.json", absent);
+  for (const auto& [name, text] : work.files) {
+    if (!fs::equivalent(folder.path() / name, work.run.record.vocab_file, absent))
+      folder.save_text(name, text);
+  }
 }
 
 void refuse_flags_that_clash(const Options& options) {
@@ -131,12 +151,13 @@ void note_arithmetic(World& world, const Options& options, const Device& device,
 
 }  // namespace
 
-void run_training(World& world, Options options, TimeLimit time_limit) {
+void run_training(World& world, Options& options, TimeLimit time_limit) {
   RunStart start(world, options);
   world.together([&] { refuse_flags_that_clash(options); });
-  SavedModel saved = options.init.empty() ? SavedModel() : open_model(world, options, options.init);
+  SavedModel saved;
+  if (!options.init.empty() && !start.resumes()) saved = open_model(world, options, options.init);
   const auto train_on = reads_text(options.description) ? train_on_text : train_on_images;
-  train_on(world, std::move(options), time_limit, start, std::move(saved));
+  train_on(world, options, time_limit, start, std::move(saved));
 }
 
 void train(World& world, const Options& options, TimeLimit time_limit, RunStart& start,
@@ -146,20 +167,24 @@ void train(World& world, const Options& options, TimeLimit time_limit, RunStart&
   Device device(world, options, work.task, work.largest_global_batch);
   device.announce();
   Model& model = device.replica().model;
-  if (!options.init.empty()) {
+  if (!options.init.empty() && !start.resumes()) {
     world.on_root([&] { work.load_init(model); });
     broadcast(world, device.replica().backend, model);
-  } else if (!start.resumes()) {
+  } else if (!start.resumes() || options.is_trial) {
     world.together([&] { model.load_state_dict(model.random_state_dict(record.recipe.seed)); });
   }
   Communicator& communicator = device.connect();
   if (record.recipe.reproducible) note_arithmetic(world, options, device, work.run.record);
 
   RunFolder* folder = nullptr;
-  world.on_root([&] { folder = &start.folder(options); });
-  Loaders loaders = work.prepare(device.replica(), folder);
+  world.on_root([&] { folder = claim_outputs(options, start, work); });
+  Loaders loaders = work.prepare(device.replica());
   const bool has_workers = !loaders.train->keeps_all();
-  const Options settled = as_recorded(options, record);
+  Options settled = as_recorded(options, record);
+  if (options.is_trial) {
+    settled.trace.clear();
+    settled.dump_batches = 0;
+  }
   std::optional<Optimizer> optimizer;
   world.together([&] {
     optimizer.emplace(device.replica().backend, model, update_rule_of(record.recipe),
@@ -175,17 +200,28 @@ void train(World& world, const Options& options, TimeLimit time_limit, RunStart&
   });
   world.on_root([&] {
     describe_run(world, options, record, model, trainer->exchange(), plan, start.resumes());
-    warn_of_idle_flags(options, record, plan.schedule);
+    Options asked = settled;
+    asked.init = options.init;
+    JobFacts facts = work.facts;
+    facts.ranks = world.size();
+    facts.is_on_gpu = device.replica().backend.device() == "cuda";
+    facts.record = &record;
+    facts.resumes = start.resumes();
+    warn_of_idle_flags(asked, facts);
+    warn_of_short_run(record.recipe, plan.schedule);
     if (options.given.contains("--num-workers") && !has_workers)
       note("--num-workers is not needed: the data is in memory");
+    if (options.is_trial) return;
     if (options.tensorboard) folder->use_tensorboard();
     if (!start.has_done(plan.schedule.total_steps))
       folder->save_recipe(config_text(settled, world.size()));
     note("output: {}", folder->path().string());
   });
+  if (options.is_trial) return trainer->try_step();
   start.restore(*trainer);
   trainer->run();
-  work.finish(device.replica(), folder);
+  world.on_root([&] { save_files(*folder, work, options.overwrite); });
+  work.finish(device.replica());
 }
 
 }  // namespace ddp

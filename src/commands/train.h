@@ -3,6 +3,7 @@
 #pragma once
 
 #include "setup/device.h"
+#include "setup/idle_flags.h"
 #include "setup/resume.h"
 
 namespace ddp {
@@ -18,10 +19,11 @@ struct Workload {
   const Task& task;
   Run& run;
   int largest_global_batch;
+  JobFacts facts;                         // of the data
   std::function<void(Model&)> load_init;  // on rank 0
-  // These are for all ranks, of which rank 0 has the folder.
-  std::function<Loaders(const Replica&, RunFolder*)> prepare;
-  std::function<void(const Replica&, RunFolder*)> finish = [](const Replica&, RunFolder*) {};
+  std::function<Loaders(const Replica&)> prepare;
+  std::map<std::string, std::string> files{};  // by their names, to lie beside the final model
+  std::function<void(const Replica&)> finish = [](const Replica&) {};
 };
 
 void train(World& world, const Options& options, TimeLimit time_limit, RunStart& start,

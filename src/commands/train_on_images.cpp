@@ -1,10 +1,12 @@
 #include "commands/train.h"
 #include "config/table.h"
 #include "setup/class_matching.h"
+#include "setup/hold_outs.h"
 #include "setup/inputs.h"
 #include "setup/loaders.h"
 #include "setup/model_and_data.h"
 #include "setup/model_file.h"
+#include "setup/stated_input.h"
 #include "setup/teacher.h"
 #include "tasks/distillation.h"
 #include "tasks/parameters_of.h"
@@ -25,20 +27,45 @@ void take_deits_pipeline(Options& options, bool is_described) {
   description.input = {3, description.image_size[0], description.image_size[1]};
 }
 
-// On rank 0. The head is the file's, a new one, or the rows of those classes that the file knows.
-void load_first_weights(Model& model, SavedModel saved, const RunRecord& record, const Splits& data,
-                        const std::string& path) {
-  const StateDict fresh = model.random_state_dict(record.recipe.seed);
-  const bool by_name = matches_by_name(saved, data);
-  const std::string remark = by_name ? match_head(saved, record.description, fresh)
-                                     : renew_head(saved.weights, record.description, fresh);
-  load_weights(model, saved, record.description, path);
-  if (!remark.empty()) return note("{}", remark);
-  if (!by_name && saved.description && saved.description->class_names != data.class_names) {
-    note("--init: {}, so they are matched by their order",
-         are_named_otherwise(saved, data) ? "the classes have other names in the model"
-                                          : "only one side names its classes");
+// Whether the run keeps a head that is larger than its labels need.
+bool keeps_spare_classes(const SavedModel& saved, const Splits& data) {
+  return saved.description && !saved.is_pretrained && saved.description->class_names.empty() &&
+         data.class_names.empty() && data.classes() <= saved.description->classes;
+}
+
+// Gives the head the rows of the classes that the file knows, and those of `fresh` for the others.
+// Returns what to tell the user.
+std::string fit_head(SavedModel& saved, const ModelDescription& model, const Splits& data,
+                     const Options& options, const StateDict& fresh) {
+  const ClassMatch match =
+      match_classes(saved, model, data, model.classes, given_class_order(options));
+  const std::string head = head_prefix(model);
+  // A Sequential that lacks its last index is of another depth. Loading says what does not fit.
+  if (match.model_classes == 0 && head.starts_with("net.")) return "";
+  const bool fits =
+      match.is_by_name ? match.model_classes != 0 : match.model_classes == model.classes;
+  if (!fits) {
+    take_under(head, saved.weights);
+    for (const char* part : {"weight", "bias"}) saved.weights[head + part] = fresh.at(head + part);
+    if (!saved.description || saved.is_pretrained) {
+      return fmt::format("--init: the head, {}*, is {}, so a new one is drawn for these {}", head,
+                         match.model_classes == 0
+                             ? "missing or no single layer"
+                             : fmt::format("for {} classes", match.model_classes),
+                         model.classes);
+    }
   }
+  if (fits) take_rows_of_head(saved.weights, match, head, fresh);
+  const auto added = fits ? std::ranges::count(match.rows, -1) : model.classes;
+  const auto kept = model.classes - added;
+  if (added != 0 || kept != match.model_classes) {
+    return fmt::format("--init: classes are matched by name, with {} kept, {} new and {} left out",
+                       kept, added, match.model_classes - kept);
+  }
+  if (match.doubt.empty()) return match.remark.empty() ? "" : "--init: " + match.remark;
+  return fmt::format(
+      "warning: {} does not name these classes. {}. If it was trained so, give that --class-order",
+      options.init, match.doubt);
 }
 
 }  // namespace
@@ -54,6 +81,7 @@ void train_on_images(World& world, Options options, TimeLimit time_limit, RunSta
     world.together([&] { take_defaults_of_model(options); });
     if (options.aa == "noaug") take_deits_pipeline(options, saved.description.has_value());
     if (teacher && !saved.description) teacher->lend_input(options);
+    if (teacher) world.together([&] { teacher->require_stated_input(options, saved); });
   }
   if (options.recipe.crops_and_resizes()) {
     options.stream = true;
@@ -61,33 +89,46 @@ void train_on_images(World& world, Options options, TimeLimit time_limit, RunSta
       options.description.crop_pct = 0.875;
   }
   world.together([&] { check_model(options.description, options.recipe); });
-  const Splits data = load_data_for(world, options, saved, options.init);
-  if ((saved.is_pretrained || matches_by_name(saved, data)) && !options.given.contains("--classes"))
+  const Splits data = load_data_for(world, options, saved, options.init, start.resumes());
+  if (saved.description && !keeps_spare_classes(saved, data) &&
+      !options.given.contains("--classes"))
     options.description.classes = 0;
   if (data.is_users_own && !start.resumes() && !options.given.contains("--dataset")) {
     options.description.dataset = kOwnData;
   }
   RunRecord record;
   Recipe& recipe = record.recipe;
+  Partition parts;
   world.together([&] {
-    record = start.record(options, fingerprint(data), std::to_string(data.listing),
-                          data.was_read_otherwise);
+    const bool is_unknown = data.is_stand_in && start.resumes();
+    record = start.record(options, is_unknown ? start.data_fingerprint() : fingerprint(data),
+                          std::to_string(data.listing), data.was_read_otherwise);
     fit_to_data(record.description, data);
-    if (teacher) teacher->fit_to(record.description, data);
+    if (teacher)
+      teacher->fit_to(
+          record.description, data,
+          start.resumes() ? record.description.class_order : given_class_order(options));
     if (teacher) record.teacher_sizes = teacher->own_sizes();
-    settle_global_batch(recipe, world.size(), data.train.count);
+    parts = split_for_validation(data, recipe);
+    settle_global_batch(recipe, world.size(), static_cast<int>(parts.train.size()));
   });
   require_same_on_all_ranks(world, record.data + "\n" + settings_text(record.description, recipe));
 
   const Classification classification(record.description, recipe, data.test);
   const auto distillation =
       teacher ? std::optional(Distillation(classification, teacher->description())) : std::nullopt;
-  Run run{record, RunPlan(recipe, data.train.count)};
-  const auto prepare = [&](const Replica& replica, RunFolder* /*folder*/) {
-    Loaders loaders = make_loaders(replica, data, run, options);
+  Run run{record, RunPlan(recipe, std::ssize(parts.train))};
+  const auto prepare = [&](const Replica& replica) {
+    if (world.is_root() && !parts.held_out.empty()) {
+      note("{} held out for validation", count_of(std::ssize(parts.held_out), "image"));
+      if (data.validation.count != 0)
+        note("warning: with --val-split, the data's own validation set is not used");
+    }
+    Loaders loaders = make_loaders(replica, data, std::move(parts), run, options);
     if (teacher) {
-      const std::string checksum =
-          teacher->load(replica, start.resumes() ? nullptr : loaders.test.get());
+      const bool is_tested =
+          !start.resumes() && !options.is_trial && teacher->can_be_tested(record.description, data);
+      const std::string checksum = teacher->load(replica, is_tested ? loaders.test.get() : nullptr);
       const std::string before = std::exchange(run.record.teacher, checksum);
       if (start.resumes() && before != checksum) {
         throw SharedError(bad_input(
@@ -97,17 +138,23 @@ void train_on_images(World& world, Options options, TimeLimit time_limit, RunSta
             before.empty() ? "none" : before, checksum));
       }
     }
-    if (world.is_root() && run.plan.held_out != 0 && data.validation.count != 0)
-      note("warning: with --val-split, the data's own validation set is not used");
     return loaders;
   };
+  const auto load_init = [&](Model& model) {
+    const std::string remark =
+        fit_head(saved, record.description, data, options, model.random_state_dict(recipe.seed));
+    load_weights(model, saved, record.description, options.init);
+    if (!remark.empty()) note("{}", remark);
+    tell_input_taken(unstated_input(saved, options), record.description, options.init);
+    saved = {};
+  };
   train(world, options, time_limit, start,
-        {distillation ? *distillation : classification, run,
-         std::min(recipe.global_batch_size, data.train.count),
-         [&](Model& model) {
-           load_first_weights(model, std::move(saved), record, data, options.init);
-         },
-         prepare});
+        {.task = distillation ? *distillation : classification,
+         .run = run,
+         .largest_global_batch = std::min(recipe.global_batch_size, data.train.count),
+         .facts = {.images = &data},
+         .load_init = load_init,
+         .prepare = prepare});
 }
 
 }  // namespace ddp

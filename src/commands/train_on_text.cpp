@@ -11,14 +11,14 @@
 namespace ddp {
 namespace {
 
-// All at once, and only where they would have changed something.
+// All at once, and only where they would have changed something. The others get a warning.
 void refuse_flags_of_images(Options options) {
   Options defaults;
   const std::vector<Setting> unchanged = flags_of(defaults);
   Texts given;
   for (size_t i = 0; const Setting& setting : flags_of(options)) {
     const bool is_changed = setting.text() != unchanged[i++].text();
-    if (is_changed && setting.is(kOfImages) && options.given.contains(setting.flag()))
+    if (is_changed && setting.is(kNotForText) && options.given.contains(setting.flag()))
       given.push_back(setting.flag());
   }
   if (given.empty()) return;
@@ -38,19 +38,6 @@ void load_pretrained_text_model(Model& model, SavedModel saved, const RunRecord&
   load_weights(model, std::move(saved), record.description, path);
   if (!added.empty())
     note("--init: drawn afresh, since {} lacks them: {}", path, fmt::join(added, ", "));
-}
-
-void refuse_to_replace(const fs::path& folder, const std::map<std::string, std::string>& files,
-                       const std::string& vocab_file) {
-  for (const auto& [name, text] : files) {
-    std::error_code absent;
-    if (!fs::exists(folder / name, absent) || fs::equivalent(folder / name, vocab_file, absent) ||
-        read_file(folder / name) == text)
-      continue;
-    throw bad_input(
-        "{} would be replaced by the model's. Choose another --output-dir, or add --overwrite.",
-        (folder / name).string());
-  }
 }
 
 }  // namespace
@@ -81,19 +68,11 @@ void train_on_text(World& world, Options options, TimeLimit time_limit, RunStart
   Run run{record, RunPlan(recipe, data.count(TextData::train),
                           options.eval_every != 0 ? options.eval_every : 1000)};
   const int64_t evaluated = int64_t{options.eval_iters} * recipe.global_batch_size;
-  const auto files = files_for_transformers(record.description, recipe, tokenizer.pad);
-  const auto prepare = [&](const Replica& replica, RunFolder* folder) {
-    world.on_root([&] {
-      if (!start.resumes() && !options.overwrite)
-        refuse_to_replace(folder->path(), files, options.vocab_file);
-    });
+  const auto prepare = [&](const Replica& replica) {
     return Loaders{data.training_loader(replica, recipe.global_batch_size),
                    data.evaluation_loader(replica, TextData::validation, evaluated)};
   };
-  const auto finish = [&](const Replica& replica, RunFolder* folder) {
-    world.on_root([&] {
-      for (const auto& [name, text] : files) folder->save_text(name, text);
-    });
+  const auto finish = [&](const Replica& replica) {
     const auto loader = data.evaluation_loader(replica, TextData::test, evaluated);
     if (!loader) return;
     const Evaluation result = evaluate(replica, task, *loader);
@@ -102,12 +81,18 @@ void train_on_text(World& world, Options options, TimeLimit time_limit, RunStart
                                      result.loss, terms_text(result.terms), result.accuracy));
     });
   };
+  const auto load_init = [&](Model& model) {
+    load_pretrained_text_model(model, std::move(saved), record, options.init);
+  };
   train(world, options, time_limit, start,
-        {task, run, recipe.global_batch_size,
-         [&](Model& model) {
-           load_pretrained_text_model(model, std::move(saved), record, options.init);
-         },
-         prepare, finish});
+        {.task = task,
+         .run = run,
+         .largest_global_batch = recipe.global_batch_size,
+         .facts = {.has_tokenized_corpus = names_tokenized_corpus(options.data_dir)},
+         .load_init = load_init,
+         .prepare = prepare,
+         .files = files_for_transformers(record.description, recipe, tokenizer.pad),
+         .finish = finish});
 }
 
 }  // namespace ddp

@@ -250,6 +250,10 @@ bool reads_text(const ModelDescription& description) {
   });
 }
 
+bool is_for_mnist(const ModelDescription& description) {
+  return description.model == "linear" || description.model == "mlp" || description.model == "cnn";
+}
+
 Texts only_for(const std::string& flag, const std::string& model) {
   Texts takers;
   for (const Architecture& each : architectures()) {
@@ -277,6 +281,12 @@ void drop_idle_settings(ModelDescription& description) {
     std::visit([]<class T>(T* field) { *field = T(); }, setting.value);
   }
   description = options.description;
+}
+
+std::string size_flags_of(const ModelDescription& description) {
+  if (reads_text(description)) return "--seq-length, --hidden-size or --num-layers";
+  if (description.model == "vit") return "--image-size, --hidden-size or --num-layers";
+  return description.model == "mlp" ? "--hidden or --image-size" : "--image-size";
 }
 
 void check_recipe(const Recipe& recipe) {

@@ -21,7 +21,17 @@ enum Trait {
   kAllRanks = 32,      // it decides which collectives a rank calls, so all must have the same
   kAllOrNoRanks = 64,  // the same for whether it is given
   kPair = 128,         // its two numbers may be two words, as timm takes them
-  kOfImages = 256,     // a model of text refuses it
+  kOfImages = 256,     // a model of text has no use for it
+  kNotForText = 512,   // the same, and its training refuses it, as it would have changed the result
+  kDecides = 1024,     // a run derives settings from it, although it is no part of the recipe
+
+  // The commands that read it. Training reads all others, and a model's are read with the model.
+  kNotInTraining = 1 << 11,
+  kInEval = 1 << 12,
+  kInPredict = 1 << 13,
+  kInDownload = 1 << 14,
+  kInTokenize = 1 << 15,
+  kInCheck = 1 << 16,
 };
 
 // Which values a flag accepts.
@@ -62,6 +72,9 @@ std::vector<Setting> flags_of(Options& options);
 Texts model_names();
 bool reads_text(const ModelDescription& description);
 
+// Whether it is linear, mlp or cnn.
+bool is_for_mnist(const ModelDescription& description);
+
 // Where only other models than this one take the flag, those; else none.
 Texts only_for(const std::string& flag, const std::string& model);
 
@@ -71,6 +84,9 @@ void take_defaults_of_model(Options& options);
 
 // Empties what only other models take.
 void drop_idle_settings(ModelDescription& description);
+
+// The flags that would make this model smaller, as "--a or --b".
+std::string size_flags_of(const ModelDescription& description);
 
 // Refuses settings that contradict each other.
 void check_recipe(const Recipe& recipe);

@@ -48,6 +48,9 @@ struct Dataset {
   uint8_t* allocate_pixels();
 };
 
+// Where a place holds several, the first is taken.
+enum class Format { idx, cifar, csv, npz, webdataset, image_folder };
+
 struct Splits {
   Dataset train;
   Dataset test;                            // empty if the files have none with labels
@@ -59,6 +62,13 @@ struct Splits {
   bool is_users_own = false;        // and not the data set that --dataset names
   bool was_read_otherwise = false;  // version 0.3.0 may have got other samples from these files
   uint32_t listing = 0;  // a checksum of the labels and the files' names, whether streamed or not
+  Format format = Format::idx;
+  bool is_stand_in = false;  // for a data set that `check` does not download
+
+  bool holds_out_test_set = false;
+  std::string training_digests{};             // see data/hold_out.h
+  std::string trained_test_sample{};          // a held-out one that ReadOptions::trained_on knows
+  std::vector<int32_t> validation_samples{};  // of `train`, unless --val-split goes by position
 
   int classes() const { return std::max({train.classes, validation.classes, test.classes}); }
 };
@@ -69,12 +79,16 @@ struct ReadOptions {
   std::string label_column{};
   std::string subset{};
   bool testing = false;                 // then a test set alone will do
-  std::string class_order = "natural";  // of folders; or "torchvision"
+  std::string class_order = "natural";  // of folders
   int channels = 0;                     // that the model takes; 0 leaves them to the files
   int full_scale = 0;                   // that the model was trained with; 0 leaves it to the files
   double crop_pct = 0;
   bool is_bicubic = false;
   bool stream = false;  // although the images would fit in memory
+  bool holds_out_by_position = false;
+  double val_split = 0;
+  uint64_t seed = 0;         // of that split
+  std::string trained_on{};  // the digests of the model that is to be tested
 
   // For images that have that shape where these options leave it open.
   Preprocessing preprocessing(int own_channels, int own_height, int own_width) const {

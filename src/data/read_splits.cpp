@@ -5,11 +5,13 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "data/bad_files.h"
 #include "data/decode.h"
+#include "data/hold_out.h"
 #include "data/image_reader.h"
-#include "data/sampler.h"
+#include "util/text.h"
 
 namespace ddp {
 namespace {
@@ -100,17 +102,38 @@ SampleList take_part(SampleList& whole, const std::vector<int32_t>& members) {
   return part;
 }
 
-// The same images whatever the seed, so that `eval` tests on them too.
-void hold_out_test_set(Contents& contents, const File& place, bool testing) {
+// The classes that `set` has, and `other` lacks.
+std::vector<std::string> classes_only_in(const Dataset& set, const Dataset& other,
+                                         const std::vector<std::string>& names) {
+  std::set<int32_t> labels(set.labels.get(), set.labels.get() + set.count);
+  for (int i = 0; i < other.count; ++i) labels.erase(other.labels.get()[i]);
+  std::vector<std::string> classes;
+  for (const int32_t label : labels)
+    classes.push_back(names.empty() ? std::to_string(label) : names[label]);
+  return classes;
+}
+
+void hold_out_test_set(Contents& contents, const File& place, const ReadOptions& options) {
   const int count = contents.train.set.count;
   if (count < 2) throw bad_input("{} has one image and no test set. Add more.", place.shown());
-  const Partition parts = hold_out((count + 9) / 10, count, /*seed=*/UINT64_MAX);
-  contents.test = take_part(contents.train, parts.validation);
+  const Partition parts = options.holds_out_by_position
+                              ? hold_out_by_position((count + 9) / 10, count, /*seed=*/UINT64_MAX)
+                              : hold_out_for_testing(contents);
+  contents.test = take_part(contents.train, parts.held_out);
   contents.train = take_part(contents.train, parts.train);
-  contents.remarks.push_back(fmt::format(
+  contents.is_held_out = true;
+  std::vector<std::string>& remarks = contents.remarks;
+  remarks.push_back(fmt::format(
       "there is no test set with labels, so {} of the {} training images are held out as one{}",
       contents.test.set.count, count,
-      testing ? ". To score them all, put 'test' in the name of their folder or file" : ""));
+      options.testing ? ". To score them all, put 'test' in the name of their folder or file"
+                      : ""));
+  const Dataset& train = contents.train.set;
+  const Dataset& test = contents.test.set;
+  if (const auto untested = classes_only_in(train, test, contents.class_names); !untested.empty())
+    remarks.push_back("these classes have no test image: " + some_of(untested));
+  if (const auto untrained = classes_only_in(test, train, contents.class_names); !untrained.empty())
+    remarks.push_back("warning: all images of these classes are held out: " + some_of(untrained));
 }
 
 // To --image-size and the model's channels.
@@ -181,7 +204,7 @@ int stream_files(Contents& contents, const ReadOptions& options) {
 
 }  // namespace
 
-Splits read_splits(const Match& match, const ReadOptions& options) {
+Splits read_splits(const Match& match, const ReadOptions& options, bool is_users_own) {
   Contents contents = match.samples();
   const bool is_of_arrays = contents.train.files.empty();
   if (is_of_arrays) {
@@ -192,22 +215,38 @@ Splits read_splits(const Match& match, const ReadOptions& options) {
   const bool tests_on_all = contents.test.set.count == 0 && options.testing && contents.is_test_set;
   if (!tests_on_all) remark_on_labels(contents);
   if (!tests_on_all && contents.test.set.count == 0)
-    hold_out_test_set(contents, match.place, options.testing);
-  const uint32_t listing = checksum_of_listing(contents);
+    hold_out_test_set(contents, match.place, options);
+
+  Splits data{.train = {},
+              .test = {},
+              .is_users_own = is_users_own,
+              .listing = checksum_of_listing(contents),
+              .format = match.format,
+              .holds_out_test_set = contents.is_held_out};
+  if (contents.is_held_out)
+    data.trained_test_sample = find_in_test_set(contents, options.trained_on);
+  // The catalogue's sets never change, so a position is as good as a name there.
+  const bool may_change = is_users_own || !is_of_arrays || contents.is_held_out;
+  if (may_change && !options.testing) data.training_digests = digests_of_training_set(contents);
+  if (may_change && options.val_split != 0 && !options.holds_out_by_position) {
+    data.validation_samples =
+        hold_out_for_validation(contents, options.val_split, options.seed).held_out;
+  }
+
   std::optional<int> full_scale;
   if (is_of_arrays) convert_arrays(contents, options);
   if (!is_of_arrays && !options.stream) full_scale = decode_files(contents, options);
   if (!is_of_arrays && !full_scale) full_scale = stream_files(contents, options);
 
   const bool has_validation = contents.validation.set.count > 0;
-  return {.train = contents.train.set,
-          .test = (tests_on_all ? contents.train : contents.test).set,
-          .class_names = std::move(contents.class_names),
-          .remarks = std::move(contents.remarks),
-          .validation = has_validation ? contents.validation.set : Dataset(),
-          .full_scale = full_scale.value_or(0),
-          .was_read_otherwise = contents.was_read_otherwise || has_validation,
-          .listing = listing};
+  data.train = contents.train.set;
+  data.test = (tests_on_all ? contents.train : contents.test).set;
+  if (has_validation) data.validation = contents.validation.set;
+  data.class_names = std::move(contents.class_names);
+  data.remarks = std::move(contents.remarks);
+  data.full_scale = full_scale.value_or(0);
+  data.was_read_otherwise = contents.was_read_otherwise || has_validation;
+  return data;
 }
 
 }  // namespace ddp

@@ -48,14 +48,13 @@ inline std::vector<int32_t> shuffled_order(int count, uint64_t seed, int64_t epo
 // The samples to train on and those held out, each in file order.
 struct Partition {
   std::vector<int32_t> train;
-  std::vector<int32_t> validation;
+  std::vector<int32_t> held_out;
 };
 
-inline Partition hold_out(int held_out, int count, uint64_t seed) {
+inline Partition hold_out_by_position(int held_out, int count, uint64_t seed) {
   const std::vector<int32_t> lots = permutation(count, Random(seed, Purpose::validation, 0));
   Partition parts;
-  for (int i = 0; i < count; ++i)
-    (lots[i] < held_out ? parts.validation : parts.train).push_back(i);
+  for (int i = 0; i < count; ++i) (lots[i] < held_out ? parts.held_out : parts.train).push_back(i);
   return parts;
 }
 

@@ -219,8 +219,7 @@ Splits DataSource::load() const {
   if (found.empty()) found.push_back(search());
   Match used = found[0];
   used.samples = [&] { return samples_of(found); };
-  Splits data = read_splits(used, options_);
-  data.is_users_own = is_users_own(used);
+  Splits data = read_splits(used, options_, is_users_own(used));
 
   const Dataset& train = data.train;
   const std::vector<int> input = train.input();

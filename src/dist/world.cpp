@@ -175,6 +175,7 @@ void World::rendezvous_through_mpi() {
 }
 
 void World::at_finish(const char* library, std::function<void()> shut_down) {
+  if (shut_down_) shut_library_down(Status::failed);  // `check` has tried the job before
   library_ = library;
   shut_down_ = std::move(shut_down);
 }

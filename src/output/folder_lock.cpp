@@ -45,6 +45,9 @@ FolderLock::FolderLock(fs::path folder, const Claimant& claimant)
                       name_.string(), holder.name);
     }
   }
+  int64_t job = 0;
+  if (std::ifstream earlier(lock_); earlier.peek() != EOF && !(earlier >> job))
+    throw bad_input("{} is no run's lock. Move it away, or choose another --output-dir.", shown);
   std::ofstream(lock_) << claimant.job << ' ' << claimant.restart << ' ' << claimant.name << '\n';
 }
 

@@ -42,6 +42,8 @@ std::string settings_json(Options options, Setting::Part part) {
 // Earlier releases wrote fewer fields.
 Options parse_settings(json fields, Setting::Part part) {
   fields["no_shuffle"] = !fields.value("shuffle", true);
+  fields.emplace("hold_out", "position");
+  fields.emplace("freezes_within_numbers", true);
   if (part == Setting::model) fields["std"] = fields.at("deviation");
   Options options;
   for (const Setting& setting : settings_of(options)) {
@@ -254,6 +256,7 @@ TensorFile checkpoint_file(Checkpoint checkpoint) {
   file.metadata["teacher_sizes"] = json(record.teacher_sizes).dump();
   file.metadata["arithmetic"] = record.arithmetic;
   file.metadata["vocab_file"] = record.vocab_file;
+  file.metadata["derived"] = json(record.derived).dump();
   file.metadata["version"] = kVersion;
   file.metadata["progress"] = fields.dump();
   file.metadata["metrics"] = metrics_lines(record.metrics);
@@ -306,6 +309,8 @@ Checkpoint read_checkpoint(TensorFile file) {
                          metadata["vocab_file"]};
     if (metadata.contains("teacher_sizes"))
       json::parse(metadata["teacher_sizes"]).get_to(checkpoint.record.teacher_sizes);
+    if (metadata.contains("derived"))
+      json::parse(metadata["derived"]).get_to(checkpoint.record.derived);
     checkpoint.progress = parse_progress(metadata["progress"]);
   } catch (const json::exception&) {
     throw damaged();

@@ -67,6 +67,7 @@ struct RunRecord {
   std::string arithmetic{};  // with --reproducible: what else its bits depend on
   std::string vocab_file{};  // for recipe.toml. The vocabulary itself is in the description
   std::map<std::string, std::string> teacher_sizes{};  // by the flags that only the teacher takes
+  std::set<std::string> derived{};  // the flags whose values the run worked out, for recipe.toml
 };
 
 // Where a run stands. No part of it is a rank's own.

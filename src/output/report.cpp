@@ -218,6 +218,10 @@ std::string report_page(const Report& report) {
          (report.answers ? end_mark(report.step) : "") + times(report.ranks) + "</html>\n";
 }
 
+bool is_a_report(const std::string& page) {
+  return page.find("<title>ddp_mnist: ") != std::string::npos;
+}
+
 bool reports_end_at(const std::string& page, int64_t step) {
   return page.find(end_mark(step)) != std::string::npos;
 }

@@ -34,4 +34,7 @@ std::string report_page(const Report& report);
 // Whether that page is of a run that finished at this step.
 bool reports_end_at(const std::string& page, int64_t step);
 
+// Whether a run wrote that page.
+bool is_a_report(const std::string& page);
+
 }  // namespace ddp

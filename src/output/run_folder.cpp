@@ -8,8 +8,11 @@
 #include <regex>
 #include <utility>
 
+#include "config/toml.h"
+#include "output/report.h"
 #include "output/tensorboard.h"
 #include "util/error.h"
+#include "util/log.h"
 
 namespace ddp {
 namespace {
@@ -45,6 +48,19 @@ constexpr const char* kCheckpointNames = R"(checkpoint-\d+\.safetensors)";
 constexpr const char* kResultNames =
     R"((metrics|steps)\.jsonl|(model|best|(checkpoint|batch)-\d+)\.safetensors)";
 
+// Beside a config.json, loaders take model.safetensors before any of these.
+constexpr const char* kOtherWeights =
+    R"((pytorch_|tf_|flax_)?model\.(bin|pth|h5|msgpack|(bin|safetensors)\.index\.json))";
+
+// A damaged file may well be a run's.
+bool is_another_programs_model(const fs::path& path) try {
+  const OpenFile file = open_file(path);
+  return !peek_metadata(file).contains("description") &&
+         !read_safetensors(file).metadata.contains("description");
+} catch (const Error&) {
+  return false;
+}
+
 }  // namespace
 
 std::vector<fs::path> checkpoints_in(const fs::path& folder) {
@@ -62,6 +78,23 @@ RunFolder::RunFolder(fs::path path, const Claimant& claimant)
         R"(\.({}|{}|probe|recipe\.toml|report\.html)\.\w{{8}}\.tmp)", kResultNames, kEventNames);
     for (const std::string& name : files_named(folder, half_written)) fs::remove(folder / name);
   });
+}
+
+bool RunFolder::has_own_recipe() const { return is_unedited_recipe(read("recipe.toml")); }
+
+std::vector<std::string> RunFolder::foreign_files() const {
+  const bool goes_on = !last_good_.empty();
+  const bool has_run = has_own_recipe() || !checkpoints_in(path()).empty();
+  std::vector<std::string> names = files_named(path(), kResultNames);
+  std::erase_if(names, [&](const std::string& name) {
+    return has_run && (name.starts_with("batch") || !is_another_programs_model(path() / name));
+  });
+  if (!goes_on && !read("recipe.toml").empty() && !has_own_recipe())
+    names.emplace_back("recipe.toml");
+  if (!report().empty() && !is_a_report(report())) names.emplace_back("report.html");
+  if (!goes_on && fs::exists(path() / "config.json"))
+    std::ranges::copy(files_named(path(), kOtherWeights), std::back_inserter(names));
+  return names;
 }
 
 void RunFolder::adopt_run(const fs::path& checkpoint) {
@@ -100,7 +133,8 @@ void RunFolder::replace_earlier_run(const std::string& saved) {
     std::ranges::copy(files_named(folder, fmt::format(R"({}|report\.html)", kEventNames)),
                       std::back_inserter(earlier_run_));
     // It would pass this run's model off as the earlier one's BERT.
-    if (fs::exists(folder / "config.json") &&
+    if (std::ranges::count(earlier_run_, "model.safetensors") > 0 &&
+        fs::exists(folder / "config.json") &&
         read_file(folder / "config.json").find("BertForPreTraining") != std::string::npos)
       earlier_run_.emplace_back("config.json");
     for (const std::string& name : std::exchange(earlier_run_, {})) {
@@ -120,7 +154,9 @@ void RunFolder::append(const std::string& name, const std::string& bytes) const 
 }
 
 void RunFolder::save_recipe(std::string text) {
-  if (earlier_run_.empty()) {
+  if (!last_good_.empty() && !read("recipe.toml").empty() && !has_own_recipe()) {
+    note("{} has been edited, and is left as it is", (path() / "recipe.toml").string());
+  } else if (earlier_run_.empty()) {
     lock_.within([&](const fs::path& folder) { write_file(folder / "recipe.toml", text); });
   } else {
     waiting_recipe_ = std::move(text);

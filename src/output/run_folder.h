@@ -19,6 +19,9 @@ class RunFolder {
   fs::path path() const { return lock_.path(); }
   bool holds_earlier_run() const { return !earlier_run_.empty(); }
 
+  // Those that no run wrote, and that this run would replace or hide.
+  std::vector<std::string> foreign_files() const;
+
   // The earlier run is this one, which goes on from that checkpoint.
   void adopt_run(const fs::path& checkpoint);
 
@@ -42,6 +45,7 @@ class RunFolder {
   std::string step_lines() const { return earlier_run_.empty() ? read("steps.jsonl") : ""; }
 
   // The recipe alone does not replace an earlier run: it waits for the first other file.
+  // A resume leaves one that the user has edited.
   void save_recipe(std::string text);
 
   // Adds a line to steps.jsonl.
@@ -61,6 +65,7 @@ class RunFolder {
 
  private:
   std::string read(const std::string& name) const;
+  bool has_own_recipe() const;
   void save(const std::string& name, std::string_view bytes);
   void save(const std::string& name, const TensorFile& file);
   void replace_earlier_run(const std::string& saved);

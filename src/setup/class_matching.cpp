@@ -2,31 +2,67 @@
 
 #include <set>
 
+#include "data/class_order.h"
 #include "tasks/parameters_of.h"
 #include "util/error.h"
+#include "util/text.h"
 
 namespace ddp {
 namespace {
 
-std::map<std::string, int32_t> numbers_by_name(const ModelDescription& description) {
-  std::map<std::string, int32_t> numbers;
-  for (int c = 0; c < description.classes; ++c) numbers[description.name_of(c)] = c;
-  return numbers;
+// Classes beyond the named ones go by their numbers.
+Texts with_numbers(Texts names, int classes) {
+  while (std::ssize(names) < classes) names.push_back(std::to_string(names.size()));
+  return names;
 }
 
-// Where the labels are numbers, those are the names.
-std::string name_of(int label, const Splits& data) {
-  return data.class_names.empty() ? std::to_string(label) : data.class_names[label];
-}
-
-bool knows_all(const ModelDescription& description, const Splits& data) {
-  const auto numbers = numbers_by_name(description);
-  for (const Dataset* part : {&data.train, &data.test}) {
-    for (const int label : std::set(part->labels.get(), part->labels.get() + part->count)) {
-      if (!numbers.contains(name_of(label, data))) return false;
+// The place in `known` of each wanted name, or -1. An equal name comes before one that is only
+// spelled alike, and a name that stands for two classes on either side matches neither.
+std::vector<int> places_of(const Texts& wanted, const Texts& known) {
+  std::vector<int> places(wanted.size(), -1);
+  for (const bool folds : {true, false}) {
+    std::map<std::string, std::pair<Ints, Ints>> by_name;
+    const auto holders = [&](const std::string& name) -> std::pair<Ints, Ints>& {
+      return by_name[folds ? folded_name(name) : name];
+    };
+    for (int i = 0; i < std::ssize(wanted); ++i) holders(wanted[i]).first.push_back(i);
+    for (int i = 0; i < std::ssize(known); ++i) holders(known[i]).second.push_back(i);
+    for (const auto& [name, both] : by_name) {
+      if (both.first.size() == 1 && both.second.size() == 1) places[both.first[0]] = both.second[0];
     }
   }
-  return std::ranges::all_of(data.class_names, [&](auto& name) { return numbers.contains(name); });
+  return places;
+}
+
+// Where labels are numbers, only those that occur are classes.
+std::set<int> classes_in(const Splits& data) {
+  std::set<int> classes;
+  for (int c = 0; c < std::ssize(data.class_names); ++c) classes.insert(c);
+  for (const Dataset* part : {&data.train, &data.validation, &data.test})
+    classes.insert(part->labels.get(), part->labels.get() + part->count);
+  return classes;
+}
+
+// Whether the names do not tell the classes although both sides have some: where one side has only
+// numbers, or a pretrained model has ImageNet's words and the data its numbered folders.
+bool needs_order(const SavedModel& saved, const Splits& data, const std::vector<int>& rows) {
+  const std::set<int> classes = classes_in(data);
+  const auto known = std::ranges::count_if(classes, [&](int c) { return rows[c] >= 0; });
+  const bool are_as_many = saved.description->classes == data.classes();
+  if (known == std::ssize(classes)) return false;
+  if (saved.description->class_names.empty() != data.class_names.empty())
+    return known == 0 || are_as_many;
+  return saved.is_pretrained && known == 0 && are_as_many;
+}
+
+std::string doubt_of_order(const Texts& names) {
+  for (const char* order : {"torchvision", "timm"}) {
+    const Texts theirs = in_class_order(names, order);
+    const auto [own, other] = std::ranges::mismatch(names, theirs);
+    if (own == names.end()) continue;
+    return fmt::format("Here {:?} comes before {:?}, and in {} after it", *own, *other, order);
+  }
+  return "";
 }
 
 // Row r is row rows[r] of `saved`, or where that is -1, its own row of `fresh`.
@@ -47,86 +83,76 @@ LazyTensor with_rows(const LazyTensor& saved, const LazyTensor& fresh,
 
 }  // namespace
 
-void renumber_classes(Splits& data, const ModelDescription& description) {
-  if (!knows_all(description, data)) return;
-  const auto numbers = numbers_by_name(description);
+void ClassMatch::require_certain(const std::string& path) const {
+  if (doubt.empty()) return;
+  throw bad_input(
+      "{} does not name these classes, and programs number them differently. {}. Give the "
+      "--class-order that it was trained with: torchvision (ImageFolder's), timm or natural.",
+      printable(path), doubt);
+}
+
+ClassMatch match_classes(const SavedModel& saved, const ModelDescription& model, const Splits& data,
+                         int classes, const std::optional<std::string>& order) {
+  const Texts wanted = with_numbers(data.class_names, std::max(classes, data.classes()));
+  const auto head = saved.weights.find(head_prefix(model) + "weight");
+  ClassMatch match{.rows = {}};
+  if (head != saved.weights.end() && head->second.shape.size() == 2)
+    match.model_classes = static_cast<int>(std::min<int64_t>(head->second.shape[0], kMostClasses));
+
+  // Our own models of numbered labels have those numbers for names.
+  if (saved.description && !(saved.is_pretrained && saved.description->class_names.empty())) {
+    const Texts& names = saved.description->class_names;
+    match.rows = places_of(wanted, with_numbers(names, saved.description->classes));
+    match.is_by_name = !needs_order(saved, data, match.rows);
+    if (match.is_by_name) return match;
+    match.remark = names.empty() || data.class_names.empty()
+                       ? "only one side names its classes, so they are matched by their order"
+                       : "the classes have other names in the model, so they are matched by their "
+                         "order";
+  }
+  const Texts in_order = in_class_order(data.class_names, order.value_or("natural"));
+  match.rows = places_of(wanted, with_numbers(in_order, static_cast<int>(wanted.size())));
+  if (!order) match.doubt = doubt_of_order(data.class_names);
+  return match;
+}
+
+std::optional<std::string> given_class_order(const Options& options) {
+  if (!options.given.contains("--class-order")) return std::nullopt;
+  return options.description.class_order;
+}
+
+void renumber_classes(Splits& data, const ClassMatch& match, const ModelDescription& model) {
+  const Texts names = with_numbers(data.class_names, data.classes());
+  Texts unknown;
+  for (const int c : classes_in(data)) {
+    if (match.rows[c] < 0) unknown.push_back(names[c]);
+  }
+  // Where both have numbers, fit_to_data() names the highest.
+  if (!unknown.empty() && data.class_names.empty() && model.class_names.empty()) return;
+  if (!unknown.empty()) {
+    throw bad_input(
+        "the model's classes are {}, and the data has others: {}. Check --data_dir; for a new run "
+        "on other classes, use --init.",
+        some_of(with_numbers(model.class_names, model.classes)), some_of(unknown));
+  }
   std::vector<int32_t> labels(data.test.labels.get(), data.test.labels.get() + data.test.count);
-  for (int32_t& label : labels) label = numbers.at(name_of(label, data));
+  for (int32_t& label : labels) label = match.rows[label];
+  if (match.is_by_name) data.train.classes = data.validation.classes = data.test.classes = 0;
   data.test.set_labels(std::move(labels));
-  data.class_names = description.class_names;
+  data.class_names = model.class_names;
 }
 
-bool are_named_otherwise(const SavedModel& saved, const Splits& data) {
-  if (!saved.is_pretrained || !saved.description || data.class_names.empty() ||
-      saved.description->class_names.size() != data.class_names.size()) {
-    return false;
-  }
-  const auto numbers = numbers_by_name(*saved.description);
-  return std::ranges::none_of(data.class_names, [&](auto& name) { return numbers.contains(name); });
-}
-
-bool matches_by_name(const SavedModel& saved, const Splits& data) {
-  if (are_named_otherwise(saved, data)) return false;
-  if (!saved.description || (saved.is_pretrained && saved.description->class_names.empty()))
-    return false;
-  const ModelDescription& own = *saved.description;
-  const int classes = data.classes();
-  if (own.class_names.empty() && data.class_names.empty()) return classes > own.classes;
-  // Numbers and as many names that have nothing in common can only be meant in their order.
-  return own.class_names.empty() == data.class_names.empty() || classes != own.classes ||
-         knows_all(own, data);
-}
-
-std::string match_head(SavedModel& saved, const ModelDescription& wanted, const StateDict& fresh) {
-  const ModelDescription& own = saved.description.value();
-  const auto numbers = numbers_by_name(own);
-  std::vector<int> rows;
-  for (int c = 0; c < wanted.classes; ++c) {
-    const auto found = numbers.find(wanted.name_of(c));
-    rows.push_back(found != numbers.end() ? found->second : -1);
-  }
+void take_rows_of_head(StateDict& weights, const ClassMatch& match, const std::string& head,
+                       const StateDict& fresh) {
   for (const char* part : {"weight", "bias"}) {
-    const std::string name = head_prefix(wanted) + part;
-    std::vector<int64_t> shape = fresh.at(name).shape;
-    shape[0] = own.classes;
-    const auto tensor = saved.weights.find(name);
-    if (tensor == saved.weights.end() || tensor->second.shape != shape)
-      return "";  // loading says why
-    tensor->second = with_rows(tensor->second, fresh.at(name), rows);
+    const LazyTensor& own = fresh.at(head + part);
+    std::vector<int64_t> shape = own.shape;
+    shape[0] = match.model_classes;
+    const auto tensor = weights.find(head + part);
+    if (tensor != weights.end() && tensor->second.shape == shape &&
+        std::ranges::max(match.rows) < match.model_classes)
+      tensor->second = with_rows(tensor->second, own, match.rows);
   }
-  const auto added = std::ranges::count(rows, -1);
-  const auto kept = wanted.classes - added;
-  if (added == 0 && kept == own.classes) return "";
-  return fmt::format("--init: classes are matched by name, with {} kept, {} new and {} left out",
-                     kept, added, own.classes - kept);
-}
-
-std::string renew_head(StateDict& weights, const ModelDescription& wanted, const StateDict& fresh) {
-  const std::string head = head_prefix(wanted);
-  const auto saved = weights.find(head + "weight");
-  // A Sequential that lacks its last index is of another depth. Loading says what does not fit.
-  const bool is_missing =
-      saved == weights.end() && weights.contains(parameters_of(wanted).front().name);
-  const std::vector<int64_t> shape =
-      saved != weights.end() ? saved->second.shape : std::vector<int64_t>();
-  const bool is_of_others = shape.size() == 2 && shape[0] != wanted.classes &&
-                            shape[1] == fresh.at(head + "weight").shape[1];
-  if (!is_of_others && !(is_missing && !head.starts_with("net."))) return "";
-  take_under(head, weights);
-  for (const char* part : {"weight", "bias"}) weights[head + part] = fresh.at(head + part);
-  return fmt::format(
-      "--init: the head, {}*, is {}, so a new one is drawn for these {}", head,
-      is_missing ? "missing or no single layer" : fmt::format("for {} classes", shape[0]),
-      wanted.classes);
-}
-
-std::string warning_of_class_order(const Splits& data, const std::string& path) {
-  const auto pair = std::ranges::adjacent_find(data.class_names, std::greater());
-  if (pair == data.class_names.end()) return "";
-  return fmt::format(
-      "warning: {} does not name its classes. Here {} comes before {}, and in PyTorch's "
-      "ImageFolder after it. If the file was trained with that, add --class-order torchvision",
-      path, pair[0], pair[1]);
 }
 
 }  // namespace ddp

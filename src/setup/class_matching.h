@@ -1,4 +1,5 @@
-// A saved model's classes and a data set's are matched by name, wherever both have names.
+// Classes belong to a model. This matches them to the data's, for --init, eval and teachers: by
+// name where both have names, and else by their order.
 #pragma once
 
 #include "data/dataset.h"
@@ -6,24 +7,31 @@
 
 namespace ddp {
 
+struct ClassMatch {
+  std::vector<int> rows;  // for each class of the job, the model's number for it, or -1
+  int model_classes = 0;  // 0 if it has no head
+  bool is_by_name = false;
+  std::string remark{};  // on a match by order
+  std::string doubt{};   // set where it takes a --class-order to tell that order
+
+  // Refuses a match that is in doubt.
+  void require_certain(const std::string& path) const;
+};
+
+// `model` has the file's architecture. The job has `classes`, of which the data's are the first.
+// `order` is the --class-order, if that is known.
+ClassMatch match_classes(const SavedModel& saved, const ModelDescription& model, const Splits& data,
+                         int classes, const std::optional<std::string>& order);
+
+// The --class-order, if the user has said it.
+std::optional<std::string> given_class_order(const Options& options);
+
 // For eval: numbers the test set's classes as the model does.
-void renumber_classes(Splits& data, const ModelDescription& description);
+void renumber_classes(Splits& data, const ClassMatch& match, const ModelDescription& model);
 
-// Whether a pretrained model has as many classes as the data, and no name in common with it: as
-// where one has ImageNet's words, and the other its numbered folders.
-bool are_named_otherwise(const SavedModel& saved, const Splits& data);
-
-// For --init: whether the new run takes the data's classes, and not the file's.
-bool matches_by_name(const SavedModel& saved, const Splits& data);
-
-// Gives the head a row for each class of `wanted`: the file's row of that name, or that of `fresh`.
-// Returns what to tell the user, if anything changed.
-std::string match_head(SavedModel& saved, const ModelDescription& wanted, const StateDict& fresh);
-
-// Where classes are not matched: replaces a head of another size by that of `fresh`, and says so.
-std::string renew_head(StateDict& weights, const ModelDescription& wanted, const StateDict& fresh);
-
-// For a file that does not name its classes. Empty if their order is beyond doubt.
-std::string warning_of_class_order(const Splits& data, const std::string& path);
+// Gives the head a row for each class of the job: the model's, or where it has none, that of
+// `fresh`. A head that does not fit is left for loading to refuse.
+void take_rows_of_head(StateDict& weights, const ClassMatch& match, const std::string& head,
+                       const StateDict& fresh);
 
 }  // namespace ddp

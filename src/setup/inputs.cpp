@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <sstream>
 
+#include "config/table.h"
 #include "data/synthetic.h"
 #include "setup/node_data.h"
 #include "util/log.h"
@@ -30,12 +31,17 @@ ReadOptions read_options(const Options& options) {
           .full_scale = description.full_scale,
           .crop_pct = description.crop_pct,
           .is_bicubic = description.interpolation == "bicubic",
-          .stream = options.stream};
+          .stream = options.stream,
+          .holds_out_by_position = description.hold_out == "position",
+          .val_split = options.command == Command::train ? options.recipe.val_split : 0,
+          .seed = options.recipe.seed,
+          .trained_on = description.trained_on};
 }
 
 // Only one rank of a node looks, as a shared file system answers slowly.
 // One rank at a time downloads, and then all look again: those that share its folder are served.
-void download_where_missing(World& world, const DataSource& source, const Options& options) {
+// A trial downloads nothing, and returns false if it would have to.
+bool download_where_missing(World& world, const DataSource& source, const Options& options) {
   const bool looks = ranks_sharing(world, identity_of_data(options))[0] == world.rank();
   for (int turn = 0;;) {
     bool lacking = false;
@@ -43,7 +49,7 @@ void download_where_missing(World& world, const DataSource& source, const Option
         [&] { lacking = looks && world.rank() >= turn && source.needs_download(); });
     const int lowest =
         world.size() - static_cast<int>(world.max(lacking ? world.size() - world.rank() : 0));
-    if (lowest == world.size()) return;
+    if (lowest == world.size()) return true;
     world.together_patiently([&] {
       if (world.rank() != lowest) return;
       if (options.data_dir.find_first_of("*{") != std::string::npos &&
@@ -65,10 +71,24 @@ void download_where_missing(World& world, const DataSource& source, const Option
             "--data_dir, or add --dataset {1} to download that.",
             printable(options.data_dir), options.description.dataset);
       }
-      source.download();
+      if (!options.is_trial) source.download();
     });
+    if (options.is_trial) return false;
     turn = lowest + 1;
   }
+}
+
+// It is made to another shape only as it is used.
+Splits made_up_data(World& world, const ReadOptions& wanted) {
+  Splits data = load_once_a_node(world, kSynthetic, synthetic_data);
+  for (Dataset* part : {&data.train, &data.test}) {
+    const Preprocessing to =
+        wanted.preprocessing(std::max(wanted.channels, 1), part->height, part->width);
+    const bool is_reshaped = part->input() != Ints{to.channels, to.height, to.width};
+    part->is_streamed = wanted.stream || wanted.crop_pct != 0 || is_reshaped;
+    part->preprocessing = to;
+  }
+  return data;
 }
 
 uint32_t crc_of(const Dataset& data, uint32_t crc) {
@@ -102,23 +122,48 @@ DataSource data_source(const Options& options) {
   return {options.data_dir, name, entry, read_options(options), is_chosen(options)};
 }
 
+void refuse_needless_download(World& world, const Options& options, const std::string& sign) {
+  const ModelDescription& description = options.description;
+  if (options.given.contains("--dataset") || description.dataset != ModelDescription().dataset)
+    return;
+  Texts signs = sign.empty() ? Texts() : Texts{sign};
+  if (!is_for_mnist(description) && options.command != Command::download)
+    signs.push_back("--model " + description.model);
+  for (const char* flag : {"--classes", "--image-size", "--crop-pct", "--class-order", "--subset",
+                           "--label-column", "--stream", "--aa", "--teacher-model-file"}) {
+    if (options.chosen.contains(flag)) signs.emplace_back(flag);
+  }
+  if (options.recipe.crops_and_resizes()) signs.emplace_back("--augment rrc");
+  if (description.mean.size() > 1) signs.emplace_back("a --mean for colours");
+  if (signs.empty()) return;
+  world.on_root([&] {
+    if (!data_source(options).needs_download()) return;
+    throw bad_input(
+        "there are no images in {}, and a job with {} is not taken to mean MNIST. Check "
+        "--data_dir; to download a data set there, name it, as in --dataset mnist.",
+        printable(options.data_dir), signs[0]);
+  });
+}
+
 Splits load_data(World& world, const Options& options) {
   const ModelDescription& description = options.description;
   Splits data;
   if (description.dataset == kSynthetic) {
-    data = load_once_a_node(world, kSynthetic, synthetic_data);
+    ReadOptions wanted = read_options(options);
+    if (!description.input.empty())
+      wanted.image_size = {description.input[1], description.input[2]};
+    data = made_up_data(world, wanted);
     data.remarks = {"data: synthetic, of MNIST's shape"};
-    // It is made to another shape only as it is used.
-    const ReadOptions wanted = read_options(options);
-    for (Dataset* part : {&data.train, &data.test}) {
-      part->is_streamed = wanted.stream || wanted.crop_pct != 0;
-      part->preprocessing =
-          wanted.preprocessing(std::max(wanted.channels, 1), part->height, part->width);
-    }
-  } else {
-    const DataSource source = data_source(options);
-    download_where_missing(world, source, options);
+  } else if (const DataSource source = data_source(options);
+             download_where_missing(world, source, options)) {
     data = load_once_a_node(world, identity_of_data(options), [&] { return source.load(); });
+  } else {
+    ReadOptions wanted = read_options(options);
+    if (description.dataset == "cifar10" && wanted.channels == 0) wanted.channels = 3;
+    if (description.dataset == "cifar10" && wanted.image_size.empty()) wanted.image_size = {32, 32};
+    data = made_up_data(world, wanted);
+    data.is_stand_in = true;
+    data.remarks = {fmt::format("data: made up, until {} is downloaded", description.dataset)};
   }
   for (const std::string& remark : data.remarks) {
     if (world.is_root()) note("{}", remark);

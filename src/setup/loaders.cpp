@@ -41,7 +41,7 @@ StreamPlan stream_plan(const Replica& replica, const Options& options) {
           .dealt = replica.dealt()};
 }
 
-Loaders make_loaders(const Replica& replica, const Splits& data, const Run& run,
+Loaders make_loaders(const Replica& replica, const Splits& data, Partition parts, const Run& run,
                      const Options& options) {
   Backend& backend = replica.backend;
   const ModelDescription& description = run.record.description;
@@ -50,25 +50,23 @@ Loaders make_loaders(const Replica& replica, const Splits& data, const Run& run,
   Loaders loaders;
   replica.world.together([&] {
     loaders.test = loader_of(backend, data.test, description, plan);
-    const int held_out = run.plan.held_out;
-    if (held_out == 0 && data.validation.count != 0)
+    const bool holds_out = !parts.held_out.empty();
+    if (!holds_out && data.validation.count != 0)
       loaders.validation = loader_of(backend, data.validation, description, plan);
 
-    Partition parts = held_out == 0 ? Partition{file_order(data.train.count), {}}
-                                    : hold_out(held_out, data.train.count, recipe.seed);
     if (data.train.is_streamed || recipe.color_jitter != 0) {
       Dataset train = data.train;
       if (recipe.crops_and_resizes() && !recipe.train_interpolation.empty())
         train.preprocessing.is_bicubic = recipe.train_interpolation == "bicubic";
       loaders.train = std::make_unique<StreamLoader>(
           backend, train, description, std::move(parts.train), for_training(plan, recipe));
-      if (held_out == 0) return;
+      if (!holds_out) return;
       loaders.validation = std::make_unique<StreamLoader>(backend, data.train, description,
-                                                          std::move(parts.validation), plan);
+                                                          std::move(parts.held_out), plan);
     } else {
       const ImageLoader whole(backend, data.train, description);
       loaders.train = whole.part(std::move(parts.train));
-      if (held_out != 0) loaders.validation = whole.part(std::move(parts.validation));
+      if (holds_out) loaders.validation = whole.part(std::move(parts.held_out));
     }
   });
   return loaders;

@@ -10,7 +10,8 @@ namespace ddp {
 // For an evaluation.
 StreamPlan stream_plan(const Replica& replica, const Options& options);
 
-Loaders make_loaders(const Replica& replica, const Splits& data, const Run& run,
+// `parts` divides the training set.
+Loaders make_loaders(const Replica& replica, const Splits& data, Partition parts, const Run& run,
                      const Options& options);
 
 std::unique_ptr<Loader> make_test_loader(const Replica& replica, const Dataset& data,

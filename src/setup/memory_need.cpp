@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "config/table.h"
 #include "cpu/plain_backend.h"
 #include "dist/host.h"
 #include "nn/optimizer.h"
@@ -75,7 +76,8 @@ void require_memory_for(World& world, const Options& options, const Forward& for
         need / 1e6, count_of(ranks, "rank"), host_name(), limit / 1e6,
         batch > 0
             ? fmt::format("Give --batch_size {}, with --global-batch-size for larger steps", batch)
-            : "Lower --hidden or --image-size, start fewer ranks a node");
+            : fmt::format("Lower {}, start fewer ranks a node",
+                          size_flags_of(options.description)));
   });
 }
 

@@ -2,7 +2,7 @@
 
 #include "config/table.h"
 #include "setup/bert_files.h"
-#include "setup/class_matching.h"
+#include "setup/hold_outs.h"
 #include "setup/inputs.h"
 #include "setup/model_file.h"
 #include "setup/vit_weights.h"
@@ -54,8 +54,9 @@ SavedModel open_model(World& world, Options& options, const std::string& path) {
   return saved;
 }
 
-Splits load_data_for(World& world, Options options, const SavedModel& saved,
-                     const std::string& path) {
+Splits load_data_for(World& world, Options& settings, const SavedModel& saved,
+                     const std::string& path, bool resumes) {
+  Options options = settings;
   const bool wants_own = options.description.dataset == kOwnData;
   if (wants_own) {
     options.description.dataset = ModelDescription().dataset;
@@ -66,16 +67,10 @@ Splits load_data_for(World& world, Options options, const SavedModel& saved,
           options.data_dir);
     });
   }
-  if (saved.is_pretrained && options.given.contains("--data-dir") &&
-      !options.given.contains("--dataset")) {
-    world.on_root([&] {
-      if (!data_source(options).needs_download()) return;
-      throw bad_input(
-          "there are no images in {}. Check --data_dir; to download a data set there, name it with "
-          "--dataset.",
-          printable(options.data_dir));
-    });
-  }
+  const bool is_its_data_set = saved.description && !saved.is_pretrained &&
+                               saved.description->dataset == options.description.dataset;
+  if (!resumes && !is_its_data_set)
+    refuse_needless_download(world, options, saved.description ? printable(path) : "");
   Splits data = load_data(world, options);
   const std::vector<int> input = data.train.input();
   const int wanted =
@@ -83,20 +78,30 @@ Splits load_data_for(World& world, Options options, const SavedModel& saved,
   // Ranks may have different data, which is found out later. Nodes may have different memory.
   const auto channels = static_cast<int>(world.max(wanted == input[0] ? 0 : wanted));
   options.stream = world.max(data.train.is_streamed ? 1 : 0) != 0;
-  if (world.max(channels != 0 || options.stream != data.train.is_streamed ? 1 : 0) != 0) {
+  // A model's hold-out by position binds only the data that it was trained on.
+  const bool binds = saved.description && options.description.hold_out == "position" &&
+                     !options.given.contains("--hold-out");
+  const bool is_new_data =
+      world.max(binds && world.is_root() && is_of_other_data(*saved.description, path, data)
+                    ? 1
+                    : 0) != 0;
+  if (is_new_data) settings.description.hold_out = options.description.hold_out = "name";
+  const bool splits_anew =
+      is_new_data && (data.holds_out_test_set || options.recipe.val_split != 0);
+  if (world.max(channels != 0 || options.stream != data.train.is_streamed || splits_anew ? 1 : 0) !=
+      0) {
     if (channels != 0) options.description.input = {channels, input[1], input[2]};
     data = {};
     data = load_data(world, options);
   }
-  if (!world.is_root()) return data;
-  if (wants_own && !data.is_users_own) {
+  world.on_root([&] {
+    if (saved.description && data.holds_out_test_set && !is_new_data)
+      require_unseen_test_set(*saved.description, path, data, options);
+  });
+  if (world.is_root() && wants_own && !data.is_users_own) {
     note(
         "warning: the model was trained on other files than this data set. Name them with "
         "--data_dir");
-  }
-  if (!path.empty() && !saved.description && !options.given.contains("--class-order")) {
-    if (const std::string warning = warning_of_class_order(data, path); !warning.empty())
-      note("{}", warning);
   }
   return data;
 }

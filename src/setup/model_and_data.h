@@ -10,8 +10,9 @@ namespace ddp {
 // Gives `options` the file's description, and the file the names of that model.
 SavedModel open_model(World& world, Options& options, const std::string& path);
 
-// Reads the images with the channels that the weights want, if there are any.
-Splits load_data_for(World& world, Options options, const SavedModel& saved,
-                     const std::string& path);
+// Reads the images with the channels that the weights want, if there are any, and holds none out
+// that they were trained on. `path` is empty where there is no such model.
+Splits load_data_for(World& world, Options& settings, const SavedModel& saved,
+                     const std::string& path, bool resumes = false);
 
 }  // namespace ddp

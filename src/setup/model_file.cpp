@@ -129,7 +129,6 @@ void complete_description(ModelDescription& description, const StateDict& weight
     std::ranges::copy(description.image_size, &input[1]);
     if (const int channels = channels_of(weights, description, input[1] * input[2]))
       input[0] = channels;
-    description.figure_size = description.dataset == "mnist" ? kMnistFigureSize : 0;
   }
   drop_idle_settings(description);
   if (description.classes != 0) return;
@@ -188,7 +187,13 @@ void fit_to_data(ModelDescription& description, const Splits& data) {
         "the model has {} classes and the labels go up to {}. Check --classes and --data_dir.",
         description.classes, classes - 1);
   }
-  description.figure_size = figure_size(data.train);
+  description.figure_size = data.is_users_own ? 0 : figure_size(data.train);
+  // A model of --init has been trained on its own samples too.
+  if (description.trained_on.find(data.training_digests) == std::string::npos) {
+    constexpr size_t kLongest = 128 * 17;  // digests, with their blanks
+    description.trained_on =
+        (data.training_digests + ' ' + description.trained_on).substr(0, kLongest);
+  }
   if (description.full_scale == 0) description.full_scale = data.full_scale;
   for (const auto& [flag, values] :
        {std::pair("--mean", description.mean), std::pair("--std", description.std)}) {

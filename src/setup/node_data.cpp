@@ -17,7 +17,9 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Preprocessing, channels, height, width, crop_
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Dataset, count, height, width, classes, channels, is_streamed,
                                    preprocessing, files)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Splits, train, test, class_names, remarks, validation,
-                                   full_scale, is_users_own, was_read_otherwise, listing)
+                                   full_scale, is_users_own, was_read_otherwise, listing, format,
+                                   holds_out_test_set, training_digests, trained_test_sample,
+                                   validation_samples)
 
 namespace {
 

@@ -9,6 +9,7 @@
 #include "output/torch_file.h"
 #include "setup/inputs.h"
 #include "util/log.h"
+#include "util/text.h"
 
 namespace ddp {
 namespace {
@@ -31,13 +32,11 @@ fs::path folder_of_job() {
       "outside SLURM, --resume auto needs the run's folder. Name it with --output-dir.");
 }
 
-// For --load. Empty if there is none.
-fs::path checkpoint_to_load(const fs::path& folder, const fs::path& output) {
+// For --load.
+bool has_checkpoint_to_load(const fs::path& folder, const fs::path& output) {
   std::error_code absent;
-  if (folder.empty()) return {};
-  if (fs::is_directory(folder, absent)) {
-    if (const std::vector<fs::path> paths = checkpoints_in(folder); !paths.empty()) return paths[0];
-  }
+  if (folder.empty()) return false;
+  if (fs::is_directory(folder, absent) && !checkpoints_in(folder).empty()) return true;
   if (fs::exists(folder / "latest_checkpointed_iteration.txt", absent)) {
     throw bad_input(
         "--load {} holds a checkpoint of Megatron's, which cannot be read. Convert it with Hugging "
@@ -45,7 +44,7 @@ fs::path checkpoint_to_load(const fs::path& folder, const fs::path& output) {
         "folder.",
         folder.string());
   }
-  if (fs::equivalent(folder, output, absent)) return {};
+  if (fs::equivalent(folder, output, absent)) return false;
   if (fs::is_regular_file(folder, absent) || fs::exists(folder / "config.json", absent)) {
     throw bad_input(
         "--load {} is no folder with a checkpoint. Give a checkpoint's file to --resume, or a "
@@ -53,7 +52,7 @@ fs::path checkpoint_to_load(const fs::path& folder, const fs::path& output) {
         folder.string());
   }
   note("warning: --load {} has no checkpoint", folder.string());
-  return {};
+  return false;
 }
 
 Checkpoint parse_checkpoint(const OpenFile& file, const fs::path& path) {
@@ -167,7 +166,10 @@ void inherit_settings(Options& options, const RunRecord& saved) {
   options.description = saved.description;
   for (const auto& [setting, text] : idle) setting.set(text);
   take_defaults(options, saved.teacher_sizes);
-  options.init.clear();
+  // These stay as the run first derived them, unless this start gives them.
+  const std::set<std::string> open = derived_flags(options);
+  options.derived = saved.derived;
+  std::erase_if(options.derived, [&](const std::string& flag) { return !open.contains(flag); });
   options.stream |= saved.data.find(kStreamed) != std::string::npos;
   // What else the folder has come to hold does not take the place of the run's data set.
   if (std::error_code absent;
@@ -179,13 +181,20 @@ void inherit_settings(Options& options, const RunRecord& saved) {
 
 }  // namespace
 
+std::string absolute_model_name(const std::string& name) {
+  return name.empty() || is_on_hub(name) ? name : fs::absolute(name).string();
+}
+
 RunStart::RunStart(World& world, Options& options) : world_(world), identity_(world) {
   std::string text;
   world.on_root([&] { text = nlohmann::json(find(options)).dump(); });
   world.broadcast(text);
   world.together([&] {
     const auto metadata = nlohmann::json::parse(text).get<Metadata>();
-    if (metadata.empty()) return check_recipe(options.recipe);
+    if (metadata.empty()) {
+      options.derived = derived_flags(options);
+      return check_recipe(options.recipe);
+    }
     if (!checkpoint_) checkpoint_ = read_checkpoint({{}, metadata});
     inherit_settings(options, checkpoint_->record);
   });
@@ -214,18 +223,27 @@ Metadata RunStart::find(const Options& options) {
   const bool has_folder = !options.output_dir.empty();
   const bool goes_on = automatic || (has_folder && is_this_jobs(options.output_dir));
   if (goes_on || (has_folder && (identity_.is_restart() || !options.resume.empty()))) {
-    folder_.emplace(has_folder ? fs::path(options.output_dir) : folder_of_job(),
-                    this_process(/*patience=*/kGrace));
+    const fs::path path = has_folder ? fs::path(options.output_dir) : folder_of_job();
+    if (std::error_code absent; !options.is_trial || fs::is_directory(path, absent))
+      folder_.emplace(path, this_process(/*patience=*/kGrace));
   }
-  if (goes_on && !checkpoints_in(folder_->path()).empty()) return find_in_folder();
-  if (!automatic && !options.resume.empty()) return read_named(options.resume, options.overwrite);
-  if (const fs::path newest = checkpoint_to_load(options.load, options.output_dir); !newest.empty())
-    return read_named(newest, options.overwrite);
+  if (goes_on && folder_ && !checkpoints_in(folder_->path()).empty()) {
+    Metadata metadata = open_newest(folder_->path());
+    folder_->adopt_run(path_);
+    return metadata;
+  }
+  const bool is_named = !automatic && !options.resume.empty();
+  if (is_named || has_checkpoint_to_load(options.load, options.output_dir)) {
+    Metadata metadata = is_named ? open_named(options.resume) : open_newest(options.load);
+    bring_into_folder(options.overwrite);
+    return metadata;
+  }
   if (!folder_) return {};
 
   // What a start left before its first checkpoint is worth nothing.
-  const bool holds_work =
-      !checkpoints_in(folder_->path()).empty() || fs::exists(folder_->path() / "model.safetensors");
+  const bool holds_work = !checkpoints_in(folder_->path()).empty() ||
+                          fs::exists(folder_->path() / "model.safetensors") ||
+                          fs::exists(folder_->path() / "best.safetensors");
   if (holds_work && !options.overwrite) {
     throw bad_input(
         "{} holds a trained model, but no checkpoint of this job. Choose another --output-dir, or "
@@ -236,12 +254,10 @@ Metadata RunStart::find(const Options& options) {
   return {};
 }
 
-Metadata RunStart::find_in_folder() {
-  for (const fs::path& path : checkpoints_in(folder_->path())) {
+Metadata RunStart::open_newest(const fs::path& folder) {
+  for (const fs::path& path : checkpoints_in(folder)) {
     try {
-      Metadata metadata = open(path);
-      folder_->adopt_run(path);
-      return metadata;
+      return open(path);
     } catch (const Error& error) {
       if (is_newer_format(open_file(path))) throw;
       note("warning: {}", error.what());
@@ -250,25 +266,27 @@ Metadata RunStart::find_in_folder() {
   throw bad_input(
       "no checkpoint in {} is valid. Name a valid copy with --resume, or move them away to start "
       "again.",
-      folder_->path().string());
+      folder.string());
 }
 
-Metadata RunStart::read_named(const std::string& name, bool may_overwrite) {
+Metadata RunStart::open_named(const std::string& name) {
   path_ = name;
   if (std::error_code unreadable; fs::is_directory(path_, unreadable)) {
     throw bad_input(
         "{} is a folder. To go on with the run in it, give --resume auto --output-dir {}", name,
         shell_word(path_));
   }
-  Metadata metadata = open(name);
+  return open(name);
+}
+
+void RunStart::bring_into_folder(bool may_overwrite) {
   if (folder_ && folder_has_the_run_of(checkpoint_->record)) {
     folder_->adopt_run(path_);
   } else if (folder_ && !may_overwrite) {
     throw bad_input(
         "{} holds another run than {}. Choose another --output-dir, or add --overwrite.",
-        folder_->path().string(), name);
+        folder_->path().string(), path_.string());
   }
-  return metadata;
 }
 
 // Also true where nothing valid says otherwise: the named file may be a copy, brought for a repair.
@@ -288,10 +306,9 @@ bool RunStart::folder_has_the_run_of(const RunRecord& named) const {
 
 RunRecord RunStart::record(const Options& options, const std::string& data,
                            const std::string& listing, bool was_read_otherwise) const {
-  const std::string init = options.init.empty() || is_on_hub(options.init)
-                               ? options.init
-                               : fs::absolute(options.init).string();
-  RunRecord record = checkpoint_ ? checkpoint_->record : RunRecord{.data = data, .init = init};
+  RunRecord record = checkpoint_
+                         ? checkpoint_->record
+                         : RunRecord{.data = data, .init = absolute_model_name(options.init)};
   // Rank 0 alone can see the run's folder, and its refusal is all ranks'.
   if (record.data != data && was_read_otherwise && checkpoint_->is_of_old_readers &&
       (!world_.is_root() || may_be_same_files(record.data, data, path_, options.data_dir))) {
@@ -318,6 +335,7 @@ RunRecord RunStart::record(const Options& options, const std::string& data,
   record.description = options.description;
   record.recipe = options.recipe;
   record.listing = listing;
+  record.derived = options.derived;
   if (!options.vocab_file.empty()) record.vocab_file = fs::absolute(options.vocab_file);
   record.job = identity_.job;
   record.agents = identity_.agents;
@@ -343,16 +361,26 @@ void RunStart::restore(Trainer& trainer) {
   trainer.resume(std::move(checkpoint));
 }
 
-RunFolder& RunStart::folder(const Options& options) {
-  if (folder_) return *folder_;
-  folder_.emplace(options.output_dir, this_process(/*patience=*/0));
-  if (folder_->holds_earlier_run() && !options.overwrite) {
+RunFolder* RunStart::folder(const Options& options) {
+  if (std::error_code absent;
+      options.is_trial && !folder_ && !fs::is_directory(options.output_dir, absent))
+    return nullptr;
+  const bool is_new_run = !folder_;
+  if (is_new_run) folder_.emplace(options.output_dir, this_process(/*patience=*/0));
+  if (options.overwrite) return &*folder_;
+  if (is_new_run && folder_->holds_earlier_run()) {
     throw bad_input(
         "{} already holds a run. Go on with it by --resume auto, choose another --output-dir, or "
         "add --overwrite.",
         folder_->path().string());
   }
-  return *folder_;
+  if (const Texts foreign = folder_->foreign_files(); !foreign.empty()) {
+    throw bad_input(
+        "{} holds {}, which no run wrote, and which this run would replace or hide. Choose another "
+        "--output-dir, or add --overwrite.",
+        folder_->path().string(), some_of(foreign));
+  }
+  return &*folder_;
 }
 
 }  // namespace ddp

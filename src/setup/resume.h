@@ -7,6 +7,9 @@
 
 namespace ddp {
 
+// As a run records it: a path is made absolute.
+std::string absolute_model_name(const std::string& name);
+
 // All ranks make one, and call it together.
 class RunStart {
  public:
@@ -26,19 +29,24 @@ class RunStart {
   RunRecord record(const Options& options, const std::string& data, const std::string& listing = "",
                    bool was_read_otherwise = false) const;
 
+  // Of the checkpoint.
+  const std::string& data_fingerprint() const { return checkpoint_->record.data; }
+
   // Puts the trainer where the checkpoint stands.
   void restore(Trainer& trainer);
 
-  // On rank 0 alone. A new run makes it only now, so that bad input leaves nothing behind.
-  RunFolder& folder(const Options& options);
+  // On rank 0 alone. A new run makes it only now, so that bad input leaves nothing behind. A
+  // trial makes none, and then gets null. Refuses a folder with files that are in the run's way.
+  RunFolder* folder(const Options& options);
 
  private:
   // Each leaves the checkpoint, if there is one, and returns its metadata.
   Metadata find(const Options& options);
-  Metadata find_in_folder();
-  Metadata read_named(const std::string& name, bool may_overwrite);
+  Metadata open_named(const std::string& name);
   Metadata open(const fs::path& path);
+  Metadata open_newest(const fs::path& folder);  // that is valid
 
+  void bring_into_folder(bool may_overwrite);
   bool is_this_jobs(const fs::path& folder) const;
   bool folder_has_the_run_of(const RunRecord& named) const;
 

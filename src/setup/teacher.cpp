@@ -3,11 +3,11 @@
 #include <libdeflate.h>
 
 #include "config/table.h"
-#include "data/hub.h"
-#include "setup/class_matching.h"
 #include "setup/model_and_data.h"
 #include "setup/model_file.h"
 #include "setup/pretrained.h"
+#include "setup/resume.h"
+#include "setup/stated_input.h"
 #include "tasks/classification.h"
 #include "tasks/parameters_of.h"
 #include "train/broadcast.h"
@@ -28,6 +28,21 @@ std::string checksum_of(const StateDict& weights, const ModelDescription& model)
     });
   }
   return fmt::format("{}, crc32 {:08x}", model.model, crc);
+}
+
+// Gives the model the student's order of classes.
+void put_in_order(Model& model, const ClassMatch& classes, const std::string& head) {
+  if (std::ranges::is_sorted(classes.rows)) return;
+  StateDict weights = model.state_dict();
+  take_rows_of_head(weights, classes, head, model.state_dict());
+  // The rows are read before any is overwritten.
+  for (const char* part : {"weight", "bias"}) {
+    LazyTensor& tensor = weights.at(head + part);
+    tensor.read = [all = tensor.values()](int64_t first, std::span<float> values) {
+      std::copy_n(&all[first], values.size(), values.begin());
+    };
+  }
+  model.load_state_dict(weights);
 }
 
 }  // namespace
@@ -64,7 +79,7 @@ Teacher::Teacher(World& world, Options& student)
         !only_for(flag, student.description.model).empty())
       own_sizes_[flag] = setting.text();
   }
-  if (!is_on_hub(path_)) student.recipe.teacher_model_file = fs::absolute(path_);
+  student.recipe.teacher_model_file = absolute_model_name(path_);
   if (is_folder) name = fs::absolute(name);
   for (std::string* path : {&name, &student.recipe.teacher_model_file}) world.broadcast(*path);
 }
@@ -86,7 +101,19 @@ void Teacher::lend_input(Options& student) const {
   lend("--interpolation", &ModelDescription::interpolation);
 }
 
-void Teacher::fit_to(const ModelDescription& student, const Splits& data) {
+void Teacher::require_stated_input(const Options& student, const SavedModel& init) const {
+  if (student.aa == "noaug" || (init.description && init.states_normalisation)) return;
+  ddp::require_stated_input(unstated_input(saved_, student), description(), path_,
+                            world_.is_root());
+}
+
+bool Teacher::can_be_tested(const ModelDescription& student, const Splits& data) const {
+  return !data.holds_out_test_set || !saved_.description ||
+         saved_.description->hold_out == student.hold_out;
+}
+
+void Teacher::fit_to(const ModelDescription& student, const Splits& data,
+                     const std::optional<std::string>& order) {
   ModelDescription& own = options_.description;
   own.input = student.input;
   if (!saved_.description) own.classes = 0;
@@ -102,19 +129,21 @@ void Teacher::fit_to(const ModelDescription& student, const Splits& data) {
             ? fmt::format(", or if the data has its first classes, --classes {}", own.classes)
             : "");
   }
-  const auto [theirs, ours] = std::ranges::mismatch(own.class_names, student.class_names);
-  if (theirs != own.class_names.end() && ours != student.class_names.end() &&
-      !are_named_otherwise(saved_, data)) {
+  classes_ = match_classes(saved_, own, data, student.classes, order);
+  classes_.require_certain(path_);
+  if (const auto unknown = std::ranges::find(classes_.rows, -1); unknown != classes_.rows.end()) {
+    const std::set<int> matched(classes_.rows.begin(), classes_.rows.end());
+    int spare = 0;
+    while (matched.contains(spare)) ++spare;
     throw bad_input(
         "the teacher has other classes: its number {} is {:?}, and the data's is {:?}. Give a "
-        "teacher that was trained on this data, or check --class-order.",
-        ours - student.class_names.begin(), *theirs, *ours);
+        "teacher that was trained on this data.",
+        spare, own.name_of(spare),
+        student.name_of(static_cast<int>(unknown - classes_.rows.begin())));
   }
-  if (!world_.is_root()) return;
-  if (!saved_.description) {
-    const std::string warning = warning_of_class_order(data, path_);
-    if (!warning.empty() && student.class_order == "natural") note("{}", warning);
-  } else if (own.mean != student.mean || own.std != student.std) {
+  if (!world_.is_root() || !saved_.description) return;
+  if (!classes_.remark.empty()) note("teacher: {}", classes_.remark);
+  if (own.mean != student.mean || own.std != student.std) {
     note("warning: the teacher gets the student's pixels, but was trained with --mean {} --std {}",
          fmt::join(own.mean, ","), fmt::join(own.std, ","));
   }
@@ -131,6 +160,7 @@ std::string Teacher::load(const Replica& student, Loader* test) {
   world_.on_root([&] {
     load_weights(*model, std::move(saved_), description(), path_, "--teacher-model");
     checksum = checksum_of(model->state_dict(), description());
+    put_in_order(*model, classes_, head_prefix(description()));
   });
   world_.broadcast(checksum);
   broadcast(world_, student.backend, *model);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "output/formats.h"
+#include "setup/class_matching.h"
 #include "tasks/task.h"
 #include "train/replica.h"
 
@@ -15,8 +15,15 @@ class Teacher {
   // For a new student: the teacher's kind of input, unless the flags give another.
   void lend_input(Options& student) const;
 
-  // Refuses a teacher of other classes.
-  void fit_to(const ModelDescription& student, const Splits& data);
+  // Refuses a teacher whose file leaves its input open, unless the student's flags or file say it.
+  void require_stated_input(const Options& student, const SavedModel& init) const;
+
+  // Refuses a teacher of other classes. `order` is as match_classes() takes it.
+  void fit_to(const ModelDescription& student, const Splits& data,
+              const std::optional<std::string>& order);
+
+  // Whether it has held out the same samples as the student, so that its test means something.
+  bool can_be_tested(const ModelDescription& student, const Splits& data) const;
   const ModelDescription& description() const { return options_.description; }
 
   // By their flags, those that no file gives and the student does not take.
@@ -31,6 +38,7 @@ class Teacher {
   std::string path_;
   Options options_;
   SavedModel saved_;
+  ClassMatch classes_;
   std::map<std::string, std::string> own_sizes_;
 };
 

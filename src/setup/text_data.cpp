@@ -105,12 +105,8 @@ void settle_text_model(World& world, ModelDescription& description, const WordPi
   });
 }
 
-uint64_t bytes_of_text(const fs::path& path) {
-  TextSource source = find_text(path, {}, {});
-  if (!source.prefix.empty()) source.files = {source.prefix + ".idx", source.prefix + ".bin"};
-  uint64_t bytes = 0;
-  for (const fs::path& file : source.files) bytes += open_file(file).size;
-  return bytes;
+bool names_tokenized_corpus(const fs::path& path) {
+  return !find_text(path, {}, {}).prefix.empty();
 }
 
 TextData::TextData(World& world, const Options& options, const WordPiece& tokenizer)

@@ -17,8 +17,8 @@ void take_split_of_model(Options& options);
 void settle_text_model(World& world, ModelDescription& description, const WordPiece& tokenizer,
                        const StateDict& weights);
 
-// Of the files that --data-path means, which it opens. On one rank.
-uint64_t bytes_of_text(const fs::path& path);
+// Whether --data-path means a .bin and an .idx, and not raw text.
+bool names_tokenized_corpus(const fs::path& path);
 
 // A corpus, in the parts of --split.
 class TextData {

@@ -37,7 +37,7 @@ Inputs Classification::inputs(Tape& tape) const {
 
 Variable Classification::logits_of(Variable images) const {
   images.tape->seed = recipe_.seed;
-  images.tape->is_frozen = frozen_by(recipe_.freeze, description_);
+  images.tape->is_frozen = frozen_by(recipe_, description_);
   return cast(architecture_of(description_).forward(images, description_, recipe_), Tensor::f32);
 }
 

@@ -34,7 +34,7 @@ Inputs MaskedLanguage::inputs(Tape& tape) const {
 
 Tensor MaskedLanguage::forward(Tape& tape) const {
   tape.seed = recipe_.seed;
-  tape.is_frozen = frozen_by(recipe_.freeze, description_);
+  tape.is_frozen = frozen_by(recipe_, description_);
   const GatherText batch = gather(tape);
   const int count = tape.micro_batch_size;
   const int slots = std::max(most_masked(recipe_.mask_prob, description_.seq_length - 3), 1);

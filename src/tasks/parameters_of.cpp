@@ -28,7 +28,9 @@ void check_model(const ModelDescription& description, const Recipe& recipe) {
   const auto parameters = parameters_of(description);
   if (recipe.freeze.empty()) return;
   const auto frozen_count = [&](const std::string& list) {
-    return std::ranges::count_if(parameters, frozen_by(list, description),
+    Recipe only_those = recipe;
+    only_those.freeze = list;
+    return std::ranges::count_if(parameters, frozen_by(only_those, description),
                                  &ParameterLayout::Parameter::name);
   };
   for (const std::string& prefix : items_of(recipe.freeze)) {
@@ -43,15 +45,40 @@ void check_model(const ModelDescription& description, const Recipe& recipe) {
   }
 }
 
-std::function<bool(const std::string&)> frozen_by(const std::string& list,
+std::function<bool(const std::string&)> frozen_by(const Recipe& recipe,
                                                   const ModelDescription& description) {
-  const Texts prefixes = list.empty() ? Texts() : items_of(list);
+  const Texts prefixes = recipe.freeze.empty() ? Texts() : items_of(recipe.freeze);
   const std::string head =
       std::ranges::count(prefixes, "backbone") > 0 ? head_prefix(description) : "";
-  return [=](const std::string& name) {
-    return !name.starts_with(head) ||
-           std::ranges::any_of(prefixes, [&](auto& prefix) { return name.starts_with(prefix); });
+  return [prefixes, head, within_numbers = recipe.freezes_within_numbers](const std::string& name) {
+    const auto is_digit = [&](size_t i) { return name[i] >= '0' && name[i] <= '9'; };
+    const auto is_start = [&](const std::string& prefix) {
+      return name.starts_with(prefix) &&
+             (within_numbers || !is_digit(prefix.size() - 1) || !is_digit(prefix.size()));
+    };
+    return !name.starts_with(head) || std::ranges::any_of(prefixes, is_start);
   };
+}
+
+Texts frozen_modules(const Model& model) {
+  const auto modules_of = [](const std::string& name) {
+    Texts outermost_first;
+    for (size_t dot = name.find('.'); dot != std::string::npos; dot = name.find('.', dot + 1))
+      outermost_first.push_back(name.substr(0, dot));
+    outermost_first.push_back(name);
+    return outermost_first;
+  };
+  std::set<std::string> trained;
+  for (const auto& parameter : model.layout().parameters()) {
+    for (const std::string& module : modules_of(parameter.name)) trained.insert(module);
+  }
+  Texts frozen;
+  for (const auto& parameter : model.frozen_layout().parameters()) {
+    const Texts modules = modules_of(parameter.name);
+    const auto whole = std::ranges::find_if(modules, [&](auto& m) { return !trained.contains(m); });
+    if (frozen.empty() || frozen.back() != *whole) frozen.push_back(*whole);
+  }
+  return frozen;
 }
 
 }  // namespace ddp

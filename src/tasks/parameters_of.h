@@ -1,7 +1,7 @@
 // What a model's parameters are called, and which of them are trained.
 #pragma once
 
-#include "nn/parameters.h"
+#include "nn/model.h"
 #include "settings.h"
 
 namespace ddp {
@@ -15,8 +15,11 @@ std::string head_prefix(const ModelDescription& description);
 // Refuses sizes that make no model, and a --freeze that names nothing, or leaves nothing to train.
 void check_model(const ModelDescription& description, const Recipe& recipe);
 
-// Tells a tensor's name by the prefixes of --freeze.
-std::function<bool(const std::string&)> frozen_by(const std::string& list,
+// Tells a tensor's name by the prefixes of --freeze. A prefix never ends inside a number.
+std::function<bool(const std::string&)> frozen_by(const Recipe& recipe,
                                                   const ModelDescription& description);
+
+// The largest modules of which nothing is trained, such as conv1 and layer1.0.
+Texts frozen_modules(const Model& model);
 
 }  // namespace ddp

@@ -6,13 +6,6 @@
 #include "util/error.h"
 
 namespace ddp {
-namespace {
-
-int held_out_of(const Recipe& recipe, int64_t count) {
-  return static_cast<int>(std::lround(recipe.val_split * static_cast<double>(count)));
-}
-
-}  // namespace
 
 UpdateRule update_rule_of(const Recipe& recipe) {
   UpdateRule rule{.momentum = static_cast<float>(recipe.momentum),
@@ -29,25 +22,18 @@ UpdateRule update_rule_of(const Recipe& recipe) {
 }
 
 void settle_global_batch(Recipe& recipe, int ranks, int count) {
-  const int kept = count - held_out_of(recipe, count);
-  if (recipe.val_split != 0 && (kept == 0 || kept == count)) {
-    throw bad_input(
-        "--val-split {} holds out {} of the {} training images. Leave some in each part.",
-        recipe.val_split, count - kept, count);
-  }
   int& batch = recipe.global_batch_size;
   if (batch == 0)
-    batch = static_cast<int>(std::min<int64_t>(int64_t{recipe.batch_size} * ranks, kept));
-  if (recipe.drop_last && batch > kept) {
+    batch = static_cast<int>(std::min<int64_t>(int64_t{recipe.batch_size} * ranks, count));
+  if (recipe.drop_last && batch > count) {
     throw bad_input(
         "--drop-last would drop all {0} training images. Give a --global-batch-size from 1 to {0}.",
-        kept);
+        count);
   }
 }
 
 RunPlan::RunPlan(const Recipe& recipe, int64_t count, int64_t interval)
-    : held_out(held_out_of(recipe, count)),
-      epoch_samples(count - held_out),
+    : epoch_samples(count),
       interval(std::min<int64_t>(interval, std::max(INT_MAX / 2 / recipe.global_batch_size, 1))) {
   const int batch = recipe.global_batch_size;
   if (recipe.drop_last) epoch_samples -= epoch_samples % batch;

@@ -15,7 +15,7 @@ inline std::optional<double> ema_decay_of(const Options& options) {
 }
 
 // Gives the global batch its default for a training set of `count` samples, and refuses a recipe
-// that would leave nothing to train or to validate on.
+// that would leave nothing to train on.
 void settle_global_batch(Recipe& recipe, int ranks, int count);
 
 // What a recipe, with its global batch settled, makes of that set.
@@ -27,8 +27,7 @@ struct RunPlan {
   // Those that its epochs and max_steps allow.
   int64_t steps_of(const Recipe& recipe) const;
 
-  int held_out;           // for validation
-  int64_t epoch_samples;  // of a pass, without those held out or dropped
+  int64_t epoch_samples;  // of a pass, without those dropped
   int64_t epoch_steps;
   int64_t interval;
   Schedule schedule;

@@ -7,6 +7,15 @@
 #include "util/text.h"
 
 namespace ddp {
+namespace {
+
+constexpr std::string_view kTraceStart = "{\"traceEvents\": [\n";
+
+}  // namespace
+
+bool is_a_trace(const OpenFile& file) {
+  return file.size > kTraceStart.size() && file.text(0, kTraceStart.size()) == kTraceStart;
+}
 
 constexpr const char* kWaiting = "waiting for the all-reduce";
 
@@ -153,8 +162,7 @@ void Profiler::write_trace() const {
   }
   const std::vector<std::string> ranks = world.gather(fmt::format("{}", fmt::join(events, ",\n")));
   world.on_root([&] {
-    write_file(trace_file_,
-               fmt::format("{{\"traceEvents\": [\n{}\n]}}\n", fmt::join(ranks, ",\n")));
+    write_file(trace_file_, fmt::format("{}{}\n]}}\n", kTraceStart, fmt::join(ranks, ",\n")));
     note("trace: {}, for ui.perfetto.dev", trace_file_);
   });
 }

@@ -82,4 +82,7 @@ class Profiler final : public Reducer {
   bool in_backward_ = false;
 };
 
+// Whether it starts as the file of --trace does.
+bool is_a_trace(const OpenFile& file);
+
 }  // namespace ddp

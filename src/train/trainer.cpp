@@ -66,6 +66,12 @@ void Trainer::run() try {
   throw saver_.starved(error);
 }
 
+void Trainer::try_step() {
+  start_epoch();
+  train_burst();
+  check_burst();
+}
+
 std::string Trainer::exchange() const {
   const bool averages = dynamic_cast<const FusedSgdReducer*>(&profiler_.inner()) != nullptr;
   return fmt::format("{} through {}",

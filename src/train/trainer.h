@@ -20,6 +20,9 @@ class Trainer {
   void resume(Checkpoint checkpoint) { saver_.resume(std::move(checkpoint)); }
   void run();
 
+  // Takes the first step, and saves nothing.
+  void try_step();
+
   // What the ranks exchange in a step, for the user.
   std::string exchange() const;
 

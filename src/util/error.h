@@ -28,10 +28,13 @@ Error failure(fmt::format_string<Args...> format, Args&&... args) {
   return {Status::failed, fmt::format(format, std::forward<Args>(args)...)};
 }
 
+// A command that knows what else would help adds that to an error which ends so.
+constexpr std::string_view kAskForMemory = "Give the job more memory.";
+
 inline Error as_error(const std::exception& exception) {
   if (const auto* error = dynamic_cast<const Error*>(&exception)) return *error;
   if (dynamic_cast<const std::bad_alloc*>(&exception) != nullptr) {
-    return failure("out of memory. Lower --batch_size or --hidden, or give the job more memory.");
+    return failure("out of memory. {}", kAskForMemory);
   }
   return {Status::failed, exception.what()};
 }

@@ -133,6 +133,15 @@ std::string without_secrets(std::string_view text) {
   return shown;
 }
 
+std::string some_of(const std::vector<std::string>& names) {
+  constexpr size_t kMostShown = 20;
+  std::string list;
+  for (size_t i = 0; i < std::min(names.size(), kMostShown); ++i)
+    list += (i == 0 ? "" : ", ") + printable(names[i]);
+  if (names.size() > kMostShown) list += fmt::format(" and {} more", names.size() - kMostShown);
+  return list;
+}
+
 std::string word_after(const std::string& text, const std::string& label) {
   std::string word;
   const size_t at = text.find(label);

@@ -28,6 +28,9 @@ std::string printable(std::string_view text);
 // With *** for the user, the password and the query of each URL, which may all be secret.
 std::string without_secrets(std::string_view text);
 
+// For a message: the first few, each printable, and how many more there are.
+std::string some_of(const std::vector<std::string>& names);
+
 // Empty if the label is not there.
 std::string word_after(const std::string& text, const std::string& label);
 

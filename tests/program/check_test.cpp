@@ -1,6 +1,7 @@
 // `ddp_mnist check` on CPUs.
 #include "dist/cores.h"
 #include "dist/host.h"
+#include "support/photos.h"
 #include "support/program.h"
 #include "util/stopwatch.h"
 
@@ -73,6 +74,38 @@ TEST_F(Check, FindsAnMpiThatChangesWhatItCarries) {
   EXPECT_EQ(ranks[1].status, 1);
   EXPECT_THAT(ranks[0].err,
               AllOf(HasSubstr("arrived changed"), HasSubstr("MPI all-reduced 16384 bytes")));
+}
+
+TEST_F(Check, PassesOnlyAJobThatCanStart) {
+  train("run", words("--epochs 1"));
+  write_file(folder_ / "text.txt", "a b.\n");
+  for (const auto& [flags, cause] : std::map<std::string, std::string>{
+           {"--init none.safetensors", "none.safetensors"},
+           {"--teacher-model-file none.safetensors --data_dir absent --dataset mnist", "none.safe"},
+           {"--model bert --data-path text.txt --vocab-file none.txt", "none.txt"},
+           {"--no-sync --shard-optimizer", "Leave --no-sync out"},
+           {"--model mlp --hidden 1000000,1000000", "this needs"},
+           {"--freeze nothing", "names no parameter"},
+           {"--output-dir run", "already holds a run"},
+           {"--output-dir run --resume auto --lr 5", "cannot change --lr"}}) {
+    const Outcome outcome = run(words("check " + flags));
+    EXPECT_THAT(one_error({outcome}, 1), HasSubstr(cause));
+    EXPECT_THAT(outcome.out, HasSubstr("check FAILED")) << flags;
+  }
+}
+
+TEST_F(Check, StepsTheUsersModelAndWritesNothing) {
+  write_members(folder_ / "photos", toy_photos("", 20));
+  train("run", words("--data_dir photos --model cnn --image-size 8 --epochs 1"));
+  const Words files = names_in(folder_ / "run");
+  for (const std::string flags : {"--init run/model.safetensors --trace t.json --dump-batches 1",
+                                  "--resume auto --output-dir run --epochs 2"}) {
+    const Outcome outcome = run(words("check --data_dir photos " + flags));
+    EXPECT_EQ(outcome.status, 0) << outcome;
+    EXPECT_THAT(outcome.err, HasSubstr("model: cnn with"));
+  }
+  EXPECT_THAT(names_in(folder_.path()), ElementsAre("data", "photos", "run"));
+  EXPECT_EQ(names_in(folder_ / "run"), files);
 }
 
 TEST_F(Check, RepeatsForAsLongAsAsked) {

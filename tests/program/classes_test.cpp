@@ -1,5 +1,6 @@
 // A saved model meets data with other classes, another order or other channels.
 #include "data/image.h"
+#include "support/photos.h"
 #include "support/program.h"
 
 namespace ddp {
@@ -62,21 +63,97 @@ TEST_F(OwnData, InitTakesAModelOfNumberedClassesToNamedOrMoreOnes) {
   EXPECT_THAT(run(init + Words{"named"}).err, HasSubstr("0 kept, 2 new and 3 left out"));
 }
 
-TEST_F(OwnData, AFileWithoutNamesDrawsAWarningWhereOrdersDiffer) {
-  std::map<std::string, int> classes;
-  for (int c = 0; c < 12; ++c) classes[std::to_string(c)] = c;
-  write_set("twelve", classes);
-  const Tensors weights = train("run", words("--data_dir twelve --class-order torchvision --lr 1"));
-  write_file(folder_ / "foreign", encode_safetensors({lazily(weights), {}}));
-  const Words eval = words("eval --data_dir twelve --checkpoint");
-  EXPECT_THAT(
-      run(eval + Words{"foreign"}),
-      testing::FieldsAre(0, HasSubstr("(6 of 36)"), HasSubstr("--class-order"), testing::_));
-  for (const char* right : {"foreign --class-order torchvision", "run/model.safetensors"}) {
+TEST_F(OwnData, AFileWithoutNamesNeedsItsOrderWhereTheKnownOnesDiffer) {
+  std::map<std::string, int> twelve;
+  for (int c = 0; c < 12; ++c) twelve[std::to_string(c)] = c;
+  write_set("torchvision", twelve);
+  write_set("timm", {{"Abyssinian", 0}, {"beagle", 1}, {"Bengal", 2}, {"boxer", 3}});
+  for (const std::string order : {"torchvision", "timm"}) {
+    const Words data{"--data_dir", order};
+    const Tensors weights = train("run", data + words("--overwrite --lr 1 --class-order " + order));
+    write_file(folder_ / "foreign", encode_safetensors({lazily(weights), {}}));
+    const Words eval = data + words("eval --json --checkpoint");
+    EXPECT_THAT(one_error({run(eval + Words{"foreign"})}, 2), HasSubstr("Give the --class-order"));
     EXPECT_THAT(
-        run(eval + words(right)),
-        testing::FieldsAre(0, HasSubstr("(36 of 36)"), Not(HasSubstr("warning")), testing::_));
+        one_error({run(data + words("--teacher-model linear --teacher-model-file foreign"))}, 2),
+        HasSubstr("Give the --class-order"));
+    EXPECT_THAT(run(data + words("--init foreign")).err, HasSubstr("give that --class-order"));
+    for (const std::string& right :
+         Words{"foreign --class-order " + order, "run/model.safetensors"}) {
+      EXPECT_THAT(run(eval + words(right)),
+                  testing::FieldsAre(0, HasSubstr(R"("test_accuracy":1.0)"),
+                                     Not(HasSubstr("warning")), testing::_));
+    }
   }
+  EXPECT_THAT(metadata("run/model.safetensors")["description"],
+              HasSubstr(R"(["Abyssinian","beagle","Bengal","boxer"])"));
+}
+
+TEST_F(OwnData, OneMatchServesEvalInitAndTeachers) {
+  std::map<std::string, int> numbers;
+  std::string rows;
+  for (int c = 0; c < 12; ++c) {
+    numbers[std::to_string(c)] = c;
+    rows += std::to_string(c);
+    for (int p = 0; p < 16; ++p) rows += p == c ? ",255" : ",0";
+    rows += '\n';
+  }
+  fs::create_directory(folder_ / "table");
+  for (const char* name : {"table/train.csv", "table/test.csv"}) write_file(folder_ / name, rows);
+  write_set("numbers", numbers);
+  write_set("capitals", {{"Wild_Cat", 0}, {"ant", 1}, {"Bee", 2}, {"caf\u00e9", 3}});
+  write_set("plain", {{"wild cat", 0}, {"ant", 1}, {"bee", 2}, {"cafe\u0301", 3}});
+  for (const auto& [own, other] :
+       {std::pair("table", "numbers --class-order torchvision"), {"capitals", "plain"}}) {
+    train("model", words("--lr 1 --epochs 30 --overwrite --data_dir") + words(own));
+    const Words data = words("--overwrite --data_dir") + words(other);
+    EXPECT_THAT(run(data + words("eval --checkpoint model/model.safetensors")).out,
+                HasSubstr("accuracy: 1.0000"));
+    train("tuned", data + words("--init model/model.safetensors --lr 0 --epochs 1"));
+    train("taught",
+          data + words("--teacher-model-file model/model.safetensors --lr 1 --epochs 30"));
+    for (const char* output : {"tuned", "taught"})
+      EXPECT_EQ(metrics(output).back()["test_accuracy"], 1) << output << " on " << other;
+  }
+}
+
+TEST_F(OwnData, ABareResnetsInputIsAskedFor) {
+  write_set("own", {{"a", 0}, {"b", 1}});
+  const Words job = words("--model resnet18 --data_dir own");
+  write_file(folder_ / "bare",
+             encode_safetensors({lazily(train("run", job + words("--max-steps 1 --lr 0"))), {}}));
+  for (const std::string use :
+       {"eval --checkpoint bare", "predict own/test/a/0.png --checkpoint bare",
+        "--max-steps 1 --teacher-model resnet18 --teacher-model-file bare"}) {
+    EXPECT_THAT(one_error({run(job + words(use + " --mean 0.4"))}, 2),
+                HasSubstr("Give the --image-size, --std that it was trained with"));
+  }
+  EXPECT_EQ(run(job + words("eval --checkpoint bare --image-size 4 --mean 0.5 --std 0.5")).status,
+            0);
+  EXPECT_THAT(run(job + words("--init bare --max-steps 1 --lr 0")).err,
+              HasSubstr("takes --image-size 4x4 --mean 0.5 --std 0.5"));
+}
+
+TEST_F(OwnData, OnlyFiguresForTheCataloguesSetsAreRedrawn) {
+  const auto square = [](int side, int figure) {
+    Image image{1, side, side, std::vector<uint8_t>(side * side)};
+    for (int y = (side - figure) / 2; y < (side + figure) / 2; ++y)
+      std::fill_n(&image.pixels[y * side + (side - figure) / 2], figure, 255);
+    return png_of(image);
+  };
+  for (const std::string part : {"shapes/train/", "shapes/test/"}) {
+    write_members(folder_.path(), {{part + "small/1.png", square(28, 6)},
+                                   {part + "large/1.png", square(28, 20)},
+                                   {part + "large/2.png", square(28, 22)}});
+  }
+  write_file(folder_ / "big.png", square(112, 24));
+  train("run", words("--data_dir shapes --lr 0.01"));
+  const Words predict = words("predict --checkpoint run/model.safetensors big.png");
+  EXPECT_THAT(run(predict), testing::FieldsAre(0, HasSubstr("big.png: small"),
+                                               Not(HasSubstr("redrawn")), testing::_));
+  EXPECT_THAT(
+      run(predict + words("--dataset mnist")),
+      testing::FieldsAre(0, HasSubstr("big.png: large"), HasSubstr("is redrawn"), testing::_));
 }
 
 TEST_F(OwnData, NumbersAreMatchedWithClassesOfThoseNames) {

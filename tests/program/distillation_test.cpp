@@ -61,7 +61,7 @@ TEST_F(Distilling, AResumeGivesTheUninterruptedResult) {
 TEST_F(Distilling, AResumeKeepsTheSizesThatOnlyTheTeacherTakes) {
   const Words flags = words(
       "--model cnn --image-size 8 --data_dir photos --epochs 2 --teacher-model vit --num-layers 2 "
-      "--hidden-size 8 --num-attention-heads 2 --patch-size 4 "
+      "--hidden-size 8 --num-attention-heads 2 --patch-size 4 --mean 0.5 --std 0.5 "
       "--teacher-model-file teacher.safetensors");
   train("unbroken", flags);
   EXPECT_GE(train_stepwise("run", flags, {}), 1);

@@ -88,7 +88,9 @@ TEST_F(Stream, GlobalBatchesAreTheSameOnAnyRanksAndWorkersAndAfterAResume) {
 }
 
 TEST_F(Stream, AnArchiveOrShardsGiveWhatTheirFolderGives) {
-  train("folder", kAllAugmented + words("--data_dir photos"));
+  // The shards' samples have other names.
+  const Words flags = kAllAugmented + words("--hold-out position");
+  train("folder", flags + words("--data_dir photos"));
   std::map<std::string, Members> classes;
   std::map<std::string, Members> shards;
   for (size_t i = 0; const auto& [path, content] : photos_) {
@@ -113,7 +115,7 @@ TEST_F(Stream, AnArchiveOrShardsGiveWhatTheirFolderGives) {
   for (const std::string place : {"shards", "packed.tar", "packed.zip", "nested.tar",
                                   "packed.tar.gz", "packed.tar.xz", "nested.zip"}) {
     const Outcome outcome =
-        run(kAllAugmented + words("--output-dir run --overwrite --data_dir " + place), mpiexec(2));
+        run(flags + words("--output-dir run --overwrite --data_dir " + place), mpiexec(2));
     EXPECT_EQ(outcome.status, 0) << outcome;
     EXPECT_EQ(batches("run"), batches("folder")) << place;
     EXPECT_EQ(occurrences(outcome.err, "are copied") > 0,

@@ -31,11 +31,11 @@ TEST(Sampler, EveryOrderIsAsLikely) {
 }
 
 TEST(Sampler, TheSeedAloneDecidesWhatIsHeldOut) {
-  const Partition parts = hold_out(3, 8, 0);
-  EXPECT_THAT(parts.validation, testing::ElementsAre(1, 4, 5));
+  const Partition parts = hold_out_by_position(3, 8, 0);
+  EXPECT_THAT(parts.held_out, testing::ElementsAre(1, 4, 5));
   EXPECT_THAT(parts.train, testing::ElementsAre(0, 2, 3, 6, 7));
-  EXPECT_NE(hold_out(3, 8, 1).validation, parts.validation);
-  EXPECT_EQ(hold_out(0, 8, 0).train, file_order(8));
+  EXPECT_NE(hold_out_by_position(3, 8, 1).held_out, parts.held_out);
+  EXPECT_EQ(hold_out_by_position(0, 8, 0).train, file_order(8));
 }
 
 TEST(Sampler, ARanksBatchIsThePositionsThatFallToIt) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "data/bad_files.h"
+#include "data/class_order.h"
 #include "data/csv_rows.h"
 #include "util/log.h"
 #include "util/memory.h"
@@ -127,7 +128,7 @@ class Lister {
       });
     }
     bad.throw_if_any();
-    if (order == "torchvision") std::ranges::sort(names);
+    names = in_class_order(names, order);
     for (const std::string& name : names) labels_.emplace(name, labels_.size());
   }
 

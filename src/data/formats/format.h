@@ -26,15 +26,13 @@ struct Contents {
   std::vector<std::string> remarks{};
   bool is_test_set = false;         // `train` is, by its name
   bool was_read_otherwise = false;  // see Splits
+  bool is_held_out = false;         // `test` is, from the training set
 
   // The files and folders that were read, or that a remark names. All else is named as unused.
   std::vector<File> sources{};
 
   std::array<SampleList*, 3> splits() { return {&train, &validation, &test}; }
 };
-
-// Where a place holds several, the first is taken.
-enum class Format { idx, cifar, csv, npz, webdataset, image_folder };
 
 struct Match {
   Format format;

@@ -1,0 +1,46 @@
+#include "setup/stated_input.h"
+
+#include "config/table.h"
+#include "util/error.h"
+#include "util/log.h"
+#include "util/text.h"
+
+namespace ddp {
+
+Texts unstated_input(const SavedModel& saved, const Options& options) {
+  Texts flags;
+  if (!saved.description) flags = {"--image-size"};
+  if (!saved.description || !saved.states_normalisation)
+    flags.insert(flags.end(), {"--mean", "--std"});
+  // A data set of the catalogue has its own.
+  std::erase_if(flags, [&](const std::string& flag) {
+    return options.given.contains(flag) || options.given.contains("--dataset");
+  });
+  return flags;
+}
+
+void require_stated_input(const Texts& unstated, const ModelDescription& model,
+                          const std::string& path, bool is_root) {
+  if (unstated.empty()) return;
+  if (is_for_mnist(model)) {
+    if (is_root) tell_input_taken(unstated, model, path);
+    return;
+  }
+  throw bad_input(
+      "{} does not say how its images are prepared. Give the {} that it was trained with. Most "
+      "models of ImageNet take --image-size 224 --crop-pct 0.875 --mean 0.485,0.456,0.406 --std "
+      "0.229,0.224,0.225.",
+      printable(path), fmt::join(unstated, ", "));
+}
+
+void tell_input_taken(const Texts& unstated, const ModelDescription& model,
+                      const std::string& path) {
+  if (unstated.empty()) return;
+  const Ints size = model.input.empty() ? model.image_size : Ints{model.input[1], model.input[2]};
+  note("{} does not say how its images are prepared, so it takes {} --mean {} --std {}",
+       printable(path),
+       size.empty() ? "their own size," : fmt::format("--image-size {}", fmt::join(size, "x")),
+       fmt::join(model.mean, ","), fmt::join(model.std, ","));
+}
+
+}  // namespace ddp
