@@ -6,6 +6,7 @@
 
 #include <nccl.h>
 
+#include <cstdlib>
 #include <cstring>
 
 #include "cuda/libraries.h"
@@ -28,6 +29,9 @@ void check(ncclResult_t status, const char* doing) {
 class Nccl final : public NcclCommunicator {
  public:
   Nccl(Peers& peers, Stream& compute, float* spare) : peers_(peers), compute_(compute) {
+    // With 0, as clusters set it for PyTorch, a call would return before its work is on the stream.
+    // The variable beats ncclConfig_t and nccl.conf, so only it can ask for blocking calls.
+    setenv("NCCL_COMM_BLOCKING", "1", 1);
     ncclUniqueId id{};
     if (peers.rank() == 0) check(ncclGetUniqueId(&id), "making its id");
     std::string bytes(id.internal, sizeof id.internal);

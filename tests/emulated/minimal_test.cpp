@@ -45,6 +45,13 @@ TEST_F(Minimal, IsShortAndStandsAlone) {
   EXPECT_EQ(occurrences(text, "#include \""), 0);
 }
 
+TEST_F(Minimal, TrainsAlikeWhereTheEnvironmentAsksNcclNotToBlock) {
+  const Outcome outcome = minimal("--epochs 1", 2, {"NCCL_COMM_BLOCKING=0"});
+  ASSERT_EQ(outcome.status, 0) << outcome;
+  const Tensors trained = read_tensors(folder_ / "model.safetensors");
+  EXPECT_EQ(trained, weights("--epochs 1", 2));
+}
+
 // Of 103 samples, the last global batch has 1, 7 or all, so some ranks get none or fewer.
 TEST_F(Minimal, TrainsAsTheProductDoes) {
   for (const auto& [ranks, batch] : {std::pair(1, 17), {3, 17}, {3, 4}, {2, INT_MAX / 2}}) {

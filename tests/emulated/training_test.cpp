@@ -67,6 +67,12 @@ TEST_F(Training, MlpMatchesTheCpu) {
                       {3, {"--batch_size", "5", "--bucket-mb", "0"}}});
 }
 
+TEST_F(Training, MatchesTheCpuWhereTheEnvironmentAsksNcclNotToBlock) {
+  set_machine({"NCCL_COMM_BLOCKING=0"});
+  expect_cpu_results({"--epochs", "1", "--global-batch-size", "32"},
+                     {{2, {}}, {2, {"--shard-optimizer"}}});
+}
+
 TEST_F(Training, ResumesBitForBitAndOnTheOtherDevice) {
   const Words flags = kBusyRecipe + words("--momentum 0.9 --global-batch-size 17 --epochs 2");
   const Tensors unbroken = train("unbroken", flags + kOnCuda);

@@ -8,6 +8,7 @@
 #include <array>
 #include <cstring>
 #include <fstream>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <thread>
@@ -23,6 +24,17 @@ struct ncclComm {
   int gpu = 0;
   int all_reduces_started = 0;
   ncclResult_t state = ncclSuccess;
+
+  // Under NCCL_COMM_BLOCKING=0, a call's work waits here until the state is asked for.
+  bool is_blocking = true;
+  std::function<ncclResult_t()> in_progress;
+
+  ncclResult_t start(std::function<ncclResult_t()> work) {
+    if (in_progress) return ncclInvalidArgument;
+    if (is_blocking) return work();
+    in_progress = std::move(work);
+    return ncclInProgress;
+  }
 };
 
 namespace ddp::emulator {
@@ -145,6 +157,7 @@ struct TransferGroup {
 
   std::vector<Transfer> transfers;
   std::shared_ptr<MPI_Comm> peers;
+  ncclComm_t comm = nullptr;
   cudaStream_t stream = nullptr;
   bool has_begun = false;
 };
@@ -159,6 +172,7 @@ ncclResult_t add_transfer(TransferGroup::Transfer transfer, ncclDataType_t type,
   if (comm->gpu != current_gpu()) return ncclUnhandledCudaError;
   open_group->transfers.push_back(std::move(transfer));
   open_group->peers = comm->peers;
+  open_group->comm = comm;
   open_group->stream = stream;
   return ncclSuccess;
 }
@@ -197,6 +211,8 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int ranks, ncclUniqueId id, int 
 
   auto made = std::make_unique<ncclComm>();
   made->gpu = current_gpu();
+  const char* blocking = std::getenv("NCCL_COMM_BLOCKING");
+  made->is_blocking = blocking == nullptr || std::string_view(blocking) != "0";
   MPI_Request request = MPI_REQUEST_NULL;
   MPI_Comm_idup(MPI_COMM_WORLD, made->peers.get(), &request);
   wait_for(request);
@@ -228,13 +244,15 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int ranks, ncclUniqueId id, int 
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   trace("finalize NCCL");
-  finish_all_work();
-  while (has_defect("endless-finalize")) pause();
-  // It waits for the other ranks.
-  MPI_Request request = MPI_REQUEST_NULL;
-  MPI_Ibarrier(*comm->peers, &request);
-  wait_for(request);
-  return comm->state;
+  return comm->start([comm] {
+    finish_all_work();
+    while (has_defect("endless-finalize")) pause();
+    // It waits for the other ranks.
+    MPI_Request request = MPI_REQUEST_NULL;
+    MPI_Ibarrier(*comm->peers, &request);
+    wait_for(request);
+    return comm->state;
+  });
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
@@ -251,6 +269,7 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
+  if (comm->in_progress) comm->state = std::exchange(comm->in_progress, {})();
   *state = comm->state;
   return ncclSuccess;
 }
@@ -261,8 +280,10 @@ ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataTyp
   if (count == 0) return ncclSuccess;
   if (comm->gpu != current_gpu()) return ncclUnhandledCudaError;
   const AllReduce all_reduce(*comm, from, to, static_cast<int>(count));
-  return enqueue(stream, "all-reduce", all_reduce) == cudaSuccess ? ncclSuccess
-                                                                  : ncclUnhandledCudaError;
+  return comm->start([=] {
+    return enqueue(stream, "all-reduce", all_reduce) == cudaSuccess ? ncclSuccess
+                                                                    : ncclUnhandledCudaError;
+  });
 }
 
 ncclResult_t ncclGroupStart() {
@@ -273,8 +294,10 @@ ncclResult_t ncclGroupStart() {
 ncclResult_t ncclGroupEnd() {
   const TransferGroup group = std::exchange(open_group, {}).value();
   if (group.transfers.empty()) return ncclSuccess;
-  return enqueue(group.stream, "exchange", group) == cudaSuccess ? ncclSuccess
-                                                                 : ncclUnhandledCudaError;
+  return group.comm->start([=] {
+    return enqueue(group.stream, "exchange", group) == cudaSuccess ? ncclSuccess
+                                                                   : ncclUnhandledCudaError;
+  });
 }
 
 ncclResult_t ncclSend(const void* from, size_t count, ncclDataType_t type, int peer,
