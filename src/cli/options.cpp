@@ -130,6 +130,8 @@ Texts unknown_words(const CLI::App& app, const std::vector<std::string>& words) 
     lines.push_back(fmt::format(
         "{} is no flag or command. {}", word,
         nearest.empty() ? "See ddp_mnist --help-all." : "Did you mean " + nearest + "?"));
+    if (!is_flag && words.size() > 1 && app.count("--data-dir") > 0)
+      lines.back() += " --data-path takes one path, and no list or blend of several.";
   }
   return lines;
 }

@@ -136,10 +136,8 @@ std::string fill_masks(Options options, SavedModel saved) {
 }
 
 std::string evaluate_on_text(World& world, Options options, SavedModel saved) {
-  world.together([&] {
-    take_defaults_of_model(options);
-    take_split_of_model(options);
-  });
+  world.together([&] { take_defaults_of_model(options); });
+  take_split_of_model(world, options);
   const WordPiece tokenizer = settle_tokenizer(world, options);
   if (world.is_root()) warn_of_other_casing(saved, tokenizer);
   settle_text_model(world, options.description, tokenizer, saved.weights);
@@ -149,12 +147,16 @@ std::string evaluate_on_text(World& world, Options options, SavedModel saved) {
       world, data.fingerprint() + "\n" + settings_text(options.description, options.recipe));
 
   const Recipe& recipe = options.recipe;
-  if (world.is_root() && !options.given.contains("--split"))
-    note("this is the validation part of {}--split {}{}",
-         options.description.trained_on.empty() ? "" : "the model's own ", recipe.split,
-         options.description.trained_on.empty()
-             ? ". The model does not tell its own: if it was trained on this corpus, give that"
-             : "");
+  if (world.is_root() && !options.given.contains("--split")) {
+    if (options.description.trained_on.empty()) {
+      note(
+          "warning: this is the validation part of --split {}. If the model was trained on this "
+          "corpus with another, give that",
+          recipe.split);
+    } else {
+      note("this is the validation part of the model's own --split {}", recipe.split);
+    }
+  }
   const int64_t batch = recipe.global_batch_size != 0 ? recipe.global_batch_size
                                                       : int64_t{recipe.batch_size} * world.size();
   const bool takes_all = !options.given.contains("--eval-iters") || options.eval_iters == 0;

@@ -47,9 +47,9 @@ void train_on_text(World& world, Options options, TimeLimit time_limit, RunStart
   world.together([&] {
     refuse_flags_of_images(options);
     if (!start.resumes()) take_defaults_of_model(options);
-    if (!start.resumes()) take_split_of_model(options);
     check_recipe(options.recipe);
   });
+  if (!start.resumes()) take_split_of_model(world, options);
   const WordPiece tokenizer = settle_tokenizer(world, options);
   settle_text_model(world, options.description, tokenizer, saved.weights);
   world.together([&] { check_model(options.description, options.recipe); });

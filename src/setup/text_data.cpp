@@ -6,6 +6,7 @@
 #include "data/text/text_source.h"
 #include "data/text/training_history.h"
 #include "models/models.h"
+#include "output/run_folder.h"
 #include "setup/loaders.h"
 #include "setup/text_corpus.h"
 #include "tasks/text_loader.h"
@@ -16,6 +17,7 @@ namespace ddp {
 namespace {
 
 constexpr std::array kPartNames{"training", "validation", "test"};
+constexpr const char* kWithVocabulary = ", with a vocabulary of";
 
 // New tokens at the end, or in the place of spare ones, leave the others' ids as they are.
 bool extends_vocabulary(std::string_view given, std::string_view own) {
@@ -25,6 +27,34 @@ bool extends_vocabulary(std::string_view given, std::string_view own) {
     if (take_line(given) != token && !token.starts_with("[unused")) return false;
   }
   return true;
+}
+
+Doubles shares_of_split(const std::string& split) {
+  Doubles shares;
+  for (const std::string& share : items_of(split)) shares.push_back(std::atof(share.c_str()));
+  return shares;
+}
+
+// A model of 0.4.0 does not tell what it was trained on, but a checkpoint of its run does.
+std::string history_in_checkpoints(const fs::path& model, const std::string& vocabulary) {
+  std::error_code absent;
+  if (!fs::exists(model, absent)) return "";
+  for (const fs::path& path :
+       checkpoints_in(fs::is_directory(model) ? model : model.parent_path() / ".")) {
+    try {
+      const RunRecord run = read_checkpoint({{}, peek_metadata(open_file(path))}).record;
+      if (run.description.vocabulary != vocabulary || !run.description.trained_on.empty()) continue;
+      // The corpus's fingerprint starts with its count of documents.
+      const auto bounds =
+          split_documents(std::atoll(run.data.c_str()), shares_of_split(run.recipe.split));
+      TrainingHistory history("");
+      history.add(run.data.substr(0, run.data.find(kWithVocabulary)), run.recipe.split, bounds[1]);
+      return history.text();
+    } catch (const Error& error) {
+      note("warning: cannot learn the model's --split from {}: {}", path.string(), error.what());
+    }
+  }
+  return "";
 }
 
 }  // namespace
@@ -60,9 +90,19 @@ WordPiece settle_tokenizer(World& world, Options& options) {
   return std::move(tokenizer).value();
 }
 
-void take_split_of_model(Options& options) {
-  const std::string split = TrainingHistory(options.description.trained_on).split();
-  if (!split.empty()) take_defaults(options, {{"--split", split}});
+void take_split_of_model(World& world, Options& options) {
+  std::string& trained_on = options.description.trained_on;
+  world.on_root([&] {
+    if (!trained_on.empty()) return;
+    trained_on =
+        history_in_checkpoints(options.command == Command::eval ? options.checkpoint : options.init,
+                               options.description.vocabulary);
+  });
+  world.broadcast(trained_on);
+  world.together([&] {
+    const std::string split = TrainingHistory(trained_on).split();
+    if (!split.empty()) take_defaults(options, {{"--split", split}});
+  });
 }
 
 void settle_text_model(World& world, ModelDescription& description, const WordPiece& tokenizer,
@@ -124,10 +164,7 @@ TextData::TextData(World& world, const Options& options, const WordPiece& tokeni
   const Corpus corpus = open_corpus(world, options, tokenizer);
   const Recipe& recipe = options.recipe;
   world.together([&] {
-    Doubles shares;
-    for (const std::string& share : items_of(recipe.split))
-      shares.push_back(std::atof(share.c_str()));
-    bounds_ = split_documents(corpus.documents(), shares);
+    bounds_ = split_documents(corpus.documents(), shares_of_split(recipe.split));
     for (const Part part : {train, validation, test}) {
       Passages passages(corpus, bounds_[part], bounds_[part + 1],
                         {options.description.seq_length - 3, recipe.short_seq_prob, recipe.seed});
@@ -139,7 +176,7 @@ TextData::TextData(World& world, const Options& options, const WordPiece& tokeni
     if (world.is_root()) require_unseen(corpus);
   });
   const std::string& vocabulary = options.description.vocabulary;
-  fingerprint_ = fmt::format("{}, with a vocabulary of crc32 {:08x}", corpus.fingerprint(),
+  fingerprint_ = fmt::format("{}{} crc32 {:08x}", corpus.fingerprint(), kWithVocabulary,
                              libdeflate_crc32(0, vocabulary.data(), vocabulary.size()));
   if (!world.is_root() || count(train) + count(validation) == 0) return;
   warn_of_unknown_words(corpus, tokenizer);
@@ -159,6 +196,12 @@ void TextData::require_unseen(const Corpus& corpus) const {
   const TrainingHistory history(options_.description.trained_on);
   const bool is_eval = options_.command == Command::eval;
   if (!is_eval && options_.eval_iters == 0) return;
+  if (!history.can_check(corpus)) {
+    note(
+        "warning: {} is not the corpus that the model was trained on, and a model of 0.4.0 cannot "
+        "tell whether it has training documents. Make sure that its text is new",
+        corpus.name());
+  }
   if (!history.overlaps(corpus, bounds_[validation], is_eval ? bounds_[test] : bounds_.back()))
     return;
   if (is_eval && options_.given.contains("--split") && bounds_[validation] == 0 &&

@@ -11,7 +11,7 @@ namespace ddp {
 WordPiece settle_tokenizer(World& world, Options& options);
 
 // Unless --split is given, a trained model keeps its own.
-void take_split_of_model(Options& options);
+void take_split_of_model(World& world, Options& options);
 
 // Gives a text model the sizes that the flags have left open, from its weights if there are any.
 void settle_text_model(World& world, ModelDescription& description, const WordPiece& tokenizer,

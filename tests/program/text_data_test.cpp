@@ -166,6 +166,7 @@ TEST_F(TextFiles, MegatronsOtherNameAndItsCacheAreTaken) {
   fs::create_directories(folder_ / "a_text_document/cache");
   for (const std::string path : {"a", "a_text_document"})
     EXPECT_EQ(train("out", bert("--overwrite --data-path " + path)), raw) << path;
+  EXPECT_THAT(ends_with(2, bert("--data-path 0.3 a 0.7 b")).err, HasSubstr("no list or blend"));
 }
 
 TEST_F(TextFiles, ACorpusThatChangesEndsTheRun) {
@@ -203,6 +204,26 @@ TEST_F(TextFiles, TrainingDocumentsAreNeverScored) {
   train("tuned", bert("--init out --data-path other.txt --split 1"));
   EXPECT_THAT(ends_with(2, eval("--checkpoint tuned --data-path text.txt --split 1,1")).err,
               is_refused);
+}
+
+TEST_F(TextFiles, AModelWithoutARecordTakesItsSplitFromItsCheckpoint) {
+  train("out", bert(""));
+  const std::string own = ends_with(0, eval("--data-path text.txt")).out;
+  for (const char* name : {"out/model.safetensors", "out/checkpoint-1.safetensors"}) {
+    TensorFile file = read_safetensors(as_file(read_file(folder_ / name)));
+    auto description = nlohmann::json::parse(file.metadata.at("description"));
+    description.erase("trained_on");
+    file.metadata["description"] = description.dump();
+    write_file(folder_ / name, encode_safetensors(file));
+  }
+  EXPECT_EQ(ends_with(0, eval("--data-path text.txt")).out, own);
+  EXPECT_THAT(ends_with(2, eval("--data-path text.txt --split 1,1")).err,
+              HasSubstr("the model's own --split 8,1,1"));
+  write_file(folder_ / "fewer.txt", toy_text(58));
+  EXPECT_THAT(ends_with(0, eval("--data-path fewer.txt")).err,
+              HasSubstr("warning: fewer.txt is not the corpus that the model was trained on"));
+  train("out", words("--resume auto --train-iters 2 --data-path text.txt --device cpu"));
+  ends_with(2, eval("--data-path fewer.txt"));
 }
 
 TEST_F(TextFiles, AModelWithoutTheHeadOfOrderIsScoredOnItsTokens) {

@@ -58,15 +58,26 @@ std::string TrainingHistory::text() const {
 // into the validation part when others are added or removed.
 void TrainingHistory::add(const Corpus& corpus, const std::string& split, int64_t documents) {
   constexpr int64_t kSpread = 1024, kLast = 128;
-  std::erase_if(runs_, [&](const Run& run) {
-    return run.corpus == corpus.fingerprint() && run.documents <= documents;
-  });
-  Run& run = runs_.emplace_back(Run{corpus.fingerprint(), split, documents});
+  add(corpus.fingerprint(), split, documents);
   const int64_t tail = std::max<int64_t>(documents - kLast, 0);
   const int64_t stride = tail / kSpread + 1;
   for (int64_t d = 0; d < documents; d = d < tail ? std::min(d + stride, tail) : d + 1) {
-    if (const auto digest = digest_of_document(corpus, d)) run.digests.push_back(*digest);
+    if (const auto digest = digest_of_document(corpus, d)) runs_.back().digests.push_back(*digest);
   }
+}
+
+void TrainingHistory::add(const std::string& fingerprint, const std::string& split,
+                          int64_t documents) {
+  std::erase_if(runs_, [&](const Run& run) {
+    return run.corpus == fingerprint && run.documents <= documents;
+  });
+  runs_.push_back({fingerprint, split, documents});
+}
+
+bool TrainingHistory::can_check(const Corpus& corpus) const {
+  return std::ranges::all_of(runs_, [&](const Run& run) {
+    return run.corpus == corpus.fingerprint() || !run.digests.empty();
+  });
 }
 
 bool TrainingHistory::has(const Corpus& corpus) const {

@@ -17,7 +17,13 @@ class TrainingHistory {
   // For a run on the corpus's first so many documents.
   void add(const Corpus& corpus, const std::string& split, int64_t documents);
 
+  // The same where only the corpus's fingerprint is left.
+  void add(const std::string& fingerprint, const std::string& split, int64_t documents);
+
   bool has(const Corpus& corpus) const;
+
+  // Whether overlaps() has something to go by, for every run.
+  bool can_check(const Corpus& corpus) const;
 
   // Whether one of these documents was trained on. In the same corpus their positions tell. In any
   // other, only those are recognised that have a digest.
