@@ -13,38 +13,54 @@
 namespace ddp {
 namespace {
 
-std::string fetch(const std::string& url, const std::string& label) {
+// A query, such as a signature, stays at the end.
+std::string url_at(const std::string& mirror, const std::string& name) {
+  const std::string folder = mirror.substr(0, mirror.find('?'));
+  return folder + (folder.ends_with('/') ? "" : "/") + name + mirror.substr(folder.size());
+}
+
+HttpAnswer fetch(const CatalogueEntry& entry, const std::string& name, const std::string& url,
+                 std::string& body) try {
   constexpr size_t kLargestFile = size_t{256} << 20;
-  std::string body;
+  body.clear();
   const auto take = [&](std::string_view bytes) {
     if (body.size() + bytes.size() > kLargestFile)
       throw bad_input("it sent more than {} bytes", kLargestFile);
     body += bytes;
   };
-  const HttpAnswer answer = http_get({url, label, take});
-  if (!answer.error.empty()) throw bad_input("{}", answer.error);
-  return body;
+  note("downloading {}", shown_url(url));
+  HttpAnswer answer = http_get({url, name, take});
+  if (!answer.error.empty()) return answer;
+  if (is_web_page(body)) throw bad_input("it sent a web page");
+  if (hex_digest(entry.digest, body) != entry.files.at(name))
+    throw bad_input("its {} bytes have the wrong checksum", body.size());
+  return answer;
+} catch (const Error& error) {
+  return {0, error.what()};
 }
 
-// Moves the mirror that served to the front, so that a dead one is waited for only once.
+// A busy mirror is asked again only after all others. The one that served moves to the front, so
+// that a dead one is waited for only once.
 std::string fetch_verified(const CatalogueEntry& entry, const std::string& name,
                            std::vector<std::string>& mirrors) {
-  std::string failures;
-  for (auto mirror = mirrors.begin(); mirror != mirrors.end(); ++mirror) {
-    const std::string url = *mirror + (mirror->ends_with('/') ? "" : "/") + name;
-    try {
-      note("downloading {}", url);
-      std::string body = fetch(url, name);
-      if (is_web_page(body)) throw bad_input("it sent a web page");
-      if (hex_digest(entry.digest, body) != entry.files.at(name)) {
-        throw bad_input("its {} bytes have the wrong checksum", body.size());
-      }
+  std::string body;
+  std::map<std::string, HttpAnswer> answers;
+  const HttpAnswer result = with_retries([&] {
+    HttpAnswer failed{0, "no mirror has it"};
+    for (auto mirror = mirrors.begin(); mirror != mirrors.end(); ++mirror) {
+      if (answers.contains(*mirror) && !answers[*mirror].is_transient) continue;
+      const HttpAnswer& answer = answers[*mirror] = fetch(entry, name, url_at(*mirror, name), body);
+      if (answer.is_transient) failed = answer;
+      if (!answer.error.empty()) continue;
       std::rotate(mirrors.begin(), mirror, mirror + 1);
-      return body;
-    } catch (const Error& error) {
-      failures += fmt::format("\n  {}: {}", url, error.what());
+      return answer;
     }
-  }
+    return failed;
+  });
+  if (result.error.empty()) return body;
+  std::string failures;
+  for (const std::string& mirror : mirrors)
+    failures += fmt::format("\n  {}: {}", shown_url(url_at(mirror, name)), answers[mirror].error);
   throw bad_input("no mirror has {}:{}", name, failures);
 }
 

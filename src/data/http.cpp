@@ -3,9 +3,14 @@
 #include <curl/curl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <memory>
+#include <regex>
+#include <set>
+#include <thread>
 
+#include "util/log.h"
 #include "util/progress.h"
 #include "util/text.h"
 
@@ -56,6 +61,16 @@ std::string origin_of(const std::string& url) {
   return lower_case(url.substr(0, url.find('/', url.find("//") + 2)));
 }
 
+// A host that cannot be reached, or that never answers, is not worth a second wait.
+bool is_transient(CURLcode code, long status) {
+  if (code == CURLE_HTTP_RETURNED_ERROR)
+    return std::set<long>{408, 429, 500, 502, 503, 504}.contains(status);
+  if (code == CURLE_OPERATION_TIMEDOUT) return status == 200;
+  return std::set{CURLE_PARTIAL_FILE, CURLE_GOT_NOTHING, CURLE_RECV_ERROR,
+                  CURLE_SEND_ERROR,   CURLE_HTTP2,       CURLE_HTTP2_STREAM}
+      .contains(code);
+}
+
 }  // namespace
 
 HttpAnswer http_get(const HttpRequest& request) {
@@ -100,7 +115,10 @@ HttpAnswer http_get(const HttpRequest& request) {
     const CURLcode code = curl_easy_perform(curl);
     if (transfer.error) std::rethrow_exception(transfer.error);
     curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &answer.status);
-    if (code != CURLE_OK) answer.error = cause[0] != 0 ? cause.data() : curl_easy_strerror(code);
+    // libcurl quotes a proxy that it cannot parse.
+    if (code != CURLE_OK)
+      answer.error = without_secrets(cause[0] != 0 ? cause.data() : curl_easy_strerror(code));
+    answer.is_transient = is_transient(code, answer.status);
     const char* next = nullptr;
     curl_easy_getinfo(curl, CURLINFO_REDIRECT_URL, &next);
     if (code != CURLE_OK || next == nullptr) return answer;
@@ -110,6 +128,26 @@ HttpAnswer http_get(const HttpRequest& request) {
       return {0, "it redirects away from the web"};
   }
   return {0, "it redirects more than 10 times"};
+}
+
+HttpAnswer with_retries(const std::function<HttpAnswer()>& attempt) {
+  constexpr int kRetries = 3;
+  constexpr double kLongestWait = 60;
+  HttpAnswer answer = attempt();
+  for (int retry = 0; retry < kRetries && answer.is_transient; ++retry) {
+    const std::string asked = answer.headers["retry-after"];
+    const bool is_seconds = !asked.empty() && std::isdigit(static_cast<uint8_t>(asked[0])) != 0;
+    const double seconds =
+        is_seconds ? std::min(std::atof(asked.c_str()), kLongestWait) : 0.5 * (1 << retry);
+    note("trying again in {} s: {}", seconds, printable(answer.error));
+    std::this_thread::sleep_for(std::chrono::duration<double>(seconds));
+    answer = attempt();
+  }
+  return answer;
+}
+
+std::string shown_url(const std::string& url) {
+  return printable(without_secrets(std::regex_replace(url, std::regex(R"(\s)"), "%20")));
 }
 
 }  // namespace ddp

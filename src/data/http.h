@@ -17,11 +17,18 @@ struct HttpRequest {
 
 struct HttpAnswer {
   long status = 0;
-  std::string error{};                           // empty if all of it came
+  std::string error{};                           // empty if all of it came; it holds no secret
   std::map<std::string, std::string> headers{};  // of that host alone, by their names in lower case
+  bool is_transient = false;                     // the server is busy, or the transfer broke off
 };
 
 // Follows redirects, and takes https_proxy, http_proxy and no_proxy from the environment.
 HttpAnswer http_get(const HttpRequest& request);
+
+// Repeats an attempt a few times while its failure is transient, and waits as the server asks.
+HttpAnswer with_retries(const std::function<HttpAnswer()>& attempt);
+
+// For logs and errors.
+std::string shown_url(const std::string& url);
 
 }  // namespace ddp

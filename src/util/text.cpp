@@ -43,6 +43,16 @@ size_t start_of_authority(std::string_view word) {
   return word.starts_with("--") ? word.substr(0, colon).find('=') + 1 : 0;
 }
 
+// Up to the next blank, but a URL in quotes goes on to the closing one.
+size_t length_of_word(std::string_view text) {
+  constexpr std::string_view kBlanks = " \t\n";
+  const std::string_view word = text.substr(0, text.find_first_of(kBlanks));
+  const size_t scheme = word.find("://");
+  const bool is_quoted = scheme != std::string_view::npos && word.find('\'') < scheme;
+  const size_t end = is_quoted ? text.find_first_of(kBlanks, text.find('\'', scheme)) : word.size();
+  return std::clamp<size_t>(end, 1, text.size());
+}
+
 std::string word_without_secrets(std::string word) {
   const size_t start = start_of_authority(word);
   if (start == std::string::npos) return word;
@@ -126,7 +136,7 @@ std::string printable(std::string_view text) {
 std::string without_secrets(std::string_view text) {
   std::string shown;
   while (!text.empty()) {
-    const size_t length = std::clamp<size_t>(text.find_first_of(" \t\n"), 1, text.size());
+    const size_t length = length_of_word(text);
     shown += word_without_secrets(std::string(text.substr(0, length)));
     text.remove_prefix(length);
   }

@@ -233,10 +233,10 @@ TEST_F(Faults, AJobThatIsSuspendedAsAWholeGoesOn) {
 TEST_F(Faults, ARankThatDownloadsIsNotTakenForDead) {
   const WebServer mirror([](const std::string& /*target*/) {
     std::this_thread::sleep_for(Seconds(4));
-    return http_response(503, "");
+    return http_response(403, "");
   });
   const Words flags{"--data_dir", "new", "--mirror", mirror.url(), "--timeout", "3"};
-  EXPECT_THAT(one_error(run_ranks({flags, flags}), 2), HasSubstr("503"));
+  EXPECT_THAT(one_error(run_ranks({flags, flags}), 2), HasSubstr("403"));
 }
 
 TEST_F(LaunchCommand, JoinsTwoNodesAndPassesTheStatusUp) {

@@ -140,10 +140,10 @@ TEST_F(PlainSrun, RanksOfTwoVersionsDoNotTrain) {
 }
 
 TEST_F(PlainSrun, OneRankTriesTheDownloadAndAllHearOfItsFailure) {
-  const WebServer mirror(always(http_response(503, "")));
+  const WebServer mirror(always(http_response(403, "")));
   const Words flags{"--data_dir", "new data", "--mirror", mirror.url()};
   EXPECT_THAT(one_error(run_ranks({flags, flags, flags}), 2),
-              AllOf(HasSubstr("cannot download mnist"), HasSubstr("503"),
+              AllOf(HasSubstr("cannot download mnist"), HasSubstr("403"),
                     HasSubstr("ddp_mnist download --dataset mnist --data_dir 'new data'")));
   EXPECT_THAT(mirror.requests(), ElementsAre("GET /train-images-idx3-ubyte.gz"));
   EXPECT_THAT(names_in(folder_ / "new data/mnist"), IsEmpty());

@@ -40,6 +40,20 @@ TEST_F(Download, TriesTheNextMirrorAndThenStaysWithIt) {
   EXPECT_EQ(read_file(folder_ / "b.gz"), "content");
 }
 
+TEST_F(Download, ABusyMirrorIsAskedAgainOnlyIfNoOtherServes) {
+  const WebServer refusing(always(http_response(404, "")));
+  int times = 0;
+  const WebServer busy([&](const std::string& /*target*/) {
+    return ++times < 3 ? http_response(503, "", "Retry-After: 0\r\n")
+                       : http_response(200, "content");
+  });
+  fetch({busy.url(), good_.url()});
+  EXPECT_THAT(busy.requests(), ElementsAre("GET /a.gz"));
+  fetch({refusing.url(), busy.url()});
+  EXPECT_THAT(refusing.requests(), ElementsAre("GET /a.gz"));
+  EXPECT_THAT(busy.requests(), ElementsAre("GET /a.gz", "GET /a.gz", "GET /a.gz", "GET /b.gz"));
+}
+
 TEST_F(Download, FollowsRedirects) {
   const WebServer moved(always(http_response(302, "", "Location: " + good_.url() + "/x\r\n")));
   fetch({moved.url()});
@@ -47,7 +61,7 @@ TEST_F(Download, FollowsRedirects) {
 }
 
 TEST_F(Download, ListsEachFailureAndKeepsNothing) {
-  const std::string whole = http_response(200, "content");
+  const std::string whole = http_response(200, "content", "Retry-After: 0\r\n");
   const std::map<std::string, std::string> responses{
       {"/404/a.gz", http_response(404, "")},
       {"/503/a.gz", http_response(503, "")},

@@ -12,6 +12,7 @@ TEST(Secrets, TheUserAndTheQueryOfEachUrlAreMasked) {
         {"--mirror='http://me:p@s/s@a/?key=pw'", "--mirror='http://***@a/?***'"},
         {"http://me:p?w@a/", "http://***"},
         {"--mirror=me:pw@a:80/b", "--mirror=***@a:80/b"},
+        {"in 'http://me:p w@a' or b@c", "in 'http://***@a' or b@c"},
         {"me:pw@a", "***@a"}}) {
     EXPECT_EQ(without_secrets(text), shown);
   }
