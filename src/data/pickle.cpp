@@ -1,7 +1,8 @@
 // A pickle is a program for a stack machine. Python's pickletools module describes the opcodes;
-// these are the ones with which protocols 2 to 5 write containers, arrays, tensors and objects.
+// these are the ones with which protocols 1 to 5 write containers, arrays, tensors and objects.
 #include "data/pickle.h"
 
+#include <charconv>
 #include <cstring>
 #include <utility>
 
@@ -38,11 +39,12 @@ std::vector<std::pair<std::string, const PickleValue*>> PickleValue::entries() c
         (key.kind == text || key.kind == bytes) && key.string.size() <= kLongestKey;
     if (is_name) all.emplace_back(key.string, &value);
   };
-  const bool is_ordered = is_call_of("OrderedDict");
-  if (is_ordered && !items[1]->items.empty()) {  // Python 2 passes it a list of pairs
+  if (is_call_of("OrderedDict") &&
+      !items[1]->items.empty()) {  // Python 2 passes it a list of pairs
     for (const PickleValue* pair : items[1]->items[0]->items) add((*pair)[0], (*pair)[1]);
   }
-  for (size_t i = is_ordered ? 2 : 0; (is_ordered || kind == dict) && i + 1 < items.size();
+  // A subclass of dict gets its items after the call that makes it.
+  for (size_t i = kind == call ? 2 : 0; (kind == call || kind == dict) && i + 1 < items.size();
        i += 2) {
     add(*items[i], *items[i + 1]);
   }
@@ -66,6 +68,10 @@ void Pickle::run(uint8_t opcode) {
     push({Value::integer, 0, digits});
     digits.copy(reinterpret_cast<char*>(&top().number), sizeof(int64_t));
   };
+  const auto push_decimal = [this](std::string_view digits) {  // 0 if it is too large
+    push({Value::integer, 0, digits});
+    std::from_chars(digits.data(), digits.data() + digits.size(), top().number);
+  };
   const auto push_string = [this](Value::Kind kind, int length_bytes) {
     push({kind, 0, take(take_number(length_bytes))});
   };
@@ -88,6 +94,7 @@ void Pickle::run(uint8_t opcode) {
     case 'J': push_integer(static_cast<int32_t>(take_number(4))); break; // BININT
     case 0x8a: push_long(take(take_number(1))); break;                   // LONG1
     case 0x8b: push_long(take(take_number(4))); break;                   // LONG4
+    case 'I': case 'L': push_decimal(take_line()); break;                // INT, LONG
     case 'G': take(8); push({}); break;                                  // BINFLOAT
     case 'U': case 'C': push_string(Value::bytes, 1); break;             // SHORT_BINSTRING, _BINBYTES
     case 'T': case 'B': push_string(Value::bytes, 4); break;             // BINSTRING, BINBYTES

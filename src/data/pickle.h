@@ -25,7 +25,7 @@ struct PickleValue {
 
   bool is_call_of(std::string_view start_of_name) const;
 
-  // Of a dict or an OrderedDict, those whose keys are text. Of a list, each item by its number.
+  // Of a dict or a subclass, those whose keys are text. Of a list, each item by its number.
   std::vector<std::pair<std::string, const PickleValue*>> entries() const;
 };
 

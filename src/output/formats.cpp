@@ -143,6 +143,13 @@ std::vector<EpochMetrics> parse_metrics(const std::string& text) {
   return metrics;
 }
 
+// Other tools write a format_version too, but no description in JSON beside it.
+std::optional<std::string> own_format_version(Metadata metadata) {
+  const bool is_own =
+      metadata.contains("format_version") && metadata["description"].starts_with('{');
+  return is_own ? std::optional(metadata["format_version"]) : std::nullopt;
+}
+
 }  // namespace
 
 std::string metrics_lines(std::span<const EpochMetrics> metrics) {
@@ -265,11 +272,11 @@ TensorFile checkpoint_file(Checkpoint checkpoint) {
 
 SavedModel read_model(TensorFile file) {
   SavedModel saved{std::move(file.tensors), std::nullopt};
-  const auto version = file.metadata.find("format_version");
-  if (version == file.metadata.end()) return saved;
-  if (version->second != kFormatVersion) {
+  const std::optional<std::string> version = own_format_version(file.metadata);
+  if (!version) return saved;
+  if (*version != kFormatVersion) {
     throw bad_input("it has format version {}, and this ddp_mnist reads {}. Use a newer ddp_mnist",
-                    version->second, kFormatVersion);
+                    *version, kFormatVersion);
   }
   saved.description = parse_description(file.metadata["description"]);
   for (const char* prefix : {kOptimizerPrefix, kBestPrefix}) take_under(prefix, saved.weights);
@@ -328,7 +335,7 @@ Checkpoint read_checkpoint(TensorFile file) {
 }
 
 bool is_newer_format(const OpenFile& file) {
-  const std::string version = peek_metadata(file)["format_version"];
+  const std::string version = own_format_version(peek_metadata(file)).value_or("");
   return std::strtol(version.c_str(), nullptr, 10) > std::stol(kFormatVersion);
 }
 

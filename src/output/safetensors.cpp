@@ -4,11 +4,11 @@
 
 #include <libdeflate.h>
 
-#include <nlohmann/json.hpp>
 #include <utility>
 
 #include "output/stored_tensor.h"
 #include "util/error.h"
+#include "util/json.h"
 
 namespace ddp {
 namespace {
@@ -34,13 +34,10 @@ std::string read_header(const OpenFile& file) {
   return file.text(0, 8 + length);
 }
 
-json parse_header(const std::string& header) {
-  return json::parse(header.substr(8),
-                     [](int depth, json::parse_event_t /*event*/, json& /*part*/) {
-                       if (depth > 8)
-                         throw bad_input("its header is damaged. Copy or save it again");
-                       return true;
-                     });
+json parse_header(const std::string& header) try {
+  return parse_json(std::string_view(header).substr(8));
+} catch (const Error&) {
+  throw bad_input("its header is damaged. Copy or save it again");
 }
 
 void verify_checksum(const OpenFile& file, std::string header, const std::string& stated) {

@@ -10,13 +10,18 @@
 #include <memory>
 
 #include "data/pickle.h"
+#include "output/foreign_file.h"
 #include "output/stored_tensor.h"
 #include "util/error.h"
+#include "util/text.h"
 
 namespace ddp {
 namespace {
 
 constexpr uint64_t kLongestPickle = 64'000'000;
+// What a file without a zip archive starts with: one number, in binary or in protocol 1's digits.
+constexpr std::string_view kMagic = "\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
+constexpr std::string_view kMagicDigits = "119547037146038801333356L";
 constexpr int kDeepest = 64;
 constexpr size_t kMostTensors = 200'000;
 
@@ -32,10 +37,11 @@ Error too_large() {
 struct Range {
   uint64_t offset = 0;
   uint64_t size = 0;
+  bool is_compressed = false;  // then it cannot be read in place
 };
 using Ranges = std::map<std::string, Range, std::less<>>;
 
-// Where each member lies, by its name below the top folder. torch.save compresses none.
+// Where each member lies, by its name below the top folder.
 Ranges zip_members(const OpenFile& file) {
   struct Reader {
     const OpenFile& file;
@@ -70,13 +76,11 @@ Ranges zip_members(const OpenFile& file) {
   while (status >= ARCHIVE_WARN &&
          (status = archive_read_next_header(zip.get(), &entry)) != ARCHIVE_EOF) {
     if (status < ARCHIVE_WARN) break;
-    if (std::strstr(archive_format_name(zip.get()), "uncompressed") == nullptr) {
-      throw bad_input(
-          "it is TorchScript, or another compressed archive. Unpack it, or save the state_dict");
-    }
     const Range range{static_cast<uint64_t>(archive_filter_bytes(zip.get(), -1)),
-                      static_cast<uint64_t>(archive_entry_size(entry))};
-    if (range.offset > file.size || range.size > file.size - range.offset) throw damaged();
+                      static_cast<uint64_t>(archive_entry_size(entry)),
+                      std::strstr(archive_format_name(zip.get()), "uncompressed") == nullptr};
+    if (!range.is_compressed && (range.offset > file.size || range.size > file.size - range.offset))
+      throw damaged();
     if (members.size() == kMostTensors) throw too_large();
     const std::string name =
         archive_entry_pathname(entry) != nullptr ? archive_entry_pathname(entry) : "";
@@ -84,6 +88,25 @@ Ranges zip_members(const OpenFile& file) {
   }
   if (status != ARCHIVE_EOF) throw damaged();
   return members;
+}
+
+// Other programs keep their weights in zip archives too.
+void require_from_torch_save(const Ranges& members) {
+  const auto has = [&](const char* suffix) {
+    return std::ranges::any_of(members, [&](auto& entry) { return entry.first.ends_with(suffix); });
+  };
+  if (members.contains("constants.pkl"))
+    throw bad_input("it is TorchScript. Write torch.save(torch.jit.load(path).state_dict(), new)");
+  if (members.contains("archive_format"))
+    throw bad_input(
+        "it is from torch.export. Write torch.save(torch.export.load(path).state_dict, new)");
+  if (members.contains("model.weights.h5")) throw foreign_weights("a model of Keras");
+  if (!members.contains("data.pkl")) {
+    if (has(".npy")) throw foreign_weights("an .npz archive of NumPy");
+    throw bad_input("it is a zip archive of other files. Unpack it, and name the model in it");
+  }
+  if (std::ranges::any_of(members, [](auto& entry) { return entry.second.is_compressed; }))
+    throw bad_input("it was compressed after torch.save. Write torch.save(torch.load(path), new)");
 }
 
 // A storage stands as ("storage", its class, its key, its device, its count of elements).
@@ -136,7 +159,10 @@ class Search {
       }
     }
     const auto is_weight = [](const auto& entry) { return entry.first.ends_with("weight"); };
-    if (std::ranges::any_of(tensors, is_weight)) found[path] = std::move(tensors);
+    // A shard of a model may have no tensor of that name.
+    const bool is_shard =
+        depth == 0 && !tensors.empty() && tensors.size() == value.entries().size();
+    if (is_shard || std::ranges::any_of(tensors, is_weight)) found[path] = std::move(tensors);
   }
 
   std::map<std::string, StateDict> found;
@@ -178,13 +204,26 @@ class Search {
 
   // A tensor is a call on (storage, offset, shape, strides, ...), and a parameter one on a tensor.
   bool add_tensor(const PickleValue& value, const std::string& name, StateDict& tensors) {
-    const PickleValue& call = value.is_call_of("_rebuild_parameter") ? value[1][0] : value;
-    if (!call.is_call_of("_rebuild_tensor")) return false;
+    const bool is_wrapped = value.is_call_of("_rebuild_parameter") ||
+                            value.is_call_of("_rebuild_device_tensor_from_cpu_tensor");
+    const PickleValue& call = is_wrapped ? value[1][0] : value;
+    if (!call.is_call_of("_rebuild_")) return false;
+    // With attributes, or of a subclass, it is a call on (function, class, arguments, attributes).
+    const bool has_class = call.is_call_of("_rebuild_from_type");
+    const std::string_view function = (has_class ? call[1][0] : call[0]).string;
+    const PickleValue& arguments = has_class ? call[1][2] : call[1];
+    if (!function.starts_with("_rebuild_tensor")) {
+      if (!name.ends_with("weight")) return false;
+      throw bad_input(
+          "its {} is quantised, sparse, distributed or without values. Save plain tensors, on the "
+          "CPU",
+          printable(name));
+    }
     spend(kWorkOfATensor);
-    const PickleValue& storage = call[1][0];
+    const PickleValue& storage = arguments[0];
     const auto member = members_.find(fmt::format("data/{}", storage[2].string));
     const auto [type, size] = type_of(storage);
-    const auto first = static_cast<uint64_t>(call[1][1].number);
+    const auto first = static_cast<uint64_t>(arguments[1].number);
     if (member == members_.end() || first > member->second.size / size) throw damaged();
     const auto numbers = [](const PickleValue& tuple) {
       if (tuple.items.size() > kDeepest) throw damaged();
@@ -194,7 +233,7 @@ class Search {
     };
     tensors[name] = stored_tensor(file_, member->second.offset + first * size,
                                   member->second.size - first * size, name, type,
-                                  numbers(call[1][2]), numbers(call[1][3]));
+                                  numbers(arguments[2]), numbers(arguments[3]));
     return true;
   }
 
@@ -233,14 +272,15 @@ Pickle next_pickle(std::string_view& bytes) {
 
 bool is_torch_file(const OpenFile& file) {
   const std::string start = file.text(0, std::min<uint64_t>(file.size, 4));
-  return start == "PK\3\4" || start.starts_with('\x80');
+  return start == "PK\3\4" || start.starts_with('\x80') || start == "L119";
 }
 
 TorchWeights read_torch_file(const OpenFile& file) {
   if (file.text(0, 1) != "P") {
     const std::string start = file.text(0, std::min(file.size, kLongestPickle));
     std::string_view rest = start;
-    if (next_pickle(rest).root().string != "\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19") {
+    if (const auto magic = next_pickle(rest).root().string;
+        magic != kMagic && magic != kMagicDigits) {
       throw bad_input("it is a pickle, but not from torch.save. Save the state_dict with that");
     }
     for (int unused = 0; unused < 2; ++unused)
@@ -251,17 +291,14 @@ TorchWeights read_torch_file(const OpenFile& file) {
                       storages_in_a_row(file, start.size() - rest.size(), object, keys));
   }
   Ranges members = zip_members(file);
+  require_from_torch_save(members);
   const auto text_of = [&](const char* name) {
-    const auto [offset, size] = members[name];
-    if (size > kLongestPickle) throw too_large();
-    return file.text(offset, size);
+    const Range range = members[name];
+    if (range.size > kLongestPickle) throw too_large();
+    return file.text(range.offset, range.size);
   };
-  if (!members.contains("data.pkl") || members.contains("constants.pkl") ||
-      text_of("byteorder") == "big") {
-    throw bad_input(
-        "it is another kind of archive than torch.save writes here, such as TorchScript. Write "
-        "torch.save(model.state_dict(), path)");
-  }
+  if (text_of("byteorder") == "big")
+    throw bad_input("it is big-endian. On this machine, write torch.save(torch.load(path), new)");
   const std::string text = text_of("data.pkl");
   std::string_view rest = text;
   return weights_in(next_pickle(rest), file, members);
