@@ -3,12 +3,23 @@
 #include <nlohmann/json.hpp>
 #include <regex>
 
+#include "output/weights_file.h"
+
 namespace ddp {
 
 void rename_for_bert(StateDict& weights) {
+  constexpr std::string_view kWords = "embeddings.word_embeddings.weight";
+  Texts prefixes;  // such as bert., or what DDP and torch.compile put before that
+  for (const auto& [name, tensor] : weights) {
+    if (name.ends_with(kWords)) prefixes.push_back(name.substr(0, name.size() - kWords.size()));
+  }
+  if (prefixes.size() > 1) throw several_copies(prefixes);
+  const std::string prefix = prefixes.empty() ? "" : prefixes[0];
+  for (const char* part : {"embeddings.", "encoder.", "pooler."})
+    put_under(fmt::format("bert.{}", part), take_under(prefix + part, weights), weights);
+
   const std::vector<std::pair<std::regex, const char*>> renamings{
-      {std::regex(R"(^(\w+\.)*?(bert|cls)\.)"), "$2."},  // as DDP and torch.compile wrap them
-      {std::regex(R"(^(embeddings|encoder|pooler)\.)"), "bert.$1."},
+      {std::regex(R"(^(\w+\.)*?cls\.)"), "cls."},
       {std::regex(R"(\.gamma$)"), ".weight"},
       {std::regex(R"(\.beta$)"), ".bias"},
       {std::regex(R"(\.decoder\.bias$)"), ".bias"},

@@ -6,7 +6,8 @@
 
 namespace ddp {
 
-// Gives older files' tensors today's names, and leaves out the copies of tied ones.
+// Gives older files' tensors today's names, and leaves out the copies of tied ones. An error's
+// message continues "cannot load FILE: ".
 void rename_for_bert(StateDict& weights);
 
 // Takes from `fresh` the tensors that start with `prefix`, if the weights have none of them.

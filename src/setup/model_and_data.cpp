@@ -37,6 +37,21 @@ bool has_timms_names(const ModelDescription& description) {
                             &ParameterLayout::Parameter::name) > 0;
 }
 
+void take_our_names(SavedModel& saved, const Options& options, const std::string& path) try {
+  const ModelDescription& description = options.description;
+  if (reads_text(description)) return rename_for_bert(saved.weights);
+  if (saved.description && !saved.is_pretrained) return;
+  if (has_timms_names(description)) rename_from_hugging_face(saved.weights);
+  unwrap_names(saved.weights, description);
+  if (!lacks_head(saved.weights, description)) return;
+  if (saved.description) saved.description->class_names.clear();
+  if (options.command != Command::eval && options.command != Command::predict) return;
+  throw bad_input("it has no head, {}weight, to tell classes by. Train one first, with --init",
+                  head_prefix(description));
+} catch (const Error& error) {
+  throw bad_input("cannot load {}: {}.", path, error.what());
+}
+
 }  // namespace
 
 SavedModel open_model(World& world, Options& options, const std::string& path) {
@@ -47,9 +62,7 @@ SavedModel open_model(World& world, Options& options, const std::string& path) {
       throw bad_input("{} is a {}, and not a {}. Leave out --model.", printable(path),
                       saved.description->model, options.description.model);
     }
-    if (has_timms_names(options.description)) rename_from_hugging_face(saved.weights);
-    if (reads_text(options.description)) return rename_for_bert(saved.weights);
-    if (!saved.description) unwrap_names(saved.weights, options.description);
+    take_our_names(saved, options, path);
   });
   return saved;
 }

@@ -6,7 +6,7 @@
 
 #include "config/table.h"
 #include "data/figure.h"
-#include "output/torch_file.h"
+#include "output/weights_file.h"
 #include "setup/pretrained.h"
 #include "setup/vit_weights.h"
 #include "tasks/parameters_of.h"
@@ -20,21 +20,30 @@ constexpr std::string_view kNet = "net.";
 
 std::string module_of(const std::string& name) { return name.substr(0, name.find('.')); }
 
-TensorFile read_weights(const std::string& path, const OpenFile& file) {
-  if (is_safetensors(file)) return read_safetensors(file);
-  if (!is_torch_file(file)) {
-    throw bad_input("it is {}. Name what torch.save or safetensors' save_file wrote",
-                    file.size == 0 ? "empty" : "not a safetensors file, nor one of PyTorch's");
+// The prefixes under which the weights have the most of these names, and how many that is.
+std::pair<Texts, size_t> best_prefixes(const StateDict& weights, const Texts& names) {
+  const std::set<std::string> wanted(names.begin(), names.end());
+  Texts best;
+  size_t most = 0;
+  for (const auto& entry : weights) {
+    if (!entry.first.ends_with(names[0])) continue;
+    const std::string prefix = entry.first.substr(0, entry.first.size() - names[0].size());
+    if (!prefix.empty() && !prefix.ends_with('.')) continue;
+    size_t count = 0;
+    for (auto i = weights.lower_bound(prefix); i != weights.end() && i->first.starts_with(prefix);
+         ++i)
+      count += wanted.count(i->first.substr(prefix.size()));
+    if (count > most) best.clear();
+    most = std::max(most, count);
+    if (count == most) best.push_back(prefix);
   }
-  auto [tensors, remark] = read_torch_file(file);
-  if (!remark.empty()) note("{}: {}", path, remark);
-  return {std::move(tensors), {}};
+  return {best, most};
 }
 
 // Such as a loss's weights, which were saved beside the model's. A further layer within one of the
-// model's own modules stays, to be refused.
+// model's own modules stays, to be refused, and so do those that timm's other ViTs have.
 void leave_out_other_modules(StateDict& weights, const Model& model, const std::string& path) {
-  std::set<std::string> modules;
+  std::set<std::string> modules{"norm_pre", "reg_token", "dist_token", "attn_pool"};
   for (const auto& entry : model.state_dict()) modules.insert(module_of(entry.first));
   std::vector<std::string> others;
   for (const auto& entry : weights) {
@@ -51,64 +60,73 @@ void leave_out_other_modules(StateDict& weights, const Model& model, const std::
 
 SavedModel open_model_file(World& world, const std::string& name, const Options& options) {
   using nlohmann::json;
-  TensorFile file;
   SavedModel saved;
   std::string outline;
   ModelSource source;
   world.together_patiently([&] {
     if (world.is_root()) source = find_model(name, options);
   });
-  const bool is_pretrained = world.max(source.description ? 1 : 0) != 0;
   world.on_root([&] {
     for (const std::string& warning : source.warnings) note("warning: {}: {}", name, warning);
-    const std::string path = source.weights;
-    const OpenFile bytes = open_file(path);
+    TensorFile file = read_weights(source.weights);
     try {
-      file = read_weights(path, bytes);
       if (source.description) {
         // A run's config.json does not tell what its model file does.
-        if (file.metadata.contains("description")) {
-          if (const auto own = read_model({{}, file.metadata}).description)
-            source.description->trained_on = own->trained_on;
-        }
-        file = model_file(std::move(file.tensors), *source.description);
+        if (const auto own = read_model({{}, file.metadata}).description)
+          source.description->trained_on = own->trained_on;
+        file.metadata = model_file({}, *source.description).metadata;
       }
-      saved = read_model(file);
+      // With a config all tensors are weights, also those named as a checkpoint's other parts.
+      saved = read_model({source.description ? StateDict() : file.tensors, file.metadata});
     } catch (const Error& error) {
-      throw bad_input("cannot load {}: {}.", path, error.what());
+      throw bad_input("cannot load {}: {}.", source.weights.string(), error.what());
     }
+    if (source.description) saved.weights = std::move(file.tensors);
     json shapes = json::object();
     for (const auto& [key, tensor] : saved.weights) shapes[key] = tensor.shape;
-    outline =
-        json::array({file.metadata, shapes}).dump(-1, ' ', false, json::error_handler_t::replace);
+    outline = json::array({file.metadata, shapes, source.description.has_value(),
+                           source.states_normalisation})
+                  .dump(-1, ' ', false, json::error_handler_t::replace);
   });
   world.broadcast(outline);
+  const json parts = json::parse(outline);
   if (!world.is_root()) {
-    const json parts = json::parse(outline);
-    parts[0].get_to(file.metadata);
-    for (const auto& [key, shape] : parts[1].items()) shape.get_to(file.tensors[key].shape);
-    saved = read_model(std::move(file));
+    saved = read_model({{}, parts[0].get<Metadata>()});
+    for (const auto& [key, shape] : parts[1].items()) shape.get_to(saved.weights[key].shape);
   }
-  saved.is_pretrained = is_pretrained;
+  saved.is_pretrained = parts[2];
+  saved.states_normalisation = parts[3];
   return saved;
 }
 
 void unwrap_names(StateDict& weights, const ModelDescription& description) {
-  const bool is_net = head_prefix(description).starts_with(kNet);
-  std::vector<std::string> anchors;
+  const std::string head = head_prefix(description);
+  const std::string own(head.starts_with(kNet) ? kNet : "");
+  Texts names;  // but for a head that a backbone may lack
   for (const auto& parameter : parameters_of(description)) {
-    anchors.push_back(parameter.name.substr(is_net ? kNet.size() : 0));
+    if (!own.empty() || !parameter.name.starts_with(head))
+      names.push_back(parameter.name.substr(own.size()));
   }
-  std::vector<std::string> prefixes;
-  for (const auto& entry : weights) {
-    if (!entry.first.ends_with(anchors[0])) continue;
-    const std::string prefix = entry.first.substr(0, entry.first.size() - anchors[0].size());
-    const auto is_there = [&](const std::string& name) { return weights.contains(prefix + name); };
-    if ((prefix.empty() || prefix.ends_with('.')) && std::ranges::all_of(anchors, is_there))
-      prefixes.push_back(prefix);
+  const auto [prefixes, count] = best_prefixes(weights, names);
+  if (std::ranges::count(prefixes, own) > 0) return;
+  if (prefixes.size() > 1 && count == names.size()) {
+    // Each layer of a deeper Sequential has a Linear's names, but a shape of its own.
+    const bool are_layers = !own.empty() && weights[prefixes[0] + names[0]].shape !=
+                                                weights[prefixes[1] + names[0]].shape;
+    if (!are_layers) throw several_copies(prefixes);
   }
   if (prefixes.size() != 1) return;  // loading then says what is missing
-  put_under(std::string(is_net ? kNet : ""), take_under(prefixes[0], weights), weights);
+  for (auto& [name, tensor] : take_under(prefixes[0], weights)) {
+    if (weights.emplace(own + name, std::move(tensor)).second) continue;
+    throw bad_input("it has both {} and {}. Save the model alone", prefixes[0] + name, own + name);
+  }
+}
+
+bool lacks_head(const StateDict& weights, const ModelDescription& description) {
+  const std::string head = head_prefix(description);
+  // A Sequential that lacks its last index is of another depth.
+  return !head.starts_with(kNet) && !weights.contains(head + "weight") &&
+         weights.contains(parameters_of(description).front().name);
 }
 
 int channels_of(const StateDict& weights, const ModelDescription& description, int area) {

@@ -13,7 +13,11 @@ namespace ddp {
 SavedModel open_model_file(World& world, const std::string& name, const Options& options);
 
 // Takes off the prefix that DDP, torch.compile or a user's own module put before the model's names.
+// An error's message continues "cannot load FILE: ".
 void unwrap_names(StateDict& weights, const ModelDescription& description);
+
+// Whether they are the backbone of this model for images, without its last layer.
+bool lacks_head(const StateDict& weights, const ModelDescription& description);
 
 // The channels, 1 or 3, that the weights want of images with so many pixels; 0 if they do not tell.
 int channels_of(const StateDict& weights, const ModelDescription& description, int area);

@@ -107,9 +107,11 @@ std::string resample_positions(StateDict& weights, const Ints& trained_on, const
   const int64_t patches = positions.shape[1] - 1;  // behind the class token
   const auto side = static_cast<int>(std::lround(std::sqrt(patches)));
   const auto [rows, cols] = grid_of(wanted);
-  const bool fits_as_it_is = trained_on.empty() && patches == int64_t{rows} * cols;
-  const auto [old_rows, old_cols] =
-      trained_on.empty() ? std::pair(side, side) : grid_of(trained_on);
+  const auto fits = [&](const Ints& input) {
+    return !input.empty() && patches == int64_t{grid_of(input).first} * grid_of(input).second;
+  };
+  const bool fits_as_it_is = !fits(trained_on) && fits(wanted);
+  const auto [old_rows, old_cols] = fits(trained_on) ? grid_of(trained_on) : std::pair(side, side);
   if (fits_as_it_is || (old_rows == rows && old_cols == cols) || patches == 0 ||
       patches != int64_t{old_rows} * old_cols) {
     return "";

@@ -10,8 +10,8 @@ namespace ddp {
 // any others as they are.
 void rename_from_hugging_face(StateDict& weights);
 
-// For the `wanted` images, where they have other patches than those of `trained_on`, or without
-// that, than a square. Returns what it has done, if anything.
+// For the `wanted` images, where they have other patches than those of `trained_on`, or if the
+// positions are not for those, than a square. Returns what it has done, if anything.
 std::string resample_positions(StateDict& weights, const Ints& trained_on, const Ints& wanted);
 
 }  // namespace ddp

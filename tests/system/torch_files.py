@@ -8,7 +8,7 @@ import json
 import os
 import pickle
 import zipfile
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -37,6 +37,12 @@ class Trap:
         return os.mkdir, ("was-run",)
 
 
+def with_attribute(tensor):
+    tensor = tensor.clone()
+    tensor.note = "mine"
+    return tensor
+
+
 def each(change, prefix=""):
     return {prefix + name: change(tensor) for name, tensor in state.items()}
 
@@ -56,6 +62,8 @@ same = {
     "double.pt": each(torch.Tensor.double),
     "transposed.pt": each(lambda t: t.transpose(0, -1).contiguous().transpose(0, -1)),
     "views.pt": {n: part.view(t.shape) for (n, t), part in zip(state.items(), parts, strict=True)},
+    "attributes.pt": each(with_attribute),
+    "subclass.pt": defaultdict(list, model=state),
     "caf\u00e9 1.bin": state,
 }
 for name, value in same.items():
@@ -65,6 +73,14 @@ for name in ["nested.pth", "module.pt", "views.pt"]:
     torch.save(same[name], "old-" + name, _use_new_zipfile_serialization=False)
 save_file(lightning, "lightning.safetensors")
 others = ["protocol-5.pt", "old-nested.pth", "old-module.pt", "old-views.pt"]
+for name, is_zip in {"protocol-1.pt": True, "old-protocol-1.pt": False}.items():
+    torch.save(same["nested.pth"], name, pickle_protocol=1, _use_new_zipfile_serialization=is_zip)
+    others.append(name)
+shards = {name: f"{name.split('.')[-1]}.bin" for name in state}
+for shard in set(shards.values()):
+    torch.save({name: state[name] for name in state if shards[name] == shard}, shard)
+Path("pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": shards}))
+others.append("pytorch_model.bin.index.json")
 
 loop = {"a": []}
 loop["a"].append(loop)
@@ -73,6 +89,8 @@ refused = {
     "none.pt": ({"epoch": 1}, "has no weights"),
     "loop.pt": (loop, "deep"),
     "integers.pt": (each(torch.Tensor.int), "is I32"),
+    "sparse.pt": (each(torch.Tensor.to_sparse), "sparse"),
+    "twice.pt": (each(lambda t: t, "q.") | each(lambda t: t, "k."), '"k.net.", "q.net."'),
     "nan.pt": (each(lambda t: t * torch.nan), "NaN"),
     "deeper.pt": (state | {"net.11.weight": torch.ones(2, 2)}, "net.11.weight has no place"),
 }
@@ -85,5 +103,8 @@ for name in ["bare.pt", "old-views.pt"]:
 Path("plain.pkl").write_bytes(pickle.dumps(state))
 with zipfile.ZipFile("packed.zip", "w", zipfile.ZIP_DEFLATED) as archive:
     archive.write("bare.pt")
+np.savez_compressed("arrays.npz", **each(torch.Tensor.numpy))
+torch.jit.script(nn.Linear(1, 1)).save("script.pt")
+causes |= {"arrays.npz": "NumPy", "script.pt": "TorchScript"}
 causes |= {"plain.pkl": "not from torch.save", "packed.zip": "Unpack it"}
 print(json.dumps({"same": [*same, *others, "lightning.safetensors"], "refused": causes}))

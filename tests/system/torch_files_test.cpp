@@ -29,7 +29,7 @@ TEST_F(WithTorch, EveryFileOfWeightsIsReadAsDataOrRefusedByItsCause) {
   const Tensors weights = train("run", flags);
   const auto files =
       nlohmann::json::parse(run_python({DDP_TESTS_DIR "/system/torch_files.py"}, folder_.path()));
-  ASSERT_EQ(files["same"].size(), 16);
+  ASSERT_EQ(files["same"].size(), 21);
   for (const std::string file : files["same"]) {
     EXPECT_TRUE(train("read", flags + Words{"--lr", "0", "--init", file}) == weights) << file;
   }

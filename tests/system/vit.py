@@ -233,7 +233,8 @@ def their_folders():
     ]:
         folder, net, pixels = save_their_vit("ViTForImageClassification", preprocessing, **changes)
         logits = in_fp64(net, pixels)
-        answers = expect_logits(logits, f"--checkpoint {folder}", what)
+        stated = "" if preprocessing else "--mean 0.5 --std 0.5"
+        answers = expect_logits(logits, f"--checkpoint {folder} {stated}", what)
         if "id2label" in changes:
             assert [answer["name"] for answer in answers] == [names[i] for i in logits.argmax(1)]
         expect_logits(
@@ -245,6 +246,33 @@ def their_folders():
         "ViTForImageClassification", {"resample": 2}, image_size=12
     )
     expect_logits(in_fp64(net, pixels), f"--checkpoint {folder}", "bilinear resize", bound=1e-3)
+
+
+def their_other_folders():
+    """Shards, a centre crop, and a model of timm's as timm and transformers save it."""
+    import timm
+    import transformers
+
+    folder, net, _ = save_their_vit("ViTForImageClassification", image_size=12)
+    (folder / "model.safetensors").unlink()
+    net.save_pretrained(folder, max_shard_size="10KB")
+    maker = getattr(transformers, "ViTImageProcessorPil", transformers.ViTImageProcessor)
+    processor = maker(size={"shortest_edge": 14}, do_center_crop=True, crop_size=12, resample=3)
+    processor.save_pretrained(folder)
+    images = [Image.open(file) for file in photos()[1]]
+    pixels = processor(images, return_tensors="pt")["pixel_values"].double()
+    expect_logits(in_fp64(net, pixels), f"--checkpoint {folder}", "shards and a crop")
+
+    args = {"img_size": 16, "patch_size": 4, "embed_dim": 24, "depth": 2, "mlp_ratio": 1.5}
+    net = roughened(timm.create_model("vit_small_patch32_224", num_classes=3, **args)).eval()
+    plain, wrapped = new_folder(), new_folder()
+    timm.models._hub.save_for_hf(net, plain, {"label_names": ["00", "01", "02"]}, args)
+    transformers.TimmWrapperForImageClassification.from_pretrained(plain).save_pretrained(wrapped)
+    config = timm.data.resolve_data_config({"img_size": 16}, model=net)
+    pixels = torch.stack([timm.data.create_transform(**config)(image) for image in images])
+    logits = net.double()(pixels.double()).detach()
+    for folder in [plain, wrapped]:
+        expect_logits(logits, f"--checkpoint {folder}", "model_args")
 
 
 def their_bare_files():

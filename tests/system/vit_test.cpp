@@ -28,7 +28,8 @@ TEST_F(VitAgainstTimm, PretrainedDeitPredictsAlikeAtAnySize) {
 
 TEST_F(VitAgainstTimm, HuggingFacesFilesGiveTheAnswersOfTransformers) {
   if (!python_has({"transformers"})) GTEST_SKIP() << "needs a PYTHON with transformers";
-  expect_passes("vit.py", "their_folders their_bare_files their_headless_model");
+  expect_passes("vit.py",
+                "their_folders their_other_folders their_bare_files their_headless_model");
 }
 
 TEST(NamedVits, HaveAsManyParametersAsTimms) {

@@ -109,7 +109,7 @@ TEST(ModelFile, AnyPrefixIsTakenOffPyTorchsNames) {
   }
   EXPECT_THAT(unwrapped({}, "", words("bias weight")), testing::Contains("net.weight"));
   const Words two = words("a.bias a.weight b.bias b.weight");
-  EXPECT_EQ(unwrapped({}, "", two), two + Words{"criterion.weight"});
+  EXPECT_THAT(refusal([&] { unwrapped({}, "", two); }), HasSubstr(R"(["a.", "b."])"));
 }
 
 TEST(Formats, ANewerVersionOrADamagedDescriptionIsRefused) {
