@@ -60,12 +60,13 @@ Options as_recorded(Options options, const RunRecord& record) {
   return options;
 }
 
-// A resume may write its trace again.
-void refuse_to_replace_trace(const fs::path& path, bool resumes) {
+void refuse_to_replace_by_trace(const fs::path& path) {
   std::error_code absent;
-  if (!fs::is_regular_file(path, absent) || fs::is_empty(path, absent)) return;
-  if (resumes && is_a_trace(open_file(path))) return;
-  throw bad_input("--trace {} exists. Name a new file, or add --overwrite.", path.string());
+  if (!fs::is_regular_file(path, absent) || fs::is_empty(path, absent) ||
+      is_a_trace(open_file(path)))
+    return;
+  throw bad_input("--trace {} exists, and is no run's trace. Name a new file, or add --overwrite.",
+                  path.string());
 }
 
 // The first of the workload's files that would replace or hide another; empty if there is none. The
@@ -85,7 +86,7 @@ std::string file_in_the_way(const RunFolder& folder, const Workload& work) {
 // On rank 0. Null for a trial.
 RunFolder* claim_outputs(const Options& options, RunStart& start, const Workload& work) {
   RunFolder* folder = start.folder(options);
-  if (!options.overwrite) refuse_to_replace_trace(options.trace, start.resumes());
+  if (!options.overwrite) refuse_to_replace_by_trace(options.trace);
   if (const std::string path = folder != nullptr ? file_in_the_way(*folder, work) : "";
       !path.empty() && !options.overwrite) {
     throw bad_input(

@@ -66,8 +66,7 @@ TEST_F(UsersFiles, ATraceReplacesNoFile) {
   write_file(folder_ / "notes.json", "mine");
   EXPECT_THAT(one_error({run(words("--trace notes.json"))}, 2), HasSubstr("--overwrite"));
   EXPECT_EQ(read_file(folder_ / "notes.json"), "mine");
-  for (const char* epochs : {"3", "6"})
-    train("run", words("--trace trace.json --resume auto --epochs") + Words{epochs});
+  for (const char* output : {"first", "second"}) train(output, words("--trace trace.json"));
 }
 
 TEST_F(UsersFiles, HoldNoPassword) {
