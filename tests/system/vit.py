@@ -285,7 +285,9 @@ def their_bare_files():
     torch.save({"model": net.state_dict(), "epoch": 3}, files / "wrapped.pth")
     torch.save({"model": load_file(files / "bare.safetensors")}, files / "older_names.pth")
     for file in sorted(files.iterdir()):
-        expect_logits(logits, f"--model {folder} --checkpoint {file}", file.name)
+        expect_logits(
+            logits, f"--model {folder} --mean 0.5 --std 0.5 --checkpoint {file}", file.name
+        )
     sizes = f"{SMALL} --ffn-hidden-size 40 --layer-norm-eps 1e-12 --image-size 16"
     saved = train_head(f"{sizes} --init {files / 'wrapped.pth'}")
     expect_logits(logits, f"--checkpoint {saved}", "sizes from flags")
