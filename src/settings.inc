@@ -34,7 +34,7 @@ MODEL(Ints, input, {}, anything, "Channels, height and width", .traits = kNoFlag
 MODEL(Texts, class_names, {}, anything, "Empty where the labels are numbers", .traits = kNoFlag)
 MODEL(double, figure_size, 0, anything, "See data/figure.h", .traits = kNoFlag)
 MODEL(int, full_scale, 0, anything, "See Splits", .traits = kNoFlag)
-MODEL(Text, trained_on, "", anything, "Digests by which its training samples are recognised in a test set", .traits = kNoFlag)
+MODEL(Text, trained_on, "", anything, "How to recognise its training samples: see data/hold_out.h, and for text TrainingHistory", .traits = kNoFlag)
 
 GROUP("Augmentation, as in timm")
 RECIPE(Doubles, scale, Doubles({0.08, 1}), range_within(1e-6, 1.0), "For rrc: the least and the most of an image's area", .traits = kRare | kPair | kOfImages)

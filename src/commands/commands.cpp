@@ -55,8 +55,7 @@ void eval(World& world, Options& options) {
     });
   }
   world.together([&] {
-    require_stated_input(unstated_input(saved, options), options.description, options.checkpoint,
-                         world.is_root());
+    require_stated_input(saved, options, options.description, options.checkpoint, world.is_root());
   });
   Splits data = load_data_for(world, options, saved, options.checkpoint);
   ClassMatch match;
@@ -125,7 +124,7 @@ void download_inputs(World& world, Options options) {
     options.stream = true;
   }
   if (reads_text(options.description)) return;
-  refuse_needless_download(world, options);
+  world.on_root([&] { refuse_needless_download(options); });
   const Splits data = load_data(world, options);
   if (!options.given.contains("--stream")) return;
   world.together_patiently([&] {

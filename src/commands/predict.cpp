@@ -73,7 +73,7 @@ std::string predict(Options options, SavedModel saved) {
   complete_description(options.description, saved.weights);
   options.description.figure_size = size_of_figures(options, saved);
   const ModelDescription& description = options.description;
-  require_stated_input(unstated_input(saved, options), description, options.checkpoint,
+  require_stated_input(saved, options, description, options.checkpoint,
                        /*is_root=*/true);
   const Dataset data = read_inputs(options, description);
   World alone({}, {}, nullptr);

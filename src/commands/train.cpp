@@ -60,13 +60,18 @@ Options as_recorded(Options options, const RunRecord& record) {
   return options;
 }
 
-void refuse_to_replace_by_trace(const fs::path& path) {
+void claim_trace(const Options& options) {
+  const fs::path path = options.trace;
   std::error_code absent;
-  if (!fs::is_regular_file(path, absent) || fs::is_empty(path, absent) ||
-      is_a_trace(open_file(path)))
-    return;
+  if (const fs::path folder = path.parent_path() / ".";
+      !options.is_trial || fs::exists(folder, absent))
+    prepare_folder(folder, "--trace");
+  if (!fs::exists(path, absent)) return;
+  if (!fs::is_regular_file(path))
+    throw bad_input("--trace {} is no plain file. Name one, such as trace.json.", options.trace);
+  if (options.overwrite || fs::is_empty(path) || is_a_trace(open_file(path))) return;
   throw bad_input("--trace {} exists, and is no run's trace. Name a new file, or add --overwrite.",
-                  path.string());
+                  options.trace);
 }
 
 // The first of the workload's files that would replace or hide another; empty if there is none. The
@@ -86,7 +91,7 @@ std::string file_in_the_way(const RunFolder& folder, const Workload& work) {
 // On rank 0. Null for a trial.
 RunFolder* claim_outputs(const Options& options, RunStart& start, const Workload& work) {
   RunFolder* folder = start.folder(options);
-  if (!options.overwrite) refuse_to_replace_by_trace(options.trace);
+  if (!options.trace.empty()) claim_trace(options);
   if (const std::string path = folder != nullptr ? file_in_the_way(*folder, work) : "";
       !path.empty() && !options.overwrite) {
     throw bad_input(

@@ -1,7 +1,6 @@
 #include "commands/train.h"
 #include "config/table.h"
 #include "setup/class_matching.h"
-#include "setup/hold_outs.h"
 #include "setup/inputs.h"
 #include "setup/loaders.h"
 #include "setup/model_and_data.h"
@@ -40,8 +39,7 @@ std::string fit_head(SavedModel& saved, const ModelDescription& model, const Spl
   const ClassMatch match =
       match_classes(saved, model, data, model.classes, given_class_order(options));
   const std::string head = head_prefix(model);
-  // A Sequential that lacks its last index is of another depth. Loading says what does not fit.
-  if (match.model_classes == 0 && head.starts_with("net.")) return "";
+  if (match.model_classes == 0 && !lacks_head(saved.weights, model)) return "";  // loading says why
   const bool fits =
       match.is_by_name ? match.model_classes != 0 : match.model_classes == model.classes;
   if (!fits) {

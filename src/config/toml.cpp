@@ -142,8 +142,7 @@ std::set<std::string> derived_flags(Options options) {
 
 bool is_unedited_recipe(const std::string& text) {
   const size_t last_line = text.rfind(kChecksumLine);
-  if (last_line != std::string::npos) return with_checksum(text.substr(0, last_line)) == text;
-  return text.starts_with(kRecipeTitle) && text.find("\nhold-out") == std::string::npos;
+  return last_line != std::string::npos && with_checksum(text.substr(0, last_line)) == text;
 }
 
 std::string config_text(Options options, int ranks) {

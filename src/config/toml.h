@@ -14,7 +14,7 @@ std::string config_text(Options options, int ranks);
 // The flags whose values a new run would work out from its other flags, its data and its files.
 std::set<std::string> derived_flags(Options options);
 
-// Whether that text is as a run wrote it.
+// Whether that text is as a run wrote it, by a checksum that recipes until 0.4.0 lack.
 bool is_unedited_recipe(const std::string& text);
 
 }  // namespace ddp

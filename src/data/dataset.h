@@ -67,7 +67,7 @@ struct Splits {
 
   bool holds_out_test_set = false;
   std::string training_digests{};             // see data/hold_out.h
-  std::string trained_test_sample{};          // a held-out one that ReadOptions::trained_on knows
+  std::string trained_test_sample{};          // one that ReadOptions::trained_on knows
   std::vector<int32_t> validation_samples{};  // of `train`, unless --val-split goes by position
 
   int classes() const { return std::max({train.classes, validation.classes, test.classes}); }

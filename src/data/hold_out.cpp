@@ -18,6 +18,7 @@ struct Scoring {
   uint64_t seed;
   uint32_t stride;
 };
+constexpr double kTestShare = 0.1;
 constexpr Scoring kTestScoring{UINT64_MAX, 0x9e3779b9};  // the golden ratio
 constexpr uint32_t kValidationStride = 0x6a09e667;       // the square root of two
 
@@ -27,8 +28,12 @@ uint32_t checksum(std::string_view bytes) {
   return libdeflate_crc32(0, bytes.data(), bytes.size());
 }
 
-std::string_view pixels_of(const Dataset& set, size_t i) {
-  return {reinterpret_cast<const char*>(set.image(i)), static_cast<size_t>(set.features())};
+// Whether pixels of 0 and 1 are scaled to 255 depends on the other rows, so it must not count.
+uint32_t checksum_of_row(const Dataset& set, size_t i) {
+  std::string pixels(reinterpret_cast<const char*>(set.image(i)), set.features());
+  if (std::ranges::all_of(pixels, [](char pixel) { return pixel == 0 || pixel == 1; }))
+    std::ranges::replace(pixels, '\1', '\xff');
+  return checksum(pixels);
 }
 
 // Its path below its class's folder or its archive, without the suffix. So a sample keeps its side
@@ -62,7 +67,7 @@ uint32_t score_of_name(std::string name, Scoring scoring) {
 Scores scores_of(const Contents& contents, const SampleList& samples, Scoring scoring) {
   Scores scores(samples.set.count);
   for (size_t i = 0; i < scores.size(); ++i) {
-    scores[i] = samples.files.empty() ? score_of(checksum(pixels_of(samples.set, i)), scoring)
+    scores[i] = samples.files.empty() ? score_of(checksum_of_row(samples.set, i), scoring)
                                       : score_of_name(own_name(contents, samples, i), scoring);
   }
   return scores;
@@ -116,24 +121,32 @@ std::map<uint64_t, int32_t> digests_of(const SampleList& samples, const Scores& 
   FileReader reader;
   for (const int32_t i : members) {
     BadFiles().attempt(i, [&] {
-      const uint32_t content = files.empty() ? checksum(pixels_of(samples.set, i))
-                                             : checksum(reader.read(files[i]).view);
+      const uint32_t content =
+          files.empty() ? checksum_of_row(samples.set, i) : checksum(reader.read(files[i]).view);
       digests.emplace(uint64_t{scores[i]} << 32 | content, i);
     });
   }
   return digests;
 }
 
-// Only those test samples are read whose score is that of a wanted digest.
-std::map<uint64_t, int32_t> test_samples_among(const Contents& contents,
-                                               const std::set<uint64_t>& wanted) {
-  const Scores scores = scores_of(contents, contents.test, kTestScoring);
-  std::vector<int32_t> suspects = file_order(contents.test.set.count);
+std::set<uint64_t> parse_digests(const std::string& text) {
+  std::set<uint64_t> digests;
+  std::istringstream words(text);
+  for (uint64_t digest = 0; words >> std::hex >> digest;) digests.insert(digest);
+  return digests;
+}
+
+// Only those samples are read whose score is that of a wanted digest.
+std::map<uint64_t, int32_t> samples_among(const Contents& contents, const SampleList& samples,
+                                          const std::set<uint64_t>& wanted) {
+  if (wanted.empty()) return {};
+  const Scores scores = scores_of(contents, samples, kTestScoring);
+  std::vector<int32_t> suspects = file_order(samples.set.count);
   std::erase_if(suspects, [&](int32_t i) {
     const auto next = wanted.lower_bound(uint64_t{scores[i]} << 32);
     return next == wanted.end() || *next >> 32 != scores[i];
   });
-  std::map<uint64_t, int32_t> found = digests_of(contents.test, scores, suspects);
+  std::map<uint64_t, int32_t> found = digests_of(samples, scores, suspects);
   std::erase_if(found, [&](const auto& sample) { return !wanted.contains(sample.first); });
   return found;
 }
@@ -141,7 +154,7 @@ std::map<uint64_t, int32_t> test_samples_among(const Contents& contents,
 }  // namespace
 
 Partition hold_out_for_testing(const Contents& contents) {
-  return partition_by_score(contents, 0.1, kTestScoring);
+  return partition_by_score(contents, kTestShare, kTestScoring);
 }
 
 Partition hold_out_for_validation(const Contents& contents, double share, uint64_t seed) {
@@ -157,20 +170,23 @@ std::string digests_of_training_set(const Contents& contents) {
   std::set<uint64_t> digests;
   for (const auto& [digest, i] : digests_of(contents.train, scores, nearest))
     digests.insert(digest);
-  // Where all samples are alike, the test set has a twin of a training sample from the start.
-  if (contents.is_held_out) {
-    for (const auto& [digest, i] : test_samples_among(contents, digests)) digests.erase(digest);
-  }
+  // A twin that is in the test set from the start is no sign of a change.
+  for (const auto& [digest, i] : samples_among(contents, contents.test, digests))
+    digests.erase(digest);
   return fmt::format("{:016x}", fmt::join(digests, " "));
 }
 
-std::string find_in_test_set(const Contents& contents, const std::string& digests) {
-  std::set<uint64_t> wanted;
-  std::istringstream words(digests);
-  for (uint64_t digest = 0; words >> std::hex >> digest;) wanted.insert(digest);
-  const std::map<uint64_t, int32_t> found = test_samples_among(contents, wanted);
+std::string find_samples(const Contents& contents, const SampleList& samples,
+                         const std::string& digests) {
+  const std::map<uint64_t, int32_t> found =
+      samples_among(contents, samples, parse_digests(digests));
   if (found.empty()) return "";
-  return contents.test.files.empty() ? "a row" : contents.test.files[found.begin()->second].shown();
+  return samples.files.empty() ? "a row" : samples.files[found.begin()->second].shown();
+}
+
+bool has_digest_on_test_side(const std::string& digests) {
+  const std::set<uint64_t> all = parse_digests(digests);
+  return !all.empty() && static_cast<double>(*all.begin()) < kTestShare * 0x1p64;
 }
 
 }  // namespace ddp

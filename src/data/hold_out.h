@@ -17,7 +17,11 @@ Partition hold_out_for_validation(const Contents& contents, double share, uint64
 // show where a test set has been removed, or the few samples that stood for one.
 std::string digests_of_training_set(const Contents& contents);
 
-// The name of a test sample that has one of these digests; empty if none has.
-std::string find_in_test_set(const Contents& contents, const std::string& digests);
+// The name of one of the samples that has one of these digests; empty if none has.
+std::string find_samples(const Contents& contents, const SampleList& samples,
+                         const std::string& digests);
+
+// Whether one of them is of a sample that a hold-out would take.
+bool has_digest_on_test_side(const std::string& digests);
 
 }  // namespace ddp

@@ -7,10 +7,10 @@
 #include <map>
 #include <set>
 
-#include "data/bad_files.h"
 #include "data/decode.h"
 #include "data/hold_out.h"
 #include "data/image_reader.h"
+#include "util/error.h"
 #include "util/text.h"
 
 namespace ddp {
@@ -31,14 +31,10 @@ void remark_on_rare_classes(Contents& contents, const ClassSizes& sizes) {
         fmt::format("'{}' ({})", names.empty() ? std::to_string(label) : names[label], size));
   }
   if (rare.empty()) return;
-  if (const size_t count = rare.size(); count > BadFiles::kMostNamed) {
-    rare.resize(BadFiles::kMostNamed);
-    rare.push_back(fmt::format("and {} more", count - rare.size()));
-  }
   contents.remarks.push_back(fmt::format(
       "warning: these classes have very few training images, where others have about {}: {}. Look "
       "for a slip in their labels",
-      usual, fmt::join(rare, ", ")));
+      usual, some_of(rare)));
 }
 
 void remark_on_labels(Contents& contents) {
@@ -121,7 +117,6 @@ void hold_out_test_set(Contents& contents, const File& place, const ReadOptions&
                               : hold_out_for_testing(contents);
   contents.test = take_part(contents.train, parts.held_out);
   contents.train = take_part(contents.train, parts.train);
-  contents.is_held_out = true;
   std::vector<std::string>& remarks = contents.remarks;
   remarks.push_back(fmt::format(
       "there is no test set with labels, so {} of the {} training images are held out as one{}",
@@ -214,19 +209,19 @@ Splits read_splits(const Match& match, const ReadOptions& options, bool is_users
   if (contents.test.set.count == 0) std::swap(contents.test, contents.validation);
   const bool tests_on_all = contents.test.set.count == 0 && options.testing && contents.is_test_set;
   if (!tests_on_all) remark_on_labels(contents);
-  if (!tests_on_all && contents.test.set.count == 0)
-    hold_out_test_set(contents, match.place, options);
+  const bool holds_out = !tests_on_all && contents.test.set.count == 0;
+  if (holds_out) hold_out_test_set(contents, match.place, options);
 
   Splits data{.train = {},
               .test = {},
               .is_users_own = is_users_own,
               .listing = checksum_of_listing(contents),
               .format = match.format,
-              .holds_out_test_set = contents.is_held_out};
-  if (contents.is_held_out)
-    data.trained_test_sample = find_in_test_set(contents, options.trained_on);
+              .holds_out_test_set = holds_out};
+  data.trained_test_sample =
+      find_samples(contents, tests_on_all ? contents.train : contents.test, options.trained_on);
   // The catalogue's sets never change, so a position is as good as a name there.
-  const bool may_change = is_users_own || !is_of_arrays || contents.is_held_out;
+  const bool may_change = is_users_own || !is_of_arrays || holds_out;
   if (may_change && !options.testing) data.training_digests = digests_of_training_set(contents);
   if (may_change && options.val_split != 0 && !options.holds_out_by_position) {
     data.validation_samples =

@@ -45,13 +45,7 @@ std::vector<Match> search_within(const std::vector<File>& entries, const ReadOpt
 
 std::string nothing_recognised(const File& data_dir, const std::vector<File>& entries) {
   std::vector<std::string> names;
-  for (const File& entry : entries) {
-    if (names.size() == BadFiles::kMostNamed) {
-      names.push_back(fmt::format("and {} more", entries.size() - names.size()));
-      break;
-    }
-    names.push_back(printable(entry.name()) + (entry.is_folder() ? "/" : ""));
-  }
+  for (const File& entry : entries) names.push_back(entry.name() + (entry.is_folder() ? "/" : ""));
   return fmt::format(
       "{} holds {}, and no data set that can be read. Expected, there or in a zip or tar archive:\n"
       "  images in a folder for each class, as train/cat/1.jpg or just cat/1.jpg\n"
@@ -60,8 +54,7 @@ std::string nothing_recognised(const File& data_dir, const std::vector<File>& en
       "  an .npz with x_train and y_train, or train_images and train_labels\n"
       "  IDX files, as train-images-idx3-ubyte, or CIFAR-10's batches\n"
       "Lay the files out so, within {} levels and {} folders of the --data_dir.",
-      data_dir.shown(), names.empty() ? "nothing" : fmt::format("{}", fmt::join(names, ", ")),
-      kMostLevels, kMostPlaces);
+      data_dir.shown(), names.empty() ? "nothing" : some_of(names), kMostLevels, kMostPlaces);
 }
 
 bool holds_anything(const File& entry) {

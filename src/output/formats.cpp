@@ -8,7 +8,7 @@
 #include "build_info.h"
 #include "config/table.h"
 #include "data/figure.h"
-#include "util/error.h"
+#include "util/json.h"
 
 namespace ddp {
 
@@ -43,7 +43,7 @@ std::string settings_json(Options options, Setting::Part part) {
 Options parse_settings(json fields, Setting::Part part) {
   fields["no_shuffle"] = !fields.value("shuffle", true);
   fields.emplace("hold_out", "position");
-  fields.emplace("freezes_within_numbers", true);
+  fields.emplace("freezes_within_numbers", !fields.value("freeze", "").empty());
   if (part == Setting::model) fields["std"] = fields.at("deviation");
   Options options;
   for (const Setting& setting : settings_of(options)) {
@@ -57,7 +57,7 @@ ModelDescription parse_description(const std::string& text) {
   const auto damaged = [] { return bad_input("its description is damaged. Use a valid copy"); };
   ModelDescription description;
   try {
-    json fields = json::parse(text);
+    json fields = parse_json(text);
     const bool of_mnist = fields.at("dataset") == "mnist" && fields.at("input") == json{1, 28, 28};
     fields.emplace("figure_size", of_mnist ? kMnistFigureSize : 0);
     for (const char* key : {"model", "hidden", "mean"}) {
@@ -108,7 +108,7 @@ std::optional<double> number_if_any(const json& fields, const char* key) {
 }
 
 RunProgress parse_progress(const std::string& text) {
-  const json fields = json::parse(text);
+  const json fields = parse_json(text);
   return {.epoch = fields.at("epoch"),
           .state = {.step = fields.at("step"),
                     .loss_sum = fields.at("loss_sum"),
@@ -125,7 +125,7 @@ std::vector<EpochMetrics> parse_metrics(const std::string& text) {
   std::vector<EpochMetrics> metrics;
   std::istringstream lines(text);
   for (std::string line; std::getline(lines, line);) {
-    json fields = json::parse(line);
+    json fields = parse_json(line);
     if (fields.at("test_loss").is_null()) fields["test_loss"] = fields["test_accuracy"] = NAN;
     metrics.push_back(fields.get<EpochMetrics>());
     for (const auto& [name, value] : fields.items()) {
@@ -304,7 +304,7 @@ Checkpoint read_checkpoint(TensorFile file) {
   const auto damaged = [] { return bad_input("its record is damaged. Use a valid copy"); };
   try {
     checkpoint.record = {parse_description(metadata["description"]),
-                         parse_settings(json::parse(metadata["recipe"]), Setting::recipe).recipe,
+                         parse_settings(parse_json(metadata["recipe"]), Setting::recipe).recipe,
                          metadata["data"],
                          parse_metrics(metadata["metrics"]),
                          metadata["init"],
@@ -315,9 +315,9 @@ Checkpoint read_checkpoint(TensorFile file) {
                          metadata["arithmetic"],
                          metadata["vocab_file"]};
     if (metadata.contains("teacher_sizes"))
-      json::parse(metadata["teacher_sizes"]).get_to(checkpoint.record.teacher_sizes);
+      parse_json(metadata["teacher_sizes"]).get_to(checkpoint.record.teacher_sizes);
     if (metadata.contains("derived"))
-      json::parse(metadata["derived"]).get_to(checkpoint.record.derived);
+      parse_json(metadata["derived"]).get_to(checkpoint.record.derived);
     checkpoint.progress = parse_progress(metadata["progress"]);
   } catch (const json::exception&) {
     throw damaged();
@@ -330,7 +330,11 @@ Checkpoint read_checkpoint(TensorFile file) {
       !(recipe.val_split >= 0 && recipe.val_split < 1)) {
     throw damaged();
   }
-  if (checkpoint.record.metrics.empty()) checkpoint.best.emplace();
+  const std::vector<EpochMetrics>& metrics = checkpoint.record.metrics;
+  const int64_t first_ranks = metrics.empty() ? 1 : metrics[0].world_size;
+  if (!metadata.contains("derived") && recipe.global_batch_size == recipe.batch_size * first_ranks)
+    checkpoint.record.derived = {"--global-batch-size"};
+  if (metrics.empty()) checkpoint.best.emplace();
   return checkpoint;
 }
 

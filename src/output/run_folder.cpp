@@ -155,7 +155,7 @@ void RunFolder::append(const std::string& name, const std::string& bytes) const 
 
 void RunFolder::save_recipe(std::string text) {
   if (!last_good_.empty() && !read("recipe.toml").empty() && !has_own_recipe()) {
-    note("{} has been edited, and is left as it is", (path() / "recipe.toml").string());
+    note("{} may have been edited, and is left as it is", (path() / "recipe.toml").string());
   } else if (earlier_run_.empty()) {
     lock_.within([&](const fs::path& folder) { write_file(folder / "recipe.toml", text); });
   } else {

@@ -43,8 +43,9 @@ std::set<int> classes_in(const Splits& data) {
   return classes;
 }
 
-// Whether the names do not tell the classes although both sides have some: where one side has only
-// numbers, or a pretrained model has ImageNet's words and the data its numbered folders.
+// Whether the two sides call the same classes by other names: one has numbers and the other words,
+// or a pretrained model has ImageNet's words and the data has ImageNet's folders, such as
+// n01440764.
 bool needs_order(const SavedModel& saved, const Splits& data, const std::vector<int>& rows) {
   const std::set<int> classes = classes_in(data);
   const auto known = std::ranges::count_if(classes, [&](int c) { return rows[c] >= 0; });

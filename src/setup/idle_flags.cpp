@@ -1,6 +1,7 @@
 #include "setup/idle_flags.h"
 
 #include "config/table.h"
+#include "data/hub.h"
 #include "data/synthetic.h"
 #include "setup/resume.h"
 #include "util/log.h"
@@ -74,6 +75,11 @@ void add_those_of_other_data(IdleFlags& idle, const Options& options, const JobF
               "--seed,--no-shuffle,--global-batch-size", "in eval of images");
   idle.add_if(options.command == Command::predict, "--class-order,--hold-out,--seq-length",
               "in predict");
+  const bool gets_only_a_model = options.command == Command::download && is_on_hub(options.init) &&
+                                 !options.given.contains("--dataset") &&
+                                 !options.given.contains("--data-dir");
+  idle.add_if(gets_only_a_model, "--mirror,--subset,--label-column,--stream",
+              "without --dataset or --data_dir");
   if (job.images == nullptr) return;
   const Splits& data = *job.images;
   const bool has_model = options.command == Command::eval || !options.init.empty() ||

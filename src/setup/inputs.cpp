@@ -78,7 +78,7 @@ bool download_where_missing(World& world, const DataSource& source, const Option
   }
 }
 
-// It is made to another shape only as it is used.
+// The images have MNIST's shape. For any other they are streamed, and resized a batch at a time.
 Splits made_up_data(World& world, const ReadOptions& wanted) {
   Splits data = load_once_a_node(world, kSynthetic, synthetic_data);
   for (Dataset* part : {&data.train, &data.test}) {
@@ -122,7 +122,7 @@ DataSource data_source(const Options& options) {
   return {options.data_dir, name, entry, read_options(options), is_chosen(options)};
 }
 
-void refuse_needless_download(World& world, const Options& options, const std::string& sign) {
+void refuse_needless_download(const Options& options, const std::string& sign) {
   const ModelDescription& description = options.description;
   if (options.given.contains("--dataset") || description.dataset != ModelDescription().dataset)
     return;
@@ -135,14 +135,11 @@ void refuse_needless_download(World& world, const Options& options, const std::s
   }
   if (options.recipe.crops_and_resizes()) signs.emplace_back("--augment rrc");
   if (description.mean.size() > 1) signs.emplace_back("a --mean for colours");
-  if (signs.empty()) return;
-  world.on_root([&] {
-    if (!data_source(options).needs_download()) return;
-    throw bad_input(
-        "there are no images in {}, and a job with {} is not taken to mean MNIST. Check "
-        "--data_dir; to download a data set there, name it, as in --dataset mnist.",
-        printable(options.data_dir), signs[0]);
-  });
+  if (signs.empty() || !data_source(options).needs_download()) return;
+  throw bad_input(
+      "there are no images in {}, and a job with {} is not taken to mean MNIST. Check --data_dir; "
+      "to download a data set there, name it, as in --dataset mnist.",
+      printable(options.data_dir), signs[0]);
 }
 
 Splits load_data(World& world, const Options& options) {

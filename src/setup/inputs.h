@@ -13,8 +13,8 @@ std::string identity_of_data(const Options& options);
 DataSource data_source(const Options& options);
 
 // Where there is no data, MNIST is downloaded only for a job that nothing marks as one of other
-// data. `sign` is such a mark that the flags do not show, if there is one.
-void refuse_needless_download(World& world, const Options& options, const std::string& sign = "");
+// data. `sign` is such a mark that the flags do not show, if there is one. On one rank.
+void refuse_needless_download(const Options& options, const std::string& sign = "");
 
 // Downloads the data set if need be, once for each folder that lacks it, and reads it.
 Splits load_data(World& world, const Options& options);

@@ -41,6 +41,21 @@ StreamPlan stream_plan(const Replica& replica, const Options& options) {
           .dealt = replica.dealt()};
 }
 
+Partition split_for_validation(const Splits& data, const Recipe& recipe) {
+  const int count = data.train.count;
+  if (recipe.val_split == 0) return {file_order(count), {}};
+  const auto wanted = static_cast<int>(std::lround(recipe.val_split * count));
+  if (wanted == 0 || wanted == count) {
+    throw bad_input(
+        "--val-split {} holds out {} of the {} training images. Leave some in each part.",
+        recipe.val_split, wanted, count);
+  }
+  if (data.validation_samples.empty()) return hold_out_by_position(wanted, count, recipe.seed);
+  Partition parts{.train = {}, .held_out = data.validation_samples};
+  std::ranges::set_difference(file_order(count), parts.held_out, std::back_inserter(parts.train));
+  return parts;
+}
+
 Loaders make_loaders(const Replica& replica, const Splits& data, Partition parts, const Run& run,
                      const Options& options) {
   Backend& backend = replica.backend;

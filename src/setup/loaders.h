@@ -10,7 +10,9 @@ namespace ddp {
 // For an evaluation.
 StreamPlan stream_plan(const Replica& replica, const Options& options);
 
-// `parts` divides the training set.
+// Of the training set. Refuses a --val-split that would leave a part empty.
+Partition split_for_validation(const Splits& data, const Recipe& recipe);
+
 Loaders make_loaders(const Replica& replica, const Splits& data, Partition parts, const Run& run,
                      const Options& options);
 

@@ -2,9 +2,9 @@
 
 #include "config/table.h"
 #include "setup/bert_files.h"
-#include "setup/hold_outs.h"
 #include "setup/inputs.h"
 #include "setup/model_file.h"
+#include "setup/unseen_test_set.h"
 #include "setup/vit_weights.h"
 #include "tasks/parameters_of.h"
 #include "util/log.h"
@@ -82,8 +82,10 @@ Splits load_data_for(World& world, Options& settings, const SavedModel& saved,
   }
   const bool is_its_data_set = saved.description && !saved.is_pretrained &&
                                saved.description->dataset == options.description.dataset;
-  if (!resumes && !is_its_data_set)
-    refuse_needless_download(world, options, saved.description ? printable(path) : "");
+  world.on_root([&] {
+    if (!resumes && !is_its_data_set)
+      refuse_needless_download(options, saved.description ? printable(path) : "");
+  });
   Splits data = load_data(world, options);
   const std::vector<int> input = data.train.input();
   const int wanted =
@@ -94,21 +96,19 @@ Splits load_data_for(World& world, Options& settings, const SavedModel& saved,
   // A model's hold-out by position binds only the data that it was trained on.
   const bool binds = saved.description && options.description.hold_out == "position" &&
                      !options.given.contains("--hold-out");
+  const auto on_any_rank = [&](bool holds) { return world.max(holds ? 1 : 0) != 0; };
   const bool is_new_data =
-      world.max(binds && world.is_root() && is_of_other_data(*saved.description, path, data)
-                    ? 1
-                    : 0) != 0;
+      on_any_rank(binds && world.is_root() && is_of_other_data(saved, path, data));
   if (is_new_data) settings.description.hold_out = options.description.hold_out = "name";
   const bool splits_anew =
       is_new_data && (data.holds_out_test_set || options.recipe.val_split != 0);
-  if (world.max(channels != 0 || options.stream != data.train.is_streamed || splits_anew ? 1 : 0) !=
-      0) {
+  if (on_any_rank(channels != 0 || options.stream != data.train.is_streamed || splits_anew)) {
     if (channels != 0) options.description.input = {channels, input[1], input[2]};
     data = {};
     data = load_data(world, options);
   }
   world.on_root([&] {
-    if (saved.description && data.holds_out_test_set && !is_new_data)
+    if (saved.description && !is_new_data)
       require_unseen_test_set(*saved.description, path, data, options);
   });
   if (world.is_root() && wants_own && !data.is_users_own) {

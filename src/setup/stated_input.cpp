@@ -12,17 +12,15 @@ Texts unstated_input(const SavedModel& saved, const Options& options) {
   if (!saved.description) flags = {"--image-size"};
   if (!saved.description || !saved.states_normalisation)
     flags.insert(flags.end(), {"--mean", "--std"});
-  // A data set of the catalogue has its own.
-  std::erase_if(flags, [&](const std::string& flag) {
-    return options.given.contains(flag) || options.given.contains("--dataset");
-  });
+  std::erase_if(flags, [&](const std::string& flag) { return options.given.contains(flag); });
   return flags;
 }
 
-void require_stated_input(const Texts& unstated, const ModelDescription& model,
-                          const std::string& path, bool is_root) {
+void require_stated_input(const SavedModel& saved, const Options& options,
+                          const ModelDescription& model, const std::string& path, bool is_root) {
+  const Texts unstated = unstated_input(saved, options);
   if (unstated.empty()) return;
-  if (is_for_mnist(model)) {
+  if (is_for_mnist(model) || options.given.contains("--dataset")) {
     if (is_root) tell_input_taken(unstated, model, path);
     return;
   }

@@ -3,6 +3,7 @@
 #include <libdeflate.h>
 
 #include "config/table.h"
+#include "data/hold_out.h"
 #include "setup/model_and_data.h"
 #include "setup/model_file.h"
 #include "setup/pretrained.h"
@@ -103,13 +104,13 @@ void Teacher::lend_input(Options& student) const {
 
 void Teacher::require_stated_input(const Options& student, const SavedModel& init) const {
   if (student.aa == "noaug" || (init.description && init.states_normalisation)) return;
-  ddp::require_stated_input(unstated_input(saved_, student), description(), path_,
-                            world_.is_root());
+  ddp::require_stated_input(saved_, student, description(), path_, world_.is_root());
 }
 
 bool Teacher::can_be_tested(const ModelDescription& student, const Splits& data) const {
   return !data.holds_out_test_set || !saved_.description ||
-         saved_.description->hold_out == student.hold_out;
+         (saved_.description->hold_out == student.hold_out &&
+          !has_digest_on_test_side(saved_.description->trained_on));
 }
 
 void Teacher::fit_to(const ModelDescription& student, const Splits& data,

@@ -16,17 +16,10 @@ void describe_source(const TextSource& source) {
          printable(source.files.front().string()), printable(source.files.back().string()));
   }
   if (source.unused.empty()) return;
-  Texts shown;
-  for (const fs::path& file : source.unused) {
-    if (shown.size() < 10) shown.push_back(printable(file.string()));
-  }
-  note("warning: not used{}: {}{}",
+  note("warning: not used{}: {}",
        source.prefix.empty() ? " as text"
                              : fmt::format(", as the data is {}", printable(source.prefix)),
-       fmt::join(shown, ", "),
-       shown.size() < source.unused.size()
-           ? fmt::format(" and {} more", source.unused.size() - shown.size())
-           : "");
+       some_of(Texts(source.unused.begin(), source.unused.end())));
 }
 
 TextLayout layout_of_text(const Recipe& recipe) {

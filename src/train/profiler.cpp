@@ -26,13 +26,7 @@ Profiler::Profiler(std::unique_ptr<Reducer> inner, Replica replica, Communicator
       communicator_(communicator),
       trace_file_(std::move(trace_file)),
       queues_all_reduce_(replica.backend.device() == "cuda" && replica.world.size() > 1),
-      to_trace_(trace_file_.empty() ? 0 : 5) {
-  if (trace_file_.empty() || !replica.world.is_root()) return;
-  prepare_folder(fs::path(trace_file_).parent_path() / ".", "--trace");
-  if (fs::exists(trace_file_) && !fs::is_regular_file(trace_file_)) {
-    throw bad_input("--trace {} is no plain file. Name one, such as trace.json.", trace_file_);
-  }
-}
+      to_trace_(trace_file_.empty() ? 0 : 5) {}
 
 void Profiler::start_micro_batch(bool is_first, bool is_last) {
   batch_range_.emplace(replica_.backend, "forward and backward");

@@ -85,6 +85,7 @@ TEST_F(Check, PassesOnlyAJobThatCanStart) {
            {"--model bert --data-path text.txt --vocab-file none.txt", "none.txt"},
            {"--no-sync --shard-optimizer", "Leave --no-sync out"},
            {"--model mlp --hidden 1000000,1000000", "this needs"},
+           {"--trace data", "no plain file"},
            {"--freeze nothing", "names no parameter"},
            {"--output-dir run", "already holds a run"},
            {"--output-dir run --resume auto --lr 5", "cannot change --lr"}}) {

@@ -88,6 +88,15 @@ TEST_F(HeldOut, ARowKeepsItsSide) {
   EXPECT_EQ(within(trained_by(flags), 3, 150), within(before, 3, 150));
 }
 
+TEST_F(HeldOut, RanksAgreeThoughOnlyOneIsToldToStream) {
+  write_images("photos", 0, 20);
+  const Words job = program_ + words("--data_dir photos --epochs 1");
+  const Words ranks = Words{DDP_MPIEXEC, "-n", "1"};
+  const Outcome outcome =
+      Process(ranks + job + words(": -n 1") + job + Words{"--stream"}, folder_.path()).wait();
+  EXPECT_EQ(outcome.status, 0) << outcome;
+}
+
 TEST_F(HeldOut, LinksToOneFileShareASide) {
   write_images("photos", 0, 100);
   const std::set<int> alone = trained_by("--data_dir photos");
@@ -123,6 +132,11 @@ TEST_F(HeldOut, AModelIsNotTestedOnItsTrainingSetWhenTheTestSetIsGone) {
     EXPECT_THAT(one_error({run(words(use + " run/model.safetensors --data_dir photos"))}, 2),
                 HasSubstr("was trained on samples that would be held out"));
   }
+  EXPECT_THAT(run(words("--data_dir photos --teacher-model-file run/model.safetensors")).err,
+              AllOf(HasSubstr("output: "), Not(HasSubstr("test accuracy"))));
+  fs::rename(folder_ / "photos/train", folder_ / "photos/test");
+  EXPECT_THAT(run(words("eval --checkpoint run/model.safetensors --data_dir photos")).err,
+              HasSubstr("was trained on test samples"));
   write_images("other", 100, 160);
   EXPECT_EQ(run(words("eval --checkpoint run/model.safetensors --data_dir other")).status, 0);
 }
@@ -150,8 +164,12 @@ TEST_F(HeldOut, AModelOfAnEarlierReleaseIsRefusedOnceItsDataHasChanged) {
   EXPECT_THAT(one_error({run(words("--data_dir old --init stored/model.safetensors"))}, 2),
               HasSubstr("listing has changed"));
 
+  fs::rename(folder_ / "old/cat", folder_ / "old/Cat");
+  fs::rename(folder_ / "old/dog", folder_ / "old/Dog");
+  EXPECT_THAT(one_error({run(eval)}, 2), HasSubstr("listing has changed"));
+
   fs::copy(folder_ / "old", folder_ / "new", fs::copy_options::recursive);
-  for (const char* name : {"cat", "dog"})
+  for (const char* name : {"Cat", "Dog"})
     fs::rename(folder_ / "new" / name, folder_ / "new" / fmt::format("wild {}", name));
   train("run", words("--data_dir new --init stored/model.safetensors --epochs 1"));
   EXPECT_THAT(read_file(folder_ / "run/recipe.toml"), HasSubstr("hold-out = 'name'"));

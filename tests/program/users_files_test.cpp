@@ -34,6 +34,7 @@ TEST_F(UsersFiles, StayInAnOutputFolder) {
                                   words("--load run")};
   expect_kept({{"recipe.toml", "lr = 0.1\n"}}, starts);
   expect_kept({{"recipe.toml", read_file(folder_ / "run/recipe.toml") + "# My notes.\n"}}, starts);
+  expect_kept({{"recipe.toml", read_file(DDP_TESTS_DIR "/version-1/0.3.0/recipe.toml")}}, starts);
   expect_kept({{"report.html", "<p>Mine"}}, starts);
   expect_kept({{"metrics.jsonl", "{}\n"}}, starts);
   expect_kept({{"best.safetensors", weights}}, starts);

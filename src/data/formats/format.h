@@ -26,7 +26,6 @@ struct Contents {
   std::vector<std::string> remarks{};
   bool is_test_set = false;         // `train` is, by its name
   bool was_read_otherwise = false;  // see Splits
-  bool is_held_out = false;         // `test` is, from the training set
 
   // The files and folders that were read, or that a remark names. All else is named as unused.
   std::vector<File> sources{};

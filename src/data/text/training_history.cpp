@@ -1,6 +1,6 @@
 #include "data/text/training_history.h"
+#include "util/json.h"
 
-#include <nlohmann/json.hpp>
 #include <optional>
 #include <set>
 
@@ -32,7 +32,7 @@ std::optional<uint64_t> digest_of_document(const Corpus& corpus, int64_t documen
 
 TrainingHistory::TrainingHistory(const std::string& text) try {
   if (text.empty()) return;
-  for (const nlohmann::json& fields : nlohmann::json::parse(text)) {
+  for (const nlohmann::json& fields : parse_json(text)) {
     Run& run = runs_.emplace_back();
     fields.at("corpus").get_to(run.corpus);
     fields.at("split").get_to(run.split);

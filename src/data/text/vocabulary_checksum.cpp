@@ -2,9 +2,8 @@
 
 #include <libdeflate.h>
 
-#include <nlohmann/json.hpp>
-
 #include "util/error.h"
+#include "util/json.h"
 #include "util/text.h"
 #include "util/text_file.h"
 
@@ -39,7 +38,7 @@ bool check_vocabulary(const std::string& prefix, const Corpus& corpus, const Wor
   const std::string path = prefix + kChecksumSuffix;
   if (std::error_code absent; !fs::exists(path, absent)) return true;
   try {
-    const auto fields = nlohmann::json::parse(read_text(path, 1'000'000));
+    const auto fields = parse_json(read_text(path, 1'000'000));
     if (fields.at("corpus").get<std::string>() != corpus.fingerprint()) return false;
     const auto size = fields.at("vocabulary_size").get<int>();
     if (fields.at("vocabulary_crc32").get<std::string>() != crc32_of_tokens(tokenizer, size)) {

@@ -1,0 +1,17 @@
+// Keeps a saved model's training samples out of the test set.
+#pragma once
+
+#include "data/dataset.h"
+#include "output/formats.h"
+
+namespace ddp {
+
+// Whether the model in `path` is surely of other data, so that its hold-out says nothing of this.
+bool is_of_other_data(const SavedModel& saved, const std::string& path, const Splits& data);
+
+// Refuses to hold out samples on which the model was trained. Warns where that cannot be told, and
+// of such samples in a test set that the user has made.
+void require_unseen_test_set(const ModelDescription& model, const std::string& path,
+                             const Splits& data, const Options& options);
+
+}  // namespace ddp
