@@ -79,12 +79,10 @@ class CudaBackend final : public GpuBackend {
     const size_t elements = bytes / (precision_ == Precision::bf16 ? 2 : 4);  // at most
     if (elements > INT_MAX) {
       throw bad_input(
-          "a tensor would have {}{} elements, and on a GPU it must have fewer than 2^31. Lower "
-          "--batch_size, or else the size of the input or of the model.",
-          precision_ == Precision::bf16 ? "room for " : "", elements);
+          "a tensor would have {}{} elements, and on a GPU it must have fewer than 2^31. {}",
+          precision_ == Precision::bf16 ? "room for " : "", elements, kLowerBatchSize);
     }
-    auto memory =
-        reserve(bytes, "Lower --batch_size, or else the size of the input or of the model");
+    auto memory = reserve(bytes, "Lower --batch_size");
     stream_.zero(memory.get(), bytes);
     return memory;
   }

@@ -65,6 +65,7 @@ struct Options {
   std::set<std::string> given{};    // by the command line or --config
   std::set<std::string> derived{};  // of those, the ones that a run worked out for its recipe.toml
   std::set<std::string> chosen{};   // of the rest, the ones that ask for more than a default
+  bool repeats_own_data = false;    // --config is the recipe of a run on the user's own files
   bool is_trial = false;            // for `check`: training ends after a step, and writes nothing
   Command command = Command::train;
   Texts operands{};     // predict's images or texts, or the flags that launch hands on

@@ -16,7 +16,7 @@ RUN(Text, config, "", not_empty, "A TOML file of flag = value; the command line 
 GROUP("Data")
 RUN(Text, data_dir, "./data", not_empty, "Where the data is, or is to go. For text: a file, a folder, or the prefix of Megatron's .bin and .idx", .traits = kDecides | kRepeated | kInEval | kInDownload | kInTokenize, .alias = "data-path,input")
 MODEL(Text, dataset, "mnist", one_of(dataset_names()), "What to download if it is not there, or to make up", .traits = kAllRanks | kNotForText)
-RUN(Texts, mirror, {}, anything, "Download from this URL instead; may be repeated", .traits = kOfImages | kInEval | kInDownload)
+RUN(Texts, mirror, {}, url_without_blanks, "Download from this URL instead; may be repeated", .traits = kOfImages | kInEval | kInDownload)
 RUN(Text, subset, "", anything, "Of several data sets in one folder, such as emnist-letters", .traits = kDecides | kRepeated | kNotForText | kInEval | kInDownload)
 RUN(Text, label_column, "", anything, "Of a CSV file: a name, first or last", .traits = kDecides | kRepeated | kNotForText | kInEval | kInDownload)
 MODEL(Text, class_order, "natural", one_of({"natural", "torchvision", "timm"}), "How class folders are numbered, here and in a model that does not name them: 2 before 10, as ImageFolder sorts them, or as timm does", .traits = kRare | kOfImages)
@@ -34,7 +34,7 @@ MODEL(Ints, input, {}, anything, "Channels, height and width", .traits = kNoFlag
 MODEL(Texts, class_names, {}, anything, "Empty where the labels are numbers", .traits = kNoFlag)
 MODEL(double, figure_size, 0, anything, "See data/figure.h", .traits = kNoFlag)
 MODEL(int, full_scale, 0, anything, "See Splits", .traits = kNoFlag)
-MODEL(Text, trained_on, "", anything, "How to recognise its training samples: see data/hold_out.h, and for text TrainingHistory", .traits = kNoFlag)
+MODEL(Text, trained_on, "", anything, "How to recognise its training samples: see data/training_digests.h, and for text TrainingHistory", .traits = kNoFlag)
 
 GROUP("Augmentation, as in timm")
 RECIPE(Doubles, scale, Doubles({0.08, 1}), range_within(1e-6, 1.0), "For rrc: the least and the most of an image's area", .traits = kRare | kPair | kOfImages)

@@ -155,14 +155,8 @@ class Checker {
   // Tries the nearest folder that exists, so that nothing is left behind.
   void check_output() {
     const fs::path wanted = options_.output_dir.empty() ? "runs" : options_.output_dir;
-    const bool writable = attempt([&] {
-      world_.on_root([&] {
-        fs::path folder = fs::absolute(wanted);
-        std::error_code unreadable;
-        while (!fs::exists(fs::symlink_status(folder, unreadable))) folder = folder.parent_path();
-        prepare_folder(folder, "--output-dir");
-      });
-    });
+    const bool writable = attempt(
+        [&] { world_.on_root([&] { prepare_folder(nearest_existing(wanted), "--output-dir"); }); });
     found_.output =
         fmt::format("{} is {}writable on rank 0", wanted.string(), writable ? "" : "not ");
   }

@@ -134,14 +134,16 @@ void download_inputs(World& world, Options options) {
 
 // Only now is it known which flags would help this job.
 Error with_advice_on_memory(const Error& error, const Options& options) {
-  if (!std::string_view(error.what()).ends_with(kAskForMemory)) return error;
-  const bool has_model =
-      options.command != Command::tokenize && options.command != Command::download;
-  return {error.status,
-          fmt::format("{} Or lower {}.", error.what(),
-                      has_model ? "--batch_size, " + size_flags_of(options.description)
-                      : options.command == Command::tokenize ? "--threads"
-                                                             : "--image-size")};
+  const std::string_view message = error.what();
+  std::string flags = size_flags_of(options.description);
+  if (message.ends_with(kAskForMemory)) {
+    flags = options.command == Command::tokenize   ? "--threads"
+            : options.command == Command::download ? "--image-size"
+                                                   : "--batch_size, " + flags;
+  } else if (!message.ends_with(kLowerBatchSize)) {
+    return error;
+  }
+  return {error.status, fmt::format("{} Or lower {}.", message, flags)};
 }
 
 }  // namespace

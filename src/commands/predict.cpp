@@ -20,7 +20,7 @@ namespace {
 // 0. In other data, the size and the place of a figure may be what tells its class.
 double size_of_figures(const Options& options, const SavedModel& saved) {
   const ModelDescription& model = options.description;
-  if (options.as_is || model.input[0] != 1) return 0;
+  if (model.input[0] != 1) return 0;
   const bool is_named = options.given.contains("--dataset");
   if (!is_named && saved.description)
     return model.dataset == kOwnData || !model.class_names.empty() ? 0 : model.figure_size;
@@ -71,7 +71,10 @@ Dataset read_inputs(const Options& options, const ModelDescription& description)
 
 std::string predict(Options options, SavedModel saved) {
   complete_description(options.description, saved.weights);
-  options.description.figure_size = size_of_figures(options, saved);
+  const double figure_size = size_of_figures(options, saved);
+  if (options.as_is && figure_size == 0)
+    note("warning: --as-is has no effect, as nothing is redrawn for this model");
+  options.description.figure_size = options.as_is ? 0 : figure_size;
   const ModelDescription& description = options.description;
   require_stated_input(saved, options, description, options.checkpoint,
                        /*is_root=*/true);

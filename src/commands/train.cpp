@@ -60,12 +60,15 @@ Options as_recorded(Options options, const RunRecord& record) {
   return options;
 }
 
-void claim_trace(const Options& options) {
+void claim_trace(const Options& options, const RunFolder* output) {
   const fs::path path = options.trace;
+  const fs::path folder = path.parent_path() / ".";
+  prepare_folder(options.is_trial ? nearest_existing(folder) : folder, "--trace");
   std::error_code absent;
-  if (const fs::path folder = path.parent_path() / ".";
-      !options.is_trial || fs::exists(folder, absent))
-    prepare_folder(folder, "--trace");
+  if (output != nullptr && fs::equivalent(folder, output->path(), absent) &&
+      is_runs_file(path.filename()))
+    throw bad_input("--trace {} is a file of the run. Name another, such as trace.json.",
+                    options.trace);
   if (!fs::exists(path, absent)) return;
   if (!fs::is_regular_file(path))
     throw bad_input("--trace {} is no plain file. Name one, such as trace.json.", options.trace);
@@ -91,7 +94,7 @@ std::string file_in_the_way(const RunFolder& folder, const Workload& work) {
 // On rank 0. Null for a trial.
 RunFolder* claim_outputs(const Options& options, RunStart& start, const Workload& work) {
   RunFolder* folder = start.folder(options);
-  if (!options.trace.empty()) claim_trace(options);
+  if (!options.trace.empty()) claim_trace(options, folder);
   if (const std::string path = folder != nullptr ? file_in_the_way(*folder, work) : "";
       !path.empty() && !options.overwrite) {
     throw bad_input(

@@ -7,6 +7,7 @@
 #include "setup/model_file.h"
 #include "setup/stated_input.h"
 #include "setup/teacher.h"
+#include "setup/unseen_test_set.h"
 #include "tasks/distillation.h"
 #include "tasks/parameters_of.h"
 #include "util/log.h"
@@ -102,6 +103,7 @@ void train_on_images(World& world, Options options, TimeLimit time_limit, RunSta
     record = start.record(options, is_unknown ? start.data_fingerprint() : fingerprint(data),
                           std::to_string(data.listing), data.was_read_otherwise);
     fit_to_data(record.description, data);
+    remember_training_set(record.description.trained_on, data, start.resumes());
     if (teacher)
       teacher->fit_to(
           record.description, data,

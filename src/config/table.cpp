@@ -84,6 +84,13 @@ std::string not_empty(std::string text) {
   return text;
 }
 
+// The URL is not shown, since a blank would hide its password from without_secrets().
+std::string url_without_blanks(std::string url) {
+  if (url.find_first_of(" \t") != std::string::npos)
+    throw bad_input("the URL has a blank. Write it as %20");
+  return url;
+}
+
 std::string height_and_width(std::string size) {
   std::ranges::replace(size, 'x', ',');
   const Texts sides = items_of(list_of(within(1, 2048)).check(size));

@@ -28,17 +28,23 @@ std::string assignment(const std::string& key, const Texts& values) {
   return fmt::format("{}={}", key, fmt::join(values, ","));
 }
 
-// Recipes until 0.4.0 had no such list, and their hold-out went by position.
-void complete_old_recipe(std::vector<ConfigEntry>& entries, const fs::path& path) {
+// Empty unless a run wrote that file.
+std::string title_of_recipe(const fs::path& path) {
   const OpenFile file = open_file(path);
-  const std::string start = file.text(0, std::min<uint64_t>(file.size, 100));
+  const std::string start = file.text(0, std::min<uint64_t>(file.size, 1000));
+  return start.substr(std::min(start.find(kRecipeTitle), start.size()), 100);
+}
+
+// Recipes until 0.4.0 had no such list, and their hold-out went by position.
+void complete_old_recipe(std::vector<ConfigEntry>& entries, const fs::path& path,
+                         const std::string& title) {
   std::map<std::string, std::string> values;
   for (const ConfigEntry& entry : entries)
     values[entry.key] = fmt::format("{}", fmt::join(entry.values, ","));
-  if (start.find(kRecipeTitle) == std::string::npos || values.contains(kDerivedKey)) return;
+  if (title.empty() || values.contains(kDerivedKey)) return;
   if (!values.contains("hold-out")) entries.push_back({path, "hold-out", {"position"}});
   const auto number = [](const std::string& text) { return std::atof(text.c_str()); };
-  const double usual_batch = number(values["batch-size"]) * number(word_after(start, " on "));
+  const double usual_batch = number(values["batch-size"]) * number(word_after(title, " on "));
   entries.push_back({path, kDerivedKey, {"hold-out=position"}});
   if (number(values["global-batch-size"]) == usual_batch)
     entries.back().values.push_back("global-batch-size=" + values["global-batch-size"]);
@@ -103,7 +109,10 @@ void apply_config(Options& options) {
   constexpr size_t kMostListed = 20;
   std::vector<ConfigEntry> entries = read_config(options.config);
   const auto lists_derived = [](const ConfigEntry& entry) { return entry.key == kDerivedKey; };
-  complete_old_recipe(entries, options.config);
+  const std::string title = title_of_recipe(options.config);
+  complete_old_recipe(entries, options.config, title);
+  options.repeats_own_data =
+      !title.empty() && std::ranges::count(entries, "dataset", &ConfigEntry::key) == 0;
   const auto list = std::ranges::find_if(entries, lists_derived);
   const Texts derived = list != entries.end() ? list->values : Texts();
 

@@ -66,7 +66,7 @@ struct Splits {
   bool is_stand_in = false;  // for a data set that `check` does not download
 
   bool holds_out_test_set = false;
-  std::string training_digests{};             // see data/hold_out.h
+  std::string training_digests{};             // see data/training_digests.h
   std::string trained_test_sample{};          // one that ReadOptions::trained_on knows
   std::vector<int32_t> validation_samples{};  // of `train`, unless --val-split goes by position
 

@@ -8,20 +8,20 @@
 
 namespace ddp {
 
+constexpr double kTestShare = 0.1;
+
+// In units of 2^-32, and without regard to links.
+std::vector<uint32_t> test_scores(const Contents& contents, const SampleList& samples);
+
+// Of a sample that lies in an array.
+uint32_t checksum_of_row(const Dataset& set, size_t i);
+
 // A tenth of the training set, whatever the seed, so that `eval` finds it again.
 Partition hold_out_for_testing(const Contents& contents);
 
 Partition hold_out_for_validation(const Contents& contents, double share, uint64_t seed);
 
-// Of the training samples that a hold-out would take first, for ModelDescription::trained_on. They
-// show where a test set has been removed, or the few samples that stood for one.
-std::string digests_of_training_set(const Contents& contents);
-
-// The name of one of the samples that has one of these digests; empty if none has.
-std::string find_samples(const Contents& contents, const SampleList& samples,
-                         const std::string& digests);
-
-// Whether one of them is of a sample that a hold-out would take.
-bool has_digest_on_test_side(const std::string& digests);
+// The paths of the test and validation files that are the very files of the training set.
+std::vector<std::string> links_to_training_set(const Contents& contents);
 
 }  // namespace ddp

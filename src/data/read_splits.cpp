@@ -10,6 +10,7 @@
 #include "data/decode.h"
 #include "data/hold_out.h"
 #include "data/image_reader.h"
+#include "data/training_digests.h"
 #include "util/error.h"
 #include "util/text.h"
 
@@ -131,6 +132,37 @@ void hold_out_test_set(Contents& contents, const File& place, const ReadOptions&
     remarks.push_back("warning: all images of these classes are held out: " + some_of(untrained));
 }
 
+// Holds none out where --val-split goes by position. IDX and CIFAR are the formats of published
+// sets, which are not edited, so a position is as good as a name there.
+Partition set_validation_aside(const Contents& contents, const Splits& data,
+                               const ReadOptions& options) {
+  const bool is_published =
+      !data.holds_out_test_set && (data.format == Format::idx || data.format == Format::cifar);
+  if (options.val_split == 0 || options.holds_out_by_position || is_published)
+    return {file_order(contents.train.set.count), {}};
+  return hold_out_for_validation(contents, options.val_split, options.seed);
+}
+
+// Where the user has put them among the scored ones.
+void warn_of_trained_samples(Contents& contents, const Splits& data,
+                             const std::string& trained_on) {
+  const auto warn = [&](const char* what, const std::string& samples) {
+    if (!samples.empty())
+      contents.remarks.push_back(
+          fmt::format("warning: a score is too high, as {}: {}", what, samples));
+  };
+  warn(
+      "the model was trained on validation samples, which --val-split avoids only with the model's "
+      "own share and --seed. One of them",
+      find_trained(contents, contents.train, data.validation_samples, trained_on));
+  if (data.holds_out_test_set) {
+    warn("the model was trained on test samples under other names. One of them",
+         find_renamed(contents, trained_on));
+  } else {
+    warn("these are links to training images", some_of(links_to_training_set(contents)));
+  }
+}
+
 // To --image-size and the model's channels.
 void convert_arrays(Contents& contents, const ReadOptions& options) {
   const Dataset from = contents.train.set;
@@ -218,15 +250,14 @@ Splits read_splits(const Match& match, const ReadOptions& options, bool is_users
               .listing = checksum_of_listing(contents),
               .format = match.format,
               .holds_out_test_set = holds_out};
+  const Partition parts = set_validation_aside(contents, data, options);
+  data.validation_samples = parts.held_out;
+  if (!options.testing && (is_users_own || holds_out || !is_of_arrays))
+    data.training_digests = digests_of_training_set(contents, parts.train);
+  const SampleList& tested = tests_on_all ? contents.train : contents.test;
   data.trained_test_sample =
-      find_samples(contents, tests_on_all ? contents.train : contents.test, options.trained_on);
-  // The catalogue's sets never change, so a position is as good as a name there.
-  const bool may_change = is_users_own || !is_of_arrays || holds_out;
-  if (may_change && !options.testing) data.training_digests = digests_of_training_set(contents);
-  if (may_change && options.val_split != 0 && !options.holds_out_by_position) {
-    data.validation_samples =
-        hold_out_for_validation(contents, options.val_split, options.seed).held_out;
-  }
+      find_trained(contents, tested, file_order(tested.set.count), options.trained_on);
+  warn_of_trained_samples(contents, data, options.trained_on);
 
   std::optional<int> full_scale;
   if (is_of_arrays) convert_arrays(contents, options);
@@ -235,7 +266,7 @@ Splits read_splits(const Match& match, const ReadOptions& options, bool is_users
 
   const bool has_validation = contents.validation.set.count > 0;
   data.train = contents.train.set;
-  data.test = (tests_on_all ? contents.train : contents.test).set;
+  data.test = tested.set;
   if (has_validation) data.validation = contents.validation.set;
   data.class_names = std::move(contents.class_names);
   data.remarks = std::move(contents.remarks);

@@ -1,7 +1,7 @@
 // The handshake between a rank and the rendezvous server, a line each:
 //
 //   server: ddp_mnist <job> <size> <challenge>     a rank of another job says nothing
-//   rank:   <proof> <challenge> <rank> <host> <hostname> <version>     anything else is dropped
+//   rank:   <proof> <challenge> <rank> <host> <hostname>     anything else is dropped
 //   server: <proof> welcome <rank> <host>          or: <proof> taken <rank> <host of its holder>
 //   server: start <address>                        when all have come; or: stop <status> <why>
 //

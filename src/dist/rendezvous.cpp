@@ -4,7 +4,6 @@
 #include <sstream>
 #include <thread>
 
-#include "build_info.h"
 #include "dist/handshake.h"
 #include "dist/host.h"
 #include "dist/stop.h"
@@ -29,8 +28,8 @@ void handshake(LineSocket socket, const std::string& challenge, const Launch& la
                const RendezvousOptions& options, Knock& knock) {
   const Signature servers{options.token, "server", random_word()};
   socket.send(Signature{options.token, "rank", challenge}.sign(
-      fmt::format("{} {} {} {} {}", servers.challenge, launch.rank,
-                  launch.node.empty() ? host_name() : launch.node, host_name(), kVersion)));
+      fmt::format("{} {} {} {}", servers.challenge, launch.rank,
+                  launch.node.empty() ? host_name() : launch.node, host_name())));
   const std::optional<std::string> line = socket.read(kGrace);
   const std::optional<std::string> answer = line ? servers.verify(*line) : std::nullopt;
   knock.silent |= !line;

@@ -36,7 +36,6 @@ struct Link {
   std::string host;  // by SLURM's name for it, where there is one
   LineSocket socket;
   std::string hostname{};  // a container may have its own
-  std::string version{};   // of its ddp_mnist
 
   std::string name() const { return "rank " + std::to_string(rank) + " on " + host; }
   Error lost_early() const {

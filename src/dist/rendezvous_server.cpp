@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <sstream>
 
-#include "build_info.h"
 #include "dist/handshake.h"
 #include "dist/host.h"
 #include "dist/rendezvous.h"
@@ -39,11 +38,6 @@ class RendezvousServer {
         note("waiting at {} for {}", place(), absent());
       }
       listen();
-    }
-    for (const auto& [rank, link] : present_) {
-      if (rank == launch_.rank || link.version == kVersion) continue;
-      stop(bad_input("{} runs another version than {}. Give all ranks the same ddp_mnist.",
-                     link.name(), kVersion));
     }
     Rendezvous rendezvous{
         {launch_.rank, host_, LineSocket(std::move(own_end))}, {}, {}, launch_.size, address_};
@@ -110,8 +104,7 @@ class RendezvousServer {
 
     Signature signature{options_.token, "server", ""};
     Link link;
-    std::istringstream(*request) >> signature.challenge >> link.rank >> link.host >>
-        link.hostname >> link.version;
+    std::istringstream(*request) >> signature.challenge >> link.rank >> link.host >> link.hostname;
     if (link.rank < 0 || link.rank >= launch_.size) return;
     hear_rank(link.rank);  // its earlier connection may have closed just now
     if (const auto holder = present_.find(link.rank); holder != present_.end()) {

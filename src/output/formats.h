@@ -116,7 +116,6 @@ struct SavedModel {
   StateDict weights;
   std::optional<ModelDescription> description;  // PyTorch's files have none
   bool is_pretrained = false;                   // then that is from a config.json
-  bool states_normalisation = true;             // a ViT's folder may not tell its mean and std
 };
 
 // From a model file or a checkpoint. An error's message continues "cannot load FILE: ".

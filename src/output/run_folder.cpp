@@ -70,6 +70,11 @@ std::vector<fs::path> checkpoints_in(const fs::path& folder) {
   return paths;
 }
 
+bool is_runs_file(const std::string& name) {
+  return std::regex_match(name,
+                          std::regex(fmt::format(R"({}|recipe\.toml|report\.html)", kResultNames)));
+}
+
 RunFolder::RunFolder(fs::path path, const Claimant& claimant)
     : lock_(prepared(std::move(path)), claimant) {
   lock_.within([&](const fs::path& folder) {

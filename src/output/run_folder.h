@@ -9,6 +9,9 @@ namespace ddp {
 // The newest first.
 std::vector<fs::path> checkpoints_in(const fs::path& folder);
 
+// Whether a run writes a file of that name.
+bool is_runs_file(const std::string& name);
+
 // The files of one run. Only rank 0 has one.
 class RunFolder {
  public:

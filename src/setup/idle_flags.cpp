@@ -3,6 +3,7 @@
 #include "config/table.h"
 #include "data/hub.h"
 #include "data/synthetic.h"
+#include "models/models.h"
 #include "setup/resume.h"
 #include "util/log.h"
 #include "util/text.h"
@@ -19,8 +20,12 @@ class IdleFlags {
   }
 
   void warn_of(const std::set<std::string>& chosen) const {
+    // A script may give these to every command, and nobody expects them to change a result.
+    const std::set<std::string> of_the_machine{"--mirror", "--device", "--threads",
+                                               "--num-workers"};
     for (const auto& [flag, reason] : reasons_) {
-      if (chosen.contains(flag)) note("warning: {} has no effect {}", flag, reason);
+      if (!chosen.contains(flag)) continue;
+      note("{}{} has no effect {}", of_the_machine.contains(flag) ? "" : "warning: ", flag, reason);
     }
   }
 
@@ -84,11 +89,15 @@ void add_those_of_other_data(IdleFlags& idle, const Options& options, const JobF
   const Splits& data = *job.images;
   const bool has_model = options.command == Command::eval || !options.init.empty() ||
                          !options.recipe.teacher_model_file.empty();
-  idle.add_if(options.description.dataset == kSynthetic, "--data-dir,--mirror",
+  // A recipe always names a folder.
+  idle.add_if(options.description.dataset == kSynthetic,
+              options.config.empty() ? "--data-dir,--mirror" : "--mirror",
               "with --dataset synthetic");
   idle.add_if(options.command == Command::eval && options.description.image_size.empty() &&
                   options.description.crop_pct == 0,
               "--interpolation", "without --image-size or --crop-pct");
+  idle.add_if(options.command == Command::eval && !data.test.is_streamed, "--num-workers",
+              "on images in memory");
   idle.add_if(data.is_users_own, "--mirror", "on your own files");
   idle.add_if(data.format != Format::csv, "--label-column", "without a CSV file");
   idle.add_if(options.description.dataset == kSynthetic || data.format == Format::image_folder ||
@@ -107,7 +116,10 @@ void add_those_that_need_another(IdleFlags& idle, const Options& options) {
   idle.add_if(is_constant, "--min-lr", "without --schedule cosine or linear");
   idle.add_if(is_constant && recipe.lr_warmup_fraction == 0, "--lr-decay-iters",
               "without --schedule cosine or linear");
-  idle.add_if(recipe.weight_decay == 0, "--decay-all", "without --weight-decay");
+  const bool is_models_default =
+      !recipe.decay_all && architecture_of(options.description).defaults.contains("--decay-all");
+  idle.add_if(recipe.weight_decay == 0 && !is_models_default, "--decay-all",
+              "without --weight-decay");
   idle.add_if(!recipe.crops_and_resizes(), "--scale,--ratio,--train-interpolation",
               "without --augment rrc");
   idle.add_if(!recipe.model_ema, "--model-ema-decay", "without --model-ema");
@@ -119,7 +131,8 @@ void add_those_that_need_another(IdleFlags& idle, const Options& options) {
 
 void add_those_of_a_run(IdleFlags& idle, const Options& options, const JobFacts& job) {
   const Recipe& recipe = options.recipe;
-  idle.add_if(job.ranks == 1, "--no-sync,--bucket-mb,--shard-optimizer", "on one rank");
+  idle.add_if(job.ranks == 1, "--no-sync,--bucket-mb", "on one rank");
+  idle.add_if(job.ranks == 1, "--shard-optimizer", "on one rank, except on rounding");
   idle.add_if(
       options.given.contains("--global-batch-size") && recipe.batch_size > recipe.global_batch_size,
       "--batch-size", fmt::format("above the --global-batch-size of {}", recipe.global_batch_size));

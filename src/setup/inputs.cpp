@@ -133,6 +133,7 @@ void refuse_needless_download(const Options& options, const std::string& sign) {
                            "--label-column", "--stream", "--aa", "--teacher-model-file"}) {
     if (options.chosen.contains(flag)) signs.emplace_back(flag);
   }
+  if (options.repeats_own_data) signs.emplace_back("a recipe for your own files");
   if (options.recipe.crops_and_resizes()) signs.emplace_back("--augment rrc");
   if (description.mean.size() > 1) signs.emplace_back("a --mean for colours");
   if (signs.empty() || !data_source(options).needs_download()) return;

@@ -78,7 +78,6 @@ struct ImageConfig {
   int channels = 3;
   Texts class_names{};
   Texts warnings{};
-  bool states_normalisation = false;
 };
 
 }  // namespace ddp

@@ -49,7 +49,8 @@ void take_our_names(SavedModel& saved, const Options& options, const std::string
   throw bad_input("it has no head, {}weight, to tell classes by. Train one first, with --init",
                   head_prefix(description));
 } catch (const Error& error) {
-  throw bad_input("cannot load {}: {}.", path, error.what());
+  const bool is_sentence = std::string_view(error.what()).ends_with('.');
+  throw bad_input("cannot load {}: {}{}", path, error.what(), is_sentence ? "" : ".");
 }
 
 }  // namespace
@@ -94,7 +95,8 @@ Splits load_data_for(World& world, Options& settings, const SavedModel& saved,
   const auto channels = static_cast<int>(world.max(wanted == input[0] ? 0 : wanted));
   options.stream = world.max(data.train.is_streamed ? 1 : 0) != 0;
   // A model's hold-out by position binds only the data that it was trained on.
-  const bool binds = saved.description && options.description.hold_out == "position" &&
+  const bool binds = saved.description && !saved.is_pretrained &&
+                     options.description.hold_out == "position" &&
                      !options.given.contains("--hold-out");
   const auto on_any_rank = [&](bool holds) { return world.max(holds ? 1 : 0) != 0; };
   const bool is_new_data =
@@ -103,12 +105,14 @@ Splits load_data_for(World& world, Options& settings, const SavedModel& saved,
   const bool splits_anew =
       is_new_data && (data.holds_out_test_set || options.recipe.val_split != 0);
   if (on_any_rank(channels != 0 || options.stream != data.train.is_streamed || splits_anew)) {
+    if (splits_anew && world.is_root())
+      note("the data is new to the model, so it is read again to hold samples out by name");
     if (channels != 0) options.description.input = {channels, input[1], input[2]};
     data = {};
     data = load_data(world, options);
   }
   world.on_root([&] {
-    if (saved.description && !is_new_data)
+    if (saved.description && !saved.is_pretrained && !is_new_data)
       require_unseen_test_set(*saved.description, path, data, options);
   });
   if (world.is_root() && wants_own && !data.is_users_own) {

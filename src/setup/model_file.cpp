@@ -84,8 +84,7 @@ SavedModel open_model_file(World& world, const std::string& name, const Options&
     if (source.description) saved.weights = std::move(file.tensors);
     json shapes = json::object();
     for (const auto& [key, tensor] : saved.weights) shapes[key] = tensor.shape;
-    outline = json::array({file.metadata, shapes, source.description.has_value(),
-                           source.states_normalisation})
+    outline = json::array({file.metadata, shapes, source.description.has_value()})
                   .dump(-1, ' ', false, json::error_handler_t::replace);
   });
   world.broadcast(outline);
@@ -95,7 +94,6 @@ SavedModel open_model_file(World& world, const std::string& name, const Options&
     for (const auto& [key, shape] : parts[1].items()) shape.get_to(saved.weights[key].shape);
   }
   saved.is_pretrained = parts[2];
-  saved.states_normalisation = parts[3];
   return saved;
 }
 
@@ -167,6 +165,12 @@ void load_weights(Model& model, SavedModel saved, const ModelDescription& descri
   try {
     model.load_state_dict(weights);
   } catch (const Error& error) {
+    if (std::error_code absent;
+        !saved.description && fs::exists(fs::path(path).replace_filename("config.json"), absent)) {
+      throw bad_input(
+          "cannot load {}: {}. Name its folder, so that the config.json beside it is read.", path,
+          error.what());
+    }
     throw bad_input(
         "cannot load {}: {}. Give the {}{} that it was made with; docs/files.md has the names and "
         "shapes.",
@@ -206,12 +210,6 @@ void fit_to_data(ModelDescription& description, const Splits& data) {
         description.classes, classes - 1);
   }
   description.figure_size = data.is_users_own ? 0 : figure_size(data.train);
-  // A model of --init has been trained on its own samples too.
-  if (description.trained_on.find(data.training_digests) == std::string::npos) {
-    constexpr size_t kLongest = 128 * 17;  // digests, with their blanks
-    description.trained_on =
-        (data.training_digests + ' ' + description.trained_on).substr(0, kLongest);
-  }
   if (description.full_scale == 0) description.full_scale = data.full_scale;
   for (const auto& [flag, values] :
        {std::pair("--mean", description.mean), std::pair("--std", description.std)}) {

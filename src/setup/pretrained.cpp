@@ -32,7 +32,6 @@ void take_image_config(const ImageConfig& config, const Options& typed, Options&
   description.input = {config.channels, description.image_size[0], description.image_size[1]};
   description.class_names = config.class_names;
   source.warnings = config.warnings;
-  source.states_normalisation = config.states_normalisation;
 }
 
 // Returns whether there is one. A processor of transformers 5 keeps it within its own file.
@@ -96,8 +95,11 @@ ModelSource find_model(const std::string& name, const Options& options) {
   });
   if (reads_text(own.description)) {
     read_tokenizer(folder, options, own.description, source.warnings);
-  } else if (!is_timms) {
-    source.states_normalisation = take_preprocessor(folder, options, own);
+  } else if (!is_timms && !take_preprocessor(folder, options, own) &&
+             !(options.given.contains("--mean") && options.given.contains("--std"))) {
+    source.warnings.emplace_back(
+        "it has no preprocessor_config.json, so --mean and --std are ViTImageProcessor's 0.5 "
+        "unless given");
   }
   source.description = own.description;
   // These come last, so that a model that cannot be used is refused before they are downloaded.

@@ -12,7 +12,6 @@ struct ModelSource {
   fs::path weights;                               // one file, or the index of its shards
   std::optional<ModelDescription> description{};  // what the config says, if there is one
   Texts warnings{};
-  bool states_normalisation = true;
 };
 
 // `name` is a file, a folder or hf-hub:OWNER/NAME, which is downloaded if need be.

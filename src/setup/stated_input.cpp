@@ -8,10 +8,8 @@
 namespace ddp {
 
 Texts unstated_input(const SavedModel& saved, const Options& options) {
-  Texts flags;
-  if (!saved.description) flags = {"--image-size"};
-  if (!saved.description || !saved.states_normalisation)
-    flags.insert(flags.end(), {"--mean", "--std"});
+  if (saved.description) return {};
+  Texts flags{"--image-size", "--mean", "--std"};
   std::erase_if(flags, [&](const std::string& flag) { return options.given.contains(flag); });
   return flags;
 }

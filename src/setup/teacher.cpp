@@ -3,7 +3,7 @@
 #include <libdeflate.h>
 
 #include "config/table.h"
-#include "data/hold_out.h"
+#include "data/training_digests.h"
 #include "setup/model_and_data.h"
 #include "setup/model_file.h"
 #include "setup/pretrained.h"
@@ -103,7 +103,7 @@ void Teacher::lend_input(Options& student) const {
 }
 
 void Teacher::require_stated_input(const Options& student, const SavedModel& init) const {
-  if (student.aa == "noaug" || (init.description && init.states_normalisation)) return;
+  if (student.aa == "noaug" || init.description) return;
   ddp::require_stated_input(saved_, student, description(), path_, world_.is_root());
 }
 

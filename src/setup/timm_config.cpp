@@ -110,8 +110,10 @@ void add_timms_input(ImageConfig& model, const Json& config, const Json& args,
                  {"--interpolation", word_of(config, "interpolation", "bicubic")}});
   for (const char* key : {"mean", "std"}) {
     const std::string flag = fmt::format("--{}", key);
-    if (config.contains(key) && !typed.given.contains(flag))
-      values[flag] = per_channel(key, reals_of(config, key), model.channels);
+    if (typed.given.contains(flag)) continue;
+    if (!config.contains(key))
+      throw bad_input("key '{}' not found. Give the {} that it was trained with", key, flag);
+    values[flag] = per_channel(key, reals_of(config, key), model.channels);
   }
   const auto crop_mode = value_of<Text>(config, "crop_mode", "center");
   if (crop_mode == "squash" && values["--crop-pct"].text == "1") {
@@ -145,7 +147,6 @@ ImageConfig describe_timm(const Json& config, const Options& typed) {
   ImageConfig model = architecture_in(flat, args, typed);
   add_timms_input(model, flat, args, typed);
   add_timms_classes(model, flat, args);
-  model.states_normalisation = flat.contains("mean") && flat.contains("std");
   return model;
 }
 

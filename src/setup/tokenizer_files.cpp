@@ -44,9 +44,9 @@ class TokenizerFiles {
       read("added_tokens.json", &TokenizerFiles::read_added_tokens);
     }
     read("tokenizer.json", &TokenizerFiles::read_pipeline);
-    if (vocabulary_.empty()) {
-      if (const auto path = folder_.find({"vocab.txt"})) vocabulary_ = read_vocabulary(*path);
-    }
+    // It is fetched in any case, since `tokenize` needs it.
+    const auto plain = folder_.find({"vocab.txt"});
+    if (plain && vocabulary_.empty()) vocabulary_ = read_vocabulary(*plain);
     description.vocabulary = vocabulary_;
     if (lowers_)
       description.tokenizer_type = *lowers_ ? "BertWordPieceLowerCase" : "BertWordPieceCase";

@@ -59,6 +59,20 @@ bool is_of_other_data(const SavedModel& saved, const std::string& path, const Sp
   return match.is_by_name ? std::ranges::max(match.rows) < 0 : model.classes != data.classes();
 }
 
+void remember_training_set(std::string& trained_on, const Splits& data, bool resumes) {
+  constexpr int kMostEarlier = 3;
+  std::string_view earlier = trained_on;
+  if (resumes) take_line(earlier);
+  std::string lines = data.training_digests;
+  for (int kept = 0; kept < kMostEarlier && !earlier.empty();) {
+    const std::string_view line = take_line(earlier);
+    if (line.empty() || line == data.training_digests) continue;
+    lines += fmt::format("\n{}", line);
+    ++kept;
+  }
+  trained_on = lines;
+}
+
 void require_unseen_test_set(const ModelDescription& model, const std::string& path,
                              const Splits& data, const Options& options) {
   const std::string shown = printable(path);

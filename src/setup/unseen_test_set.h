@@ -14,4 +14,8 @@ bool is_of_other_data(const SavedModel& saved, const std::string& path, const Sp
 void require_unseen_test_set(const ModelDescription& model, const std::string& path,
                              const Splits& data, const Options& options);
 
+// `trained_on` has a line of digests for this run, and one for each model before it, up to three. A
+// resume writes its line anew, since a file may have been repaired.
+void remember_training_set(std::string& trained_on, const Splits& data, bool resumes);
+
 }  // namespace ddp

@@ -28,7 +28,8 @@ Error failure(fmt::format_string<Args...> format, Args&&... args) {
   return {Status::failed, fmt::format(format, std::forward<Args>(args)...)};
 }
 
-// A command that knows what else would help adds that to an error which ends so.
+// A command that knows what else would help adds that to an error which ends in one of these.
+constexpr std::string_view kLowerBatchSize = "Lower --batch_size.";
 constexpr std::string_view kAskForMemory = "Give the job more memory.";
 
 inline Error as_error(const std::exception& exception) {

@@ -178,6 +178,13 @@ void prepare_folder(const fs::path& folder, std::string_view flag) {
   unlink(probe.c_str());
 }
 
+fs::path nearest_existing(const fs::path& path) {
+  fs::path nearest = fs::absolute(path);
+  std::error_code unreadable;
+  while (!fs::exists(fs::symlink_status(nearest, unreadable))) nearest = nearest.parent_path();
+  return nearest;
+}
+
 std::string shell_word(const fs::path& path) {
   const std::string& text = path.native();
   const auto is_plain = [](unsigned char c) {

@@ -71,6 +71,9 @@ class NamelessFile {
 // Creates the folder if need be, and proves that it takes files. `flag` is what chose the folder.
 void prepare_folder(const fs::path& folder, std::string_view flag);
 
+// The path itself, or the nearest above it that exists.
+fs::path nearest_existing(const fs::path& path);
+
 // A path as one word of a shell command, for the commands that messages suggest.
 std::string shell_word(const fs::path& path);
 

@@ -155,6 +155,12 @@ TEST_F(Flags, MnistIsDownloadedOnlyForAJobThatMeansIt) {
                 AllOf(HasSubstr("no images in typo"), HasSubstr("--dataset mnist")));
     EXPECT_FALSE(fs::exists(folder_ / "typo"));
   }
+  write_members(folder_ / "photos", toy_photos("", 9));
+  train("own", words("--data_dir photos --image-size 4"));
+  EXPECT_THAT(
+      one_error(
+          {run(words("--config own/recipe.toml --data_dir typo --mirror http://127.0.0.1:1"))}, 2),
+      HasSubstr("no images in typo"));
   for (const std::string flags : {"--model cnn", "--model resnet18 --dataset mnist"}) {
     EXPECT_THAT(one_error({run(words(flags + " --data_dir new --mirror http://127.0.0.1:1"))}, 2),
                 HasSubstr("cannot download mnist"));

@@ -141,6 +141,27 @@ TEST_F(HeldOut, AModelIsNotTestedOnItsTrainingSetWhenTheTestSetIsGone) {
   EXPECT_EQ(run(words("eval --checkpoint run/model.safetensors --data_dir other")).status, 0);
 }
 
+TEST_F(HeldOut, TrainingSamplesThatTheUserPutsAmongTheScoredOnesAreNamed) {
+  write_images("photos", 0, 100);
+  train("run", words("--data_dir photos --epochs 1 --val-split 0.3"));
+  const Words init = words("--init run/model.safetensors --epochs 1 --val-split 0.3 --data_dir");
+  EXPECT_THAT(run(init + words("photos")).err, Not(HasSubstr("warning")));
+  EXPECT_THAT(run(init + words("photos --seed 1")).err, HasSubstr("trained on validation samples"));
+
+  for (const std::string name : {"a", "b"}) {
+    fs::create_directories(folder_ / "moved" / name);
+    fs::copy(folder_ / "photos" / name, folder_ / "moved" / name / "2024");
+  }
+  EXPECT_THAT(run(words("eval --checkpoint run/model.safetensors --data_dir moved")).err,
+              HasSubstr("under other names"));
+
+  write_images("linked/train", 0, 4);
+  write_images("linked/test", 4, 6);
+  fs::create_symlink("../../train/a/0.pgm", folder_ / "linked/test/a/new.pgm");
+  EXPECT_THAT(run(words("--data_dir linked")).err,
+              HasSubstr("training images: linked/test/a/new.pgm\n"));
+}
+
 TEST_F(HeldOut, TheFilesOfAnEarlierReleaseKeepTheirSplitAndTheirFrozenTensors) {
   write_old_data();
   const Tensors expected = read_tensors(folder_ / "stored/model.safetensors");

@@ -110,6 +110,7 @@ TEST_F(Pretrained, AConfigThatIsNotOfferedIsRefusedByName) {
            {R"({"architecture": null, "model_type": "resnet"})", "its model_type is resnet"},
            {R"({"pretrained_cfg": {"crop_mode": "border"}})", "crop_mode is border"},
            {R"({"pretrained_cfg": {"interpolation": "lanczos"}})", "lanczos not in"},
+           {R"({"pretrained_cfg": {"mean": null}})", "'mean' not found"},
            {R"({"pretrained_cfg": {"mean": [0, 1]}})", "mean has 2 numbers"},
            {R"({"global_pool": "max"})", "global_pool"}}) {
     nlohmann::json config = config_;

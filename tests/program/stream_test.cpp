@@ -70,8 +70,8 @@ TEST_F(Stream, GlobalBatchesAreTheSameOnAnyRanksAndWorkersAndAfterAResume) {
   const Tensors alone = train("alone", flags + words("--num-workers 1"));
   const Words expected = batches("alone");
   const Tensors last = read_tensors(folder_ / "alone/batch-3.safetensors");
-  EXPECT_THAT(last.at("pixel_values").shape, testing::ElementsAre(3, 3, 8, 8));
-  EXPECT_THAT(last.at("labels").shape, testing::ElementsAre(3, 3));
+  EXPECT_THAT(last.at("pixel_values").shape, testing::ElementsAre(4, 3, 8, 8));
+  EXPECT_THAT(last.at("labels").shape, testing::ElementsAre(4, 3));
   for (const int ranks : {2, 5}) {
     EXPECT_LE(largest_difference(
                   train("many", flags + words("--num-workers 5 --batch_size 2 --overwrite"),

@@ -108,13 +108,10 @@ TEST_F(Train, TheValidationSetPicksTheBest) {
 TEST_F(Train, EachSampleIsEitherTrainedOnOrHeldOut) {
   const Dataset data = toy_dataset(103, 4, 8, 5, 1);
   write_dataset(folder_ / "data", {data, data});
-  const std::string log =
-      run(words("--epochs 2 --lr 0 --val-split 0.3 --output-dir run"), mpiexec(2)).err;
-  const int held_out = std::stoi(log.substr(log.rfind('\n', log.find(" images held out")) + 1));
-  EXPECT_NEAR(held_out, 31, 10);
+  train("run", {"--epochs", "2", "--lr", "0", "--val-split", "0.3"}, mpiexec(2));
   for (const nlohmann::json& epoch : metrics("run")) {
-    const double sum = (103 - held_out) * epoch["train_loss"].get<double>() +
-                       held_out * epoch["val_loss"].get<double>();
+    const double sum =
+        72 * epoch["train_loss"].get<double>() + 31 * epoch["val_loss"].get<double>();
     EXPECT_NEAR(sum / 103, epoch["test_loss"], 1e-6);
   }
 }

@@ -67,6 +67,8 @@ TEST_F(UsersFiles, ATraceReplacesNoFile) {
   write_file(folder_ / "notes.json", "mine");
   EXPECT_THAT(one_error({run(words("--trace notes.json"))}, 2), HasSubstr("--overwrite"));
   EXPECT_EQ(read_file(folder_ / "notes.json"), "mine");
+  EXPECT_THAT(one_error({run(words("--output-dir run --trace run/metrics.jsonl"))}, 2),
+              HasSubstr("is a file of the run"));
   for (const char* output : {"first", "second"}) train(output, words("--trace trace.json"));
 }
 
@@ -78,6 +80,8 @@ TEST_F(UsersFiles, HoldNoPassword) {
   for (const std::string& name : names_in(folder_ / "run"))
     EXPECT_THAT(read_file(folder_ / "run" / name), Not(HasSubstr("hunter2"))) << name;
   EXPECT_THAT(read_file(folder_ / "run/report.html"), HasSubstr("127.0.0.1:1"));
+  EXPECT_THAT(one_error({run({"--mirror", "http://me:a hunter2@127.0.0.1:1/"})}, 2),
+              Not(HasSubstr("hunter2")));
   EXPECT_THAT(one_error({run(words("--mirorr=http://me:hunter2@127.0.0.1:1/"))}, 2),
               Not(HasSubstr("hunter2")));
 }

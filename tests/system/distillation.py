@@ -23,6 +23,7 @@ import torch_vit
 
 CLASSES, SAMPLES, SIDE, WIDTH, HEADS = 10, 7, 48, 16, 2
 # One step, in which every rank accumulates. At this rate a weight moves by its gradient.
+INPUT = f"--image-size {SIDE} --mean 0.5 --std 0.5"  # which a bare file does not state
 STEP = f"--epochs 1 --no-shuffle --global-batch-size {SAMPLES} --batch_size 2 --lr 1"
 # Some twenty times what fp32 rounds an activation by.
 CLEARANCE = 2e-5
@@ -30,7 +31,7 @@ CLEARANCE = 2e-5
 
 def student_flags(depth):
     sizes = f"--num-layers {depth} --hidden-size {WIDTH} --num-attention-heads {HEADS}"
-    return f"--model vit {sizes} --model-type extra-res"
+    return f"--model vit {sizes} --model-type extra-res {INPUT}"
 
 
 @functools.cache
@@ -163,7 +164,7 @@ def one_block_predicts():
     files = [folder / f"{i}.png" for i in range(SAMPLES)]
     for file, image in zip(files, ((pixels + 1) * 127.5).round().byte(), strict=True):
         Image.fromarray(image.permute(1, 2, 0).numpy()).save(file)
-    flags = f"{student_flags(1)} --image-size {SIDE} --checkpoint {saved(student.state_dict())}"
+    flags = f"{student_flags(1)} --checkpoint {saved(student.state_dict())}"
     answers = json.loads(ours(f"predict --json {flags}", *files))
     own = torch.tensor([answer["probabilities"] for answer in answers])
     gap = (own - answers_of(student, pixels).softmax(1)).abs().max().item()
@@ -229,7 +230,7 @@ def a_resnet_teaches_an_mlp():
         if "running" in name:
             tensor += 0.2 * torch.rand_like(tensor)
     file = saved(teacher.state_dict())
-    flags = f"{Mlp.FLAGS} --teacher-model resnet18 --teacher-model-file {file}"
+    flags = f"{Mlp.FLAGS} {INPUT} --teacher-model resnet18 --teacher-model-file {file}"
     taught("an mlp and a resnet18", Mlp(), flags, answers_of(teacher, noise()[1])).expect()
 
 

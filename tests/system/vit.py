@@ -233,8 +233,7 @@ def their_folders():
     ]:
         folder, net, pixels = save_their_vit("ViTForImageClassification", preprocessing, **changes)
         logits = in_fp64(net, pixels)
-        stated = "" if preprocessing else "--mean 0.5 --std 0.5"
-        answers = expect_logits(logits, f"--checkpoint {folder} {stated}", what)
+        answers = expect_logits(logits, f"--checkpoint {folder}", what)
         if "id2label" in changes:
             assert [answer["name"] for answer in answers] == [names[i] for i in logits.argmax(1)]
         expect_logits(

@@ -269,8 +269,8 @@ TEST_F(Csv, APixelIsNeverTakenForALabel) {
     put("train.csv", table(data_.train));
     const Splits data = load();
     EXPECT_THAT(data.remarks, AllOf(Contains(HasSubstr("test.csv has pixels but no labels")),
-                                    Contains(HasSubstr("4 of the 40"))));
-    EXPECT_EQ(std::pair(data.train.count, data.test.count), std::pair(36, 4));
+                                    Contains(HasSubstr("of the 40 training images are held out"))));
+    EXPECT_EQ(data.train.count + data.test.count, 40);
   }
   put_both({no_header_, replace("\\d+(\\d)\n", "$1\n")});
   EXPECT_THAT(refused(), HasSubstr("Give --label-column"));

@@ -41,7 +41,8 @@ class ModelFolders : public testing::Test {
   }
 
   static Files timm(const std::string& keys, const std::string& architecture = "resnet18") {
-    return {{"config.json", fmt::format(R"({{"architecture": "{}", {}}})", architecture, keys)}};
+    return {{"config.json", fmt::format(R"({{"architecture": "{}", "mean": [0], "std": [1], {}}})",
+                                        architecture, keys)}};
   }
 
   static Files bert(Files files) {
@@ -98,15 +99,15 @@ TEST_F(ModelFolders, PreprocessingThatIsNotOfferedIsRefusedByItsKey) {
   }
 }
 
-TEST_F(ModelFolders, NormalisationThatIsNotStatedIsKnownAsSuch) {
+TEST_F(ModelFolders, NormalisationThatIsNotStatedIsNotTakenInSilence) {
   Files files = vit("{}");
-  EXPECT_TRUE(source_of(files).states_normalisation);
+  EXPECT_THAT(source_of(files).warnings, testing::IsEmpty());
   files.erase("preprocessor_config.json");
-  EXPECT_FALSE(source_of(files).states_normalisation);
+  EXPECT_THAT(source_of(files).warnings, ElementsAre(HasSubstr("no preprocessor_config.json")));
   files["processor_config.json"] = R"({"image_processor": {"image_mean": 0.25}})";
   EXPECT_THAT(described(files).mean, ElementsAre(0.25));
-  EXPECT_FALSE(source_of(timm(R"("num_classes": 2)")).states_normalisation);
-  EXPECT_TRUE(source_of(timm(R"("mean": [0], "std": [1])")).states_normalisation);
+  EXPECT_THAT(refused({{"config.json", R"({"architecture": "resnet18"})"}}),
+              HasSubstr("Give the --mean"));
 }
 
 TEST_F(ModelFolders, TimmsClassNamesAreFoundInEachOfTheirPlaces) {

@@ -100,18 +100,6 @@ TEST(Rendezvous, AProofServesForOneChallengeAndOneSide) {
   EXPECT_FALSE((Signature{"secret", "server", signature.challenge}.verify(line)));
 }
 
-TEST(Rendezvous, EndsTheJobIfARankRunsAnotherVersion) {
-  const RendezvousOptions options{.port = free_port()};
-  auto server = arrive(task(0, 2), options);
-  auto [rank, line] = call(options.port);
-  const Signature signature{"", "rank", line.substr(banner(task(1, 2)).size())};
-  rank.send(signature.sign("challenge 1 n1 n1 9.9.9"));
-  const std::string cause = "rank 1 on n1 runs another version";
-  EXPECT_THAT([&] { server.get(); }, ThrowsMessage<Error>(HasSubstr(cause)));
-  EXPECT_THAT(rank.read(60), testing::Optional(HasSubstr("welcome")));
-  EXPECT_THAT(rank.read(60), testing::Optional(HasSubstr("stop 2 " + cause)));
-}
-
 TEST(Rendezvous, NamesWhoIsMissing) {
   Launch server = task(1, 3);
   server.may_serve = true;

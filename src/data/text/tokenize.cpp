@@ -7,6 +7,7 @@
 #include "data/text/corpus.h"
 #include "data/text/python_json.h"
 #include "data/text/raw_text.h"
+#include "util/log.h"
 #include "util/progress.h"
 #include "util/text.h"
 
@@ -92,7 +93,14 @@ void for_each_piece(const std::vector<fs::path>& files, const TextLayout& layout
                     const WordPiece& tokenizer, int threads,
                     const std::function<void(const TokenizedLines&)>& take) {
   int64_t total = 0;
-  for (const fs::path& path : files) total += RawText(path).left();
+  bool has_json = false;
+  for (const fs::path& path : files) {
+    const RawText text(path);
+    total += text.left();
+    has_json |= text.is_json();
+  }
+  if (!has_json && layout.json_key != TextLayout().json_key)
+    note("warning: --json-keys has no effect on text that is not JSON lines");
   Progress progress("Tokenizing");
   std::deque<std::future<TokenizedLines>> running;
   const auto finish_all_but = [&](size_t count) {
