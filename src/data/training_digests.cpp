@@ -59,14 +59,16 @@ std::map<uint64_t, int32_t> members_among(const Contents& contents, const Sample
 }  // namespace
 
 std::string digests_of_training_set(const Contents& contents, const std::vector<int32_t>& trained) {
-  constexpr size_t kKept = 32;
+  constexpr size_t kOfEachKind = 32;
   const std::vector<uint32_t> scores = test_scores(contents, contents.train);
-  std::vector<int32_t> nearest = trained;
-  std::ranges::stable_sort(nearest, {}, [&](int32_t i) { return scores[i]; });
-  nearest.resize(std::min(nearest.size(), kKept));
+  std::vector<int32_t> by_score = trained;
+  std::ranges::stable_sort(by_score, {}, [&](int32_t i) { return scores[i]; });
+  std::vector<int32_t> kept;
+  for (size_t i = 0; i < by_score.size();
+       i += i < kOfEachKind ? 1 : 1 + by_score.size() / kOfEachKind)
+    kept.push_back(by_score[i]);
   Digests digests;
-  for (const auto& [digest, i] : digests_of(contents.train, scores, nearest))
-    digests.insert(digest);
+  for (const auto& [digest, i] : digests_of(contents.train, scores, kept)) digests.insert(digest);
   // A twin that is in the test set from the start is no sign of a change.
   const SampleList& test = contents.test;
   for (const auto& [digest, i] : members_among(contents, test, file_order(test.set.count), digests))

@@ -6,8 +6,8 @@
 
 namespace ddp {
 
-// Of those that a hold-out would take first, as words for ModelDescription::trained_on. They show
-// where a test set has been removed, or the few samples that stood for one.
+// As words for ModelDescription::trained_on. They are of those that a hold-out would take first,
+// which show where a test set has been removed, and of as many others, spread evenly.
 std::string digests_of_training_set(const Contents& contents, const std::vector<int32_t>& trained);
 
 // These give the name of a sample that has one of the digests, or an empty one. The first looks

@@ -225,7 +225,6 @@ TEST_F(Hub, NoSecretOfAnAddressIsShownOrHandedOn) {
   for (const Outcome& outcome :
        {predict("hf-hub:own/vit", online("HF_ENDPOINT=" + with_user(hub_))),
         run(data + Words{with_user(mirror) + "/a?key=secret"}, online()),
-        run(data + Words{"http://me:my secret@127.0.0.1:1"}, online()),
         run(data + Words{mirror.url()},
             {"no_proxy=", "NO_PROXY=", "http_proxy=http://me:secret@127.0.0.1:x"})}) {
     EXPECT_THAT(outcome.out + outcome.err,

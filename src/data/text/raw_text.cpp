@@ -40,7 +40,8 @@ RawText::RawText(const fs::path& path)
   if (has_suffix({".gz", ".tgz", ".bz2", ".xz", ".zst", ".lz4", ".zip", ".7z", ".tar"}))
     throw bad_input("{} is compressed or an archive. Unpack it, or move it away.", name_);
   const std::string head = decode_text(head_of_text(file_, 200), name_);
-  if (head.find('\0') != std::string::npos) {
+  // Scraped text may have a stray zero, which the tokenizer drops.
+  if (10 * std::ranges::count(head, '\0') > std::ssize(head)) {
     throw bad_input("{} is not UTF-8 text. Save it as that and not compressed, or move it away.",
                     name_);
   }
