@@ -181,8 +181,8 @@ ncclComm_t start_nccl(int rank, int ranks) {
     throw Error(std::string("no GPU: ") + cudaGetErrorString(status) + ". ddp_mnist needs none.");
   }
   CHECK(cudaSetDevice(local_rank % gpus));  // a rank that SLURM has bound to a GPU sees only that
-  setenv("NCCL_COMM_BLOCKING", "1", 1);  // or NCCL may return before its work is on the stream
-  ncclUniqueId id{};  // where rank 0 waits for the others
+  setenv("NCCL_COMM_BLOCKING", "1", 1);     // or NCCL may return before its work is on the stream
+  ncclUniqueId id{};                        // where rank 0 waits for the others
   if (rank == 0) CHECK(ncclGetUniqueId(&id));
   CHECK(MPI_Bcast(&id, sizeof id, MPI_BYTE, 0, MPI_COMM_WORLD));
   ncclComm_t nccl = nullptr;

@@ -101,6 +101,12 @@ RunFolder* claim_outputs(const Options& options, RunStart& start, const Workload
         "{} would be replaced by the model's. Choose another --output-dir, or add --overwrite.",
         path);
   }
+  if (folder != nullptr && options.overwrite && work.files.empty() &&
+      fs::exists(folder->path() / "config.json")) {
+    note(
+        "warning: {} will not describe this run's model. Name the model's file, and not its folder",
+        (folder->path() / "config.json").string());
+  }
   return options.is_trial ? nullptr : folder;
 }
 

@@ -24,7 +24,7 @@ std::string with_checksum(const std::string& text) {
 }
 
 // How the list of derived values names one. A value that is edited no longer matches it.
-std::string assignment(const std::string& key, const Texts& values) {
+std::string key_and_value(const std::string& key, const Texts& values) {
   return fmt::format("{}={}", key, fmt::join(values, ","));
 }
 
@@ -119,7 +119,7 @@ void apply_config(Options& options) {
   std::set<std::string> seen;
   Texts mistakes;
   for (const ConfigEntry& entry : entries) {
-    const bool is_derived = std::ranges::count(derived, assignment(entry.key, entry.values)) > 0;
+    const bool is_derived = std::ranges::count(derived, key_and_value(entry.key, entry.values)) > 0;
     if (lists_derived(entry) || (is_derived && is_source_overridden(entry, options))) continue;
     try {
       const std::string flag = apply_entry(entry, options);
@@ -166,7 +166,7 @@ std::string config_text(Options options, int ranks) {
     if (!is_wanted || !setting.has_value()) continue;
     text += fmt::format("{} = {}\n", setting.flag().substr(2), toml_value(setting));
     if (options.derived.contains(setting.flag()))
-      derived.push_back(toml_string(assignment(setting.flag().substr(2), {setting.text()})));
+      derived.push_back(toml_string(key_and_value(setting.flag().substr(2), {setting.text()})));
   }
   return with_checksum(
       fmt::format("{}\n# The run worked these out. They are worked out again when a flag changes "

@@ -129,9 +129,8 @@ TEST_F(Flags, WhatARunDerivedIsDerivedAgain) {
               AllOf(HasSubstr("global batch 8,"), HasSubstr("--batch-size has no effect")));
   EXPECT_THAT(run(words("--config open/recipe.toml --lr 0.1"), mpiexec(2)).err,
               HasSubstr("global batch 8,"));
-  EXPECT_THAT(run({"--config", DDP_TESTS_DIR "/version-1/0.4.0/of-folders/recipe.toml",
-                   "--data_dir", "data", "--batch_size", "32", "--classes", "5"})
-                  .err,
+  const Words old_recipe{"--config", DDP_TESTS_DIR "/version-1/0.4.0/of-folders/recipe.toml"};
+  EXPECT_THAT(run(old_recipe + words("--data_dir data --batch_size 32 --classes 5")).err,
               HasSubstr("global batch 32,"));
 
   write_members(folder_ / "photos", toy_photos("", 20));

@@ -39,7 +39,9 @@ TEST_F(UsersFiles, StayInAnOutputFolder) {
   expect_kept({{"metrics.jsonl", "{}\n"}}, starts);
   expect_kept({{"best.safetensors", weights}}, starts);
   expect_kept({{"pytorch_model.bin", "weights"}, {"config.json", "{}"}}, starts);
-  train("mine", words("--epochs 1 --overwrite"));
+  EXPECT_THAT(
+      run(words("--epochs 1 --overwrite --output-dir mine")),
+      testing::FieldsAre(0, testing::_, HasSubstr("config.json will not describe"), testing::_));
   EXPECT_EQ(read_file(folder_ / "mine/pytorch_model.bin"), "weights");
 }
 
