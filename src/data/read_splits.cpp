@@ -105,6 +105,7 @@ std::vector<std::string> classes_only_in(const Dataset& set, const Dataset& othe
   std::set<int32_t> labels(set.labels.get(), set.labels.get() + set.count);
   for (int i = 0; i < other.count; ++i) labels.erase(other.labels.get()[i]);
   std::vector<std::string> classes;
+  classes.reserve(labels.size());
   for (const int32_t label : labels)
     classes.push_back(names.empty() ? std::to_string(label) : names[label]);
   return classes;

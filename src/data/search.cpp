@@ -45,6 +45,7 @@ std::vector<Match> search_within(const std::vector<File>& entries, const ReadOpt
 
 std::string nothing_recognised(const File& data_dir, const std::vector<File>& entries) {
   std::vector<std::string> names;
+  names.reserve(entries.size());
   for (const File& entry : entries) names.push_back(entry.name() + (entry.is_folder() ? "/" : ""));
   return fmt::format(
       "{} holds {}, and no data set that can be read. Expected, there or in a zip or tar archive:\n"
