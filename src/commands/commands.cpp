@@ -79,8 +79,13 @@ void eval(World& world, Options& options) {
   world.together([&] { fit_to_data(options.description, data); });
 
   const Classification task(options.description, options.recipe);
-  Device device = device_with_weights(world, options, task, data.test.count, std::move(saved));
+  Device device(world, options, task, data.test.count);
+  device.announce();
   const Replica replica = device.replica();
+  world.on_root([&] {
+    load_weights(replica.model, std::move(saved), options.description, options.checkpoint);
+  });
+  broadcast(world, replica.backend, replica.model);
   const Evaluation result = evaluate(replica, task, *make_test_loader(replica, data.test, options));
   world.on_root([&] {
     const int64_t correct = std::llround(result.accuracy * data.test.count);
@@ -147,18 +152,6 @@ Error with_advice_on_memory(const Error& error, const Options& options) {
 }
 
 }  // namespace
-
-Device device_with_weights(World& world, const Options& options, const Task& task, int64_t samples,
-                           SavedModel saved) {
-  Device device(world, options, task, static_cast<int>(std::min<int64_t>(samples, INT_MAX)));
-  device.announce();
-  const Replica replica = device.replica();
-  world.on_root([&] {
-    load_weights(replica.model, std::move(saved), options.description, options.checkpoint);
-  });
-  broadcast(world, replica.backend, replica.model);
-  return device;
-}
 
 void run_command(World& world, Options options, TimeLimit time_limit) try {
   require_same_on_all_ranks(world, conduct_text(options));

@@ -4,7 +4,6 @@
 #include "dist/world.h"
 #include "output/formats.h"
 #include "settings.h"
-#include "setup/device.h"
 
 namespace ddp {
 
@@ -20,10 +19,6 @@ std::string predict(Options options, SavedModel saved);
 // The same for a model of text, and its `eval` command.
 std::string fill_masks(Options options, SavedModel saved);
 std::string evaluate_on_text(World& world, Options options, SavedModel saved);
-
-// For `eval` on so many samples: every rank's has the weights of --checkpoint.
-Device device_with_weights(World& world, const Options& options, const Task& task, int64_t samples,
-                           SavedModel saved);
 
 // The `tokenize` command, which is rank 0's work.
 void tokenize(World& world, Options options);

@@ -71,10 +71,8 @@ nlohmann::json likeliest_tokens(std::span<const float> logits, const WordPiece& 
 constexpr std::array kModulesOfOrder{"bert.pooler.", "cls.seq_relationship."};
 
 bool can_tell_order(const StateDict& weights) {
-  return std::ranges::all_of(kModulesOfOrder, [&](const char* module) {
-    const auto first = weights.lower_bound(module);
-    return first != weights.end() && first->first.starts_with(module);
-  });
+  return std::ranges::all_of(kModulesOfOrder,
+                             [&](const char* module) { return has_module(weights, module); });
 }
 
 // Where those modules are missing they get any weights, and what they give is not used.

@@ -131,6 +131,7 @@ std::vector<std::string> links_to_training_set(const Contents& contents) {
     for (const File& file : part->files) scored.emplace(identity_of(file), &file);
   }
   scored.erase(FileIdentity());
+  if (scored.empty()) return {};
   std::vector<std::string> links;
   for (const File& file : contents.train.files) {
     for (const FileIdentity identity = identity_of(file);

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <deque>
 
-#include "data/bad_files.h"
 #include "data/formats/folder_layout.h"
+#include "util/error.h"
 #include "util/text.h"
 
 namespace ddp {

@@ -52,6 +52,8 @@ constexpr const char* kResultNames =
 constexpr const char* kOtherWeights =
     R"((pytorch_|tf_|flax_)?model\.(bin|pth|h5|msgpack|(bin|safetensors)\.index\.json))";
 
+bool is_users_recipe(const std::string& text) { return !text.empty() && !is_unedited_recipe(text); }
+
 // A damaged file may well be a run's.
 bool is_another_programs_model(const fs::path& path) try {
   const OpenFile file = open_file(path);
@@ -85,18 +87,17 @@ RunFolder::RunFolder(fs::path path, const Claimant& claimant)
   });
 }
 
-bool RunFolder::has_own_recipe() const { return is_unedited_recipe(read("recipe.toml")); }
-
 std::vector<std::string> RunFolder::foreign_files() const {
   const bool goes_on = !last_good_.empty();
-  const bool has_run = has_own_recipe() || !checkpoints_in(path()).empty();
+  const std::string recipe = read("recipe.toml");
+  const bool has_run = is_unedited_recipe(recipe) || !checkpoints_in(path()).empty();
   std::vector<std::string> names = files_named(path(), kResultNames);
   std::erase_if(names, [&](const std::string& name) {
     return has_run && (name.starts_with("batch") || !is_another_programs_model(path() / name));
   });
-  if (!goes_on && !read("recipe.toml").empty() && !has_own_recipe())
-    names.emplace_back("recipe.toml");
-  if (!report().empty() && !is_a_report(report())) names.emplace_back("report.html");
+  if (!goes_on && is_users_recipe(recipe)) names.emplace_back("recipe.toml");
+  if (const std::string page = report(); !page.empty() && !is_a_report(page))
+    names.emplace_back("report.html");
   if (!goes_on && fs::exists(path() / "config.json"))
     std::ranges::copy(files_named(path(), kOtherWeights), std::back_inserter(names));
   return names;
@@ -159,7 +160,7 @@ void RunFolder::append(const std::string& name, const std::string& bytes) const 
 }
 
 void RunFolder::save_recipe(std::string text) {
-  if (!last_good_.empty() && !read("recipe.toml").empty() && !has_own_recipe()) {
+  if (!last_good_.empty() && is_users_recipe(read("recipe.toml"))) {
     note("{} may have been edited, and is left as it is", (path() / "recipe.toml").string());
   } else if (earlier_run_.empty()) {
     lock_.within([&](const fs::path& folder) { write_file(folder / "recipe.toml", text); });

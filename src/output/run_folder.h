@@ -68,7 +68,6 @@ class RunFolder {
 
  private:
   std::string read(const std::string& name) const;
-  bool has_own_recipe() const;
   void save(const std::string& name, std::string_view bytes);
   void save(const std::string& name, const TensorFile& file);
   void replace_earlier_run(const std::string& saved);

@@ -33,9 +33,13 @@ void rename_for_bert(StateDict& weights) {
   }
 }
 
-bool add_missing_module(StateDict& weights, const std::string& prefix, StateDict fresh) {
+bool has_module(const StateDict& weights, const std::string& prefix) {
   const auto first = weights.lower_bound(prefix);
-  if (first != weights.end() && first->first.starts_with(prefix)) return false;
+  return first != weights.end() && first->first.starts_with(prefix);
+}
+
+bool add_missing_module(StateDict& weights, const std::string& prefix, StateDict fresh) {
+  if (has_module(weights, prefix)) return false;
   put_under(prefix, take_under(prefix, fresh), weights);
   return true;
 }

@@ -1,8 +1,9 @@
 #include "data/text/training_history.h"
-#include "util/json.h"
 
 #include <optional>
 #include <set>
+
+#include "util/json.h"
 
 namespace ddp {
 namespace {
