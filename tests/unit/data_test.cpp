@@ -268,9 +268,10 @@ TEST_F(Csv, APixelIsNeverTakenForALabel) {
     EXPECT_THAT(refused(), HasSubstr("has no labels"));
     put("train.csv", table(data_.train));
     const Splits data = load();
-    EXPECT_THAT(data.remarks, AllOf(Contains(HasSubstr("test.csv has pixels but no labels")),
-                                    Contains(HasSubstr("of the 40 training images are held out"))));
-    EXPECT_EQ(data.train.count + data.test.count, 40);
+    EXPECT_THAT(data.remarks,
+                AllOf(Contains(HasSubstr("test.csv has pixels but no labels")),
+                      Contains(HasSubstr("1 of the 40 training images are held out"))));
+    EXPECT_EQ(std::pair(data.train.count, data.test.count), std::pair(39, 1));
   }
   put_both({no_header_, replace("\\d+(\\d)\n", "$1\n")});
   EXPECT_THAT(refused(), HasSubstr("Give --label-column"));
