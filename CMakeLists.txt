@@ -66,13 +66,13 @@ target_include_directories(all_but_mpi SYSTEM INTERFACE
 file(GLOB_RECURSE sources RELATIVE ${PROJECT_SOURCE_DIR} CONFIGURE_DEPENDS src/*.cpp)
 list(FILTER sources EXCLUDE REGEX "/main\\.cpp$")
 foreach(file ${sources})
-  if(file MATCHES "^src/([^/]+)/")
+  if(file MATCHES "^src/[^/]+/([^/]+)/")
     set_source_files_properties(${file} PROPERTIES UNITY_GROUP ${CMAKE_MATCH_1})
   endif()
 endforeach()
 
 # A model's file needs no entry anywhere, and may give its helpers any names.
-file(GLOB models CONFIGURE_DEPENDS src/models/*.cpp)
+file(GLOB models CONFIGURE_DEPENDS src/app/models/*.cpp)
 set_source_files_properties(${models} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 list(TRANSFORM models REPLACE ".*/(.*)\\.cpp" "\\1_models()")
 list(JOIN models ", " MODEL_FAMILIES)
@@ -80,15 +80,15 @@ configure_file(cmake/models.cpp.in generated/models.cpp @ONLY)
 list(APPEND sources ${PROJECT_BINARY_DIR}/generated/models.cpp)
 
 # Highway includes these files once for each instruction set.
-set_source_files_properties(src/cpu/fast_backend.cpp src/cpu/image_kernels.cpp src/cpu/token_kernels.cpp
+set_source_files_properties(src/engine/cpu/fast_backend.cpp src/engine/cpu/image_kernels.cpp src/engine/cpu/token_kernels.cpp
   PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # Only these include mpi.h. The tests replace them, to link another MPI.
-set(mpi_sources src/dist/mpi_library.cpp src/dist/world.cpp)
+set(mpi_sources src/engine/launch/mpi_library.cpp src/engine/dist/world.cpp)
 set_source_files_properties(${mpi_sources} PROPERTIES UNITY_GROUP mpi)
 
 # No time is spent in these folders, and -O1 compiles them faster.
 set(cold_sources ${sources})
-list(FILTER cold_sources INCLUDE REGEX "^src/(check|cli|commands|config|models|output|setup|tasks)/")
+list(FILTER cold_sources INCLUDE REGEX "^src/app/(check|cli|commands|config|job|models|output|tasks)/")
 list(REMOVE_ITEM sources ${cold_sources})
 add_library(ddp_cold OBJECT ${cold_sources})
 target_link_libraries(ddp_cold PRIVATE all_but_mpi MPI::MPI_CXX)  # clang-tidy reads src/ with its flags
@@ -96,7 +96,7 @@ target_link_libraries(ddp_cold PRIVATE all_but_mpi MPI::MPI_CXX)  # clang-tidy r
 add_library(ddp STATIC ${sources} $<TARGET_OBJECTS:ddp_cold>)
 target_link_libraries(ddp PUBLIC all_but_mpi MPI::MPI_CXX)
 # These change no value. Without them, GCC vectorises no plain loop that is long or has a choice in it.
-set_source_files_properties(src/cpu/plain_backend.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
+set_source_files_properties(src/engine/cpu/plain_backend.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
   COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-fno-trapping-math;--param=max-unswitch-insns=200>")
 # Where the headers take longer than the optimiser, each library is one unit. A Quick build has no -O.
 if(NOT DDP_SANITIZE AND NOT CMAKE_BUILD_TYPE STREQUAL "Quick")
@@ -106,7 +106,7 @@ endif()
 
 add_subdirectory(cuda)
 
-add_library(ddp_main OBJECT src/main.cpp)
+add_library(ddp_main OBJECT src/app/main.cpp)
 target_link_libraries(ddp_main PUBLIC ddp)
 add_executable(ddp_mnist)
 target_link_libraries(ddp_mnist PRIVATE ddp_main ${gpu_library})

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cstdio>
 
-#include "util/stopwatch.h"
+#include "engine/core/stopwatch.h"
 
 #define HWY_DISABLED_TARGETS (~(HWY_AVX2 | HWY_AVX3 | HWY_NEON | HWY_EMU128 | HWY_SCALAR))
 #undef HWY_TARGET_INCLUDE

@@ -9,8 +9,8 @@
 
 #include "cuda/nccl_communicator.h"
 #include "cuda/operations.h"
-#include "ops/fusion.h"
-#include "util/error.h"
+#include "engine/core/error.h"
+#include "engine/ops/fusion.h"
 
 namespace ddp::cuda {
 namespace {

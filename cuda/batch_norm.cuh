@@ -4,7 +4,7 @@
 #pragma once
 
 #include "cuda/device.cuh"
-#include "ops/batch_norm.h"
+#include "engine/ops/batch_norm.h"
 
 namespace ddp::cuda {
 

@@ -1,6 +1,6 @@
 #include "cuda/blas.h"
 
-#include "util/error.h"
+#include "engine/core/error.h"
 
 namespace ddp::cuda {
 namespace {

@@ -3,8 +3,8 @@
 #include <cublas_v2.h>
 
 #include "cuda/runtime.h"
-#include "ops/gpu.h"
-#include "ops/linear.h"
+#include "engine/ops/gpu.h"
+#include "engine/ops/linear.h"
 
 namespace ddp::cuda {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cuda/runtime.h"
-#include "ops/gpu.h"
+#include "engine/ops/gpu.h"
 
 namespace ddp::cuda {
 

@@ -7,7 +7,7 @@
 #include "cuda/cudnn_engines.h"
 #include "cuda/kernels.h"
 #include "cuda/libraries.h"
-#include "util/error.h"
+#include "engine/core/error.h"
 
 namespace ddp::cuda {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "util/error.h"
+#include "engine/core/error.h"
 
 namespace ddp::cuda {
 namespace {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "cuda/runtime.h"
-#include "ops/gpu.h"
+#include "engine/ops/gpu.h"
 
 namespace ddp::cuda {
 

@@ -3,8 +3,8 @@
 #include "cuda/kernels.h"
 #include "cuda/libraries.h"
 #include "cuda/nccl_communicator.h"
-#include "ops/gpu.h"
-#include "util/error.h"
+#include "engine/core/error.h"
+#include "engine/ops/gpu.h"
 
 namespace ddp {
 namespace {

@@ -1,5 +1,5 @@
 #include "cuda/loops.cuh"
-#include "ops/elementwise.h"
+#include "engine/ops/elementwise.h"
 
 namespace ddp::cuda {
 namespace {

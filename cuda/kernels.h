@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cuda/runtime.h"
-#include "ops/loops.h"
+#include "engine/ops/loops.h"
 
 namespace ddp::cuda {
 

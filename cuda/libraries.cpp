@@ -9,7 +9,7 @@
 #include <cstdlib>
 #include <sstream>
 
-#include "util/error.h"
+#include "engine/core/error.h"
 
 namespace ddp::cuda {
 namespace {

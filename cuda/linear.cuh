@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/loops.cuh"
-#include "ops/fused.h"
+#include "engine/ops/fused.h"
 
 namespace ddp::cuda {
 

@@ -10,7 +10,7 @@
 #include <cstring>
 
 #include "cuda/libraries.h"
-#include "util/error.h"
+#include "engine/core/error.h"
 
 namespace ddp::cuda {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cuda/runtime.h"
-#include "dist/communicator.h"
+#include "engine/dist/communicator.h"
 
 namespace ddp::cuda {
 

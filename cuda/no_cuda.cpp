@@ -1,6 +1,6 @@
 // Takes the place of all else in this folder in a build without CUDA.
-#include "ops/gpu.h"
-#include "util/error.h"
+#include "engine/core/error.h"
+#include "engine/ops/gpu.h"
 
 namespace ddp {
 

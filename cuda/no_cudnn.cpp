@@ -1,6 +1,6 @@
 // Takes the place of cudnn.cpp where the build finds no cudnn.h.
 #include "cuda/convolver.h"
-#include "util/error.h"
+#include "engine/core/error.h"
 
 namespace ddp::cuda {
 

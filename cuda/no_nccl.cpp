@@ -1,6 +1,6 @@
 // Takes the place of nccl_communicator.cpp where the build finds no nccl.h.
 #include "cuda/nccl_communicator.h"
-#include "util/error.h"
+#include "engine/core/error.h"
 
 namespace ddp::cuda {
 

@@ -3,7 +3,7 @@
 #include "cuda/batch_norm.cuh"
 #include "cuda/linear.cuh"
 #include "cuda/transformer.cuh"
-#include "ops/small_conv.h"
+#include "engine/ops/small_conv.h"
 
 namespace ddp::cuda {
 

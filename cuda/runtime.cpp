@@ -1,6 +1,6 @@
 #include "cuda/runtime.h"
 
-#include "util/error.h"
+#include "engine/core/error.h"
 
 namespace ddp::cuda {
 

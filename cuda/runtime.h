@@ -8,7 +8,7 @@
 #include <memory>
 #include <type_traits>
 
-#include "util/timeline.h"
+#include "engine/core/timeline.h"
 
 namespace ddp::cuda {
 

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "cuda/device.cuh"
-#include "ops/attention.h"
-#include "ops/fused.h"
+#include "engine/ops/attention.h"
+#include "engine/ops/fused.h"
 
 namespace ddp::cuda {
 

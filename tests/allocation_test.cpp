@@ -1,11 +1,11 @@
 // A program of its own, because it replaces the C library's allocator with one that counts.
 #include <atomic>
 
-#include "cpu/fast_backend.h"
+#include "app/tasks/classification.h"
+#include "app/tasks/image_loader.h"
+#include "engine/cpu/fast_backend.h"
+#include "engine/train/profiler.h"
 #include "support/scratch.h"
-#include "tasks/classification.h"
-#include "tasks/image_loader.h"
-#include "train/profiler.h"
 
 namespace {
 std::atomic<int> allocations;

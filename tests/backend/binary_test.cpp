@@ -1,6 +1,6 @@
 // The binary student's operations. A step has no slope to compare with, so its numbers are worked
 // out by hand from the formulas.
-#include "nn/binary.h"
+#include "app/models/binary_layers.h"
 
 #include "support/backend_test.h"
 #include "support/tensors.h"

@@ -1,7 +1,7 @@
 // What each backend's rewrite makes of the models. tape_test.cpp holds the results equal.
-#include "ops/arguments.h"
+#include "app/tasks/classification.h"
+#include "engine/ops/arguments.h"
 #include "support/backend_test.h"
-#include "tasks/classification.h"
 
 namespace ddp {
 namespace {

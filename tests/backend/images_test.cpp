@@ -1,6 +1,6 @@
 // Each operation on images against the plain loops, which system/twins_test.cpp holds to PyTorch.
+#include "app/tasks/classification.h"
 #include "support/backend_test.h"
-#include "tasks/classification.h"
 
 namespace ddp {
 namespace {

@@ -1,8 +1,8 @@
 // The operations on the flat arrays' way between ranks.
 #include <bit>
 
+#include "engine/train/verifier.h"
 #include "support/backend_test.h"
-#include "train/verifier.h"
 
 namespace ddp {
 namespace {

@@ -1,5 +1,5 @@
 // The operations of text models. program/text_test.cpp and system/bert.py cover the gather.
-#include "nn/text.h"
+#include "engine/nn/text.h"
 
 #include "support/backend_test.h"
 

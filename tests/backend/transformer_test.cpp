@@ -1,8 +1,8 @@
 // The operations of transformers: their tuned forms against the plain ones, and their layers
 // against finite differences.
-#include "nn/transformer.h"
+#include "engine/nn/transformer.h"
 
-#include "ops/fusion.h"
+#include "engine/ops/fusion.h"
 #include "support/backend_test.h"
 
 namespace ddp {

@@ -2,7 +2,7 @@
 #include <regex>
 
 #include "emulated/emulated_test.h"
-#include "output/safetensors.h"
+#include "engine/core/safetensors.h"
 #include "support/photos.h"
 
 namespace ddp {

@@ -1,5 +1,5 @@
 // cuda/minimal.cu, on the emulator. system/minimal_test.cpp holds it to PyTorch.
-#include "output/safetensors.h"
+#include "engine/core/safetensors.h"
 #include "support/program.h"
 
 namespace ddp {

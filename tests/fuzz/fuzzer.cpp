@@ -1,7 +1,7 @@
 // libFuzzer's way into the parser that PARSER names. scripts/fuzz builds and runs it.
+#include "engine/core/error.h"
+#include "engine/core/files.h"
 #include "fuzz/parsers.h"
-#include "util/error.h"
-#include "util/files.h"
 
 extern "C" int LLVMFuzzerInitialize(int* /*argc*/, char*** /*argv*/) {
   if (std::getenv("PARSER") != nullptr) return 0;

@@ -5,21 +5,21 @@
 #include <algorithm>
 #include <numeric>
 
-#include "config/toml.h"
-#include "data/codecs/raster.h"
-#include "data/formats/format.h"
-#include "data/text/masking.h"
-#include "data/text/tokenize.h"
-#include "dist/handshake.h"
-#include "dist/pmi_server.h"
-#include "dist/slurm.h"
-#include "dist/socket.h"
+#include "app/config/toml.h"
+#include "app/data/codecs/raster.h"
+#include "app/data/formats/format.h"
+#include "app/data/text/masking.h"
+#include "app/data/text/tokenize.h"
+#include "app/output/formats.h"
+#include "app/output/torch_file.h"
+#include "engine/core/error.h"
+#include "engine/launch/handshake.h"
+#include "engine/launch/pmi_server.h"
+#include "engine/launch/slurm.h"
+#include "engine/launch/socket.h"
 #include "fuzz/packing.h"
-#include "output/formats.h"
-#include "output/torch_file.h"
 #include "support/tensors.h"
 #include "support/toy_text.h"
-#include "util/error.h"
 
 namespace ddp {
 namespace {

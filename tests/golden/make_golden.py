@@ -25,7 +25,7 @@ from torch_models import dense, normalise
 
 STEPS = 20
 MARGIN = 2e-6  # between zero and any ReLU's input
-DROPOUT, VALIDATION = 3, 4  # purposes in src/util/random.h
+DROPOUT, VALIDATION = 3, 4  # purposes in src/engine/core/random.h
 
 
 @dataclass

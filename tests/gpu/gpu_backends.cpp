@@ -1,5 +1,5 @@
 // The backends of cuda/, on whatever this program is linked with: a real GPU, or the emulator.
-#include "ops/gpu.h"
+#include "engine/ops/gpu.h"
 #include "support/backend_test.h"
 
 namespace ddp {

@@ -1,9 +1,9 @@
 #include <cfloat>
 
-#include "nn/transformer.h"
-#include "ops/gpu.h"
+#include "app/tasks/classification.h"
+#include "engine/nn/transformer.h"
+#include "engine/ops/gpu.h"
 #include "support/backend_test.h"
-#include "tasks/classification.h"
 
 namespace ddp {
 namespace {

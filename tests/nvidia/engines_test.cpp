@@ -7,9 +7,9 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "config/table.h"
-#include "tasks/classification.h"
-#include "util/error.h"
+#include "app/config/table.h"
+#include "app/tasks/classification.h"
+#include "engine/core/error.h"
 
 namespace ddp {
 namespace {

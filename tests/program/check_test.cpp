@@ -1,9 +1,9 @@
 // `ddp_mnist check` on CPUs.
-#include "dist/cores.h"
-#include "dist/host.h"
+#include "engine/core/stopwatch.h"
+#include "engine/dist/cores.h"
+#include "engine/launch/host.h"
 #include "support/photos.h"
 #include "support/program.h"
-#include "util/stopwatch.h"
 
 namespace ddp {
 namespace {

@@ -1,5 +1,5 @@
 // A saved model meets data with other classes, another order or other channels.
-#include "data/image.h"
+#include "app/data/image.h"
 #include "support/photos.h"
 #include "support/program.h"
 

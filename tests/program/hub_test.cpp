@@ -1,10 +1,10 @@
 // A model on a hub on loopback is read as its folder is.
-#include "data/download.h"
+#include "app/data/download.h"
+#include "engine/core/text.h"
 #include "support/photos.h"
 #include "support/program.h"
 #include "support/toy_text.h"
 #include "support/web_server.h"
-#include "util/text.h"
 
 namespace ddp {
 namespace {

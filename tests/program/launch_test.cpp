@@ -4,12 +4,12 @@
 #include <random>
 #include <thread>
 
-#include "dist/host.h"
-#include "dist/mpi_library.h"
-#include "dist/socket.h"
+#include "engine/core/stopwatch.h"
+#include "engine/launch/host.h"
+#include "engine/launch/mpi_library.h"
+#include "engine/launch/socket.h"
 #include "support/program.h"
 #include "support/web_server.h"
-#include "util/stopwatch.h"
 
 namespace ddp {
 namespace {

@@ -1,5 +1,5 @@
 // Fine-tuning, from a folder and from a hub on loopback. system/ holds it against timm.
-#include "data/download.h"
+#include "app/data/download.h"
 #include "support/photos.h"
 #include "support/program.h"
 #include "support/web_server.h"

@@ -1,6 +1,6 @@
 // --reproducible, --shard-optimizer and --grad-dtype on CPUs.
+#include "engine/core/text.h"
 #include "support/same_bits.h"
-#include "util/text.h"
 
 namespace ddp {
 namespace {

@@ -2,7 +2,7 @@
 #include <csignal>
 #include <regex>
 
-#include "data/image.h"
+#include "app/data/image.h"
 #include "support/program.h"
 
 namespace ddp {

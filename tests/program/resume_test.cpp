@@ -2,10 +2,10 @@
 #include <csignal>
 #include <thread>
 
-#include "output/safetensors.h"
+#include "engine/core/random.h"
+#include "engine/core/safetensors.h"
+#include "engine/core/stopwatch.h"
 #include "support/program.h"
-#include "util/random.h"
-#include "util/stopwatch.h"
 
 namespace ddp {
 namespace {

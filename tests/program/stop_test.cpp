@@ -4,8 +4,8 @@
 #include <regex>
 #include <thread>
 
-#include "dist/socket.h"
-#include "dist/stop.h"
+#include "engine/launch/socket.h"
+#include "engine/launch/stop.h"
 #include "support/program.h"
 
 namespace ddp {

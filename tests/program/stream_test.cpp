@@ -2,7 +2,7 @@
 #include <csignal>
 #include <thread>
 
-#include "data/download.h"
+#include "app/data/download.h"
 #include "support/photos.h"
 #include "support/program.h"
 

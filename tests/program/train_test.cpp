@@ -1,7 +1,7 @@
 // One process: what it prints and writes, and how it fails.
 #include <csignal>
 
-#include "output/safetensors.h"
+#include "engine/core/safetensors.h"
 #include "support/program.h"
 
 namespace ddp {

@@ -3,9 +3,9 @@
 
 #include <csignal>
 
-#include "dist/host.h"
+#include "engine/core/descriptor.h"
+#include "engine/launch/host.h"
 #include "support/same_bits.h"
-#include "util/descriptor.h"
 
 namespace ddp {
 namespace {

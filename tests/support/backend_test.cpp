@@ -2,8 +2,8 @@
 
 #include <cfloat>
 
-#include "cpu/plain_backend.h"
-#include "data/sampler.h"
+#include "engine/cpu/plain_backend.h"
+#include "engine/train/sampler.h"
 
 namespace ddp {
 

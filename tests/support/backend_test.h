@@ -4,8 +4,8 @@
 
 #include <random>
 
-#include "nn/layers.h"
-#include "nn/model.h"
+#include "engine/nn/layers.h"
+#include "engine/nn/model.h"
 #include "support/scratch.h"
 
 namespace ddp {

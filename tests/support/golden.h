@@ -1,6 +1,6 @@
 #pragma once
 
-#include "output/safetensors.h"
+#include "engine/core/safetensors.h"
 #include "support/program.h"
 
 namespace ddp {

@@ -1,6 +1,6 @@
 #include <cfloat>
 
-#include "cpu/plain_backend.h"
+#include "engine/cpu/plain_backend.h"
 #include "support/backend_test.h"
 
 namespace ddp {

@@ -9,8 +9,8 @@
 #include <sstream>
 #include <thread>
 
-#include "dist/environment.h"
-#include "util/stopwatch.h"
+#include "engine/core/stopwatch.h"
+#include "engine/launch/environment.h"
 
 namespace ddp {
 namespace {

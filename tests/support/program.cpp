@@ -2,9 +2,9 @@
 
 #include <sstream>
 
-#include "dist/host.h"
-#include "dist/mpi_library.h"
-#include "dist/socket.h"
+#include "engine/launch/host.h"
+#include "engine/launch/mpi_library.h"
+#include "engine/launch/socket.h"
 
 namespace ddp {
 

@@ -4,8 +4,8 @@
 
 #include <cstdlib>
 
-#include "output/safetensors.h"
-#include "util/random.h"
+#include "engine/core/random.h"
+#include "engine/core/safetensors.h"
 
 namespace ddp {
 

@@ -6,9 +6,9 @@
 #include <functional>
 #include <vector>
 
-#include "data/dataset.h"
+#include "app/data/dataset.h"
+#include "engine/core/error.h"
 #include "support/tensors.h"
-#include "util/error.h"
 
 namespace ddp {
 

@@ -1,7 +1,7 @@
 // Tensors and their files whole in memory, where tests can compare and change them.
 #pragma once
 
-#include "output/safetensors.h"
+#include "engine/core/safetensors.h"
 
 namespace ddp {
 

@@ -3,8 +3,8 @@
 #include <netinet/in.h>
 #include <sys/socket.h>
 
-#include "dist/socket.h"
-#include "util/error.h"
+#include "engine/core/error.h"
+#include "engine/launch/socket.h"
 
 namespace ddp {
 

@@ -6,7 +6,7 @@
 #include <thread>
 #include <vector>
 
-#include "util/descriptor.h"
+#include "engine/core/descriptor.h"
 
 namespace ddp {
 

@@ -1,9 +1,9 @@
 // BERT against the transformers that PYTHON has, and jobs/bert.sbatch on a real SLURM.
-#include "models/models.h"
+#include "app/models/models.h"
+#include "app/tasks/masked_language.h"
 #include "support/toy_text.h"
 #include "system/against_timm.h"
 #include "system/cluster.h"
-#include "tasks/masked_language.h"
 
 namespace ddp {
 namespace {

@@ -2,7 +2,7 @@
 // build.
 #include <regex>
 
-#include "data/image.h"
+#include "app/data/image.h"
 #include "system/cluster.h"
 
 namespace ddp {

@@ -1,6 +1,6 @@
 // Files that Pillow and NumPy wrote, against what torchvision and NumPy have in them.
-#include "data/formats/format.h"
-#include "data/source.h"
+#include "app/data/formats/format.h"
+#include "app/data/source.h"
 #include "system/python.h"
 
 namespace ddp {

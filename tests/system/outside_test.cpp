@@ -1,7 +1,7 @@
 // What goes in and comes out, against the programs that people make and read it with.
-#include "data/formats/format.h"
-#include "data/image.h"
-#include "data/source.h"
+#include "app/data/formats/format.h"
+#include "app/data/image.h"
+#include "app/data/source.h"
 #include "support/program.h"
 #include "system/python.h"
 

@@ -10,10 +10,10 @@
 #include <fstream>
 #include <future>
 
-#include "dist/handshake.h"
-#include "dist/watchdog.h"
-#include "util/log.h"
-#include "util/stopwatch.h"
+#include "engine/core/log.h"
+#include "engine/core/stopwatch.h"
+#include "engine/launch/handshake.h"
+#include "engine/launch/watchdog.h"
 
 namespace ddp {
 namespace {

@@ -2,9 +2,9 @@
 #include <csignal>
 #include <thread>
 
+#include "engine/core/stopwatch.h"
 #include "support/program.h"
 #include "system/python.h"
-#include "util/stopwatch.h"
 
 namespace ddp {
 namespace {

@@ -1,9 +1,9 @@
 // Vision transformers against the timm and transformers that PYTHON has, and with the pretrained
 // DeiT-tiny from the real hub.
-#include "nn/model.h"
+#include "app/tasks/classification.h"
+#include "engine/nn/model.h"
 #include "system/against_timm.h"
 #include "system/cluster.h"
-#include "tasks/classification.h"
 
 namespace ddp {
 namespace {

@@ -1,5 +1,5 @@
-#include "data/download.h"
-#include "data/source.h"
+#include "app/data/download.h"
+#include "app/data/source.h"
 #include "support/process.h"
 #include "support/web_server.h"
 

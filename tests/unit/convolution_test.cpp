@@ -1,7 +1,7 @@
 // What the threads do to a convolution. backend/images_test.cpp checks its results.
-#include "cpu/fast_backend.h"
-#include "cpu/image_kernels.h"
-#include "cpu/plain_backend.h"
+#include "engine/cpu/fast_backend.h"
+#include "engine/cpu/image_kernels.h"
+#include "engine/cpu/plain_backend.h"
 #include "support/backend_test.h"
 
 namespace ddp {

@@ -2,11 +2,11 @@
 #include <fstream>
 #include <set>
 
-#include "data/sampler.h"
-#include "data/text/masking.h"
-#include "data/text/raw_text.h"
-#include "data/text/tokenize.h"
-#include "data/text/training_history.h"
+#include "app/data/text/masking.h"
+#include "app/data/text/raw_text.h"
+#include "app/data/text/tokenize.h"
+#include "app/data/text/training_history.h"
+#include "engine/train/sampler.h"
 #include "support/scratch.h"
 #include "support/toy_text.h"
 

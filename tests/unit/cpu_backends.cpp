@@ -1,7 +1,7 @@
 #include <hwy/targets.h>
 
-#include "cpu/fast_backend.h"
-#include "cpu/plain_backend.h"
+#include "engine/cpu/fast_backend.h"
+#include "engine/cpu/plain_backend.h"
 #include "support/backend_test.h"
 
 namespace ddp {

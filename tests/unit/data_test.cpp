@@ -3,8 +3,8 @@
 #include <random>
 #include <regex>
 
-#include "data/figure.h"
-#include "data/source.h"
+#include "app/data/figure.h"
+#include "app/data/source.h"
 #include "fuzz/packing.h"
 #include "fuzz/parsers.h"
 #include "support/scratch.h"

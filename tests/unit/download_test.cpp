@@ -1,4 +1,4 @@
-#include "data/download.h"
+#include "app/data/download.h"
 
 #include "support/scratch.h"
 #include "support/web_server.h"

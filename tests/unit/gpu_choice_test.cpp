@@ -1,4 +1,4 @@
-#include "dist/gpu_choice.h"
+#include "engine/dist/gpu_choice.h"
 
 #include "support/scratch.h"
 

@@ -1,9 +1,9 @@
-#include "data/formats/format.h"
+#include "app/data/formats/format.h"
 
 #include <sys/stat.h>
 
-#include "data/download.h"
-#include "data/source.h"
+#include "app/data/download.h"
+#include "app/data/source.h"
 #include "support/scratch.h"
 
 namespace ddp {

@@ -1,11 +1,11 @@
-#include "dist/launcher.h"
+#include "engine/launch/launcher.h"
 
 #include <sstream>
 
-#include "dist/cores.h"
-#include "dist/mpi_library.h"
-#include "dist/mpi_settings.h"
-#include "dist/slurm.h"
+#include "engine/dist/cores.h"
+#include "engine/launch/mpi_library.h"
+#include "engine/launch/mpi_settings.h"
+#include "engine/launch/slurm.h"
 #include "support/scratch.h"
 
 namespace ddp {

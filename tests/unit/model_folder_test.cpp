@@ -1,12 +1,12 @@
 // What the JSON files of timm and transformers say. system/ holds it against those libraries.
 #include <nlohmann/json.hpp>
 
-#include "setup/bert_files.h"
-#include "setup/model_file.h"
-#include "setup/pretrained.h"
+#include "app/job/bert_files.h"
+#include "app/job/model_file.h"
+#include "app/job/pretrained.h"
+#include "app/tasks/parameters_of.h"
 #include "support/scratch.h"
 #include "support/toy_text.h"
-#include "tasks/parameters_of.h"
 
 namespace ddp {
 namespace {

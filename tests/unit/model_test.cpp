@@ -1,13 +1,13 @@
-#include "nn/model.h"
+#include "engine/nn/model.h"
 
 #include <future>
 #include <set>
 
-#include "cpu/plain_backend.h"
+#include "app/tasks/classification.h"
+#include "app/tasks/image_loader.h"
+#include "engine/cpu/plain_backend.h"
+#include "engine/train/trainer.h"
 #include "support/backend_test.h"
-#include "tasks/classification.h"
-#include "tasks/image_loader.h"
-#include "train/trainer.h"
 
 namespace ddp {
 namespace {

@@ -1,7 +1,7 @@
-#include "cli/options.h"
+#include "app/cli/options.h"
 
-#include "config/toml.h"
-#include "output/formats.h"
+#include "app/config/toml.h"
+#include "app/output/formats.h"
 #include "support/process.h"
 
 namespace ddp {

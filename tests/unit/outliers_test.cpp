@@ -1,9 +1,9 @@
 // Who is blamed, from given measurements.
-#include "check/outliers.h"
+#include "app/check/outliers.h"
 
 #include <gmock/gmock.h>
 
-#include "train/verifier.h"
+#include "engine/train/verifier.h"
 
 namespace ddp {
 namespace {

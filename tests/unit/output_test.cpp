@@ -1,6 +1,6 @@
-#include "output/formats.h"
-#include "output/run_folder.h"
-#include "setup/model_file.h"
+#include "app/job/model_file.h"
+#include "app/output/formats.h"
+#include "app/output/run_folder.h"
 #include "support/process.h"
 
 namespace ddp {

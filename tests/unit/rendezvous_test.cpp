@@ -1,12 +1,12 @@
 // The rendezvous and the watchdogs, with threads for ranks.
-#include "dist/rendezvous.h"
+#include "engine/launch/rendezvous.h"
 
 #include <future>
 
-#include "dist/handshake.h"
-#include "dist/watchdog.h"
+#include "engine/core/stopwatch.h"
+#include "engine/launch/handshake.h"
+#include "engine/launch/watchdog.h"
 #include "support/program.h"
-#include "util/stopwatch.h"
 
 namespace ddp {
 namespace {

@@ -1,4 +1,4 @@
-#include "data/sampler.h"
+#include "engine/train/sampler.h"
 
 #include <gmock/gmock.h>
 

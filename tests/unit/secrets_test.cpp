@@ -1,6 +1,6 @@
 #include <gtest/gtest.h>
 
-#include "util/text.h"
+#include "engine/core/text.h"
 
 namespace ddp {
 namespace {

@@ -1,4 +1,4 @@
-#include "cpu/thread_pool.h"
+#include "engine/cpu/thread_pool.h"
 
 #include <gmock/gmock.h>
 

@@ -1,6 +1,6 @@
-#include "output/weights_file.h"
+#include "app/output/weights_file.h"
 
-#include "output/formats.h"
+#include "app/output/formats.h"
 #include "support/scratch.h"
 
 namespace ddp {

@@ -1,5 +1,5 @@
 // Data is read whole or refused, and what is left out is named.
-#include "data/source.h"
+#include "app/data/source.h"
 #include "fuzz/packing.h"
 #include "support/scratch.h"
 

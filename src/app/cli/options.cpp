@@ -1,0 +1,289 @@
+#include "app/cli/options.h"
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <span>
+
+#include "app/config/table.h"
+#include "app/config/toml.h"
+#include "app/data/catalogue.h"
+#include "app/data/synthetic.h"
+#include "app/job/pretrained.h"
+#include "engine/core/error.h"
+#include "engine/core/text.h"
+#include "engine/launch/rendezvous.h"
+
+namespace ddp {
+namespace {
+
+// Takes the ranks' flags off the arguments of `launch ... -- FLAGS`.
+std::vector<std::string> split_off_flags(std::vector<std::string>& arguments) {
+  const auto dashes = std::ranges::find(arguments, "--");
+  if (dashes == arguments.end() || std::find(arguments.begin(), dashes, "launch") == dashes)
+    return {};
+  std::vector<std::string> flags(dashes + 1, arguments.end());
+  arguments.erase(dashes, arguments.end());
+  return flags;
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): the ranks' flags are parsed too
+void check_launch_flags(Options& options) {
+  const bool launching = options.command == Command::launch;
+  for (const Setting& setting : flags_of(options)) {
+    const bool is_launchs = setting.group == std::string_view(kLaunchGroup);
+    if (!options.given.contains(setting.flag()) || launching == is_launchs) continue;
+    throw bad_input("{} is {}: ddp_mnist launch --nproc-per-node 2 -- --epochs 10", setting.flag(),
+                    launching ? "for the ranks, and goes after two dashes" : "for launch");
+  }
+  if (launching && parse_options(options.operands).command == Command::launch) {
+    throw bad_input("launch cannot start launch. Give the ranks' flags after the two dashes.");
+  }
+}
+
+void add_flag(CLI::App& app, const Setting& setting, bool show_rare) {
+  std::string names = setting.flag();
+  for (const std::string& alias : setting.aliases()) names += "," + alias;
+  const std::string help = setting.help;
+  const Texts& choices = setting.accepted.choices;
+  CLI::Option* flag = setting.is_switch() ? app.add_flag(names, help) : app.add_option(names, help);
+  flag->take_last()->group(setting.is(kRare) && !show_rare ? "" : setting.group);
+  if (setting.is_switch()) return;
+  constexpr std::array kTypes{"",     "INT",     "INT",       "UINT",    "FLOAT",
+                              "TEXT", "INT,...", "FLOAT,...", "TEXT ..."};
+  flag->type_name(choices.empty() ? kTypes.at(setting.value.index())
+                                  : fmt::format("{{{}}}", fmt::join(choices, ",")));
+  if (setting.has_value()) flag->default_str(setting.text());
+}
+
+// --scale 0.5 1 is --scale 0.5,1.
+void join_pairs_of_numbers(Texts& arguments, const std::vector<Setting>& settings) {
+  for (const Setting& setting : settings) {
+    for (size_t i = 2; setting.is(kPair) && i < arguments.size(); ++i) {
+      if (arguments[i - 2] != setting.flag() || arguments[i].find_first_of(".0123456789") != 0)
+        continue;
+      arguments[i - 1] += "," + arguments[i];
+      arguments.erase(arguments.begin() + static_cast<ptrdiff_t>(i));
+    }
+  }
+}
+
+// Gives the settings what the command line has for them. The last value wins. Returns what is
+// wrong with the values, so that a user can mend all at once.
+Texts parse_into(Options& options, const std::vector<Setting>& settings, CLI::App& app,
+                 Texts arguments) {
+  const bool show_rare =
+      std::ranges::count(arguments, "--help-all") + std::ranges::count(arguments, "--help_all") > 0;
+  for (const Setting& setting : settings) add_flag(app, setting, show_rare);
+  // --batch_size is --batch-size. What follows '=' is a value, and stays as it is.
+  for (std::string& word : arguments) {
+    if (word.starts_with("--")) std::replace(word.begin(), std::ranges::find(word, '='), '_', '-');
+  }
+  join_pairs_of_numbers(arguments, settings);
+  std::ranges::reverse(arguments);  // as CLI11 wants them
+  // It would take "[MASK] and [MASK]" for a list. No argument can hold a zero byte of its own.
+  for (std::string& word : arguments) {
+    if (word.starts_with('[') && word.find("[MASK]") != std::string::npos) word += '\0';
+  }
+  app.parse(arguments);
+  for (std::string& operand : options.operands) std::erase(operand, '\0');
+  Texts problems;
+  for (const Setting& setting : settings) {
+    const CLI::Option& flag = *app.get_option(setting.flag());
+    for (const std::string& text : flag.results()) {
+      if (&text != &flag.results().back() && !std::holds_alternative<Texts*>(setting.value))
+        continue;
+      try {
+        setting.set(setting.is_switch() ? fmt::format("{}", flag.as<bool>()) : text);
+        options.given.insert(setting.flag());
+      } catch (const Error& error) {
+        problems.push_back(fmt::format("{}. See ddp_mnist --help.", error.what()));
+      }
+    }
+  }
+  return problems;
+}
+
+// The model's type decides the bits, and these flags can only agree.
+void check_bits(const Options& options, Texts& problems) {
+  const bool is_binary = !options.description.model_type.empty();
+  for (const auto& bits :
+       {std::pair("--weight-bits", options.weight_bits), {"--input-bits", options.input_bits}}) {
+    if (bits.second != (is_binary ? "32" : "1")) continue;
+    problems.push_back(fmt::format(
+        "{} {} is not offered {} --model-type extra-res, which is the model of one bit.",
+        bits.first, bits.second, is_binary ? "with" : "without"));
+  }
+}
+
+Texts unknown_words(const CLI::App& app, const std::vector<std::string>& words) {
+  std::vector<std::string> known;
+  for (const CLI::Option* option : app.get_options()) {
+    for (const std::string& name : option->get_lnames()) known.push_back("--" + name);
+  }
+  for (const CLI::App* command : app.get_subcommands({})) known.push_back(command->get_name());
+  std::vector<std::string> lines;
+  for (const std::string& word : words) {
+    const bool is_flag =
+        word.starts_with('-') && word.find_first_not_of("-.0123456789") != std::string::npos;
+    if (!is_flag && !lines.empty()) continue;  // an unknown flag's value
+    const std::string nearest = nearest_word(word.substr(0, word.find('=')), known);
+    lines.push_back(fmt::format(
+        "{} is no flag or command. {}", word,
+        nearest.empty() ? "See ddp_mnist --help-all." : "Did you mean " + nearest + "?"));
+    if (!is_flag && words.size() > 1 && app.count("--data-dir") > 0)
+      lines.back() += " --data-path takes one path, and no list or blend of several.";
+  }
+  return lines;
+}
+
+// What to type for the same run. A rank of `launch` sees only the flags after the two dashes.
+std::string command_of(std::span<const std::string> arguments) {
+  std::string command = "ddp_mnist";
+  if (arguments.size() >= 2 && arguments[0] == "--launcher" && arguments[1] == "launch") {
+    command += fmt::format(" launch --nproc-per-node {} --",
+                           shell_word(text_of(current_environment(), "WORLD_SIZE")));
+    arguments = arguments.subspan(2);
+  }
+  for (const std::string& word : arguments) command += " " + shell_word(without_secrets(word));
+  return command;
+}
+
+// A default in a file asks for nothing, and neither does a typed 0 that switches off what is off.
+std::set<std::string> chosen_flags(Options options, const std::set<std::string>& typed) {
+  Options defaults;
+  const std::vector<Setting> unchanged = flags_of(defaults);
+  std::set<std::string> chosen;
+  for (size_t i = 0; const Setting& setting : flags_of(options)) {
+    const std::string flag = setting.flag();
+    const std::string value = setting.text();
+    const bool is_default = value == unchanged[i++].text();
+    const bool is_off = value == "0" || value == "false" || value == "none";
+    if (!options.given.contains(flag) || options.derived.contains(flag)) continue;
+    if (!is_default || (typed.contains(flag) && !is_off)) chosen.insert(flag);
+  }
+  return chosen;
+}
+
+void take_normalisation_of_dataset(Options& options) {
+  ModelDescription& description = options.description;
+  if (description.dataset == kSynthetic) return;
+  const CatalogueEntry entry = catalogue().at(description.dataset);
+  if (!options.given.contains("--mean")) description.mean = entry.mean;
+  if (!options.given.contains("--std")) description.std = entry.std;
+}
+
+}  // namespace
+
+// NOLINTNEXTLINE(misc-no-recursion)
+Options parse_options(std::vector<std::string> arguments) {
+  Options options;
+  CLI::App app("Data-parallel training on MNIST: alone, or under any launcher.", "ddp_mnist");
+  app.footer(R"(Flags take - or _ between words. Examples:
+  ddp_mnist --model cnn --optimizer adamw --epochs 3 --output-dir runs/cnn
+  srun ddp_mnist --model resnet18 --dataset cifar10 --augment crop,flip --resume auto
+  ddp_mnist launch --nproc-per-node 2 -- --data_dir photos --image-size 64
+  ddp_mnist --init hf-hub:timm/resnet18.a1_in1k --data_dir photos --augment rrc,flip
+  ddp_mnist --model bert --data-path corpus.txt --vocab-file vocab.txt --train-iters 1000
+  ddp_mnist predict --checkpoint runs/cnn/best.safetensors digit.png
+  srun ddp_mnist check)");
+  app.get_formatter()->column_width(36);
+  app.set_version_flag("--version", version_text,
+                       "Print the version, the backends, the GPUs and the libraries");
+  app.set_help_flag("-h,--help,--help-all", "Print the usual flags, or all");
+
+  // All commands take all flags, so a job script can give each the same ones.
+  app.allow_extras()->fallthrough()->require_subcommand(0, 1);
+  app.add_subcommand("train", "Train a model (the default)");
+  const CLI::App* eval = app.add_subcommand("eval", "Test the model in --checkpoint");
+  CLI::App* predict = app.add_subcommand(
+      "predict", "Classify images, or fill in [MASK]: predict --checkpoint F IMAGE_OR_TEXT...");
+  predict->add_option("images", options.operands)
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
+  const CLI::App* download = app.add_subcommand("download", "Get the data set, on a login node");
+  const CLI::App* tokenize = app.add_subcommand(
+      "tokenize", "Write a corpus: tokenize --input F --vocab-file V --output-prefix P");
+  const CLI::App* check = app.add_subcommand("check", "Test the cluster, in place of training");
+  const CLI::App* launch =
+      app.add_subcommand("launch", "Start this node's ranks: launch --nproc-per-node N -- FLAGS");
+  for (CLI::App* command : app.get_subcommands({})) command->set_help_flag();
+
+  options.command_line = command_of(arguments);
+  options.operands = split_off_flags(arguments);
+  Texts problems;
+  try {
+    problems = parse_into(options, flags_of(options), app, arguments);
+  } catch (const CLI::CallForHelp&) {
+    options.help = app.get_formatter()->make_help(&app, "ddp_mnist", CLI::AppFormatMode::Normal);
+  } catch (const CLI::CallForVersion& version) {
+    options.help = version.what();
+  } catch (const std::runtime_error& error) {  // CLI11's, and ours
+    throw bad_input("{}. See ddp_mnist --help.", error.what());
+  }
+  if (!options.help.empty()) {
+    options.command = Command::help;
+    return options;
+  }
+
+  std::ranges::copy(unknown_words(app, app.remaining(/*recurse=*/true)),
+                    std::back_inserter(problems));
+  const std::set<std::string> typed = options.given;
+  if (problems.empty() && !options.config.empty()) apply_config(options);
+  options.chosen = chosen_flags(options, typed);
+  check_bits(options, problems);
+  if (!problems.empty()) throw bad_input("{}", fmt::join(problems, "\n"));
+  if (eval->parsed()) options.command = Command::eval;
+  if (download->parsed()) options.command = Command::download;
+  if (check->parsed()) options.command = Command::check;
+  if (predict->parsed()) options.command = Command::predict;
+  if (tokenize->parsed()) options.command = Command::tokenize;
+  if (launch->parsed()) options.command = Command::launch;
+  check_launch_flags(options);
+  if ((eval->parsed() || predict->parsed()) && options.checkpoint.empty()) {
+    throw bad_input("{} needs a model. Name its file with --checkpoint.",
+                    eval->parsed() ? "eval" : "predict");
+  }
+  if (predict->parsed() && options.operands.empty()) {
+    throw bad_input(
+        "predict needs images. Name their files after the flags; for BERT, give texts.");
+  }
+  if ((options.command == Command::train || check->parsed()) && !options.checkpoint.empty()) {
+    throw bad_input(
+        "--checkpoint is for eval. For a new run from those weights, use --init; to go on with "
+        "their run, --resume.");
+  }
+  if (tokenize->parsed() && (!options.given.contains("--data-dir") || options.vocab_file.empty() ||
+                             options.output_prefix.empty())) {
+    throw bad_input("tokenize needs --input, --vocab-file and --output-prefix. Give all three.");
+  }
+  if (!options.load.empty() && options.resume.empty()) {
+    options.resume = "auto";
+    if (options.output_dir.empty()) options.output_dir = options.load;
+  }
+  take_sizes_from_folder(options);
+  take_normalisation_of_dataset(options);
+  if (options.given.contains("--max-steps") && !options.given.contains("--epochs")) {
+    options.recipe.epochs = 0;
+  }
+  if (options.resume.empty()) check_recipe(options.recipe);  // else a checkpoint may complete it
+  return options;
+}
+
+Options parse_rendezvous_flags(std::vector<std::string> arguments) {
+  Options options;
+  std::vector<Setting> settings = flags_of(options);
+  std::erase_if(settings,
+                [](const Setting& each) { return each.group != std::string_view(kRanksGroup); });
+  CLI::App app;
+  app.allow_extras()->set_help_flag();
+  // `launch` is no rank.
+  if (!arguments.empty() && arguments[0] == "launch") arguments = {"--launcher", "none"};
+  try {
+    if (!parse_into(options, settings, app, arguments).empty()) options = {};
+  } catch (const std::runtime_error&) {
+    options = {};
+  }
+  options.timeout = std::min(options.timeout, kQuietWait);
+  return options;
+}
+
+}  // namespace ddp

@@ -1,0 +1,28 @@
+// Arrays of numbers, as IDX and NumPy files hold them.
+#pragma once
+
+#include "app/data/dataset.h"
+#include "app/data/unpack.h"
+
+namespace ddp {
+
+struct Array {
+  std::string path{};
+  std::vector<int> shape{};
+  char type = 'u';  // as NumPy's: unsigned, signed ('i') or floating ('f')
+  int width = 1;    // of an element, in bytes
+  bool is_big_endian = true;
+  bool is_column_major = false;
+  Bytes elements{};
+
+  // A double cannot overflow.
+  double promised_bytes() const;
+
+  // In row-major order.
+  double operator[](size_t i) const;
+};
+
+// `images` is (count, pixels), (count, height, width), or that with channels first or last.
+Dataset labelled_images(const Array& images, const Array& labels);
+
+}  // namespace ddp

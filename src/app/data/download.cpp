@@ -1,0 +1,95 @@
+#include "app/data/download.h"
+
+#include <openssl/evp.h>
+
+#include <algorithm>
+#include <array>
+
+#include "app/data/http.h"
+#include "app/data/unpack.h"
+#include "engine/core/error.h"
+#include "engine/core/log.h"
+
+namespace ddp {
+namespace {
+
+// A query, such as a signature, stays at the end.
+std::string url_at(const std::string& mirror, const std::string& name) {
+  const std::string folder = mirror.substr(0, mirror.find('?'));
+  return folder + (folder.ends_with('/') ? "" : "/") + name + mirror.substr(folder.size());
+}
+
+HttpAnswer fetch(const CatalogueEntry& entry, const std::string& name, const std::string& url,
+                 std::string& body) try {
+  constexpr size_t kLargestFile = size_t{256} << 20;
+  body.clear();
+  const auto take = [&](std::string_view bytes) {
+    if (body.size() + bytes.size() > kLargestFile)
+      throw bad_input("it sent more than {} bytes", kLargestFile);
+    body += bytes;
+  };
+  note("downloading {}", shown_url(url));
+  HttpAnswer answer = http_get({url, name, take});
+  if (!answer.error.empty()) return answer;
+  if (is_web_page(body)) throw bad_input("it sent a web page");
+  if (hex_digest(entry.digest, body) != entry.files.at(name))
+    throw bad_input("its {} bytes have the wrong checksum", body.size());
+  return answer;
+} catch (const Error& error) {
+  return {0, error.what()};
+}
+
+// A busy mirror is asked again only after all others. The one that served moves to the front, so
+// that a dead one is waited for only once.
+std::string fetch_verified(const CatalogueEntry& entry, const std::string& name,
+                           std::vector<std::string>& mirrors) {
+  std::string body;
+  std::map<std::string, HttpAnswer> answers;
+  const HttpAnswer result = with_retries([&] {
+    HttpAnswer failed{0, "no mirror has it"};
+    for (auto mirror = mirrors.begin(); mirror != mirrors.end(); ++mirror) {
+      if (answers.contains(*mirror) && !answers[*mirror].is_transient) continue;
+      const HttpAnswer& answer = answers[*mirror] = fetch(entry, name, url_at(*mirror, name), body);
+      if (answer.is_transient) failed = answer;
+      if (!answer.error.empty()) continue;
+      std::rotate(mirrors.begin(), mirror, mirror + 1);
+      return answer;
+    }
+    return failed;
+  });
+  if (result.error.empty()) return body;
+  std::string failures;
+  for (const std::string& mirror : mirrors)
+    failures += fmt::format("\n  {}: {}", shown_url(url_at(mirror, name)), answers[mirror].error);
+  throw bad_input("no mirror has {}:{}", name, failures);
+}
+
+}  // namespace
+
+Digest::Digest(const std::string& algorithm) : context_(EVP_MD_CTX_new(), EVP_MD_CTX_free) {
+  if (EVP_DigestInit(context_.get(), EVP_get_digestbyname(algorithm.c_str())) != 1) {
+    throw failure("this system's OpenSSL does not offer {}", algorithm);
+  }
+}
+
+Digest& Digest::add(std::string_view bytes) {
+  EVP_DigestUpdate(context_.get(), bytes.data(), bytes.size());
+  return *this;
+}
+
+std::string Digest::hex() {
+  std::array<unsigned char, EVP_MAX_MD_SIZE> digest{};
+  unsigned size = 0;
+  EVP_DigestFinal(context_.get(), digest.data(), &size);
+  return fmt::format("{:02x}", fmt::join(digest.begin(), digest.begin() + size, ""));
+}
+
+void download(const CatalogueEntry& entry, const std::vector<std::string>& names,
+              const fs::path& folder) {
+  std::vector<std::string> mirrors = entry.mirrors;
+  for (const std::string& name : names) {
+    write_file(folder / name, fetch_verified(entry, name, mirrors));
+  }
+}
+
+}  // namespace ddp

@@ -1,0 +1,39 @@
+#include "app/data/formats/format.h"
+
+#include <algorithm>
+
+#include "app/data/formats/named_files.h"
+#include "engine/core/text.h"
+
+namespace ddp {
+
+std::vector<Match> recognise(const File& place, const ReadOptions& options) {
+  std::vector<Match> matches;
+  for (const auto format : {recognise_idx, recognise_cifar, recognise_csv, recognise_npz,
+                            recognise_webdataset, recognise_image_folder}) {
+    if (std::optional<Match> match = format(place, options)) matches.push_back(std::move(*match));
+    if (!matches.empty() && matches.back().format == Format::webdataset)
+      break;  // shards are no classes
+  }
+  return matches;
+}
+
+bool is_table(std::string_view name) {
+  const std::string lower = lower_case(name);
+  return lower.find(".csv") != std::string::npos || lower.find(".tsv") != std::string::npos;
+}
+
+// As torchvision has them.
+bool is_image(std::string_view name) {
+  const std::string suffix = lower_case(name.substr(std::min(name.rfind('.'), name.size())));
+  constexpr std::array kSuffixes{".jpg", ".jpeg", ".png",  ".ppm", ".bmp",
+                                 ".pgm", ".tif",  ".tiff", ".webp"};
+  return std::ranges::find(kSuffixes, suffix) != kSuffixes.end();
+}
+
+bool is_for_testing(const File& file) {
+  const std::string name = (fs::path(file.path()) / "").lexically_normal().parent_path().filename();
+  return split_in(name).value_or(Split::train) != Split::train;
+}
+
+}  // namespace ddp

@@ -1,0 +1,144 @@
+#include "app/data/hold_out.h"
+
+#include <libdeflate.h>
+#include <sys/stat.h>
+
+#include <map>
+
+namespace ddp {
+namespace {
+
+// A number in a name moves its score on by so much. An irrational stride spreads numbered files
+// evenly, so that even a small class gives up its share. The two strides make unrelated choices.
+struct Scoring {
+  uint64_t seed;
+  uint32_t stride;
+};
+constexpr Scoring kTestScoring{UINT64_MAX, 0x9e3779b9};  // the golden ratio
+constexpr uint32_t kValidationStride = 0x6a09e667;       // the square root of two
+
+using Scores = std::vector<uint32_t>;  // in units of 2^-32
+
+uint32_t checksum(std::string_view bytes) {
+  return libdeflate_crc32(0, bytes.data(), bytes.size());
+}
+
+// Its path below its class's folder or its archive, without the suffix. So a sample keeps its side
+// when it is relabelled, converted or repacked.
+std::string own_name(const Contents& contents, const SampleList& samples, size_t i) {
+  const std::string& path = samples.files[i].path();
+  const auto& classes = contents.class_names;
+  const std::string folder = classes.empty() ? "" : '/' + classes[samples.set.labels.get()[i]];
+  size_t start = 0;
+  for (const std::string& mark : {folder + '/', folder + ".t", folder + ".zip"}) {
+    const size_t at = mark == "/" ? std::string::npos : path.rfind(mark, path.rfind('/') - 1);
+    if (at != std::string::npos) start = std::max(start, path.find('/', at + 1) + 1);
+  }
+  if (start == 0) start = path.rfind('/') + 1;
+  return path.substr(start, path.rfind('.') - start);
+}
+
+uint32_t score_of(uint32_t key, Scoring scoring) {
+  return Random(scoring.seed, Purpose::validation, key).bits(0) >> 32;
+}
+
+uint32_t score_of_name(std::string name, Scoring scoring) {
+  uint32_t number = 0;
+  const size_t end = name.find_last_of("0123456789") + 1;
+  const size_t start = end == 0 ? 0 : name.find_last_not_of("0123456789", end - 1) + 1;
+  for (size_t i = start; i < end; ++i) number = 10 * number + (name[i] - '0');
+  name.erase(start, end - start);
+  return score_of(checksum(name), scoring) + number * scoring.stride;
+}
+
+Scores scores_of(const Contents& contents, const SampleList& samples, Scoring scoring) {
+  Scores scores(samples.set.count);
+  for (size_t i = 0; i < scores.size(); ++i) {
+    scores[i] = samples.files.empty() ? score_of(checksum_of_row(samples.set, i), scoring)
+                                      : score_of_name(own_name(contents, samples, i), scoring);
+  }
+  return scores;
+}
+
+// The same for all links to one file, and empty for one that leads nowhere.
+using FileIdentity = std::vector<int64_t>;
+
+FileIdentity identity_of(const File& file) {
+  if (file.is_member()) return file.reading_order();
+  struct stat status {};
+  if (stat(file.path().c_str(), &status) != 0) return {};
+  return {static_cast<int64_t>(status.st_dev), static_cast<int64_t>(status.st_ino)};
+}
+
+// Links to one file get one score. A symbolic link takes its target's, or that of the target's name
+// if the target is no sample. Hard links are held out only if each of their names would be.
+void join_links(const std::vector<File>& files, Scoring scoring, Scores& scores) {
+  std::map<FileIdentity, std::vector<size_t>> by_content;
+  std::vector<bool> is_symbolic(files.size());
+  for (size_t i = 0; i < files.size(); ++i) {
+    const FileIdentity identity = identity_of(files[i]);
+    if (identity.empty()) continue;
+    by_content[identity].push_back(i);
+    is_symbolic[i] = !files[i].is_member() && fs::is_symlink(files[i].path());
+    if (is_symbolic[i]) scores[i] = score_of_name(fs::canonical(files[i].path()).stem(), scoring);
+  }
+  for (const auto& [content, links] : by_content) {
+    const size_t decider = std::ranges::max(
+        links, {}, [&](size_t i) { return std::pair(!is_symbolic[i], scores[i]); });
+    for (const size_t i : links) scores[i] = scores[decider];
+  }
+}
+
+// Neither side is left empty: the samples nearest to it go there.
+Partition partition_by_score(const Contents& contents, double share, Scoring scoring) {
+  Scores scores = scores_of(contents, contents.train, scoring);
+  join_links(contents.train.files, scoring, scores);
+  const auto [lowest, highest] = std::ranges::minmax(scores);
+  const double bound = std::min<double>(std::max(share * 0x1p32, lowest + 1.0), highest);
+  Partition parts;
+  for (int i = 0; i < std::ssize(scores); ++i) {
+    const bool is_held_out = lowest == highest ? i == 0 : scores[i] < bound;
+    (is_held_out ? parts.held_out : parts.train).push_back(i);
+  }
+  return parts;
+}
+
+}  // namespace
+
+// Whether pixels of 0 and 1 are scaled to 255 depends on the other rows, so it must not count.
+uint32_t checksum_of_row(const Dataset& set, size_t i) {
+  std::string pixels(reinterpret_cast<const char*>(set.image(i)), set.features());
+  if (std::ranges::all_of(pixels, [](char pixel) { return pixel == 0 || pixel == 1; }))
+    std::ranges::replace(pixels, '\1', '\xff');
+  return checksum(pixels);
+}
+
+std::vector<uint32_t> test_scores(const Contents& contents, const SampleList& samples) {
+  return scores_of(contents, samples, kTestScoring);
+}
+
+Partition hold_out_for_testing(const Contents& contents) {
+  return partition_by_score(contents, kTestShare, kTestScoring);
+}
+
+Partition hold_out_for_validation(const Contents& contents, double share, uint64_t seed) {
+  return partition_by_score(contents, share, {seed, kValidationStride});
+}
+
+std::vector<std::string> links_to_training_set(const Contents& contents) {
+  std::multimap<FileIdentity, const File*> scored;
+  for (const SampleList* part : {&contents.validation, &contents.test}) {
+    for (const File& file : part->files) scored.emplace(identity_of(file), &file);
+  }
+  scored.erase(FileIdentity());
+  if (scored.empty()) return {};
+  std::vector<std::string> links;
+  for (const File& file : contents.train.files) {
+    for (const FileIdentity identity = identity_of(file);
+         const auto link = scored.extract(identity);)
+      links.push_back(link.mapped()->path());
+  }
+  return links;
+}
+
+}  // namespace ddp

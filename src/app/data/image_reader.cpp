@@ -1,0 +1,92 @@
+#include "app/data/image_reader.h"
+
+#include "app/data/bad_files.h"
+#include "engine/core/log.h"
+#include "engine/core/stopwatch.h"
+
+namespace ddp {
+
+Image ImageReader::read(int sample, int64_t step) {
+  const auto draws = [&](Purpose purpose) {
+    return Draws(augmentation_.seed, purpose, step, sample);
+  };
+  const auto choose = [&](int height, int width) {
+    return augmentation_.crop ? augmentation_.crop->box(height, width, draws(Purpose::resized_crop))
+                              : Box{0, 0, height, width};
+  };
+  Image image;
+  if (data_.files.entries) {
+    image = decode(sample, choose);
+  } else {
+    image = {
+        data_.channels, data_.height, data_.width, {data_.image(sample), data_.image(sample + 1)}};
+    const auto box =
+        augmentation_.crop ? std::optional(choose(data_.height, data_.width)) : std::nullopt;
+    if (data_.is_streamed) image = preprocessed(std::move(image), data_.preprocessing, box);
+  }
+  if (augmentation_.color_jitter != 0)
+    jitter_colours(image, augmentation_.color_jitter, draws(Purpose::jitter));
+  return image;
+}
+
+Image ImageReader::decode(int sample, const std::function<Box(int, int)>& choose) {
+  const Preprocessing& to = data_.preprocessing;
+  const bool crops = augmentation_.crop.has_value();
+  const std::string name = data_.files.shown(sample);
+  const Stopwatch reading;
+  const Bytes bytes = data_.files.read(sample);
+  reading_seconds_ += reading.seconds();
+
+  const Stopwatch decoding;
+  const bool part_will_do = to.any_size && to.channels == 3 && (crops || !to.is_plain_squash());
+  Raster raster = decode_image(bytes.view, name, part_will_do ? choose : nullptr);
+  Image image;
+  if (raster.part) {
+    image = preprocessed(raster, to, crops);
+  } else {
+    const int full_scale = to.full_scale != 0 ? to.full_scale : 255;
+    if (raster.full_scale() > full_scale && !told_of_depth_.test_and_set()) {
+      note("warning: values above {} become 255, as in {}", full_scale, name);
+    }
+    image = to_image(std::move(raster), full_scale);
+    if (image.channels > to.channels && !told_of_colour_.test_and_set()) {
+      note("warning: images in colour, such as {}, are made grey, as the model takes them", name);
+    }
+    if (!to.any_size && (image.height != to.height || image.width != to.width)) {
+      throw bad_input(
+          "{} is {}x{} and the others are {}x{}. Resize it, or start again with an --image-size.",
+          name, image.height, image.width, to.height, to.width);
+    }
+    const auto box = crops ? std::optional(choose(image.height, image.width)) : std::nullopt;
+    image = preprocessed(std::move(image), to, box);
+  }
+  decoding_seconds_ += decoding.seconds();
+  return image;
+}
+
+// A bad file among them is left for its turn, like any other.
+Preprocessing preprocessing_for(const Dataset& files, const ReadOptions& options) {
+  Preprocessing to = options.preprocessing(/*own_channels=*/1, 0, 0);
+  std::string first;
+  BadFiles bad;
+  for (int i = 0; i < files.count; i += 1 + files.count / 100) {
+    const std::string name = files.files.shown(i);
+    Image image;
+    bad.attempt(i, [&] {
+      Raster raster = decode_image(files.files.read(i).view, name);
+      const int full_scale = raster.full_scale();
+      if (options.full_scale == 0) to.full_scale = std::max(to.full_scale, full_scale);
+      image = to_image(std::move(raster), full_scale);
+    });
+    if (image.height == 0) continue;
+    if (options.channels != 1)
+      to.channels = std::max(to.channels, options.channels == 3 ? 3 : image.channels);
+    if (first.empty()) first = name;
+    if (to.height == 0) std::tie(to.height, to.width) = std::tie(image.height, image.width);
+    if (!to.any_size) require_one_size(name, image, first, to.height, to.width);
+  }
+  if (first.empty()) bad.throw_if_any();
+  return to;
+}
+
+}  // namespace ddp

@@ -1,0 +1,237 @@
+#include "app/data/source.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "app/data/bad_files.h"
+#include "app/data/download.h"
+#include "app/data/read_splits.h"
+#include "app/data/search.h"
+#include "app/data/unused.h"
+#include "engine/core/error.h"
+#include "engine/core/log.h"
+#include "engine/core/text.h"
+
+namespace ddp {
+namespace {
+
+// The folder of one of the catalogue's data sets with nothing else in it, or a checkout's own file.
+bool is_ours(const File& entry, const std::map<std::string, CatalogueEntry>& known) {
+  if (entry.name() == "catalogue.json") return true;
+  const auto set = known.find(entry.name());
+  return set != known.end() && entry.is_folder() &&
+         std::ranges::all_of(entry.entries(), [&](const File& file) {
+           return set->second.files.contains(file.name());
+         });
+}
+
+}  // namespace
+
+DataSource::DataSource(fs::path data_dir, std::string dataset, CatalogueEntry entry,
+                       ReadOptions options, bool is_chosen)
+    : data_dir_(std::move(data_dir)),
+      dataset_(std::move(dataset)),
+      entry_(std::move(entry)),
+      options_(std::move(options)),
+      is_chosen_(is_chosen) {}
+
+std::vector<fs::path> DataSource::candidates() const {
+  std::vector<fs::path> places{own_folder(), data_dir_};
+  for (const std::string& folder : entry_.folders) places.push_back(data_dir_ / folder);
+  return places;
+}
+
+std::vector<Match> DataSource::find() const {
+  std::vector<Match> found;
+  for (const fs::path& candidate : candidates()) {
+    const File place(candidate);
+    // An archive beside a folder is what that was unpacked from.
+    if (place.is_file() && std::ranges::any_of(found, &Match::is_complete)) continue;
+    if (place.is_file() && !is_table(place.name()) && !place.is_archive() &&
+        place.name().find(".tar") == std::string::npos) {
+      if (candidate != data_dir_) continue;
+      throw bad_input(
+          "{} is not a folder, a table or an archive. Give --data_dir a folder, or a .csv, .tsv, "
+          ".npz, .zip or .tar file.",
+          place.shown());
+    }
+    std::vector<Match> matches;
+    try {
+      matches = recognise(is_table(place.name()) ? place : place.opened(), options_);
+    } catch (const Error&) {
+      // A damaged archive beside the data set's own folder is named as unused.
+      if (std::ranges::none_of(found, &Match::is_complete)) throw;
+    }
+    for (Match& match : matches) {
+      // MNIST's files may well lie in the same --data_dir as a set in colour.
+      const bool of_another = entry_.mean.size() > 1 && candidate != own_folder() &&
+                              (match.format == Format::idx || match.format == Format::csv);
+      if (!of_another) found.push_back(std::move(match));
+    }
+  }
+  std::ranges::stable_sort(found, {}, [&](const Match& match) {
+    // No other --data_dir could name what lies right there, while --dataset can name the rest.
+    const bool yields = !is_chosen_ && match.place.path() != data_dir_;
+    return std::tuple(!match.is_complete, yields, match.format);
+  });
+  return found;
+}
+
+std::vector<File> DataSource::users_entries() const {
+  const auto known = catalogue();
+  std::vector<File> entries = File(data_dir_).entries();
+  std::erase_if(entries,
+                [&](const File& entry) { return is_ours(entry, known) || !holds_anything(entry); });
+  return entries;
+}
+
+std::vector<File> DataSource::entries_to_search() const {
+  std::vector<File> entries = users_entries();
+  std::erase_if(entries, [&](const File& entry) {
+    return is_chosen_ && lower_case(entry.stem()) != dataset_;
+  });
+  return entries;
+}
+
+Match DataSource::search() const {
+  const File top = File(data_dir_).opened();
+  const bool is_archive = top.is_member();
+  if (is_archive || !is_chosen_) {
+    if (auto nested = recognise_nested_classes(top, options_)) return *nested;
+  }
+  const std::vector<File> entries = is_archive ? top.entries() : entries_to_search();
+  const std::vector<Match> found = search_within(entries, options_);
+  if (found.size() == 1) return found[0];
+  if (found.empty() && !options_.subset.empty()) {
+    throw bad_input(
+        "there are no files of the --subset '{}' in {}. Check both that and --data_dir.",
+        options_.subset, top.shown());
+  }
+  if (found.empty()) {
+    throw bad_input("{}{}", nothing_recognised(top, entries),
+                    is_archive ? ""
+                    : is_chosen_
+                        ? " To download the data set instead, give another --data_dir."
+                        : " To download a data set there instead, name it: --dataset " + dataset_);
+  }
+  std::string places;
+  for (size_t i = 0; i < std::min(found.size(), BadFiles::kMostNamed); ++i)
+    places += "\n  " + found[i].place.shown();
+  throw bad_input("{} holds {} data sets:{}\n{} one of them the --data_dir.", top.shown(),
+                  found.size(), places, is_archive ? "Unpack it, and make" : "Make");
+}
+
+bool DataSource::is_catalogues(const File& file) const {
+  const auto digest = entry_.files.find(file.name());
+  return digest != entry_.files.end() && access(file.path().c_str(), R_OK) == 0 && file.is_file() &&
+         hex_digest(entry_.digest, read_file(file.path())) == digest->second;
+}
+
+bool DataSource::is_users_own(const Match& match) const {
+  const std::string& place = match.place.path();
+  if ((place + '/').starts_with((own_folder() / "").string())) return false;
+  if (is_chosen_ && place != data_dir_) return false;
+  if (match.format != (entry_.mean.size() > 1 ? Format::cifar : Format::idx)) return true;
+  const auto is_its_name = [&](const fs::path& folder) {
+    return lower_case(folder.string()) == dataset_;
+  };
+  // Of the files, the labels are small enough to check.
+  const auto are_its_labels = [&](const File& file) {
+    return file.name().find("labels") != std::string::npos && is_catalogues(file);
+  };
+  return !is_chosen_ && std::ranges::none_of(fs::path(place), is_its_name) &&
+         std::ranges::none_of(match.place.entries(), are_its_labels);
+}
+
+std::vector<std::string> DataSource::remarks_on_unused(std::vector<File> sources,
+                                                       const File& place) const {
+  const auto known = catalogue();
+  std::vector<File> ours = File(data_dir_).entries();
+  std::erase_if(ours, [&](const File& entry) { return !is_ours(entry, known); });
+  sources.insert(sources.end(), ours.begin(), ours.end());
+  return name_unused(data_dir_, sources, place);
+}
+
+Contents DataSource::samples_of(const std::vector<Match>& found) const {
+  Contents contents = found[0].samples();
+  std::vector<std::string>& remarks = contents.remarks;
+  for (size_t i = 1; i < found.size(); ++i) {
+    if (!found[i].is_complete) continue;
+    constexpr std::array kFormats{"IDX files",      "CIFAR-10's batches",  "tables",
+                                  "NumPy's arrays", "WebDataset's shards", "folders of images"};
+    remarks.push_back(fmt::format("warning: {} holds a data set too, as {}, which is not used",
+                                  found[i].place.path(),
+                                  kFormats.at(static_cast<size_t>(found[i].format))));
+    contents.sources.push_back(found[i].place);
+  }
+  name_repeated(contents);
+  std::ranges::move(remarks_on_unused(std::exchange(contents.sources, {}), found[0].place),
+                    std::back_inserter(remarks));
+  return contents;
+}
+
+bool DataSource::needs_download() const {
+  const auto is_file = [&](const fs::path& candidate) {
+    return candidate == data_dir_ ? File(candidate).is_file() : File(candidate).is_archive();
+  };
+  if (std::ranges::any_of(candidates(), is_file)) return false;
+  const std::vector<Match> found = find();
+  if (found.empty()) return options_.subset.empty() && entries_to_search().empty();
+  const Match& best = found[0];
+  return !best.is_complete && best.place.path() == own_folder() &&
+         std::ranges::all_of(best.place.entries(),
+                             [&](const File& file) { return is_catalogues(file); });
+}
+
+void DataSource::download() const {
+  if (access((data_dir_ / ".").c_str(), X_OK) != 0 && errno != ENOENT) {
+    throw bad_input("cannot look into {}: {}. Give --data_dir a folder that you may read.",
+                    data_dir_.string(), errno_text());
+  }
+  std::vector<std::string> tried;
+  for (const fs::path& candidate : candidates()) tried.push_back(candidate.string());
+  note("{} ({}) is not in {}", dataset_, entry_.credit, fmt::join(tried, ", "));
+  const File own(own_folder());
+  for (const std::string& remark : remarks_on_unused({own}, own)) note("{}", remark);
+  prepare_folder(own_folder(), "--data_dir");
+  std::vector<std::string> names;
+  for (const auto& [name, digest] : entry_.files) {
+    if (!fs::exists(own_folder() / name)) names.push_back(name);
+  }
+  std::stable_partition(names.begin(), names.end(),
+                        [](const std::string& name) { return name.starts_with("train"); });
+  try {
+    ddp::download(entry_, names, own_folder());
+  } catch (const Error& error) {
+    if (error.status != Status::bad_input) throw;
+    throw bad_input(
+        "cannot download {0}: {1}\nWhere the internet can be reached, such as on a login node, run "
+        "`ddp_mnist download --dataset {0} --data_dir {2}`. Or set https_proxy, name a --mirror, "
+        "or copy its files into {3}.",
+        dataset_, error.what(), shell_word(data_dir_), own_folder().string());
+  }
+}
+
+Splits DataSource::load() const {
+  std::vector<Match> found = find();
+  if (found.empty()) found.push_back(search());
+  Match used = found[0];
+  used.samples = [&] { return samples_of(found); };
+  Splits data = read_splits(used, options_, is_users_own(used));
+
+  const Dataset& train = data.train;
+  const std::vector<int> input = train.input();
+  const int validation = data.validation.count;
+  data.remarks.insert(
+      data.remarks.begin(),
+      fmt::format("data: {} training and {} test images of {}x{}{}{}, from {}", train.count,
+                  data.test.count, input[1], input[2], input[0] == 1 ? "" : " in colour",
+                  validation == 0 ? "" : fmt::format(", and {} for validation", validation),
+                  used.place.path()));
+  for (std::string& remark : data.remarks) remark = printable(remark);
+  return data;
+}
+
+}  // namespace ddp

@@ -1,0 +1,83 @@
+#include "app/data/unpack.h"
+
+#include <libdeflate.h>
+
+#include "app/util/text_file.h"
+#include "engine/core/memory.h"
+#include "engine/core/text.h"
+
+namespace ddp {
+namespace {
+
+// Unpacks every member of a gzip file; what follows them is ignored, as gzip itself does. Returns
+// whether all fit. If not, `content` is the start.
+bool gunzip(std::string_view packed, double capacity, const std::string& path, Bytes& content) {
+  const std::unique_ptr<libdeflate_decompressor, decltype(&libdeflate_free_decompressor)> inflater(
+      libdeflate_alloc_decompressor(), libdeflate_free_decompressor);
+  const auto limit = static_cast<size_t>(capacity);
+  content = {};
+  const std::shared_ptr<char> buffer = allocate_pages(limit);
+  size_t size = 0;
+  libdeflate_result result = LIBDEFLATE_SUCCESS;
+  while (is_gzip(packed) && result == LIBDEFLATE_SUCCESS) {
+    size_t consumed = 0;
+    size_t produced = 0;
+    result = libdeflate_gzip_decompress_ex(inflater.get(), packed.data(), packed.size(),
+                                           buffer.get() + size, limit - size, &consumed, &produced);
+    packed.remove_prefix(consumed);
+    size += produced;
+  }
+  const bool fits = result == LIBDEFLATE_SUCCESS;
+  if (!fits && result != LIBDEFLATE_INSUFFICIENT_SPACE) {
+    throw bad_file(path, "is a gzip file that is cut short or damaged");
+  }
+  content = {buffer, {buffer.get(), fits ? size : limit}};
+  return fits;
+}
+
+}  // namespace
+
+Bytes owned(std::string bytes) {
+  const auto owner = std::make_shared<const std::string>(std::move(bytes));
+  return {owner, *owner};
+}
+
+Bytes text_of(const Bytes& bytes, const std::string& name) {
+  const auto converted = std::make_shared<std::string>();
+  const std::string_view text = view_text(bytes.view, *converted, name);
+  return {converted->empty() ? bytes.owner : converted, text};
+}
+
+Error bad_file(const std::string& path, const std::string& cause) {
+  return bad_input(
+      "{} {}. Put a valid copy in its place; or, if it was downloaded, delete it and run "
+      "`ddp_mnist download` with the same flags.",
+      printable(path), cause);
+}
+
+bool is_gzip(std::string_view bytes) { return bytes.starts_with("\x1f\x8b"); }
+
+Bytes gunzipped(const Bytes& file, const std::string& path, const ExpectedSize& expected) {
+  if (!is_gzip(file.view)) return file;
+
+  // No size in a gzip file can be trusted. Guessing high is free: untouched pages take no memory.
+  const auto packed = static_cast<double>(file.view.size());
+  const double allowed = memory_limit() / 2;
+  Bytes content;
+  if (gunzip(file.view, std::min(8 * packed + 0x1p17, allowed), path, content)) return content;
+  const double most =
+      expected ? expected(content.view, kBestDeflateRatio * packed) : 200 * packed + 0x1p26;
+  if (gunzip(file.view, std::min(most, allowed), path, content)) return content;
+  if (expected) throw bad_file(path, "is too long: it unpacks to more than its header promises");
+  require_memory(std::min(most, allowed + 1), printable(path));
+  throw bad_input("{} unpacks to over 200 times its size. If it is valid, unpack it yourself.",
+                  printable(path));
+}
+
+bool is_web_page(std::string_view bytes) {
+  bytes = without_byte_order_mark(bytes);
+  const size_t first = bytes.find_first_not_of(" \t\r\n");
+  return first != std::string_view::npos && bytes[first] == '<';
+}
+
+}  // namespace ddp

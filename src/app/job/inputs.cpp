@@ -1,0 +1,195 @@
+#include "app/job/inputs.h"
+
+#include <libdeflate.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <sstream>
+
+#include "app/config/table.h"
+#include "app/data/synthetic.h"
+#include "app/job/node_data.h"
+#include "engine/core/log.h"
+#include "engine/core/text.h"
+
+namespace ddp {
+namespace {
+
+bool is_chosen(const Options& options) {
+  return options.given.contains("--dataset") || options.command == Command::download ||
+         options.description.dataset != ModelDescription().dataset;
+}
+
+ReadOptions read_options(const Options& options) {
+  const ModelDescription& description = options.description;
+  return {.image_size = description.image_size,
+          .label_column = options.label_column,
+          .subset = options.subset,
+          .testing = options.command == Command::eval,
+          .class_order = description.class_order,
+          .channels = description.input.empty() ? 0 : description.input[0],
+          .full_scale = description.full_scale,
+          .crop_pct = description.crop_pct,
+          .is_bicubic = description.interpolation == "bicubic",
+          .stream = options.stream,
+          .holds_out_by_position = description.hold_out == "position",
+          .val_split = options.command == Command::train ? options.recipe.val_split : 0,
+          .seed = options.recipe.seed,
+          .trained_on = description.trained_on};
+}
+
+// Only one rank of a node looks, as a shared file system answers slowly.
+// One rank at a time downloads, and then all look again: those that share its folder are served.
+// A trial downloads nothing, and returns false if it would have to.
+bool download_where_missing(World& world, const DataSource& source, const Options& options) {
+  const bool looks = ranks_sharing(world, identity_of_data(options))[0] == world.rank();
+  for (int turn = 0;;) {
+    bool lacking = false;
+    world.together_patiently(
+        [&] { lacking = looks && world.rank() >= turn && source.needs_download(); });
+    const int lowest =
+        world.size() - static_cast<int>(world.max(lacking ? world.size() - world.rank() : 0));
+    if (lowest == world.size()) return true;
+    world.together_patiently([&] {
+      if (world.rank() != lowest) return;
+      if (options.data_dir.find_first_of("*{") != std::string::npos &&
+          !fs::exists(options.data_dir)) {
+        throw bad_input("the --data_dir {} is a pattern. Name the folder that holds those files.",
+                        printable(options.data_dir));
+      }
+      if (options.given.contains("--data-dir") && !is_chosen(options) &&
+          !fs::exists(options.data_dir)) {
+        note(
+            "warning: the --data_dir {} does not exist, so the data is {}. If you meant your own, "
+            "check the path",
+            printable(options.data_dir), options.description.dataset);
+      }
+      if (options.command == Command::eval && options.given.contains("--data-dir") &&
+          !options.given.contains("--dataset") && source.has_users_files()) {
+        throw bad_input(
+            "{0} holds other files than the model's data set, {1}. Make their own folder the "
+            "--data_dir, or add --dataset {1} to download that.",
+            printable(options.data_dir), options.description.dataset);
+      }
+      if (!options.is_trial) source.download();
+    });
+    if (options.is_trial) return false;
+    turn = lowest + 1;
+  }
+}
+
+// The images have MNIST's shape. For any other they are streamed, and resized a batch at a time.
+Splits made_up_data(World& world, const ReadOptions& wanted) {
+  Splits data = load_once_a_node(world, kSynthetic, synthetic_data);
+  for (Dataset* part : {&data.train, &data.test}) {
+    const Preprocessing to =
+        wanted.preprocessing(std::max(wanted.channels, 1), part->height, part->width);
+    const bool is_reshaped = part->input() != Ints{to.channels, to.height, to.width};
+    part->is_streamed = wanted.stream || wanted.crop_pct != 0 || is_reshaped;
+    part->preprocessing = to;
+  }
+  return data;
+}
+
+uint32_t crc_of(const Dataset& data, uint32_t crc) {
+  if (data.count == 0) return crc;
+  if (data.pixel_count() > 0) crc = libdeflate_crc32(crc, data.pixels.get(), data.pixel_count());
+  return libdeflate_crc32(crc, data.labels.get(), data.count * sizeof(int32_t));
+}
+
+}  // namespace
+
+std::string identity_of_data(const Options& options) {
+  struct stat folder {};
+  const bool exists = stat(options.data_dir.c_str(), &folder) == 0;
+  std::error_code unknown;
+  return fmt::format("{} {} {} {} {} {} {} {} {} {}", folder.st_dev, folder.st_ino,
+                     exists ? "" : printable(fs::absolute(options.data_dir, unknown).string()),
+                     options.description.image_size, options.description.class_order,
+                     options.label_column, options.subset, options.description.crop_pct,
+                     options.description.interpolation, options.stream);
+}
+
+DataSource data_source(const Options& options) {
+  const std::string& name = options.description.dataset;
+  const auto known = catalogue();
+  if (!known.contains(name)) {
+    throw SharedError(
+        bad_input("there is no data set named '{}'. Choose one with --dataset.", name));
+  }
+  CatalogueEntry entry = known.at(name);
+  if (!options.mirror.empty()) entry.mirrors = options.mirror;
+  return {options.data_dir, name, entry, read_options(options), is_chosen(options)};
+}
+
+void refuse_needless_download(const Options& options, const std::string& sign) {
+  const ModelDescription& description = options.description;
+  if (options.given.contains("--dataset") || description.dataset != ModelDescription().dataset)
+    return;
+  Texts signs = sign.empty() ? Texts() : Texts{sign};
+  if (!is_for_mnist(description) && options.command != Command::download)
+    signs.push_back("--model " + description.model);
+  for (const char* flag : {"--classes", "--image-size", "--crop-pct", "--class-order", "--subset",
+                           "--label-column", "--stream", "--aa", "--teacher-model-file"}) {
+    if (options.chosen.contains(flag)) signs.emplace_back(flag);
+  }
+  if (options.repeats_own_data) signs.emplace_back("a recipe for your own files");
+  if (options.recipe.crops_and_resizes()) signs.emplace_back("--augment rrc");
+  if (description.mean.size() > 1) signs.emplace_back("a --mean for colours");
+  if (signs.empty() || !data_source(options).needs_download()) return;
+  throw bad_input(
+      "there are no images in {}, and a job with {} is not taken to mean MNIST. Check --data_dir; "
+      "to download a data set there, name it, as in --dataset mnist.",
+      printable(options.data_dir), signs[0]);
+}
+
+Splits load_data(World& world, const Options& options) {
+  const ModelDescription& description = options.description;
+  Splits data;
+  if (description.dataset == kSynthetic) {
+    ReadOptions wanted = read_options(options);
+    if (!description.input.empty())
+      wanted.image_size = {description.input[1], description.input[2]};
+    data = made_up_data(world, wanted);
+    data.remarks = {"data: synthetic, of MNIST's shape"};
+  } else if (const DataSource source = data_source(options);
+             download_where_missing(world, source, options)) {
+    data = load_once_a_node(world, identity_of_data(options), [&] { return source.load(); });
+  } else {
+    ReadOptions wanted = read_options(options);
+    if (description.dataset == "cifar10" && wanted.channels == 0) wanted.channels = 3;
+    if (description.dataset == "cifar10" && wanted.image_size.empty()) wanted.image_size = {32, 32};
+    data = made_up_data(world, wanted);
+    data.is_stand_in = true;
+    data.remarks = {fmt::format("data: made up, until {} is downloaded", description.dataset)};
+  }
+  for (const std::string& remark : data.remarks) {
+    if (world.is_root()) note("{}", remark);
+  }
+  return data;
+}
+
+std::string fingerprint(const Splits& data) {
+  return fmt::format(
+      "{}+{} images, {}crc32 {:08x}", data.train.count, data.test.count,
+      data.train.is_streamed ? kStreamed : "",
+      crc_of(data.validation,
+             crc_of(data.test, crc_of(data.train, data.train.is_streamed ? data.listing : 0))));
+}
+
+void require_same_on_all_ranks(World& world, const std::string& lines) {
+  std::string roots_lines = lines;
+  world.broadcast(roots_lines);
+  world.together([&] {
+    std::istringstream own(lines);
+    std::istringstream roots(roots_lines);
+    for (std::string here, there; std::getline(own, here) && std::getline(roots, there);) {
+      if (here == there) continue;
+      throw bad_input(
+          "it has {} where rank 0 has {}. Give all ranks the same program, flags and data.", here,
+          there);
+    }
+  });
+}
+
+}  // namespace ddp

@@ -1,0 +1,30 @@
+// From flags and files to what a command works on. All ranks call these, and fail together.
+#pragma once
+
+#include "app/data/source.h"
+#include "app/settings.h"
+#include "engine/dist/world.h"
+
+namespace ddp {
+
+// Ranks of a node that agree in this would read the same.
+std::string identity_of_data(const Options& options);
+
+DataSource data_source(const Options& options);
+
+// Where there is no data, MNIST is downloaded only for a job that nothing marks as one of other
+// data. `sign` is such a mark that the flags do not show, if there is one. On one rank.
+void refuse_needless_download(const Options& options, const std::string& sign = "");
+
+// Downloads the data set if need be, once for each folder that lacks it, and reads it.
+Splits load_data(World& world, const Options& options);
+
+// Tells data sets apart. That of a streamed one says so, and goes by its files' names and labels.
+constexpr std::string_view kStreamed = "streamed, ";
+std::string fingerprint(const Splits& data);
+
+// Ranks that differed would all-reduce gradients of different models, or wait for each other for
+// ever.
+void require_same_on_all_ranks(World& world, const std::string& lines);
+
+}  // namespace ddp

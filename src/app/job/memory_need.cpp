@@ -1,0 +1,84 @@
+#include "app/job/memory_need.h"
+
+#include <algorithm>
+
+#include "app/config/table.h"
+#include "engine/core/log.h"
+#include "engine/core/memory.h"
+#include "engine/cpu/plain_backend.h"
+#include "engine/launch/host.h"
+#include "engine/nn/optimizer.h"
+#include "engine/ops/fusion.h"
+#include "engine/train/plan.h"
+#include "engine/train/reduce_scatter.h"
+
+namespace ddp {
+namespace {
+
+// A model and an optimizer take all their memory when they are made, so making them counts it.
+class CountingBackend final : public PlainBackend {
+ public:
+  std::shared_ptr<void> allocate(size_t bytes) override {
+    total += static_cast<double>(bytes);
+    return nullptr;
+  }
+  void rewrite(Ops& ops) override {
+    if (!fuses) return;
+    fuse_layers(ops);
+    drop_squares(ops);
+  }
+  bool fuses = false;
+  double total = 0;
+};
+
+double bytes_of_replica(const World& world, const Options& options, const Forward& forward,
+                        int micro_batch) {
+  CountingBackend backend;
+  backend.fuses = !options.reference;
+  const Model model(backend, forward, micro_batch, ema_decay_of(options));
+  if (options.command == Command::train)
+    Optimizer(backend, model, update_rule_of(options.recipe),
+              optimizer_shards(options, world, model));
+  // A reproducible step keeps the sums of its earlier rounds.
+  const bool has_rounds = options.recipe.reproducible &&
+                          options.recipe.global_batch_size > int64_t{micro_batch} * world.size();
+  return backend.total +
+         (has_rounds ? 4.0 * static_cast<double>(model.layout().size()) / world.size() : 0);
+}
+
+}  // namespace
+
+void require_memory_for(World& world, const Options& options, const Forward& forward,
+                        int micro_batch) {
+  const auto ranks = std::ranges::count(world.gather(host_name()), host_name());
+  world.together([&] {
+    const MemoryUse use = memory_use();
+    // Against the node's limit or the process's, whichever is the tighter.
+    const auto need_and_limit = [&](int batch) {
+      const double replica = bytes_of_replica(world, options, forward, batch);
+      const std::pair node(ranks * (use.own + replica) + use.shared, node_memory_limit());
+      const std::pair process(use.addresses + replica, address_limit());
+      return node.first / node.second > process.first / process.second ? node : process;
+    };
+    const auto [need, limit] = need_and_limit(micro_batch);
+    if (need <= limit) return;
+
+    // With a fifth left for the kernels' scratch, which is not counted.
+    const auto fits = [&](int batch) {
+      const auto [less, same] = need_and_limit(batch);
+      return less <= 0.8 * same;
+    };
+    int batch = micro_batch / 2;
+    while (batch > 0 && !fits(batch)) batch /= 2;
+    throw bad_input(
+        "this needs {:.0f} MB of memory with {} on {}, and the job's limit is {:.0f} MB. {}, or "
+        "ask for more memory.",
+        need / 1e6, count_of(ranks, "rank"), host_name(), limit / 1e6,
+        batch > 0
+            ? fmt::format("Give --batch_size {}, with --global-batch-size for larger steps", batch)
+            : fmt::format("Lower {}, start fewer ranks a node",
+                          size_flags_of(options.description)));
+  });
+}
+
+}  // namespace ddp

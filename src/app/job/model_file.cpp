@@ -1,0 +1,223 @@
+#include "app/job/model_file.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "app/config/table.h"
+#include "app/data/figure.h"
+#include "app/job/pretrained.h"
+#include "app/job/vit_weights.h"
+#include "app/output/weights_file.h"
+#include "app/tasks/parameters_of.h"
+#include "engine/core/log.h"
+
+namespace ddp {
+namespace {
+
+// A Linear or a Sequential has no name of its own in a file, and is `net` here.
+constexpr std::string_view kNet = "net.";
+
+std::string module_of(const std::string& name) { return name.substr(0, name.find('.')); }
+
+// The prefixes under which the weights have the most of these names, and how many that is.
+std::pair<Texts, size_t> best_prefixes(const StateDict& weights, const Texts& names) {
+  const std::set<std::string> wanted(names.begin(), names.end());
+  Texts best;
+  size_t most = 0;
+  for (const auto& entry : weights) {
+    if (!entry.first.ends_with(names[0])) continue;
+    const std::string prefix = entry.first.substr(0, entry.first.size() - names[0].size());
+    if (!prefix.empty() && !prefix.ends_with('.')) continue;
+    size_t count = 0;
+    for (auto i = weights.lower_bound(prefix); i != weights.end() && i->first.starts_with(prefix);
+         ++i)
+      count += wanted.count(i->first.substr(prefix.size()));
+    if (count > most) best.clear();
+    most = std::max(most, count);
+    if (count == most) best.push_back(prefix);
+  }
+  return {best, most};
+}
+
+// Such as a loss's weights, which were saved beside the model's. A further layer within one of the
+// model's own modules stays, to be refused, and so do those that timm's other ViTs have.
+void leave_out_other_modules(StateDict& weights, const Model& model, const std::string& path) {
+  std::set<std::string> modules{"norm_pre", "reg_token", "dist_token", "attn_pool"};
+  for (const auto& entry : model.state_dict()) modules.insert(module_of(entry.first));
+  std::vector<std::string> others;
+  for (const auto& entry : weights) {
+    if (!modules.contains(module_of(entry.first))) others.push_back(entry.first);
+  }
+  if (others.empty() || others.size() == weights.size()) return;
+  for (const std::string& name : others) weights.erase(name);
+  const std::span shown(others.data(), std::min<size_t>(others.size(), 20));
+  note("warning: left out of {}, as no part of the model: {}{}", path, fmt::join(shown, ", "),
+       shown.size() < others.size() ? ", and more" : "");
+}
+
+}  // namespace
+
+SavedModel open_model_file(World& world, const std::string& name, const Options& options) {
+  using nlohmann::json;
+  SavedModel saved;
+  std::string outline;
+  ModelSource source;
+  world.together_patiently([&] {
+    if (world.is_root()) source = find_model(name, options);
+  });
+  world.on_root([&] {
+    for (const std::string& warning : source.warnings) note("warning: {}: {}", name, warning);
+    TensorFile file = read_weights(source.weights);
+    try {
+      if (source.description) {
+        // A run's config.json does not tell what its model file does.
+        if (const auto own = read_model({{}, file.metadata}).description)
+          source.description->trained_on = own->trained_on;
+        file.metadata = model_file({}, *source.description).metadata;
+      }
+      // With a config all tensors are weights, also those named as a checkpoint's other parts.
+      saved = read_model({source.description ? StateDict() : file.tensors, file.metadata});
+    } catch (const Error& error) {
+      throw bad_input("cannot load {}: {}.", source.weights.string(), error.what());
+    }
+    if (source.description) saved.weights = std::move(file.tensors);
+    json shapes = json::object();
+    for (const auto& [key, tensor] : saved.weights) shapes[key] = tensor.shape;
+    outline = json::array({file.metadata, shapes, source.description.has_value()})
+                  .dump(-1, ' ', false, json::error_handler_t::replace);
+  });
+  world.broadcast(outline);
+  const json parts = json::parse(outline);
+  if (!world.is_root()) {
+    saved = read_model({{}, parts[0].get<Metadata>()});
+    for (const auto& [key, shape] : parts[1].items()) shape.get_to(saved.weights[key].shape);
+  }
+  saved.is_pretrained = parts[2];
+  return saved;
+}
+
+void unwrap_names(StateDict& weights, const ModelDescription& description) {
+  const std::string head = head_prefix(description);
+  const std::string own(head.starts_with(kNet) ? kNet : "");
+  Texts names;  // but for a head that a backbone may lack
+  for (const auto& parameter : parameters_of(description)) {
+    if (!own.empty() || !parameter.name.starts_with(head))
+      names.push_back(parameter.name.substr(own.size()));
+  }
+  const auto [prefixes, count] = best_prefixes(weights, names);
+  if (std::ranges::count(prefixes, own) > 0) return;
+  if (prefixes.size() > 1 && count == names.size()) {
+    // Each layer of a deeper Sequential has a Linear's names, but a shape of its own.
+    const bool are_layers = !own.empty() && weights[prefixes[0] + names[0]].shape !=
+                                                weights[prefixes[1] + names[0]].shape;
+    if (!are_layers) throw several_copies(prefixes);
+  }
+  if (prefixes.size() != 1) return;  // loading then says what is missing
+  for (auto& [name, tensor] : take_under(prefixes[0], weights)) {
+    if (weights.emplace(own + name, std::move(tensor)).second) continue;
+    throw bad_input("it has both {} and {}. Save the model alone", prefixes[0] + name, own + name);
+  }
+}
+
+bool lacks_head(const StateDict& weights, const ModelDescription& description) {
+  const std::string head = head_prefix(description);
+  // A Sequential that lacks its last index is of another depth.
+  return !head.starts_with(kNet) && !weights.contains(head + "weight") &&
+         weights.contains(parameters_of(description).front().name);
+}
+
+int channels_of(const StateDict& weights, const ModelDescription& description, int area) {
+  const auto first = weights.find(parameters_of(description).front().name);
+  if (first == weights.end()) return 0;
+  const std::vector<int64_t>& shape = first->second.shape;
+  for (const int channels : {1, 3}) {
+    if (shape.size() > 1 && shape[1] == channels * (shape.size() == 4 ? 1 : area)) return channels;
+  }
+  return 0;
+}
+
+void complete_description(ModelDescription& description, const StateDict& weights) {
+  if (description.input.empty()) {
+    const bool cifar = description.dataset == "cifar10";
+    std::vector<int>& input = description.input =
+        cifar ? std::vector{3, 32, 32} : std::vector{1, 28, 28};
+    std::ranges::copy(description.image_size, &input[1]);
+    if (const int channels = channels_of(weights, description, input[1] * input[2]))
+      input[0] = channels;
+  }
+  drop_idle_settings(description);
+  if (description.classes != 0) return;
+  const auto bias = weights.find(head_prefix(description) + "bias");
+  description.classes =
+      bias == weights.end() ? 1 : std::clamp<int64_t>(bias->second.size(), 1, kMostClasses);
+}
+
+void load_weights(Model& model, SavedModel saved, const ModelDescription& description,
+                  const std::string& path, const char* model_flag) {
+  StateDict& weights = saved.weights;
+  const std::string remark =
+      reads_text(description)
+          ? ""
+          : resample_positions(weights, saved.description ? saved.description->input : Ints(),
+                               description.input);
+  leave_out_other_modules(weights, model, path);
+  try {
+    model.load_state_dict(weights);
+  } catch (const Error& error) {
+    if (std::error_code absent;
+        !saved.description && fs::exists(fs::path(path).replace_filename("config.json"), absent)) {
+      throw bad_input(
+          "cannot load {}: {}. Name its folder, so that the config.json beside it is read.", path,
+          error.what());
+    }
+    throw bad_input(
+        "cannot load {}: {}. Give the {}{} that it was made with; docs/files.md has the names and "
+        "shapes.",
+        path, error.what(), model_flag,
+        reads_text(description)      ? " and the sizes"
+        : description.model == "vit" ? ", its sizes, --image-size and --classes"
+                                     : ", --hidden, --small-stem, --image-size and --classes");
+  }
+  if (!remark.empty()) note("{}: {}", path, remark);
+  if (const auto name = first_not_finite(model.state_dict())) {
+    throw bad_input("cannot load {}: its {} holds NaN or infinity. Use weights from before that.",
+                    path, *name);
+  }
+}
+
+void fit_to_data(ModelDescription& description, const Splits& data) {
+  const std::vector<int> input = data.train.input();
+  if (!description.input.empty() && description.input != input) {
+    throw bad_input(
+        "the model takes images of {} and the data has {}. Check --dataset, --data_dir and "
+        "--image-size.",
+        fmt::join(description.input, "x"), fmt::join(input, "x"));
+  }
+  description.input = input;
+  if (description.class_names.empty()) description.class_names = data.class_names;
+  if (!data.class_names.empty() && description.class_names != data.class_names) {
+    throw bad_input(
+        "the model's classes are {} and the data's are {}. Check --data_dir; for a new run on "
+        "other classes, use --init.",
+        description.class_names, data.class_names);
+  }
+  const int classes = data.classes();
+  if (description.classes == 0) description.classes = classes;
+  if (description.classes < classes) {
+    throw bad_input(
+        "the model has {} classes and the labels go up to {}. Check --classes and --data_dir.",
+        description.classes, classes - 1);
+  }
+  description.figure_size = data.is_users_own ? 0 : figure_size(data.train);
+  if (description.full_scale == 0) description.full_scale = data.full_scale;
+  for (const auto& [flag, values] :
+       {std::pair("--mean", description.mean), std::pair("--std", description.std)}) {
+    if (values.size() == 1 || std::ssize(values) == input[0]) continue;
+    throw bad_input("{} has {} numbers and the images have {}. Give one, or one for each channel.",
+                    flag, values.size(), count_of(input[0], "channel"));
+  }
+  drop_idle_settings(description);
+}
+
+}  // namespace ddp

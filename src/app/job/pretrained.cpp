@@ -1,0 +1,133 @@
+#include "app/job/pretrained.h"
+
+#include <algorithm>
+
+#include "app/config/table.h"
+#include "app/job/model_folder.h"
+#include "app/job/timm_config.h"
+#include "app/job/tokenizer_files.h"
+#include "app/job/transformers_config.h"
+#include "app/output/weights_file.h"
+
+namespace ddp {
+namespace {
+
+void take_bert_config(const Json& config, const Options& typed, Options& own, ModelSource& source) {
+  for (const auto& [flag, value] : dropouts_of_bert(config)) {
+    if (value.text == "0.1" || typed.command != Command::train || typed.given.contains(flag))
+      continue;
+    source.warnings.push_back(fmt::format(
+        "training takes a dropout of 0.1. For its config's, give {} {}", flag, value.text));
+  }
+  set_flags(sizes_of_transformer(config), own, typed.given);
+}
+
+void take_image_config(const ImageConfig& config, const Options& typed, Options& own,
+                       ModelSource& source) {
+  // The size that it was trained on counts, whatever is typed.
+  std::set<std::string> others = typed.given;
+  others.erase("--image-size");
+  set_flags(config.values, own, others);
+  ModelDescription& description = own.description;
+  description.input = {config.channels, description.image_size[0], description.image_size[1]};
+  description.class_names = config.class_names;
+  source.warnings = config.warnings;
+}
+
+// Returns whether there is one. A processor of transformers 5 keeps it within its own file.
+bool take_preprocessor(ModelFolder& folder, const Options& typed, Options& own) {
+  bool is_stated = false;
+  const auto take = [&](const Json& config) {
+    ModelDescription& description = own.description;
+    set_flags(describe_preprocessor(config, description.input, typed), own, typed.given);
+    std::ranges::copy(description.image_size, &description.input[1]);
+    is_stated = true;
+  };
+  if (const auto path = folder.find({"preprocessor_config.json"})) {
+    with_json(*path, take);
+  } else if (const auto outer = folder.find({"processor_config.json"})) {
+    with_json(*outer, [&](const Json& config) {
+      if (config.contains("image_processor")) take(object_at(config, "image_processor"));
+    });
+  }
+  return is_stated;
+}
+
+// The folder's vocab.txt comes with the rules that its tokenizer's files state.
+void take_tokenizer_from(const fs::path& folder, Options& options) {
+  if (options.given.contains("--vocab-file") || !fs::exists(folder / "vocab.txt")) return;
+  FlagValues values{{"--vocab-file", {"vocabulary", folder / "vocab.txt"}}};
+  if (!options.given.contains("--tokenizer-type")) {
+    ModelFolder files(folder);
+    ModelDescription stated;
+    Texts none;  // without --tokenizer-type there are refusals, and no warnings
+    read_tokenizer(files, options, stated, none);
+    if (stated.tokenizer_type == "BertWordPieceCase")
+      values["--tokenizer-type"] = {"do_lower_case", stated.tokenizer_type};
+  }
+  set_flags(values, options, {});
+}
+
+}  // namespace
+
+ModelSource find_model(const std::string& name, const Options& options) {
+  std::error_code unreadable;
+  if (!is_on_hub(name) && !fs::is_directory(name, unreadable)) return {name};
+  ModelFolder folder(name);
+  ModelSource source;
+  Options own;
+  own.description.dataset = options.description.dataset;
+  bool is_timms = false;
+  std::string weights;
+  with_json(folder.config(), [&](const Json& config) {
+    is_timms = config.contains("architecture");
+    if (!is_timms && !is_of_transformers(config)) {
+      throw bad_input(
+          "it names no `architecture`, as timm's do, and no `model_type`. Take one of timm's "
+          "models, such as hf-hub:timm/resnet50.a1_in1k, or a ViT or BERT of Hugging Face's");
+    }
+    weights = value_of<Text>(without_nulls(config), "transformers_weights", "");
+    if (!weights.empty() && !is_plain_file_name(weights))
+      throw bad_input("its transformers_weights is no file beside it");
+    if (is_of_bert(config)) return take_bert_config(config, options, own, source);
+    take_image_config((is_timms ? describe_timm : describe_vit)(config, options), options, own,
+                      source);
+  });
+  if (reads_text(own.description)) {
+    read_tokenizer(folder, options, own.description, source.warnings);
+  } else if (!is_timms && !take_preprocessor(folder, options, own) &&
+             !(options.given.contains("--mean") && options.given.contains("--std"))) {
+    source.warnings.emplace_back(
+        "it has no preprocessor_config.json, so --mean and --std are ViTImageProcessor's 0.5 "
+        "unless given");
+  }
+  source.description = own.description;
+  // These come last, so that a model that cannot be used is refused before they are downloaded.
+  source.weights = folder.weights(weights);
+  if (!folder.warning().empty()) source.warnings.push_back(folder.warning());
+  return source;
+}
+
+void take_sizes_from_folder(Options& options) {
+  const fs::path path = fs::path(options.description.model) / "config.json";
+  if (std::ranges::count(model_names(), options.description.model) > 0) return;
+  with_json(path, [&](const Json& config) {
+    if (!is_of_transformers(config)) {
+      throw bad_input(
+          "it has no `model_type` or `hidden_size`, as Hugging Face's have. For a pretrained "
+          "model's folder, use --init");
+    }
+    FlagValues sizes = sizes_of_transformer(config);
+    if (is_of_bert(config)) {
+      sizes.merge(dropouts_of_bert(config));
+    } else if (const char* key = dropout_in(config)) {
+      throw bad_input("its {} is not offered. Make it 0; for a ViT there is --drop-path", key);
+    }
+    if (!config.contains("layer_norm_eps") && !options.description.model_type.empty())
+      sizes.erase("--layer-norm-eps");
+    set_flags(sizes, options, options.given);
+  });
+  if (reads_text(options.description)) take_tokenizer_from(path.parent_path(), options);
+}
+
+}  // namespace ddp

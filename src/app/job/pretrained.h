@@ -1,0 +1,23 @@
+// Models as the hub has them: a config.json beside the weights.
+#pragma once
+
+#include <optional>
+
+#include "app/settings.h"
+#include "engine/core/files.h"
+
+namespace ddp {
+
+struct ModelSource {
+  fs::path weights;                               // one file, or the index of its shards
+  std::optional<ModelDescription> description{};  // what the config says, if there is one
+  Texts warnings{};
+};
+
+// `name` is a file, a folder or hf-hub:OWNER/NAME, which is downloaded if need be.
+ModelSource find_model(const std::string& name, const Options& options);
+
+// Where --model names a folder, takes its config.json as if that were flags.
+void take_sizes_from_folder(Options& options);
+
+}  // namespace ddp

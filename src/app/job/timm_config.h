@@ -1,0 +1,10 @@
+// timm's config.json, which transformers also writes for a model of timm's.
+#pragma once
+
+#include "app/job/json_config.h"
+
+namespace ddp {
+
+ImageConfig describe_timm(const Json& config, const Options& typed);
+
+}  // namespace ddp

@@ -1,0 +1,89 @@
+#include "app/output/folder_lock.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+
+#include <fstream>
+#include <thread>
+
+#include "engine/core/error.h"
+#include "engine/core/log.h"
+#include "engine/core/stopwatch.h"
+
+namespace ddp {
+
+// A file and not the folder, since NFS shares only the locks of what is open for writing.
+FolderLock::FolderLock(fs::path folder, const Claimant& claimant)
+    : name_(std::move(folder)),
+      folder_(open(name_.c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC)),
+      inside_(fmt::format("/proc/self/fd/{}", folder_.get())),
+      lock_(inside_ / ".lock") {
+  const std::string shown = name_ / ".lock";
+  for (const Stopwatch waited;; std::this_thread::sleep_for(Seconds(0.05))) {
+    file_ = Descriptor(open(lock_.c_str(), O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666));
+    if (!file_) {
+      throw bad_input("cannot open {}: {}. Remove it if no run is using the folder.", shown,
+                      errno_text());
+    }
+    if (flock(file_.get(), LOCK_EX | LOCK_NB) == 0) {
+      if (is_in_place()) break;
+      continue;  // its holder has just removed it
+    }
+    if (errno != EWOULDBLOCK) {
+      note("warning: cannot lock {}: {}. Start no second run in that folder.", shown, errno_text());
+      return;
+    }
+    Claimant holder{"a process"};
+    std::getline(std::ifstream(lock_) >> holder.job >> holder.restart >> std::ws, holder.name);
+    // A file server keeps a crashed node's locks for minutes. SLURM has ended that start.
+    const bool stale =
+        claimant.job != 0 && holder.job == claimant.job && holder.restart < claimant.restart;
+    if (stale && unlink(lock_.c_str()) == 0) continue;
+    if (waited.seconds() >= claimant.patience) {
+      throw bad_input("{} is in use by another run: {}. End it, or choose another --output-dir.",
+                      name_.string(), holder.name);
+    }
+  }
+  int64_t job = 0;
+  if (std::ifstream earlier(lock_); earlier.peek() != EOF && !(earlier >> job))
+    throw bad_input("{} is no run's lock. Move it away, or choose another --output-dir.", shown);
+  std::ofstream(lock_) << claimant.job << ' ' << claimant.restart << ' ' << claimant.name << '\n';
+}
+
+FolderLock::~FolderLock() {
+  if (is_in_place()) unlink(lock_.c_str());
+}
+
+fs::path FolderLock::path() const {
+  std::error_code gone;
+  return fs::equivalent(name_, inside_, gone) ? name_ : fs::read_symlink(inside_);
+}
+
+void FolderLock::within(const std::function<void(const fs::path&)>& work) const {
+  if (!is_in_place()) {
+    throw failure(
+        "the run's folder {} or its .lock was removed, so another run may be using that name. "
+        "Start again, and leave the folder in place.",
+        name_.string());
+  }
+  try {
+    work(inside_);
+  } catch (const std::exception& exception) {
+    const Error error = as_error(exception);
+    std::string text = error.what();
+    const size_t at = text.find(inside_.native());
+    if (at != std::string::npos)
+      text.replace(at, inside_.native().size(), (path() / "").parent_path());
+    throw Error(error.status, text);
+  }
+}
+
+bool FolderLock::is_in_place() const {
+  struct stat opened {};
+  struct stat named {};
+  return fstat(file_.get(), &opened) == 0 && stat(lock_.c_str(), &named) == 0 &&
+         opened.st_ino == named.st_ino;
+}
+
+}  // namespace ddp

@@ -1,0 +1,229 @@
+#include "app/output/report.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <numeric>
+#include <sstream>
+
+#include "app/config/table.h"
+#include "app/data/image_reader.h"
+#include "app/output/html.h"
+#include "engine/core/log.h"
+
+namespace ddp {
+namespace {
+
+constexpr const char* kHead = R"(<!doctype html>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<style>
+:root { color-scheme: light dark }
+body { font: 15px/1.45 system-ui, sans-serif; max-width: 960px; margin: 2em auto; padding: 0 1em }
+h2 { font-size: 1.15em; margin: 1.8em 0 .3em }
+p, figure { margin: .4em 0; overflow-wrap: anywhere }
+pre { background: #8882; padding: .7em; white-space: pre-wrap; overflow-wrap: anywhere }
+.row { display: flex; flex-wrap: wrap; gap: .5em 1em }
+.c0 { color: #2878c8 } .c1 { color: #d86c00 } .c2 { color: #929 }
+.chart { flex: 1 1 340px } .chart span { margin-left: .7em }
+svg text { font-size: 12px; fill: currentColor } svg path { stroke: #8884 }
+polyline { fill: none; stroke: currentColor; stroke-width: 2 } circle { fill: currentColor }
+.scroll { overflow-x: auto }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+th, td { padding: .2em .55em; text-align: right; white-space: nowrap }
+#confusion th { max-width: 9em; overflow: hidden; text-overflow: ellipsis }
+#mistakes figure { width: 104px; font-size: 13px }
+#mistakes img { width: 104px; height: 104px; object-fit: contain; image-rendering: pixelated }
+.bar { display: flex; width: 320px; height: 1em } .bar div { background: currentColor }
+</style>
+)";
+
+std::string end_mark(int64_t step) { return fmt::format("<!-- finished at step {} -->", step); }
+
+std::string summary(const Report& report) {
+  const ModelDescription& description = report.record.description;
+  const std::vector<EpochMetrics>& metrics = report.record.metrics;
+  std::string text =
+      fmt::format("{} after {} on {}.", report.answers ? "Finished" : "Stopped",
+                  count_of(report.step, "step"), count_of(std::ssize(report.ranks), "rank"));
+  if (!metrics.empty() && !metrics.back().terms.empty()) {
+    text += " " + escaped(epoch_line(metrics.back())) + ".";
+  } else if (!metrics.empty()) {
+    text += fmt::format(
+        " Test accuracy <b>{:.2f}%</b>, at {:.0f} samples a second ({}). The best model is epoch "
+        "{}'s.",
+        100 * metrics.back().test_accuracy, metrics.back().samples_per_second,
+        escaped(metrics.back().device),
+        std::ranges::max_element(metrics, {}, &EpochMetrics::accuracy)->epoch);
+  }
+  return fmt::format(
+      "<title>ddp_mnist: {0}</title>\n<h1>ddp_mnist: {0}</h1>\n<p>{1}</p>\n"
+      "<pre id=\"command\">{2}</pre>\n",
+      escaped(description.model), text, escaped(report.command));
+}
+
+struct Chart {
+  const char* title;
+  std::vector<std::pair<const char*, const char*>> curves;  // each one's name, and its field
+};
+
+// Of the lines of metrics.jsonl or steps.jsonl, over their field `unit`.
+std::string charts(const std::string& lines, const char* unit, const std::vector<Chart>& wanted) {
+  std::map<std::string, std::vector<std::pair<double, double>>> points;
+  std::istringstream stream(lines);
+  for (std::string line; std::getline(stream, line);) {
+    const auto fields = nlohmann::json::parse(line, nullptr, /*allow_exceptions=*/false);
+    if (!fields.contains(unit) || !fields[unit].is_number()) continue;
+    for (const auto& [name, value] : fields.items()) {
+      if (value.is_number()) points[name].emplace_back(fields[unit], value);
+    }
+  }
+  std::string row;
+  for (const Chart& chart : wanted) {
+    std::vector<Curve> curves;
+    for (int colour = 0; const auto& [name, field] : chart.curves)
+      curves.push_back({name, colour++, points[field]});
+    row += line_chart(chart.title, unit, curves);
+  }
+  return fmt::format("<div class=\"row\">{}</div>\n", row);
+}
+
+std::string all_charts(const Report& report) {
+  const std::vector<Chart> of_images{
+      {"Loss", {{"train", "train_loss"}, {"test", "test_loss"}, {"validation", "val_loss"}}},
+      {"Accuracy", {{"train", ""}, {"test", "test_accuracy"}, {"validation", "val_accuracy"}}}};
+  const std::vector<Chart> of_text{
+      {"Masked-language loss", {{"train", "lm_loss"}, {"validation", "test_lm_loss"}}},
+      {"Sentence-order loss", {{"train", "sop_loss"}, {"validation", "test_sop_loss"}}},
+      {"Accuracy on masked tokens", {{"train", ""}, {"validation", "test_accuracy"}}}};
+  const bool is_text = reads_text(report.record.description);
+  const std::vector<Chart>& wanted = is_text ? of_text : of_images;
+  return charts(metrics_lines(report.record.metrics), is_text ? "step" : "epoch", wanted) +
+         charts(report.step_lines, "step", wanted);
+}
+
+// All, or of too many for a table those that take part in the most mistakes.
+std::vector<int> classes_to_show(const Report& report) {
+  constexpr size_t kMostShown = 50;
+  std::vector<int> classes(report.record.description.classes);
+  std::iota(classes.begin(), classes.end(), 0);
+  std::vector<int> mistakes(classes.size());
+  for (size_t i = 0; i < report.answers->size(); ++i) {
+    const int label = report.test.labels.get()[i];
+    if (label == report.answers->at(i).guess) continue;
+    ++mistakes[label];
+    ++mistakes[report.answers->at(i).guess];
+  }
+  std::ranges::stable_sort(classes, std::greater(), [&](int c) { return mistakes[c]; });
+  classes.resize(std::min(classes.size(), kMostShown));
+  std::ranges::sort(classes);
+  return classes;
+}
+
+std::string confusion(const Report& report) {
+  const ModelDescription& description = report.record.description;
+  std::map<std::pair<int, int>, int> counts;  // by label and guess
+  int most[2]{1, 1};                          // of the wrong, and of the right
+  for (size_t i = 0; i < report.answers->size(); ++i) {
+    const std::pair cell(report.test.labels.get()[i], report.answers->at(i).guess);
+    int& largest = most[cell.first == cell.second ? 1 : 0];
+    largest = std::max(largest, ++counts[cell]);
+  }
+  const std::vector<int> classes = classes_to_show(report);
+  const auto heading = [&](int c) {
+    return fmt::format(R"(<th title="{0}">{0}</th>)", escaped(description.name_of(c)));
+  };
+  std::string table = "<tr><td></td>";
+  for (const int guess : classes) table += heading(guess);
+  for (const int label : classes) {
+    table += "\n<tr>" + heading(label);
+    for (const int guess : classes) {
+      const int count = counts[{label, guess}];
+      const bool right = label == guess;
+      table += count == 0 ? "<td></td>"
+                          : fmt::format(R"(<td style="background:{}{:02x}">{}</td>)",
+                                        right ? "#2878c8" : "#d86c00",
+                                        int64_t{150} * count / most[right ? 1 : 0], count);
+    }
+  }
+  return fmt::format(
+      "<h2>Confusion matrix</h2>\n<p>The final model on the test set. A row is the true class, and "
+      "a column the answer.{}</p>\n"
+      "<div class=\"scroll\"><table id=\"confusion\">{}</table></div>\n",
+      std::ssize(classes) < description.classes
+          ? " Only the classes with the most mistakes are shown."
+          : "",
+      table);
+}
+
+std::string mistakes(const Report& report) {
+  constexpr size_t kShown = 24;
+  const ModelDescription& description = report.record.description;
+  const Dataset& test = report.test;
+  std::vector<int> wrong;
+  for (int i = 0; i < test.count; ++i) {
+    if (report.answers->at(i).guess != test.labels.get()[i]) wrong.push_back(i);
+  }
+  std::ranges::stable_sort(wrong, std::greater(),
+                           [&](int i) { return report.answers->at(i).probability; });
+  wrong.resize(std::min(wrong.size(), kShown));
+  std::string figures = wrong.empty() ? "<p>There are none.</p>" : "";
+  ImageReader reader(test);
+  for (const int i : wrong) {
+    Image image = reader.read(i);
+    const int shrink = 1 + std::max(image.height, image.width) / 200;
+    image =
+        resized(image, (image.height + shrink - 1) / shrink, (image.width + shrink - 1) / shrink);
+    figures += fmt::format(
+        "<figure>{}<figcaption>said <b>{}</b>, {:.1f}%<br>is {} (#{})</figcaption></figure>\n",
+        inline_image(png_of(image), fmt::format("test image {}", i)),
+        escaped(description.name_of(report.answers->at(i).guess)),
+        100 * report.answers->at(i).probability, escaped(description.name_of(test.labels.get()[i])),
+        i);
+  }
+  return fmt::format(
+      "<h2>The most confident mistakes</h2>\n<div class=\"row\" id=\"mistakes\">{}</div>\n",
+      figures);
+}
+
+std::string times(const std::vector<RankTimes>& ranks) {
+  if (ranks[0].compute == 0) return "";
+  std::string rows;
+  for (size_t rank = 0; rank < ranks.size(); ++rank) {
+    const auto& [host, compute, communication, waiting] = ranks[rank];
+    std::string cells;
+    std::string bar;
+    for (int colour = 0; const double seconds : {compute, communication, waiting}) {
+      cells += fmt::format("<td>{:.3f}</td>", seconds);
+      bar += fmt::format(R"(<div class="c{}" style="width:{:.1f}%"></div>)", colour++,
+                         100 * seconds / (compute + communication + waiting));
+    }
+    rows += fmt::format("<tr><td>{}</td><td>{}</td>{}<td><div class=\"bar\">{}</div></td>\n", rank,
+                        escaped(host), cells, bar);
+  }
+  return "<h2>Where the time went</h2>\n<p>Seconds in training steps, since the run was last "
+         "started. Communication is what backward did not hide, and waiting is for slower "
+         "ranks.</p>\n<div class=\"scroll\"><table id=\"times\">"
+         R"(<tr><th>rank<th>host<th class="c0">compute<th class="c1">communication<th class="c2">waiting)" +
+         rows + "</table></div>\n";
+}
+
+}  // namespace
+
+std::string report_page(const Report& report) {
+  const bool has_answers = report.answers && !report.answers->empty();
+  return kHead + summary(report) + all_charts(report) +
+         (has_answers ? confusion(report) + mistakes(report) : "") +
+         (report.answers ? end_mark(report.step) : "") + times(report.ranks) + "</html>\n";
+}
+
+bool is_a_report(const std::string& page) {
+  return page.find("<title>ddp_mnist: ") != std::string::npos;
+}
+
+bool reports_end_at(const std::string& page, int64_t step) {
+  return page.find(end_mark(step)) != std::string::npos;
+}
+
+}  // namespace ddp

@@ -1,0 +1,40 @@
+// report.html: one page that needs no other file, no network and no script.
+#pragma once
+
+#include "app/data/dataset.h"
+#include "app/output/formats.h"
+
+namespace ddp {
+
+// Seconds, over the steps that this start of the run took.
+struct RankTimes {
+  std::string host{};
+  double compute = 0;
+  double communication = 0;
+  double waiting = 0;
+};
+
+struct Answer {
+  int32_t guess;
+  float probability;
+};
+
+struct Report {
+  const RunRecord& record;
+  int64_t step;
+  std::string command;
+  std::vector<RankTimes> ranks;
+  Dataset test{};
+  std::optional<std::vector<Answer>> answers{};  // of a finished run: one for each test image
+  std::string step_lines{};                      // steps.jsonl
+};
+
+std::string report_page(const Report& report);
+
+// Whether that page is of a run that finished at this step.
+bool reports_end_at(const std::string& page, int64_t step);
+
+// Whether a run wrote that page.
+bool is_a_report(const std::string& page);
+
+}  // namespace ddp

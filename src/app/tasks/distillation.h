@@ -1,0 +1,35 @@
+#pragma once
+
+#include "app/models/models.h"
+#include "app/tasks/classification.h"
+
+namespace ddp {
+
+// A student learns a teacher's probabilities for the same pixels. It is tested as any classifier.
+class Distillation final : public Classification {
+ public:
+  Distillation(const Classification& student, ModelDescription teacher)
+      : Classification(student), teacher_(std::move(teacher)) {}
+
+  Tensor forward(Tape& tape) const override {
+    if (!tape.training) return Classification::forward(tape);
+    const Inputs batch = inputs(tape);
+    const Variable images = batch.at("pixel_values");
+    // The teacher goes first, and leaves its buffers to the student.
+    const Variable known = tape.without_training(
+        [&] { return cast(architecture_of(teacher_).forward(images, teacher_, {}), Tensor::f32); });
+    const SoftLabels targets{known, tape.like(known)};
+    tape.run(targets);
+
+    // As in BinaryViT, the labels count only where images are mixed.
+    const Variable logits = logits_of(images);
+    add_loss(logits, targets.labels, {}, recipe_.mixes() ? 0.9F : 1);
+    if (recipe_.mixes()) add_label_loss(logits, batch.at("labels"), 0.1F);
+    return logits;
+  }
+
+ private:
+  ModelDescription teacher_;
+};
+
+}  // namespace ddp

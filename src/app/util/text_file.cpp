@@ -1,0 +1,60 @@
+#include "app/util/text_file.h"
+
+#include <iconv.h>
+
+#include "engine/core/error.h"
+#include "engine/core/text.h"
+
+namespace ddp {
+namespace {
+
+std::string utf8_from_utf16(std::string_view wide, const std::string& name) {
+  std::string text(wide.size() * 3 / 2, '\0');
+  char* in = const_cast<char*>(wide.data());
+  char* out = text.data();
+  size_t left = wide.size();
+  size_t room = text.size();
+  iconv_t converter = iconv_open("UTF-8", "UTF-16");
+  if (reinterpret_cast<intptr_t>(converter) != -1) {
+    iconv(converter, &in, &left, &out, &room);
+    iconv_close(converter);
+  }
+  if (left != 0) throw bad_input("cannot read {} as UTF-16. Save it as UTF-8.", name);
+  text.resize(text.size() - room);
+  return text;
+}
+
+}  // namespace
+
+std::string_view without_byte_order_mark(std::string_view text) {
+  constexpr std::string_view kMark = "\ufeff";
+  return text.substr(text.starts_with(kMark) ? kMark.size() : 0);
+}
+
+std::string_view view_text(std::string_view bytes, std::string& converted,
+                           const std::string& name) {
+  if (bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff")) {
+    converted = utf8_from_utf16(bytes, name);
+    bytes = converted;
+  }
+  return without_byte_order_mark(bytes);
+}
+
+std::string decode_text(std::string bytes, const std::string& name) {
+  const size_t size = view_text(bytes, bytes, name).size();
+  bytes.erase(0, bytes.size() - size);
+  mend_line_ends(bytes);
+  return bytes;
+}
+
+std::string read_text(const fs::path& path, uint64_t most_bytes) {
+  const OpenFile file = open_file(path);
+  const std::string name = printable(path.string());
+  if (file.size > most_bytes) {
+    throw bad_input("{} is over the limit of {} MB. Check that it is the file that you meant.",
+                    name, most_bytes / 1'000'000);
+  }
+  return decode_text(file.text(0, file.size), name);
+}
+
+}  // namespace ddp

@@ -1,0 +1,134 @@
+#include "engine/launch/watchdog.h"
+
+#include <fcntl.h>
+#include <sys/socket.h>
+
+#include <sstream>
+
+#include "engine/core/log.h"
+#include "engine/core/stopwatch.h"
+#include "engine/launch/host.h"
+#include "engine/launch/stop.h"
+
+namespace ddp {
+
+Watchdog::Watchdog(Rendezvous rendezvous, int rank, double timeout, Leave leave)
+    : rendezvous_(std::move(rendezvous)), rank_(rank), timeout_(timeout), leave_(std::move(leave)) {
+  auto [own_end, mpichs_end] = socket_pair();
+  pmi_ = LineSocket(std::move(own_end));
+  mpichs_end_ = std::move(mpichs_end);
+  if (!rendezvous_.ranks.empty()) monitor_.emplace(std::move(rendezvous_.ranks), timeout);
+  thread_ = std::jthread([this](const std::stop_token& stop) { run(stop); });
+}
+
+Watchdog::~Watchdog() {
+  thread_.request_stop();
+  shutdown(monitor_socket_.descriptor(), SHUT_RDWR);  // wakes both threads
+}
+
+Rendezvous Watchdog::lone_rendezvous(int rank) {
+  auto [own_end, monitors_end] = socket_pair();
+  Rendezvous lone{{rank, host_name(), LineSocket(std::move(own_end))}, {}, {}};
+  lone.ranks.push_back({rank, host_name(), LineSocket(std::move(monitors_end))});
+  return lone;
+}
+
+Watchdog::Wait::Wait(Watchdog& watchdog, const char* what)
+    : watchdog_(watchdog), outer_(watchdog.wait_.exchange(what, std::memory_order_relaxed)) {
+  watchdog.waits_begun_.fetch_add(1, std::memory_order_relaxed);
+}
+
+void Watchdog::run(const std::stop_token& stop) {
+  const double period = std::min(beat_period(rendezvous_.size), timeout_ / 5);
+  RunningTime clock;
+  double since_beat = period;
+  double silent = 0;
+  double waited = 0;
+  uint64_t wait_seen = 0;
+  EarlySignal signal;
+  for (bool told = false; !stop.stop_requested() && !leaving_;) {
+    if (since_beat >= period) {
+      const char* wait = wait_;
+      const uint64_t begun = waits_begun_;
+      waited =
+          wait != nullptr && std::exchange(wait_seen, begun) == begun ? waited + since_beat : 0;
+      monitor_socket_.send(wait != nullptr ? fmt::format("beat {:.2f} {}", waited, wait) : "beat");
+      since_beat = 0;
+    }
+    if (signal.is_due() && !defers_signals_) monitor_socket_.send("signal");
+    while (const auto request = pmi_.read()) {
+      const std::optional<std::string> answer = pmi_cache_.answer(*request);
+      answer ? pmi_.send(*answer) : monitor_socket_.send(*request);
+    }
+    while (const auto line = monitor_socket_.read()) {
+      if (*line == "bye") return;
+      silent = 0;
+      obey(*line);
+    }
+    const std::string server = rendezvous_.to_server.name();
+    if (monitor_socket_.closed() && !stop.stop_requested())
+      leave(failure("{}", lost_message(server)));
+    if (silent > timeout_) leave(failure("{}", silent_message(server, timeout_)));
+    if (!std::exchange(told, silent > kQuietWait + period) && told) {
+      note("rank {} is waiting for {}, silent", rank_, server);
+    }
+
+    // No longer than a lap of the clock may be.
+    wait_readable({monitor_socket_.descriptor(), pmi_.closed() ? -1 : pmi_.descriptor()},
+                  std::min(period - since_beat, 0.45));
+    const double passed = clock.lap();
+    since_beat += passed;
+    silent += passed;
+  }
+}
+
+void Watchdog::obey(const std::string& line) {
+  pmi_cache_.keep(line);
+  if (line.starts_with("cmd=")) pmi_.send(line);
+  if (line.starts_with("stop ")) leave(failure("{}", line.substr(5)));
+  if (line == "signal") {
+    leave(Status::stopped, fmt::format("rank {}: {}", rank_, stopped_early().what()));
+  }
+  if (!line.starts_with("failed ")) return;
+  int status = 1;
+  int rank = 0;
+  std::string name;
+  std::istringstream words(line.substr(7));
+  std::getline(words >> status >> rank >> std::ws, name);
+  const Error* own = own_error_;
+  if (rank == rank_ && own != nullptr) return leave(*own);
+  leave(static_cast<Status>(status), fmt::format("rank {} stops, since {} failed", rank_, name));
+}
+
+void Watchdog::leave(const Error& error) {
+  leave(error.status, fmt::format("error on rank {}: {}", rank_, error.what()));
+}
+
+void Watchdog::leave(Status status, const std::string& line) {
+  if (!is_on_ || leaving_.exchange(true)) return;
+  note("{}", line);
+  // Time for all ranks to hear and to speak, before MPI or a launcher sees this one go.
+  std::this_thread::sleep_for(Seconds(0.3));
+  leave_(status);
+}
+
+void Watchdog::fail(const Error& error) {
+  // MPI and NCCL fail when a peer is lost, and then the monitor has the better message.
+  std::this_thread::sleep_for(Seconds(0.5));
+  own_error_ = &error;
+  monitor_socket_.send(fmt::format("failed {}", static_cast<int>(error.status)));
+  std::this_thread::sleep_for(Seconds(kGrace));
+  leave(error);
+}
+
+void Watchdog::finish() {
+  const Wait wait(*this, "the end of the job");
+  monitor_socket_.send("bye");
+  thread_.join();
+  // From 4.2 on, MPICH finalizes PMI only as the process exits. Its answer will be waiting, in a
+  // socket that stays open until then.
+  pmi_.send("cmd=finalize_ack");
+  if (!mpichs_end_) fcntl(pmi_.descriptor(), F_DUPFD_CLOEXEC, 0);
+}
+
+}  // namespace ddp

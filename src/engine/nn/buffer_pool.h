@@ -1,0 +1,36 @@
+#pragma once
+
+#include <set>
+
+#include "engine/nn/tape.h"
+
+namespace ddp {
+
+// Memory for activations and their gradients. A tensor takes a buffer from its first operation to
+// its last, and then leaves it to another.
+class BufferPool {
+ public:
+  // For lists that never run at the same time, and so may share all buffers.
+  void assign(const Ops& ops);
+  void allocate(Backend& backend);
+
+ private:
+  // It must stay zero, so only tensors with the same may follow each other.
+  using Padding = std::pair<int, Tensor::Type>;  // after so many columns
+
+  struct Buffer {
+    Padding padding;
+    size_t bytes = 0;
+    size_t free_from = 0;  // this operation on
+    std::shared_ptr<float> memory{};
+  };
+
+  // These go by a buffer's index.
+  size_t take_free(const Tensor& tensor);
+  void release(size_t index);
+
+  std::deque<Buffer> buffers_;
+  std::map<Padding, std::set<std::pair<size_t, size_t>>> free_;  // their bytes and indices
+};
+
+}  // namespace ddp

@@ -1,0 +1,108 @@
+#pragma once
+
+#include <span>
+
+#include "engine/nn/buffer_pool.h"
+
+namespace ddp {
+
+// Records one micro-batch, from its samples to its loss. Returns the output that the loss takes.
+using Forward = std::function<Tensor(Tape&)>;
+
+// The same for a model that is never trained, and so needs no memory for backward.
+Forward evaluation_only(const Forward& forward);
+
+// What a model is like, found without any memory for it.
+struct Outline {
+  explicit Outline(const Forward& forward);
+
+  // No convolution, and no batch norm: a micro-batch can be cut up and nothing changes.
+  bool is_dense() const;
+
+  // Frozen ones too, in the order of their first use.
+  std::vector<ParameterLayout::Parameter> parameters() const;
+
+  ModelArrays arrays;
+  double multiply_adds;  // of one sample's forward pass
+};
+
+// A recorded model, with all the memory that micro-batches up to that size need.
+class Model {
+ public:
+  // With a decay it keeps a moving average of its weights and buffers, and evaluates that.
+  Model(Backend& backend, const Forward& forward, int micro_batch_size,
+        std::optional<double> ema_decay = {});
+
+  // Forward, loss and backward. Backward finishes the gradient array from its end, and tells
+  // `finished` each time from which offset on it is final.
+  void backpropagate(const MicroBatch& batch, const std::function<void(size_t)>& finished);
+
+  // Forward alone, without dropout or augmentation and with the running statistics. Adds to the
+  // micro-batch's scores, and returns the output.
+  Tensor evaluate(const MicroBatch& batch);
+
+  // After each update.
+  void move_average();
+
+  // From then on, backward updates the weights itself.
+  bool can_fuse_sgd() const;
+  void fuse_sgd();
+
+  const ParameterLayout& layout() const { return arrays_.layout; }
+  int micro_batch_size() const { return training_.tape.micro_batch_size; }
+  int scores() const { return evaluation_.tape.scores; }
+  float* weights() const { return arrays_.weights.get(); }
+  std::shared_ptr<float>& weights_memory() { return arrays_.weights; }  // to move them
+  const ParameterLayout& frozen_layout() const { return arrays_.frozen_layout; }
+
+  bool has_batch_norm() const { return arrays_.buffer_layout.size() != 0; }
+
+  // The buffers that evaluate() reads, and all that load_state_dict() fills.
+  std::span<float> buffers() const {
+    return {evaluated_.buffers.get(), arrays_.buffer_layout.size()};
+  }
+  std::vector<std::span<float>> arrays() const;
+
+  // Those that are the same on every rank: no buffers, but a teacher's weights.
+  std::vector<std::span<float>> replicated_arrays() const;
+  std::vector<std::span<float>> buffer_arrays() const {
+    return {{arrays_.buffers.get(), arrays_.buffer_layout.size()},
+            {average_.buffers.get(), average_.buffer_layout.size()}};
+  }
+
+  // The step's loss rides behind the last gradient, so one all-reduce takes both.
+  std::span<float> gradients_and_loss() const {
+    return {arrays_.gradients.get(), layout().size() + arrays_.loss_floats};
+  }
+  float* loss() const { return &gradients_and_loss()[layout().size()]; }
+  int loss_floats() const { return arrays_.loss_floats; }
+
+  // Parameters and buffers.
+  StateDict random_state_dict(uint64_t seed) const;
+  StateDict state_dict() const { return arrays_.export_tensors(backend_); }
+  StateDict average_state_dict() const;  // empty if it keeps none
+  // The average starts from `tensors`, unless it is given.
+  void load_state_dict(const StateDict& tensors, const StateDict& average = {});
+  void load_constants(const StateDict& tensors);
+
+ private:
+  struct Recording {
+    Tape tape;
+    Tensor output{};
+    Ops ops{};
+  };
+
+  void replay(Op op, const MicroBatch& batch);
+
+  Backend& backend_;
+  std::optional<double> ema_decay_;
+  ModelArrays arrays_;
+  ModelArrays average_;
+  ModelArrays& evaluated_ = ema_decay_ ? average_ : arrays_;
+  BufferPool pool_;
+  Recording training_;
+  Recording evaluation_;
+  std::vector<size_t> final_from_;  // the gradient array, after each operation of training
+};
+
+}  // namespace ddp

@@ -1,0 +1,168 @@
+#include "engine/nn/parameters.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "engine/core/error.h"
+#include "engine/core/random.h"
+
+namespace ddp {
+namespace {
+
+using Parameter = ParameterLayout::Parameter;
+
+int64_t element_count(std::span<const int64_t> shape) {
+  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
+}
+
+// A stored tensor as rows that each hold one run of PyTorch's order. Only a filter's is shuffled.
+struct Extents {
+  explicit Extents(const Tensor& stored)
+      : taps(stored.rank == 4 ? stored.area() : 1),
+        rows(stored.rows() / taps),
+        cols(stored.cols()),
+        stride(stored.stride * taps) {}
+
+  // Of an element in PyTorch's order, from the tensor's start in the array.
+  int64_t place_of(int64_t i) const {
+    const int64_t within = i % width();
+    return i / width() * stride + (taps == 1 ? within : within % taps * cols + within / taps);
+  }
+  int64_t width() const { return cols * taps; }
+
+  int64_t taps;
+  int64_t rows;
+  int64_t cols;
+  int64_t stride;
+};
+
+void export_rows(Backend& backend, const Extents& extents, const float* tensor, int64_t first,
+                 std::span<float> values) {
+  const int64_t first_row = first / extents.width();
+  const int64_t rows = (first + std::ssize(values) - 1) / extents.width() + 1 - first_row;
+  std::vector<float> host(rows * extents.stride);
+  backend.download(host.data(), tensor + first_row * extents.stride, host.size() * sizeof(float));
+  for (int64_t i = first % extents.width(); float& value : values)
+    value = host[extents.place_of(i++)];
+}
+
+void import_rows(Backend& backend, const Extents& extents, const LazyTensor& from, float* tensor) {
+  const int64_t most = std::max<int64_t>(LazyTensor::kPiece / extents.stride, 1);
+  for (int64_t row = 0; row < extents.rows; row += most) {
+    const int64_t rows = std::min(most, extents.rows - row);
+    std::vector<float> values(rows * extents.width());
+    from.read(row * extents.width(), values);
+    std::vector<float> host(rows * extents.stride);
+    for (int64_t i = 0; const float value : values) host[extents.place_of(i++)] = value;
+    backend.upload(tensor + row * extents.stride, host.data(), host.size() * sizeof(float));
+  }
+}
+
+float draw(Init init, const Random& random, uint64_t i) {
+  if (init.kind == Init::constant || init.kind == Init::count) return init.size;
+  if (init.kind == Init::uniform) return init.size * (2 * random.uniform(i) - 1);
+  // Box and Muller's. In doubles, so that the ranks' maths libraries agree on the float.
+  const double radius = std::sqrt(-2 * std::log(1.0 - random.uniform(2 * i)));
+  return static_cast<float>(init.size * radius * std::cos(2 * M_PI * random.uniform(2 * i + 1)));
+}
+
+}  // namespace
+
+Tensor Parameter::at(void* data) const {
+  const auto extent = [&](size_t i) { return static_cast<int>(shape[i]); };
+  if (shape.size() == 4) return {data, {extent(0), extent(2), extent(3), extent(1)}};
+  if (shape.size() == 3) return {data, {extent(0), extent(1), extent(2)}};
+  if (shape.size() < 2) return {data, {static_cast<int>(element_count(shape))}};
+  const int cols = extent(shape.size() - 1);
+  return {data, {static_cast<int>(element_count(shape) / cols), cols}};
+}
+
+Parameter ParameterLayout::add(Parameter parameter) {
+  const auto [index, is_new] = indices_.emplace(parameter.name, parameters_.size());
+  if (!is_new) {
+    const Parameter& known = parameters_[index->second];
+    if (known.shape == parameter.shape) return known;
+    throw failure("the model has {} with two shapes", parameter.name);
+  }
+  const size_t blocks = (parameter.at(nullptr).size() + kParameterBlock - 1) / kParameterBlock;
+  parameter.offset = size_;
+  parameter.end = size_ += blocks * kParameterBlock;
+  return parameters_.emplace_back(std::move(parameter));
+}
+
+int64_t ParameterLayout::parameter_count() const {
+  int64_t count = 0;
+  for (const Parameter& parameter : parameters_) count += element_count(parameter.shape);
+  return count;
+}
+
+StateDict ParameterLayout::random_tensors(uint64_t seed) const {
+  StateDict tensors;
+  for (const Parameter& parameter : parameters_) {
+    const auto read = [init = parameter.init,
+                       random = Random(seed, Purpose::weights, parameter.number)](
+                          int64_t first, std::span<float> values) {
+      for (float& value : values) value = draw(init, random, first++);
+    };
+    tensors[parameter.name] = {parameter.shape, read, parameter.init.kind == Init::count};
+  }
+  return tensors;
+}
+
+StateDict ParameterLayout::export_tensors(Backend& backend, const float* array) const {
+  StateDict tensors;
+  for (const Parameter& parameter : parameters_) {
+    tensors[parameter.name] = {
+        parameter.shape,
+        std::bind_front(export_rows, std::ref(backend), Extents(parameter.at(nullptr)),
+                        array + parameter.offset),
+        parameter.init.kind == Init::count};
+  }
+  return tensors;
+}
+
+void ParameterLayout::import_tensors(Backend& backend, const StateDict& tensors,
+                                     float* array) const {
+  for (const Parameter& parameter : parameters_) {
+    const auto found = tensors.find(parameter.name);
+    if (found == tensors.end() && parameter.init.kind == Init::count)
+      continue;  // old files lack it
+    if (found == tensors.end()) {
+      throw bad_input("it has no tensor {}{}", parameter.name,
+                      tensors.empty() ? "" : ", but names such as " + tensors.rbegin()->first);
+    }
+    const LazyTensor& tensor = found->second;
+    if (tensor.shape != parameter.shape) {
+      throw bad_input("its {} has shape {} where the model's has {}", parameter.name, tensor.shape,
+                      parameter.shape);
+    }
+    import_rows(backend, Extents(parameter.at(nullptr)), tensor, array + parameter.offset);
+  }
+  for (const auto& tensor : tensors) {
+    if (!indices_.contains(tensor.first)) {
+      throw bad_input("its tensor {} has no place in the model", tensor.first);
+    }
+  }
+}
+
+StateDict ParameterLayout::take_own(StateDict& all) const {
+  StateDict own;
+  for (const Parameter& parameter : parameters_) own.insert(all.extract(parameter.name));
+  return own;
+}
+
+StateDict ModelArrays::export_tensors(Backend& backend) const {
+  StateDict tensors = layout.export_tensors(backend, weights.get());
+  tensors.merge(buffer_layout.export_tensors(backend, buffers.get()));
+  tensors.merge(frozen_layout.export_tensors(backend, frozen.get()));
+  return tensors;
+}
+
+void ModelArrays::import_tensors(Backend& backend, StateDict tensors) const {
+  const StateDict statistics = buffer_layout.take_own(tensors);
+  frozen_layout.import_tensors(backend, frozen_layout.take_own(tensors), frozen.get());
+  layout.import_tensors(backend, tensors, weights.get());
+  buffer_layout.import_tensors(backend, statistics, buffers.get());
+}
+
+}  // namespace ddp

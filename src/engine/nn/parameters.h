@@ -1,0 +1,85 @@
+#pragma once
+
+#include <vector>
+
+#include "engine/core/state_dict.h"
+#include "engine/ops/backend.h"
+
+namespace ddp {
+
+// How a tensor starts.
+struct Init {
+  enum Kind { constant, uniform, normal, count };  // a count is saved as an integer
+  Kind kind = constant;
+  float size = 0;  // the value, the bound or the std
+
+  // PyTorch's default for Linear and Conv2d.
+  static Init for_fan_in(int count) { return {uniform, 1 / std::sqrt(static_cast<float>(count))}; }
+};
+
+// Where each named tensor lies in a flat array. Weights, gradients and the optimizer's moments are
+// arrays of this one layout, so an all-reduce or an update is one pass over one array.
+class ParameterLayout {
+ public:
+  struct Parameter {
+    std::string name;
+    std::vector<int64_t> shape;  // PyTorch's
+    Init init{};
+    bool decays = shape.size() > 1;  // without --decay-all, by timm's rule
+    int number = 0;                  // among the model's, which keys its first weights
+    size_t offset = 0;
+    size_t end = 0;
+
+    // As it is stored: four dimensions with the channels last, and more than four as a matrix.
+    Tensor at(void* data) const;
+  };
+
+  // Returns it with its place. A name that is known gets the place that it has, which ties weights.
+  Parameter add(Parameter parameter);
+  const std::vector<Parameter>& parameters() const { return parameters_; }
+
+  // In floats, padding included.
+  size_t size() const { return size_; }
+  int64_t parameter_count() const;
+
+  StateDict random_tensors(uint64_t seed) const;
+
+  // Between an array in backend memory and PyTorch's tensors. Exported ones show the array as it
+  // is when they are read. Import refuses any that do not fit.
+  StateDict export_tensors(Backend& backend, const float* array) const;
+  void import_tensors(Backend& backend, const StateDict& tensors, float* array) const;
+
+  // Removes this layout's tensors from `all`, and returns them.
+  StateDict take_own(StateDict& all) const;
+
+ private:
+  std::vector<Parameter> parameters_;
+  std::map<std::string, size_t> indices_;  // by name
+  size_t size_ = 0;
+};
+
+// Layers add to the layouts, and the model then allocates the arrays.
+struct ModelArrays {
+  ParameterLayout layout;
+  std::shared_ptr<float> weights;
+  std::shared_ptr<float> gradients;
+  int loss_floats = 1;  // behind them
+
+  // Batch norm's running statistics, which are neither all-reduced nor optimised.
+  ParameterLayout buffer_layout;
+  std::shared_ptr<float> buffers;
+
+  // Parameters that are not trained, and so need neither gradients nor moments.
+  ParameterLayout frozen_layout;
+  std::shared_ptr<float> frozen;
+
+  // Another model's tensors, such as a teacher's. They are no part of this one, and never saved.
+  ParameterLayout constant_layout;
+  std::shared_ptr<float> constants;
+
+  // Of the first three.
+  StateDict export_tensors(Backend& backend) const;
+  void import_tensors(Backend& backend, StateDict tensors) const;
+};
+
+}  // namespace ddp

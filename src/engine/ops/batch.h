@@ -1,0 +1,80 @@
+// How an operation finds the samples of a step.
+#pragma once
+
+#include "engine/ops/loops.h"
+
+namespace ddp {
+
+// A model may have some of its loss's terms logged by themselves, beside the whole loss.
+constexpr int kMostLossTerms = 4;
+
+// All that changes from one step to the next. It lives in backend memory, so that a recorded step
+// can be replayed without the host.
+struct StepState {
+  int64_t step = 0;      // optimizer steps done
+  double loss_sum = 0;   // over this epoch's samples so far, on all ranks
+  int32_t position = 0;  // samples done in this epoch
+  float lr = 0;          // of the next step
+  float step_loss = 0;   // the mean over the latest global batch
+
+  // As step_loss and loss_sum, for each logged term.
+  float step_terms[kMostLossTerms]{};
+  double term_sums[kMostLossTerms]{};
+};
+
+// The model's input is byte * scale + shift.
+struct Affine {
+  float scale = 1;
+  float shift = 0;
+};
+
+// The samples that a loader keeps in backend memory: all of a data set, or those that are next.
+struct Samples {
+  const uint8_t* inputs = nullptr;  // (kept, features)
+  const int32_t* labels = nullptr;  // of all the set's samples
+  const int32_t* order = nullptr;   // (count): each position's sample, which keys its randomness
+  const int32_t* places = nullptr;  // (count): where among those kept it lies
+  int count = 0;
+  int features = 0;
+  const Affine* affine = nullptr;  // (channels)
+  int period = 0;                  // of text: there are only so many places, which then repeat
+
+  DDP_ANYWHERE const uint8_t* input_at(int64_t position) const {
+    return inputs + int64_t{places[position]} * features;
+  }
+};
+
+// The samples that a rank takes at once, and what becomes of their results.
+struct MicroBatch {
+  Samples samples;
+  const StepState* state = nullptr;
+  int first = 0;
+  int stride = 1;
+  int size = 0;
+  float scale = 1;               // of each sample's gradient
+  bool is_first = true;          // of its step; the others add to its gradients
+  Sums* scores = nullptr;        // in an evaluation: each term's losses and right answers so far
+  int global_size = 0;           // of the step's global batch
+  bool moves_statistics = true;  // batch norm's running ones
+
+  // For mixing, which pairs the global batch's first sample with its last, and so on.
+  DDP_ANYWHERE MicroBatch partners() const {
+    MicroBatch others = *this;
+    others.first = global_size - 1 - first;
+    others.stride = -stride;
+    return others;
+  }
+
+  // Where its n-th sample stands in this epoch's order.
+  DDP_ANYWHERE int64_t position(int n) const {
+    return int64_t{state->position} + first + int64_t{n} * stride;
+  }
+  // Without an order, it is told from the others of its step by its place in the global batch.
+  DDP_ANYWHERE int64_t sample(int n) const {
+    return samples.order != nullptr ? samples.order[position(n)] : first + n * stride;
+  }
+  DDP_ANYWHERE const uint8_t* input(int n) const { return samples.input_at(position(n)); }
+  DDP_ANYWHERE int32_t label(int n) const { return samples.labels[sample(n)]; }
+};
+
+}  // namespace ddp

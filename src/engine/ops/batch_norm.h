@@ -1,0 +1,118 @@
+// Normalises each channel over all samples and pixels, with PyTorch's defaults.
+#pragma once
+
+#include "engine/ops/batch.h"
+
+namespace ddp {
+
+// What both directions work from.
+struct NormalisedChannels {
+  enum Statistic { kMean, kScale, kLevel, kSlope, kStatistics };  // the scale is 1 / std
+
+  Tensor x;
+  Tensor weight, bias;  // (channels)
+  Tensor statistics;    // (kStatistics, channels): forward leaves two, and backward adds two
+
+  DDP_ANYWHERE float normalised(int r, int c) const {
+    return (x.at(r, c) - statistics[kMean][c]) * statistics[kScale][c];
+  }
+
+  // Backward works it out again, and fmaf leaves no choice of rounding that could change its sign.
+  DDP_ANYWHERE float affine(int r, int c) const {
+    return fmaf(normalised(r, c), weight[0][c], bias[0][c]);
+  }
+};
+
+struct BatchNorm : NormalisedChannels {
+  static constexpr bool kInPlace = true;
+  static constexpr float kEps = 1e-5F;
+  static constexpr float kMomentum = 0.1F;
+
+  Tensor running_mean, running_var, batches_tracked;
+  bool training;
+  Tensor y;
+  Tensor shortcut{};  // fused: added to y
+  bool relu = false;  // fused, after that
+  MicroBatch batch{};
+
+  auto arguments() {
+    return std::tie(batch, x, weight, bias, statistics, running_mean, running_var, batches_tracked,
+                    shortcut, y);
+  }
+  template <class Loops>
+  void run(Loops& on) const {
+    if (x.count() == 0) return;
+    on.columns(training ? x : x.slice(0, 0), *this);
+    on.elements(y, *this);
+  }
+
+  // Taken from the first pixel, the variance does not drown in a large mean.
+  DDP_ANYWHERE Terms terms(int r, int c) const {
+    const float offset = x.at(r, c) - x.at(0, c);
+    return {offset, offset * offset};
+  }
+
+  DDP_ANYWHERE void finish(int c, Sums sums) const {
+    const auto count = static_cast<double>(x.rows());
+    const double offset = sums.first / count;
+    const double spread = sums.second / count - offset * offset;
+    const double variance = !training ? running_var[0][c] : spread < 0 ? 0 : spread;
+    const float mean = training ? static_cast<float>(x.at(0, c) + offset) : running_mean[0][c];
+    statistics[kMean][c] = mean;
+    statistics[kScale][c] = 1 / sqrtf(static_cast<float>(variance) + kEps);
+    if (!training || !batch.moves_statistics) return;
+    if (count == 1) return;  // one value says nothing of the variance
+    const auto unbiased = static_cast<float>(variance * count / (count - 1));
+    running_mean[0][c] += kMomentum * (mean - running_mean[0][c]);
+    running_var[0][c] += kMomentum * (unbiased - running_var[0][c]);
+    if (c == 0) batches_tracked[0][0] += 1;
+  }
+
+  DDP_ANYWHERE void element(int r, int c) const {
+    const float z = shortcut ? affine(r, c) + shortcut.at(r, c) : affine(r, c);
+    y.set(r, c, relu ? rectified(z) : z);
+  }
+};
+
+// Mean and std depend on every x too. That takes out of dy its own mean, the level, and its part
+// along the normalised x, the slope.
+struct BatchNormBackward : NormalisedChannels {
+  static constexpr bool kInPlace = true;
+
+  Tensor dy;
+  Gradient dweight, dbias;
+  Tensor dx;
+  bool relu = false;     // fused, with no shortcut: x tells where it was on
+  Tensor relu_y{};       // or behind one: dy goes through it in place, for the shortcut to use too
+  bool training = true;  // else forward took the running statistics, which x does not move
+
+  auto arguments() { return std::tie(x, weight, bias, statistics, dy, dweight, dbias, relu_y, dx); }
+  template <class Loops>
+  void run(Loops& on) const {
+    on.columns(x, *this);
+    on.elements(dx, *this);
+  }
+
+  DDP_ANYWHERE float dz(int r, int c) const { return !relu || affine(r, c) > 0 ? dy.at(r, c) : 0; }
+
+  DDP_ANYWHERE Terms terms(int r, int c) const {
+    if (relu_y && !(relu_y.at(r, c) > 0)) dy.set(r, c, 0);
+    return {dz(r, c), dz(r, c) * normalised(r, c)};
+  }
+
+  DDP_ANYWHERE void finish(int c, Sums sums) const {
+    dbias.put(0, c, sums.first);
+    dweight.put(0, c, sums.second);
+    statistics[kLevel][c] = training ? static_cast<float>(sums.first / x.rows()) : 0;
+    statistics[kSlope][c] = training ? static_cast<float>(sums.second / x.rows()) : 0;
+  }
+
+  DDP_ANYWHERE void element(int r, int c) const {
+    const float rest = dz(r, c) - statistics[kLevel][c] - statistics[kSlope][c] * normalised(r, c);
+    dx.set(r, c, weight[0][c] * statistics[kScale][c] * rest);
+  }
+};
+
+using BatchNormOps = std::tuple<BatchNorm, BatchNormBackward>;
+
+}  // namespace ddp

@@ -1,0 +1,96 @@
+// From a data set's bytes to the model's input.
+#pragma once
+
+#include "engine/core/random.h"
+#include "engine/ops/batch.h"
+
+namespace ddp {
+
+struct ImageShape {
+  int channels = 0;
+  int height = 0;
+  int width = 0;
+};
+
+// torchvision's RandomCrop(size, padding=4) and RandomHorizontalFlip.
+struct Augment {
+  bool crop = false;
+  bool flip = false;
+  uint64_t seed = 0;
+};
+
+// Normalises the micro-batch's images, whose bytes are in PyTorch's order. A crop and a flip are a
+// function of seed, step and sample, so the rank that takes it changes neither.
+struct Gather {
+  MicroBatch batch;
+  ImageShape image;
+  Augment augment;
+  Tensor x;       // images; or flattened, (count, features)
+  Tensor labels;  // (count, 1)
+  bool of_partners = false;
+
+  auto arguments() { return std::tie(batch, x, labels); }
+  template <class Loops>
+  void run(Loops& on) const {
+    on.rows(x.count() * image.channels * image.height, image.width, *this);
+  }
+
+  template <class Lanes>
+  DDP_ANYWHERE void row(int line, Lanes lanes) const {
+    constexpr int kPad = 4;  // of black
+    const auto [channels, height, width] = image;
+    const int n = line / height / channels;
+    const int channel = line / height % channels;
+    const int y = line % height;
+    const MicroBatch own = of_partners ? batch.partners() : batch;
+    const Random random(augment.seed, Purpose::augment, batch.state->step);
+    const uint64_t draw = 3 * own.sample(n);
+    const int from_y = y + (augment.crop ? random.below(draw, 2 * kPad + 1) - kPad : 0);
+    const int right = augment.crop ? random.below(draw + 1, 2 * kPad + 1) - kPad : 0;
+    const bool flipped = is_flipped(own, n);
+
+    const uint8_t* bytes = own.input(n) + channel * height * width;
+    const Affine affine = batch.samples.affine[channel];
+    float* to = x.rank == 2 ? x[n] + (channel * height + y) * width : x.pixel(n, y, 0) + channel;
+    for (int col = lanes.first; col < width; col += lanes.count) {
+      const int from_x = (flipped ? width - 1 - col : col) + right;
+      const bool inside = from_y >= 0 && from_y < height && from_x >= 0 && from_x < width;
+      const uint8_t byte = inside ? bytes[from_y * width + from_x] : 0;
+      to[x.rank == 2 ? col : col * channels] = byte * affine.scale + affine.shift;
+    }
+    if (channel + y + lanes.first == 0) labels.as<int32_t>()[n] = own.label(n);
+  }
+
+  DDP_ANYWHERE bool is_flipped(const MicroBatch& own, int n) const {
+    const Random random(augment.seed, Purpose::augment, batch.state->step);
+    return augment.flip && random.below(3 * own.sample(n) + 2, 2) == 1;
+  }
+
+  // Then a tuned form need only convert bytes as they lie.
+  bool is_flat_and_grey() const {
+    return x.rank == 2 && image.channels == 1 && !augment.crop && !augment.flip && !of_partners;
+  }
+};
+
+// A row for each image, in PyTorch's order: channel, row, column.
+struct Flatten {
+  Tensor images;
+  Tensor rows;
+  bool backward = false;  // from the rows to the images
+
+  auto arguments() { return std::tie(images, rows); }
+  template <class Loops>
+  void run(Loops& on) const {
+    on.elements(images, *this);
+  }
+
+  DDP_ANYWHERE void element(int r, int c) const {
+    const int n = r / images.area();
+    const int place = c * images.area() + r % images.area();
+    backward ? images.set(r, c, rows.at(n, place)) : rows.set(n, place, images.at(r, c));
+  }
+};
+
+using InputOps = std::tuple<Gather, Flatten>;
+
+}  // namespace ddp

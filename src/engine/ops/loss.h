@@ -1,0 +1,140 @@
+#pragma once
+
+#include "engine/ops/batch.h"
+
+namespace ddp {
+
+// PyTorch's CrossEntropyLoss, or its MSELoss against the one-hot label.
+struct Criterion {
+  enum Kind { cross_entropy, mse };
+  Kind kind = cross_entropy;
+  float smoothing = 0;  // the part of the label that is spread over all classes
+};
+
+// One term of the loss: the sum over the rows, times `weight`. Training adds it to `total` and gets
+// its gradient. An evaluation leaves both out, and adds to the micro-batch's scores.
+struct Loss {
+  MicroBatch batch;
+  Criterion criterion;
+  float weight;
+  Tensor logits;   // (..., classes)
+  Tensor labels;   // one for each row, or for each sample; or in floats, each class's probability.
+                   // A row whose label is negative is left out
+  Tensor total{};  // (1); or (2), and then the second has this term alone
+  Tensor dlogits{};
+  int score = 0;            // which of them
+  Tensor sample_weights{};  // (count, 1), optional
+
+  auto arguments() { return std::tie(batch, logits, labels, total, dlogits, sample_weights); }
+  template <class Loops>
+  void run(Loops& on) const {
+    on.total(logits, *this);
+  }
+
+  DDP_ANYWHERE int label_of(int r) const {
+    return labels.as<int32_t>()[labels.area() == 1 ? r / logits.area() : r];
+  }
+  DDP_ANYWHERE float weight_of(int r) const {
+    return sample_weights ? sample_weights[r / logits.area()][0] : 1;
+  }
+
+  // Returns the part of the loss that lies in this lane's columns, and whether the answer is right.
+  template <class Lanes>
+  DDP_ANYWHERE Sums row(int r, Lanes lanes) const {
+    const float* z = logits[r];
+    const int classes = logits.cols();
+    const bool is_soft = labels.type == Tensor::f32;
+    const int label = is_soft ? -1 : label_of(r);
+    if (!is_soft && label < 0) {
+      for (int c = lanes.first; dlogits && c < classes; c += lanes.count) dlogits[r][c] = 0;
+      return {};
+    }
+    const bool mse = criterion.kind == Criterion::mse;
+
+    // The softmax is exp(z - largest) / sum. Taking out the largest keeps exp from overflowing.
+    float own_largest = -INFINITY;
+    int answer = 0;  // the first of the largest, as PyTorch's argmax has it
+    for (int c = lanes.first; c < classes; c += lanes.count) {
+      answer = z[c] > own_largest ? c : answer;
+      own_largest = z[c] > own_largest ? z[c] : own_largest;
+    }
+    const float largest = lanes.max(own_largest);
+    const bool is_right = lanes.max(own_largest == largest ? -answer : -INFINITY) == -label;
+    float sum = 0;
+    for (int c = lanes.first; !mse && c < classes; c += lanes.count) sum += expf(z[c] - largest);
+    sum = lanes.sum(sum);
+
+    const float log_sum = mse ? 0 : logf(sum);
+    const float spread = criterion.smoothing / classes;
+    float loss = 0;
+    for (int c = lanes.first; c < classes; c += lanes.count) {
+      const float target =
+          is_soft ? labels[r][c] : spread + (c == label ? 1 - criterion.smoothing : 0);
+      const float error = z[c] - target;
+      loss += mse ? error * error / classes : target * (largest - z[c] + log_sum);
+      if (!dlogits) continue;
+      const float slope = mse ? 2 * error / classes : expf(z[c] - largest) / sum - target;
+      dlogits[r][c] = batch.scale * weight * weight_of(r) * slope;
+    }
+    return {weight_of(r) * loss, is_right && lanes.first == 0 ? 1.0 : 0.0};
+  }
+
+  DDP_ANYWHERE void finish(Sums sums) const {
+    for (int c = 0; c < total.cols(); ++c) total[0][c] += static_cast<float>(weight * sums.first);
+    if (!total) batch.scores[score] += {weight * sums.first, weight * sums.second};
+  }
+};
+
+// In an evaluation: counts the samples whose label is among the k largest logits. The first wins a
+// tie.
+struct TopK {
+  MicroBatch batch;
+  int k;
+  int score;
+  Tensor logits, labels;
+
+  auto arguments() { return std::tie(batch, logits, labels); }
+  template <class Loops>
+  void run(Loops& on) const {
+    on.total(logits, *this);
+  }
+
+  template <class Lanes>
+  DDP_ANYWHERE Sums row(int r, Lanes lanes) const {
+    const float* z = logits[r];
+    const int label = labels.as<int32_t>()[r];
+    float ahead = 0;
+    for (int c = lanes.first; c < logits.cols(); c += lanes.count)
+      ahead += z[c] > z[label] || (z[c] == z[label] && c < label) ? 1 : 0;
+    return {0, lanes.sum(ahead) < k && lanes.first == 0 ? 1.0 : 0.0};
+  }
+  DDP_ANYWHERE void finish(Sums sums) const { batch.scores[score] += sums; }
+};
+
+// The softmax of each row, as labels for another's logits.
+struct SoftLabels {
+  Tensor logits, labels;
+
+  auto arguments() { return std::tie(logits, labels); }
+  template <class Loops>
+  void run(Loops& on) const {
+    on.rows(logits.rows(), logits.cols(), *this);
+  }
+
+  template <class Lanes>
+  DDP_ANYWHERE void row(int r, Lanes lanes) const {
+    const float* z = logits[r];
+    float largest = -INFINITY;
+    for (int c = lanes.first; c < logits.cols(); c += lanes.count) largest = fmaxf(largest, z[c]);
+    largest = lanes.max(largest);
+    float sum = 0;
+    for (int c = lanes.first; c < logits.cols(); c += lanes.count)
+      sum += labels[r][c] = expf(z[c] - largest);
+    sum = lanes.sum(sum);
+    for (int c = lanes.first; c < logits.cols(); c += lanes.count) labels[r][c] /= sum;
+  }
+};
+
+using LossOps = std::tuple<Loss, TopK, SoftLabels>;
+
+}  // namespace ddp

@@ -1,0 +1,141 @@
+// What ranks do to the flat arrays on their way between them. The tensors are in blocks, as in
+// update.h, and on a CPU too they may be of bf16.
+#pragma once
+
+#include "engine/ops/update.h"
+
+namespace ddp {
+
+// A lane's share of one block, in registers. The type is asked once, so that the loops vectorise.
+template <class Lanes>
+struct BlockOfLane {
+  static constexpr int kSize = kParameterBlock / Lanes::count;
+
+  Lanes lanes;
+  float values[kSize]{};
+
+  DDP_ANYWHERE void load(const Tensor& from, std::ptrdiff_t r) {
+    const std::ptrdiff_t first = r * kParameterBlock + lanes.first;
+    if (from.type == Tensor::bf16) {
+      for (int i = 0; i < kSize; ++i)
+        values[i] = from_bf16(from.as<uint16_t>()[first + i * Lanes::count]);
+    } else {
+      for (int i = 0; i < kSize; ++i) values[i] = from.as<float>()[first + i * Lanes::count];
+    }
+  }
+
+  DDP_ANYWHERE void store(Tensor to, std::ptrdiff_t r) const {
+    const std::ptrdiff_t first = r * kParameterBlock + lanes.first;
+    if (to.type == Tensor::bf16) {
+      for (int i = 0; i < kSize; ++i)
+        to.as<uint16_t>()[first + i * Lanes::count] = to_bf16(values[i]);
+    } else {
+      for (int i = 0; i < kSize; ++i) to.as<float>()[first + i * Lanes::count] = values[i];
+    }
+  }
+};
+
+// Between fp32 and bf16, or within one of them. Without x, y gets zeros.
+struct CopyBlocks {
+  Tensor x, y;
+
+  template <class Loops>
+  void run(Loops& on) const {
+    on.rows(y.rows(), y.cols(), *this);
+  }
+
+  template <class Lanes>
+  DDP_ANYWHERE void row(int r, Lanes lanes) const {
+    BlockOfLane<Lanes> block{lanes};
+    if (x) block.load(x, r);
+    block.store(y, r);
+  }
+};
+
+// sum = earlier + rank 0's part + rank 1's + ..., in that order.
+struct AddParts {
+  Tensor earlier;   // optional
+  Tensor received;  // `part_rows` from each rank, with a gap for this one's
+  int part_rows;
+  int ranks, rank;
+  Tensor own, sum;
+
+  template <class Loops>
+  void run(Loops& on) const {
+    on.rows(sum.rows(), sum.cols(), *this);
+  }
+
+  template <class Lanes>
+  DDP_ANYWHERE void row(int r, Lanes lanes) const {
+    BlockOfLane<Lanes> total{lanes};
+    BlockOfLane<Lanes> term{lanes};
+    if (earlier) total.load(earlier, r);
+    for (int from = 0; from < ranks; ++from) {
+      from == rank ? term.load(own, r) : term.load(received, from * part_rows + r);
+      for (int i = 0; i < term.kSize; ++i) total.values[i] += term.values[i];
+    }
+    total.store(sum, r);
+  }
+};
+
+// Clip in two halves, for a rank that has only some of the gradients. Between them, the ranks
+// all-reduce `factor`, which here holds the sum of the squares.
+struct SumSquares : Clip {
+  bool accumulate = false;
+
+  template <class Loops>
+  void run(Loops& on) const {
+    on.total(gradients, *this);
+  }
+  DDP_ANYWHERE void finish(Sums squares) const {
+    factor[0][0] = static_cast<float>(squares.first + (accumulate ? factor[0][0] : 0));
+  }
+};
+
+struct ClipBySquares : Clip {
+  template <class Loops>
+  void run(Loops& on) const {
+    on.rows(gradients.rows(), gradients.cols(), *this);
+  }
+
+  template <class Lanes>
+  DDP_ANYWHERE void row(int r, Lanes lanes) const {
+    const float scale = max_norm / (sqrtf(factor[0][0]) + 1e-6F);
+    for (int c = lanes.first; !(scale >= 1) && c < gradients.cols(); c += lanes.count)
+      gradients[r][c] *= scale;
+  }
+};
+
+// Adds a checksum of the values' bits to `sums`. No change of one value leaves it as it is. Its
+// terms are whole numbers, whose sum has no rounding, so every device gets the same.
+struct Checksum {
+  Tensor values;
+  Sums* sums;
+
+  template <class Loops>
+  void run(Loops& on) const {
+    on.total(values, *this);
+  }
+
+  template <class Lanes>
+  DDP_ANYWHERE Sums row(int r, Lanes lanes) const {
+    const uint32_t* words = values.as<uint32_t>() + std::ptrdiff_t{r} * kParameterBlock;
+    uint32_t low = 0;
+    uint32_t high = 0;
+    for (int c = lanes.first; c < kParameterBlock; c += lanes.count) {
+      // Which NaN a sum of two gives depends on their order, which may differ between ranks.
+      const uint32_t bits =
+          static_cast<int32_t>(words[c] & 0x7fffffffU) > 0x7f800000 ? ~0U : words[c];
+      const uint32_t hash =
+          (bits ^ bits >> 16) * ((r * uint32_t{kParameterBlock} + c) * 0x9e3779b2U + 1);
+      low += hash & 0xffff;
+      high += hash >> 16;
+    }
+    return {static_cast<double>(low), static_cast<double>(high)};
+  }
+  DDP_ANYWHERE void finish(Sums own) const { *sums += own; }
+};
+
+using ReplicaOps = std::tuple<CopyBlocks, AddParts, SumSquares, ClipBySquares, Checksum>;
+
+}  // namespace ddp

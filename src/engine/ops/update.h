@@ -1,0 +1,171 @@
+// What follows the all-reduce. The tensors are the flat arrays of all parameters, in blocks.
+#pragma once
+
+#include "engine/ops/batch.h"
+
+namespace ddp {
+
+// Each parameter starts a block of so many floats.
+constexpr int kParameterBlock = 64;
+
+// Absent if the array is.
+inline Tensor blocks_of(float* array, size_t floats) {
+  return array != nullptr
+             ? matrix_at(array, floats / kParameterBlock, kParameterBlock, kParameterBlock)
+             : Tensor();
+}
+
+struct UpdateRule {
+  enum Kind { sgd, adam, adamw };
+  Kind kind = sgd;
+  float momentum = 0;
+  float weight_decay = 0;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  float eps = 1e-8F;
+  bool nesterov = false;
+  float max_norm = 0;  // of the gradients; 0: no limit
+  bool decay_all = true;
+};
+
+// As clip_grad_norm_. Each rank works the norm out for itself, and replicas stay equal only if all
+// get the same bits. Exact squares in a fixed order give them on any processor.
+struct Clip {
+  float max_norm;
+  Tensor gradients;
+  Tensor factor;  // (1): scratch
+
+  template <class Loops>
+  void run(Loops& on) const {
+    on.total(gradients, *this);
+    on.elements(gradients, *this);
+  }
+
+  template <class Lanes>
+  DDP_ANYWHERE Sums row(int r, Lanes lanes) const {
+    double sum = 0;
+    for (int c = lanes.first; c < gradients.cols(); c += lanes.count) {
+      sum += double{gradients[r][c]} * gradients[r][c];
+    }
+    return {sum};
+  }
+  DDP_ANYWHERE void finish(Sums squares) const {
+    factor[0][0] = max_norm / (static_cast<float>(sqrt(squares.first)) + 1e-6F);
+  }
+  DDP_ANYWHERE void element(int r, int c) const {
+    if (!(factor[0][0] >= 1)) gradients[r][c] *= factor[0][0];
+  }
+};
+
+// One optimizer step, in PyTorch's arithmetic. The learning rate and the step come from backend
+// memory: a graph replays its kernels with the arguments that they were captured with.
+struct Update {
+  UpdateRule rule;
+  const StepState* state;
+  Tensor weights, gradients;
+  Tensor first_moment, second_moment;  // where the rule keeps them
+  Tensor exempt{};                     // optional: a byte a block, 1 where there is no decay
+
+  template <class Loops>
+  void run(Loops& on) const {
+    on.rows(weights.rows(), weights.cols(), *this);
+  }
+
+  DDP_ANYWHERE float decay(int r) const {
+    return exempt && exempt.as<uint8_t>()[r] != 0 ? 0 : rule.weight_decay;
+  }
+
+  // Adam's moments start at zero, and dividing by 1 - beta^t takes that bias out. This form loses
+  // no digits where beta^t is near 1, and needs no doubles, in which most GPUs are slow.
+  DDP_ANYWHERE float correction(double beta) const {
+    return -expm1f((state->step + 1) * log1pf(static_cast<float>(beta - 1)));
+  }
+
+  template <class Lanes>
+  DDP_ANYWHERE void row(int r, Lanes lanes) const {
+    const bool adam = rule.kind != UpdateRule::sgd;
+    const bool decoupled = rule.kind == UpdateRule::adamw;
+    const float step_size = adam ? state->lr / correction(rule.beta1) : state->lr;
+    const float unbias = adam ? 1 / sqrtf(correction(rule.beta2)) : 1;
+    for (int c = lanes.first; c < weights.cols(); c += lanes.count) {
+      const float w = weights[r][c] * (decoupled ? 1 - state->lr * decay(r) : 1);
+      float g = gradients[r][c] + (decoupled ? 0 : decay(r) * w);
+      if (adam) {
+        float& mean = first_moment[r][c];
+        float& square = second_moment[r][c];
+        mean += static_cast<float>(1 - rule.beta1) * (g - mean);
+        square += static_cast<float>(1 - rule.beta2) * (g * g - square);
+        g = mean / (sqrtf(square) * unbias + rule.eps);
+      } else if (rule.momentum != 0) {
+        const float velocity = first_moment[r][c] = rule.momentum * first_moment[r][c] + g;
+        g = rule.nesterov ? g + rule.momentum * velocity : velocity;
+      }
+      weights[r][c] = w - step_size * g;
+    }
+  }
+};
+
+// The learning rate as a function of the steps done, so that a recorded step can work it out.
+struct Schedule {
+  enum Kind { constant, cosine, linear };
+  Kind kind = constant;
+  double lr = 0;
+  double min_lr = 0;
+  int64_t warmup_steps = 0;
+  int64_t total_steps = 0;
+  int64_t decay_steps = 0;  // where it reaches min_lr, if not at the run's end
+
+  DDP_ANYWHERE double at(int64_t step) const {
+    if (step < warmup_steps) return lr * (step + 1) / warmup_steps;
+    if (kind == constant) return lr;
+    const int64_t end = decay_steps != 0 ? decay_steps : total_steps;
+    if (step >= end) return min_lr;
+    const double done = static_cast<double>(step - warmup_steps) / (end - warmup_steps);
+    return min_lr + (lr - min_lr) * (kind == linear ? 1 - done : (1 + std::cos(M_PI * done)) / 2);
+  }
+};
+
+// One step of an exponential moving average.
+struct MoveAverage {
+  float rate;  // 1 - decay
+  Tensor values, average;
+
+  template <class Loops>
+  void run(Loops& on) const {
+    on.elements(average, *this);
+  }
+  DDP_ANYWHERE void element(int r, int c) const {
+    average[r][c] += rate * (values[r][c] - average[r][c]);
+  }
+};
+
+// Counts a step, moves its loss into the state, and sets the next one's learning rate. Within the
+// update, some of a GPU's threads would see the old step and some the new.
+struct Advance {
+  Schedule schedule;
+  StepState* state;
+  int global_batch_size;
+  Tensor loss;  // the whole loss, and then each logged term
+
+  template <class Loops>
+  void run(Loops& on) const {
+    on.elements(loss.columns(0, 1), *this);
+  }
+
+  DDP_ANYWHERE void element(int /*r*/, int /*c*/) const {
+    state->step += 1;
+    state->position += global_batch_size;
+    state->loss_sum += loss[0][0];
+    state->lr = static_cast<float>(schedule.at(state->step));
+    state->step_loss = loss[0][0] / global_batch_size;
+    for (int term = 0; term + 1 < loss.cols(); ++term) {
+      state->term_sums[term] += loss[0][1 + term];
+      state->step_terms[term] = loss[0][1 + term] / global_batch_size;
+    }
+    for (int c = 0; c < loss.cols(); ++c) loss[0][c] = 0;
+  }
+};
+
+using UpdateOps = std::tuple<Clip, Update, MoveAverage, Advance>;
+
+}  // namespace ddp

@@ -1,0 +1,23 @@
+// Measuring the replicas. All ranks make these calls together.
+#pragma once
+
+#include "engine/train/replica.h"
+#include "engine/train/task.h"
+
+namespace ddp {
+
+struct EvaluationPlan {
+  int64_t burst = INT_MAX;  // micro-batches, after which all ranks call `pause`
+  std::function<void()> pause = [] {};
+  // Gets each of this rank's samples, by its position, with the model's output.
+  std::function<void(int, std::span<const float>)> observe{};
+};
+
+// Each rank scores its part of the samples.
+Evaluation evaluate(const Replica& replica, const Task& task, Loader& data,
+                    const EvaluationPlan& plan = {});
+
+// The largest difference between a weight of any rank and rank 0's.
+double drift(const Replica& replica);
+
+}  // namespace ddp

@@ -1,0 +1,142 @@
+#include "engine/train/reduce_scatter.h"
+
+namespace ddp {
+namespace {
+
+Tensor typed_blocks(void* data, size_t count, Tensor::Type type) {
+  return blocks_of(static_cast<float*>(data), count).with_type(type);
+}
+
+// `all` is the whole chunk.
+PeerPieces shards_in(Tensor all, const Chunk& chunk) {
+  const size_t part = chunk.part * all.element_bytes();
+  return {all.data, part, part, all.bytes()};
+}
+
+Tensor shard_in(Tensor all, const Chunk& chunk, int rank) {
+  const Shard own = chunk.of(rank);
+  return all.slice(static_cast<int>((own.offset - chunk.offset) / kParameterBlock),
+                   static_cast<int>(own.floats / kParameterBlock));
+}
+
+void gather_chunk(Communicator& communicator, Tensor all, const Chunk& chunk, int rank) {
+  const Tensor own = shard_in(all, chunk, rank);
+  communicator.exchange({own.data, 0, own.bytes()}, shards_in(all, chunk));
+}
+
+}  // namespace
+
+Shard Chunk::of(int rank) const {
+  const size_t first = std::min(rank * part, floats);
+  return {offset + first, std::min(part, floats - first)};
+}
+
+// Four megabytes, or with many ranks enough that a message is not all latency.
+std::vector<Chunk> chunks_of(size_t floats, int ranks) {
+  const size_t row = size_t{kParameterBlock} * ranks;
+  const size_t most = std::max<size_t>((1 << 20) / row, 1 << 10) * row;
+  std::vector<Chunk> chunks;
+  for (size_t offset = 0; offset < floats; offset += most) {
+    const size_t own = std::min(most, floats - offset);
+    chunks.push_back({{offset, own}, (own + row - 1) / row * kParameterBlock});
+  }
+  return chunks;
+}
+
+std::vector<Shard> optimizer_shards(const Options& options, const World& world,
+                                    const Model& model) {
+  std::vector<Shard> shards;
+  for (const Chunk& chunk :
+       chunks_of(options.shard_optimizer ? model.layout().size() : 0, world.size()))
+    shards.push_back(chunk.of(world.rank()));
+  return shards;
+}
+
+void all_gather(Communicator& communicator, float* array, std::span<const Chunk> chunks, int rank) {
+  for (const Chunk& chunk : chunks)
+    gather_chunk(communicator, blocks_of(array + chunk.offset, chunk.floats), chunk, rank);
+}
+
+ScatteringReducer::ScatteringReducer(Replica replica, Communicator& communicator,
+                                     Optimizer& optimizer, const Options& options)
+    : replica_(replica),
+      communicator_(communicator),
+      optimizer_(optimizer),
+      type_(options.recipe.grad_dtype == "bf16" ? Tensor::bf16 : Tensor::f32),
+      is_sharded_(options.shard_optimizer),
+      // The norm of shards would depend on how many they are.
+      gathers_gradients_(!is_sharded_ || (replica.is_reproducible && optimizer.clips())),
+      chunks_(chunks_of(replica.model.layout().size(), replica.world.size())) {
+  chunks_.push_back({{replica.model.layout().size(), kParameterBlock}, kParameterBlock});
+  const size_t most = chunks_[0].part * replica.world.size();
+  received_ = replica.backend.make<float>(most);
+  if (type_ == Tensor::bf16) rounded_ = replica.backend.make<uint16_t>(most);
+  size_t own = kParameterBlock;
+  for (const Chunk& chunk : chunks_) own += chunk.of(replica.world.rank()).floats;
+  const int64_t round = int64_t{replica.model.micro_batch_size()} * replica.world.size();
+  if (replica.is_reproducible && options.recipe.global_batch_size > round)
+    sums_ = replica.backend.make<float>(own);
+}
+
+// The last round's sum goes to the gradients, and an earlier one's to `sums`.
+void ScatteringReducer::reduce_scatter(const Chunk& chunk, Tensor::Type type, float* sums) {
+  const World& world = replica_.world;
+  Tensor sent = optimizer_.gradients_of(chunk);
+  if (type == Tensor::bf16)
+    replica_.backend.run(CopyBlocks{optimizer_.gradients_of(chunk),
+                                    sent = typed_blocks(rounded_.get(), chunk.floats, type)});
+  const Tensor own = shard_in(sent, chunk, world.rank());
+  const Tensor received = typed_blocks(received_.get(), chunk.part * world.size(), type);
+  communicator_.exchange(shards_in(sent, chunk),
+                         {received.data, chunk.part * received.element_bytes(), own.bytes()});
+  const Tensor kept = blocks_of(sums, own.size());
+  replica_.backend.run(AddParts{has_sums_ ? kept : Tensor(), received,
+                                static_cast<int>(chunk.part / kParameterBlock), world.size(),
+                                world.rank(), own,
+                                is_last_ ? optimizer_.gradients_of(chunk.of(world.rank())) : kept});
+}
+
+// The rank that made a sum takes it rounded too, or the replicas would drift.
+void ScatteringReducer::gather_gradients(const Chunk& chunk, Tensor::Type type) {
+  const int rank = replica_.world.rank();
+  if (type == Tensor::f32)
+    return gather_chunk(communicator_, optimizer_.gradients_of(chunk), chunk, rank);
+  const Tensor rounded = typed_blocks(rounded_.get(), chunk.floats, type);
+  replica_.backend.run(
+      CopyBlocks{optimizer_.gradients_of(chunk.of(rank)), shard_in(rounded, chunk, rank)});
+  gather_chunk(communicator_, rounded, chunk, rank);
+  replica_.backend.run(CopyBlocks{rounded, optimizer_.gradients_of(chunk)});
+}
+
+// To be reproducible, no rank may add up its own micro-batches first.
+void ScatteringReducer::finished(size_t offset) {
+  if (offset == 0 && replica_.is_reproducible && !is_last_) all_reduce();
+}
+
+void ScatteringReducer::all_reduce() {
+  for (size_t kept = 0; const Chunk& chunk : chunks_) {
+    const bool is_loss = &chunk == &chunks_.back();
+    const Tensor::Type type = is_loss ? Tensor::f32 : type_;
+    reduce_scatter(chunk, type, sums_ ? sums_.get() + kept : nullptr);
+    kept += chunk.of(replica_.world.rank()).floats;
+    if (is_last_ && (gathers_gradients_ || is_loss)) gather_gradients(chunk, type);
+    if (!is_last_ && is_loss) replica_.backend.run(CopyBlocks{{}, optimizer_.gradients_of(chunk)});
+  }
+  has_sums_ = !is_last_;
+}
+
+void ScatteringReducer::update(const StepState* state) {
+  if (gathers_gradients_) {
+    optimizer_.step(state);
+  } else {
+    optimizer_.step_on_shards(state, [this](float* squares) {
+      communicator_.start_all_reduce(squares, 1);
+      communicator_.finish_all_reduces();
+    });
+  }
+  if (!is_sharded_) return;
+  all_gather(communicator_, replica_.model.weights(), std::span(chunks_).first(chunks_.size() - 1),
+             replica_.world.rank());
+}
+
+}  // namespace ddp

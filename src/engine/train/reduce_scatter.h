@@ -1,0 +1,57 @@
+// An all-reduce in its two halves. In the reduce-scatter, each rank gets every rank's values of its
+// own shards, and adds them up. In the all-gather, it sends the others what it has made of them.
+// Taking the halves apart gives three things:
+//   --reproducible     the adding is ours, so its order is: one micro-batch after the other.
+//   --shard-optimizer  the update goes between them, and what is gathered is the weights.
+//   --grad-dtype bf16  the values are rounded for the way, and still added in fp32.
+#pragma once
+
+#include "app/settings.h"
+#include "engine/train/replica.h"
+
+namespace ddp {
+
+// The flat arrays go in chunks, so that what arrives needs little memory. A rank has one shard of
+// each.
+struct Chunk : Shard {
+  size_t part;  // floats of a shard. The last ranks' may be shorter, or empty
+
+  Shard of(int rank) const;
+};
+std::vector<Chunk> chunks_of(size_t floats, int ranks);
+
+// Empty without --shard-optimizer.
+std::vector<Shard> optimizer_shards(const Options& options, const World& world, const Model& model);
+
+// Gives every rank the others' shards of one of the model's flat arrays.
+void all_gather(Communicator& communicator, float* array, std::span<const Chunk> chunks, int rank);
+
+class ScatteringReducer final : public Reducer {
+ public:
+  ScatteringReducer(Replica replica, Communicator& communicator, Optimizer& optimizer,
+                    const Options& options);
+
+  void start_micro_batch(bool /*is_first*/, bool is_last) override { is_last_ = is_last; }
+  void finished(size_t offset) override;
+  void all_reduce() override;
+  void update(const StepState* state) override;
+  bool works_alone() const override { return true; }
+
+ private:
+  void reduce_scatter(const Chunk& chunk, Tensor::Type type, float* sums);
+  void gather_gradients(const Chunk& chunk, Tensor::Type type);
+
+  Replica replica_;
+  Communicator& communicator_;
+  Optimizer& optimizer_;
+  Tensor::Type type_;  // on the way
+  bool is_sharded_;
+  bool gathers_gradients_;
+  std::vector<Chunk> chunks_;  // and last the loss
+  std::shared_ptr<void> received_, rounded_;
+  std::shared_ptr<float> sums_;  // of the step's earlier rounds, for this rank's shards
+  bool is_last_ = true;
+  bool has_sums_ = false;
+};
+
+}  // namespace ddp

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <algorithm>
+
+#include "engine/core/log.h"
+#include "engine/dist/world.h"
+#include "engine/launch/host.h"
+
+namespace ddp {
+
+// Names, once, a rank for which the others wait second after second. All ranks call it together.
+class StragglerWatch {
+ public:
+  // After each burst: this rank's seconds without its waits, the slowest rank's with them, and the
+  // samples that this rank takes in a step. Each window needs a fresh measurement of the waits.
+  void add(World& world, double computing, double slowest, bool is_fresh, int samples) {
+    if (has_told_ || world.size() == 1) return;
+    computing_ += computing;
+    if ((window_ += slowest) < 1 || !is_fresh) return;
+    const std::vector<double> seconds = world.gather(std::exchange(computing_, 0));
+    const std::vector<double> work = world.gather(samples);
+    const double window = std::exchange(window_, 0);
+
+    // Rank 0 has the most samples. A rank with clearly fewer is no measure for it.
+    std::vector<double> alike;
+    for (int rank = 0; rank < world.size(); ++rank) {
+      if (work[rank] >= 0.9 * work[0]) alike.push_back(seconds[rank]);
+    }
+    std::ranges::sort(alike);
+    const double usual = alike[(alike.size() - 1) / 2];
+    streaks_.resize(world.size());
+    for (int rank = 0; rank < world.size(); ++rank) {
+      const bool is_slow =
+          usual > 0 && seconds[rank] > 1.5 * usual && seconds[rank] - usual > 0.2 * window;
+      streaks_[rank] = is_slow ? streaks_[rank] + 1 : 0;
+    }
+    const auto rank = std::ranges::max_element(streaks_) - streaks_.begin();
+    if (!(has_told_ = streaks_[rank] == kWindows)) return;
+    const std::string host = world.gather(host_name())[rank];
+    if (!world.is_root()) return;
+    note(
+        "straggler: rank {} on {} takes {:.1f} times as long for its steps as the others, which "
+        "wait for it. Look for other work or too few CPUs there, run `ddp_mnist check`, or "
+        "resubmit with --exclude={}",
+        rank, host, seconds[rank] / usual, host);
+  }
+
+ private:
+  static constexpr int kWindows = 5;  // in a row, each of at least a second
+
+  double computing_ = 0;
+  double window_ = 0;
+  std::vector<int> streaks_;
+  bool has_told_ = false;
+};
+
+}  // namespace ddp

@@ -1,0 +1,193 @@
+#include "engine/train/verifier.h"
+
+#include "engine/core/log.h"
+#include "engine/launch/host.h"
+
+namespace ddp {
+
+std::vector<int> dissenters(const Texts& kinds, const Texts& values) {
+  std::map<std::string, int> of_kind;
+  std::map<std::pair<std::string, std::string>, int> agreeing;
+  for (size_t rank = 0; rank < kinds.size(); ++rank) {
+    ++of_kind[kinds[rank]];
+    ++agreeing[{kinds[rank], values[rank]}];
+  }
+  std::vector<int> ranks;
+  for (int rank = 0; rank < std::ssize(kinds); ++rank) {
+    if (2 * agreeing[{kinds[rank], values[rank]}] <= of_kind[kinds[rank]]) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+std::string digest_of(Backend& backend, const std::vector<std::span<float>>& arrays) {
+  const auto memory = backend.make<Sums>(arrays.size());
+  for (size_t i = 0; i < arrays.size(); ++i) {
+    if (!arrays[i].empty())
+      backend.run(Checksum{blocks_of(arrays[i].data(), arrays[i].size()), memory.get() + i});
+  }
+  std::vector<Sums> sums(arrays.size());
+  backend.download(sums.data(), memory.get(), sums.size() * sizeof(Sums));
+  uint64_t digest = 0;
+  for (const Sums& own : sums)
+    digest =
+        Random(digest, Purpose::weights, std::llround(own.first)).bits(std::llround(own.second));
+  return fmt::format("{:012x}", digest >> 16);
+}
+
+Verifier::Verifier(Replica replica, const Optimizer& optimizer, const Machine& machine,
+                   RunFolder* folder)
+    : replica_(replica),
+      optimizer_(optimizer),
+      folder_(folder),
+      hosts_(world_.gather(host_name())),
+      devices_(world_.gather(machine.device)),
+      kinds_(world_.gather(machine.kind)),
+      kernels_(world_.gather(
+          fmt::format("{} {}", machine.kind, replica.is_reproducible ? 0 : machine.threads))) {
+  has_peer_ = std::ranges::count(kernels_, kernels_[world_.rank()]) > 1;
+  const auto alone = static_cast<int>(world_.max(has_peer_ ? -1 : world_.rank()));
+  if (alone < 0 || !world_.is_root()) return;
+  note(
+      "warning: --verify-every: no other rank has rank {}'s build, device and threads, so it only "
+      "repeats its own work{}",
+      alone,
+      std::ranges::count(kinds_, kinds_[alone]) > 1 ? ""
+                                                    : ", and its weights are compared with none");
+}
+
+void Verifier::copy_samples(const Samples& samples, const StepState& state, int global_batch_size) {
+  if (std::exchange(has_fresh_samples_, true)) return;
+  Backend& backend = replica_.backend;
+  const int source =
+      turns_++ % std::min(world_.size(), (global_batch_size - 1) / replica_.dealt() + 1);
+  const size_t each = samples.features + sizeof(int32_t);  // the input, and then the label
+  std::string bytes;
+  replica_.for_each_micro_batch(
+      {}, global_batch_size, [&](const MicroBatch& batch, bool /*is_last*/) {
+        if (world_.rank() != source || !bytes.empty()) return;
+        bytes.resize(batch.size * each);
+        for (int n = 0; n < batch.size; ++n) {
+          const int position = state.position + batch.first + n * batch.stride;
+          const int64_t place = backend.read(
+              samples.places + (samples.period == 0 ? position : position % samples.period));
+          backend.download(&bytes[n * each], samples.inputs + place * samples.features,
+                           samples.features);
+          if (samples.labels != nullptr)
+            backend.download(&bytes[n * each + samples.features],
+                             samples.labels + backend.read(samples.order + position),
+                             sizeof(int32_t));
+        }
+      });
+  world_.broadcast_from(source, bytes);
+
+  const int most = replica_.model.micro_batch_size();
+  if (!inputs_) {
+    inputs_ = backend.make<uint8_t>(size_t{1} * most * samples.features);
+    labels_ = backend.make<int32_t>(most);
+    order_ = backend.make<int32_t>(most);
+    state_ = backend.make<StepState>();
+    backend.upload(order_.get(), file_order(most).data(), most * sizeof(int32_t));
+  }
+  samples_ = {inputs_.get(),
+              labels_.get(),
+              order_.get(),
+              order_.get(),
+              static_cast<int>(bytes.size() / each),
+              samples.features,
+              samples.affine,
+              most};
+  for (size_t n = 0; n < bytes.size() / each; ++n) {
+    backend.upload(inputs_.get() + n * samples.features, &bytes[n * each], samples.features);
+    backend.upload(labels_.get() + n, &bytes[n * each + samples.features], sizeof(int32_t));
+  }
+}
+
+std::string Verifier::digest_of_state() const {
+  std::vector<std::span<float>> arrays = replica_.model.replicated_arrays();
+  for (const auto& moment : optimizer_.moments())
+    arrays.emplace_back(moment.second, replica_.model.layout().size());
+  return digest_of(replica_.backend, arrays);
+}
+
+// It leaves nothing behind: the next step writes its gradients anew.
+std::string Verifier::digest_of_work(int64_t step) {
+  if (samples_.count == 0) return "";
+  Model& model = replica_.model;
+  const StepState state{.step = step};
+  replica_.backend.upload(state_.get(), &state, sizeof state);
+  model.backpropagate({.samples = samples_,
+                       .state = state_.get(),
+                       .size = samples_.count,
+                       .scale = 1.0F / static_cast<float>(samples_.count),
+                       .global_size = samples_.count,
+                       .moves_statistics = false},
+                      [](size_t) {});
+  std::string digest =
+      digest_of(replica_.backend,
+                {{model.gradients_and_loss().data(), model.layout().size() + kParameterBlock}});
+  replica_.backend.run(CopyBlocks{{}, blocks_of(model.loss(), kParameterBlock)});
+  return digest;
+}
+
+void Verifier::find_suspects(int64_t step) {
+  std::vector<int> suspects =
+      dissenters(kinds_, world_.gather(compared_state_ = digest_of_state()));
+  if (!suspects.empty())
+    throw SharedError(
+        accusation(step, suspects, "the weights or the optimizer's state differ between ranks"));
+
+  const std::string work = digest_of_work(step);
+  const Texts results =
+      world_.gather(has_peer_ || digest_of_work(step) == work ? work : "unsteady");
+  suspects = dissenters(kernels_, results);
+  for (int rank = 0; rank < world_.size(); ++rank) {
+    if (results[rank] == "unsteady") suspects.push_back(rank);
+  }
+  if (!suspects.empty())
+    throw SharedError(
+        accusation(step, suspects, "the same weights and samples gave different gradients"));
+}
+
+void Verifier::verify(int64_t step) {
+  if (step == verified_step_) return;
+  find_suspects(step);
+  verified_step_ = step;
+  if (world_.is_root()) own_state_ = digest_of(replica_.backend, replica_.model.buffer_arrays());
+  has_fresh_samples_ = false;
+}
+
+void Verifier::require_unchanged(int64_t step) const {
+  if (step == verified_step_ &&
+      (digest_of_state() != compared_state_ ||
+       digest_of(replica_.backend, replica_.model.buffer_arrays()) != own_state_))
+    throw accusation(step, {0},
+                     "the weights or the optimizer's state changed before they were saved");
+}
+
+std::string Verifier::last_verified() const {
+  return verified_step_ < 0 ? "No step has been verified since this start."
+                            : fmt::format("The last verified step is {}.", verified_step_);
+}
+
+Error Verifier::accusation(int64_t step, const std::vector<int>& suspects,
+                           const char* fault) const {
+  Texts named;
+  std::set<std::string> hosts;
+  for (const int rank : suspects) {
+    named.push_back(
+        fmt::format("rank {} on host {}, device {}", rank, hosts_[rank], devices_[rank]));
+    hosts.insert(hosts_[rank]);
+  }
+  const bool has_checkpoint = folder_ != nullptr && !folder_->last_good_checkpoint().empty();
+  return failure(
+      "verification failed at step {}: {}. {} {}.\n{} Nothing later is saved. Resubmit with "
+      "--exclude={}{}",
+      step, fault, suspects.size() == 1 ? "At fault is" : "The suspects are",
+      fmt::join(named, "; and "), last_verified(), fmt::join(hosts, ","),
+      has_checkpoint
+          ? fmt::format(", and go on from {} by --resume auto --output-dir {}",
+                        folder_->last_good_checkpoint().string(), shell_word(folder_->path()))
+          : "");
+}
+
+}  // namespace ddp

@@ -1,0 +1,65 @@
+// --verify-every: finds a rank whose memory or arithmetic has gone wrong.
+#pragma once
+
+#include "app/output/run_folder.h"
+#include "engine/train/replica.h"
+
+namespace ddp {
+
+// What a rank computes on.
+struct Machine {
+  std::string device;  // for the user
+  std::string kind;    // all that its rounding depends on, but for its threads
+  int threads = 1;
+};
+
+// The ranks whose `values` are not those of most ranks of their kind. Of two that differ, both.
+std::vector<int> dissenters(const Texts& kinds, const Texts& values);
+
+// Of the bits in some arrays in backend memory.
+std::string digest_of(Backend& backend, const std::vector<std::span<float>>& arrays);
+
+// Ranks of one kind get the same bits, so no tolerance is needed, and none can be too tight. All
+// ranks make these calls together.
+class Verifier {
+ public:
+  Verifier(Replica replica, const Optimizer& optimizer, const Machine& machine, RunFolder* folder);
+
+  // While a step's samples are loaded: all copy one rank's micro-batch, and next time another's.
+  void copy_samples(const Samples& samples, const StepState& state, int global_batch_size);
+
+  // Compares the weights and the moments, and the gradients that each rank gets from those samples.
+  // Throws, naming the suspects.
+  void find_suspects(int64_t step);
+
+  // The same, once a step, and that step then counts as verified.
+  void verify(int64_t step);
+
+  // On rank 0, once it has written a file: throws if the state is no longer the verified one.
+  void require_unchanged(int64_t step) const;
+
+  std::string last_verified() const;  // as a sentence
+
+ private:
+  std::string digest_of_state() const;
+  std::string digest_of_work(int64_t step);
+  Error accusation(int64_t step, const std::vector<int>& suspects, const char* fault) const;
+
+  Replica replica_;
+  World& world_ = replica_.world;
+  const Optimizer& optimizer_;
+  RunFolder* folder_;
+  Texts hosts_, devices_, kinds_, kernels_;  // by rank. The last is the kind with the threads
+  bool has_peer_ = false;
+  std::shared_ptr<uint8_t> inputs_;
+  std::shared_ptr<int32_t> labels_, order_;
+  std::shared_ptr<StepState> state_;
+  Samples samples_;
+  bool has_fresh_samples_ = false;
+  int turns_ = 0;
+  int64_t verified_step_ = -1;
+  std::string compared_state_;
+  std::string own_state_;  // rank 0's running statistics, of which there is no second copy
+};
+
+}  // namespace ddp
