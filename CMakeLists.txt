@@ -88,7 +88,7 @@ set_source_files_properties(${mpi_sources} PROPERTIES UNITY_GROUP mpi)
 
 # No time is spent in these folders, and -O1 compiles them faster.
 set(cold_sources ${sources})
-list(FILTER cold_sources INCLUDE REGEX "^src/app/(check|cli|commands|config|job|models|output|tasks)/")
+list(FILTER cold_sources INCLUDE REGEX "^src/app/(check|commands|job|model_files|models|output|settings|tasks)/")
 list(REMOVE_ITEM sources ${cold_sources})
 add_library(ddp_cold OBJECT ${cold_sources})
 target_link_libraries(ddp_cold PRIVATE all_but_mpi MPI::MPI_CXX)  # clang-tidy reads src/ with its flags

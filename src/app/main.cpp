@@ -3,8 +3,8 @@
 #include <csignal>
 #include <cstdlib>
 
-#include "app/cli/options.h"
 #include "app/commands/commands.h"
+#include "app/settings/command_line.h"
 #include "engine/core/log.h"
 #include "engine/core/text.h"
 #include "engine/dist/cores.h"

@@ -5,13 +5,13 @@
 #include <algorithm>
 #include <numeric>
 
-#include "app/config/toml.h"
 #include "app/data/codecs/raster.h"
 #include "app/data/formats/format.h"
 #include "app/data/text/masking.h"
 #include "app/data/text/tokenize.h"
 #include "app/output/formats.h"
 #include "app/output/torch_file.h"
+#include "app/settings/toml.h"
 #include "engine/core/error.h"
 #include "engine/launch/handshake.h"
 #include "engine/launch/pmi_server.h"

@@ -7,7 +7,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "app/config/table.h"
+#include "app/settings/table.h"
 #include "app/tasks/classification.h"
 #include "engine/core/error.h"
 

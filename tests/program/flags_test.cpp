@@ -1,5 +1,5 @@
 // A flag has its effect, or draws a warning. What a run derived follows its source.
-#include "app/config/table.h"
+#include "app/settings/table.h"
 #include "support/photos.h"
 #include "support/program.h"
 #include "support/toy_text.h"

@@ -1,11 +1,12 @@
-// The manual's tables of flags come from src/app/settings.inc. UPDATE_MANUAL=1 writes them anew.
+// The manual's tables of flags come from src/app/settings/settings.inc. UPDATE_MANUAL=1 writes them
+// anew.
 #include <fmt/format.h>
 #include <gtest/gtest.h>
 
 #include <cstdlib>
 #include <regex>
 
-#include "app/config/table.h"
+#include "app/settings/table.h"
 #include "engine/core/files.h"
 
 namespace ddp {
@@ -46,7 +47,8 @@ std::string manual_tables() {
 
 TEST(Manual, ListsTheFlagsOfTheSettingsTable) {
   const fs::path path = fs::path(DDP_TESTS_DIR).parent_path() / "docs/flags.md";
-  const std::string opening = "<!-- Made from src/app/settings.inc, as code.md describes. -->\n";
+  const std::string opening =
+      "<!-- Made from src/app/settings/settings.inc, as code.md describes. -->\n";
   const std::string page = read_file(path);
   ASSERT_NE(page.find(opening), std::string::npos);
   const size_t begin = page.find(opening) + opening.size();

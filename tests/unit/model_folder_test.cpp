@@ -1,9 +1,9 @@
 // What the JSON files of timm and transformers say. system/ holds it against those libraries.
 #include <nlohmann/json.hpp>
 
-#include "app/job/bert_files.h"
 #include "app/job/model_file.h"
 #include "app/job/pretrained.h"
+#include "app/model_files/bert_files.h"
 #include "app/tasks/parameters_of.h"
 #include "support/scratch.h"
 #include "support/toy_text.h"

@@ -1,7 +1,7 @@
-#include "app/cli/options.h"
+#include "app/settings/command_line.h"
 
-#include "app/config/toml.h"
 #include "app/output/formats.h"
+#include "app/settings/toml.h"
 #include "support/process.h"
 
 namespace ddp {

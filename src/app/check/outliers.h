@@ -3,7 +3,7 @@
 #pragma once
 
 #include "app/check/findings.h"
-#include "app/settings.h"
+#include "app/settings/settings.h"
 #include "engine/dist/world.h"
 
 namespace ddp {

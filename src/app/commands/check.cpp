@@ -4,11 +4,11 @@
 
 #include "app/check/outliers.h"
 #include "app/check/probes.h"
-#include "app/config/table.h"
 #include "app/data/synthetic.h"
 #include "app/job/device.h"
 #include "app/job/inputs.h"
 #include "app/job/node_data.h"
+#include "app/settings/table.h"
 #include "engine/core/log.h"
 #include "engine/core/progress.h"
 #include "engine/core/text.h"

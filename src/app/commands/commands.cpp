@@ -2,7 +2,6 @@
 
 #include <nlohmann/json.hpp>
 
-#include "app/config/table.h"
 #include "app/data/decode.h"
 #include "app/data/hub.h"
 #include "app/job/class_matching.h"
@@ -15,6 +14,7 @@
 #include "app/job/pretrained.h"
 #include "app/job/stated_input.h"
 #include "app/job/text_data.h"
+#include "app/settings/table.h"
 #include "app/tasks/classification.h"
 #include "build_info.h"
 #include "engine/core/log.h"

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "app/output/formats.h"
-#include "app/settings.h"
+#include "app/settings/settings.h"
 #include "engine/dist/world.h"
 #include "engine/launch/stop.h"
 

@@ -2,13 +2,13 @@
 #include <nlohmann/json.hpp>
 
 #include "app/commands/commands.h"
-#include "app/config/table.h"
-#include "app/job/bert_files.h"
 #include "app/job/device.h"
 #include "app/job/inputs.h"
 #include "app/job/loaders.h"
 #include "app/job/model_file.h"
 #include "app/job/text_data.h"
+#include "app/model_files/bert_files.h"
+#include "app/settings/table.h"
 #include "app/tasks/classification.h"
 #include "app/tasks/masked_language.h"
 #include "app/tasks/text_loader.h"

@@ -2,10 +2,10 @@
 
 #include "app/commands/commands.h"
 #include "app/commands/train_outputs.h"
-#include "app/config/table.h"
-#include "app/config/toml.h"
 #include "app/job/model_and_data.h"
 #include "app/models/models.h"
+#include "app/settings/table.h"
+#include "app/settings/toml.h"
 #include "app/tasks/parameters_of.h"
 #include "engine/core/log.h"
 #include "engine/core/text.h"

@@ -1,5 +1,4 @@
 #include "app/commands/train.h"
-#include "app/config/table.h"
 #include "app/job/class_matching.h"
 #include "app/job/inputs.h"
 #include "app/job/loaders.h"
@@ -8,6 +7,7 @@
 #include "app/job/stated_input.h"
 #include "app/job/teacher.h"
 #include "app/job/unseen_test_set.h"
+#include "app/settings/table.h"
 #include "app/tasks/distillation.h"
 #include "app/tasks/parameters_of.h"
 #include "engine/core/log.h"

@@ -1,10 +1,10 @@
 #include "app/job/idle_flags.h"
 
-#include "app/config/table.h"
 #include "app/data/hub.h"
 #include "app/data/synthetic.h"
 #include "app/job/resume.h"
 #include "app/models/models.h"
+#include "app/settings/table.h"
 #include "engine/core/log.h"
 #include "engine/core/text.h"
 

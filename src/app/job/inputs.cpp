@@ -6,9 +6,9 @@
 #include <algorithm>
 #include <sstream>
 
-#include "app/config/table.h"
 #include "app/data/synthetic.h"
 #include "app/job/node_data.h"
+#include "app/settings/table.h"
 #include "engine/core/log.h"
 #include "engine/core/text.h"
 

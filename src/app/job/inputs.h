@@ -2,7 +2,7 @@
 #pragma once
 
 #include "app/data/source.h"
-#include "app/settings.h"
+#include "app/settings/settings.h"
 #include "engine/dist/world.h"
 
 namespace ddp {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "app/config/table.h"
+#include "app/settings/table.h"
 #include "engine/core/log.h"
 #include "engine/core/memory.h"
 #include "engine/cpu/plain_backend.h"

@@ -4,11 +4,11 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "app/config/table.h"
 #include "app/data/figure.h"
 #include "app/job/pretrained.h"
-#include "app/job/vit_weights.h"
+#include "app/model_files/vit_weights.h"
 #include "app/output/weights_file.h"
+#include "app/settings/table.h"
 #include "app/tasks/parameters_of.h"
 #include "engine/core/log.h"
 

@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
-#include "app/config/table.h"
-#include "app/job/model_folder.h"
-#include "app/job/timm_config.h"
-#include "app/job/tokenizer_files.h"
-#include "app/job/transformers_config.h"
+#include "app/model_files/model_folder.h"
+#include "app/model_files/timm_config.h"
+#include "app/model_files/tokenizer_files.h"
+#include "app/model_files/transformers_config.h"
 #include "app/output/weights_file.h"
+#include "app/settings/table.h"
 
 namespace ddp {
 namespace {

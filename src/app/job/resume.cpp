@@ -2,11 +2,11 @@
 
 #include <nlohmann/json.hpp>
 
-#include "app/config/table.h"
-#include "app/config/toml.h"
 #include "app/data/hub.h"
 #include "app/job/inputs.h"
 #include "app/output/torch_file.h"
+#include "app/settings/table.h"
+#include "app/settings/toml.h"
 #include "engine/core/log.h"
 #include "engine/core/text.h"
 #include "engine/launch/host.h"

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "app/job/job_identity.h"
-#include "app/settings.h"
+#include "app/settings/settings.h"
 #include "engine/train/trainer.h"
 
 namespace ddp {

@@ -1,6 +1,6 @@
 #include "app/job/stated_input.h"
 
-#include "app/config/table.h"
+#include "app/settings/table.h"
 #include "engine/core/error.h"
 #include "engine/core/log.h"
 #include "engine/core/text.h"

@@ -2,13 +2,13 @@
 
 #include <libdeflate.h>
 
-#include "app/config/table.h"
 #include "app/data/training_digests.h"
 #include "app/job/model_and_data.h"
 #include "app/job/model_file.h"
 #include "app/job/pretrained.h"
 #include "app/job/resume.h"
 #include "app/job/stated_input.h"
+#include "app/settings/table.h"
 #include "app/tasks/classification.h"
 #include "app/tasks/parameters_of.h"
 #include "engine/core/log.h"

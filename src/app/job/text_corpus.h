@@ -3,7 +3,7 @@
 
 #include "app/data/text/corpus.h"
 #include "app/data/text/tokenize.h"
-#include "app/settings.h"
+#include "app/settings/settings.h"
 #include "engine/dist/world.h"
 
 namespace ddp {

@@ -2,13 +2,13 @@
 
 #include <libdeflate.h>
 
-#include "app/config/table.h"
 #include "app/data/text/text_source.h"
 #include "app/data/text/training_history.h"
 #include "app/job/loaders.h"
 #include "app/job/text_corpus.h"
 #include "app/models/models.h"
 #include "app/output/run_folder.h"
+#include "app/settings/table.h"
 #include "app/tasks/text_loader.h"
 #include "engine/core/log.h"
 #include "engine/core/text.h"

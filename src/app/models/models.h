@@ -3,7 +3,7 @@
 
 #include <set>
 
-#include "app/settings.h"
+#include "app/settings/settings.h"
 #include "engine/nn/text.h"
 
 namespace ddp {

@@ -5,8 +5,8 @@
 #include <numeric>
 #include <sstream>
 
-#include "app/config/table.h"
 #include "app/data/figure.h"
+#include "app/settings/table.h"
 #include "build_info.h"
 #include "engine/core/json.h"
 

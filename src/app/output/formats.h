@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "app/settings.h"
+#include "app/settings/settings.h"
 #include "engine/core/safetensors.h"
 #include "engine/ops/batch.h"
 

@@ -7,9 +7,9 @@
 #include <numeric>
 #include <sstream>
 
-#include "app/config/table.h"
 #include "app/data/image_reader.h"
 #include "app/output/html.h"
+#include "app/settings/table.h"
 #include "engine/core/log.h"
 
 namespace ddp {

@@ -8,9 +8,9 @@
 #include <regex>
 #include <utility>
 
-#include "app/config/toml.h"
 #include "app/output/report.h"
 #include "app/output/tensorboard.h"
+#include "app/settings/toml.h"
 #include "engine/core/error.h"
 #include "engine/core/log.h"
 

@@ -1,7 +1,7 @@
 #include "app/tasks/parameters_of.h"
 
-#include "app/config/table.h"
 #include "app/models/models.h"
+#include "app/settings/table.h"
 #include "app/tasks/classification.h"
 #include "app/tasks/masked_language.h"
 #include "engine/core/error.h"

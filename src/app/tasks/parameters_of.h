@@ -1,7 +1,7 @@
 // What a model's parameters are called, and which of them are trained.
 #pragma once
 
-#include "app/settings.h"
+#include "app/settings/settings.h"
 #include "engine/nn/model.h"
 
 namespace ddp {

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "app/settings.h"
+#include "app/settings/settings.h"
 #include "engine/launch/environment.h"
 
 namespace ddp {

@@ -6,7 +6,7 @@
 //   --grad-dtype bf16  the values are rounded for the way, and still added in fp32.
 #pragma once
 
-#include "app/settings.h"
+#include "app/settings/settings.h"
 #include "engine/train/replica.h"
 
 namespace ddp {

@@ -1,7 +1,7 @@
 // A vision transformer's weights as others save them, made fit for timm's.
 #pragma once
 
-#include "app/settings.h"
+#include "app/settings/settings.h"
 #include "engine/core/state_dict.h"
 
 namespace ddp {

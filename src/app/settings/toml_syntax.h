@@ -1,7 +1,7 @@
 // Between the text of a TOML file and its keys and values.
 #pragma once
 
-#include "app/settings.h"
+#include "app/settings/settings.h"
 #include "engine/core/files.h"
 
 namespace ddp {

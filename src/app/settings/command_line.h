@@ -1,7 +1,7 @@
 // From the command line to the settings. `arguments` leaves out the program's name.
 #pragma once
 
-#include "app/settings.h"
+#include "app/settings/settings.h"
 
 namespace ddp {
 

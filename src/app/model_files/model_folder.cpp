@@ -1,4 +1,4 @@
-#include "app/job/model_folder.h"
+#include "app/model_files/model_folder.h"
 
 #include <algorithm>
 

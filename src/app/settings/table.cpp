@@ -1,4 +1,4 @@
-#include "app/config/table.h"
+#include "app/settings/table.h"
 
 #include <algorithm>
 #include <charconv>
@@ -195,7 +195,7 @@ std::vector<Setting> settings_of(Options& options) {
 #define MODEL(...) ROW(model, options.description, __VA_ARGS__)
 #define RECIPE(...) ROW(recipe, options.recipe, __VA_ARGS__)
 #define RUN(...) ROW(run, options, __VA_ARGS__)
-#include "app/settings.inc"
+#include "app/settings/settings.inc"
 #undef ROW
 #undef GROUP
   return rows;

@@ -1,4 +1,4 @@
-#include "app/job/transformers_config.h"
+#include "app/model_files/transformers_config.h"
 
 #include <cmath>
 

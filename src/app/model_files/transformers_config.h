@@ -1,7 +1,7 @@
 // The config.json of transformers' ViT and BERT, and a ViT's preprocessor_config.json.
 #pragma once
 
-#include "app/job/json_config.h"
+#include "app/model_files/json_config.h"
 
 namespace ddp {
 

@@ -1,4 +1,4 @@
-#include "app/config/toml_syntax.h"
+#include "app/settings/toml_syntax.h"
 
 #include <toml++/toml.h>
 

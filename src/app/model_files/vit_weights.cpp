@@ -1,4 +1,4 @@
-#include "app/job/vit_weights.h"
+#include "app/model_files/vit_weights.h"
 
 #include <fmt/format.h>
 

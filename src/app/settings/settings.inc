@@ -6,7 +6,7 @@
 //            field means its default: so a default must never change.
 //   RUN      how a run goes about its work.
 //
-// (type, name, default, what it accepts, help, and .traits or .alias as config/table.h has them).
+// (type, name, default, what it accepts, help, and .traits or .alias as table.h has them).
 // A default that the flag would not accept stands for "not given".
 // clang-format off
 

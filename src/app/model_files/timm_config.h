@@ -1,7 +1,7 @@
 // timm's config.json, which transformers also writes for a model of timm's.
 #pragma once
 
-#include "app/job/json_config.h"
+#include "app/model_files/json_config.h"
 
 namespace ddp {
 

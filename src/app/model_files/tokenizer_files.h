@@ -1,7 +1,7 @@
 // The files in which transformers saves a BERT's tokenizer.
 #pragma once
 
-#include "app/job/model_folder.h"
+#include "app/model_files/model_folder.h"
 
 namespace ddp {
 

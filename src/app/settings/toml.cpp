@@ -1,11 +1,11 @@
-#include "app/config/toml.h"
+#include "app/settings/toml.h"
 
 #include <libdeflate.h>
 
 #include <algorithm>
 
-#include "app/config/table.h"
 #include "app/models/models.h"
+#include "app/settings/table.h"
 #include "build_info.h"
 #include "engine/core/error.h"
 #include "engine/core/log.h"

@@ -1,14 +1,14 @@
-#include "app/cli/options.h"
+#include "app/settings/command_line.h"
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <span>
 
-#include "app/config/table.h"
-#include "app/config/toml.h"
 #include "app/data/catalogue.h"
 #include "app/data/synthetic.h"
 #include "app/job/pretrained.h"
+#include "app/settings/table.h"
+#include "app/settings/toml.h"
 #include "engine/core/error.h"
 #include "engine/core/text.h"
 #include "engine/launch/rendezvous.h"

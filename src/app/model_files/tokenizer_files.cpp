@@ -1,10 +1,10 @@
-#include "app/job/tokenizer_files.h"
+#include "app/model_files/tokenizer_files.h"
 
 #include <algorithm>
 #include <regex>
 
 #include "app/data/text/wordpiece.h"
-#include "app/job/json_config.h"
+#include "app/model_files/json_config.h"
 #include "engine/core/text.h"
 
 namespace ddp {

@@ -1,7 +1,7 @@
 // BERT's files, as Hugging Face's transformers reads and writes them.
 #pragma once
 
-#include "app/settings.h"
+#include "app/settings/settings.h"
 #include "engine/core/state_dict.h"
 
 namespace ddp {

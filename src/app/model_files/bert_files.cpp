@@ -1,4 +1,4 @@
-#include "app/job/bert_files.h"
+#include "app/model_files/bert_files.h"
 
 #include <nlohmann/json.hpp>
 #include <regex>

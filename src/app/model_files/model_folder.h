@@ -2,7 +2,7 @@
 #pragma once
 
 #include "app/data/hub.h"
-#include "app/settings.h"
+#include "app/settings/settings.h"
 
 namespace ddp {
 

@@ -6,7 +6,7 @@
 #include <nlohmann/json.hpp>
 #include <optional>
 
-#include "app/settings.h"
+#include "app/settings/settings.h"
 #include "engine/core/error.h"
 #include "engine/core/files.h"
 

@@ -26,7 +26,7 @@ struct ModelDescription {
 #define MODEL FIELD
 #define RECIPE(...)
 #define RUN(...)
-#include "app/settings.inc"
+#include "app/settings/settings.inc"
 
   std::string name_of(int label) const {
     return label < std::ssize(class_names) ? class_names[label] : std::to_string(label);
@@ -37,7 +37,7 @@ struct Recipe {
 #define MODEL(...)
 #define RECIPE FIELD
 #define RUN(...)
-#include "app/settings.inc"
+#include "app/settings/settings.inc"
 
   bool crops_and_resizes() const { return augment.starts_with("rrc"); }
   bool mixes() const { return mixup != 0 || cutmix != 0; }
@@ -59,7 +59,7 @@ struct Options {
 #define MODEL(...)
 #define RECIPE(...)
 #define RUN FIELD
-#include "app/settings.inc"
+#include "app/settings/settings.inc"
 
   // Sets of flags, such as "--data-dir".
   std::set<std::string> given{};    // by the command line or --config

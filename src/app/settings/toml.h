@@ -1,7 +1,7 @@
 // The TOML files of --config, whose keys are the flags' names.
 #pragma once
 
-#include "app/config/toml_syntax.h"
+#include "app/settings/toml_syntax.h"
 
 namespace ddp {
 

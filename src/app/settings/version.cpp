@@ -1,4 +1,4 @@
-#include "app/cli/options.h"
+#include "app/settings/command_line.h"
 
 #include <curl/curl.h>
 #include <fmt/format.h>

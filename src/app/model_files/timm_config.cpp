@@ -1,10 +1,10 @@
-#include "app/job/timm_config.h"
+#include "app/model_files/timm_config.h"
 
 #include <algorithm>
 #include <regex>
 
-#include "app/config/table.h"
 #include "app/data/dataset.h"
+#include "app/settings/table.h"
 
 namespace ddp {
 namespace {

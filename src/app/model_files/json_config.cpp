@@ -1,9 +1,9 @@
-#include "app/job/json_config.h"
+#include "app/model_files/json_config.h"
 
 #include <algorithm>
 #include <charconv>
 
-#include "app/config/table.h"
+#include "app/settings/table.h"
 #include "app/util/text_file.h"
 #include "engine/core/json.h"
 #include "engine/core/text.h"

@@ -5,7 +5,7 @@
 #include <map>
 #include <variant>
 
-#include "app/settings.h"
+#include "app/settings/settings.h"
 
 namespace ddp {
 
