@@ -30,8 +30,7 @@ struct Recording {
 class PinnedFeed final : public Feed {
  public:
   explicit PinnedFeed(size_t bytes) {
-    device = std::static_pointer_cast<uint8_t>(
-        reserve(bytes, "Lower --global-batch-size or --image-size"));
+    device = std::static_pointer_cast<uint8_t>(reserve(bytes, advice::kSmallerFeed));
     void* pinned = nullptr;
     check(cudaHostAlloc(&pinned, bytes, cudaHostAllocDefault), "pinning memory for the batches");
     host = {static_cast<uint8_t*>(pinned), Release<cudaFreeHost>()};
@@ -79,16 +78,17 @@ class CudaBackend final : public GpuBackend {
     const size_t elements = bytes / (precision_ == Precision::bf16 ? 2 : 4);  // at most
     if (elements > INT_MAX) {
       throw bad_input(
-          "a tensor would have {}{} elements, and on a GPU it must have fewer than 2^31. {}",
-          precision_ == Precision::bf16 ? "room for " : "", elements, kLowerBatchSize);
+          "a tensor would have {}{} elements, and on a GPU it must have fewer than 2^31.",
+          precision_ == Precision::bf16 ? "room for " : "", elements)
+          .with(advice::kSmallerBatch);
     }
-    auto memory = reserve(bytes, "Lower --batch_size");
+    auto memory = reserve(bytes, advice::kSmallerBatch);
     stream_.zero(memory.get(), bytes);
     return memory;
   }
 
   std::shared_ptr<const void> place(std::shared_ptr<const void> host, size_t bytes) override {
-    auto memory = reserve(bytes, "That is for the data set: add --stream, or use a smaller one");
+    auto memory = reserve(bytes, advice::kSmallerDataSet);
     upload(memory.get(), host.get(), bytes);
     return memory;
   }
@@ -171,9 +171,9 @@ std::unique_ptr<GpuBackend> make_gpu_backend(int ordinal, Precision precision, b
   cuda::check(cudaSetDevice(ordinal), "choosing the GPU");
   const cudaDeviceProp gpu = cuda::properties_of(ordinal);
   if (precision != Precision::fp32 && gpu.major < 8) {
-    throw bad_input(
-        "tf32 and bf16 need compute capability 8.0, and the {} has {}.{}. Use --precision fp32.",
-        gpu.name, gpu.major, gpu.minor);
+    throw bad_input("tf32 and bf16 need compute capability 8.0, and the {} has {}.{}.", gpu.name,
+                    gpu.major, gpu.minor)
+        .with(advice::kUseFp32);
   }
   return std::make_unique<cuda::CudaBackend>(fmt::format("GPU {}, {}", ordinal, gpu.name),
                                              precision, fuse, is_reproducible);

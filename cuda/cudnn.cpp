@@ -74,7 +74,7 @@ class Cudnn final : public Convolver {
     const Plan& plan = plans_.emplace(key, make_plan(convolution)).first->second;
     if (!workspace_ || plan.workspace_bytes > workspace_bytes_) {
       workspace_.reset();
-      workspace_ = reserve(plan.workspace_bytes, "Lower --batch_size");
+      workspace_ = reserve(plan.workspace_bytes, advice::kSmallerBatch);
       workspace_bytes_ = plan.workspace_bytes;
     }
     return plan;
@@ -109,8 +109,9 @@ class Cudnn final : public Convolver {
     if (!plan) check(status, "making a plan");
     throw failure(
         "cuDNN has no deterministic engine for a convolution that fits the {:.1f} MB of GPU memory "
-        "that are left. Lower --batch_size.",
-        limit / 1e6);
+        "that are left.",
+        limit / 1e6)
+        .with(advice::kSmallerBatch);
   }
 
   const Stream& stream_;

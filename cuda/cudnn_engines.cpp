@@ -105,10 +105,8 @@ std::vector<Engine> rank_engines(const Descriptor& graph, cudnnBackendHeurMode_t
 
 void check(cudnnStatus_t status, const char* doing) {
   if (status == CUDNN_STATUS_SUCCESS) return;
-  throw failure(
-      "cuDNN failed while {}: {}. CUDNN_LOGLEVEL_DBG=2 with CUDNN_LOGDEST_DBG=stderr shows why; a "
-      "lower --batch_size may help.",
-      doing, cudnnGetErrorString(status));
+  throw failure("cuDNN failed while {}: {}.", doing, cudnnGetErrorString(status))
+      .with(advice::kDebugCudnn, "CUDNN_LOGLEVEL_DBG=2 with CUDNN_LOGDEST_DBG=stderr shows why");
 }
 
 Descriptor::Descriptor(cudnnBackendDescriptorType_t kind) {

@@ -26,16 +26,16 @@ static std::pair<size_t, size_t> free_and_total_memory() {
 size_t free_memory() { return free_and_total_memory().first; }
 size_t total_memory() { return free_and_total_memory().second; }
 
-std::shared_ptr<void> reserve(size_t bytes, const char* fix) {
+std::shared_ptr<void> reserve(size_t bytes, Advice fix) {
   void* memory = nullptr;
   const cudaError_t status = cudaMalloc(&memory, std::max<size_t>(bytes, 1));
   if (status == cudaErrorMemoryAllocation) {
     size_t free = 0;
     size_t total = 0;
     cudaMemGetInfo(&free, &total);
-    throw failure(
-        "out of GPU memory: {:.1f} MB more are needed, and {:.1f} of {:.1f} are free. {}.",
-        bytes / 1e6, free / 1e6, total / 1e6, fix);
+    throw failure("out of GPU memory: {:.1f} MB more are needed, and {:.1f} of {:.1f} are free.",
+                  bytes / 1e6, free / 1e6, total / 1e6)
+        .with(fix);
   }
   check(status, "allocating");
   return {memory, Release<cudaFree>()};

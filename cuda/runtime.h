@@ -8,6 +8,7 @@
 #include <memory>
 #include <type_traits>
 
+#include "engine/core/advice.h"
 #include "engine/core/timeline.h"
 
 namespace ddp::cuda {
@@ -30,8 +31,8 @@ struct Release {
 template <class Handle, auto Destroy>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Release<Destroy>>;
 
-// Device memory, as it is found. `fix` ends the message where there is too little.
-std::shared_ptr<void> reserve(size_t bytes, const char* fix);
+// Device memory, not cleared. `fix` ends the message where there is too little.
+std::shared_ptr<void> reserve(size_t bytes, Advice fix);
 size_t free_memory();
 size_t total_memory();
 

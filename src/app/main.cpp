@@ -5,6 +5,7 @@
 
 #include "app/commands/commands.h"
 #include "app/settings/command_line.h"
+#include "app/util/wording.h"
 #include "engine/core/log.h"
 #include "engine/core/text.h"
 #include "engine/dist/cores.h"
@@ -21,7 +22,7 @@ namespace {
     note("rank {}: {}", launch.rank, error.what());
   } else {
     note("error{}: {}", launch.size == 1 ? "" : fmt::format(" on rank {}", launch.rank),
-         without_secrets(error.what()));
+         without_secrets(flag_wording().apply(error).what()));
   }
   leave(error.status);
 }
@@ -40,8 +41,10 @@ void announce(const Launch& launch) {
 Status run_in_world(const Launch& launch, const Options& options, const Environment& environment,
                     const std::optional<Error>& bad_flags) {
   const TimeLimit time_limit(options.time_limit, environment);
-  World world(launch, {options.timeout, options.port, text_of(environment, "DDP_MNIST_TOKEN")},
-              leave);
+  World world(
+      launch,
+      {options.timeout, options.port, text_of(environment, "DDP_MNIST_TOKEN"), flag_wording()},
+      leave);
   Status status = Status::done;
   try {
     world.together([&] {
@@ -50,7 +53,8 @@ Status run_in_world(const Launch& launch, const Options& options, const Environm
     run_command(world, options, time_limit);
   } catch (const SharedError& error) {
     if (world.is_root())
-      note("{}{}", error.status == Status::stopped ? "" : "error: ", without_secrets(error.what()));
+      note("{}{}", error.status == Status::stopped ? "" : "error: ",
+           without_secrets(flag_wording().apply(error).what()));
     status = error.status;
   } catch (const std::exception& exception) {
     world.fail(as_error(exception));
@@ -82,7 +86,7 @@ int run(const std::vector<std::string>& arguments) {
       if (is_first_process(environment)) print_line(stdout, options.help);
       return 0;
     }
-    launch = detect_launch(environment, options.launcher);
+    launch = detect_launch(environment, options.launcher, flag_wording());
     const bool needs_no_ranks = options.command == Command::download ||
                                 options.command == Command::predict ||
                                 options.command == Command::tokenize;

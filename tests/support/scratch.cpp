@@ -4,6 +4,7 @@
 
 #include <cstdlib>
 
+#include "app/util/wording.h"
 #include "engine/core/random.h"
 #include "engine/core/safetensors.h"
 
@@ -128,7 +129,7 @@ std::string refusal(const std::function<void()>& work) {
     return "";
   } catch (const Error& error) {
     EXPECT_EQ(error.status, Status::bad_input) << error.what();
-    return error.what();
+    return flag_wording().apply(error).what();
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <sstream>
 
+#include "app/commands/node_plan.h"
 #include "engine/dist/cores.h"
 #include "engine/launch/mpi_library.h"
 #include "engine/launch/mpi_settings.h"

@@ -16,6 +16,7 @@
 #include "app/job/text_data.h"
 #include "app/settings/table.h"
 #include "app/tasks/classification.h"
+#include "app/util/wording.h"
 #include "build_info.h"
 #include "engine/core/log.h"
 #include "engine/train/broadcast.h"
@@ -139,16 +140,15 @@ void download_inputs(World& world, Options options) {
 
 // Only now is it known which flags would help this job.
 Error with_advice_on_memory(const Error& error, const Options& options) {
-  const std::string_view message = error.what();
   std::string flags = size_flags_of(options.description);
-  if (message.ends_with(kAskForMemory)) {
+  if (error.advice == advice::kMoreMemory.plain) {
     flags = options.command == Command::tokenize   ? "--threads"
             : options.command == Command::download ? "--image-size"
                                                    : "--batch_size, " + flags;
-  } else if (!message.ends_with(kLowerBatchSize)) {
+  } else if (error.advice != advice::kSmallerBatch.plain) {
     return error;
   }
-  return {error.status, fmt::format("{} Or lower {}.", message, flags)};
+  return {error.status, fmt::format("{} Or lower {}.", flag_wording().apply(error).what(), flags)};
 }
 
 }  // namespace

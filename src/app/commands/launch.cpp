@@ -6,6 +6,7 @@
 #include <csignal>
 #include <cstring>
 
+#include "app/commands/node_plan.h"
 #include "engine/core/error.h"
 #include "engine/core/files.h"
 #include "engine/core/log.h"

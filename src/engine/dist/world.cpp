@@ -212,7 +212,7 @@ void World::finish(Status status) {
 }
 
 void World::fail(const Error& error) {
-  if (watchdog_) watchdog_->fail(error);
+  if (watchdog_) watchdog_->fail(wording().apply(error));
 }
 
 void World::all_reduce(std::span<float> values) {
@@ -296,14 +296,17 @@ void World::together(const std::function<void()>& work) {
   try {
     work();
   } catch (const std::exception& exception) {
-    own = as_error(exception);
+    own = wording().apply(as_error(exception));
   }
   const auto status = static_cast<Status>(max(static_cast<int>(own.status)));
   if (status == Status::done) return;
   const std::vector<std::string> messages = gather(own.what());
-  const auto first = std::ranges::find_if_not(messages, &std::string::empty);
-  if (std::ranges::count(messages, *first) == size_) throw SharedError({status, *first});
-  throw SharedError({status, fmt::format("on rank {}: {}", first - messages.begin(), *first)});
+  const auto first = std::ranges::find_if_not(messages, &std::string::empty) - messages.begin();
+  const bool is_same_on_all = std::ranges::count(messages, messages[first]) == size_;
+  Error shared(status, is_same_on_all ? messages[first]
+                                      : fmt::format("on rank {}: {}", first, messages[first]));
+  shared.advice = gather(own.advice)[first];
+  throw SharedError(shared);
 }
 
 void World::on_root(const std::function<void()>& work) {

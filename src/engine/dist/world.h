@@ -34,6 +34,9 @@ class World final : public Peers {
   // From now on the caller answers a stop signal. Until then, one ends the job without saving.
   void defer_signals();
 
+  // The program's. The world applies it to the errors that it shares or prints.
+  const Wording& wording() const { return options_.wording; }
+
   int rank() const override { return rank_; }
   int size() const override { return size_; }
   bool is_root() const { return rank_ == 0; }

@@ -273,7 +273,8 @@ std::vector<std::string> launcher_names() {
   return {"auto", "none", "srun", "mpi", "torchrun", "env", "submitit", "launch", "scheduler"};
 }
 
-Launch detect_launch(const Environment& environment, const std::string& launcher) {
+Launch detect_launch(const Environment& environment, const std::string& launcher,
+                     const Wording& /*wording*/) {
   const std::string chosen = launcher == "auto" ? innermost_launcher(environment) : launcher;
   Launch launch = under(environment, chosen);
   if (chosen != "scheduler") launch.launcher = chosen;

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "app/settings/settings.h"
+#include "engine/core/error.h"
 #include "engine/launch/environment.h"
 
 namespace ddp {
@@ -40,19 +40,11 @@ struct Launch {
 // What --launcher takes.
 std::vector<std::string> launcher_names();
 
-// With "auto", the innermost launcher wins.
-Launch detect_launch(const Environment& environment, const std::string& launcher = "auto");
+// With "auto", the innermost launcher wins. `wording` is for the warnings.
+Launch detect_launch(const Environment& environment, const std::string& launcher = "auto",
+                     const Wording& wording = {});
 
 // Whether it is rank 0, or cannot tell.
 bool is_first_process(const Environment& environment);
-
-// What `ddp_mnist launch` tells the ranks that it starts.
-struct NodePlan {
-  std::vector<Environment> ranks;  // this node's, each with all its variables
-  std::string warning;
-};
-
-// `unique` tells this launch from others on the same host.
-NodePlan plan_node(Options options, Environment environment, const std::string& unique);
 
 }  // namespace ddp

@@ -14,6 +14,7 @@ struct RendezvousOptions {
   double timeout = 300;  // seconds
   int port = 0;          // 0: the first that is free of the job's own
   std::string token{};   // a secret that keeps out whoever lacks it
+  Wording wording{};
 };
 
 // After this many seconds, a wait says what it is for.

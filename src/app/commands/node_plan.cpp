@@ -1,8 +1,9 @@
+#include "app/commands/node_plan.h"
+
 #include <algorithm>
 
 #include "engine/core/error.h"
 #include "engine/launch/host.h"
-#include "engine/launch/launcher.h"
 #include "engine/launch/schedulers.h"
 #include "engine/launch/slurm.h"
 
