@@ -17,7 +17,7 @@ size_t aligned(size_t bytes) { return (bytes + 255) / 256 * 256; }
 // A weight's gradient that is to be added to another passes through the start of the workspace, and
 // the engine gets the rest. In bf16 it is a cast's gradient, which the tape adds.
 size_t copy_bytes(const Convolution& convolution) {
-  const bool may_accumulate = convolution.made == kFilters && !convolution.is_bf16();
+  const bool may_accumulate = convolution.output == kFilters && !convolution.is_bf16();
   return may_accumulate ? aligned(convolution.size(kFilters) * sizeof(float)) : 0;
 }
 
@@ -50,25 +50,26 @@ class Cudnn final : public Convolver {
   void run(const Convolution& convolution, Tensor filters, bool accumulate = false) {
     const Plan& plan = plan_for(convolution);
     if (stream_.is_capturing()) in_graphs_.insert(workspace_);
-    Tensor term = filters;
-    if (accumulate) term.data = workspace_.get();
-    const std::array given{convolution.x.data, term.data, convolution.y.data};
-    char* rest = static_cast<char*>(workspace_.get()) + copy_bytes(convolution);
+    Tensor written = filters;
+    if (accumulate) written.data = workspace_.get();
+    const std::array pointers{convolution.x.data, written.data, convolution.y.data};
+    char* engine_workspace = static_cast<char*>(workspace_.get()) + copy_bytes(convolution);
 
     Descriptor pack(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR);
     pack.set(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, {kX, kFilters, kY})
-        .set(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, CUDNN_TYPE_VOID_PTR, given.size(), given.data())
-        .set(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR, rest)
+        .set(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, CUDNN_TYPE_VOID_PTR, pointers.size(),
+             pointers.data())
+        .set(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR, engine_workspace)
         .finalize();
     check(cudnnBackendExecute(handle_.get(), plan.descriptor.get(), pack.get()), "convolving");
-    if (accumulate) add(stream_.get(), term, filters);
+    if (accumulate) add(stream_.get(), written, filters);
   }
 
   // A step runs eagerly before it is captured, so no plan is made within a capture.
   const Plan& plan_for(const Convolution& convolution) {
-    const auto& [made, window, x, y, precision] = convolution;
-    const std::array key{int{made}, x.count(),   x.height(),    x.width(),  x.cols(),
-                         y.cols(),  window.size, window.stride, window.pad, int{x.type}};
+    const auto& [output, window, x, y, precision] = convolution;
+    const std::array key{int{output}, x.count(),   x.height(),    x.width(),  x.cols(),
+                         y.cols(),    window.size, window.stride, window.pad, int{x.type}};
     if (const auto found = plans_.find(key); found != plans_.end()) return found->second;
 
     const Plan& plan = plans_.emplace(key, make_plan(convolution)).first->second;
@@ -81,8 +82,8 @@ class Cudnn final : public Convolver {
   }
 
   // The model and the data have their memory by now. Of the rest, a quarter is left for graphs and
-  // for what the libraries load later. But what is free differs between ranks, and so would the
-  // bits.
+  // for what the libraries load later. Free memory differs between ranks, and with it the engine
+  // and the results, so a reproducible run has a fixed limit.
   size_t workspace_limit() const {
     if (is_reproducible_) return total_memory() / 8;
     const size_t to_be_freed = in_graphs_.count(workspace_) == 0 ? workspace_bytes_ : 0;
@@ -105,7 +106,7 @@ class Cudnn final : public Convolver {
       plan = Plan{trial, copy_bytes(convolution) + bytes};
       return plan->workspace_bytes <= limit;
     };
-    if (find_engine(convolution, handle_.get(), /*described=*/nullptr, fits)) return *plan;
+    if (find_engine(convolution, handle_.get(), /*gpu_properties=*/nullptr, fits)) return *plan;
     if (!plan) check(status, "making a plan");
     throw failure(
         "cuDNN has no deterministic engine for a convolution that fits the {:.1f} MB of GPU memory "

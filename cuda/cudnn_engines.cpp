@@ -16,7 +16,7 @@ struct Direction {
   Descriptor::Name beta;
 };
 
-// By the operand that is made.
+// Indexed by the operand that is the output.
 constexpr Direction kDirections[]{
     {CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR,
      {CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DX, CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_W,
@@ -62,7 +62,7 @@ Descriptor describe_window(Window window) {
 }
 
 Descriptor describe_graph(const Convolution& convolution, cudnnHandle_t handle) {
-  const Direction& direction = kDirections[convolution.made];
+  const Direction& direction = kDirections[convolution.output];
   Descriptor operation(direction.kind);
   for (const Operand operand : {kX, kFilters, kY}) {
     operation.set(direction.operands[operand], describe_tensor(convolution, operand));
@@ -77,10 +77,10 @@ Descriptor describe_graph(const Convolution& convolution, cudnnHandle_t handle) 
 }
 
 std::vector<Engine> rank_engines(const Descriptor& graph, cudnnBackendHeurMode_t mode,
-                                 [[maybe_unused]] const Descriptor* described) {
+                                 [[maybe_unused]] const Descriptor* gpu_properties) {
   Descriptor ranking(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR);
 #if CUDNN_VERSION >= 90800
-  if (described != nullptr) ranking.set(CUDNN_ATTR_ENGINEHEUR_DEVICEPROP, *described);
+  if (gpu_properties != nullptr) ranking.set(CUDNN_ATTR_ENGINEHEUR_DEVICEPROP, *gpu_properties);
 #endif
   ranking.set(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, graph)
       .set(CUDNN_ATTR_ENGINEHEUR_MODE, CUDNN_TYPE_HEUR_MODE, mode)
@@ -112,7 +112,7 @@ void check(cudnnStatus_t status, const char* doing) {
 Descriptor::Descriptor(cudnnBackendDescriptorType_t kind) {
   cudnnBackendDescriptor_t made = nullptr;
   check(cudnnBackendCreateDescriptor(kind, &made), "making a descriptor");
-  own_.reset(made, Release<cudnnBackendDestroyDescriptor>());
+  handle_.reset(made, Release<cudnnBackendDestroyDescriptor>());
 }
 
 Descriptor& Descriptor::set(Name name, Type type, size_t count, const void* values) {
@@ -143,8 +143,9 @@ std::vector<Descriptor> Descriptor::read(Name name, cudnnBackendDescriptorType_t
   std::vector<Descriptor> all;
   std::vector<cudnnBackendDescriptor_t> blanks;
   while (all.size() < most) {
-    blanks.push_back(all.emplace_back(kind).get());
-    all.back().parts_.push_back(std::make_shared<Descriptor>(*this));
+    Descriptor& blank = all.emplace_back(kind);
+    blank.parts_.push_back(std::make_shared<Descriptor>(*this));
+    blanks.push_back(blank.get());
   }
   const size_t count = read(name, CUDNN_TYPE_BACKEND_DESCRIPTOR, most, blanks.data());
   all.erase(all.begin() + std::min(count, most), all.end());
@@ -166,13 +167,14 @@ bool Engine::is(cudnnBackendNumericalNote_t note) const {
   return std::find(notes.begin(), notes.end(), note) != notes.end();
 }
 
-bool find_engine(const Convolution& convolution, cudnnHandle_t handle, const Descriptor* described,
+bool find_engine(const Convolution& convolution, cudnnHandle_t handle,
+                 const Descriptor* gpu_properties,
                  const std::function<bool(const Engine&)>& accept) {
   const Descriptor graph = describe_graph(convolution, handle);
   for (const bool on_tensor_cores : {true, false}) {
     if (on_tensor_cores && convolution.precision == Precision::fp32) continue;  // they round
     for (const auto mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK}) {
-      for (const Engine& engine : rank_engines(graph, mode, described)) {
+      for (const Engine& engine : rank_engines(graph, mode, gpu_properties)) {
         if (engine.is(CUDNN_NUMERICAL_NOTE_TENSOR_CORE) == on_tensor_cores &&
             !engine.is(CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC) &&
             !engine.is(CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS) &&

@@ -21,7 +21,7 @@ class Descriptor {
   using Type = cudnnBackendAttributeType_t;
 
   explicit Descriptor(cudnnBackendDescriptorType_t kind);
-  cudnnBackendDescriptor_t get() const { return own_.get(); }
+  cudnnBackendDescriptor_t get() const { return handle_.get(); }
 
   Descriptor& set(Name name, Type type, size_t count, const void* values);
   Descriptor& set(Name name, const Descriptor& part);
@@ -40,16 +40,16 @@ class Descriptor {
 
  private:
   std::vector<std::shared_ptr<void>> parts_;
-  std::shared_ptr<void> own_;
+  std::shared_ptr<void> handle_;
 };
 
-// Each of a convolution's three directions makes one of these arrays from the other two. They are
-// also the tensors' ids.
+// Each of a convolution's three directions computes one of these arrays from the other two. They
+// are also the tensors' ids.
 enum Operand { kX, kFilters, kY };
 
 // Channels last, as are the filters.
 struct Convolution {
-  Operand made;
+  Operand output;
   Window window;
   Tensor x;
   Tensor y;
@@ -70,8 +70,9 @@ struct Engine {
 // Calls accept(engine) on those that give the same bits in every run and round no more than the
 // precision allows, best first, until it returns true. Returns whether it did. The ranking is
 // cuDNN's heuristic: timing the engines would let runs and ranks differ. It is for the GPU of
-// `handle`, or without one for a `described` GPU, which needs no driver.
-bool find_engine(const Convolution& convolution, cudnnHandle_t handle, const Descriptor* described,
+// `handle`, or if that is null for `gpu_properties`, which needs no driver.
+bool find_engine(const Convolution& convolution, cudnnHandle_t handle,
+                 const Descriptor* gpu_properties,
                  const std::function<bool(const Engine&)>& accept);
 
 }  // namespace ddp::cuda

@@ -99,7 +99,7 @@ std::string gpu_build() {
   return text;
 }
 
-std::string gpu_libraries(int ranks) {
+std::string gpu_libraries(int ranks, const Wording& wording) {
   int driver = 0;
   cuda::check(cudaDriverGetVersion(&driver), "asking for the driver's version");
   std::vector<std::string> parts{
@@ -108,7 +108,7 @@ std::string gpu_libraries(int ranks) {
   try {
     parts.push_back(cuda::require_cudnn());
   } catch (const Error& error) {  // only some models need it
-    parts.push_back(fmt::format("no cuDNN ({})", error.what()));
+    parts.push_back(fmt::format("no cuDNN ({})", wording.apply(error).what()));
   }
   if (ranks > 1) parts.push_back(cuda::require_nccl());
   return fmt::format("{}", fmt::join(parts, ", "));

@@ -14,12 +14,12 @@
 namespace ddp::cuda {
 namespace {
 
-struct Wanted {
+struct LibraryFile {
   std::string name;
-  std::string built_with;  // a folder
+  std::string build_folder;  // where the build found it
 };
 
-Wanted wanted([[maybe_unused]] Library library) {
+LibraryFile file_of([[maybe_unused]] Library library) {
 #ifdef DDP_CUDNN_DIR
   if (library == Library::cudnn) return {fmt::format("libcudnn.so.{}", CUDNN_MAJOR), DDP_CUDNN_DIR};
 #endif
@@ -31,9 +31,10 @@ Wanted wanted([[maybe_unused]] Library library) {
 
 // LD_LIBRARY_PATH comes first, then the folder that the build found. Only then is the loader given
 // the bare name, for which it would take a system's old copy.
-std::string locate(const Wanted& library) {
+std::string locate(const LibraryFile& library) {
   const char* path = std::getenv("LD_LIBRARY_PATH");
-  std::istringstream folders(fmt::format("{}:{}", path != nullptr ? path : "", library.built_with));
+  std::istringstream folders(
+      fmt::format("{}:{}", path != nullptr ? path : "", library.build_folder));
   for (std::string folder; std::getline(folders, folder, ':');) {
     std::string file = folder + "/" + library.name;
     if (!folder.empty() && access(file.c_str(), F_OK) == 0) return file;
@@ -42,9 +43,9 @@ std::string locate(const Wanted& library) {
 }
 
 void* load(Library library) {
-  if (void* loaded = dlopen(locate(wanted(library)).c_str(), RTLD_NOW)) return loaded;
+  if (void* loaded = dlopen(locate(file_of(library)).c_str(), RTLD_NOW)) return loaded;
   throw failure("cannot load {}: {}. Load its module, or put its folder first in LD_LIBRARY_PATH.",
-                wanted(library).name, dlerror());
+                file_of(library).name, dlerror());
 }
 
 void* find(Library library, const char* function) {

@@ -10,8 +10,8 @@ class NcclCommunicator : public Communicator {
   // Waits until the compute stream is idle. Ends at NCCL's first error, or by the watchdog.
   virtual void drain() = 0;
 
-  // On all ranks together, once no graph holds an all-reduce. A rank that fails alone does without:
-  // this would wait for the others, and the end of its process frees all.
+  // On all ranks together, once no graph holds an all-reduce. A rank that fails alone must not call
+  // it, since it would wait for the others. The end of its process frees everything.
   virtual void shut_down() = 0;
 };
 

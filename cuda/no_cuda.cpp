@@ -12,7 +12,7 @@ int count_gpus() { throw bad_input("{}", inspect_gpus(0, 1).problem); }
 
 std::string gpu_build() { return ""; }
 
-std::string gpu_libraries(int /*ranks*/) { return ""; }
+std::string gpu_libraries(int /*ranks*/, const Wording& /*wording*/) { return ""; }
 
 std::unique_ptr<GpuBackend> make_gpu_backend(int /*ordinal*/, Precision /*precision*/,
                                              bool /*fuse*/, bool /*is_reproducible*/) {

@@ -4,11 +4,7 @@
 
 namespace ddp::cuda {
 
-std::string require_cudnn() {
-  throw bad_input(
-      "this build has no cuDNN, which cnn and resnet18 need on a GPU. Install it or set "
-      "CUDNN_HOME, and run make again; or add --device cpu.");
-}
+std::string require_cudnn() { throw bad_input("").with(advice::kNoCudnn); }
 
 std::unique_ptr<Convolver> make_convolver(const Stream& /*stream*/, Precision /*precision*/,
                                           bool /*is_reproducible*/) {

@@ -18,8 +18,8 @@ void check(cudaError_t status, const char* doing);
 
 cudaDeviceProp properties_of(int ordinal);
 
-// Freeing waits for the GPU, which after an error may be stuck in a collective for good. So what
-// an exception passes is left to the end of the process.
+// Freeing waits for the GPU, which after an error may be stuck in a collective for good. So while
+// an exception unwinds the stack, objects are left to the end of the process.
 template <auto Destroy>
 struct Release {
   template <class T>

@@ -122,9 +122,10 @@ endif()
 
 add_test(NAME Make.ScriptsDecideRightly COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/make/run)
 add_test(NAME Source.IncludesPointOneWay COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/includes_point_down)
+add_test(NAME Source.EngineNamesNoFlag COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/engine_names_no_flag)
 add_test(NAME Manual.LinksResolve COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/links_resolve)
-set_tests_properties(Make.ScriptsDecideRightly Source.IncludesPointOneWay Manual.LinksResolve
-  PROPERTIES LABELS quick TIMEOUT 600)
+set_tests_properties(Make.ScriptsDecideRightly Source.IncludesPointOneWay Source.EngineNamesNoFlag
+  Manual.LinksResolve PROPERTIES LABELS quick TIMEOUT 600)
 
 foreach(way from_a_clone in_a_bare_root with_a_new_layer with_the_oldest_cuda)
   add_test(NAME Install.${way} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/install/${way} ${PROJECT_BINARY_DIR})

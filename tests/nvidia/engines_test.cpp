@@ -109,7 +109,7 @@ void expect_engines(const Gpu& gpu) {
         for (const Precision precision : {Precision::fp32, Precision::tf32, Precision::bf16}) {
           SCOPED_TRACE(fmt::format("{}, batch {}, operand {}, precision {}", name, batch,
                                    static_cast<int>(made), static_cast<int>(precision)));
-          convolution.made = made;
+          convolution.output = made;
           convolution.precision = precision;
           const bool is_narrow = precision == Precision::bf16 && convolution.x.cols() % 8 == 0;
           convolution.x.type = convolution.y.type = is_narrow ? Tensor::bf16 : Tensor::f32;

@@ -3,6 +3,7 @@
 #include <sstream>
 
 #include "app/commands/node_plan.h"
+#include "app/util/wording.h"
 #include "engine/dist/cores.h"
 #include "engine/launch/mpi_library.h"
 #include "engine/launch/mpi_settings.h"
@@ -29,7 +30,7 @@ Environment variables_in(const std::string& text) {
 }
 
 Launch detect(const std::string& variables, const std::string& launcher = "auto") {
-  return detect_launch(variables_in(variables), launcher);
+  return detect_launch(variables_in(variables), launcher, flag_wording());
 }
 
 // Each launcher has a rank and a size of its own, so that the result shows which was believed.

@@ -142,24 +142,24 @@ TEST(PmiCache, ForgetsAtABarrier) {
 }
 
 TEST(HeartbeatMonitor, TellsSlowFromSilentFromDeadlocked) {
-  const Pulse waiting{0, "a", 0, "an all-reduce", 1000};
-  const Pulse working{1, "b", 0, "", 0};
-  const Pulse frozen{2, "c", 31, "an all-reduce", 1000};
-  const Pulse frozen_too{3, "c", 29.8, "", 0};
-  EXPECT_EQ(verdict({waiting, working}, 30), "");
-  EXPECT_EQ(verdict({waiting, {1, "b", 0, "a gather", 29}}, 30), "");
+  const RankState waiting{0, "a", 0, "an all-reduce", 1000};
+  const RankState working{1, "b", 0, "", 0};
+  const RankState frozen{2, "c", 31, "an all-reduce", 1000};
+  const RankState frozen_too{3, "c", 29.8, "", 0};
+  EXPECT_EQ(reason_to_stop({waiting, working}, 30), "");
+  EXPECT_EQ(reason_to_stop({waiting, {1, "b", 0, "a gather", 29}}, 30), "");
   EXPECT_THAT(
-      verdict({waiting, {1, "b", 0, "a gather", 31}}, 30),
+      reason_to_stop({waiting, {1, "b", 0, "a gather", 31}}, 30),
       AllOf(HasSubstr("deadlock"), HasSubstr("rank 1 in a gather; rank 0 in an all-reduce")));
-  EXPECT_THAT(verdict({waiting, working, frozen, frozen_too}, 30),
+  EXPECT_THAT(reason_to_stop({waiting, working, frozen, frozen_too}, 30),
               HasSubstr("lost rank 2, 3 on c: silent for 30 s"));
-  EXPECT_THAT(verdict({waiting}, 30),
+  EXPECT_THAT(reason_to_stop({waiting}, 30),
               HasSubstr("gave up on the other ranks after 30 s in an all-reduce"));
 
-  EXPECT_EQ(hold_up({{0, "a", 0, "an all-reduce", 9}, working}), "");
-  EXPECT_EQ(hold_up({waiting, working}),
+  EXPECT_EQ(describe_delay({{0, "a", 0, "an all-reduce", 9}, working}), "");
+  EXPECT_EQ(describe_delay({waiting, working}),
             "waiting for rank 1 on b, still at work: rank 0 in an all-reduce");
-  EXPECT_EQ(hold_up({waiting, working, frozen}),
+  EXPECT_EQ(describe_delay({waiting, working, frozen}),
             "waiting for rank 2 on c, silent: rank 0 in an all-reduce");
 }
 

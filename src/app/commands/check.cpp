@@ -97,8 +97,9 @@ class Checker {
     collect(&RankFacts::host, host_name());
     collect(&RankFacts::cpus, allowed_cpus());
     collect(&RankFacts::device, device_->summary());
-    collect(&RankFacts::libraries,
-            mpi_version() + (on_gpu() ? ", " + gpu_libraries(world_.size()) : ""));
+    collect(
+        &RankFacts::libraries,
+        mpi_version() + (on_gpu() ? ", " + gpu_libraries(world_.size(), world_.wording()) : ""));
     collect(&RankFacts::nccl_settings, fmt::format("{}", fmt::join(assignments, " ")));
     std::map<std::string, int> ranks_on_host;
     for (RankFacts& rank : found_.ranks) rank.local_rank = ranks_on_host[rank.host]++;

@@ -118,7 +118,8 @@ Machine Device::machine() const {
           ? fmt::format("{} ({}), {}", processor_name(), details, cpu_libraries())
           : fmt::format("{}{}, {}", details.substr(details.find(", ") + 2),
                         reference_ ? " (--reference)" : "",
-                        std::regex_replace(gpu_libraries(1), std::regex(" from [^,]*"), ""));
+                        std::regex_replace(gpu_libraries(1, world_.wording()),
+                                           std::regex(" from [^,]*"), ""));
   return {fmt::format("{} ({})", backend_->device(), details),
           fmt::format("{}, with build {:08x} of ddp_mnist {}", kind,
                       crc32_of(open_file("/proc/self/exe")), kVersion),

@@ -11,10 +11,38 @@ Wording flag_wording() {
       {kSmallerDataSet, "That is for the data set: add --stream, or use a smaller one."},
       {kDebugCudnn, "{}; a lower --batch_size may help."},
       {kUseFp32, "Use --precision fp32."},
+      {kGpuWasDemanded, "--device cuda: {}"},
+      {kTrainOnCpu, "To train without them, add --device cpu."},
+      {kNoCudnn,
+       "this build has no cuDNN, which cnn and resnet18 need on a GPU. Install it or set "
+       "CUDNN_HOME, and run make again; or add --device cpu."},
 
       // Layers
 
       // Launchers and the network
+      {kOrRunAlone, "{}, or run alone with --launcher none."},
+      {kOverlapStep, "put `srun --overlap` before it, or add --launcher none to run alone."},
+      {kFixVariable, "Set it as the launcher would, or choose another --launcher."},
+      {kWrongLauncher, "--launcher {}, but {}"},
+      {kStaleVariables,
+       "ignored {}, as stale or from an outer launcher. --launcher overrides the choice."},
+      {kDistinctRanks,
+       "Give each process its own RANK and each job its own MASTER_PORT, start one torchrun a node "
+       "(srun --ntasks=$SLURM_NNODES, or -n1 for each node), or choose another --launcher."},
+      {kMatchingMpiexec,
+       "Use the mpiexec of the MPI that this was built with; or set RANK, WORLD_SIZE and "
+       "MASTER_ADDR, and add --launcher env. docs/troubleshooting.md has the other causes."},
+      {kMpiFailed, "MPI failed; `ddp_mnist check` tests the network. It says: {}"},
+      {kFreePort, "Choose a free one with --port."},
+      {kNoServer,
+       "The first rank there, usually rank 0, did not start or cannot be reached; --port and "
+       "--timeout change the port and the wait."},
+      {kMissingRanks,
+       "Check that all ranks started the same ddp_mnist and can reach that port{}; --port and "
+       "--timeout change it and the wait."},
+      {kTryInterfaces, "try `ddp_mnist check`, and UCX_NET_DEVICES or NCCL_SOCKET_IFNAME"},
+      {kRaiseTimeout, "raise --timeout"},
+      {kLongerTimeout, "a longer --timeout"},
 
       // Training
   };

@@ -20,10 +20,34 @@ constexpr Advice kSmallerFeed{"Use a smaller batch, or smaller samples."};
 constexpr Advice kSmallerDataSet{"That is for the data set: use a smaller one."};
 constexpr Advice kDebugCudnn{"{}; a smaller batch may help."};  // how to learn the cause
 constexpr Advice kUseFp32{"Train in fp32."};
+constexpr Advice kGpuWasDemanded{"a GPU was asked for, but {}"};  // the obstacle
+constexpr Advice kTrainOnCpu{"To train without them, choose the CPU."};
+constexpr Advice kNoCudnn{
+    "this build has no cuDNN, which convolutions need on a GPU. Install it or set CUDNN_HOME, and "
+    "build again."};
 
 // Layers
 
 // Launchers and the network
+constexpr Advice kOrRunAlone{"{}."};  // the fix, to which a program may add how to run alone
+constexpr Advice kOverlapStep{"put `srun --overlap` before it."};
+constexpr Advice kFixVariable{"Set it as the launcher would."};
+constexpr Advice kWrongLauncher{"the chosen launcher is {}, but {}"};  // its name, the obstacle
+constexpr Advice kStaleVariables{"ignored {}, as stale or from an outer launcher."};
+constexpr Advice kDistinctRanks{
+    "Give each process its own RANK and each job its own MASTER_PORT, and start one torchrun a "
+    "node."};
+constexpr Advice kMatchingMpiexec{"Use the mpiexec of the MPI that this was built with."};
+constexpr Advice kMpiFailed{"MPI failed. It says: {}"};
+constexpr Advice kFreePort{"End the program that holds it."};
+constexpr Advice kNoServer{
+    "The first rank there, usually rank 0, did not start or cannot be reached."};
+constexpr Advice kMissingRanks{
+    // a further condition
+    "Check that all ranks started the same program and can reach that port{}."};
+constexpr Advice kTryInterfaces{"try UCX_NET_DEVICES or NCCL_SOCKET_IFNAME"};
+constexpr Advice kRaiseTimeout{"raise the time-out"};
+constexpr Advice kLongerTimeout{"a longer time-out"};
 
 // Training
 

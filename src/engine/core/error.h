@@ -21,7 +21,8 @@ class Error : public std::runtime_error {
  public:
   Error(Status status, const std::string& message) : runtime_error(message), status(status) {}
 
-  // The same error with `advice` after it, in plain words until a Wording is applied.
+  // The same error with `advice` after it, in plain words until a Wording is applied. Where a
+  // program may reword all of a message, the error's own text is empty.
   template <class... Values>
   Error with(Advice given, const Values&... values) const {
     return with_texts(given, {fmt::to_string(values)...});

@@ -154,8 +154,10 @@ void NamelessFile::name_together(const std::vector<const NamelessFile*>& files) 
     require_written(fsync(file->file_.get()) == 0, file->path_);
   std::vector<fs::path> temporaries;
   try {
-    for (const NamelessFile* file : files)
-      file->save_as(temporaries.emplace_back(temporary_beside(file->path_)));
+    for (const NamelessFile* file : files) {
+      temporaries.push_back(temporary_beside(file->path_));
+      file->save_as(temporaries.back());
+    }
     unlink(files.back()->path_.c_str());
     for (size_t i = 0; i < files.size(); ++i)
       require_written(rename(temporaries[i].c_str(), files[i]->path_.c_str()) == 0,

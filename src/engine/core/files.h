@@ -29,13 +29,13 @@ struct OpenFile {
 OpenFile open_file(const fs::path& path, bool must_not_change = false);
 std::string read_file(const fs::path& path);
 
-// Of its bytes from `offset` on, after those that gave `crc`.
+// Continues the checksum `crc` over the bytes from `offset` on.
 uint32_t crc32_of(const OpenFile& file, uint64_t offset = 0, uint32_t crc = 0);
 
-// For the files of /proc, which tell no size. Empty if it is out of sight.
+// For the files of /proc, which tell no size. Empty if it cannot be read.
 std::string read_proc(const fs::path& name);
 
-// Fails with errno as the cause.
+// Unless `done`, fails with errno as the cause.
 void require_written(bool done, const fs::path& path);
 
 // Writes a temporary file, syncs it and renames it: `path` is always whole, old or new.
@@ -45,7 +45,7 @@ void write_file(const fs::path& path, std::string_view bytes);
 using WriteAt = std::function<void(uint64_t offset, std::string_view bytes)>;
 void write_file_in_pieces(const fs::path& path, const std::function<void(const WriteAt&)>& fill);
 
-// A file in the making, of which nothing stays however the process ends, until it gets its name.
+// A file that is being written. Until it is named, it vanishes however the process ends.
 class NamelessFile {
  public:
   // It lies in the folder of `path`, which is to be its name.

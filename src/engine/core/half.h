@@ -12,9 +12,9 @@ namespace ddp {
 inline float from_half(uint16_t bits) {
   const int exponent = bits >> 10 & 31;
   const int fraction = bits & 1023;
-  float size = std::ldexp(exponent == 0 ? 2.0F * fraction : 1024.0F + fraction, exponent - 25);
-  if (exponent == 31) size = fraction == 0 ? INFINITY : NAN;
-  return bits >> 15 == 0 ? size : -size;
+  float magnitude = std::ldexp(exponent == 0 ? 2.0F * fraction : 1024.0F + fraction, exponent - 25);
+  if (exponent == 31) magnitude = fraction == 0 ? INFINITY : NAN;
+  return bits >> 15 == 0 ? magnitude : -magnitude;
 }
 
 // A bf16 is the upper half of a float.
@@ -25,7 +25,7 @@ DDP_ANYWHERE inline float from_bf16(uint16_t half) {
   return value;
 }
 
-// To the nearest, and on a tie to the even one. A NaN stays one.
+// To the nearest, and on a tie to the even one. A NaN stays a NaN.
 DDP_ANYWHERE inline uint16_t to_bf16(float value) {
   uint32_t bits = 0;
   memcpy(&bits, &value, sizeof bits);

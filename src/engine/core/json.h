@@ -18,8 +18,8 @@ inline nlohmann::json parse_json(std::string_view text) {
     if (c == '"') is_quoted = !is_quoted;
     if (is_quoted) continue;
     if (c == ']' || c == '}') --depth;
-    if ((c == '[' || c == '{') && ++depth > kDeepest)
-      throw bad_input("it is nested over the limit of {} levels", kDeepest);
+    if (c == '[' || c == '{') ++depth;
+    if (depth > kDeepest) throw bad_input("it is nested over the limit of {} levels", kDeepest);
   }
   return nlohmann::json::parse(text);
 }

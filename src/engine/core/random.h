@@ -6,6 +6,7 @@
 
 namespace ddp {
 
+// Keeps the streams of one seed apart. Every run depends on these numbers, so they never change.
 enum class Purpose : uint64_t {
   weights = 1,
   shuffle = 2,

@@ -24,7 +24,7 @@ std::string_view bytes_of(std::span<const T> values) {
   return {reinterpret_cast<const char*>(values.data()), values.size_bytes()};
 }
 
-// With its length in front.
+// Returns the header with the 8 bytes of its length in front.
 std::string read_header(const OpenFile& file) {
   constexpr uint64_t kLongest = 100'000'000;  // as in the format's own library
   uint64_t length = 0;
@@ -63,7 +63,8 @@ void write_safetensors(const TensorFile& file, const WriteAt& write) {
   std::stable_partition(order.begin(), order.end(),
                         [](const auto& entry) { return entry.second.is_count; });
   for (int64_t end = 0; const auto& [name, tensor] : order) {
-    const int64_t begin = std::exchange(end, end + tensor.size() * (tensor.is_count ? 8 : 4));
+    const int64_t begin = end;
+    end += tensor.size() * (tensor.is_count ? 8 : 4);
     header[name] = {{"dtype", tensor.is_count ? "I64" : "F32"},
                     {"shape", tensor.shape},
                     {"data_offsets", {begin, end}}};
@@ -76,7 +77,8 @@ void write_safetensors(const TensorFile& file, const WriteAt& write) {
   uint32_t crc = 0;
   const auto append = [&](std::string_view bytes) {
     crc = libdeflate_crc32(crc, bytes.data(), bytes.size());
-    write(std::exchange(written, written + bytes.size()), bytes);
+    write(written, bytes);
+    written += bytes.size();
   };
   append(bytes_of<uint64_t>(std::array{uint64_t{text.size()}}));
   append(text);
@@ -110,7 +112,8 @@ TensorFile read_safetensors(const OpenFile& file) {
   }
   const std::string header = read_header(file);
   const uint64_t size = file.size - header.size();
-  std::vector<std::pair<uint64_t, uint64_t>> ranges{{size, size}};
+  using ByteRange = std::pair<uint64_t, uint64_t>;
+  std::vector<ByteRange> ranges{{size, size}};
   TensorFile read;
   try {
     const json entries = parse_header(header);
@@ -119,16 +122,17 @@ TensorFile read_safetensors(const OpenFile& file) {
         if (!entry.is_null()) entry.get_to(read.metadata);
         continue;
       }
-      const auto [begin, end] = entry.at("data_offsets").get_to(ranges.emplace_back());
+      ranges.push_back(entry.at("data_offsets").get<ByteRange>());
+      const auto [begin, end] = ranges.back();
       if (end > size) throw bad_input("it is cut short within {}. Copy it again", name);
       const std::string type = entry.at("dtype");
-      const LazyTensor& tensor = read.tensors[name] =
-          stored_tensor(file, header.size() + begin, end - begin, name, type,
-                        entry.at("shape").get<std::vector<int64_t>>());
+      const LazyTensor tensor = stored_tensor(file, header.size() + begin, end - begin, name, type,
+                                              entry.at("shape").get<std::vector<int64_t>>());
       if (begin > end ||
           (element_size(type) != 0 && begin + tensor.size() * element_size(type) != end)) {
         throw bad_input("the size of {} does not fit its shape. Save the file again", name);
       }
+      read.tensors[name] = tensor;
     }
   } catch (const json::exception&) {
     throw bad_input("its header is damaged. Copy or save it again");
@@ -137,9 +141,9 @@ TensorFile read_safetensors(const OpenFile& file) {
   // PyTorch's files have no checksum. Bytes that were added show as a gap.
   std::ranges::sort(ranges);
   for (uint64_t covered = 0; const auto& [begin, end] : ranges) {
-    if (begin != std::exchange(covered, end)) {
+    if (begin != covered)
       throw bad_input("its tensors do not fill it exactly. Copy or save it again");
-    }
+    covered = end;
   }
   if (const auto stated = read.metadata.extract("crc32"))
     verify_checksum(file, header, stated.mapped());

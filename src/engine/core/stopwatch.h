@@ -20,7 +20,11 @@ class Stopwatch {
 // was suspended, as a whole job may be, and its peers are not to blame for that.
 class RunningTime {
  public:
-  double lap() { return std::min(std::exchange(stopwatch_, {}).seconds(), 0.5); }
+  double lap() {
+    const double seconds = stopwatch_.seconds();
+    stopwatch_ = {};
+    return std::min(seconds, 0.5);
+  }
 
  private:
   Stopwatch stopwatch_;

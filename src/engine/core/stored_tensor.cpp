@@ -25,10 +25,7 @@ float from_number(const char* bytes) {
 
 float from_fp16(const char* bytes) { return from_half(load<uint16_t>(bytes)); }
 
-// The upper half of an fp32.
-float from_bf16(const char* bytes) {
-  return std::bit_cast<float>(uint32_t{load<uint16_t>(bytes)} << 16);
-}
+float from_bfloat(const char* bytes) { return from_bf16(load<uint16_t>(bytes)); }
 
 struct Element {
   int size = 0;
@@ -40,20 +37,19 @@ Element element_of(const std::string& type) {
   if (type == "F64") return {8, from_number<double>};
   if (type == "I64") return {8, from_number<int64_t>};
   if (type == "F16") return {2, from_fp16};
-  return type == "BF16" ? Element{2, from_bf16} : Element{};
+  return type == "BF16" ? Element{2, from_bfloat} : Element{};
 }
 
-// Where the elements from `first` on lie.
-std::vector<int64_t> places_of(int64_t first, size_t count, const std::vector<int64_t>& shape,
-                               const std::vector<int64_t>& strides) {
-  std::vector<int64_t> places(count);
-  for (int64_t& place : places) {
+// The offsets, in elements, of `count` elements from number `first` on.
+std::vector<int64_t> offsets_of(int64_t first, size_t count, const std::vector<int64_t>& shape,
+                                const std::vector<int64_t>& strides) {
+  std::vector<int64_t> offsets(count);
+  for (int64_t& at : offsets) {
     int64_t rest = first++;
-    for (size_t d = strides.size(); d-- > 0; rest /= shape[d])
-      place += rest % shape[d] * strides[d];
-    if (strides.empty()) place = rest;
+    for (size_t d = strides.size(); d-- > 0; rest /= shape[d]) at += rest % shape[d] * strides[d];
+    if (strides.empty()) at = rest;
   }
-  return places;
+  return offsets;
 }
 
 }  // namespace
@@ -82,12 +78,12 @@ LazyTensor stored_tensor(const OpenFile& file, uint64_t offset, uint64_t bytes,
       throw bad_input("its {} is {}, not F32, F64, F16 or BF16. Save the tensors with .float()",
                       name, type);
     }
-    const std::vector<int64_t> places = places_of(first, values.size(), shape, strides);
-    const auto [low, high] = std::ranges::minmax(places);
+    const std::vector<int64_t> offsets = offsets_of(first, values.size(), shape, strides);
+    const auto [low, high] = std::ranges::minmax(offsets);
     const std::string stored =
         file.text(offset + low * element.size, (high - low + 1) * element.size);
     for (size_t i = 0; i < values.size(); ++i) {
-      values[i] = element.to_float(&stored[(places[i] - low) * element.size]);
+      values[i] = element.to_float(&stored[(offsets[i] - low) * element.size]);
     }
   };
   return {shape, read, is_count};

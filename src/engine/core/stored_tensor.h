@@ -6,7 +6,7 @@
 
 namespace ddp {
 
-// The bytes of an element, by safetensors' name for its type; 0 for one that no model here has.
+// The bytes of an element, by safetensors' name for its type; 0 for one that cannot be read.
 int element_size(const std::string& type);
 
 // `strides` are in elements, and empty for PyTorch's own order. The tensor must lie within the

@@ -21,7 +21,7 @@ class Timeline {
     Lane lane;
     Stamp begin;
     Stamp end;
-    const char* parameter = nullptr;  // whose gradient was the last to be finished in it
+    const char* parameter = nullptr;  // the last one whose gradient the span finishes
   };
 
   Stamp now() const {

@@ -17,8 +17,8 @@ class MpiCommunicator final : public Communicator {
     traced([&] { world_.exchange(sent, received); }, &Timeline::now, "exchange");
   }
 
-  // Two ranks, whose sum has only one order, thus get the same bits on two nodes as on one. The sum
-  // of more would not leave equal weights exactly as they are.
+  // Only for two ranks, which thus get the same bits on two nodes as in shared memory. With more,
+  // rounding would change weights that were equal on all ranks.
   std::function<void()> prepare_average(std::shared_ptr<float>& weights, size_t count,
                                         float* loss) override {
     if (world_.size() != 2) return nullptr;

@@ -51,7 +51,8 @@ class Communicator {
   // Sums in place, after the operations queued so far. Later ones may run meanwhile.
   virtual void start_all_reduce(float* gradients, size_t count) = 0;
 
-  // In floats. Nothing hides the last bucket, so it should be a small part of all the gradients.
+  // The size of a bucket, in floats. The last all-reduce overlaps with nothing, so a bucket should
+  // be a small part of all the gradients.
   virtual size_t usual_bucket(size_t gradients) const {
     return std::clamp(gradients / 16, kLargestBucket / 25, kLargestBucket);
   }
@@ -66,7 +67,8 @@ class Communicator {
   }
 
   // Returns a function that replaces the weights by the ranks' mean, and *loss by their sum; or
-  // null, where that is no shortcut. It may move the weights, behind which one float is spare.
+  // null, where that is no shortcut. It may move the weights, which must be followed by one
+  // spare float.
   virtual std::function<void()> prepare_average(std::shared_ptr<float>& /*weights*/,
                                                 size_t /*count*/, float* /*loss*/) {
     return nullptr;
@@ -100,7 +102,7 @@ std::unique_ptr<Communicator> make_mpi_communicator(World& world);
 // Through shared memory where all ranks are on one node, and else the plain one.
 std::unique_ptr<Communicator> make_fast_communicator(World& world);
 
-// Leaves the all-reduces of one of those two to a thread, so that backward goes on meanwhile.
+// Runs the all-reduces of either of those on a thread, so that backward goes on meanwhile.
 std::unique_ptr<Communicator> in_background(World& world, std::unique_ptr<Communicator> inner);
 
 }  // namespace ddp

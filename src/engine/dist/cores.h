@@ -26,7 +26,7 @@ int share_of_cores(const std::vector<Placement>& ranks, int rank);
 // version. 0 where there is none.
 double cpu_quota(const std::filesystem::path& root = "/");
 
-// That share, within the container's CPU quota, --cpus-per-task and OMP_NUM_THREADS.
+// That share, within the container's CPU quota, SLURM_CPUS_PER_TASK and OMP_NUM_THREADS.
 int usable_cores(World& world);
 
 // The hardware threads that this process may run on, as "0-3,8".

@@ -12,17 +12,17 @@ namespace {
 
 // Ordinals differ from process to process; UUIDs do not. Empty if every rank has its own GPU.
 std::string shared_gpu(const std::vector<RankGpus>& ranks) {
-  std::map<std::array<std::string, 3>, size_t> takers;
+  std::map<std::array<std::string, 3>, size_t> owners;
   for (size_t rank = 0; rank < ranks.size(); ++rank) {
     const GpuReport& report = ranks[rank].report;
     if (report.uuids.empty()) continue;
-    const auto [taker, first] = takers.try_emplace(
+    const auto [owner, is_new] = owners.try_emplace(
         {ranks[rank].host, ranks[rank].nccl_host_id, report.uuids[report.ordinal]}, rank);
-    if (first) continue;
+    if (is_new) continue;
     return fmt::format(
         "ranks {} and {} on {} would share a GPU, which NCCL does not allow. Start one rank for "
         "each GPU; under SLURM, make --ntasks-per-node equal to --gpus-per-node.",
-        taker->second, rank, ranks[rank].host);
+        owner->second, rank, ranks[rank].host);
   }
   return "";
 }
@@ -77,11 +77,13 @@ GpuChoice choose_gpus(const std::vector<RankGpus>& ranks, bool insist) {
   const std::string obstacle = sharing.empty() ? first_problem(ranks) : sharing;
   if (obstacle.empty()) return {true, idle_gpus(ranks)};
 
-  if (insist) throw bad_input("--device cuda: {}", obstacle);
+  if (insist) throw bad_input("").with(advice::kGpuWasDemanded, obstacle);
   for (const RankGpus& rank : ranks) {
-    if (sharing.empty() ? rank.grant.empty() : !rank.scheduled) continue;
-    throw bad_input("the job has GPUs{}, but {} To train without them, add --device cpu.",
-                    rank.grant.empty() ? "" : " (" + rank.grant + ")", obstacle);
+    const bool was_given_gpus = sharing.empty() ? !rank.grant.empty() : rank.scheduled;
+    if (!was_given_gpus) continue;
+    throw bad_input("the job has GPUs{}, but {}", rank.grant.empty() ? "" : " (" + rank.grant + ")",
+                    obstacle)
+        .with(advice::kTrainOnCpu);
   }
   return {false, "using the CPU, because " + obstacle};
 }

@@ -14,7 +14,7 @@ struct RankGpus {
   std::string nccl_host_id{};  // NCCL takes ranks with different ones to be on different nodes
 };
 
-// All but the report.
+// Fills in all but the report.
 RankGpus gpus_granted(const std::string& host, const Environment& environment);
 
 struct GpuChoice {
@@ -22,8 +22,8 @@ struct GpuChoice {
   std::string remark;  // why not, or a warning
 };
 
-// For --device auto, or with `insist` for --device cuda. Throws where GPUs were asked for or given
-// and cannot be used: an allocation is never burnt on the CPU unasked.
+// Falls back to the CPU, unless the caller insists on GPUs or the job was given some: then it
+// throws, so that an allocation of GPUs is not wasted.
 GpuChoice choose_gpus(const std::vector<RankGpus>& ranks, bool insist);
 
 }  // namespace ddp

@@ -14,8 +14,8 @@ namespace {
 // rank. Every rank posts the parts to their owners, who add them up and post the sums back.
 class SharedMemoryCommunicator final : public Communicator {
  public:
-  // A rank's, and small enough to stay in the cache.
-  struct Board {
+  // Each rank has one, which is small enough to stay in the cache.
+  struct Mailbox {
     static constexpr size_t kFloats = size_t{1} << 18;
     uint64_t barriers_reached;
     uint64_t padding[15];  // keeps the counter's cache line to itself
@@ -24,16 +24,16 @@ class SharedMemoryCommunicator final : public Communicator {
 
   SharedMemoryCommunicator(World& world, std::shared_ptr<void> memory)
       : world_(world),
-        slot_size_(Board::kFloats / world.size() / kLine * kLine),
+        slot_size_(Mailbox::kFloats / world.size() / kLine * kLine),
         memory_(std::move(memory)),
-        boards_(static_cast<Board*>(memory_.get()), world.size()) {}
+        mailboxes_(static_cast<Mailbox*>(memory_.get()), world.size()) {}
 
   std::string name() const override { return "shared memory"; }
-  // It is the cores' own work, so there is no wait to hide.
+  // The cores do this work themselves, so smaller buckets would have no wait to overlap.
   size_t usual_bucket(size_t /*gradients*/) const override { return kLargestBucket; }
 
   void start_all_reduce(float* gradients, size_t count) override {
-    const size_t most = slot_size_ * boards_.size();
+    const size_t most = slot_size_ * mailboxes_.size();
     const auto all_reduce = [&] {
       for (size_t i = 0; i < count; i += most)
         all_reduce_piece({gradients + i, std::min(most, count - i)});
@@ -60,13 +60,13 @@ class SharedMemoryCommunicator final : public Communicator {
   // overwrite lines that another core still shares can take seven times as long.
   void all_reduce_piece(std::span<float> values) {
     const size_t me = world_.rank();
-    const size_t ranks = boards_.size();
+    const size_t ranks = mailboxes_.size();
     const auto part = [&](size_t rank) {
       const size_t begin = values.size() * rank / ranks;
       return values.subspan(begin, values.size() * (rank + 1) / ranks - begin);
     };
     const auto slot = [&](size_t sender, size_t owner) {
-      return boards_[sender].slots + owner * slot_size_;
+      return mailboxes_[sender].slots + owner * slot_size_;
     };
     const auto other = [&](size_t n) { return (me + n) % ranks; };
 
@@ -75,14 +75,22 @@ class SharedMemoryCommunicator final : public Communicator {
     const std::span<float> mine = part(me);
     for (size_t n = 1; n < ranks; ++n) {
       float* theirs = slot(other(n), me);
-      for (size_t i = 0; i < mine.size(); ++i) theirs[i] = mine[i] += theirs[i];
+      for (size_t i = 0; i < mine.size(); ++i) {
+        const float sum = mine[i] + theirs[i];
+        mine[i] = sum;
+        theirs[i] = sum;
+      }
     }
-    // The last of them has the whole sum already.
+    // The last slot has the whole sum already.
     for (size_t n = 1; n + 1 < ranks; ++n) std::ranges::copy(mine, slot(other(n), me));
     barrier();
     for (size_t n = 1; n < ranks; ++n) {
       float* sums = slot(me, other(n));
-      for (float& value : part(other(n))) value = std::exchange(*sums++, -1.0F);
+      const std::span<float> theirs = part(other(n));
+      for (size_t i = 0; i < theirs.size(); ++i) {
+        theirs[i] = sums[i];
+        sums[i] = -1.0F;  // any value: the write is what takes the cache line
+      }
     }
   }
 
@@ -101,11 +109,12 @@ class SharedMemoryCommunicator final : public Communicator {
 
   void barrier() {
     ++barriers_;
-    std::atomic_ref(boards_[world_.rank()].barriers_reached)
+    std::atomic_ref(mailboxes_[world_.rank()].barriers_reached)
         .store(barriers_, std::memory_order_release);
-    for (Board& board : boards_) {
-      const auto arrived = [this, &board] {
-        return std::atomic_ref(board.barriers_reached).load(std::memory_order_acquire) >= barriers_;
+    for (Mailbox& mailbox : mailboxes_) {
+      const auto arrived = [this, &mailbox] {
+        return std::atomic_ref(mailbox.barriers_reached).load(std::memory_order_acquire) >=
+               barriers_;
       };
       if (!arrived()) world_.wait_until(arrived, "the all-reduce of the gradients");
     }
@@ -114,14 +123,14 @@ class SharedMemoryCommunicator final : public Communicator {
   World& world_;
   size_t slot_size_;
   std::shared_ptr<void> memory_;
-  std::span<Board> boards_;
+  std::span<Mailbox> mailboxes_;
   uint64_t barriers_ = 0;
 };
 
 }  // namespace
 
 std::unique_ptr<Communicator> make_fast_communicator(World& world) {
-  auto memory = share_memory(world, world.size() * sizeof(SharedMemoryCommunicator::Board));
+  auto memory = share_memory(world, world.size() * sizeof(SharedMemoryCommunicator::Mailbox));
   if (!memory) return make_mpi_communicator(world);
   return std::make_unique<SharedMemoryCommunicator>(world, std::move(memory));
 }

@@ -5,11 +5,12 @@
 #include <span>
 
 #include "engine/dist/communicator.h"
+#include "engine/launch/sentinel.h"
 #include "engine/launch/watchdog.h"
 
 namespace ddp {
 
-// An error that every rank throws at the same point, so that all can leave in good order.
+// An error that every rank throws at the same point, so that all can shut down together.
 struct SharedError : Error {
   explicit SharedError(const Error& error) : Error(error) {}
 };
@@ -20,7 +21,8 @@ class World final : public Peers {
  public:
   World(const Launch& launch, RendezvousOptions options, Watchdog::Leave leave);
 
-  // Leaves in good order, also after a SharedError. The process is to exit with `status`.
+  // Shuts down together with the other ranks, also after a SharedError. The process is to exit with
+  // `status`.
   void finish(Status status);
 
   // Has finish() shut `library` down first. The job's work is saved by then, so if that fails or
@@ -45,6 +47,7 @@ class World final : public Peers {
   void all_reduce(std::span<float> values);
   void all_reduce(std::span<double> values);
   double max(double value);
+  void barrier() { max(0); }
   void broadcast(std::string& bytes) override { broadcast_from(0, bytes); }
   void broadcast_from(int source, std::string& bytes);
 
@@ -64,13 +67,13 @@ class World final : public Peers {
   // Runs `work`, which makes no call to the world. If it throws on any rank, all throw SharedError.
   void together(const std::function<void()>& work);
 
-  // The same for work that falls to rank 0 alone.
+  // The same for work that only rank 0 does.
   void on_root(const std::function<void()>& work);
 
   // The same for long work, during which the other ranks should not spin.
   void together_patiently(const std::function<void()>& work);
 
-  // A wait then sleeps between its looks, and does not spin.
+  // A wait then sleeps between its polls, and does not spin.
   void nap_while_waiting(bool nap) { naps_.store(nap, std::memory_order_relaxed); }
 
   void wait_until(const std::function<bool()>& done, const char* what) override;

@@ -57,10 +57,9 @@ int number_of(const Environment& environment, const std::string& name, int lowes
   const std::optional<int64_t> value = integer_of(environment, name);
   if (value && *value >= lowest && *value <= highest) return static_cast<int>(*value);
   const std::string text = text_of(environment, name);
-  throw bad_input(
-      "{} is {}, where a number from {} to {} belongs. Set it as the launcher would, or choose "
-      "another --launcher.",
-      name, text.empty() ? "not set" : "'" + text + "'", lowest, highest);
+  throw bad_input("{} is {}, where a number from {} to {} belongs.", name,
+                  text.empty() ? "not set" : "'" + text + "'", lowest, highest)
+      .with(advice::kFixVariable);
 }
 
 }  // namespace ddp

@@ -11,7 +11,7 @@ namespace ddp {
 
 using Environment = std::map<std::string, std::string>;
 
-// The most that a variable may ask for.
+// The largest job that a variable may ask for.
 constexpr int kMostRanks = 1 << 20;
 
 // PMI_FD reads "closed" here unless a launcher is still at the other end of it. The variable is
@@ -19,7 +19,7 @@ constexpr int kMostRanks = 1 << 20;
 // Likewise SLURM_STEP_ID reads "stale" where a job has it from the step that submitted the job.
 Environment current_environment();
 
-// Without the blanks and line ends that a script may leave round a value.
+// Without the blanks and line ends that a script may leave around a value.
 std::string without_blanks(const std::string& text);
 
 // Empty if it is not set.

@@ -18,15 +18,17 @@ std::string random_word() {
   return fmt::format("{:016x}{:016x}", random[0], random[1]);
 }
 
-std::string job_word(const Launch& launch) { return proof("", launch.job).substr(0, 16); }
+std::string banner_of_job(const Launch& launch) {
+  return fmt::format("{} {}", kProtocolName, proof("", launch.job).substr(0, 16));
+}
 
 std::string banner(const Launch& launch) {
-  return fmt::format("ddp_mnist {} {} ", job_word(launch), launch.size);
+  return fmt::format("{} {} ", banner_of_job(launch), launch.size);
 }
 
 std::string proof(const std::string& token, const std::string& text) {
   // The prefix makes the key as long as FIPS asks, whatever the token.
-  const std::string key = "ddp_mnist token " + token;
+  const std::string key = fmt::format("{} token {}", kProtocolName, token);
   std::array<unsigned char, 32> digest{};
   if (HMAC(EVP_sha256(), key.data(), static_cast<int>(key.size()),
            reinterpret_cast<const unsigned char*>(text.data()), text.size(), digest.data(),

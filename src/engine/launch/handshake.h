@@ -1,6 +1,6 @@
 // The handshake between a rank and the rendezvous server, a line each:
 //
-//   server: ddp_mnist <job> <size> <challenge>     a rank of another job says nothing
+//   server: <protocol> <job> <size> <challenge>    a rank of another job says nothing
 //   rank:   <proof> <challenge> <rank> <host> <hostname>     anything else is dropped
 //   server: <proof> welcome <rank> <host>          or: <proof> taken <rank> <host of its holder>
 //   server: start <address>                        when all have come; or: stop <status> <why>
@@ -17,12 +17,13 @@
 
 namespace ddp {
 
+// The same for every program on the engine. The job and its token keep programs apart.
+constexpr const char* kProtocolName = "ddp_mnist";
+
 std::string random_word();
 
-// One word, the same on all ranks of a job.
-std::string job_word(const Launch& launch);
-
-// The server's first line, up to its challenge.
+// The server's first line, up to the job's size, and up to its challenge.
+std::string banner_of_job(const Launch& launch);
 std::string banner(const Launch& launch);
 
 std::string proof(const std::string& token, const std::string& text);

@@ -12,8 +12,8 @@
 namespace ddp {
 namespace {
 
-// Far longer than the time between two beats.
-double missed_beats(const std::vector<Pulse>& ranks) {
+// After these seconds a rank counts as silent. It is far longer than the time between two beats.
+double silence_limit(const std::vector<RankState>& ranks) {
   return std::max(2.0, 2 * beat_period(ranks.size()));
 }
 
@@ -26,23 +26,23 @@ std::vector<std::string> hostnames_of(const std::vector<Link>& links) {
 
 // As "rank 2, 3 on node2". Empty if there is none.
 template <class Predicate>
-std::string name_those(const std::vector<Pulse>& ranks, const Predicate& chosen) {
+std::string name_ranks_that(const std::vector<RankState>& ranks, const Predicate& chosen) {
   std::vector<int> numbers;
   std::set<std::string> hosts;
-  for (const Pulse& pulse : ranks) {
-    if (!chosen(pulse)) continue;
-    if (numbers.size() < kMostNamed) hosts.insert(pulse.host);
-    numbers.push_back(pulse.rank);
+  for (const RankState& state : ranks) {
+    if (!chosen(state)) continue;
+    if (numbers.size() < kMostNamed) hosts.insert(state.host);
+    numbers.push_back(state.rank);
   }
   return numbers.empty() ? ""
                          : fmt::format("{} on {}", name_ranks(numbers), fmt::join(hosts, ", "));
 }
 
-std::string who_waits_where(const std::vector<Pulse>& ranks) {
+std::string who_waits_where(const std::vector<RankState>& ranks) {
   std::map<std::string, std::vector<int>> waits;
-  for (const Pulse& pulse : ranks) {
-    if (!pulse.wait.empty() && pulse.silent < missed_beats(ranks))
-      waits[pulse.wait].push_back(pulse.rank);
+  for (const RankState& state : ranks) {
+    if (!state.wait.empty() && state.silent < silence_limit(ranks))
+      waits[state.wait].push_back(state.rank);
   }
   std::vector<std::string> parts;
   parts.reserve(waits.size());
@@ -58,51 +58,54 @@ std::string lost_message(const std::string& name) {
   return "lost " + name + ": it ended before the job did. Its log or the launcher's says why.";
 }
 
-std::string silent_message(const std::string& name, double timeout) {
+std::string silent_message(const std::string& name, double timeout, const Wording& wording) {
   return fmt::format(
       "lost {}: silent for {} s. It is frozen, or its host or link is down. If it was only paused, "
-      "raise --timeout.",
-      name, timeout);
+      "{}.",
+      name, timeout, wording.say(advice::kRaiseTimeout));
 }
 
-std::string verdict(const std::vector<Pulse>& ranks, double timeout) {
-  if (std::ranges::any_of(ranks, [&](const Pulse& pulse) { return pulse.silent > timeout; })) {
+std::string reason_to_stop(const std::vector<RankState>& ranks, double timeout,
+                           const Wording& wording) {
+  if (std::ranges::any_of(ranks, [&](const RankState& state) { return state.silent > timeout; })) {
     // The ranks of one host fall silent a beat apart.
-    const double least = std::max(timeout - missed_beats(ranks), timeout / 2);
+    const double least = std::max(timeout - silence_limit(ranks), timeout / 2);
     return silent_message(
-        name_those(ranks, [&](const Pulse& pulse) { return pulse.silent > least; }), timeout);
+        name_ranks_that(ranks, [&](const RankState& state) { return state.silent > least; }),
+        timeout, wording);
   }
-  if (std::ranges::any_of(ranks, [&](const Pulse& pulse) { return pulse.waited <= timeout; })) {
+  if (std::ranges::any_of(ranks, [&](const RankState& state) { return state.waited <= timeout; })) {
     return "";
   }
   if (ranks.size() == 1) {
     return fmt::format(
         "gave up on the other ranks after {} s in {}. One has not started, or has died, frozen or "
-        "lost its network; if it is only slow, raise --timeout.",
-        timeout, ranks[0].wait);
+        "lost its network; if it is only slow, {}.",
+        timeout, ranks[0].wait, wording.say(advice::kRaiseTimeout));
   }
   return fmt::format(
       "deadlock: all ranks are alive and have waited for {} s ({}). Usually the network that MPI "
-      "or NCCL chose does not join the nodes: try `ddp_mnist check`, and UCX_NET_DEVICES or "
-      "NCCL_SOCKET_IFNAME. If it is only slow, raise --timeout.",
-      timeout, who_waits_where(ranks));
+      "or NCCL chose does not join the nodes: {}. If it is only slow, {}.",
+      timeout, who_waits_where(ranks), wording.say(advice::kTryInterfaces),
+      wording.say(advice::kRaiseTimeout));
 }
 
-std::string hold_up(const std::vector<Pulse>& ranks) {
-  if (std::ranges::max(ranks, {}, &Pulse::waited).waited < kQuietWait) return "";
+std::string describe_delay(const std::vector<RankState>& ranks) {
+  if (std::ranges::max(ranks, {}, &RankState::waited).waited < kQuietWait) return "";
   std::string whom =
-      name_those(ranks, [&](const Pulse& p) { return p.silent >= missed_beats(ranks); });
+      name_ranks_that(ranks, [&](const RankState& p) { return p.silent >= silence_limit(ranks); });
   if (!whom.empty()) return fmt::format("waiting for {}, silent: {}", whom, who_waits_where(ranks));
-  whom = name_those(ranks, [](const Pulse& pulse) { return pulse.wait.empty(); });
+  whom = name_ranks_that(ranks, [](const RankState& state) { return state.wait.empty(); });
   if (whom.empty()) return "waiting for the other ranks: " + who_waits_where(ranks);
   return fmt::format("waiting for {}, still at work: {}", whom, who_waits_where(ranks));
 }
 
-HeartbeatMonitor::HeartbeatMonitor(std::vector<Link> ranks, double timeout)
+HeartbeatMonitor::HeartbeatMonitor(std::vector<Link> ranks, double timeout, Wording wording)
     : links_(std::move(ranks)),
       timeout_(timeout),
-      pmi_(hostnames_of(links_), "ddp_mnist_" + random_word()) {
-  for (const Link& link : links_) pulses_.push_back({link.rank, link.host, 0, "", 0});
+      wording_(std::move(wording)),
+      pmi_(hostnames_of(links_), fmt::format("{}_{}", kProtocolName, random_word())) {
+  for (const Link& link : links_) states_.push_back({.rank = link.rank, .host = link.host});
   thread_ = std::jthread([this] { run(); });
 }
 
@@ -111,14 +114,16 @@ void HeartbeatMonitor::run() {
     poller_.watch(links_[i].socket.descriptor(), static_cast<int64_t>(i));
   }
   RunningTime clock;
-  for (double unjudged = 0; !ended_;) {
+  for (double since_check = 0; !ended_;) {
     for (const int64_t i : poller_.wait(0.1)) {
       while (const auto line = links_[i].socket.read()) hear(i, *line);
       if (links_[i].socket.closed()) end_with("stop " + lost_message(links_[i].name()));
     }
-    // Judging looks at every rank, so it cannot follow every line.
-    unjudged += clock.lap();
-    if (unjudged >= 0.1) judge(std::exchange(unjudged, 0));
+    // A check looks at every rank, so it cannot follow every line.
+    since_check += clock.lap();
+    if (since_check < 0.1) continue;
+    check_ranks(since_check);
+    since_check = 0;
   }
   // Closing a socket with unread beats in it would reset it, and the last line could be lost.
   const Stopwatch waited;
@@ -127,31 +132,32 @@ void HeartbeatMonitor::run() {
   }
 }
 
-void HeartbeatMonitor::judge(double passed) {
-  if (const std::string why = verdict(pulses_, timeout_); !why.empty()) end_with("stop " + why);
-  const std::string notice = hold_up(pulses_);
-  if (!std::exchange(told_of_hold_up_, !notice.empty()) && !notice.empty() && !ended_) {
-    note("{}", notice);
-  }
-  for (Pulse& pulse : pulses_) pulse.silent += passed;
+void HeartbeatMonitor::check_ranks(double passed) {
+  const std::string why = reason_to_stop(states_, timeout_, wording_);
+  if (!why.empty()) end_with("stop " + why);
+  const std::string notice = describe_delay(states_);
+  if (!notice.empty() && !told_of_delay_ && !ended_) note("{}", notice);
+  told_of_delay_ = !notice.empty();
+  for (RankState& state : states_) state.silent += passed;
 }
 
 void HeartbeatMonitor::hear(size_t i, const std::string& line) {
   const Link& link = links_[i];
-  Pulse& pulse = pulses_[i];
-  pulse.silent = 0;
+  RankState& state = states_[i];
+  state.silent = 0;
   if (line.starts_with("beat")) {
-    pulse.waited = 0;
-    pulse.wait.clear();
+    state.waited = 0;
+    state.wait.clear();
     std::istringstream words(line.substr(4));
-    std::getline(words >> pulse.waited >> std::ws, pulse.wait);
+    std::getline(words >> state.waited >> std::ws, state.wait);
     link.socket.send("beat");
   } else if (line.starts_with("failed ")) {
     end_with(fmt::format("{} {} {}", line, link.rank, link.name()));
   } else if (line == "signal") {
     end_with(line);
   } else if (line == "bye") {
-    if (++byes_ == links_.size()) end_with("bye");
+    ++byes_;
+    if (byes_ == links_.size()) end_with("bye");
   } else {
     ++pmi_requests_;
     const auto [to, answer] = pmi_.answer(line);
@@ -166,7 +172,8 @@ void HeartbeatMonitor::hear(size_t i, const std::string& line) {
 }
 
 void HeartbeatMonitor::end_with(const std::string& line) {
-  if (std::exchange(ended_, true)) return;
+  if (ended_) return;
+  ended_ = true;
   for (const Link& link : links_) link.socket.send(line);
 }
 

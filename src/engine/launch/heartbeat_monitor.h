@@ -21,49 +21,51 @@
 namespace ddp {
 
 // What the monitor knows of one rank.
-struct Pulse {
+struct RankState {
   int rank = 0;
   std::string host;
-  double silent = 0;  // seconds since it was heard
-  std::string wait;   // empty while it works
-  double waited = 0;  // seconds in that one wait
+  double silent = 0;   // seconds since it was heard
+  std::string wait{};  // empty while it works
+  double waited = 0;   // seconds in that one wait
 };
 
 // The seconds between a rank's heartbeats. They grow with the job, so that the monitor hears at
 // most a thousand a second.
 double beat_period(size_t ranks);
 
-// Why the job must end, or nothing. A rank that works is waited for, however long. With one pulse,
-// the other ranks are out of sight, and all that is left is the time-out.
-std::string verdict(const std::vector<Pulse>& ranks, double timeout);
+// Why the job must end, or nothing. A rank that works is waited for, however long. A monitor of one
+// rank cannot see the others, and goes by the time-out alone.
+std::string reason_to_stop(const std::vector<RankState>& ranks, double timeout,
+                           const Wording& wording = {});
 
 // Who is waiting for whom, once a wait is long.
-std::string hold_up(const std::vector<Pulse>& ranks);
+std::string describe_delay(const std::vector<RankState>& ranks);
 
 std::string lost_message(const std::string& name);
-std::string silent_message(const std::string& name, double timeout);
+std::string silent_message(const std::string& name, double timeout, const Wording& wording);
 
 // Runs on a thread of the rank that hosted the rendezvous, until the job ends either way.
 class HeartbeatMonitor {
  public:
-  HeartbeatMonitor(std::vector<Link> ranks, double timeout);
+  HeartbeatMonitor(std::vector<Link> ranks, double timeout, Wording wording);
 
   size_t pmi_requests() const { return pmi_requests_; }
 
  private:
   void run();
-  void judge(double passed);
+  void check_ranks(double passed);
   void hear(size_t i, const std::string& line);
   void end_with(const std::string& line);
 
   std::vector<Link> links_;
-  std::vector<Pulse> pulses_;
+  std::vector<RankState> states_;
   double timeout_;
+  Wording wording_;
   PmiServer pmi_;
   Poller poller_;
   std::atomic<size_t> pmi_requests_ = 0;
   size_t byes_ = 0;
-  bool told_of_hold_up_ = false;
+  bool told_of_delay_ = false;
   bool ended_ = false;
   std::jthread thread_;
 };

@@ -18,7 +18,7 @@ namespace ddp {
 namespace {
 
 // Empty for what is no internet address.
-std::string in_numbers(const sockaddr* address) {
+std::string numeric_address(const sockaddr* address) {
   std::array<char, NI_MAXHOST> text{};
   if (address != nullptr && (address->sa_family == AF_INET || address->sa_family == AF_INET6)) {
     const socklen_t size =
@@ -31,10 +31,10 @@ std::string in_numbers(const sockaddr* address) {
 struct Interface {
   std::string name;
   std::string address;
-  bool leads_out;
+  bool is_external;  // it is running, and not the loopback
 };
 
-// Each once for every address that it has.
+// An interface is listed once for each of its addresses.
 std::vector<Interface> interfaces() {
   std::vector<Interface> all;
   ifaddrs* first = nullptr;
@@ -42,7 +42,7 @@ std::vector<Interface> interfaces() {
   const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(first, freeifaddrs);
   for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
     const std::string label = entry->ifa_name;  // "eth0:1" is a second address of eth0
-    const std::string address = in_numbers(entry->ifa_addr);
+    const std::string address = numeric_address(entry->ifa_addr);
     if (address.empty()) continue;
     all.push_back({label.substr(0, label.find(':')), address,
                    (entry->ifa_flags & (IFF_RUNNING | IFF_LOOPBACK)) == IFF_RUNNING});
@@ -76,7 +76,7 @@ std::vector<std::string> addresses_of(const std::string& host) {
   std::vector<std::string> addresses;
   const AddressList found = look_up(host);
   for (const addrinfo* entry = found.get(); entry != nullptr; entry = entry->ai_next) {
-    addresses.push_back(in_numbers(entry->ai_addr));
+    addresses.push_back(numeric_address(entry->ai_addr));
   }
   return addresses;
 }
@@ -93,7 +93,7 @@ std::string local_address(int socket) {
   sockaddr_storage address{};
   socklen_t size = sizeof address;
   getsockname(socket, reinterpret_cast<sockaddr*>(&address), &size);
-  const std::string text = in_numbers(reinterpret_cast<sockaddr*>(&address));
+  const std::string text = numeric_address(reinterpret_cast<sockaddr*>(&address));
   constexpr std::string_view kIpv4InIpv6 = "::ffff:";
   return text.starts_with(kIpv4InIpv6) ? text.substr(kIpv4InIpv6.size()) : text;
 }
@@ -108,7 +108,7 @@ std::string address_towards(const std::string& host) {
 
 std::string interface_of(const std::string& address) {
   for (const Interface& interface : interfaces()) {
-    if (interface.leads_out && interface.address == address) return interface.name;
+    if (interface.is_external && interface.address == address) return interface.name;
   }
   return "";
 }
@@ -116,7 +116,8 @@ std::string interface_of(const std::string& address) {
 std::set<std::string> own_interfaces() {
   std::set<std::string> names;
   for (const Interface& interface : interfaces()) {
-    if (interface.leads_out && is_for_other_hosts(interface.address)) names.insert(interface.name);
+    if (interface.is_external && is_for_other_hosts(interface.address))
+      names.insert(interface.name);
   }
   return names;
 }

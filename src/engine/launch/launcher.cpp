@@ -22,10 +22,10 @@ bool asks_for_peers(const Environment& environment, const std::string& size) {
 
 std::string innermost_launcher(const Environment& environment) {
   const int tasks = slurm_tasks(environment);
-  // Within a step the socket is srun's own, unless Hydra or Flux has left its mark.
-  const bool marked =
+  // Within a step the socket is srun's own, unless a variable of Hydra or Flux is set.
+  const bool by_hydra_or_flux =
       is_set(environment, "MPI_LOCALNRANKS") || is_set(environment, "FLUX_TASK_RANK");
-  if (has_pmi_socket(environment) && (tasks == 0 || marked)) return "mpi";
+  if (has_pmi_socket(environment) && (tasks == 0 || by_hydra_or_flux)) return "mpi";
   if (is_set(environment, "TORCHELASTIC_RUN_ID") && is_set(environment, "RANK")) return "torchrun";
 
   // Within an allocation, MPI's launchers make a step of one proxy for each node.
@@ -68,9 +68,9 @@ Launch under_mpi(const Environment& environment) {
     if (launch.size == 1 || !is_set(environment, "PMI_FD")) return launch;
     throw bad_input(
         "mpiexec started {} ranks, but its socket is closed. It serves one MPI program, and does "
-        "not pass through Python. Give each command its own mpiexec, or run alone with --launcher "
-        "none.",
-        launch.size);
+        "not pass through Python.",
+        launch.size)
+        .with(advice::kOrRunAlone, "Give each command its own mpiexec");
   }
   Launch launch;
   launch.kind = Launch::mpi;
@@ -81,9 +81,12 @@ Launch under_mpi(const Environment& environment) {
   return launch;
 }
 
-Launch under_srun(const Environment& environment) {
+Launch under_srun(const Environment& environment, const Wording& wording) {
   const int tasks = slurm_tasks(environment);
-  if (tasks == 0) throw bad_input("--launcher srun, but this is no step. Put srun before it.");
+  if (tasks == 0) {
+    throw bad_input("").with(advice::kWrongLauncher, "srun",
+                             "this is no step. Put srun before it.");
+  }
   const bool pmi2 = has_pmi_socket(environment) && integer_of(environment, "PMI_SIZE") == tasks;
   Launch launch =
       numbered_by(environment, "SLURM_PROCID", tasks, pmi2 ? Launch::mpi : Launch::rendezvous);
@@ -91,8 +94,8 @@ Launch under_srun(const Environment& environment) {
   if (launch.rank == 0 && is_set(environment, "SLURM_PTY_PORT")) {
     launch.warnings.push_back(fmt::format(
         "this is one of {} tasks. If you typed it in the shell of `srun --pty`, the others will "
-        "never come: put `srun --overlap` before it, or add --launcher none to run alone.",
-        tasks));
+        "never come: {}",
+        tasks, wording.say(advice::kOverlapStep)));
   }
 
   const std::vector<std::string> nodes = slurm_hosts(environment, "SLURM_STEP_NODELIST");
@@ -120,15 +123,14 @@ Launch under_variables(const Environment& environment, const std::string& launch
   Launch launch = numbered_by(environment, "RANK", size, Launch::rendezvous);
   if (size == 1) return launch;
 
-  std::string& host = launch.rendezvous_host = text_of(environment, "MASTER_ADDR");
+  std::string host = text_of(environment, "MASTER_ADDR");
   if (!host.empty()) host = host_in(host, "MASTER_ADDR");
   if (host.empty() && integer_of(environment, "LOCAL_WORLD_SIZE") == size) host = "127.0.0.1";
   if (host.empty()) {
-    throw bad_input(
-        "RANK and WORLD_SIZE ask for {} ranks, but MASTER_ADDR is not set. Set it to rank 0's "
-        "host, or run alone with --launcher none.",
-        size);
+    throw bad_input("RANK and WORLD_SIZE ask for {} ranks, but MASTER_ADDR is not set.", size)
+        .with(advice::kOrRunAlone, "Set it to rank 0's host");
   }
+  launch.rendezvous_host = host;
   launch.may_serve = launch.rank == 0 || integer_of(environment, "LOCAL_RANK") == 0;
 
   // No step id, since each node may be a step of its own; and no restart count, which differs
@@ -152,7 +154,10 @@ Launch under_submitit(const Environment& environment) {
 
 Launch under_scheduler(const Environment& environment) {
   const std::optional<SchedulerTask> task = scheduled_task(environment);
-  if (!task) throw bad_input("--launcher scheduler, but none has started several tasks here.");
+  if (!task) {
+    throw bad_input("").with(advice::kWrongLauncher, "scheduler",
+                             "none has started several tasks here.");
+  }
   Launch launch;
   if (task->size == 0 && !task->serves_mpi) {
     // Tasks that are told no size are often meant to be separate runs.
@@ -168,10 +173,9 @@ Launch under_scheduler(const Environment& environment) {
   launch.size = task->size;
   launch.kind = task->size > 1 && !task->first_host.empty() ? Launch::rendezvous : Launch::mpi;
   if (launch.kind == Launch::mpi && !task->serves_mpi) {
-    throw bad_input(
-        "{} started {} ranks ({}), but does not tell where. Set MASTER_ADDR to rank 0's host, or "
-        "run alone with --launcher none.",
-        task->scheduler, task->size, task->evidence);
+    throw bad_input("{} started {} ranks ({}), but does not tell where.", task->scheduler,
+                    task->size, task->evidence)
+        .with(advice::kOrRunAlone, "Set MASTER_ADDR to rank 0's host");
   }
   // The scheduler's port is left alone, since a service of its own may listen there.
   launch.job = fmt::format("{}/{}/{}", task->scheduler, task->job,
@@ -182,32 +186,32 @@ Launch under_scheduler(const Environment& environment) {
   return launch;
 }
 
-void warn_of_stale_variables(const Environment& environment, Launch& launch) {
+void warn_of_stale_variables(const Environment& environment, Launch& launch,
+                             const Wording& wording) {
   const std::string& used = launch.launcher;
   std::vector<std::string> stale;
-  const auto unless = [&](bool in_use, const char* rank, const char* size) {
-    const auto says = [&](const char* name, int value) {
+  const auto collect = [&](bool in_use, const char* rank, const char* size) {
+    const auto agrees = [&](const char* name, int value) {
       return !is_set(environment, name) || integer_of(environment, name) == value;
     };
-    // What agrees is no stale value. One that rank 0 agrees with by chance shows on rank 1.
-    const bool fits_rank_0 = says(rank, 0) && says(size, launch.size);
-    const bool speaks =
-        launch.rank == 0 ? !fits_rank_0 : launch.rank == 1 && fits_rank_0 && !says(rank, 1);
+    // Values that agree with the launch are not stale. Rank 0 warns, or else rank 1, if a stale
+    // rank of 0 happened to agree on rank 0.
+    const bool fits_rank_0 = agrees(rank, 0) && agrees(size, launch.size);
+    const bool warns =
+        launch.rank == 0 ? !fits_rank_0 : launch.rank == 1 && fits_rank_0 && !agrees(rank, 1);
     for (const char* name : {rank, size}) {
-      if (!in_use && speaks && is_set(environment, name))
+      if (!in_use && warns && is_set(environment, name))
         stale.push_back(assignment(environment, name));
     }
   };
   const bool by_mpi = used == "mpi" || has_pmi_socket(environment);
-  unless(used == "torchrun" || used == "launch" || used == "env", "RANK", "WORLD_SIZE");
-  unless(by_mpi, "PMI_RANK", "PMI_SIZE");
-  unless(by_mpi, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE");
-  unless(used == "submitit" || !asks_for_peers(environment, "SUBMITIT_LOCAL_NTASKS"), "",
-         "SUBMITIT_LOCAL_NTASKS");
+  collect(used == "torchrun" || used == "launch" || used == "env", "RANK", "WORLD_SIZE");
+  collect(by_mpi, "PMI_RANK", "PMI_SIZE");
+  collect(by_mpi, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE");
+  collect(used == "submitit" || !asks_for_peers(environment, "SUBMITIT_LOCAL_NTASKS"), "",
+          "SUBMITIT_LOCAL_NTASKS");
   if (stale.empty()) return;
-  launch.warnings.push_back(fmt::format(
-      "ignored {}, as stale or from an outer launcher. --launcher overrides the choice.",
-      fmt::join(stale, " ")));
+  launch.warnings.push_back(wording.say(advice::kStaleVariables, fmt::join(stale, " ")));
 }
 
 void warn_of_unused_tasks(const Environment& environment, Launch& launch) {
@@ -224,7 +228,7 @@ void warn_of_unused_tasks(const Environment& environment, Launch& launch) {
   }
 }
 
-void warn_of_stray_agents(const Environment& environment, Launch& launch) {
+void warn_of_misplaced_agents(const Environment& environment, Launch& launch) {
   if (launch.launcher != "torchrun" || integer_of(environment, "LOCAL_RANK") != 0) return;
   int started = slurm_tasks(environment);
   const bool crowded = started > integer_of(environment, "SLURM_STEP_NUM_NODES").value_or(started);
@@ -239,7 +243,7 @@ void warn_of_stray_agents(const Environment& environment, Launch& launch) {
   try {
     if (started == 0) task = scheduled_task(environment);
   } catch (const Error&) {
-    return;  // they are torchrun's to judge, which takes PET_NNODES=1:2
+    return;  // torchrun accepts values that we do not, such as PET_NNODES=1:2
   }
   if (task) started = std::max(task->size, task->rank + 1);
   if (launch.rank == 0 && integer_of(environment, "GROUP_WORLD_SIZE").value_or(started) < started) {
@@ -249,7 +253,7 @@ void warn_of_stray_agents(const Environment& environment, Launch& launch) {
   }
 }
 
-// Empty where there is none, or SLURM does not tell.
+// Empty if the step has no other host, or SLURM does not tell.
 std::string other_host_of_step(const Environment& environment) {
   if (slurm_tasks(environment) == 0) return "";
   for (const std::string& host : slurm_hosts(environment, "SLURM_STEP_NODELIST")) {
@@ -258,10 +262,10 @@ std::string other_host_of_step(const Environment& environment) {
   return "";
 }
 
-Launch under(const Environment& environment, const std::string& launcher) {
+Launch under(const Environment& environment, const std::string& launcher, const Wording& wording) {
   if (launcher == "none") return {};
   if (launcher == "mpi") return under_mpi(environment);
-  if (launcher == "srun") return under_srun(environment);
+  if (launcher == "srun") return under_srun(environment, wording);
   if (launcher == "submitit") return under_submitit(environment);
   if (launcher == "scheduler") return under_scheduler(environment);
   return under_variables(environment, launcher);
@@ -274,16 +278,16 @@ std::vector<std::string> launcher_names() {
 }
 
 Launch detect_launch(const Environment& environment, const std::string& launcher,
-                     const Wording& /*wording*/) {
+                     const Wording& wording) {
   const std::string chosen = launcher == "auto" ? innermost_launcher(environment) : launcher;
-  Launch launch = under(environment, chosen);
+  Launch launch = under(environment, chosen, wording);
   if (chosen != "scheduler") launch.launcher = chosen;
   if (launch.size != 1) launch.other_host = other_host_of_step(environment);
   if (launcher == "none") return launch;
   launch.within_srun = chosen != "srun" && slurm_tasks(environment) > 0;
-  warn_of_stale_variables(environment, launch);
+  warn_of_stale_variables(environment, launch, wording);
   warn_of_unused_tasks(environment, launch);
-  warn_of_stray_agents(environment, launch);
+  warn_of_misplaced_agents(environment, launch);
   return launch;
 }
 

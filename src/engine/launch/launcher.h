@@ -7,7 +7,7 @@
 
 namespace ddp {
 
-// Who this process is, by its launcher's account.
+// This process's place in the job, as its launcher's variables tell it.
 struct Launch {
   enum Kind {
     alone,
@@ -15,14 +15,14 @@ struct Launch {
     rendezvous,  // it does not, so the ranks find each other themselves
   };
   Kind kind = alone;
-  std::string launcher = "none";  // as --launcher names it, or the scheduler
+  std::string launcher = "none";  // one of launcher_names(), or the scheduler
   int rank = 0;
   int size = 1;  // 0 where only MPI knows
 
   // For a rendezvous:
   std::string job;  // tells this job's ranks from another's
   std::string rendezvous_host;
-  bool on_rendezvous_host = false;  // for certain; else the host's addresses tell
+  bool on_rendezvous_host = false;  // if false, the host's addresses decide
   bool may_serve = false;           // it is local rank 0
   int free_port = 0;                // one that the launcher leaves to the ranks
   bool offers_pmix = false;
@@ -37,7 +37,7 @@ struct Launch {
   std::vector<std::string> warnings;
 };
 
-// What --launcher takes.
+// The choices of detect_launch().
 std::vector<std::string> launcher_names();
 
 // With "auto", the innermost launcher wins. `wording` is for the warnings.

@@ -10,7 +10,7 @@
 namespace ddp {
 namespace {
 
-// Also RoCE and EFA. A container may see the host's adapters without being let at them.
+// Also RoCE and EFA. A container may see the host's adapters without having access.
 bool has_infiniband(const fs::path& root) {
   std::error_code absent;
   if (!fs::exists(root / "dev/infiniband", absent)) return false;
@@ -25,7 +25,7 @@ bool has_infiniband(const fs::path& root) {
 }
 
 // UCX reads files too, which a variable would override.
-bool is_chosen(const Environment& environment, const std::string& name) {
+bool is_set_by_user(const Environment& environment, const std::string& name) {
   for (const std::string& folder : {std::string("/etc/ucx"), text_of(environment, "HOME"),
                                     text_of(environment, "UCX_CONFIG_DIR"), std::string(".")}) {
     std::ifstream file(folder + "/ucx.conf");
@@ -54,7 +54,7 @@ Environment network_settings(const Environment& environment, const std::string& 
     settings["FI_TCP_IFACE"] = settings["FI_SOCKETS_IFACE"] = interfaces;
   }
   const bool chosen = std::ranges::any_of(
-      settings, [&](const auto& setting) { return is_chosen(environment, setting.first); });
+      settings, [&](const auto& setting) { return is_set_by_user(environment, setting.first); });
   return interfaces.empty() || chosen || has_infiniband(root) ? Environment() : settings;
 }
 
@@ -70,7 +70,7 @@ Environment shared_memory_settings(const Environment& environment, int ranks, do
   // UCX takes 4.3 MB there for each rank of the host, and more under load. Its System V transport
   // does the same work without it.
   const bool is_short = free_bytes < 8e6 * std::min(ranks, 256);
-  if (!is_short || is_chosen(environment, "UCX_TLS")) return {};
+  if (!is_short || is_set_by_user(environment, "UCX_TLS")) return {};
   return {{"UCX_TLS", "^posix"}};
 }
 
@@ -79,7 +79,7 @@ std::string prepare_mpi(const std::string& address, int ranks) {
   const std::string interfaces =
       address.empty() ? all_but_bridges(own_interfaces()) : interface_of(address);
   Environment settings = network_settings(environment, interfaces);
-  const bool is_kept = !settings.empty();
+  const bool is_restricted = !settings.empty();
   std::error_code absent;
   const fs::space_info shared = fs::space("/dev/shm", absent);
   // A tmpfs without a limit tells a capacity of 0.
@@ -88,7 +88,7 @@ std::string prepare_mpi(const std::string& address, int ranks) {
         shared_memory_settings(environment, ranks, static_cast<double>(shared.available)));
   }
   for (const auto& [name, value] : settings) setenv(name.c_str(), value.c_str(), 1);
-  return is_kept ? interfaces : "";
+  return is_restricted ? interfaces : "";
 }
 
 }  // namespace ddp

@@ -13,15 +13,15 @@ namespace ddp {
 // virtual machines, with commas between. Empty if there is no such bridge.
 std::string all_but_bridges(std::set<std::string> interfaces);
 
-// The variables that keep MPI to those interfaces. None where there is InfiniBand.
+// The variables that restrict MPI to those interfaces. None where there is InfiniBand.
 Environment network_settings(const Environment& environment, const std::string& interfaces,
                              const fs::path& root = "/");
 
-// Those that let so many ranks start with so many bytes free in /dev/shm. Throws if none do.
+// The variables that let the ranks start with what is free in /dev/shm. Throws if too little is.
 Environment shared_memory_settings(const Environment& environment, int ranks, double free_bytes);
 
 // Sets both kinds. `address` is this host's on the network that joins the ranks, if that is known.
-// Returns the interfaces that MPI was kept to, if any.
+// Returns the interfaces that MPI was restricted to, if any.
 std::string prepare_mpi(const std::string& address, int ranks);
 
 }  // namespace ddp

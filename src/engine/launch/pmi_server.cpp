@@ -69,8 +69,10 @@ std::string PmiServer::get(const std::string& key) const {
   // Keys end in a rank's number, and a rank reads a stretch of those that start alike.
   const std::string stem = key.substr(0, key.find_last_of("-[") + 1);
   std::string lines;
-  size_t share = stem.starts_with("-bcast") || stem.empty() ? 0 : store_.size() * hosts_ / ranks_;
-  for (auto next = std::next(found); share > 0 && next != store_.end(); ++next, --share) {
+  size_t to_send_ahead =
+      stem.starts_with("-bcast") || stem.empty() ? 0 : store_.size() * hosts_ / ranks_;
+  for (auto next = std::next(found); to_send_ahead > 0 && next != store_.end();
+       ++next, --to_send_ahead) {
     if (!next->first.starts_with(stem) ||
         lines.size() > LineSocket::kLongestBurst - 4 * kLongestValue)
       break;

@@ -20,16 +20,12 @@ struct RendezvousOptions {
 // After this many seconds, a wait says what it is for.
 constexpr double kQuietWait = 10;
 
-// A sign that the rendezvous cannot succeed gets this many seconds to clear, and not the time-out.
+// A fault that may still clear up, such as a duplicate rank, is given these seconds to do so.
 constexpr double kGrace = 5;
 
 // Ranks call the server so many seconds apart. Were all to call at once, most would overflow its
 // listen backlog, and TCP would try again only after seconds.
-constexpr double kTurn = 250e-6;
-
-constexpr const char* kDuplicateFix =
-    "Give each process its own RANK and each job its own MASTER_PORT, start one torchrun a node "
-    "(srun --ntasks=$SLURM_NNODES, or -n1 for each node), or choose another --launcher.";
+constexpr double kStagger = 250e-6;
 
 // A connection, and the rank at its other end.
 struct Link {
@@ -38,7 +34,7 @@ struct Link {
   LineSocket socket;
   std::string hostname{};  // a container may have its own
 
-  std::string name() const { return "rank " + std::to_string(rank) + " on " + host; }
+  std::string name() const { return fmt::format("rank {} on {}", rank, host); }
   Error lost_early() const {
     return failure(
         "lost {}: it ended before all ranks had come. Its log or the launcher's says why.", name());
@@ -46,14 +42,14 @@ struct Link {
 };
 
 struct Rendezvous {
-  Link to_server;                  // the server has one to itself
-  std::vector<Link> ranks;         // on the server alone
-  std::vector<Descriptor> claims;  // keep this job from getting a second server, or late ranks
+  Link to_server;                    // the server has one to itself
+  std::vector<Link> ranks{};         // on the server alone
+  std::vector<Descriptor> claims{};  // keep this job from getting a second server, or late ranks
   int size = 1;
   std::string address{};  // this host's, on the network that joins the ranks; empty if none does
 };
 
-// Hosts or joins, as falls to this process.
+// Hosts the rendezvous or joins it, whichever is this process's part.
 Rendezvous run_rendezvous(const Launch& launch, const RendezvousOptions& options);
 
 std::vector<int> rendezvous_ports(const Launch& launch, const RendezvousOptions& options);

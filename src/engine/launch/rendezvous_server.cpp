@@ -11,8 +11,8 @@
 namespace ddp {
 namespace {
 
-// Beside one for each rank that is still to come.
-constexpr size_t kMostStrangers = 256;
+// Connections that may be open before their handshake, beside one for each rank still to come.
+constexpr size_t kMostUnknownPeers = 256;
 
 template <class T>
 std::string first_few(const std::vector<T>& items) {
@@ -28,19 +28,24 @@ class RendezvousServer {
 
   Rendezvous run() {
     auto [own_end, servers_end] = socket_pair();
-    present_[launch_.rank] = {launch_.rank, host_, LineSocket(std::move(servers_end)), host_name()};
+    present_[launch_.rank] = {.rank = launch_.rank,
+                              .host = host_,
+                              .socket = LineSocket(std::move(servers_end)),
+                              .hostname = host_name()};
     poller_.watch(listener_.get(), kListener);
     for (bool told = false; std::ssize(present_) < launch_.size;) {
-      if (pending_stop_signal() != 0) doubt(-1, stopped_early(), kSignalPatience);
-      if (doubt_ && waited_.seconds() > doubt_until_) stop(*doubt_);
-      if (waited_.seconds() > options_.timeout) stop(doubt_.value_or(timed_out()));
-      if (waited_.seconds() > kQuietWait && !std::exchange(told, true)) {
+      if (pending_stop_signal() != 0) fail_soon(kNoRank, stopped_early(), kSignalPatience);
+      if (pending_error_ && waited_.seconds() > error_due_at_) stop(*pending_error_);
+      if (waited_.seconds() > options_.timeout) stop(pending_error_.value_or(timed_out()));
+      if (waited_.seconds() > kQuietWait && !told) {
+        told = true;
         note("waiting at {} for {}", place(), absent());
       }
       listen();
     }
-    Rendezvous rendezvous{
-        {launch_.rank, host_, LineSocket(std::move(own_end))}, {}, {}, launch_.size, address_};
+    Rendezvous rendezvous{.to_server = {launch_.rank, host_, LineSocket(std::move(own_end))},
+                          .size = launch_.size,
+                          .address = address_};
     for (auto& [rank, link] : present_) {
       if (rank != launch_.rank) link.socket.send("start " + address_);
       rendezvous.ranks.push_back(std::move(link));
@@ -49,41 +54,44 @@ class RendezvousServer {
   }
 
  private:
-  struct Stranger {
+  struct UnknownPeer {
     LineSocket socket;
     std::string challenge;
   };
 
-  // The poller knows a rank by its number, and strangers by higher ones, in the order of arrival.
+  // The poller knows a rank by its number, and unknown peers by higher ones, in the order of
+  // arrival.
   static constexpr int64_t kListener = -1;
+  static constexpr int kNoRank = -1;
 
   void listen() {
     for (const int64_t id : poller_.wait(0.1)) {
       if (id == kListener) {
-        accept_strangers();
+        accept_peers();
       } else if (id < launch_.size) {
         hear_rank(static_cast<int>(id));
-      } else if (const auto stranger = strangers_.find(id); stranger != strangers_.end()) {
-        const std::optional<std::string> line = stranger->second.socket.read();
-        if (line) handshake(stranger->second, *line);
-        if (line || stranger->second.socket.closed()) strangers_.erase(stranger);
+      } else if (const auto peer = unknown_.find(id); peer != unknown_.end()) {
+        const std::optional<std::string> line = peer->second.socket.read();
+        if (line) handshake(peer->second, *line);
+        if (line || peer->second.socket.closed()) unknown_.erase(peer);
       }
     }
   }
 
   // Several at a time, to keep the backlog short; not all, or a flood would keep ranks unheard.
-  void accept_strangers() {
+  void accept_peers() {
     for (int i = 0; i < 64; ++i) {
       Descriptor socket = accept_from(listener_);
       const bool is_full =
-          socket ? strangers_.size() + present_.size() >= kMostStrangers + launch_.size
+          socket ? unknown_.size() + present_.size() >= kMostUnknownPeers + launch_.size
                  : errno == EMFILE;
-      if (is_full && !strangers_.empty()) strangers_.erase(strangers_.begin());
+      if (is_full && !unknown_.empty()) unknown_.erase(unknown_.begin());
       if (!socket) return;
       poller_.watch(socket.get(), next_id_);
-      const Stranger& stranger =
-          strangers_[next_id_++] = {LineSocket(std::move(socket)), random_word()};
-      stranger.socket.send(banner_ + stranger.challenge);
+      UnknownPeer peer{LineSocket(std::move(socket)), random_word()};
+      peer.socket.send(banner_ + peer.challenge);
+      unknown_[next_id_] = std::move(peer);
+      ++next_id_;
     }
   }
 
@@ -92,15 +100,15 @@ class RendezvousServer {
     const auto found = present_.find(rank);
     if (found == present_.end()) return;
     Link& link = found->second;
-    if (link.socket.read() == "signal") doubt(-1, stopped_early(), kSignalPatience);
+    if (link.socket.read() == "signal") fail_soon(kNoRank, stopped_early(), kSignalPatience);
     if (!link.socket.closed()) return;
-    doubt(rank, link.lost_early());
+    fail_soon(rank, link.lost_early());
     present_.erase(found);
   }
 
-  void handshake(Stranger& stranger, const std::string& line) {
-    const auto request = Signature{options_.token, "rank", stranger.challenge}.verify(line);
-    if (!request) return stranger.socket.send("refused");
+  void handshake(UnknownPeer& peer, const std::string& line) {
+    const auto request = Signature{options_.token, "rank", peer.challenge}.verify(line);
+    if (!request) return peer.socket.send("refused");
 
     Signature signature{options_.token, "server", ""};
     Link link;
@@ -108,14 +116,14 @@ class RendezvousServer {
     if (link.rank < 0 || link.rank >= launch_.size) return;
     hear_rank(link.rank);  // its earlier connection may have closed just now
     if (const auto holder = present_.find(link.rank); holder != present_.end()) {
-      stranger.socket.send(
-          signature.sign(fmt::format("taken {} {}", link.rank, holder->second.host)));
-      return doubt(-1, bad_input("rank {} came twice, and {} not at all. {}", link.rank, absent(),
-                                 kDuplicateFix));
+      peer.socket.send(signature.sign(fmt::format("taken {} {}", link.rank, holder->second.host)));
+      return fail_soon(kNoRank,
+                       bad_input("rank {} came twice, and {} not at all.", link.rank, absent())
+                           .with(advice::kDistinctRanks));
     }
-    stranger.socket.send(signature.sign(fmt::format("welcome {} {}", launch_.rank, host_)));
-    if (link.rank == doubted_rank_) doubt_.reset();
-    link.socket = std::move(stranger.socket);
+    peer.socket.send(signature.sign(fmt::format("welcome {} {}", launch_.rank, host_)));
+    if (link.rank == awaited_rank_) pending_error_.reset();
+    link.socket = std::move(peer.socket);
     poller_.watch(link.socket.descriptor(), link.rank);
     const std::string address = local_address(link.socket.descriptor());
     if (!is_loopback(address)) address_ = address;
@@ -124,15 +132,16 @@ class RendezvousServer {
     hear_rank(rank);  // it may have given up on this one already
   }
 
-  // Ends the rendezvous soon, unless `rank` comes, or all do.
-  void doubt(int rank, const Error& error, double seconds = kGrace) {
-    if (doubt_) return;
-    doubt_ = error;
-    doubted_rank_ = rank;
-    doubt_until_ = waited_.seconds() + seconds;
+  // Ends the rendezvous with `error` after `seconds`, unless `rank` comes back or all ranks come.
+  void fail_soon(int rank, const Error& error, double seconds = kGrace) {
+    if (pending_error_) return;
+    pending_error_ = error;
+    awaited_rank_ = rank;
+    error_due_at_ = waited_.seconds() + seconds;
   }
 
-  [[noreturn]] void stop(const Error& error) {
+  [[noreturn]] void stop(const Error& cause) {
+    const Error error = options_.wording.apply(cause);
     for (const auto& [rank, link] : present_) {
       link.socket.send(fmt::format("stop {} {}", static_cast<int>(error.status), error.what()));
     }
@@ -140,11 +149,9 @@ class RendezvousServer {
   }
 
   Error timed_out() const {
-    return failure(
-        "{} did not come to {} within {} s. Check that all ranks started the same ddp_mnist and "
-        "can reach that port{}; --port and --timeout change it and the wait.",
-        absent(), place(), options_.timeout,
-        options_.token.empty() ? "" : " and have the same DDP_MNIST_TOKEN");
+    return failure("{} did not come to {} within {} s.", absent(), place(), options_.timeout)
+        .with(advice::kMissingRanks,
+              options_.token.empty() ? "" : " and have the same DDP_MNIST_TOKEN");
   }
 
   std::string place() const {
@@ -160,10 +167,10 @@ class RendezvousServer {
     for (int rank = 0; rank < launch_.size; ++rank) {
       if (!present_.contains(rank)) ranks.push_back(rank);
     }
-    std::map<std::string, int> lacking = launch_.tasks_of_node;
-    for (const auto& [rank, link] : present_) --lacking[link.host];
+    std::map<std::string, int> missing_tasks = launch_.tasks_of_node;
+    for (const auto& [rank, link] : present_) --missing_tasks[link.host];
     std::vector<std::string> nodes;
-    for (const auto& [node, count] : lacking) {
+    for (const auto& [node, count] : missing_tasks) {
       if (count > 0) nodes.push_back(node);
     }
     return name_ranks(ranks) + (nodes.empty() ? "" : " on " + first_few(nodes));
@@ -174,15 +181,15 @@ class RendezvousServer {
   const RendezvousOptions& options_;
   std::string host_ = launch_.node.empty() ? host_name() : launch_.node;
   std::map<int, Link> present_;
-  std::map<int64_t, Stranger> strangers_;
+  std::map<int64_t, UnknownPeer> unknown_;
   int64_t next_id_ = launch_.size;
   std::string banner_ = banner(launch_);
   std::string address_;
   Poller poller_;
   Stopwatch waited_;
-  std::optional<Error> doubt_;
-  int doubted_rank_ = -1;
-  double doubt_until_ = 0;
+  std::optional<Error> pending_error_;
+  int awaited_rank_ = kNoRank;
+  double error_due_at_ = 0;
 };
 
 }  // namespace

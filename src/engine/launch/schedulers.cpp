@@ -14,34 +14,40 @@
 namespace ddp {
 namespace {
 
-// The names of its variables.
+// A scheduler, and the names of the variables that it sets.
 struct Scheduler {
   const char* name;
   const char* rank;
   const char* size = "";
   const char* job = "";
-  const char* hosts = "";  // rank 0's comes first
   bool serves_mpi = false;
+  const char* hosts = "";  // rank 0's comes first
   int first_rank = 0;
 };
+constexpr bool kServesMpi = true;
 
 // Those that start ranks come before those that start nodes, within which they may run.
 constexpr auto kSchedulers = std::to_array<Scheduler>({
     {"horovod", "HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_GLOO_RENDEZVOUS_PORT"},
-    {"flux", "FLUX_TASK_RANK", "FLUX_JOB_SIZE", "FLUX_JOB_ID", "", true},
-    {"jsrun", "JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE", "LSB_JOBID", "", true},
-    {"mvapich", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "", "", true},
-    {"pals", "PALS_RANKID", "PMI_SIZE", "PBS_JOBID", "", true},
-    {"aprun", "ALPS_APP_PE", "", "PBS_JOBID", "", true},
-    {"poe", "MP_CHILD", "", "", "", true},
-    {"pmix", "PMIX_RANK", "PMI_SIZE", "PMIX_NAMESPACE", "", true},
-    {"blaunch", "LSF_PM_TASKID", "", "LSB_JOBID", "", false, 1},
-    {"pbsdsh", "PBS_VNODENUM", "", "PBS_JOBID"},
+    {"flux", "FLUX_TASK_RANK", "FLUX_JOB_SIZE", "FLUX_JOB_ID", kServesMpi},
+    {"jsrun", "JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE", "LSB_JOBID", kServesMpi},
+    {"mvapich", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "", kServesMpi},
+    {"pals", "PALS_RANKID", "PMI_SIZE", "PBS_JOBID", kServesMpi},
+    {"aprun", "ALPS_APP_PE", "", "PBS_JOBID", kServesMpi},
+    {"poe", "MP_CHILD", "", "", kServesMpi},
+    {"pmix", "PMIX_RANK", "PMI_SIZE", "PMIX_NAMESPACE", kServesMpi},
+    {.name = "blaunch", .rank = "LSF_PM_TASKID", .job = "LSB_JOBID", .first_rank = 1},
+    {.name = "pbsdsh", .rank = "PBS_VNODENUM", .job = "PBS_JOBID"},
     {"htcondor", "_CONDOR_PROCNO", "_CONDOR_NPROCS"},
-    {"kubeflow", "PET_NODE_RANK", "PET_NNODES", "", "PET_MASTER_ADDR"},
-    {"skypilot", "SKYPILOT_NODE_RANK", "SKYPILOT_NUM_NODES", "", "SKYPILOT_NODE_IPS"},
-    {"aws-batch", "AWS_BATCH_JOB_NODE_INDEX", "AWS_BATCH_JOB_NUM_NODES", "",
-     "AWS_BATCH_JOB_MAIN_NODE_PRIVATE_IPV4_ADDRESS"},
+    {.name = "kubeflow", .rank = "PET_NODE_RANK", .size = "PET_NNODES", .hosts = "PET_MASTER_ADDR"},
+    {.name = "skypilot",
+     .rank = "SKYPILOT_NODE_RANK",
+     .size = "SKYPILOT_NUM_NODES",
+     .hosts = "SKYPILOT_NODE_IPS"},
+    {.name = "aws-batch",
+     .rank = "AWS_BATCH_JOB_NODE_INDEX",
+     .size = "AWS_BATCH_JOB_NUM_NODES",
+     .hosts = "AWS_BATCH_JOB_MAIN_NODE_PRIVATE_IPV4_ADDRESS"},
     {"kubernetes", "JOB_COMPLETION_INDEX"},
 });
 
@@ -69,7 +75,7 @@ std::optional<SchedulerTask> task_of(const Scheduler& scheduler, const Environme
   const int first = scheduler.first_rank;
   const int last = first + (task.size == 0 ? kMostRanks : task.size) - 1;
   task.rank = number_of(environment, scheduler.rank, first, last) - first;
-  // A plain batch script passes for the first task of some.
+  // Some schedulers number a plain batch script as task 0.
   if (task.size == 0 && task.rank == 0 && !task.serves_mpi) return std::nullopt;
 
   const std::vector<std::string> hosts = words_in(text_of(environment, scheduler.hosts));
@@ -84,17 +90,14 @@ std::optional<SchedulerTask> sagemaker_task(const Environment& environment) {
   if (hosts.size() < 2) return std::nullopt;
   const auto own = std::ranges::find(hosts, text_of(environment, "SM_CURRENT_HOST"));
   if (own == hosts.end()) {
-    throw bad_input(
-        "SM_HOSTS names {} hosts, and SM_CURRENT_HOST is none of them. Leave both as SageMaker "
-        "sets them, or run alone with --launcher none.",
-        hosts.size());
+    throw bad_input("SM_HOSTS names {} hosts, and SM_CURRENT_HOST is none of them.", hosts.size())
+        .with(advice::kOrRunAlone, "Leave both as SageMaker sets them");
   }
-  return SchedulerTask{"sagemaker",
-                       assignment(environment, "SM_HOSTS"),
-                       static_cast<int>(own - hosts.begin()),
-                       static_cast<int>(hosts.size()),
-                       hosts[0],
-                       ""};
+  return SchedulerTask{.scheduler = "sagemaker",
+                       .evidence = assignment(environment, "SM_HOSTS"),
+                       .rank = static_cast<int>(own - hosts.begin()),
+                       .size = static_cast<int>(hosts.size()),
+                       .first_host = hosts[0]};
 }
 
 }  // namespace

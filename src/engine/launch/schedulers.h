@@ -8,14 +8,14 @@
 
 namespace ddp {
 
-// A process that one of them started, as one of several for all that it tells.
+// A process that one of them started, and that is or may be one of several.
 struct SchedulerTask {
   std::string scheduler;
   std::string evidence;  // the variables that show it, for messages
   int rank = 0;
   int size = 0;            // 0 where it does not tell
   std::string first_host;  // rank 0's, or empty
-  std::string job;
+  std::string job{};
   bool serves_mpi = false;  // some MPI library finds its peers through it
 };
 

@@ -2,7 +2,6 @@
 
 #include <charconv>
 #include <numeric>
-#include <utility>
 
 #include "engine/core/error.h"
 #include "engine/core/files.h"
@@ -57,15 +56,18 @@ struct ListReader {
       if (hosts.size() * endings.size() > kMostNodes || hosts[0].size() > HOST_NAME_MAX * 4) {
         return {};
       }
-      for (const std::string& start : std::exchange(hosts, {})) {
-        for (const std::string& ending : endings) hosts.push_back(start + ending);
+      std::vector<std::string> longer;
+      for (const std::string& start : hosts) {
+        for (const std::string& ending : endings) longer.push_back(start + ending);
       }
+      hosts = std::move(longer);
     }
     return hosts;
   }
 };
 
-std::string either(const Environment& environment, const char* name, const char* older_name) {
+// SLURM has renamed some of its variables.
+std::string name_in_use(const Environment& environment, const char* name, const char* older_name) {
   return text_of(environment, name).empty() && environment.contains(older_name) ? older_name : name;
 }
 
@@ -74,13 +76,14 @@ std::string either(const Environment& environment, const char* name, const char*
 int slurm_tasks(const Environment& environment) {
   // Batch scripts and salloc shells have no step id, or a reserved one: above this, or negative.
   constexpr int64_t kLastRealStep = 0xfffffff0;
-  const std::string id = either(environment, "SLURM_STEP_ID", "SLURM_STEPID");
+  const std::string id = name_in_use(environment, "SLURM_STEP_ID", "SLURM_STEPID");
   const int64_t step = integer_of(environment, id).value_or(-1);
   const bool in_step = text_of(environment, id).empty()
                            ? !text_of(environment, "SLURM_STEP_NUM_TASKS").empty()
                            : step >= 0 && step <= kLastRealStep;
   if (!in_step) return 0;
-  return number_of(environment, either(environment, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"), 1);
+  return number_of(environment, name_in_use(environment, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"),
+                   1);
 }
 
 bool has_stale_step(const Environment& environment) {
@@ -103,12 +106,12 @@ std::string one_task_a_node(const Environment& environment) {
 }
 
 std::string slurm_job(const Environment& environment) {
-  return text_of(environment, either(environment, "SLURM_JOB_ID", "SLURM_JOBID"));
+  return text_of(environment, name_in_use(environment, "SLURM_JOB_ID", "SLURM_JOBID"));
 }
 
 std::string slurm_step(const Environment& environment) {
   return slurm_job(environment) + "." +
-         text_of(environment, either(environment, "SLURM_STEP_ID", "SLURM_STEPID"));
+         text_of(environment, name_in_use(environment, "SLURM_STEP_ID", "SLURM_STEPID"));
 }
 
 std::vector<std::string> slurm_hosts(const Environment& environment, const std::string& name) {

@@ -11,8 +11,8 @@ namespace ddp {
 // outside SLURM.
 int slurm_tasks(const Environment& environment);
 
-// sbatch and salloc pass on the variables of the step in which they are called, and nothing in
-// those tells. The processes round this one do.
+// sbatch and salloc pass on the variables of the step in which they are called, and those look
+// like a live step's. The processes above this one show the difference.
 bool has_stale_step(const Environment& environment);
 
 // What to give srun so that it starts one task a node. --ntasks-per-node=1 is not enough: in SLURM

@@ -17,13 +17,13 @@ Descriptor listen_on(int port);
 int port_of(const Descriptor& listener);
 Descriptor accept_from(const Descriptor& listener);
 
-// Starts a connection to an address in numbers. One that fails reads as closed.
+// Starts a connection to a numeric address. One that fails reads as closed.
 Descriptor connect_to(const std::string& address, int port);
 
 std::pair<Descriptor, Descriptor> socket_pair();
 bool is_connected(int descriptor);
 
-// A name that one process on this host can hold, until it ends.
+// Takes a name that only one process of this host can hold, for as long as the socket is open.
 Descriptor claim(const std::string& name);
 bool is_claimed(const std::string& name);
 
@@ -35,7 +35,7 @@ class Poller {
  public:
   Poller();
 
-  // wait() calls it by that id, until it is closed or gets another.
+  // wait() returns `id` for the descriptor, until that is closed or watched under another id.
   void watch(int descriptor, int64_t id);
   std::vector<int64_t> wait(double seconds);
 
@@ -65,7 +65,7 @@ class LineSocket {
   // is none before waiting on the descriptor.
   std::optional<std::string> read(double seconds = 0);
 
-  // By the peer, or for a line that has no end.
+  // Whether the peer has closed it, or has sent a line that is too long.
   bool closed() const { return !cause_.empty(); }
   const std::string& cause() const { return cause_; }
 

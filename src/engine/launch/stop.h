@@ -23,6 +23,7 @@ std::string signal_name(int signal);
 // these seconds, in which the ranks may finish the rendezvous and can then all stop.
 constexpr double kSignalPatience = 1;
 
+// Tells when a stop signal has been pending for that long.
 class EarlySignal {
  public:
   bool is_due();
@@ -33,7 +34,7 @@ class EarlySignal {
 
 Error stopped_early();
 
-// Counts from its making.
+// The time counts from its construction.
 class TimeLimit {
  public:
   TimeLimit() = default;
@@ -41,7 +42,7 @@ class TimeLimit {
   // The earlier of `seconds` and the end of the SLURM job.
   TimeLimit(double seconds, const Environment& environment);
 
-  // Whether it is time to stop, if the next chance and the saving take `work` seconds.
+  // Whether it is time to stop, if it takes `work` seconds to reach the next check and save.
   bool is_near(double work) const;
 
  private:

@@ -12,12 +12,16 @@
 
 namespace ddp {
 
-Watchdog::Watchdog(Rendezvous rendezvous, int rank, double timeout, Leave leave)
-    : rendezvous_(std::move(rendezvous)), rank_(rank), timeout_(timeout), leave_(std::move(leave)) {
-  auto [own_end, mpichs_end] = socket_pair();
+Watchdog::Watchdog(Rendezvous rendezvous, int rank, double timeout, Leave leave, Wording wording)
+    : rendezvous_(std::move(rendezvous)),
+      rank_(rank),
+      timeout_(timeout),
+      leave_(std::move(leave)),
+      wording_(std::move(wording)) {
+  auto [own_end, mpich_end] = socket_pair();
   pmi_ = LineSocket(std::move(own_end));
-  mpichs_end_ = std::move(mpichs_end);
-  if (!rendezvous_.ranks.empty()) monitor_.emplace(std::move(rendezvous_.ranks), timeout);
+  mpich_socket_ = std::move(mpich_end);
+  if (!rendezvous_.ranks.empty()) monitor_.emplace(std::move(rendezvous_.ranks), timeout, wording_);
   thread_ = std::jthread([this](const std::stop_token& stop) { run(stop); });
 }
 
@@ -27,9 +31,9 @@ Watchdog::~Watchdog() {
 }
 
 Rendezvous Watchdog::lone_rendezvous(int rank) {
-  auto [own_end, monitors_end] = socket_pair();
-  Rendezvous lone{{rank, host_name(), LineSocket(std::move(own_end))}, {}, {}};
-  lone.ranks.push_back({rank, host_name(), LineSocket(std::move(monitors_end))});
+  auto [own_end, monitor_end] = socket_pair();
+  Rendezvous lone{.to_server = {rank, host_name(), LineSocket(std::move(own_end))}};
+  lone.ranks.push_back({rank, host_name(), LineSocket(std::move(monitor_end))});
   return lone;
 }
 
@@ -50,30 +54,35 @@ void Watchdog::run(const std::stop_token& stop) {
     if (since_beat >= period) {
       const char* wait = wait_;
       const uint64_t begun = waits_begun_;
-      waited =
-          wait != nullptr && std::exchange(wait_seen, begun) == begun ? waited + since_beat : 0;
+      const bool is_same_wait = wait != nullptr && begun == wait_seen;
+      waited = is_same_wait ? waited + since_beat : 0;
+      if (wait != nullptr) wait_seen = begun;
       monitor_socket_.send(wait != nullptr ? fmt::format("beat {:.2f} {}", waited, wait) : "beat");
       since_beat = 0;
     }
     if (signal.is_due() && !defers_signals_) monitor_socket_.send("signal");
     while (const auto request = pmi_.read()) {
       const std::optional<std::string> answer = pmi_cache_.answer(*request);
-      answer ? pmi_.send(*answer) : monitor_socket_.send(*request);
+      if (answer) {
+        pmi_.send(*answer);
+      } else {
+        monitor_socket_.send(*request);
+      }
     }
     while (const auto line = monitor_socket_.read()) {
       if (*line == "bye") return;
       silent = 0;
-      obey(*line);
+      handle(*line);
     }
     const std::string server = rendezvous_.to_server.name();
     if (monitor_socket_.closed() && !stop.stop_requested())
       leave(failure("{}", lost_message(server)));
-    if (silent > timeout_) leave(failure("{}", silent_message(server, timeout_)));
-    if (!std::exchange(told, silent > kQuietWait + period) && told) {
-      note("rank {} is waiting for {}, silent", rank_, server);
-    }
+    if (silent > timeout_) leave(failure("{}", silent_message(server, timeout_, wording_)));
+    const bool is_long = silent > kQuietWait + period;
+    if (is_long && !told) note("rank {} is waiting for {}, silent", rank_, server);
+    told = is_long;
 
-    // No longer than a lap of the clock may be.
+    // Under half a second, since the clock takes a longer lap for a suspension.
     wait_readable({monitor_socket_.descriptor(), pmi_.closed() ? -1 : pmi_.descriptor()},
                   std::min(period - since_beat, 0.45));
     const double passed = clock.lap();
@@ -82,7 +91,7 @@ void Watchdog::run(const std::stop_token& stop) {
   }
 }
 
-void Watchdog::obey(const std::string& line) {
+void Watchdog::handle(const std::string& line) {
   pmi_cache_.keep(line);
   if (line.starts_with("cmd=")) pmi_.send(line);
   if (line.starts_with("stop ")) leave(failure("{}", line.substr(5)));
@@ -105,9 +114,12 @@ void Watchdog::leave(const Error& error) {
 }
 
 void Watchdog::leave(Status status, const std::string& line) {
-  if (!is_on_ || leaving_.exchange(true)) return;
+  if (!is_on_) return;
+  const bool was_leaving = leaving_.exchange(true);
+  if (was_leaving) return;
   note("{}", line);
-  // Time for all ranks to hear and to speak, before MPI or a launcher sees this one go.
+  // Gives all ranks time to hear of it and print their line, before MPI or a launcher sees this one
+  // go.
   std::this_thread::sleep_for(Seconds(0.3));
   leave_(status);
 }
@@ -128,7 +140,7 @@ void Watchdog::finish() {
   // From 4.2 on, MPICH finalizes PMI only as the process exits. Its answer will be waiting, in a
   // socket that stays open until then.
   pmi_.send("cmd=finalize_ack");
-  if (!mpichs_end_) fcntl(pmi_.descriptor(), F_DUPFD_CLOEXEC, 0);
+  if (!mpich_socket_) fcntl(pmi_.descriptor(), F_DUPFD_CLOEXEC, 0);
 }
 
 }  // namespace ddp

@@ -15,10 +15,10 @@ class Watchdog {
   // Ends the process at once. A rank that is stuck inside MPI or NCCL has no other way out.
   using Leave = std::function<void(Status)>;
 
-  Watchdog(Rendezvous rendezvous, int rank, double timeout, Leave leave);
+  Watchdog(Rendezvous rendezvous, int rank, double timeout, Leave leave, Wording wording = {});
   ~Watchdog();
 
-  // A rendezvous of one, for as long as the other ranks are out of sight.
+  // A rendezvous of one, for use until the ranks are connected.
   static Rendezvous lone_rendezvous(int rank);
 
   // While one lives, the rank waits for others. `what` names the wait in messages.
@@ -35,7 +35,7 @@ class Watchdog {
   };
 
   // For MPICH, which then owns it. Its requests go to the monitor's PMI server.
-  int take_pmi_socket() { return mpichs_end_.release(); }
+  int take_pmi_socket() { return mpich_socket_.release(); }
 
   // Null but on the rank that hosted the rendezvous.
   const HeartbeatMonitor* monitor() const { return monitor_ ? &*monitor_ : nullptr; }
@@ -56,7 +56,7 @@ class Watchdog {
 
  private:
   void run(const std::stop_token& stop);
-  void obey(const std::string& line);
+  void handle(const std::string& line);
   void leave(Status status, const std::string& line);
   void leave(const Error& error);
 
@@ -65,9 +65,10 @@ class Watchdog {
   int rank_;
   double timeout_;
   Leave leave_;
+  Wording wording_;
   LineSocket pmi_;
   PmiCache pmi_cache_;
-  Descriptor mpichs_end_;
+  Descriptor mpich_socket_;
   std::atomic<const char*> wait_ = nullptr;
   std::atomic<uint64_t> waits_begun_ = 0;
   std::atomic<const Error*> own_error_ = nullptr;
@@ -76,20 +77,6 @@ class Watchdog {
   std::atomic<bool> defers_signals_ = false;
   std::optional<HeartbeatMonitor> monitor_;
   std::jthread thread_;
-};
-
-// A rank that is frozen cannot end itself, and srun would hold the job's nodes for it. So a child
-// process sleeps on the rank's heartbeat connections, and kills the rank if that outlives a peer's
-// hang-up. A job that is suspended as a whole hangs up nothing.
-class Sentinel {
- public:
-  explicit Sentinel(const Rendezvous& rendezvous);
-  Sentinel(const Sentinel&) = delete;
-  Sentinel& operator=(const Sentinel&) = delete;
-  ~Sentinel();
-
- private:
-  pid_t child_;
 };
 
 }  // namespace ddp

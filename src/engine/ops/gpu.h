@@ -9,6 +9,7 @@ namespace ddp {
 
 class Communicator;
 class Peers;
+class Wording;
 
 // tf32 rounds the factors of matrix products. bf16 is mixed precision, as under torch.autocast.
 enum class Precision { fp32, tf32, bf16 };
@@ -28,7 +29,7 @@ int count_gpus();
 std::string gpu_build();
 
 // The versions and files of those that so many ranks use, once inspect_gpus() has found no problem.
-std::string gpu_libraries(int ranks);
+std::string gpu_libraries(int ranks, const Wording& wording);
 
 class GpuBackend : public Backend {
  public:
