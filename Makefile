@@ -6,7 +6,7 @@ export ARGS BUDGET CIFAR10_DIR MNIST_DIR ONLY PREFIX PYTHON REPORT
 MAKEOVERRIDES :=
 
 .NOTPARALLEL:
-.PHONY: all cpu minimal emulated run install package test test-all test-system test-kills test-conda \
+.PHONY: all cpu minimal examples emulated run install package test test-all test-system test-kills test-conda \
   sanitize fuzz lint bench bench-images gpu-stage gpu-check clean help
 
 all: ## build ./ddp_mnist, with CUDA where the toolkit is found
@@ -20,6 +20,10 @@ cpu: ## build ./ddp_mnist for the CPU alone
 minimal: ## build ./ddp_minimal from cuda/minimal.cu, the whole job in one file
 	@scripts/configure build/release
 	@scripts/build build/release ddp_minimal
+
+examples: ## build ./ddp_NAME from each examples/NAME.cpp, on the engine alone
+	@scripts/configure build/release
+	@scripts/build build/release examples
 
 emulated: ## build ./ddp_mnist_emulated and ./ddp_minimal_emulated, which run cuda/ on the host
 	@scripts/configure --install build/release -DDDP_TESTS=ON
@@ -98,7 +102,8 @@ gpu-check: ## test and time the CUDA backend on this host's GPUs; takes ONLY, BU
 	@scripts/gpu-check
 
 clean: ## remove what was built; data, runs and .deps stay
-	rm -rf build ddp_mnist ddp_mnist_emulated ddp_minimal ddp_minimal_emulated
+	rm -rf build ddp_mnist ddp_mnist_emulated ddp_minimal ddp_minimal_emulated \
+	  $(patsubst examples/%.cpp,ddp_%,$(wildcard examples/*.cpp))
 
 help: ## list these verbs
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile

@@ -1,11 +1,12 @@
 # Looks for the CUDA toolkit, cuBLAS, cuDNN and NCCL. Sets DDP_HAS_CUDA, and DDP_CUDNN_INCLUDE_DIR and
-# DDP_NCCL_INCLUDE_DIR if those are there.
+# DDP_NCCL_INCLUDE_DIR if those are there. gpu_backend names the library of cuda/ to link.
 set(DDP_HAS_CUDA OFF)
+set(gpu_backend ddp_no_cuda)
 unset(DDP_ABSENT CACHE)
 if(NOT DDP_CUDA)
   return()
 endif()
-find_program(DDP_NVCC NAMES $ENV{CUDACXX} nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH ENV CUDA_ROOT
+find_program(DDP_NVCC NAMES ${CMAKE_CUDA_COMPILER} $ENV{CUDACXX} nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH ENV CUDA_ROOT
   PATHS /usr/local/cuda PATH_SUFFIXES bin)
 if(NOT DDP_NVCC)
   return()
@@ -16,18 +17,20 @@ endif()
 execute_process(COMMAND ${DDP_NVCC} --list-gpu-code OUTPUT_VARIABLE offered)
 string(REGEX MATCHALL "[0-9]+" offered "${offered}")
 list(SORT offered COMPARE NATURAL)
-set(CMAKE_CUDA_ARCHITECTURES "")
+set(architectures "")
 set(next_generation 70)
 foreach(architecture ${offered})
   if(architecture GREATER_EQUAL next_generation)
-    list(APPEND CMAKE_CUDA_ARCHITECTURES ${architecture}-real)
+    list(APPEND architectures ${architecture}-real)
     set(newest ${architecture})
     math(EXPR next_generation "${architecture} / 10 * 10 + 10")
   endif()
 endforeach()
-list(APPEND CMAKE_CUDA_ARCHITECTURES ${newest}-virtual)
+list(APPEND architectures ${newest}-virtual)
 if(NOT "$ENV{CUDAARCHS}" STREQUAL "")
   set(CMAKE_CUDA_ARCHITECTURES $ENV{CUDAARCHS})
+elseif(PROJECT_IS_TOP_LEVEL OR NOT CMAKE_CUDA_ARCHITECTURES)  # a parent project may have chosen
+  set(CMAKE_CUDA_ARCHITECTURES ${architectures})
 endif()
 
 set(CMAKE_CUDA_COMPILER ${DDP_NVCC})
@@ -55,14 +58,15 @@ if(NOT DDP_CUBLAS_INCLUDE_DIR)
   return()
 endif()
 set(DDP_HAS_CUDA ON)
+set(gpu_backend ddp_cuda)
 
 # The toolkit's own folder comes last, since it may hold other versions of the same headers.
 set(folders ${DDP_NCCL_INCLUDE_DIR} ${DDP_CUDNN_INCLUDE_DIR} ${DDP_CUBLAS_INCLUDE_DIR})
 list(FILTER folders EXCLUDE REGEX "-NOTFOUND$")
 list(REMOVE_ITEM folders ${CUDAToolkit_INCLUDE_DIRS})
-add_library(cuda_headers INTERFACE)
-target_include_directories(cuda_headers SYSTEM INTERFACE ${folders} ${CUDAToolkit_INCLUDE_DIRS})
-target_compile_definitions(cuda_headers INTERFACE $<$<BOOL:${DDP_NVTX_INCLUDE_DIR}>:DDP_NVTX>)
+add_library(ddp_cuda_headers INTERFACE)
+target_include_directories(ddp_cuda_headers SYSTEM INTERFACE ${folders} ${CUDAToolkit_INCLUDE_DIRS})
+target_compile_definitions(ddp_cuda_headers INTERFACE $<$<BOOL:${DDP_NVTX_INCLUDE_DIR}>:DDP_NVTX>)
 
 # What an older or partial toolkit leaves out, for the end of make's output.
 set(absent "")

@@ -4,7 +4,7 @@ set(CMAKE_CXX_STANDARD 17)
 include_directories(${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/src)
 link_libraries(fmt::fmt)
 
-add_library(ddp_no_cuda OBJECT no_cuda.cpp)
+add_library(ddp_no_cuda OBJECT EXCLUDE_FROM_ALL no_cuda.cpp)
 if(NOT DDP_HAS_CUDA)
   return()
 endif()
@@ -17,12 +17,18 @@ file(GLOB optional CONFIGURE_DEPENDS cudnn*.cpp nccl_communicator.cpp no_*.cpp) 
 list(REMOVE_ITEM host_code ${optional})
 set_source_files_properties(${kernels} minimal.cu ${optional} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 add_library(ddp_cuda OBJECT ${kernels} ${host_code})
-target_link_libraries(ddp_cuda PUBLIC cuda_headers CUDA::cudart_static ${CMAKE_DL_LIBS})
+target_link_libraries(ddp_cuda PUBLIC ddp_cuda_headers CUDA::cudart_static ${CMAKE_DL_LIBS})
 set(for_nvcc -Xcompiler=-Wall,-Wextra -Xptxas=--warn-on-spills)
 if(DDP_WERROR)
   list(APPEND for_nvcc --Werror=all-warnings -Xcompiler=-Werror -Xptxas=--warning-as-error)
 endif()
-target_compile_options(ddp_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${for_nvcc}>")
+
+# What any file with kernels is compiled with, also outside this folder.
+add_library(ddp_as_kernels INTERFACE)
+target_include_directories(ddp_as_kernels INTERFACE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/src)
+target_compile_options(ddp_as_kernels INTERFACE "$<$<COMPILE_LANGUAGE:CUDA>:${for_nvcc}>")
+target_link_libraries(ddp_as_kernels INTERFACE ddp_cuda_headers fmt::fmt)
+target_link_libraries(ddp_cuda PRIVATE ddp_as_kernels)
 
 # libraries.cpp looks in these folders.
 foreach(library CUBLAS CUDNN NCCL)
@@ -43,11 +49,11 @@ else()
 endif()
 
 # The one-file trainer links NVIDIA's libraries itself.
-if(DDP_NCCL_LIBRARY AND DDP_NCCL_INCLUDE_DIR)
+if(PROJECT_IS_TOP_LEVEL AND DDP_NCCL_LIBRARY AND DDP_NCCL_INCLUDE_DIR)
   add_executable(ddp_minimal EXCLUDE_FROM_ALL minimal.cu)
   set_target_properties(ddp_minimal PROPERTIES LINK_LIBRARIES "" INCLUDE_DIRECTORIES ""
     RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} EXPORT_COMPILE_COMMANDS OFF)
   target_link_libraries(ddp_minimal PRIVATE
-    cuda_headers ${DDP_CUBLAS_LIBRARY} ${DDP_NCCL_LIBRARY} MPI::MPI_CXX ZLIB::ZLIB)
+    ddp_cuda_headers ${DDP_CUBLAS_LIBRARY} ${DDP_NCCL_LIBRARY} MPI::MPI_CXX ZLIB::ZLIB)
   target_compile_options(ddp_minimal PRIVATE ${for_nvcc})
 endif()

@@ -29,21 +29,11 @@ function(add_test_program name label pattern)
     TEST_PREFIX "${the_PREFIX}" PROPERTIES LABELS ${label} TIMEOUT 600)
 endfunction()
 
-# The layers' tests alone, which build far sooner than all: add_layer_tests(NAME BACKENDS LIBRARY)
-add_library(layer_tests OBJECT EXCLUDE_FROM_ALL backend/layers_test.cpp)
-target_link_libraries(layer_tests PUBLIC test_support)
-function(add_layer_tests name backends library)
-  add_executable(${name} EXCLUDE_FROM_ALL ${backends})
-  target_link_libraries(${name} PRIVATE layer_tests ${library})
-  set_target_properties(${name} layer_tests PROPERTIES EXPORT_COMPILE_COMMANDS OFF)  # linted once
-endfunction()
-add_layer_tests(cpu_layer_tests unit/cpu_backends.cpp ddp_no_cuda)
-
 add_test_program(unit_tests quick-unit unit/*.cpp backend_tests ddp_no_cuda)
 target_sources(unit_tests PRIVATE fuzz/parsers.cpp)
 add_library(fuzzer OBJECT fuzz/fuzzer.cpp)  # scripts/fuzz links it; here it is compiled and linted
 target_link_libraries(fuzzer PRIVATE test_support)
-add_test_program(gpu_tests quick gpu/*.cpp backend_tests ${gpu_library})
+add_test_program(gpu_tests quick gpu/*.cpp backend_tests ${gpu_libraries})
 add_test_program(allocation_tests quick allocation_test.cpp)
 add_test_program(program_tests quick program/*.cpp)
 add_test_program(system_tests system system/*.cpp)
@@ -73,15 +63,15 @@ if(open_mpi_library AND MPI_CXX_COMPILER STREQUAL /usr/bin/mpicxx.mpich AND NOT 
   target_include_directories(ddp_mnist_open_mpi SYSTEM PRIVATE ${open_mpi}/include)
   target_compile_options(ddp_mnist_open_mpi PRIVATE -O0 -DOMPI_SKIP_MPICXX)
   target_link_libraries(ddp_mnist_open_mpi PRIVATE
-    ddp_no_cuda $<TARGET_FILE:ddp> all_but_mpi ${open_mpi_library})
+    ddp_no_cuda $<TARGET_FILE:ddp> $<TARGET_FILE:ddp_host> all_but_mpi ${open_mpi_library})
   set_target_properties(ddp_mnist_open_mpi PROPERTIES EXPORT_COMPILE_COMMANDS OFF)  # linted once
   add_dependencies(system_tests ddp_mnist_open_mpi)
 endif()
 target_compile_definitions(system_tests PRIVATE DDP_FMA_PEAK="$<TARGET_FILE:fma_peak>"
   DDP_OPEN_MPI_PROGRAM="${CMAKE_CURRENT_BINARY_DIR}/ddp_mnist_open_mpi")
 
-if(DDP_HAS_CUDA AND DDP_NCCL_INCLUDE_DIR AND NOT DDP_SANITIZE)
-  add_test_program(nvidia_tests quick nvidia/*.cpp ddp_cuda)
+if(TARGET ddp::emulated_engine)
+  add_test_program(nvidia_tests quick nvidia/*.cpp ${gpu_libraries})
   add_library(old_nccl MODULE old_nccl.cpp)
   set(old_folder ${CMAKE_CURRENT_BINARY_DIR}/old)
   set_target_properties(old_nccl PROPERTIES OUTPUT_NAME nccl SUFFIX .so.2 LIBRARY_OUTPUT_DIRECTORY ${old_folder})
@@ -89,13 +79,12 @@ if(DDP_HAS_CUDA AND DDP_NCCL_INCLUDE_DIR AND NOT DDP_SANITIZE)
   target_include_directories(nvidia_tests PRIVATE ..)
   target_compile_definitions(nvidia_tests PRIVATE DDP_OLD_NCCL="$<TARGET_FILE:old_nccl>")
   add_dependencies(nvidia_tests ddp_mnist old_nccl)
-  add_subdirectory(emulator)
   add_library(stubs OBJECT ../cuda/no_cudnn.cpp ../cuda/no_nccl.cpp)  # which this build leaves out
   target_include_directories(stubs PRIVATE ..)
   target_link_libraries(stubs PRIVATE all_but_mpi CUDA::toolkit)
-  add_test_program(emulated_operations quick gpu/*.cpp backend_tests emulated_cuda PREFIX Emulated.)
+  add_test_program(emulated_operations quick gpu/*.cpp backend_tests ${emulated_gpu_libraries}
+    PREFIX Emulated.)
   set_target_properties(emulated_operations PROPERTIES EXPORT_COMPILE_COMMANDS OFF)  # linted once
-  add_layer_tests(emulated_layer_tests gpu/gpu_backends.cpp emulated_cuda)
   add_test_program(emulated_tests quick emulated/*.cpp PREFIX Emulated.)
   target_compile_definitions(emulated_tests PRIVATE
     DDP_EMULATED_PROGRAM="$<TARGET_FILE:ddp_mnist_emulated>"
@@ -106,7 +95,7 @@ if(DDP_HAS_CUDA AND DDP_NCCL_INCLUDE_DIR AND NOT DDP_SANITIZE)
   add_dependencies(system_tests ddp_minimal_emulated ddp_mnist_emulated emulated_operations)
   if(DDP_NVTX_INCLUDE_DIR)
     add_library(nvtx_tool MODULE nvtx_tool.cpp)
-    target_link_libraries(nvtx_tool PRIVATE cuda_headers)
+    target_link_libraries(nvtx_tool PRIVATE ddp_cuda_headers)
     target_compile_definitions(emulated_tests PRIVATE DDP_NVTX_TOOL="$<TARGET_FILE:nvtx_tool>")
     add_dependencies(emulated_tests nvtx_tool)
   endif()
@@ -127,7 +116,7 @@ add_test(NAME Manual.LinksResolve COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/links_reso
 set_tests_properties(Make.ScriptsDecideRightly Source.IncludesPointOneWay Source.EngineNamesNoFlag
   Manual.LinksResolve PROPERTIES LABELS quick TIMEOUT 600)
 
-foreach(way from_a_clone in_a_bare_root with_a_new_layer with_the_oldest_cuda)
+foreach(way from_a_clone in_a_bare_root with_the_oldest_cuda)
   add_test(NAME Install.${way} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/install/${way} ${PROJECT_BINARY_DIR})
   # The cost starts these long tests first.
   set_tests_properties(Install.${way} PROPERTIES LABELS system SKIP_RETURN_CODE 77 TIMEOUT 900 COST 100)

@@ -6,7 +6,7 @@ FROM debian:12
 COPY CMakeLists.txt Makefile jobs/container/install /src/
 COPY cmake /src/cmake
 COPY cuda /src/cuda
-COPY data/catalogue.json /src/app/data/
+COPY data/catalogue.json /src/data/
 COPY scripts /src/scripts
 COPY src /src/src
 RUN /src/install

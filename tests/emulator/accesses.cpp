@@ -2,6 +2,7 @@
 // of alignment, inserts calls to the functions at the end of this file.
 #include <link.h>
 
+#include <atomic>
 #include <cstring>
 #include <vector>
 
@@ -79,7 +80,28 @@ void check_access(const void* first, size_t bytes, bool write) {
   void __tsan_unaligned_read##bytes(void* first) { __tsan_read##bytes(first); } \
   void __tsan_unaligned_write##bytes(void* first) { __tsan_write##bytes(first); }
 
+// A program of one file has its host code compiled with its kernels, and so its atomics come here.
+#define PASS_ATOMICS_OF(bits)                                                                    \
+  uint##bits##_t __tsan_atomic##bits##_load(uint##bits##_t* at, int) {                           \
+    return std::atomic_ref(*at).load();                                                          \
+  }                                                                                              \
+  void __tsan_atomic##bits##_store(uint##bits##_t* at, uint##bits##_t value, int) {              \
+    std::atomic_ref(*at).store(value);                                                           \
+  }                                                                                              \
+  uint##bits##_t __tsan_atomic##bits##_exchange(uint##bits##_t* at, uint##bits##_t value, int) { \
+    return std::atomic_ref(*at).exchange(value);                                                 \
+  }                                                                                              \
+  uint##bits##_t __tsan_atomic##bits##_fetch_add(uint##bits##_t* at, uint##bits##_t term, int) { \
+    return std::atomic_ref(*at).fetch_add(term);                                                 \
+  }                                                                                              \
+  uint##bits##_t __tsan_atomic##bits##_fetch_sub(uint##bits##_t* at, uint##bits##_t term, int) { \
+    return std::atomic_ref(*at).fetch_sub(term);                                                 \
+  }
+
 extern "C" {
+PASS_ATOMICS_OF(8)
+PASS_ATOMICS_OF(32)
+PASS_ATOMICS_OF(64)
 CHECK_ACCESSES_OF(1)
 CHECK_ACCESSES_OF(2)
 CHECK_ACCESSES_OF(4)

@@ -39,7 +39,7 @@ struct Thread {
 std::vector<Thread> threads;
 void (*kernel)(const void*) = nullptr;
 Running now{};
-bool in_kernel = false;
+thread_local bool in_kernel = false;  // other threads may run code that is compiled with the checks
 
 void stop_at(Stop stop) {
   threads[now.thread].stop = stop;
