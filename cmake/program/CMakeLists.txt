@@ -21,6 +21,6 @@ if(TARGET ddp_cuda AND nvcc_version VERSION_GREATER_EQUAL 12)
   set_target_properties(${name} PROPERTIES CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON
     CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}" LINKER_LANGUAGE CXX)
   target_link_libraries(${name} PRIVATE ddp_as_kernels)
-  # nvcc rejects valid strings in fmt's compile-time check, so they are checked when they are used.
-  target_compile_definitions(${name} PRIVATE FMT_CONSTEVAL=)
+  # fmt 9 turns constexpr off under nvcc, but needs it in C++20.
+  target_compile_definitions(${name} PRIVATE FMT_USE_CONSTEXPR=1)
 endif()
