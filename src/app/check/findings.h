@@ -18,7 +18,7 @@ struct RankFacts {
   std::string nccl_settings;
   std::string data;
   double step_seconds = 0;     // of a training step with no communication
-  double step_difference = 0;  // the largest, from the weights that the plain CPU step gives
+  double step_difference = 0;  // the largest gap to the weights that the plain CPU step gives
 };
 
 // Bandwidths are in GB/s.
@@ -37,7 +37,7 @@ struct AllReduceSpeed {
   bool verified = true;
 };
 
-// The same on all ranks. Of several rounds, each link and each size keeps its worst.
+// The same on all ranks. After several rounds, each link and each size has its worst result.
 struct Findings {
   std::vector<RankFacts> ranks;
   std::vector<LinkSpeed> links;
@@ -51,7 +51,7 @@ struct Findings {
   std::set<std::string> exclude;      // hosts that are far slower than the others
   std::vector<std::string> failures;  // each with its fix
 
-  // The best of the sizes'.
+  // The best that any size of all-reduce reached.
   double bus_bandwidth() const {
     double best = 0;
     for (const AllReduceSpeed& speed : all_reduce) best = std::max(best, speed.bus_bandwidth);

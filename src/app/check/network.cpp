@@ -14,35 +14,36 @@ constexpr size_t kMostAllReduceFloats = size_t{1} << 24;
 float pattern(size_t i) { return static_cast<float>(1 + i % 251); }
 float weight_of(int rank) { return static_cast<float>(1 + rank % 7); }
 
-void fill(std::span<float> values, float weight) {
+void fill_pattern(std::span<float> values, float weight) {
   for (size_t i = 0; i < values.size(); ++i) values[i] = weight * pattern(i);
 }
 
-bool holds(std::span<const float> values, float weight) {
+bool has_pattern(std::span<const float> values, float weight) {
   for (size_t i = 0; i < values.size(); ++i) {
     if (values[i] != weight * pattern(i)) return false;
   }
   return true;
 }
 
-// The seconds of the fastest trip: `count` values there, and one float back. Only `from` has them.
+// Times trips of `count` values there and one float back. The sender returns the fastest trip's
+// seconds, and the receiver 0.
 double time_trips(World& world, LinkSpeed& link, size_t count, int trips) {
   std::vector<float> values(count);
-  std::array<float, 1> receipt{};
+  std::array<float, 1> ack{};
   double fastest = 1e9;
   for (int trip = 0; trip < trips; ++trip) {
     if (world.rank() == link.from) {
-      fill(values, weight_of(link.from + trip));
-      world.receive(receipt, link.to);  // it is ready
+      fill_pattern(values, weight_of(link.from + trip));
+      world.receive(ack, link.to);  // it is ready
       const Stopwatch stopwatch;
       world.send(values, link.to);
-      world.receive(receipt, link.to);
+      world.receive(ack, link.to);
       fastest = std::min(fastest, stopwatch.seconds());
     } else {
-      world.send(receipt, link.from);
+      world.send(ack, link.from);
       world.receive(values, link.from);
-      world.send(receipt, link.from);
-      link.verified &= holds(values, weight_of(link.from + trip));
+      world.send(ack, link.from);
+      link.verified &= has_pattern(values, weight_of(link.from + trip));
     }
   }
   return world.rank() == link.from ? fastest : 0;
@@ -52,14 +53,17 @@ double time_trips(World& world, LinkSpeed& link, size_t count, int trips) {
 
 LinkSpeed measure_link(World& world, int from, int to, size_t floats) {
   LinkSpeed link{.from = from, .to = to};
-  std::array<double, 3> found{};
-  if (world.rank() == from || world.rank() == to)
-    found = {time_trips(world, link, 1, 20), time_trips(world, link, floats, 3),
-             link.verified ? 0.0 : 1.0};
-  world.all_reduce(found);
-  link.latency_seconds = found[0] / 2;
-  link.bandwidth = static_cast<double>(floats * sizeof(float)) / found[1] / 1e9;
-  link.verified = found[2] == 0;
+  std::array<double, 3> sums{};  // to which only the link's two ends add
+  auto& [round_trip, transfer, errors] = sums;
+  if (world.rank() == from || world.rank() == to) {
+    round_trip = time_trips(world, link, 1, 20);
+    transfer = time_trips(world, link, floats, 3);
+    errors = link.verified ? 0 : 1;
+  }
+  world.all_reduce(sums);
+  link.latency_seconds = round_trip / 2;
+  link.bandwidth = static_cast<double>(floats * sizeof(float)) / transfer / 1e9;
+  link.verified = errors == 0;
   return link;
 }
 
@@ -86,7 +90,7 @@ std::vector<AllReduceSpeed> measure_all_reduce(World& world, Backend& backend,
     world.together([&] {
       values.resize(count);
       memory = backend.make<float>(count);
-      fill(values, weight_of(world.rank()));
+      fill_pattern(values, weight_of(world.rank()));
       backend.upload(memory.get(), values.data(), bytes);
     });
     const auto time_all_reduce = [&](int repeats) {
@@ -103,14 +107,17 @@ std::vector<AllReduceSpeed> measure_all_reduce(World& world, Backend& backend,
     // The first all-reduce is the one that is verified, and warms up.
     const double first = time_all_reduce(1);
     backend.download(values.data(), memory.get(), bytes);
-    const bool verified = world.max(holds(values, all_weights) ? 0 : 1) == 0;
+    const bool verified = world.max(has_pattern(values, all_weights) ? 0 : 1) == 0;
     const double seconds =
         time_all_reduce(static_cast<int>(std::clamp(kSecondsEach / first, 2.0, 100.0)));
 
     // In a ring, each byte of the array costs every link 2 (n - 1) / n bytes. Scaled so, the figure
     // can be held against the hardware's, whatever the number of ranks.
     const double on_the_bus = 2.0 * (ranks - 1) / ranks * static_cast<double>(bytes);
-    speeds.push_back({bytes, seconds, on_the_bus / seconds / 1e9, verified});
+    speeds.push_back({.bytes = bytes,
+                      .seconds = seconds,
+                      .bus_bandwidth = on_the_bus / seconds / 1e9,
+                      .verified = verified});
     if (seconds > kLongAllReduce && count > 1024) break;
   }
   return speeds;

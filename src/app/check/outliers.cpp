@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kConfirmations = 4;
 
-// Those of `latest` that were suspects before.
+// The outliers of `latest` that were outliers `before` too.
 std::vector<Outlier> still_among(std::vector<Outlier> latest, const std::vector<Outlier>& before) {
   std::erase_if(latest, [&](const Outlier& each) {
     return std::ranges::count(before, each.ranks, &Outlier::ranks) == 0;
@@ -79,8 +79,9 @@ std::vector<Outlier> find_slow_ranks(World& world, std::vector<double> seconds, 
   return suspects;
 }
 
-// Each link keeps its best. One that is slow so far is measured again for longer, by ranks that
-// nap while they wait: on a busy node those get a core at once, where spinning ones stand in line.
+// Each link keeps its best result. One that is slow so far is measured again for longer, by ranks
+// that nap while they wait: on a busy node those get a core at once, where spinning ones stand in
+// line.
 std::vector<Outlier> find_slow_nodes(World& world, const std::vector<int>& first_ranks,
                                      std::vector<LinkSpeed>& links) {
   const auto measure = [&](int from, int to, double bytes = 0) {

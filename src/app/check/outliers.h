@@ -16,15 +16,15 @@ struct Outlier {
 // Ranks that take over twice as long as the median of their kind.
 std::vector<Outlier> slow_ranks(const std::vector<double>& seconds, const Texts& kinds);
 
-// Of links with under a tenth of the upper quartile's bandwidth. A node is at fault if all its
-// links out are so, or all its links in.
+// A link is slow if it has under a tenth of the upper quartile's bandwidth. A node is at fault if
+// all its outgoing links are slow, or all its incoming ones.
 std::vector<Outlier> slow_nodes(const std::vector<LinkSpeed>& links);
 
 // These two measure until they are sure. All ranks call them, and get the same results.
 std::vector<Outlier> find_slow_ranks(World& world, std::vector<double> seconds, const Texts& kinds,
                                      const std::function<double()>& time_a_step);
 
-// `links` gets those from each host's first rank to the next two hosts'.
+// `links` gets the links from each host's first rank to the next two hosts'.
 std::vector<Outlier> find_slow_nodes(World& world, const std::vector<int>& first_ranks,
                                      std::vector<LinkSpeed>& links);
 

@@ -17,7 +17,7 @@ constexpr double kTrialTolerance = 1e-5;
 Classification trial_task();
 
 struct TrialStep {
-  double difference;  // the largest, from the weights that the plain CPU backend gets
+  double difference;  // the largest gap to the weights that the plain CPU backend gets
   double seconds;
 };
 

@@ -31,15 +31,11 @@ class Utf8Locale {
   locale_t before_ = uselocale(own_);
 };
 
-// From the archive's top, as tar takes it, and with no slash at its end.
-std::string plain_name(const fs::path& name) {
+// The name relative to the archive's top, as tar takes it, and with no slash at its end.
+std::string normal_name(const fs::path& name) {
   std::string plain = name.relative_path().lexically_normal();
   if (plain.ends_with('/')) plain.pop_back();
   return plain == "." ? "" : plain;
-}
-
-void require_no_web_page(std::string_view start, const std::string& path) {
-  if (is_web_page(start)) throw bad_file(path, "is a web page, not an archive");
 }
 
 std::unique_ptr<archive, int (*)(archive*)> new_reader() {
@@ -48,7 +44,7 @@ std::unique_ptr<archive, int (*)(archive*)> new_reader() {
   return {reader, archive_read_free};
 }
 
-// Of the member whose header was just read. It has no owner if it is damaged.
+// Reads the member whose header was just read. The result has no owner if the member is damaged.
 Bytes read_data(archive* reader, size_t size) {
   // Left untouched until it is filled, since the size is only a claim. Asking for a byte more makes
   // libarchive compare the checksum.
@@ -62,10 +58,9 @@ Bytes read_data(archive* reader, size_t size) {
 std::string header_before(const OpenFile& zip, uint64_t data) {
   for (const uint64_t most : {512, 30 + 2 * 0xffff}) {
     const std::string bytes = zip.text(data - std::min(most, data), std::min(most, data));
-    const auto size_at = [&](size_t i) {
-      return static_cast<uint8_t>(bytes[i]) + 256U * static_cast<uint8_t>(bytes[i + 1]);
-    };
-    for (size_t at = 0; (at = bytes.find("PK\3\4", at)) != std::string::npos; ++at) {
+    const auto size_at = [&](size_t i) { return unsigned_in(bytes.substr(i, 2)); };
+    for (size_t at = bytes.find("PK\3\4"); at != std::string::npos;
+         at = bytes.find("PK\3\4", at + 1)) {
       if (at + 30 <= bytes.size() && at + 30 + size_at(at + 26) + size_at(at + 28) == bytes.size())
         return bytes.substr(at);
     }
@@ -110,24 +105,28 @@ ArchiveCursor::ArchiveCursor(std::string path, Bytes content)
         archive_read_support_filter_zstd}) {
     support(archive_.get());
   }
-  // Else all after the first closing block is lost, as are the checksums at a compressed tar's end.
+  // Without this, libarchive stops at a tar's first closing block, and so misses both the members
+  // after it and the checksum at a compressed tar's end.
   archive_read_set_format_option(archive_.get(), "tar", "read_concatenated_archives", "1");
-  const std::string_view bytes = content_.view;
-  require_no_web_page(bytes, path_);
+  if (!content_.owner) read_first_block();
+  const std::string_view start = content_.owner ? content_.view : block_;
+  if (is_web_page(start)) throw bad_file(path_, "is a web page, not an archive");
   const int status = content_.owner
-                         ? archive_read_open_memory(archive_.get(), bytes.data(), bytes.size())
+                         ? archive_read_open_memory(archive_.get(), start.data(), start.size())
                          : open_on_disk();
   if (status < ARCHIVE_WARN) throw damaged();
 }
 
-int ArchiveCursor::open_on_disk() {
+void ArchiveCursor::read_first_block() {
   file_ = Descriptor(open(path_.c_str(), O_RDONLY | O_CLOEXEC));
   block_.resize(1 << 12);  // so small that listing a tar reads little more than its headers
   if (!file_ || pread(file_.get(), block_.data(), block_.size(), 0) < 0) {
     throw bad_input("cannot read {}: {}. Check the path and its permissions.", printable(path_),
                     errno_text());
   }
-  require_no_web_page(block_, path_);
+}
+
+int ArchiveCursor::open_on_disk() {
   if (!is_gzip(block_)) return archive_read_open_fd(archive_.get(), file_.get(), block_.size());
 
   // libdeflate cannot unpack in pieces, and libarchive's own filter ignores gzip's checksum.
@@ -156,7 +155,7 @@ ArchiveCursor::Index ArchiveCursor::list(std::vector<Extent>* extents) && {
   Index index;
   std::map<std::string, std::string> links;
   const auto add_link = [&](const std::string& name, const std::string& target) {
-    if (!links.insert_or_assign(name, target).second) index.emplace(name, kNowhere);
+    if (!links.insert_or_assign(name, target).second) index.emplace(name, kNoContent);
   };
   while (advance()) {
     if (position_ == kMostFiles) {
@@ -169,7 +168,7 @@ ArchiveCursor::Index ArchiveCursor::list(std::vector<Extent>* extents) && {
     }
     const char* given = archive_entry_pathname(entry_);
     if (given == nullptr) throw damaged();
-    const std::string name = plain_name(given);
+    const std::string name = normal_name(given);
     if (name == ".." || name.starts_with("../")) {
       throw bad_input("{} has the member {}, which lies outside it. Pack it again without '..'.",
                       printable(path_), printable(given));
@@ -185,15 +184,19 @@ ArchiveCursor::Index ArchiveCursor::list(std::vector<Extent>* extents) && {
     if (name.empty()) continue;
     const auto type = archive_entry_filetype(entry_);
     if (const char* target = archive_entry_hardlink(entry_)) {
-      const std::string earlier = plain_name(target);
+      const std::string earlier = normal_name(target);
       if (earlier == name) continue;  // so tar stores a file that it is given twice
-      index.contains(earlier) ? void(index.emplace(name, last_position(index, earlier)))
-                              : add_link(name, earlier);
+      if (index.contains(earlier)) {
+        index.emplace(name, last_position(index, earlier));
+      } else {
+        add_link(name, earlier);
+      }
     } else if (const char* relative = archive_entry_symlink(entry_)) {
       const bool is_absolute = *relative == '/';
-      add_link(name, is_absolute ? "" : plain_name(fs::path(name).parent_path() / relative));
+      add_link(name, is_absolute ? "" : normal_name(fs::path(name).parent_path() / relative));
     } else {
-      index.emplace(type == AE_IFDIR ? name + '/' : name, type == AE_IFREG ? position_ : kNowhere);
+      index.emplace(type == AE_IFDIR ? name + '/' : name,
+                    type == AE_IFREG ? position_ : kNoContent);
     }
   }
   for (auto [name, target] : links) {
@@ -205,10 +208,10 @@ ArchiveCursor::Index ArchiveCursor::list(std::vector<Extent>* extents) && {
 
 int64_t ArchiveCursor::last_position(const Index& index, const std::string& name) {
   const auto [first, end] = index.equal_range(name);
-  return first == end ? kNowhere : std::prev(end)->second;
+  return first == end ? kNoContent : std::prev(end)->second;
 }
 
-bool ArchiveCursor::finds_early(const std::function<bool(const std::string&)>& is_wanted) && {
+bool ArchiveCursor::has_early_member(const std::function<bool(const std::string&)>& is_wanted) && {
   const Utf8Locale locale;
   while (position_ < 32 && advance()) {
     const char* name = archive_entry_pathname(entry_);
@@ -231,7 +234,10 @@ Extent ArchiveCursor::extent() const {
       !(is_tar() || is_deflated || format.ends_with("(uncompressed)"))) {
     return {};
   }
-  return {archive_filter_bytes(own, 0), archive_entry_size(entry_), !is_tar(), is_deflated};
+  return {.offset = archive_filter_bytes(own, 0),
+          .size = archive_entry_size(entry_),
+          .is_zipped = !is_tar(),
+          .is_deflated = is_deflated};
 }
 
 Bytes ArchiveCursor::read(int64_t position) {

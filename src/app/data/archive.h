@@ -13,17 +13,17 @@ struct gzFile_s;
 
 namespace ddp {
 
-// Of folders within a class's folder, or within an archive.
+// The deepest that folders may nest, within a class's folder or within an archive.
 constexpr int kMostDepth = 32;
 
-// Of an archive or a data set.
+// The most files that an archive or a data set may have.
 constexpr int kMostFiles = 1 << 25;
 
 // Where a member's bytes lie within its archive.
 struct Extent {
-  int64_t offset = -1;     // -1 if they can be reached only through all before them
+  int64_t offset = -1;     // -1 if they cannot be sought, as in a compressed tar
   int64_t size = 0;        // unpacked
-  bool is_zipped = false;  // then it has a checksum
+  bool is_zipped = false;  // a zip's member has a checksum, and a tar's has none
   bool is_deflated = false;
 };
 
@@ -33,12 +33,13 @@ Bytes read_member(const OpenFile& archive, const Extent& extent, const std::stri
 // Goes through an archive's members, from the first to the last.
 class ArchiveCursor {
  public:
-  static constexpr int64_t kNowhere = -1;
-  // The position of each file's content, by its name. Folders end in a slash. They are kNowhere,
-  // and so is a link that leads to no file of the archive. A name may be there more than once.
+  static constexpr int64_t kNoContent = -1;
+  // Each member's name, and the position in the archive of the member that has its content.
+  // Folders end in a slash. They have kNoContent, and so has a link that leads to no file of the
+  // archive. A name may occur more than once.
   using Index = std::multimap<std::string, int64_t>;
 
-  // Of members with one name, unpacking leaves the last.
+  // Where members share a name, the last one counts, as in unpacking.
   static int64_t last_position(const Index& index, const std::string& name);
 
   // Reads `content` if there is any, which must not be gzipped, and else the file at `path`.
@@ -46,16 +47,17 @@ class ArchiveCursor {
   ArchiveCursor(const ArchiveCursor&) = delete;
   ArchiveCursor& operator=(const ArchiveCursor&) = delete;
 
-  // Gives `extents` one for each position.
+  // Also fills `extents`, if given, with the extent of each position.
   Index list(std::vector<Extent>* extents = nullptr) &&;
 
   // Whether one of the first members has such a name.
-  bool finds_early(const std::function<bool(const std::string&)>& is_wanted) &&;
+  bool has_early_member(const std::function<bool(const std::string&)>& is_wanted) &&;
 
   bool has_passed(int64_t position) const { return position < position_; }
   Bytes read(int64_t position);
 
  private:
+  void read_first_block();
   int open_on_disk();
   bool advance();
   bool is_tar() const;
@@ -66,11 +68,11 @@ class ArchiveCursor {
   Bytes content_;
   Descriptor file_;
   std::shared_ptr<gzFile_s> gzip_;
-  std::string block_;  // the last that came out of it
+  std::string block_;  // the read buffer
   std::unique_ptr<archive, int (*)(archive*)> archive_;
   archive_entry* entry_ = nullptr;
   int64_t position_ = -1;
-  Bytes member_;  // at that position, once it is read: several links may lead to it
+  Bytes member_;  // the one at `position_`, kept since several links may lead to it
 };
 
 }  // namespace ddp

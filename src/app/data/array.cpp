@@ -11,7 +11,7 @@ namespace {
 
 // QMNIST has eight numbers an image: its class, and where it is from. Rows of only 0 and 1 are
 // one-hot labels instead.
-bool is_qmnists(const Array& labels) {
+bool has_qmnist_layout(const Array& labels) {
   if (labels.shape.size() != 2 || labels.shape[1] != 8 || labels.type != 'i') return false;
   for (size_t i = 0; i < size_t{8} * labels.shape[0]; ++i) {
     if (labels[i] > 1) return labels.is_big_endian;
@@ -21,7 +21,7 @@ bool is_qmnists(const Array& labels) {
 
 std::vector<int32_t> labels_in(const Array& array) {
   const size_t columns = array.shape.size() == 2 ? array.shape[1] : 1;
-  if (columns != 1 && !is_qmnists(array)) {
+  if (columns != 1 && !has_qmnist_layout(array)) {
     throw bad_input(
         "{} has {} numbers for each image. Save one label an image, as a class's number.",
         printable(array.path), columns);
@@ -39,7 +39,7 @@ std::vector<int32_t> labels_in(const Array& array) {
 }
 
 // Returns whether the channels come last in the file.
-bool take_shape(Dataset& data, const Array& images) {
+bool set_image_shape(Dataset& data, const Array& images) {
   const std::vector<int>& shape = images.shape;
   const double features = images.promised_bytes() / images.width / shape[0];
   if (features > kMostFeatures) {
@@ -75,10 +75,8 @@ double Array::operator[](size_t i) const {
       at = at * shape[axis] + i % shape[axis];
     i = at;
   }
-  uint64_t bits = 0;
-  for (int k = 0; k < width; ++k)
-    bits = bits << 8 |
-           static_cast<uint8_t>(elements.view[i * width + (is_big_endian ? k : width - 1 - k)]);
+  const uint64_t bits =
+      unsigned_in({&elements.view[i * width], static_cast<size_t>(width)}, is_big_endian);
   if (type == 'u') return static_cast<double>(bits);
   const int unused = 64 - 8 * width;
   if (type == 'i') return static_cast<double>(static_cast<int64_t>(bits << unused) >> unused);
@@ -88,7 +86,7 @@ double Array::operator[](size_t i) const {
 
 Dataset labelled_images(const Array& images, const Array& labels) {
   Dataset data;
-  const bool channels_last = take_shape(data, images);
+  const bool channels_last = set_image_shape(data, images);
   data.set_labels(labels_in(labels));
   if (data.count != images.shape[0]) {
     throw bad_file(labels.path,

@@ -15,10 +15,10 @@ struct Array {
   bool is_column_major = false;
   Bytes elements{};
 
-  // A double cannot overflow.
+  // The size that the shape implies. It is a double, which no header can make overflow.
   double promised_bytes() const;
 
-  // In row-major order.
+  // Element i in row-major order, whatever the file's.
   double operator[](size_t i) const;
 };
 

@@ -40,7 +40,9 @@ Box RandomCrop::box(int height, int width, Draws draws) const {
     const int rows = rounded(std::sqrt(area / aspect));
     const int cols = rounded(std::sqrt(area * aspect));
     if (rows < 1 || cols < 1 || rows > height || cols > width) continue;
-    return {draws.below(height - rows + 1), draws.below(width - cols + 1), rows, cols};
+    const int top = draws.below(height - rows + 1);
+    const int left = draws.below(width - cols + 1);
+    return {top, left, rows, cols};
   }
   const int rows = std::clamp(rounded(width / ratio[0]), 1, height);
   const int cols = std::clamp(rounded(height * ratio[1]), 1, width);

@@ -3,24 +3,10 @@
 
 #include <array>
 
+#include "app/data/draws.h"
 #include "app/data/image.h"
-#include "engine/core/random.h"
 
 namespace ddp {
-
-// One sample's random numbers at one step.
-class Draws {
- public:
-  Draws(uint64_t seed, Purpose purpose, int64_t step, int64_t sample)
-      : random_(seed, purpose, step), next_(sample << 32) {}
-
-  double between(double low, double high) { return low + (high - low) * random_.uniform(next_++); }
-  int below(int bound) { return random_.below(next_++, bound); }
-
- private:
-  Random random_;
-  uint64_t next_;
-};
 
 // torchvision's and timm's RandomResizedCrop.
 struct RandomCrop {

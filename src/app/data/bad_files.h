@@ -12,17 +12,22 @@ class BadFiles {
  public:
   static constexpr size_t kMostNamed = 20;
 
-  // Runs `work` on file number `i`, and keeps its refusal.
+  // Notes what is wrong with file number `i`. Those with the lowest numbers are named.
+  void add(size_t i, const Error& error) {
+    const std::lock_guard lock(mutex_);
+    ++count_;
+    messages_[i] = error.what();
+    if (messages_.size() > kMostNamed) messages_.erase(std::prev(messages_.end()));
+  }
+
+  // Runs `work`, and notes the bad input that it throws.
   template <class Work>
   void attempt(size_t i, const Work& work) {
     try {
       work();
     } catch (const Error& error) {
       if (error.status != Status::bad_input) throw;
-      const std::lock_guard lock(mutex_);
-      ++count_;
-      messages_[i] = error.what();
-      if (messages_.size() > kMostNamed) messages_.erase(std::prev(messages_.end()));
+      add(i, error);
     }
   }
 

@@ -19,7 +19,7 @@ std::string case_folded(const std::string& name) {
 }
 
 // These sort as timm's natural_key does: by letters without their case, and by numbers' values.
-std::string timms_key(const std::string& name) {
+std::string timm_sort_key(const std::string& name) {
   const std::string text = case_folded(name);
   std::string key;
   for (size_t at = 0; at < text.size();) {
@@ -38,7 +38,7 @@ std::vector<std::string> in_class_order(std::vector<std::string> names, const st
   if (order == "natural") return names;
   std::multimap<std::string, std::string> sorted;
   for (const std::string& name : names)
-    sorted.emplace(order == "timm" ? timms_key(name) : name, name);
+    sorted.emplace(order == "timm" ? timm_sort_key(name) : name, name);
   names.clear();
   for (const auto& [key, name] : sorted) names.push_back(name);
   return names;

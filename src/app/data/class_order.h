@@ -6,10 +6,11 @@
 
 namespace ddp {
 
-// From the natural order, in which they are read, to that of a --class-order.
+// Sorts names, which come in natural order, as that --class-order asks.
 std::vector<std::string> in_class_order(std::vector<std::string> names, const std::string& order);
 
-// What stays of a name without its case, the way that it is composed, and how its words are joined.
+// A form for comparing names, which ignores case, Unicode composition, leading zeros, and whether
+// words are joined by _, - or a space.
 std::string folded_name(const std::string& name);
 
 }  // namespace ddp

@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <charconv>
 
+#include "app/util/text_file.h"
+
 namespace ddp {
 namespace {
 
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
 
-// Of the early line with the most digits. A comma comes late, since it may be a decimal one.
+// Judges by the early line with the most digits. Commas are tried late, as they may be decimal.
 char find_separator(std::string_view text) {
   std::string_view best;
   for (int lines = 0; lines < 64 && !text.empty(); ++lines) {
@@ -60,24 +62,16 @@ std::string_view CsvRows::take_cell() {
   const bool quoted = text.starts_with('"');
   while (quoted && end < text.size() && text[end] == '"') {  // two in a row stand for one
     end = text.find('"', end + 1);
-    if (end++ == std::string_view::npos) throw bad_row("a quote that is not closed. Close it");
+    if (end == std::string_view::npos) throw bad_row("a quote that is not closed. Close it");
+    ++end;
   }
   if (quoted) next_line_ += std::ranges::count(text.substr(0, end), '\n');
   while (end < text.size() && text[end] != separator_ && text[end] != '\n' && text[end] != '\r')
     ++end;
 
-  std::string_view cell = text.substr(0, end);
+  const std::string_view cell = trimmed(text.substr(0, end), " \t");
   text.remove_prefix(end);
-  const auto trim = [&cell] {
-    while (cell.ends_with(' ') || cell.ends_with('\t')) cell.remove_suffix(1);
-    while (cell.starts_with(' ') || cell.starts_with('\t')) cell.remove_prefix(1);
-  };
-  trim();
-  if (quoted && cell.ends_with('"')) {
-    cell = cell.substr(1, cell.size() - 2);
-    trim();
-  }
-  return cell;
+  return quoted && cell.ends_with('"') ? trimmed(cell.substr(1, cell.size() - 2), " \t") : cell;
 }
 
 Error CsvRows::bad_row(const std::string& cause) const {
@@ -86,7 +80,7 @@ Error CsvRows::bad_row(const std::string& cause) const {
 
 std::optional<double> number_in(std::string_view cell) {
   if (!cell.empty() && cell.size() <= 3 && std::ranges::all_of(cell, is_digit)) {
-    int whole = 0;  // nearly every cell, and far quicker so
+    int whole = 0;  // nearly every cell is such, and from_chars is far slower
     for (const char digit : cell) whole = 10 * whole + digit - '0';
     return whole;
   }

@@ -10,7 +10,7 @@ namespace ddp {
 
 using Cells = std::vector<std::string_view>;
 
-// Copies go on from the same row.
+// A cursor: a copy goes on from the same row, and shares the text.
 class CsvRows {
  public:
   // Finds the file's encoding and separator.
@@ -20,7 +20,7 @@ class CsvRows {
   // end.
   bool next(Cells& cells);
 
-  // About that row. `cause` continues "it has", and ends with the fix.
+  // An error about the row that was read last. `cause` continues "it has", and ends with the fix.
   Error bad_row(const std::string& cause) const;
 
   size_t bytes_left() const { return text_.view.size(); }
@@ -36,7 +36,7 @@ class CsvRows {
   int64_t next_line_ = 1;
 };
 
-// With a decimal point or a decimal comma.
+// Accepts a decimal point or a decimal comma.
 std::optional<double> number_in(std::string_view cell);
 
 }  // namespace ddp

@@ -32,7 +32,8 @@ inline size_t count_numbers(const Cells& row) {
                                [](std::string_view cell) { return number_in(cell).has_value(); });
 }
 
-// Mostly words; or numbers that count up, as pandas names columns that have no names.
+// A header is mostly words, or else numbers that count up, as pandas names columns that have no
+// names.
 inline bool is_header(const Cells& row) {
   size_t counting = 0;
   for (size_t i = 1; i < row.size(); ++i) {
@@ -76,7 +77,8 @@ class Table {
     std::vector<Cells> early;
     CsvRows ahead = body_;
     size_t widest = 0;
-    for (Cells row; early.size() < 32 && ahead.next(row); early.push_back(row)) {
+    for (Cells row; early.size() < 32 && ahead.next(row);) {
+      early.push_back(row);
       widest = std::max(widest, count_filled(row));
     }
     const auto is_title = [&](const Cells& row) {
@@ -84,14 +86,17 @@ class Table {
              (count_filled(row) == 1 || count_numbers(row) < count_filled(row));
     };
     Cells skipped;
-    for (; !early.empty() && is_title(early[0]); early.erase(early.begin())) body_.next(skipped);
-    if (!early.empty() && is_header(early[0])) {
+    const auto skip_row = [&] {
       body_.next(skipped);
+      early.erase(early.begin());
+    };
+    while (!early.empty() && is_title(early[0])) skip_row();
+    if (!early.empty() && is_header(early[0])) {
+      skip_row();
       for (const std::string_view name : skipped) {  // NumPy puts # before a header
         names_.push_back(
             lower_case(name.substr(std::min(name.size(), name.find_first_not_of("# ")))));
       }
-      early.erase(early.begin());
     }
     if (early.empty()) throw no_images();
 
@@ -114,7 +119,8 @@ class Table {
   size_t column_count() const { return columns_.size(); }
   std::string name() const { return body_.name(); }
 
-  // By --label-column or by the header, as an index among the columns that count.
+  // The column that --label-column or else the header names. Like all the columns here, it is
+  // counted among those of the label and the pixels.
   std::optional<size_t> named_label(const std::string& wanted) const {
     if (wanted == "first") return 0;
     if (wanted == "last") return columns_.size() - 1;
@@ -137,7 +143,7 @@ class Table {
                        names_.empty() ? "" : " ('" + shown(column_name(i)) + "')");
   }
 
-  // The columns that start with mostly such cells.
+  // The columns in which most of the first cells pass the test.
   template <class Test>
   std::vector<size_t> columns_of(const Test& test) const {
     std::vector<size_t> found;
@@ -158,7 +164,7 @@ class Table {
     return tally;
   }
 
-  // Not if it counts the rows, nor if it is constant where the other end is not.
+  // False if the column numbers the rows, or is constant while the one at the other end is not.
   bool may_have_labels(size_t column) const {
     const Tally own = tally(column);
     if (own.rows > 20 && own.counts.size() == own.rows) return false;
@@ -252,7 +258,7 @@ class Table {
                                    names_.empty() ? columns_.size() : width_));
   }
 
-  CsvRows body_;                    // before the first image
+  CsvRows body_;                    // stands before the first image
   std::vector<std::string> names_;  // in lower case; empty without a header
   std::vector<Cells> early_;        // some of the first rows
   size_t width_ = 0;

@@ -42,7 +42,7 @@ PixelBuffer::PixelBuffer(size_t capacity) : bytes_(allocate_bytes(capacity)) {}
 
 void PixelBuffer::add(double value) {
   uint8_t* bytes = bytes_.get();
-  // The tiniest are what 1.0 becomes with its bytes the wrong way round.
+  // Tiny values are refused, since they are what 1.0 becomes in the wrong byte order.
   const bool in_range = value == 0 || (value > 1e-37 && value <= 255);
   const bool is_fraction = in_range && value != static_cast<uint8_t>(value);
   largest_ = std::max(largest_, value);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -11,13 +12,13 @@
 
 namespace ddp {
 
-constexpr int64_t kMostFeatures = 1 << 24;  // of an image
+constexpr int64_t kMostFeatures = 1 << 24;  // channels x height x width
 constexpr int kMostClasses = 1 << 20;
 
 // Labelled images on the host, read-only.
 struct Dataset {
-  std::shared_ptr<const uint8_t> pixels;  // (count, channels, height, width)
-  std::shared_ptr<const int32_t> labels;  // (count)
+  std::shared_ptr<const uint8_t> pixels{};  // (count, channels, height, width)
+  std::shared_ptr<const int32_t> labels{};  // (count)
   int count = 0;
   int height = 0;
   int width = 0;
@@ -39,8 +40,9 @@ struct Dataset {
   int features() const { return channels * height * width; }
   size_t pixel_count() const { return static_cast<size_t>(count) * features(); }
   const uint8_t* image(size_t i) const { return pixels.get() + i * features(); }
+  std::span<const int32_t> all_labels() const { return {labels.get(), static_cast<size_t>(count)}; }
 
-  // These set the count, and the classes, too.
+  // Both also set `count` and `classes`.
   void set_labels(std::vector<int32_t> values);
   Dataset subset(const std::vector<int32_t>& members) const;
 
@@ -48,12 +50,12 @@ struct Dataset {
   uint8_t* allocate_pixels();
 };
 
-// Where a place holds several, the first is taken.
+// In order of preference, for a folder that holds data sets of several formats.
 enum class Format { idx, cifar, csv, npz, webdataset, image_folder };
 
 struct Splits {
-  Dataset train;
-  Dataset test;                            // empty if the files have none with labels
+  Dataset train{};
+  Dataset test{};                          // empty if the files have none with labels
   std::vector<std::string> class_names{};  // empty where the labels are numbers
   std::vector<std::string> remarks{};      // on how the files were read, for the user
 
@@ -67,7 +69,7 @@ struct Splits {
 
   bool holds_out_test_set = false;
   std::string training_digests{};             // see data/training_digests.h
-  std::string trained_test_sample{};          // one that ReadOptions::trained_on knows
+  std::string trained_test_sample{};          // a test sample that the model was trained on
   std::vector<int32_t> validation_samples{};  // of `train`, unless --val-split goes by position
 
   int classes() const { return std::max({train.classes, validation.classes, test.classes}); }
@@ -78,7 +80,7 @@ struct ReadOptions {
   std::vector<int> image_size{};  // height and width, or empty
   std::string label_column{};
   std::string subset{};
-  bool testing = false;                 // then a test set alone will do
+  bool testing = false;                 // for `eval`, which needs no training set
   std::string class_order = "natural";  // of folders
   int channels = 0;                     // that the model takes; 0 leaves them to the files
   int full_scale = 0;                   // that the model was trained with; 0 leaves it to the files
@@ -90,16 +92,16 @@ struct ReadOptions {
   uint64_t seed = 0;         // of that split
   std::string trained_on{};  // the digests of the model that is to be tested
 
-  // For images that have that shape where these options leave it open.
+  // The arguments are the images' own shape, which stays where these options do not set one.
   Preprocessing preprocessing(int own_channels, int own_height, int own_width) const {
     const bool resizes = !image_size.empty();
-    return {own_channels,
-            resizes ? image_size[0] : own_height,
-            resizes ? image_size[1] : own_width,
-            crop_pct,
-            is_bicubic,
-            full_scale,
-            resizes};
+    return {.channels = own_channels,
+            .height = resizes ? image_size[0] : own_height,
+            .width = resizes ? image_size[1] : own_width,
+            .crop_pct = crop_pct,
+            .is_bicubic = is_bicubic,
+            .full_scale = full_scale,
+            .any_size = resizes};
   }
 };
 

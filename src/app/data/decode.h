@@ -6,16 +6,16 @@
 namespace ddp {
 
 // Gives each split the pixels of its files, all of one size, scale and number of channels. Returns
-// the scale, as Splits has it; or nothing, if they do not fit in memory.
+// the value for Splits::full_scale, or nothing if the images do not fit in memory.
 std::optional<int> decode_files(Contents& contents, const ReadOptions& options);
 
-// Each of its images, preprocessed.
+// A copy in which each image is preprocessed.
 Dataset converted(const Dataset& data, const Preprocessing& to);
 
 // Decodes each file of a streamed set, and refuses all that are bad.
 void check_files(const Splits& data);
 
-// Data may take half of the job's memory.
+// Whether all the images, at that size, take at most half of the job's memory.
 bool fits_in_memory(Contents& contents, int64_t features);
 
 }  // namespace ddp

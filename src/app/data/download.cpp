@@ -19,24 +19,24 @@ std::string url_at(const std::string& mirror, const std::string& name) {
   return folder + (folder.ends_with('/') ? "" : "/") + name + mirror.substr(folder.size());
 }
 
-HttpAnswer fetch(const CatalogueEntry& entry, const std::string& name, const std::string& url,
-                 std::string& body) try {
+HttpResponse fetch(const CatalogueEntry& entry, const std::string& name, const std::string& url,
+                   std::string& body) try {
   constexpr size_t kLargestFile = size_t{256} << 20;
   body.clear();
-  const auto take = [&](std::string_view bytes) {
+  const auto on_body = [&](std::string_view bytes) {
     if (body.size() + bytes.size() > kLargestFile)
       throw bad_input("it sent more than {} bytes", kLargestFile);
     body += bytes;
   };
   note("downloading {}", shown_url(url));
-  HttpAnswer answer = http_get({url, name, take});
-  if (!answer.error.empty()) return answer;
+  HttpResponse response = http_get({.url = url, .label = name, .on_body = on_body});
+  if (!response.error.empty()) return response;
   if (is_web_page(body)) throw bad_input("it sent a web page");
   if (hex_digest(entry.digest, body) != entry.files.at(name))
     throw bad_input("its {} bytes have the wrong checksum", body.size());
-  return answer;
+  return response;
 } catch (const Error& error) {
-  return {0, error.what()};
+  return {.error = error.what()};
 }
 
 // A busy mirror is asked again only after all others. The one that served moves to the front, so
@@ -44,23 +44,24 @@ HttpAnswer fetch(const CatalogueEntry& entry, const std::string& name, const std
 std::string fetch_verified(const CatalogueEntry& entry, const std::string& name,
                            std::vector<std::string>& mirrors) {
   std::string body;
-  std::map<std::string, HttpAnswer> answers;
-  const HttpAnswer result = with_retries([&] {
-    HttpAnswer failed{0, "no mirror has it"};
+  std::map<std::string, HttpResponse> responses;
+  const HttpResponse result = with_retries([&] {
+    HttpResponse failed{.error = "no mirror has it"};
     for (auto mirror = mirrors.begin(); mirror != mirrors.end(); ++mirror) {
-      if (answers.contains(*mirror) && !answers[*mirror].is_transient) continue;
-      const HttpAnswer& answer = answers[*mirror] = fetch(entry, name, url_at(*mirror, name), body);
-      if (answer.is_transient) failed = answer;
-      if (!answer.error.empty()) continue;
+      if (responses.contains(*mirror) && !responses[*mirror].is_transient) continue;
+      HttpResponse& response = responses[*mirror];
+      response = fetch(entry, name, url_at(*mirror, name), body);
+      if (response.is_transient) failed = response;
+      if (!response.error.empty()) continue;
       std::rotate(mirrors.begin(), mirror, mirror + 1);
-      return answer;
+      return response;
     }
     return failed;
   });
   if (result.error.empty()) return body;
   std::string failures;
   for (const std::string& mirror : mirrors)
-    failures += fmt::format("\n  {}: {}", shown_url(url_at(mirror, name)), answers[mirror].error);
+    failures += fmt::format("\n  {}: {}", shown_url(url_at(mirror, name)), responses[mirror].error);
   throw bad_input("no mirror has {}:{}", name, failures);
 }
 

@@ -38,7 +38,7 @@ Image cut_out(const Image& from, int top, int left, int height, int width) {
   return part;
 }
 
-// The least part that has all that is not black, or the whole if nothing is.
+// The bounding box of all that is not black, or the whole image if all of it is black.
 Image cropped(const Image& image) {
   int top = image.height;
   int left = image.width;
@@ -104,7 +104,7 @@ double figure_size(const Dataset& data) {
   std::vector<double> sizes;
   for (int i = 0; i < data.count; i += 1 + data.count / 100) {
     Image image;
-    BadFiles().attempt(i, [&] { image = reader.read(i); });  // a bad one is named in its turn
+    BadFiles().attempt(i, [&] { image = reader.read(i); });  // a bad file is reported later
     if (image.height == 0) continue;
     const Image figure = cropped(image);
     const double size =

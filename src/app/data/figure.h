@@ -9,7 +9,7 @@ namespace ddp {
 
 constexpr double kMnistFigureSize = 20.0 / 28;
 
-// The part of an image's side that its figure usually takes; 0 if the data is of another kind.
+// The median share of an image's side that its figure takes; 0 if the data is not like MNIST.
 double figure_size(const Dataset& data);
 
 // Whether a grey image's edge is mostly light.

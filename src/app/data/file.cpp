@@ -12,10 +12,10 @@ namespace ddp {
 struct File::Listing {
   ArchiveCursor::Index index{};
   std::vector<Extent> extents{};  // by position
-  bool was_gunzipped = false;     // then they are not those of the file
+  bool was_gunzipped = false;     // if so, the extents are not offsets into the file itself
 
-  // Returns what `packed` unpacks to. Without it, reads the file at `path`.
-  Bytes take_from(const std::string& path, const Bytes& packed) {
+  // Lists `packed`, and returns it gunzipped. If it is empty, lists the file at `path`.
+  Bytes fill_from(const std::string& path, const Bytes& packed) {
     Bytes content = gunzipped(packed, path);
     index = ArchiveCursor(path, content).list(&extents);
     was_gunzipped = is_gzip(packed.view);
@@ -42,18 +42,12 @@ fs::file_type type_of(const fs::directory_entry& entry) {
   return entry.is_directory(missing) ? fs::file_type::directory : fs::file_type::not_found;
 }
 
-OpenFile in_memory(std::string_view bytes) {
-  return {bytes.size(), [bytes](uint64_t offset, std::span<char> into) {
-            bytes.copy(into.data(), into.size(), offset);
-          }};
-}
-
 }  // namespace
 
-std::string read_whole(const std::string& path) try {
+Bytes read_whole(const std::string& path) try {
   const OpenFile file = open_file(path);
   require_memory(static_cast<double>(file.size), path);
-  return file.text(0, file.size);
+  return owned(file.text(0, file.size));
 } catch (const Error& error) {
   throw Error(error.status, printable(error.what()));
 }
@@ -80,7 +74,7 @@ Bytes StoredMember::read(const std::string& path) const try {
   require_unchanged(archive, stamp);
   return bytes;
 } catch (const Error&) {
-  require_unchanged(archive, stamp);  // which would be the true cause
+  require_unchanged(archive, stamp);  // a changed archive is the likelier cause
   throw;
 }
 
@@ -117,22 +111,24 @@ File File::opened() const {
     throw bad_input("{} lies within {} other archives. Unpack the outer one.", shown(),
                     nesting - 1);
   }
-  const auto archive = std::make_shared<Archive>(Archive{{}, *this, nesting, stamp_of(path_)});
+  const auto archive =
+      std::make_shared<Archive>(Archive{Listing(), *this, nesting, stamp_of(path_)});
   if (!is_member()) {
     // A small gzip is unpacked whole, which is several times faster and is done only once.
     const bool is_small =
         static_cast<double>(fs::file_size(path_)) < std::min(0x1p28, memory_limit() / 64);
-    archive->content = archive->take_from(
+    archive->content = archive->fill_from(
         path_, path_.ends_with("gz") && is_small ? FileReader().read(*this) : Bytes());
   } else if (archive_->extents[position_].offset < 0 && list_inner_archives().contains(position_)) {
     static_cast<Listing&>(*archive) = archive_->inner.at(position_);
   } else {
-    archive->take_from(path_, FileReader().read(*this));  // not kept: there may be a thousand such
+    archive->fill_from(path_, FileReader().read(*this));  // not kept: there may be a thousand such
   }
   return {path_, fs::file_type::directory, archive};
 }
 
-// In one pass for all, since a pass for each would take quadratic time.
+// Lists all the archives within this one in a single pass, since a pass for each would take
+// quadratic time.
 const std::map<int64_t, File::Listing>& File::list_inner_archives() const {
   if (!archive_->inner.empty()) return archive_->inner;
   std::vector<File> archives = all_members();
@@ -142,7 +138,7 @@ const std::map<int64_t, File::Listing>& File::list_inner_archives() const {
   for (const File& file : archives) {
     try {
       Listing listing;
-      listing.take_from(file.path_, reader.read(file));
+      listing.fill_from(file.path_, reader.read(file));
       archive_->inner[file.position_] = std::move(listing);
     } catch (const Error&) {
       continue;  // it is refused only if it is opened
@@ -153,7 +149,7 @@ const std::map<int64_t, File::Listing>& File::list_inner_archives() const {
 
 File File::member(const std::string& name, int64_t position) const {
   return {archive_->file.path_ + '/' + name,
-          position == ArchiveCursor::kNowhere ? fs::file_type::not_found : fs::file_type::regular,
+          position == ArchiveCursor::kNoContent ? fs::file_type::not_found : fs::file_type::regular,
           archive_, position};
 }
 
@@ -230,7 +226,7 @@ Bytes File::unpacked(const ExpectedSize& expected) const {
   if (bytes.view.starts_with("PK\3\4")) {
     ArchiveCursor::Index index = ArchiveCursor(path_, bytes).list();
     std::erase_if(index, [](const auto& member) {
-      return member.second == ArchiveCursor::kNowhere || member.first.starts_with("__MACOSX/");
+      return member.second == ArchiveCursor::kNoContent || member.first.starts_with("__MACOSX/");
     });
     if (index.size() != 1) {
       throw bad_input(
@@ -272,13 +268,13 @@ std::optional<StoredMember> File::on_disk() const {
 std::optional<Bytes> File::read_by_itself() const {
   const Extent& extent = archive_->extents[position_];
   if (archive_->content.owner && extent.offset >= 0)
-    return read_member(in_memory(archive_->content.view), extent, path_);
+    return read_member(as_open_file(archive_->content), extent, path_);
   const std::optional<StoredMember> stored = on_disk();
   return stored ? std::optional(stored->read(path_)) : std::nullopt;
 }
 
 Bytes FileReader::read(const File& file) {
-  if (!file.is_member()) return owned(read_whole(file.path()));
+  if (!file.is_member()) return read_whole(file.path());
   if (!file.is_file()) {
     throw bad_input("{} is a link to no file within its archive. Pack the file itself.",
                     file.shown());

@@ -1,6 +1,7 @@
 // Files and folders, alike whether they lie on the disk or in an archive.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <vector>
 
@@ -9,15 +10,15 @@
 namespace ddp {
 
 // Refuses a file that would not fit in memory.
-std::string read_whole(const std::string& path);
+Bytes read_whole(const std::string& path);
 
-// Changes when the file at that path is written or replaced.
+// A hash of the file's size and times, which changes when the file is written or replaced.
 uint32_t stamp_of(const std::string& path);
 
-// What was read from a file counts only if this passes afterwards.
+// Call this after reading a file, to refuse what was read if the file has changed.
 void require_unchanged(const std::string& path, uint32_t stamp);
 
-// A member as it lies in a file of the disk.
+// A member that can be read by itself, straight from an archive on the disk.
 struct StoredMember {
   std::string archive;
   uint32_t stamp;  // from before the archive was listed
@@ -30,7 +31,7 @@ class File {
  public:
   explicit File(const fs::path& path);
 
-  // A member's path goes on from its archive's.
+  // For a member, its archive's path and then its name in there, as in a.zip/cat/1.jpg.
   const std::string& path() const { return path_; }
   std::string name() const;
   std::string shown() const;  // the path, safe to print
@@ -43,11 +44,11 @@ class File {
   // Its archive has an earlier member of the same name, which entries() leaves out.
   bool hides_another() const { return hides_another_; }
 
-  // By its suffix. The stem is the name without that suffix.
+  // Goes by the name's suffix, such as .tar.gz. The stem is the name without that suffix.
   bool is_archive() const { return is_file() && stem() != name(); }
   std::string stem() const;
 
-  // A file as a folder of its members, and a folder as it is.
+  // Lists an archive, and returns it as a folder of its members. A folder is returned as it is.
   File opened() const;
 
   // In natural order, without what macOS adds. Empty for a file.
@@ -58,16 +59,16 @@ class File {
   File at(const fs::path& relative) const;
   File parent() const;
 
-  // Of an opened archive: all but its folders, at any depth, and each of those that share a name.
+  // An opened archive's files at any depth, including all of those that share a name.
   std::vector<File> all_members() const;
 
-  // Of an opened archive, which then seems empty. The members that were taken can still be read.
+  // Drops an opened archive's listing. It then seems empty, but its members can still be read.
   void free_memory() const;
 
   // The content, out of its gzip, or out of a zip that holds nothing else.
   Bytes unpacked(const ExpectedSize& expected = {}) const;
 
-  // Members that are read in this order take one pass through each archive.
+  // A sort key: members that are read in this order take one pass through each archive.
   std::vector<int64_t> reading_order() const;
 
   // Nothing for a member that cannot be read by itself.
@@ -92,7 +93,18 @@ class File {
   int64_t position_ = 0;
 };
 
-// Keeps its place in the archive that it read last. Only for members is it not thread-safe.
+// Sorts indices so that their files take one pass through each archive. `file_at` gives the file.
+template <class FileAt>
+std::vector<int32_t> in_reading_order(std::vector<int32_t> indices, const FileAt& file_at) {
+  std::vector<std::pair<std::vector<int64_t>, int32_t>> keyed;
+  keyed.reserve(indices.size());
+  for (const int32_t i : indices) keyed.emplace_back(file_at(i).reading_order(), i);
+  std::ranges::sort(keyed);
+  std::ranges::transform(keyed, indices.begin(), [](const auto& entry) { return entry.second; });
+  return indices;
+}
+
+// Keeps its position in the archive that it read last, so it is thread-safe only for plain files.
 class FileReader {
  public:
   Bytes read(const File& file);

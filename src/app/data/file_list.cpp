@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 
-#include <algorithm>
 #include <climits>
 
 #include "app/util/parallel.h"
@@ -26,7 +25,7 @@ class Spool {
     require(file_ && unlink(name.c_str()) == 0);
   }
 
-  // The node's other ranks open it by this too.
+  // The node's other ranks can open it by this path too.
   std::string path() const { return fmt::format("/proc/{}/fd/{}", getpid(), file_.get()); }
 
   Extent add(std::string_view bytes) {
@@ -65,8 +64,9 @@ class NameTable {
   }
 
   uint32_t add_once(const std::string& name) {
-    const auto [known, is_new] = places_.try_emplace(name);
-    return is_new ? known->second = add(name) : known->second;
+    const auto [known, is_new] = offsets_.try_emplace(name);
+    if (is_new) known->second = add(name);
+    return known->second;
   }
 
   void give_to(FileList& list) const {
@@ -77,7 +77,7 @@ class NameTable {
 
  private:
   std::shared_ptr<std::string> text_ = std::make_shared<std::string>(1, '\0');
-  std::map<std::string, uint32_t> places_;
+  std::map<std::string, uint32_t> offsets_;
 };
 
 }  // namespace
@@ -96,7 +96,7 @@ Bytes FileList::read(size_t i) const {
     const Extent extent{entry.offset, entry.size, entry.is_zipped, entry.is_deflated};
     return StoredMember{names.get() + entry.archive, entry.stamp, extent}.read(own);
   }
-  Bytes bytes = owned(read_whole(own));
+  Bytes bytes = read_whole(own);
   require_unchanged(own, entry.stamp);
   return bytes;
 }
@@ -107,39 +107,42 @@ FileList list_of_files(const std::vector<File>& files) {
     if (!files[i].is_member()) (*entries)[i].stamp = stamp_of(files[i].path());
   });
   NameTable names;
-  const auto place = [&](size_t i, const StoredMember& stored) {
+  const auto record = [&](size_t i, const StoredMember& stored) {
     const Extent& extent = stored.extent;
     if (extent.size > UINT32_MAX) throw bad_input("{} is over 4 GB. Remove it.", files[i].shown());
     FileList::Entry& entry = (*entries)[i];
-    entry = {extent.offset,
-             static_cast<uint32_t>(extent.size),
-             entry.folder,
-             entry.name,
-             names.add_once(stored.archive),
-             stored.stamp,
-             extent.is_zipped,
-             extent.is_deflated};
+    entry.offset = extent.offset;
+    entry.size = static_cast<uint32_t>(extent.size);
+    entry.archive = names.add_once(stored.archive);
+    entry.stamp = stored.stamp;
+    entry.is_zipped = extent.is_zipped;
+    entry.is_deflated = extent.is_deflated;
   };
-  std::vector<std::pair<std::vector<int64_t>, size_t>> to_copy;
-  for (size_t i = 0; i < files.size(); ++i) {
+  std::vector<int32_t> to_copy;
+  for (int32_t i = 0; i < std::ssize(files); ++i) {
     const std::string& path = files[i].path();
     const size_t name = path.rfind('/') + 1;
     (*entries)[i].folder = names.add_once(path.substr(0, name));
     (*entries)[i].name = names.add(std::string_view(path).substr(name));
     if (!files[i].is_member()) continue;
-    const auto stored = files[i].on_disk();
-    stored ? place(i, *stored) : void(to_copy.emplace_back(files[i].reading_order(), i));
+    if (const auto stored = files[i].on_disk()) {
+      record(i, *stored);
+    } else {
+      to_copy.push_back(i);
+    }
   }
 
   FileList list{.entries = {entries, entries->data()}};
   if (!to_copy.empty()) {
-    std::ranges::sort(to_copy);
-    const auto spool = std::make_shared<Spool>(files[to_copy[0].second]);
+    to_copy = in_reading_order(to_copy, [&](int32_t i) -> const File& { return files[i]; });
+    const auto spool = std::make_shared<Spool>(files[to_copy[0]]);
     FileReader reader;
-    for (const auto& [order, i] : to_copy)
-      place(i, {spool->path(), 0, spool->add(reader.read(files[i]).view)});
-    const uint32_t stamp = stamp_of(spool->path());
-    for (const auto& [order, i] : to_copy) (*entries)[i].stamp = stamp;
+    for (const int32_t i : to_copy) {
+      const Extent extent = spool->add(reader.read(files[i]).view);
+      record(i, {.archive = spool->path(), .stamp = 0, .extent = extent});
+    }
+    const uint32_t stamp = stamp_of(spool->path());  // only now that it is complete
+    for (const int32_t i : to_copy) (*entries)[i].stamp = stamp;
     list.spool = spool;
   }
   names.give_to(list);

@@ -10,9 +10,9 @@ struct FileList {
   struct Entry {
     int64_t offset;  // of a member, within the archive
     uint32_t size;
-    uint32_t folder;  // these three are places in `names`
+    uint32_t folder;  // these three are offsets into `names`
     uint32_t name;
-    uint32_t archive;  // 0, which is empty, for a file of its own
+    uint32_t archive;  // 0 for a file that is in no archive
     uint32_t stamp;    // of the file or its archive
     bool is_zipped;
     bool is_deflated;
@@ -21,12 +21,12 @@ struct FileList {
   std::shared_ptr<const Entry> entries{};
   std::shared_ptr<const char> names{};  // each ends in a zero
   size_t names_size = 0;
-  std::shared_ptr<const void> spool{};  // keeps open the copy of what is not read where it lies
+  std::shared_ptr<const void> spool{};  // keeps the temporary copy open, if one was made
 
   std::string path(size_t i) const;
   std::string shown(size_t i) const;
 
-  // From any thread. Refuses a file that has changed since it was listed.
+  // Thread-safe. Refuses a file that has changed since it was listed.
   Bytes read(size_t i) const;
 };
 

@@ -1,15 +1,17 @@
 #include "app/data/hold_out.h"
 
-#include <libdeflate.h>
 #include <sys/stat.h>
 
 #include <map>
 
+#include "app/util/parallel.h"
+
 namespace ddp {
 namespace {
 
-// A number in a name moves its score on by so much. An irrational stride spreads numbered files
-// evenly, so that even a small class gives up its share. The two strides make unrelated choices.
+// A name's score grows by `stride` times the number in it. An irrational stride spreads numbered
+// files evenly, so that even a small class gives up its share. The two strides make unrelated
+// choices.
 struct Scoring {
   uint64_t seed;
   uint32_t stride;
@@ -19,13 +21,9 @@ constexpr uint32_t kValidationStride = 0x6a09e667;       // the square root of t
 
 using Scores = std::vector<uint32_t>;  // in units of 2^-32
 
-uint32_t checksum(std::string_view bytes) {
-  return libdeflate_crc32(0, bytes.data(), bytes.size());
-}
-
-// Its path below its class's folder or its archive, without the suffix. So a sample keeps its side
-// when it is relabelled, converted or repacked.
-std::string own_name(const Contents& contents, const SampleList& samples, size_t i) {
+// A sample's path below its class's folder or its archive, without the suffix. So a sample keeps
+// its side when it is relabelled, converted or repacked.
+std::string sample_key(const Contents& contents, const SampleList& samples, size_t i) {
   const std::string& path = samples.files[i].path();
   const auto& classes = contents.class_names;
   const std::string folder = classes.empty() ? "" : '/' + classes[samples.set.labels.get()[i]];
@@ -48,48 +46,57 @@ uint32_t score_of_name(std::string name, Scoring scoring) {
   const size_t start = end == 0 ? 0 : name.find_last_not_of("0123456789", end - 1) + 1;
   for (size_t i = start; i < end; ++i) number = 10 * number + (name[i] - '0');
   name.erase(start, end - start);
-  return score_of(checksum(name), scoring) + number * scoring.stride;
+  return score_of(crc32_of_bytes(name), scoring) + number * scoring.stride;
 }
 
 Scores scores_of(const Contents& contents, const SampleList& samples, Scoring scoring) {
   Scores scores(samples.set.count);
   for (size_t i = 0; i < scores.size(); ++i) {
     scores[i] = samples.files.empty() ? score_of(checksum_of_row(samples.set, i), scoring)
-                                      : score_of_name(own_name(contents, samples, i), scoring);
+                                      : score_of_name(sample_key(contents, samples, i), scoring);
   }
   return scores;
 }
 
-// The same for all links to one file, and empty for one that leads nowhere.
-using FileIdentity = std::vector<int64_t>;
+struct FileIdentity {
+  std::vector<int64_t> content{};  // equal for all links to one file; empty for a broken link
+  bool is_symbolic_link = false;
+};
 
-FileIdentity identity_of(const File& file) {
-  if (file.is_member()) return file.reading_order();
-  struct stat status {};
-  if (stat(file.path().c_str(), &status) != 0) return {};
-  return {static_cast<int64_t>(status.st_dev), static_cast<int64_t>(status.st_ino)};
+// One call a file, made from all CPUs, since a shared file system answers slowly.
+std::vector<FileIdentity> identities_of(const std::vector<File>& files) {
+  std::vector<FileIdentity> all(files.size());
+  in_parallel(files.size(), [&](size_t i) {
+    const char* path = files[i].path().c_str();
+    struct stat status {};
+    all[i].content = files[i].reading_order();
+    if (files[i].is_member() || lstat(path, &status) != 0) return;
+    all[i].is_symbolic_link = S_ISLNK(status.st_mode);
+    if (all[i].is_symbolic_link && stat(path, &status) != 0) return;
+    all[i].content = {static_cast<int64_t>(status.st_dev), static_cast<int64_t>(status.st_ino)};
+  });
+  return all;
 }
 
 // Links to one file get one score. A symbolic link takes its target's, or that of the target's name
 // if the target is no sample. Hard links are held out only if each of their names would be.
 void join_links(const std::vector<File>& files, Scoring scoring, Scores& scores) {
-  std::map<FileIdentity, std::vector<size_t>> by_content;
-  std::vector<bool> is_symbolic(files.size());
+  const std::vector<FileIdentity> identities = identities_of(files);
+  std::map<std::vector<int64_t>, std::vector<size_t>> by_content;
   for (size_t i = 0; i < files.size(); ++i) {
-    const FileIdentity identity = identity_of(files[i]);
-    if (identity.empty()) continue;
-    by_content[identity].push_back(i);
-    is_symbolic[i] = !files[i].is_member() && fs::is_symlink(files[i].path());
-    if (is_symbolic[i]) scores[i] = score_of_name(fs::canonical(files[i].path()).stem(), scoring);
+    if (identities[i].content.empty()) continue;
+    by_content[identities[i].content].push_back(i);
+    if (identities[i].is_symbolic_link)
+      scores[i] = score_of_name(fs::canonical(files[i].path()).stem(), scoring);
   }
   for (const auto& [content, links] : by_content) {
     const size_t decider = std::ranges::max(
-        links, {}, [&](size_t i) { return std::pair(!is_symbolic[i], scores[i]); });
+        links, {}, [&](size_t i) { return std::pair(!identities[i].is_symbolic_link, scores[i]); });
     for (const size_t i : links) scores[i] = scores[decider];
   }
 }
 
-// Neither side is left empty: the samples nearest to it go there.
+// Neither part is left empty: it gets the samples whose scores are nearest to it.
 Partition partition_by_score(const Contents& contents, double share, Scoring scoring) {
   Scores scores = scores_of(contents, contents.train, scoring);
   join_links(contents.train.files, scoring, scores);
@@ -110,7 +117,7 @@ uint32_t checksum_of_row(const Dataset& set, size_t i) {
   std::string pixels(reinterpret_cast<const char*>(set.image(i)), set.features());
   if (std::ranges::all_of(pixels, [](char pixel) { return pixel == 0 || pixel == 1; }))
     std::ranges::replace(pixels, '\1', '\xff');
-  return checksum(pixels);
+  return crc32_of_bytes(pixels);
 }
 
 std::vector<uint32_t> test_scores(const Contents& contents, const SampleList& samples) {
@@ -126,16 +133,17 @@ Partition hold_out_for_validation(const Contents& contents, double share, uint64
 }
 
 std::vector<std::string> links_to_training_set(const Contents& contents) {
-  std::multimap<FileIdentity, const File*> scored;
+  std::multimap<std::vector<int64_t>, const File*> scored;
   for (const SampleList* part : {&contents.validation, &contents.test}) {
-    for (const File& file : part->files) scored.emplace(identity_of(file), &file);
+    const std::vector<FileIdentity> identities = identities_of(part->files);
+    for (size_t i = 0; i < identities.size(); ++i) {
+      if (!identities[i].content.empty()) scored.emplace(identities[i].content, &part->files[i]);
+    }
   }
-  scored.erase(FileIdentity());
   if (scored.empty()) return {};
   std::vector<std::string> links;
-  for (const File& file : contents.train.files) {
-    for (const FileIdentity identity = identity_of(file);
-         const auto link = scored.extract(identity);)
+  for (const FileIdentity& trained : identities_of(contents.train.files)) {
+    while (const auto link = scored.extract(trained.content))
       links.push_back(link.mapped()->path());
   }
   return links;

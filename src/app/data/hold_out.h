@@ -10,10 +10,10 @@ namespace ddp {
 
 constexpr double kTestShare = 0.1;
 
-// In units of 2^-32, and without regard to links.
+// Each sample's score for the test set, in units of 2^-32. Links are scored like other files.
 std::vector<uint32_t> test_scores(const Contents& contents, const SampleList& samples);
 
-// Of a sample that lies in an array.
+// The checksum of a sample that is a row of an array or a table, and has no name.
 uint32_t checksum_of_row(const Dataset& set, size_t i);
 
 // A tenth of the training set, whatever the seed, so that `eval` finds it again.

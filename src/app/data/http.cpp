@@ -10,6 +10,7 @@
 #include <set>
 #include <thread>
 
+#include "app/util/text_file.h"
 #include "engine/core/log.h"
 #include "engine/core/progress.h"
 #include "engine/core/text.h"
@@ -25,34 +26,32 @@ struct Transfer {
   const HttpRequest& request;
   CURL* curl;
   Progress progress{request.label};
-  HttpAnswer answer{};
-  bool is_at_home = true;
-  std::exception_ptr error{};  // none may pass through libcurl
+  HttpResponse response{};
+  bool is_same_origin = true;
+  std::exception_ptr error{};  // from a callback, since none may pass through libcurl
 
-  static size_t take_body(const char* data, size_t /*size*/, size_t count, Transfer* own) noexcept
-      try {
-    curl_easy_getinfo(own->curl, CURLINFO_RESPONSE_CODE, &own->answer.status);
-    if (own->answer.status < 300) own->request.take({data, count});
+  static size_t receive_body(const char* data, size_t /*size*/, size_t count,
+                             Transfer* self) noexcept try {
+    curl_easy_getinfo(self->curl, CURLINFO_RESPONSE_CODE, &self->response.status);
+    if (self->response.status < 300) self->request.on_body({data, count});
     return count;
   } catch (...) {
-    own->error = std::current_exception();
+    self->error = std::current_exception();
     return 0;
   }
 
-  static size_t take_header(const char* data, size_t /*size*/, size_t count,
-                            Transfer* own) noexcept {
+  static size_t receive_header(const char* data, size_t /*size*/, size_t count,
+                               Transfer* self) noexcept {
     const std::string_view line(data, count);
-    const size_t first = line.find_first_not_of(" \t\r\n", line.find(':') + 1);
-    if (own->is_at_home && first != std::string_view::npos) {
-      own->answer.headers[lower_case(line.substr(0, line.find(':')))] =
-          line.substr(first, line.find_last_not_of(" \t\r\n") + 1 - first);
-    }
+    const std::string_view value = trimmed(line.substr(line.find(':') + 1));
+    if (self->is_same_origin && !value.empty())
+      self->response.headers[lower_case(line.substr(0, line.find(':')))] = value;
     return count;
   }
 
-  static int show(Transfer* own, curl_off_t total, curl_off_t done, curl_off_t /*upload_total*/,
+  static int show(Transfer* self, curl_off_t total, curl_off_t done, curl_off_t /*upload_total*/,
                   curl_off_t /*upload_done*/) noexcept {
-    own->progress.show(done, total);
+    self->progress.show(done, total);
     return 0;
   }
 };
@@ -73,7 +72,7 @@ bool is_transient(CURLcode code, long status) {
 
 }  // namespace
 
-HttpAnswer http_get(const HttpRequest& request) {
+HttpResponse http_get(const HttpRequest& request) {
   const std::unique_ptr<CURL, decltype(&curl_easy_cleanup)> handle(curl_easy_init(),
                                                                    curl_easy_cleanup);
   CURL* curl = handle.get();
@@ -88,14 +87,14 @@ HttpAnswer http_get(const HttpRequest& request) {
   if (const char* bundle = std::getenv("SSL_CERT_FILE"))
     curl_easy_setopt(curl, CURLOPT_CAINFO, bundle);
   curl_easy_setopt(curl, CURLOPT_FAILONERROR, 1L);
-  curl_easy_setopt(curl, CURLOPT_NOBODY, request.take ? 0L : 1L);
+  curl_easy_setopt(curl, CURLOPT_NOBODY, request.on_body ? 0L : 1L);
   curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
   curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, kConnectSeconds);
-  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, request.patience);
+  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, request.stall_seconds);
   curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, kSlowestBytesPerSecond);
   curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, cause.data());
-  curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, Transfer::take_body);
-  curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, Transfer::take_header);
+  curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, Transfer::receive_body);
+  curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, Transfer::receive_header);
   curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, Transfer::show);
   for (const CURLoption data : {CURLOPT_WRITEDATA, CURLOPT_HEADERDATA, CURLOPT_XFERINFODATA})
     curl_easy_setopt(curl, data, &transfer);
@@ -106,44 +105,45 @@ HttpAnswer http_get(const HttpRequest& request) {
           ? nullptr
           : curl_slist_append(nullptr, ("Authorization: Bearer " + request.token).c_str()),
       curl_slist_free_all);
-  HttpAnswer& answer = transfer.answer;
+  HttpResponse& response = transfer.response;
   std::string url = request.url;
   for (int redirects = 0; redirects <= 10; ++redirects) {
-    transfer.is_at_home = origin_of(url) == origin_of(request.url);
+    transfer.is_same_origin = origin_of(url) == origin_of(request.url);
     curl_easy_setopt(curl, CURLOPT_URL, url.c_str());
-    curl_easy_setopt(curl, CURLOPT_HTTPHEADER, transfer.is_at_home ? authorization.get() : nullptr);
+    curl_easy_setopt(curl, CURLOPT_HTTPHEADER,
+                     transfer.is_same_origin ? authorization.get() : nullptr);
     const CURLcode code = curl_easy_perform(curl);
     if (transfer.error) std::rethrow_exception(transfer.error);
-    curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &answer.status);
-    // libcurl quotes a proxy that it cannot parse.
+    curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &response.status);
+    // libcurl's message may quote a proxy's URL, with its password.
     if (code != CURLE_OK)
-      answer.error = without_secrets(cause[0] != 0 ? cause.data() : curl_easy_strerror(code));
-    answer.is_transient = is_transient(code, answer.status);
+      response.error = without_secrets(cause[0] != 0 ? cause.data() : curl_easy_strerror(code));
+    response.is_transient = is_transient(code, response.status);
     const char* next = nullptr;
     curl_easy_getinfo(curl, CURLINFO_REDIRECT_URL, &next);
-    if (code != CURLE_OK || next == nullptr) return answer;
+    if (code != CURLE_OK || next == nullptr) return response;
     url = next;
-    if (!request.take && origin_of(url) != origin_of(request.url)) return answer;
+    if (!request.on_body && origin_of(url) != origin_of(request.url)) return response;
     if (!url.starts_with("http://") && !url.starts_with("https://"))
-      return {0, "it redirects away from the web"};
+      return {.error = "it redirects away from the web"};
   }
-  return {0, "it redirects more than 10 times"};
+  return {.error = "it redirects more than 10 times"};
 }
 
-HttpAnswer with_retries(const std::function<HttpAnswer()>& attempt) {
+HttpResponse with_retries(const std::function<HttpResponse()>& attempt) {
   constexpr int kRetries = 3;
   constexpr double kLongestWait = 60;
-  HttpAnswer answer = attempt();
-  for (int retry = 0; retry < kRetries && answer.is_transient; ++retry) {
-    const std::string asked = answer.headers["retry-after"];
+  HttpResponse response = attempt();
+  for (int retry = 0; retry < kRetries && response.is_transient; ++retry) {
+    const std::string asked = response.headers["retry-after"];
     const bool is_seconds = !asked.empty() && std::isdigit(static_cast<uint8_t>(asked[0])) != 0;
     const double seconds =
         is_seconds ? std::min(std::atof(asked.c_str()), kLongestWait) : 0.5 * (1 << retry);
-    note("trying again in {} s: {}", seconds, printable(answer.error));
+    note("trying again in {} s: {}", seconds, printable(response.error));
     std::this_thread::sleep_for(std::chrono::duration<double>(seconds));
-    answer = attempt();
+    response = attempt();
   }
-  return answer;
+  return response;
 }
 
 std::string shown_url(const std::string& url) {

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <fstream>
 #include <regex>
-#include <sstream>
 
 #include "app/data/download.h"
 #include "app/util/text_file.h"
@@ -45,19 +44,15 @@ fs::path hub_home() {
   return folder_or("HF_HOME", folder_or("XDG_CACHE_HOME", "~/.cache") / "huggingface");
 }
 
-std::string first_word(const std::string& text) {
-  std::string word;
-  std::istringstream(text) >> word;
-  return word;
-}
+std::string first_word(const std::string& text) { return word_after(text, ""); }
 
-bool is_there(const fs::path& path) {
+bool file_exists(const fs::path& path) {
   std::error_code unreadable;
   return fs::is_regular_file(path, unreadable);
 }
 
 std::string first_word_in(const fs::path& file) {
-  const bool is_readable = is_there(file) && access(file.c_str(), R_OK) == 0;
+  const bool is_readable = file_exists(file) && access(file.c_str(), R_OK) == 0;
   return is_readable ? first_word(read_text(file, 1'000'000)) : "";
 }
 
@@ -83,34 +78,33 @@ std::string percent_encoded(const std::string& text) {
   return encoded;
 }
 
-std::string tag_of(HttpAnswer& answer) {
+std::string etag_of(HttpResponse& response) {
   std::string tag =
-      answer.headers[answer.headers.contains("x-linked-etag") ? "x-linked-etag" : "etag"];
+      response.headers[response.headers.contains("x-linked-etag") ? "x-linked-etag" : "etag"];
   if (tag.starts_with("W/")) tag.erase(0, 2);
   std::erase(tag, '"');
   return tag;
 }
 
-// A blob is named by its tag. A large file's is its SHA-256, and a small one's is git's name for
-// it.
-HttpAnswer save_blob(HttpRequest request, const fs::path& blob) try {
+// A blob is named by its ETag, which is the SHA-256 of a large file and git's hash of a small one.
+HttpResponse save_blob(HttpRequest request, const fs::path& blob) try {
   write_file_in_pieces(blob, [&](const WriteAt& write) {
     Digest digest("sha256");
     uint64_t size = 0;
-    request.take = [&](std::string_view bytes) {
+    request.on_body = [&](std::string_view bytes) {
       digest.add(bytes);
       write(size, bytes);
       size += bytes.size();
     };
-    request.patience = seconds_in("HF_HUB_DOWNLOAD_TIMEOUT");
-    HttpAnswer answer = http_get(request);
+    request.stall_seconds = seconds_in("HF_HUB_DOWNLOAD_TIMEOUT");
+    HttpResponse response = http_get(request);
     const std::string tag = blob.filename();
-    if (answer.error.empty() && tag.size() == 64 && digest.hex() != tag)
-      answer.error = "what came has the wrong checksum";
-    if (!answer.error.empty()) throw std::move(answer);
+    if (response.error.empty() && tag.size() == 64 && digest.hex() != tag)
+      response.error = "what came has the wrong checksum";
+    if (!response.error.empty()) throw std::move(response);
   });
   return {};
-} catch (const HttpAnswer& failed) {
+} catch (const HttpResponse& failed) {
   return failed;
 }
 
@@ -130,7 +124,7 @@ HubModel::HubModel(std::string model) : model_(std::move(model)) {
   folder_ = folder_or("HF_HUB_CACHE", folder_or("HUGGINGFACE_HUB_CACHE", hub_home() / "hub")) /
             ("models--" + std::regex_replace(name_, std::regex("/"), "--"));
   commit_ = first_word_in(folder_ / "refs" / revision_);
-  if (commit_.empty() && is_there(folder_ / "snapshots" / revision_ / "config.json"))
+  if (commit_.empty() && file_exists(folder_ / "snapshots" / revision_ / "config.json"))
     commit_ = revision_;
   if (!is_hash(commit_)) commit_.clear();
 
@@ -141,17 +135,17 @@ HubModel::HubModel(std::string model) : model_(std::move(model)) {
 
 std::optional<fs::path> HubModel::find(const std::vector<std::string>& files) {
   for (const std::string& file : files) {
-    if (!commit_.empty() && is_there(cached(file))) return cached(file);
+    if (!commit_.empty() && file_exists(cached(file))) return cached(file);
   }
   for (const std::string& file : files) {
-    if (!commit_.empty() && is_there(mark_of_absence(file))) continue;
+    if (!commit_.empty() && file_exists(no_exist_marker(file))) continue;
     if (failure_.error.empty()) {
       failure_ = download(file);
       if (!failure_.error.empty()) failure_.error.insert(0, "the download failed: ");
     }
     if (!failure_.error.empty()) {
       unknown_.push_back(file);
-    } else if (is_there(cached(file))) {
+    } else if (file_exists(cached(file))) {
       return cached(file);
     }
   }
@@ -189,64 +183,64 @@ fs::path HubModel::cached(const std::string& file) const {
   return folder_ / "snapshots" / commit_ / file;
 }
 
-fs::path HubModel::mark_of_absence(const std::string& file) const {
+fs::path HubModel::no_exist_marker(const std::string& file) const {
   return folder_ / ".no_exist" / commit_ / file;
 }
 
 HttpRequest HubModel::request_for(const std::string& revision, const std::string& file) const {
   std::string endpoint = variable_or("HF_ENDPOINT", "https://huggingface.co");
   endpoint.erase(endpoint.find_last_not_of('/') + 1);
-  return {fmt::format("{}/{}/resolve/{}/{}", endpoint, name_, percent_encoded(revision),
-                      percent_encoded(file)),
-          file,
-          {},
-          hub_token(),
-          seconds_in("HF_HUB_ETAG_TIMEOUT")};
+  return {.url = fmt::format("{}/{}/resolve/{}/{}", endpoint, name_, percent_encoded(revision),
+                             percent_encoded(file)),
+          .label = file,
+          .token = hub_token(),
+          .stall_seconds = seconds_in("HF_HUB_ETAG_TIMEOUT")};
 }
 
-// It is no failure that the model lacks the file.
-HttpAnswer HubModel::download(const std::string& file) {
+// A file that the model lacks is marked so in the cache, and is no failure.
+HttpResponse HubModel::download(const std::string& file) {
   HttpRequest request = request_for(revision_, file);
   const auto ask = [&] { return http_get(request); };
-  HttpAnswer answer = with_retries(ask);
-  const std::string latest = answer.headers["x-repo-commit"];
+  HttpResponse response = with_retries(ask);
+  const std::string latest = response.headers["x-repo-commit"];
   if (!commit_.empty() && !latest.empty() && latest != commit_) {
     request = request_for(commit_, file);
-    answer = with_retries(ask);
+    response = with_retries(ask);
   }
   // A mirror may leave out the code, which tells a missing file from a missing model.
-  const std::string code = answer.headers["x-error-code"];
-  if (answer.status == 404 && !commit_.empty() && (code.empty() || code == "EntryNotFound")) {
+  const std::string code = response.headers["x-error-code"];
+  if (response.status == 404 && !commit_.empty() && (code.empty() || code == "EntryNotFound")) {
     std::error_code read_only;  // then the hub is asked again next time
-    fs::create_directories(mark_of_absence(file).parent_path(), read_only);
-    const std::ofstream mark(mark_of_absence(file));
+    fs::create_directories(no_exist_marker(file).parent_path(), read_only);
+    const std::ofstream mark(no_exist_marker(file));
     return {};
   }
-  if (!answer.error.empty()) return answer;
-  const std::string commit = answer.headers["x-repo-commit"];
-  const std::string tag = tag_of(answer);
+  if (!response.error.empty()) return response;
+  const std::string commit = response.headers["x-repo-commit"];
+  const std::string tag = etag_of(response);
   if (!is_hash(commit) || !is_hash(tag))
-    return {0, "the answer names no commit or checksum, so it is not a hub's"};
+    return {.error = "the answer names no commit or checksum, so it is not a hub's"};
 
   prepare_folder(folder_ / "blobs", "HF_HOME");
   const fs::path blob = folder_ / "blobs" / tag;
-  if (!is_there(blob)) {
+  if (!file_exists(blob)) {
     note("downloading {}", shown_url(request.url));
-    answer = with_retries([&] { return save_blob(request, blob); });
+    response = with_retries([&] { return save_blob(request, blob); });
   }
-  if (answer.error.empty()) keep(file, commit, blob);
-  return answer;
+  if (response.error.empty()) add_to_cache(file, commit, blob);
+  return response;
 }
 
 // The cache gets the blob, then the link to it and then the revision, so it is whole at any time.
-void HubModel::keep(const std::string& file, const std::string& commit, const fs::path& blob) {
+void HubModel::add_to_cache(const std::string& file, const std::string& commit,
+                            const fs::path& blob) {
   const bool is_first = commit_.empty();
   if (is_first) commit_ = commit;
   fs::create_directories(cached(file).parent_path());
   std::error_code has_no_links;
   if (!is_switched_on("HF_HUB_DISABLE_SYMLINKS"))
     fs::create_symlink("../../blobs" / blob.filename(), cached(file), has_no_links);
-  if (!is_there(cached(file))) fs::rename(blob, cached(file));
+  if (!file_exists(cached(file))) fs::rename(blob, cached(file));
   if (!is_first || commit_ == revision_) return;
   const fs::path ref = folder_ / "refs" / revision_;
   fs::create_directories(ref.parent_path());

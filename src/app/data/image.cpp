@@ -24,8 +24,9 @@ std::vector<uint8_t> resample(const std::vector<uint8_t>& from, size_t extent, s
     weights.resize(std::min(static_cast<size_t>(std::lround(centre + reach)), extent) - first);
     double total = 0;
     for (size_t k = 0; k < weights.size(); ++k) {
-      total += weights[k] =
+      weights[k] =
           std::max(0.0, 1 - std::abs(static_cast<double>(first + k) + 0.5 - centre) / reach);
+      total += weights[k];
     }
     for (size_t o = 0; o < outer; ++o) {
       for (size_t j = 0; j < inner; ++j) {
@@ -45,9 +46,8 @@ Image read_image(const fs::path& path, int full_scale) {
   const File file(path);
   Raster raster = decode_image(FileReader().read(file).view, file.shown());
   const int own = raster.full_scale();
-  return to_image(std::move(raster), full_scale != 0 ? full_scale
-                                     : own > 255     ? std::max(own, 65535)
-                                                     : own);
+  if (full_scale == 0) full_scale = own > 255 ? std::max(own, 65535) : own;
+  return to_image(std::move(raster), full_scale);
 }
 
 Image with_channels(Image image, int channels) {

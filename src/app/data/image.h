@@ -24,9 +24,8 @@ struct Box {
   int width;
 };
 
-// Upright, and with one channel if it has no colour. What is transparent becomes white. Of more
-// than 8 bits, `full_scale` becomes 255; if that is 0, the most that 8 or 16 bits hold, whichever
-// it needs.
+// See to_image() in codecs/raster.h. A `full_scale` of 0 stands for the most that 8 or 16 bits
+// hold, whichever the file needs.
 Image read_image(const fs::path& path, int full_scale = 0);
 
 // From one channel to three, or back by their brightness.
@@ -35,11 +34,11 @@ Image with_channels(Image image, int channels);
 // Bilinear, over all the pixels that a new one covers, as Pillow and torchvision do it.
 Image resized(Image image, int height, int width);
 
-// Refuses an image that is not as large as the one named `first`.
+// Refuses the image `name` unless it has the height and width of the one named `first`.
 void require_one_size(const std::string& name, const Image& image, const std::string& first,
                       int height, int width);
 
-// Of three channels in colour, and else of the first.
+// A PNG file: in colour if the image has three channels, and else of its first channel.
 std::string png_of(const Image& image);
 
 }  // namespace ddp

@@ -8,7 +8,7 @@ namespace ddp {
 
 Image ImageReader::read(int sample, int64_t step) {
   const auto draws = [&](Purpose purpose) {
-    return Draws(augmentation_.seed, purpose, step, sample);
+    return Draws(Random(augmentation_.seed, purpose, step), int64_t{sample} << 32);
   };
   const auto choose = [&](int height, int width) {
     return augmentation_.crop ? augmentation_.crop->box(height, width, draws(Purpose::resized_crop))
@@ -29,7 +29,7 @@ Image ImageReader::read(int sample, int64_t step) {
   return image;
 }
 
-Image ImageReader::decode(int sample, const std::function<Box(int, int)>& choose) {
+Image ImageReader::decode(int sample, const ChoosePart& choose) {
   const Preprocessing& to = data_.preprocessing;
   const bool crops = augmentation_.crop.has_value();
   const std::string name = data_.files.shown(sample);
@@ -38,18 +38,18 @@ Image ImageReader::decode(int sample, const std::function<Box(int, int)>& choose
   reading_seconds_ += reading.seconds();
 
   const Stopwatch decoding;
-  const bool part_will_do = to.any_size && to.channels == 3 && (crops || !to.is_plain_squash());
-  Raster raster = decode_image(bytes.view, name, part_will_do ? choose : nullptr);
+  const bool needs_only_part = to.any_size && to.channels == 3 && (crops || !to.is_plain_squash());
+  Raster raster = decode_image(bytes.view, name, needs_only_part ? choose : nullptr);
   Image image;
   if (raster.part) {
     image = preprocessed(raster, to, crops);
   } else {
     const int full_scale = to.full_scale != 0 ? to.full_scale : 255;
-    if (raster.full_scale() > full_scale && !told_of_depth_.test_and_set()) {
+    if (raster.full_scale() > full_scale && !warned_of_depth_.test_and_set()) {
       note("warning: values above {} become 255, as in {}", full_scale, name);
     }
     image = to_image(std::move(raster), full_scale);
-    if (image.channels > to.channels && !told_of_colour_.test_and_set()) {
+    if (image.channels > to.channels && !warned_of_colour_.test_and_set()) {
       note("warning: images in colour, such as {}, are made grey, as the model takes them", name);
     }
     if (!to.any_size && (image.height != to.height || image.width != to.width)) {
@@ -64,7 +64,7 @@ Image ImageReader::decode(int sample, const std::function<Box(int, int)>& choose
   return image;
 }
 
-// A bad file among them is left for its turn, like any other.
+// A bad file among them is skipped here, and reported when training reaches it.
 Preprocessing preprocessing_for(const Dataset& files, const ReadOptions& options) {
   Preprocessing to = options.preprocessing(/*own_channels=*/1, 0, 0);
   std::string first;

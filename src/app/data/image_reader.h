@@ -17,21 +17,21 @@ class ImageReader {
   // Throws, with its name, for a file that cannot be used.
   Image read(int sample, int64_t step = 0);
 
-  // Whether that has mostly waited for files, and not decoded them.
+  // Whether read() has spent longer on waiting for files than on decoding them.
   bool waits_for_files() const { return reading_seconds_ > decoding_seconds_; }
 
  private:
-  Image decode(int sample, const std::function<Box(int, int)>& choose);
+  Image decode(int sample, const ChoosePart& choose);
 
   Dataset data_;
   Augmentation augmentation_;
   std::atomic<double> reading_seconds_ = 0;
   std::atomic<double> decoding_seconds_ = 0;
-  std::atomic_flag told_of_colour_;
-  std::atomic_flag told_of_depth_;
+  std::atomic_flag warned_of_colour_;
+  std::atomic_flag warned_of_depth_;
 };
 
-// What a set of files is brought to where the user leaves it open, going by a hundred of them.
+// Completes the user's options with the channels, size and scale of a hundred of the files.
 Preprocessing preprocessing_for(const Dataset& files, const ReadOptions& options);
 
 }  // namespace ddp

@@ -3,10 +3,9 @@
 #include "app/data/pickle.h"
 
 #include <charconv>
-#include <cstring>
 #include <utility>
 
-#include "engine/core/error.h"
+#include "app/data/unpack.h"
 
 namespace ddp {
 namespace {
@@ -39,14 +38,14 @@ std::vector<std::pair<std::string, const PickleValue*>> PickleValue::entries() c
         (key.kind == text || key.kind == bytes) && key.string.size() <= kLongestKey;
     if (is_name) all.emplace_back(key.string, &value);
   };
-  if (is_call_of("OrderedDict") &&
-      !items[1]->items.empty()) {  // Python 2 passes it a list of pairs
+  // Python 2 passes an OrderedDict a list of pairs.
+  if (is_call_of("OrderedDict") && !items[1]->items.empty()) {
     for (const PickleValue* pair : items[1]->items[0]->items) add((*pair)[0], (*pair)[1]);
   }
   // A subclass of dict gets its items after the call that makes it.
-  for (size_t i = kind == call ? 2 : 0; (kind == call || kind == dict) && i + 1 < items.size();
-       i += 2) {
-    add(*items[i], *items[i + 1]);
+  if (kind == call || kind == dict) {
+    for (size_t i = kind == call ? 2 : 0; i + 1 < items.size(); i += 2)
+      add(*items[i], *items[i + 1]);
   }
   for (size_t i = 0; kind == list && i < items.size(); ++i) {
     // Numbers are left out, since a list of losses can be long.
@@ -56,7 +55,7 @@ std::vector<std::pair<std::string, const PickleValue*>> PickleValue::entries() c
 }
 
 Pickle::Pickle(std::string_view bytes, std::string_view* rest) : rest_(bytes) {
-  for (uint8_t opcode = 0; (opcode = take(1)[0]) != '.';) run(opcode);
+  for (uint8_t opcode = take(1)[0]; opcode != '.'; opcode = take(1)[0]) run(opcode);
   root_ = &top();
   if (rest != nullptr) *rest = rest_;
 }
@@ -128,14 +127,12 @@ void Pickle::run(uint8_t opcode) {
 
 std::string_view Pickle::take(uint64_t count) {
   if (count > rest_.size()) throw damaged_pickle();
-  return std::exchange(rest_, rest_.substr(count)).substr(0, count);
+  const std::string_view taken = rest_.substr(0, count);
+  rest_.remove_prefix(count);
+  return taken;
 }
 
-uint64_t Pickle::take_number(int bytes) {
-  uint64_t number = 0;
-  std::memcpy(&number, take(bytes).data(), bytes);
-  return number;
-}
+uint64_t Pickle::take_number(int bytes) { return unsigned_in(take(bytes)); }
 
 std::string_view Pickle::take_line() {
   const std::string_view line = take(rest_.find('\n'));
@@ -144,7 +141,7 @@ std::string_view Pickle::take_line() {
 }
 
 void Pickle::push(PickleValue value) {
-  constexpr size_t kMostValues = 1 << 22;  // a byte can make one, which takes fifty
+  constexpr size_t kMostValues = 1 << 22;  // one byte of pickle can make a value of fifty
   if (values_.size() == kMostValues) throw bad_input("is a pickle of over {} values", kMostValues);
   stack_.push_back(&values_.emplace_back(std::move(value)));
 }

@@ -16,7 +16,7 @@ struct PickleValue {
   Kind kind = other;
   int64_t number = 0;
   std::string_view string{};  // within the pickle; UTF-8 if it is text
-  // Of a list or tuple; a dict's keys and values in turn; a call's function, arguments and state.
+  // A list's items; a dict's keys and values, alternating; or a call's function, arguments, state.
   std::vector<PickleValue*> items{};
 
   // Throws if there is none.
@@ -25,14 +25,14 @@ struct PickleValue {
 
   bool is_call_of(std::string_view start_of_name) const;
 
-  // Of a dict or a subclass, those whose keys are text. Of a list, each item by its number.
+  // A dict's entries whose keys are text, or a list's containers with their indices as keys.
   std::vector<std::pair<std::string, const PickleValue*>> entries() const;
 };
 
-// Errors continue the file's name.
+// An error's message is to follow the file's name, as "is a pickle of something else" does.
 class Pickle {
  public:
-  // `rest` gets what follows it.
+  // `rest` gets the bytes that follow the pickle.
   explicit Pickle(std::string_view bytes, std::string_view* rest = nullptr);
   Pickle(const Pickle&) = delete;  // its values point to each other
   Pickle& operator=(const Pickle&) = delete;

@@ -11,12 +11,13 @@ constexpr int kWeightBits = 22;
 
 using Pixels = std::unique_ptr<uint32_t[]>;  // of four bytes each
 
-double triangle(double x) { return std::max(1 - x, 0.0); }
-double keys(double x) {
+double bilinear_kernel(double x) { return std::max(1 - x, 0.0); }
+double bicubic_kernel(double x) {
   return x < 1 ? (1.5 * x - 2.5) * x * x + 1 : x < 2 ? (((x - 5) * x + 8) * x - 4) / -2 : 0;
 }
 
-// One side: `extent` pixels are scaled to `scaled`, of which `kept` are taken from the middle.
+// Along one axis, `extent` pixels are scaled to `scaled`, of which `kept` are taken from the
+// middle.
 class Filter {
  public:
   Filter(int extent, int64_t scaled, int kept, bool is_bicubic) {
@@ -74,7 +75,7 @@ class Filter {
 
 // In tiles of four by four, which fit vector registers. The last ones overlap their neighbours.
 Pixels transposed_pixels(const void* first, size_t rows, size_t cols, size_t stride) {
-  Pixels turned(new uint32_t[rows * cols]);
+  Pixels transposed(new uint32_t[rows * cols]);
   const auto copy_tiles = [&]<size_t kSide>() {
     for (size_t c = 0; c < cols; c += kSide) {
       for (size_t r = 0; r < rows; r += kSide) {
@@ -87,16 +88,21 @@ Pixels transposed_pixels(const void* first, size_t rows, size_t cols, size_t str
         for (size_t j = 0; j < kSide; ++j) {
           uint32_t column[kSide];
           for (size_t i = 0; i < kSide; ++i) column[i] = tile[i][j];
-          std::memcpy(&turned[(left + j) * rows + top], column, 4 * kSide);
+          std::memcpy(&transposed[(left + j) * rows + top], column, 4 * kSide);
         }
       }
     }
   };
-  std::min(rows, cols) >= 4 ? copy_tiles.operator()<4>() : copy_tiles.operator()<1>();
-  return turned;
+  if (std::min(rows, cols) >= 4) {
+    copy_tiles.operator()<4>();
+  } else {
+    copy_tiles.operator()<1>();
+  }
+  return transposed;
 }
 
-// Before the centre crop. timm rounds down for a square input, and to the nearest for another.
+// The size before the centre crop. timm rounds down for a square input, and to the nearest for
+// another.
 std::pair<int64_t, int64_t> scaled_size(Box box, const Preprocessing& to) {
   if (to.crop_pct == 0) return {to.height, to.width};
   const auto height = static_cast<int64_t>(to.height / to.crop_pct);
@@ -119,12 +125,15 @@ void FilterTaps::place(int extent, int64_t scaled, int64_t index, bool is_bicubi
   weights.resize(static_cast<int>(std::min<double>(centre + reach + 0.5, extent)) - first);
   double total = 0;
   for (int j = first; double& weight : weights) {
-    total += weight = (is_bicubic ? keys : triangle)(std::abs((j++ - centre + 0.5) / stretch));
+    const double distance = std::abs((j++ - centre + 0.5) / stretch);
+    weight = is_bicubic ? bicubic_kernel(distance) : bilinear_kernel(distance);
+    total += weight;
   }
   for (double& weight : weights) weight /= total;
 }
 
-// Across first, as Pillow does. Turned on its side, that pass too runs along whole rows.
+// The horizontal pass comes first, as in Pillow. It runs on the transpose, so that it too mixes
+// rows.
 Image preprocessed(const Raster& raster, const Preprocessing& to, bool is_box) {
   const Box box = raster.part.value();
   const auto [height, width] =

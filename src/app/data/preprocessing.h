@@ -12,20 +12,20 @@ struct Preprocessing {
   double crop_pct = 0;  // the part of the short side that the centre crop keeps; 0 squashes
   bool is_bicubic = false;
   int full_scale = 0;     // of images with more than 8 bits: the value that becomes 255
-  bool any_size = false;  // else an image of another size is a mistake
+  bool any_size = false;  // if not, an image of another size is an error
 
   int features() const { return channels * height * width; }
 
-  // Its resize is that of image.h, whose rounding the checksums in checkpoints depend on.
+  // If so, resized() of image.h is used: the checksums in checkpoints depend on its rounding.
   bool is_plain_squash() const { return crop_pct == 0 && !is_bicubic; }
 };
 
-// What a pixel is made of, along one side: the old ones from `first` on.
+// Along one axis, the weights of the input pixels from `first` on that make one output pixel.
 struct FilterTaps {
   int first = 0;
   std::vector<double> weights;
 
-  // For the pixel `index`, where `extent` are scaled to `scaled`.
+  // Computes them for the output pixel `index`, where `extent` pixels are scaled to `scaled`.
   void place(int extent, int64_t scaled, int64_t index, bool is_bicubic);
 };
 

@@ -1,6 +1,5 @@
 #include "app/data/read_splits.h"
 
-#include <libdeflate.h>
 #include <malloc.h>
 
 #include <algorithm>
@@ -27,33 +26,30 @@ void remark_on_rare_classes(Contents& contents, const ClassSizes& sizes) {
   std::vector<std::string> rare;
   for (const auto& [label, size] : sizes) {
     if (3 * size > usual || size > std::max<int64_t>(2, usual / 100)) continue;
-    const std::vector<std::string>& names = contents.class_names;
-    rare.push_back(
-        fmt::format("'{}' ({})", names.empty() ? std::to_string(label) : names[label], size));
+    rare.push_back(fmt::format("'{}' ({})", contents.class_name(label), size));
   }
   if (rare.empty()) return;
-  contents.remarks.push_back(fmt::format(
+  contents.remark(
       "warning: these classes have very few training images, where others have about {}: {}. Look "
       "for a slip in their labels",
-      usual, some_of(rare)));
+      usual, some_of(rare));
 }
 
 void remark_on_labels(Contents& contents) {
   const Dataset& train = contents.train.set;
   ClassSizes sizes;
-  for (int i = 0; i < train.count; ++i) ++sizes[train.labels.get()[i]];
+  for (const int32_t label : train.all_labels()) ++sizes[label];
   if (train.classes > 2 * std::ssize(sizes) + 10) {
-    contents.remarks.push_back(
-        fmt::format("warning: the labels go up to {}, but only {} of those classes have an image",
-                    train.classes - 1, sizes.size()));
+    contents.remark("warning: the labels go up to {}, but only {} of those classes have an image",
+                    train.classes - 1, sizes.size());
   }
   for (const auto& [name, set] :
        {std::pair("validation", contents.validation.set), std::pair("test", contents.test.set)}) {
-    const auto strangers = std::count_if(set.labels.get(), set.labels.get() + set.count,
-                                         [&](int32_t label) { return !sizes.contains(label); });
-    if (strangers == 0) continue;
-    contents.remarks.push_back(fmt::format(
-        "warning: {} of the {} images are of classes that no training image has", strangers, name));
+    const auto unknown = std::ranges::count_if(
+        set.all_labels(), [&](int32_t label) { return !sizes.contains(label); });
+    if (unknown == 0) continue;
+    contents.remark("warning: {} of the {} images are of classes that no training image has",
+                    unknown, name);
   }
   remark_on_rare_classes(contents, sizes);
 }
@@ -73,8 +69,8 @@ void scale_to_bytes(Contents& contents) {
     std::transform(old.image(0), end, split->set.allocate_pixels(), [](int p) { return p * 255; });
   }
   if (!has_fractions && !has_bits) return;
-  contents.remarks.push_back(fmt::format("the pixels are {}, and were scaled to 0 to 255",
-                                         has_fractions ? "fractions from 0 to 1" : "all 0 or 1"));
+  contents.remark("the pixels are {}, and were scaled to 0 to 255",
+                  has_fractions ? "fractions from 0 to 1" : "all 0 or 1");
   contents.was_read_otherwise |= !has_fractions;
 }
 
@@ -99,16 +95,14 @@ SampleList take_part(SampleList& whole, const std::vector<int32_t>& members) {
   return part;
 }
 
-// The classes that `set` has, and `other` lacks.
-std::vector<std::string> classes_only_in(const Dataset& set, const Dataset& other,
-                                         const std::vector<std::string>& names) {
-  std::set<int32_t> labels(set.labels.get(), set.labels.get() + set.count);
-  for (int i = 0; i < other.count; ++i) labels.erase(other.labels.get()[i]);
+// The names of the classes that `set` has and `other` lacks, for a message.
+std::string classes_only_in(const Dataset& set, const Dataset& other, const Contents& contents) {
+  std::set<int32_t> labels(set.all_labels().begin(), set.all_labels().end());
+  for (const int32_t label : other.all_labels()) labels.erase(label);
   std::vector<std::string> classes;
   classes.reserve(labels.size());
-  for (const int32_t label : labels)
-    classes.push_back(names.empty() ? std::to_string(label) : names[label]);
-  return classes;
+  for (const int32_t label : labels) classes.push_back(contents.class_name(label));
+  return some_of(classes);
 }
 
 void hold_out_test_set(Contents& contents, const File& place, const ReadOptions& options) {
@@ -119,22 +113,21 @@ void hold_out_test_set(Contents& contents, const File& place, const ReadOptions&
                               : hold_out_for_testing(contents);
   contents.test = take_part(contents.train, parts.held_out);
   contents.train = take_part(contents.train, parts.train);
-  std::vector<std::string>& remarks = contents.remarks;
-  remarks.push_back(fmt::format(
+  contents.remark(
       "there is no test set with labels, so {} of the {} training images are held out as one{}",
       contents.test.set.count, count,
-      options.testing ? ". To score them all, put 'test' in the name of their folder or file"
-                      : ""));
+      options.testing ? ". To score them all, put 'test' in the name of their folder or file" : "");
   const Dataset& train = contents.train.set;
   const Dataset& test = contents.test.set;
-  if (const auto untested = classes_only_in(train, test, contents.class_names); !untested.empty())
-    remarks.push_back("these classes have no test image: " + some_of(untested));
-  if (const auto untrained = classes_only_in(test, train, contents.class_names); !untrained.empty())
-    remarks.push_back("warning: all images of these classes are held out: " + some_of(untrained));
+  if (const std::string untested = classes_only_in(train, test, contents); !untested.empty())
+    contents.remark("these classes have no test image: {}", untested);
+  if (const std::string untrained = classes_only_in(test, train, contents); !untrained.empty())
+    contents.remark("warning: all images of these classes are held out: {}", untrained);
 }
 
-// Holds none out where --val-split goes by position. IDX and CIFAR are the formats of published
-// sets, which are not edited, so a position is as good as a name there.
+// Holds nothing out where --val-split goes by position, which the sampler does later. IDX and CIFAR
+// are the formats of published sets, which are not edited, so a position is as good as a name
+// there.
 Partition set_validation_aside(const Contents& contents, const Splits& data,
                                const ReadOptions& options) {
   const bool is_published =
@@ -144,13 +137,11 @@ Partition set_validation_aside(const Contents& contents, const Splits& data,
   return hold_out_for_validation(contents, options.val_split, options.seed);
 }
 
-// Where the user has put them among the scored ones.
+// Warns of training samples that the user has put among the validation or test samples.
 void warn_of_trained_samples(Contents& contents, const Splits& data,
                              const std::string& trained_on) {
   const auto warn = [&](const char* what, const std::string& samples) {
-    if (!samples.empty())
-      contents.remarks.push_back(
-          fmt::format("warning: a score is too high, as {}: {}", what, samples));
+    if (!samples.empty()) contents.remark("warning: a score is too high, as {}: {}", what, samples);
   };
   warn(
       "the model was trained on validation samples, which --val-split avoids only with the model's "
@@ -164,7 +155,7 @@ void warn_of_trained_samples(Contents& contents, const Splits& data,
   }
 }
 
-// To --image-size and the model's channels.
+// Converts images that lie in arrays to --image-size and the model's channels.
 void convert_arrays(Contents& contents, const ReadOptions& options) {
   const Dataset from = contents.train.set;
   const auto is_usual = [](int channels) { return channels == 1 || channels == 3; };
@@ -180,7 +171,7 @@ void convert_arrays(Contents& contents, const ReadOptions& options) {
   const bool streams = options.stream || (to.features() > from.features() &&
                                           !fits_in_memory(contents, to.features()));
   if (channels < from.channels)
-    contents.remarks.emplace_back("images in colour were made grey, as the model takes them");
+    contents.remark("images in colour were made grey, as the model takes them");
   for (SampleList* split : contents.splits()) {
     Dataset& set = split->set;
     if (set.count == 0) continue;
@@ -198,18 +189,17 @@ void convert_arrays(Contents& contents, const ReadOptions& options) {
 uint32_t checksum_of_listing(Contents& contents) {
   uint32_t crc = 0;
   for (const SampleList* split : contents.splits()) {
-    for (const File& file : split->files)
-      crc = libdeflate_crc32(crc, file.name().c_str(), file.name().size() + 1);
-    if (split->set.count > 0)
-      crc = libdeflate_crc32(crc, split->set.labels.get(), split->set.count * sizeof(int32_t));
+    for (const File& file : split->files) crc = crc32_of_bytes(file.name() + '\0', crc);
+    if (split->set.count > 0) crc = crc32_of_bytes(raw_bytes(split->set.all_labels()), crc);
   }
   return crc;
 }
 
-// Keeps only where each file lies. Returns the scale, as Splits has it.
+// Keeps only where each file lies. Returns the value for Splits::full_scale.
 int stream_files(Contents& contents, const ReadOptions& options) {
   for (SampleList* split : contents.splits()) {
-    if (split->set.count > 0) split->set.files = list_of_files(std::exchange(split->files, {}));
+    const std::vector<File> files = std::move(split->files);  // freed before the next is listed
+    if (split->set.count > 0) split->set.files = list_of_files(files);
   }
   malloc_trim(0);  // the listing's memory is for the model now
   const Preprocessing to = preprocessing_for(contents.train.set, options);
@@ -221,19 +211,18 @@ int stream_files(Contents& contents, const ReadOptions& options) {
     set.preprocessing = to;
   }
   if (!options.stream)
-    contents.remarks.emplace_back(
-        "the images do not fit in memory, so they are decoded while training");
+    contents.remark("the images do not fit in memory, so they are decoded while training");
   if (to.full_scale != 0 && to.full_scale != 255) {
-    contents.remarks.push_back(fmt::format(
-        "images of more than 8 bits are all scaled alike: {} becomes 255", to.full_scale));
+    contents.remark("images of more than 8 bits are all scaled alike: {} becomes 255",
+                    to.full_scale);
   }
   return to.full_scale;
 }
 
 }  // namespace
 
-Splits read_splits(const Match& match, const ReadOptions& options, bool is_users_own) {
-  Contents contents = match.samples();
+Splits read_splits(const Match& match, Contents contents, const ReadOptions& options,
+                   bool is_users_own) {
   const bool is_of_arrays = contents.train.files.empty();
   if (is_of_arrays) {
     require_one_shape(contents, match.place);
@@ -245,9 +234,7 @@ Splits read_splits(const Match& match, const ReadOptions& options, bool is_users
   const bool holds_out = !tests_on_all && contents.test.set.count == 0;
   if (holds_out) hold_out_test_set(contents, match.place, options);
 
-  Splits data{.train = {},
-              .test = {},
-              .is_users_own = is_users_own,
+  Splits data{.is_users_own = is_users_own,
               .listing = checksum_of_listing(contents),
               .format = match.format,
               .holds_out_test_set = holds_out};

@@ -4,7 +4,8 @@
 
 namespace ddp {
 
-// Reads the samples, and makes of them a training set and a test set of one size and scale.
-Splits read_splits(const Match& match, const ReadOptions& options, bool is_users_own);
+// Makes of the match's samples a training set and a test set of one size and scale.
+Splits read_splits(const Match& match, Contents contents, const ReadOptions& options,
+                   bool is_users_own);
 
 }  // namespace ddp

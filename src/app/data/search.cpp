@@ -10,7 +10,7 @@
 namespace ddp {
 namespace {
 
-// So that a home folder is refused in good time.
+// The search is bounded, so that a home folder is refused in good time.
 constexpr int kMostLevels = 6;
 constexpr int kMostPlaces = 2000;
 
@@ -34,8 +34,7 @@ std::vector<Match> search_within(const std::vector<File>& entries, const ReadOpt
       if (auto nested = recognise_nested_classes(place, options)) own.push_back(std::move(*nested));
     }
     if (!own.empty()) {
-      matches.push_back(*std::ranges::min_element(
-          own, {}, [](const Match& match) { return !match.is_complete; }));
+      matches.push_back(std::ranges::max(own, {}, &Match::is_complete));  // the first complete one
     } else if (level < kMostLevels) {
       add(place.entries(), level + 1);
     }

@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <utility>
 
 #include "app/data/bad_files.h"
 #include "app/data/download.h"
@@ -18,7 +17,7 @@ namespace ddp {
 namespace {
 
 // The folder of one of the catalogue's data sets with nothing else in it, or a checkout's own file.
-bool is_ours(const File& entry, const std::map<std::string, CatalogueEntry>& known) {
+bool is_our_download(const File& entry, const std::map<std::string, CatalogueEntry>& known) {
   if (entry.name() == "catalogue.json") return true;
   const auto set = known.find(entry.name());
   return set != known.end() && entry.is_folder() &&
@@ -66,15 +65,15 @@ std::vector<Match> DataSource::find() const {
     }
     for (Match& match : matches) {
       // MNIST's files may well lie in the same --data_dir as a set in colour.
-      const bool of_another = entry_.mean.size() > 1 && candidate != own_folder() &&
-                              (match.format == Format::idx || match.format == Format::csv);
-      if (!of_another) found.push_back(std::move(match));
+      const bool is_another_set = entry_.mean.size() > 1 && candidate != own_folder() &&
+                                  (match.format == Format::idx || match.format == Format::csv);
+      if (!is_another_set) found.push_back(std::move(match));
     }
   }
   std::ranges::stable_sort(found, {}, [&](const Match& match) {
     // No other --data_dir could name what lies right there, while --dataset can name the rest.
-    const bool yields = !is_chosen_ && match.place.path() != data_dir_;
-    return std::tuple(!match.is_complete, yields, match.format);
+    const bool is_second_choice = !is_chosen_ && match.place.path() != data_dir_;
+    return std::tuple(!match.is_complete, is_second_choice, match.format);
   });
   return found;
 }
@@ -82,8 +81,9 @@ std::vector<Match> DataSource::find() const {
 std::vector<File> DataSource::users_entries() const {
   const auto known = catalogue();
   std::vector<File> entries = File(data_dir_).entries();
-  std::erase_if(entries,
-                [&](const File& entry) { return is_ours(entry, known) || !holds_anything(entry); });
+  std::erase_if(entries, [&](const File& entry) {
+    return is_our_download(entry, known) || !holds_anything(entry);
+  });
   return entries;
 }
 
@@ -110,11 +110,10 @@ Match DataSource::search() const {
         options_.subset, top.shown());
   }
   if (found.empty()) {
-    throw bad_input("{}{}", nothing_recognised(top, entries),
-                    is_archive ? ""
-                    : is_chosen_
-                        ? " To download the data set instead, give another --data_dir."
-                        : " To download a data set there instead, name it: --dataset " + dataset_);
+    const std::string advice =
+        is_chosen_ ? " To download the data set instead, give another --data_dir."
+                   : " To download a data set there instead, name it: --dataset " + dataset_;
+    throw bad_input("{}{}", nothing_recognised(top, entries), is_archive ? "" : advice);
   }
   std::string places;
   for (size_t i = 0; i < std::min(found.size(), BadFiles::kMostNamed); ++i)
@@ -123,7 +122,7 @@ Match DataSource::search() const {
                   found.size(), places, is_archive ? "Unpack it, and make" : "Make");
 }
 
-bool DataSource::is_catalogues(const File& file) const {
+bool DataSource::matches_catalogue(const File& file) const {
   const auto digest = entry_.files.find(file.name());
   return digest != entry_.files.end() && access(file.path().c_str(), R_OK) == 0 && file.is_file() &&
          hex_digest(entry_.digest, read_file(file.path())) == digest->second;
@@ -137,9 +136,9 @@ bool DataSource::is_users_own(const Match& match) const {
   const auto is_its_name = [&](const fs::path& folder) {
     return lower_case(folder.string()) == dataset_;
   };
-  // Of the files, the labels are small enough to check.
+  // Only the label files are small enough to hash at every start.
   const auto are_its_labels = [&](const File& file) {
-    return file.name().find("labels") != std::string::npos && is_catalogues(file);
+    return file.name().find("labels") != std::string::npos && matches_catalogue(file);
   };
   return !is_chosen_ && std::ranges::none_of(fs::path(place), is_its_name) &&
          std::ranges::none_of(match.place.entries(), are_its_labels);
@@ -149,26 +148,24 @@ std::vector<std::string> DataSource::remarks_on_unused(std::vector<File> sources
                                                        const File& place) const {
   const auto known = catalogue();
   std::vector<File> ours = File(data_dir_).entries();
-  std::erase_if(ours, [&](const File& entry) { return !is_ours(entry, known); });
+  std::erase_if(ours, [&](const File& entry) { return !is_our_download(entry, known); });
   sources.insert(sources.end(), ours.begin(), ours.end());
   return name_unused(data_dir_, sources, place);
 }
 
 Contents DataSource::samples_of(const std::vector<Match>& found) const {
   Contents contents = found[0].samples();
-  std::vector<std::string>& remarks = contents.remarks;
   for (size_t i = 1; i < found.size(); ++i) {
     if (!found[i].is_complete) continue;
     constexpr std::array kFormats{"IDX files",      "CIFAR-10's batches",  "tables",
                                   "NumPy's arrays", "WebDataset's shards", "folders of images"};
-    remarks.push_back(fmt::format("warning: {} holds a data set too, as {}, which is not used",
-                                  found[i].place.path(),
-                                  kFormats.at(static_cast<size_t>(found[i].format))));
+    contents.remark("warning: {} holds a data set too, as {}, which is not used",
+                    found[i].place.path(), kFormats.at(static_cast<size_t>(found[i].format)));
     contents.sources.push_back(found[i].place);
   }
   name_repeated(contents);
-  std::ranges::move(remarks_on_unused(std::exchange(contents.sources, {}), found[0].place),
-                    std::back_inserter(remarks));
+  std::ranges::move(remarks_on_unused(std::move(contents.sources), found[0].place),
+                    std::back_inserter(contents.remarks));
   return contents;
 }
 
@@ -182,7 +179,7 @@ bool DataSource::needs_download() const {
   const Match& best = found[0];
   return !best.is_complete && best.place.path() == own_folder() &&
          std::ranges::all_of(best.place.entries(),
-                             [&](const File& file) { return is_catalogues(file); });
+                             [&](const File& file) { return matches_catalogue(file); });
 }
 
 void DataSource::download() const {
@@ -217,9 +214,9 @@ void DataSource::download() const {
 Splits DataSource::load() const {
   std::vector<Match> found = find();
   if (found.empty()) found.push_back(search());
-  Match used = found[0];
-  used.samples = [&] { return samples_of(found); };
-  Splits data = read_splits(used, options_, is_users_own(used));
+  const Match& used = found[0];
+  const bool is_own = is_users_own(used);
+  Splits data = read_splits(used, samples_of(found), options_, is_own);
 
   const Dataset& train = data.train;
   const std::vector<int> input = train.input();

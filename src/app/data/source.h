@@ -12,8 +12,8 @@ class DataSource {
   DataSource(fs::path data_dir, std::string dataset, CatalogueEntry entry, ReadOptions options = {},
              bool is_chosen = false);
 
-  // Never in place of the user's files. Only the data set's own folder is completed by download,
-  // and only if what it has is the catalogue's.
+  // A download never takes the place of the user's files. It completes only the data set's own
+  // folder, and only if the files there match the catalogue.
   bool needs_download() const;
   void download() const;
   bool has_users_files() const { return !users_entries().empty(); }
@@ -25,7 +25,7 @@ class DataSource {
   fs::path own_folder() const { return data_dir_ / dataset_; }
   std::vector<fs::path> candidates() const;
 
-  // At the candidates. The best first: whole before partial, then by format, then in their order.
+  // The data sets at the candidates, best first: complete ones, then by format, then by candidate.
   std::vector<Match> find() const;
 
   // What --data_dir holds beside our downloads, and the part of that which may be the wanted data.
@@ -33,13 +33,13 @@ class DataSource {
   std::vector<File> entries_to_search() const;
   Match search() const;
 
-  bool is_catalogues(const File& file) const;
+  bool matches_catalogue(const File& file) const;
   bool is_users_own(const Match& match) const;
 
-  // On what the user has in --data_dir beside `sources`, the data set's files in `place`.
+  // Remarks on what the user has in --data_dir beside `sources`, the data set's files in `place`.
   std::vector<std::string> remarks_on_unused(std::vector<File> sources, const File& place) const;
 
-  // The first match's, with remarks on all that is left out.
+  // The first match's samples, with remarks on all that is left out.
   Contents samples_of(const std::vector<Match>& found) const;
 
   fs::path data_dir_;

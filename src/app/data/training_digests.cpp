@@ -1,7 +1,5 @@
 #include "app/data/training_digests.h"
 
-#include <libdeflate.h>
-
 #include <map>
 #include <set>
 #include <sstream>
@@ -26,7 +24,7 @@ bool has_score(const Digests& digests, uint32_t score) {
   return next != digests.end() && *next >> 32 == score;
 }
 
-// Files that cannot be read have none, and are named when they are decoded.
+// From each digest to its sample. A file that cannot be read is left out, and reported later.
 std::map<uint64_t, int32_t> digests_of(const SampleList& samples,
                                        const std::vector<uint32_t>& scores,
                                        std::vector<int32_t> members) {
@@ -36,8 +34,7 @@ std::map<uint64_t, int32_t> digests_of(const SampleList& samples,
   FileReader reader;
   const auto checksum_of = [&](int32_t i) {
     if (files.empty()) return checksum_of_row(samples.set, i);
-    const Bytes bytes = reader.read(files[i]);
-    return libdeflate_crc32(0, bytes.view.data(), bytes.view.size());
+    return crc32_of_bytes(reader.read(files[i]).view);
   };
   std::map<uint64_t, int32_t> digests;
   for (const int32_t i : members)
@@ -64,12 +61,12 @@ std::string digests_of_training_set(const Contents& contents, const std::vector<
   std::vector<int32_t> by_score = trained;
   std::ranges::stable_sort(by_score, {}, [&](int32_t i) { return scores[i]; });
   std::vector<int32_t> kept;
-  for (size_t i = 0; i < by_score.size();
-       i += i < kOfEachKind ? 1 : 1 + by_score.size() / kOfEachKind)
+  const size_t stride = 1 + by_score.size() / kOfEachKind;
+  for (size_t i = 0; i < by_score.size(); i += i < kOfEachKind ? 1 : stride)
     kept.push_back(by_score[i]);
   Digests digests;
   for (const auto& [digest, i] : digests_of(contents.train, scores, kept)) digests.insert(digest);
-  // A twin that is in the test set from the start is no sign of a change.
+  // A copy of a sample that was in the test set from the start must not raise the alarm later.
   const SampleList& test = contents.test;
   for (const auto& [digest, i] : members_among(contents, test, file_order(test.set.count), digests))
     digests.erase(digest);

@@ -6,16 +6,17 @@
 
 namespace ddp {
 
-// As words for ModelDescription::trained_on. They are of those that a hold-out would take first,
-// which show where a test set has been removed, and of as many others, spread evenly.
+// The text for ModelDescription::trained_on. It has the digests of the samples that a hold-out
+// would take first, which show when a test set has been removed, and of as many others, spread
+// evenly.
 std::string digests_of_training_set(const Contents& contents, const std::vector<int32_t>& trained);
 
-// These give the name of a sample that has one of the digests, or an empty one. The first looks
-// among the `members` of `samples`.
+// The name of one of the `members` of `samples` that has one of the digests; empty if none has.
 std::string find_trained(const Contents& contents, const SampleList& samples,
                          const std::vector<int32_t>& members, const std::string& digests);
 
-// Where no file has the name of a digest, this looks for their content in the test set.
+// The same for renamed files: if no training file has a digest's score, searches the test set by
+// content alone.
 std::string find_renamed(const Contents& contents, const std::string& digests);
 
 // Whether one of them is of a sample that a hold-out would take.

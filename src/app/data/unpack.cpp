@@ -42,10 +42,20 @@ Bytes owned(std::string bytes) {
   return {owner, *owner};
 }
 
-Bytes text_of(const Bytes& bytes, const std::string& name) {
-  const auto converted = std::make_shared<std::string>();
-  const std::string_view text = view_text(bytes.view, *converted, name);
-  return {converted->empty() ? bytes.owner : converted, text};
+OpenFile as_open_file(const Bytes& bytes) {
+  const auto read = [bytes](uint64_t offset, std::span<char> into) {
+    bytes.view.copy(into.data(), into.size(), offset);
+  };
+  return {bytes.view.size(), read};
+}
+
+uint32_t crc32_of_bytes(std::string_view bytes, uint32_t crc) {
+  return libdeflate_crc32(crc, bytes.data(), bytes.size());
+}
+
+Bytes text_of(Bytes bytes, const std::string& name) {
+  if (has_utf16_mark(bytes.view)) bytes = owned(utf8_from_utf16(bytes.view, name));
+  return {bytes.owner, without_byte_order_mark(bytes.view)};
 }
 
 Error bad_file(const std::string& path, const std::string& cause) {
@@ -75,9 +85,7 @@ Bytes gunzipped(const Bytes& file, const std::string& path, const ExpectedSize& 
 }
 
 bool is_web_page(std::string_view bytes) {
-  bytes = without_byte_order_mark(bytes);
-  const size_t first = bytes.find_first_not_of(" \t\r\n");
-  return first != std::string_view::npos && bytes[first] == '<';
+  return trimmed(without_byte_order_mark(bytes)).starts_with('<');
 }
 
 }  // namespace ddp

@@ -1,3 +1,4 @@
+// Bytes as they come out of a file: who owns them, their gzip and their encoding.
 #pragma once
 
 #include <functional>
@@ -17,16 +18,34 @@ struct Bytes {
 };
 
 Bytes owned(std::string bytes);
+OpenFile as_open_file(const Bytes& bytes);
 
-// As UTF-8. `name` is for the error.
-Bytes text_of(const Bytes& bytes, const std::string& name);
+// Continues the checksum `crc` over these bytes.
+uint32_t crc32_of_bytes(std::string_view bytes, uint32_t crc = 0);
+
+// The unsigned number that up to eight bytes spell.
+inline uint64_t unsigned_in(std::string_view bytes, bool is_big_endian = false) {
+  uint64_t number = 0;
+  for (size_t i = 0; i < bytes.size(); ++i)
+    number = number << 8 | static_cast<uint8_t>(bytes[is_big_endian ? i : bytes.size() - 1 - i]);
+  return number;
+}
+
+template <class Array>
+std::string_view raw_bytes(const Array& values) {
+  return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof values[0]};
+}
+
+// As UTF-8 without a byte-order mark, and not copied if it is that already. `name` is for the
+// error.
+Bytes text_of(Bytes bytes, const std::string& name);
 
 // `cause` continues the file's name, as "is empty" does.
 Error bad_file(const std::string& path, const std::string& cause);
 
 bool is_gzip(std::string_view bytes);
 
-// From the start of a file's content, and the most that its packing could hold: the size to expect.
+// Returns the size that a file's header promises. `possible` is the most that its gzip could hold.
 using ExpectedSize = std::function<double(std::string_view head, double possible)>;
 
 // A file's first bytes tell whether it is gzipped. One that packs unusually well may be a bomb: it

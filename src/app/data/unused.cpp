@@ -23,20 +23,20 @@ bool is_no_data(const std::string& name) {
                              [&](const char* suffix) { return lower.ends_with(suffix); });
 }
 
-// `budget` counts folders, as links can make a loop.
+// `budget` limits the folders that are visited, since links can make a loop.
 // NOLINTNEXTLINE(misc-no-recursion)
 bool could_be_data(const File& entry, int& budget) {
   if (entry.name().starts_with('.')) return false;
   if (!entry.is_folder()) return !is_no_data(entry.name());
   if (--budget < 0) return true;
-  for (const File& inner : glance_into(entry)) {
+  for (const File& inner : readable_entries(entry)) {
     if (could_be_data(inner, budget)) return true;
   }
   return false;
 }
 
-// A folder on the way to some sources, and the names in it that are those or lead to them.
-struct Way {
+// A folder above some sources, and the names of its entries that are sources or lead to them.
+struct Ancestor {
   File folder;
   std::set<std::string> names;
 
@@ -46,19 +46,20 @@ struct Way {
   }
 };
 
-std::map<fs::path, Way> ways_to(const std::vector<File>& sources, const fs::path& data_dir) {
+std::map<fs::path, Ancestor> ancestors_of(const std::vector<File>& sources,
+                                          const fs::path& data_dir) {
   const std::string top = data_dir / "";
-  std::map<fs::path, Way> ways;
+  std::map<fs::path, Ancestor> ancestors;
   for (File file : sources) {
     while (file.path().starts_with(top) && file.path() != top) {
       const File folder = file.parent();
-      const auto [way, is_new] = ways.try_emplace(folder.path(), Way{folder, {}});
-      way->second.names.insert(file.name());
+      const auto [ancestor, is_new] = ancestors.try_emplace(folder.path(), Ancestor{folder, {}});
+      ancestor->second.names.insert(file.name());
       if (!is_new) break;
       file = folder;
     }
   }
-  return ways;
+  return ancestors;
 }
 
 std::string are_not_used(std::vector<std::string> paths) {
@@ -77,11 +78,11 @@ std::vector<std::string> name_unused(const fs::path& data_dir, const std::vector
                                      const File& place) {
   std::vector<std::string> unused;
   std::vector<std::string> packed;  // torchvision leaves these beside what it unpacks
-  for (const auto& [path, way] : ways_to(sources, data_dir)) {
-    for (const File& entry : glance_into(way.folder)) {
+  for (const auto& [path, ancestor] : ancestors_of(sources, data_dir)) {
+    for (const File& entry : readable_entries(ancestor.folder)) {
       int budget = 100;
-      if (way.names.contains(entry.name()) || !could_be_data(entry, budget)) continue;
-      (way.has_unpacked(entry) ? packed : unused).push_back(entry.shown());
+      if (ancestor.names.contains(entry.name()) || !could_be_data(entry, budget)) continue;
+      (ancestor.has_unpacked(entry) ? packed : unused).push_back(entry.shown());
     }
   }
   std::vector<std::string> remarks;
@@ -105,10 +106,10 @@ void name_repeated(Contents& contents) {
   look_through(contents.sources);
   for (const SampleList* split : contents.splits()) look_through(split->files);
   if (paths.empty()) return;
-  contents.remarks.push_back(
-      fmt::format("warning: an earlier member named {}. As in unpacking, only the last of each "
-                  "name counts; rename the others if they are data too",
-                  are_not_used(paths)));
+  contents.remark(
+      "warning: an earlier member named {}. As in unpacking, only the last of each "
+      "name counts; rename the others if they are data too",
+      are_not_used(paths));
 }
 
 }  // namespace ddp

@@ -7,17 +7,17 @@
 namespace ddp {
 namespace {
 
-// The first bytes of a file.
+// The first bytes of a file, padded with zeros.
 struct FileStart {
+  static constexpr size_t kSize = 2048;
   std::string bytes;
 
   bool has(std::string_view magic, size_t at = 0) const {
-    return at < bytes.size() && std::string_view(bytes).substr(at).starts_with(magic);
+    return bytes.compare(at, magic.size(), magic) == 0;
   }
 
   bool has_within(size_t at, uint8_t low, uint8_t high) const {
-    return at < bytes.size() && static_cast<uint8_t>(bytes[at]) >= low &&
-           static_cast<uint8_t>(bytes[at]) <= high;
+    return static_cast<uint8_t>(bytes[at]) >= low && static_cast<uint8_t>(bytes[at]) <= high;
   }
 
   bool has_any(std::initializer_list<std::string_view> magics, size_t at = 0) const {
@@ -25,7 +25,7 @@ struct FileStart {
   }
 };
 
-// Empty if they are of no framework that is known here.
+// Says which framework's file it is; empty if that is none that is known here.
 std::string_view framework_of(const FileStart& start, const std::string& name) {
   if (start.has("GGUF")) return "a GGUF file";
   if (start.has("\x89HDF")) return "an HDF5 file, as Keras and TensorFlow write";
@@ -44,9 +44,9 @@ std::string_view framework_of(const FileStart& start, const std::string& name) {
 
 // An extended header may come before the first member's.
 bool is_pytorchs_tar(const FileStart& start) {
-  return std::ranges::any_of(std::initializer_list<size_t>{0, 1024}, [&](size_t at) {
-    return start.has_any({"sys_info", "pickle", "tensors", "storages"}, at);
-  });
+  const std::initializer_list<std::string_view> members{"sys_info", "pickle", "tensors",
+                                                        "storages"};
+  return start.has_any(members) || start.has_any(members, 1024);
 }
 
 }  // namespace
@@ -59,7 +59,8 @@ Error foreign_weights(std::string_view what) {
 }
 
 Error foreign_file(const OpenFile& file, const fs::path& path) {
-  const FileStart start{file.text(0, std::min<uint64_t>(file.size, 2048))};
+  FileStart start{file.text(0, std::min<uint64_t>(file.size, FileStart::kSize))};
+  start.bytes.resize(FileStart::kSize);
   if (file.size == 0) return bad_input("it is empty. Copy or download it again");
   if (start.has("version https://git-lfs"))
     return bad_input("it is a Git LFS pointer, without the weights. Run `git lfs pull` beside it");

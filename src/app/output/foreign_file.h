@@ -1,4 +1,4 @@
-// What people have in the place of a file of weights. Errors continue "cannot load FILE: ".
+// Recognises the files that people mistake for weights. Errors continue "cannot load FILE: ".
 #pragma once
 
 #include "engine/core/error.h"

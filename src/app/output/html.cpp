@@ -11,7 +11,7 @@
 namespace ddp {
 namespace {
 
-// From `low` to `high` at about five round numbers.
+// Covers the values from `least` to `most` with about five round steps, none below `finest`.
 struct Axis {
   Axis(double least, double most, double finest) {
     const double rough = std::max({(most - least) / 5, finest, std::abs(most) * 1e-4});
@@ -21,7 +21,7 @@ struct Axis {
     steps = std::max(1, static_cast<int>(std::ceil((most - low) / step - 1e-9)));
   }
 
-  double part(double value) const { return (value - low) / (step * steps); }
+  double fraction(double value) const { return (value - low) / (step * steps); }
 
   double step;
   double low;
@@ -61,22 +61,22 @@ std::string line_chart(const std::string& title, const char* unit, std::vector<C
       last = std::max(last, when);
     }
   }
-  const Axis across(0, last, 1);
-  const Axis up(least, most, 1e-3);
-  const auto x = [&](double when) { return 55 + 390 * across.part(when); };
-  const auto y = [&](double value) { return 220 - 210 * up.part(value); };
+  const Axis x_axis(0, last, 1);
+  const Axis y_axis(least, most, 1e-3);
+  const auto x = [&](double when) { return 55 + 390 * x_axis.fraction(when); };
+  const auto y = [&](double value) { return 220 - 210 * y_axis.fraction(value); };
 
   std::string legend;
   std::string svg = fmt::format(R"(<text x="250" y="256" text-anchor="middle">{}</text>)", unit);
-  for (int i = 0; i <= up.steps; ++i) {
-    const double value = up.low + i * up.step;
+  for (int i = 0; i <= y_axis.steps; ++i) {
+    const double value = y_axis.low + i * y_axis.step;
     svg += fmt::format(
         R"(<path d="M55 {0:.1f}H445"/><text x="48" y="{0:.1f}" dy="4" text-anchor="end">{1:.6g}</text>)",
         y(value), value);
   }
-  for (int i = 0; i <= across.steps; ++i) {
+  for (int i = 0; i <= x_axis.steps; ++i) {
     svg += fmt::format(R"(<text x="{:.1f}" y="238" text-anchor="middle">{:.0f}</text>)",
-                       x(i * across.step), i * across.step);
+                       x(i * x_axis.step), i * x_axis.step);
   }
   for (const auto& [name, colour, values] : curves) {
     std::string points;

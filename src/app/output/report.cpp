@@ -1,7 +1,5 @@
 #include "app/output/report.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <nlohmann/json.hpp>
 #include <numeric>
@@ -68,7 +66,7 @@ struct Chart {
   std::vector<std::pair<const char*, const char*>> curves;  // each one's name, and its field
 };
 
-// Of the lines of metrics.jsonl or steps.jsonl, over their field `unit`.
+// Charts the lines of metrics.jsonl or steps.jsonl, with their field `unit` along the x axis.
 std::string charts(const std::string& lines, const char* unit, const std::vector<Chart>& wanted) {
   std::map<std::string, std::vector<std::pair<double, double>>> points;
   std::istringstream stream(lines);
@@ -82,8 +80,9 @@ std::string charts(const std::string& lines, const char* unit, const std::vector
   std::string row;
   for (const Chart& chart : wanted) {
     std::vector<Curve> curves;
-    for (int colour = 0; const auto& [name, field] : chart.curves)
-      curves.push_back({name, colour++, points[field]});
+    for (const auto& [name, field] : chart.curves)
+      curves.push_back(
+          {.name = name, .colour = static_cast<int>(curves.size()), .points = points[field]});
     row += line_chart(chart.title, unit, curves);
   }
   return fmt::format("<div class=\"row\">{}</div>\n", row);
@@ -103,7 +102,7 @@ std::string all_charts(const Report& report) {
          charts(report.step_lines, "step", wanted);
 }
 
-// All, or of too many for a table those that take part in the most mistakes.
+// All classes or, if they are too many for a table, those that take part in the most mistakes.
 std::vector<int> classes_to_show(const Report& report) {
   constexpr size_t kMostShown = 50;
   std::vector<int> classes(report.record.description.classes);
@@ -124,11 +123,12 @@ std::vector<int> classes_to_show(const Report& report) {
 std::string confusion(const Report& report) {
   const ModelDescription& description = report.record.description;
   std::map<std::pair<int, int>, int> counts;  // by label and guess
-  int most[2]{1, 1};                          // of the wrong, and of the right
+  int most[2]{1, 1};                          // the largest counts off the diagonal, and on it
   for (size_t i = 0; i < report.answers->size(); ++i) {
     const std::pair cell(report.test.labels.get()[i], report.answers->at(i).guess);
+    ++counts[cell];
     int& largest = most[cell.first == cell.second ? 1 : 0];
-    largest = std::max(largest, ++counts[cell]);
+    largest = std::max(largest, counts[cell]);
   }
   const std::vector<int> classes = classes_to_show(report);
   const auto heading = [&](int c) {
@@ -196,8 +196,9 @@ std::string times(const std::vector<RankTimes>& ranks) {
     std::string bar;
     for (int colour = 0; const double seconds : {compute, communication, waiting}) {
       cells += fmt::format("<td>{:.3f}</td>", seconds);
-      bar += fmt::format(R"(<div class="c{}" style="width:{:.1f}%"></div>)", colour++,
+      bar += fmt::format(R"(<div class="c{}" style="width:{:.1f}%"></div>)", colour,
                          100 * seconds / (compute + communication + waiting));
+      ++colour;
     }
     rows += fmt::format("<tr><td>{}</td><td>{}</td>{}<td><div class=\"bar\">{}</div></td>\n", rank,
                         escaped(host), cells, bar);

@@ -27,10 +27,11 @@ std::string varint(uint64_t value) {
   return bytes + static_cast<char>(value);
 }
 
-enum Wire { kVarint = 0, kEightBytes = 1, kCounted = 2, kFourBytes = 5 };
+enum WireType { kVarint = 0, kFixed64 = 1, kLengthDelimited = 2, kFixed32 = 5 };
 
-std::string field(int number, Wire wire, const std::string& bytes) {
-  return varint(number << 3 | wire) + (wire == kCounted ? varint(bytes.size()) : "") + bytes;
+std::string field(int number, WireType wire, const std::string& bytes) {
+  return varint(number << 3 | wire) + (wire == kLengthDelimited ? varint(bytes.size()) : "") +
+         bytes;
 }
 
 // CRC-32C, and then TensorFlow's mask.
@@ -45,18 +46,18 @@ std::string masked_crc(const std::string& bytes) {
 
 std::string event_record(const std::string& fields) {
   const double now = Seconds(std::chrono::system_clock::now().time_since_epoch()).count();
-  const std::string event = field(1, kEightBytes, little_endian(now)) + fields;
+  const std::string event = field(1, kFixed64, little_endian(now)) + fields;
   const std::string length = little_endian(uint64_t{event.size()});
   return length + masked_crc(length) + event + masked_crc(event);
 }
 
 }  // namespace
 
-// A session's start, at step 0, has a reader drop what earlier files told it.
+// The start of a session at step 0 makes TensorBoard drop what it read from earlier files.
 std::string events_header() {
   constexpr int kStart = 1;
-  return event_record(field(3, kCounted, "brain.Event:2")) +
-         event_record(field(7, kCounted, field(1, kVarint, varint(kStart))));
+  return event_record(field(3, kLengthDelimited, "brain.Event:2")) +
+         event_record(field(7, kLengthDelimited, field(1, kVarint, varint(kStart))));
 }
 
 std::string events_of(const std::string& lines, const std::string& prefix) {
@@ -67,12 +68,12 @@ std::string events_of(const std::string& lines, const std::string& prefix) {
     std::string summary;
     for (const auto& [name, value] : fields.items()) {
       if (!value.is_number_float()) continue;
-      summary += field(1, kCounted,
-                       field(1, kCounted, prefix + name) +
-                           field(2, kFourBytes, little_endian(value.get<float>())));
+      summary += field(1, kLengthDelimited,
+                       field(1, kLengthDelimited, prefix + name) +
+                           field(2, kFixed32, little_endian(value.get<float>())));
     }
-    events +=
-        event_record(field(2, kVarint, varint(fields.at("step"))) + field(5, kCounted, summary));
+    events += event_record(field(2, kVarint, varint(fields.at("step"))) +
+                           field(5, kLengthDelimited, summary));
   }
   return events;
 }

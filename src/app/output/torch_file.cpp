@@ -1,6 +1,6 @@
 // A pickle describes the saved object, in which each tensor is a view of a storage. Since PyTorch
-// 1.6 the pickle and the storages are the members of a zip archive. Before that, they stood in a
-// row.
+// 1.6 the pickle and the storages are the members of a zip archive. In the legacy format, they
+// follow each other in the file.
 #include "app/output/torch_file.h"
 
 #include <archive.h>
@@ -37,7 +37,7 @@ Error too_large() {
 struct Range {
   uint64_t offset = 0;
   uint64_t size = 0;
-  bool is_compressed = false;  // then it cannot be read in place
+  bool is_compressed = false;  // if so, it cannot be read in place
 };
 using Ranges = std::map<std::string, Range, std::less<>>;
 
@@ -62,23 +62,25 @@ Ranges zip_members(const OpenFile& file) {
   const auto seek = [](archive* /*zip*/, void* own, la_int64_t offset, int from) -> la_int64_t {
     auto& [file, at, buffer] = *static_cast<Reader*>(own);
     const uint64_t origin = from == SEEK_SET ? 0 : from == SEEK_CUR ? at : file.size;
-    return at = static_cast<int64_t>(std::min(origin + offset, file.size));
+    at = static_cast<int64_t>(std::min(origin + offset, file.size));
+    return at;
   };
   const std::unique_ptr<archive, decltype(&archive_read_free)> zip(archive_read_new(),
                                                                    archive_read_free);
   archive_read_support_format_zip_seekable(zip.get());
   archive_read_set_seek_callback(zip.get(), seek);
-  int status = archive_read_open(zip.get(), &reader, nullptr, read, nullptr);
+  if (archive_read_open(zip.get(), &reader, nullptr, read, nullptr) < ARCHIVE_WARN) throw damaged();
 
   Ranges members;
   archive_entry* entry = nullptr;
-  // A warning is of a name that is not ASCII.
-  while (status >= ARCHIVE_WARN &&
-         (status = archive_read_next_header(zip.get(), &entry)) != ARCHIVE_EOF) {
-    if (status < ARCHIVE_WARN) break;
-    const Range range{static_cast<uint64_t>(archive_filter_bytes(zip.get(), -1)),
-                      static_cast<uint64_t>(archive_entry_size(entry)),
-                      std::strstr(archive_format_name(zip.get()), "uncompressed") == nullptr};
+  while (true) {
+    const int status = archive_read_next_header(zip.get(), &entry);
+    if (status == ARCHIVE_EOF) return members;
+    if (status < ARCHIVE_WARN) throw damaged();  // a name that is not ASCII only draws a warning
+    const Range range{
+        .offset = static_cast<uint64_t>(archive_filter_bytes(zip.get(), -1)),
+        .size = static_cast<uint64_t>(archive_entry_size(entry)),
+        .is_compressed = std::strstr(archive_format_name(zip.get()), "uncompressed") == nullptr};
     if (!range.is_compressed && (range.offset > file.size || range.size > file.size - range.offset))
       throw damaged();
     if (members.size() == kMostTensors) throw too_large();
@@ -86,8 +88,6 @@ Ranges zip_members(const OpenFile& file) {
         archive_entry_pathname(entry) != nullptr ? archive_entry_pathname(entry) : "";
     members[name.substr(name.find('/') + 1)] = range;
   }
-  if (status != ARCHIVE_EOF) throw damaged();
-  return members;
 }
 
 // Other programs keep their weights in zip archives too.
@@ -125,8 +125,8 @@ std::pair<std::string, int> type_of(const PickleValue& storage) {
 }
 
 // After the object comes a list of keys, and then for each a count and so many elements.
-Ranges storages_in_a_row(const OpenFile& file, uint64_t at, const Pickle& object,
-                         const Pickle& keys) {
+Ranges legacy_storages(const OpenFile& file, uint64_t at, const Pickle& object,
+                       const Pickle& keys) {
   std::map<std::string_view, int> sizes;
   for (const PickleValue& value : object.values()) {
     if (is_storage(value)) sizes[value[2].string] = type_of(value).second;
@@ -145,9 +145,9 @@ Ranges storages_in_a_row(const OpenFile& file, uint64_t at, const Pickle& object
 }
 
 // Collects every state_dict and module, by the keys that lead to it.
-class Search {
+class WeightsFinder {
  public:
-  Search(const OpenFile& file, const Ranges& members) : file_(file), members_(members) {}
+  WeightsFinder(const OpenFile& file, const Ranges& members) : file_(file), members_(members) {}
 
   // NOLINTNEXTLINE(misc-no-recursion): no deeper than kDeepest
   void look_into(const PickleValue& value, const std::string& path, int depth) {
@@ -173,7 +173,8 @@ class Search {
   // A pickle can refer to itself, or to one value again and again. So all work is counted, at about
   // one for a byte of memory.
   void spend(size_t work, int depth = 0) {
-    if (depth > kDeepest || (work_ += work) > kMostTensors * kWorkOfATensor) throw too_large();
+    work_ += work;
+    if (depth > kDeepest || work_ > kMostTensors * kWorkOfATensor) throw too_large();
   }
 
   std::vector<std::pair<std::string, const PickleValue*>> entries_of(const PickleValue& value,
@@ -243,7 +244,7 @@ class Search {
 };
 
 TorchWeights weights_in(const Pickle& object, const OpenFile& file, const Ranges& members) {
-  Search search(file, members);
+  WeightsFinder search(file, members);
   search.look_into(object.root(), "", 0);
   auto& found = search.found;
   if (found.empty())
@@ -260,12 +261,10 @@ TorchWeights weights_in(const Pickle& object, const OpenFile& file, const Ranges
   throw bad_input("it has several sets of weights, {}. Save the one that you want alone", keys);
 }
 
-Pickle next_pickle(std::string_view& bytes) {
-  try {
-    return Pickle(bytes, &bytes);
-  } catch (const Error& error) {
-    throw bad_input("it {}. Save the state_dict again, with torch.save", error.what());
-  }
+Pickle next_pickle(std::string_view& bytes) try {
+  return Pickle(bytes, &bytes);
+} catch (const Error& error) {
+  throw bad_input("it {}. Save the state_dict again, with torch.save", error.what());
 }
 
 }  // namespace
@@ -283,12 +282,12 @@ TorchWeights read_torch_file(const OpenFile& file) {
         magic != kMagic && magic != kMagicDigits) {
       throw bad_input("it is a pickle, but not from torch.save. Save the state_dict with that");
     }
-    for (int unused = 0; unused < 2; ++unused)
-      next_pickle(rest);  // a version, and the machine's kind
+    next_pickle(rest);  // the format's version
+    next_pickle(rest);  // the machine's byte order and type sizes
     const Pickle object = next_pickle(rest);
     const Pickle keys = next_pickle(rest);
     return weights_in(object, file,
-                      storages_in_a_row(file, start.size() - rest.size(), object, keys));
+                      legacy_storages(file, start.size() - rest.size(), object, keys));
   }
   Ranges members = zip_members(file);
   require_from_torch_save(members);

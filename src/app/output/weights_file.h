@@ -9,7 +9,7 @@ namespace ddp {
 // Whether a name from a model's own files stays within its folder.
 bool is_plain_file_name(std::string_view name);
 
-// Where the file is an index of shards, as transformers writes, their names; else none.
+// The shards that the file names, if it is an index as transformers writes one; else none.
 std::vector<std::string> shards_of(const fs::path& path);
 
 TensorFile read_weights(const fs::path& path);

@@ -18,20 +18,20 @@ inline void in_parallel(size_t count, const std::function<void(size_t)>& work) {
   std::atomic<size_t> next = 0;
   std::mutex mutex;
   std::map<size_t, std::exception_ptr> errors;
-  const auto take_turns = [&] {
-    for (size_t i = 0; (i = next++) < count;) {
+  const auto run_worker = [&] {
+    for (size_t i = next++; i < count; i = next++) {
       try {
         work(i);
       } catch (...) {
-        next = count;
+        next = count;  // no further work is started
         const std::lock_guard lock(mutex);
         errors[i] = std::current_exception();
       }
     }
   };
   std::vector<std::jthread> pool(threads);
-  for (std::jthread& thread : pool) thread = std::jthread(take_turns);
-  pool.clear();
+  for (std::jthread& thread : pool) thread = std::jthread(run_worker);
+  pool.clear();  // joins them
   if (!errors.empty()) std::rethrow_exception(errors.begin()->second);
 }
 

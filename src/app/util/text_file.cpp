@@ -6,7 +6,9 @@
 #include "engine/core/text.h"
 
 namespace ddp {
-namespace {
+bool has_utf16_mark(std::string_view bytes) {
+  return bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff");
+}
 
 std::string utf8_from_utf16(std::string_view wide, const std::string& name) {
   std::string text(wide.size() * 3 / 2, '\0');
@@ -24,25 +26,19 @@ std::string utf8_from_utf16(std::string_view wide, const std::string& name) {
   return text;
 }
 
-}  // namespace
-
 std::string_view without_byte_order_mark(std::string_view text) {
   constexpr std::string_view kMark = "\ufeff";
   return text.substr(text.starts_with(kMark) ? kMark.size() : 0);
 }
 
-std::string_view view_text(std::string_view bytes, std::string& converted,
-                           const std::string& name) {
-  if (bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff")) {
-    converted = utf8_from_utf16(bytes, name);
-    bytes = converted;
-  }
-  return without_byte_order_mark(bytes);
+std::string_view trimmed(std::string_view text, std::string_view blanks) {
+  text.remove_prefix(std::min(text.find_first_not_of(blanks), text.size()));
+  return text.substr(0, text.find_last_not_of(blanks) + 1);
 }
 
 std::string decode_text(std::string bytes, const std::string& name) {
-  const size_t size = view_text(bytes, bytes, name).size();
-  bytes.erase(0, bytes.size() - size);
+  if (has_utf16_mark(bytes)) bytes = utf8_from_utf16(bytes, name);
+  bytes.erase(0, bytes.size() - without_byte_order_mark(bytes).size());
   mend_line_ends(bytes);
   return bytes;
 }

@@ -12,10 +12,12 @@ std::string decode_text(std::string bytes, const std::string& name);
 // The same for a whole file, which is refused if it has more than `most_bytes`.
 std::string read_text(const fs::path& path, uint64_t most_bytes);
 
-// For text that is too large to copy, whose line ends stay as they are. The result lies in `bytes`,
-// or in `converted` if they are UTF-16.
-std::string_view view_text(std::string_view bytes, std::string& converted, const std::string& name);
-
+// The steps of decode_text(), for text that is too large to copy.
+bool has_utf16_mark(std::string_view bytes);
+std::string utf8_from_utf16(std::string_view wide, const std::string& name);
 std::string_view without_byte_order_mark(std::string_view text);
+
+// Without any of `blanks` at either end.
+std::string_view trimmed(std::string_view text, std::string_view blanks = " \t\r\n");
 
 }  // namespace ddp

@@ -4,7 +4,7 @@
 #include <array>
 
 #include "app/data/codecs/raster.h"
-#include "engine/core/error.h"
+#include "app/data/unpack.h"
 
 namespace ddp {
 namespace {
@@ -14,9 +14,7 @@ struct BmpReader {
 
   uint32_t number(size_t at, size_t bytes) const {
     if (at + bytes > file.size()) throw bad_input("it is cut short");
-    uint32_t value = 0;
-    while (bytes > 0) value = value << 8 | static_cast<uint8_t>(file[at + --bytes]);
-    return value;
+    return unsigned_in(file.substr(at, bytes));
   }
 
   uint32_t pixel(size_t row, size_t x, size_t bits) const {
@@ -32,8 +30,9 @@ struct BmpReader {
       const auto put = [&](uint32_t index) {
         if (x < width) indices[y * width + x++] = index;
       };
-      const size_t count = number(at++, 1);
-      const size_t value = number(at++, 1);
+      const size_t count = number(at, 1);
+      const size_t value = number(at + 1, 1);
+      at += 2;
       if (count > 0) {
         for (size_t i = 0; i < count; ++i) put(pixel(at - 1, i % (8 / bits), bits));
       } else if (value == 0) {
@@ -42,8 +41,9 @@ struct BmpReader {
       } else if (value == 1) {
         break;
       } else if (value == 2) {
-        x += number(at++, 1);
-        y += number(at++, 1);
+        x += number(at, 1);
+        y += number(at + 1, 1);
+        at += 2;
       } else {
         for (size_t i = 0; i < value; ++i) put(pixel(at, i, bits));
         at += (value * bits + 15) / 16 * 2;
@@ -87,13 +87,13 @@ Raster decode_bmp(std::string_view file) {
              header >= 56 ? bmp.number(66, 4) : 0};
 
   const size_t row_bytes = (width * bits + 31) / 32 * 4;
-  const size_t least = has_runs ? width / 255 + 1 : row_bytes;  // that a row can take
+  const size_t least = has_runs ? width / 255 + 1 : row_bytes;  // bytes that a row can take
   if (height > 0 && least > file.size() / height) throw bad_input("it is cut short");
   Raster raster(height, width);
   const std::vector<uint8_t> runs =
       has_runs ? bmp.expand_runs(start, height, width, compression == kRuns8 ? 8 : 4)
                : std::vector<uint8_t>();
-  bool is_seen = false;
+  bool has_opacity = false;
   for (size_t y = 0; y < height; ++y) {
     uint8_t* next = &raster.rgba[4 * width * (rows < 0 ? y : height - 1 - y)];
     for (size_t x = 0; x < width; ++x, next += 4) {
@@ -101,11 +101,11 @@ Raster decode_bmp(std::string_view file) {
       if (bits <= 8) value = value < colours ? bmp.number(palette + value * colour_bytes, 3) : 0;
       for (int k = 0; k < 4; ++k)
         next[k] = uint64_t{value & masks[k]} * 255 / std::max(masks[k], 1U);
-      is_seen |= next[3] != 0;
+      has_opacity |= next[3] != 0;
     }
   }
   // Many files have no opacity, or leave it at zero.
-  for (size_t i = 0; !is_seen && i < raster.area(); ++i) raster.rgba[4 * i + 3] = 255;
+  for (size_t i = 0; !has_opacity && i < raster.area(); ++i) raster.rgba[4 * i + 3] = 255;
   return raster;
 }
 

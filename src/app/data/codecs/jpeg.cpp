@@ -15,7 +15,7 @@ namespace {
 
 struct JpegReader : jpeg_error_mgr {
   jpeg_decompress_struct jpeg;
-  std::jmp_buf back;
+  std::jmp_buf on_error;
   char message[JMSG_LENGTH_MAX];
 
   ~JpegReader() { jpeg_destroy_decompress(&jpeg); }
@@ -23,8 +23,15 @@ struct JpegReader : jpeg_error_mgr {
   // libjpeg leaves an error by longjmp, so nothing that `step` makes may need destroying.
   template <class Step>
   void run(const Step& step) {
-    if (setjmp(back) != 0) throw bad_input("{}", +message);
+    if (setjmp(on_error) != 0) throw bad_input("{}", +message);
     step();
+  }
+
+  void read_rows(Raster& raster) {
+    for (size_t r = 0; r < raster.height; ++r) {
+      uint8_t* row = &raster.rgba[4 * raster.width * r];
+      jpeg_read_scanlines(&jpeg, &row, 1);
+    }
   }
 };
 
@@ -44,10 +51,7 @@ Raster decode_part(JpegReader& reader, Box box) {
   raster.part = {0, box.left - static_cast<int>(left), box.height, box.width};
   reader.run([&] {
     jpeg_skip_scanlines(&jpeg, box.top);
-    for (size_t r = 0; r < raster.height; ++r) {
-      uint8_t* row = &raster.rgba[4 * raster.width * r];
-      jpeg_read_scanlines(&jpeg, &row, 1);
-    }
+    reader.read_rows(raster);
   });
   return raster;
 }
@@ -60,7 +64,7 @@ Raster decode_jpeg(std::string_view file, const ChoosePart& choose) {
   jpeg.err = jpeg_std_error(&reader);
   reader.error_exit = [](j_common_ptr failed) {
     failed->err->format_message(failed, static_cast<JpegReader*>(failed->err)->message);
-    std::longjmp(static_cast<JpegReader*>(failed->err)->back, 1);
+    std::longjmp(static_cast<JpegReader*>(failed->err)->on_error, 1);
   };
   // Of its warnings, only a file cut short leaves much of the image wrong.
   reader.emit_message = [](j_common_ptr warned, int /*level*/) {
@@ -77,13 +81,13 @@ Raster decode_jpeg(std::string_view file, const ChoosePart& choose) {
   const auto text = [&] {
     return std::string_view(reinterpret_cast<const char*>(exif->data), exif->data_length);
   };
-  while (exif != nullptr && !text().starts_with("Exif"))
-    exif = exif->next;  // XMP has the same marker
+  // XMP has the same marker as Exif.
+  while (exif != nullptr && !text().starts_with("Exif")) exif = exif->next;
   const int orientation = exif != nullptr ? exif_orientation(text()) : 1;
-  const bool is_ink = jpeg.num_components == 4;
+  const bool is_cmyk = jpeg.num_components == 4;
   // A file that lacks its end may be cut short, which only decoding all of it tells.
   const bool is_modest = uint64_t{jpeg.image_height} * jpeg.image_width < 1 << 26;
-  if (choose && orientation == 1 && !is_ink && is_modest && file.ends_with("\xff\xd9")) {
+  if (choose && orientation == 1 && !is_cmyk && is_modest && file.ends_with("\xff\xd9")) {
     return decode_part(
         reader, choose(static_cast<int>(jpeg.image_height), static_cast<int>(jpeg.image_width)));
   }
@@ -92,14 +96,11 @@ Raster decode_jpeg(std::string_view file, const ChoosePart& choose) {
   raster.orientation = orientation;
   raster.has_late_exif = orientation != 1 && exif != jpeg.marker_list;
   reader.run([&] {
-    jpeg.out_color_space = is_ink ? JCS_CMYK : JCS_EXT_RGBA;
+    jpeg.out_color_space = is_cmyk ? JCS_CMYK : JCS_EXT_RGBA;
     jpeg_start_decompress(&jpeg);
-    while (jpeg.output_scanline < jpeg.output_height) {
-      uint8_t* row = &raster.rgba[4 * raster.width * jpeg.output_scanline];
-      jpeg_read_scanlines(&jpeg, &row, 1);
-    }
+    reader.read_rows(raster);
   });
-  if (is_ink) {
+  if (is_cmyk) {
     for (uint8_t& value : raster.rgba) value = 255 - value;  // Adobe stores it inverted
     raster.convert_from_cmyk();
   }

@@ -42,9 +42,11 @@ Raster decode_png(std::string_view file) {
     static_cast<PngReader*>(png_get_error_ptr(png))->message = message;
     png_longjmp(png, 1);
   };
-  png_structp png = reader.png =
+  png_structp png =
       png_create_read_struct(PNG_LIBPNG_VER_STRING, &reader, fail, [](png_structp, const char*) {});
-  png_infop info = reader.info = png_create_info_struct(png);
+  png_infop info = png_create_info_struct(png);
+  reader.png = png;
+  reader.info = info;
   if (info == nullptr) throw std::bad_alloc();
   png_set_read_fn(png, &reader.rest, [](png_structp from, png_bytep to, size_t size) {
     auto& rest = *static_cast<std::string_view*>(png_get_io_ptr(from));
@@ -58,7 +60,7 @@ Raster decode_png(std::string_view file) {
   std::vector<uint8_t> wide(is_deep ? 8 * raster.area() : 0);
   std::vector<uint8_t>& rows = is_deep ? wide : raster.rgba;
   const bool is_whole = reader.attempt([&] {
-    png_set_crc_action(png, PNG_CRC_QUIET_USE, PNG_CRC_QUIET_USE);  // as Pillow, from here on
+    png_set_crc_action(png, PNG_CRC_QUIET_USE, PNG_CRC_QUIET_USE);  // Pillow ignores these too
     png_set_expand(png);
     png_set_gray_to_rgb(png);
     png_set_add_alpha(png, 0xffff, PNG_FILLER_AFTER);

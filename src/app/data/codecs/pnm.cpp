@@ -10,7 +10,7 @@
 namespace ddp {
 namespace {
 
-// After blanks and comments.
+// Skips blanks and comments first.
 uint32_t take_number(std::string_view& text, size_t most_digits = 10) {
   while (!text.empty() && (text[0] == '#' || std::isspace(static_cast<uint8_t>(text[0])) != 0))
     text.remove_prefix(text[0] == '#' ? std::min(text.find_first_of("\r\n"), text.size()) : 1);

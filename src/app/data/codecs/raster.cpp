@@ -19,10 +19,9 @@ Raster decode_by_signature(std::string_view file, const ChoosePart& choose) {
   if (file.starts_with("II") || file.starts_with("MM")) return decode_tiff(file);
   if (file.size() > 2 && file[0] == 'P' && file[1] >= '1' && file[1] <= '6')
     return decode_pnm(file);
-  throw bad_input("it is {}", file.empty() ? "empty"
-                              : is_web_page(file)
-                                  ? "a web page"
-                                  : "no JPEG, PNG, BMP, PNM, TIFF, WebP or GIF image");
+  if (file.empty()) throw bad_input("it is empty");
+  if (is_web_page(file)) throw bad_input("it is a web page");
+  throw bad_input("it is no JPEG, PNG, BMP, PNM, TIFF, WebP or GIF image");
 }
 
 // Whole numbers lose their low bits.
@@ -36,10 +35,10 @@ void narrow_to_bytes(Raster& raster, int full_scale) {
 }
 
 Image upright_on(const Raster& raster, int background) {
-  const int turn = raster.orientation >= 1 && raster.orientation <= 8 ? raster.orientation : 1;
-  const bool transposed = turn >= 5;
-  const bool mirror_rows = turn == 3 || turn == 4 || turn == 6 || turn == 7;
-  const bool mirror_cols = turn == 2 || turn == 3 || turn == 7 || turn == 8;
+  const int code = raster.orientation <= 8 ? raster.orientation : 1;
+  const bool transposed = code >= 5;
+  const bool mirror_rows = code == 3 || code == 4 || code == 6 || code == 7;
+  const bool mirror_cols = code == 2 || code == 3 || code == 7 || code == 8;
   Image image{3, static_cast<int>(raster.height), static_cast<int>(raster.width)};
   if (transposed) std::swap(image.height, image.width);
   image.pixels.resize(3 * image.area());
@@ -66,7 +65,7 @@ Raster::Raster(size_t rows, size_t columns, bool is_deep) : height(rows), width(
   constexpr size_t kMostPixels = 1 << 28;
   if (rows == 0 || columns == 0) throw bad_input("it has no pixels");
   if (rows > kMostPixels / columns) throw bad_input("it has more than {} pixels", kMostPixels);
-  // With the copies that are made of it.
+  // This counts the copies that are made of it later.
   const double bytes = (is_deep ? 28.0 : 10.0) * static_cast<double>(area());
   if (bytes > 0x1p24 && bytes > memory_limit() / 2) {
     throw bad_input("its {}x{} pixels would take more than half of this job's {:.0f} MB", rows,
@@ -95,13 +94,11 @@ int Raster::full_scale() const {
   return scale;
 }
 
-Raster decode_image(std::string_view file, const std::string& name, const ChoosePart& choose) {
-  try {
-    return decode_by_signature(file, choose);
-  } catch (const Error& error) {
-    throw bad_input("cannot decode {}: {}. Save it again as PNG or JPEG, or remove it.", name,
-                    error.what());
-  }
+Raster decode_image(std::string_view file, const std::string& name, const ChoosePart& choose) try {
+  return decode_by_signature(file, choose);
+} catch (const Error& error) {
+  throw bad_input("cannot decode {}: {}. Save it again as PNG or JPEG, or remove it.", name,
+                  error.what());
 }
 
 Image to_image(Raster raster, int full_scale) {
@@ -114,16 +111,12 @@ Image to_image(Raster raster, int full_scale) {
   return with_channels(std::move(image), grey ? 1 : 3);
 }
 
-// Phones store a photo as the sensor saw it, and its turn as tag 0x112 of a TIFF directory.
+// Phones store a photo as the sensor saw it, and its rotation as tag 0x112 of a TIFF directory.
 int exif_orientation(std::string_view exif) {
   if (exif.starts_with("Exif") && exif.size() > 6) exif.remove_prefix(6);
   if (!exif.starts_with("II") && !exif.starts_with("MM")) return 1;
   const auto number = [&](size_t at, size_t width) {
-    size_t value = 0;
-    for (size_t i = 0; at + width <= exif.size() && i < width; ++i) {
-      value = value << 8 | static_cast<uint8_t>(exif[at + (exif[0] == 'I' ? width - 1 - i : i)]);
-    }
-    return value;
+    return at + width <= exif.size() ? unsigned_in(exif.substr(at, width), exif[0] == 'M') : 0;
   };
   const size_t directory = number(4, 4);
   for (size_t i = 0, entry = directory + 2; i < number(directory, 2); ++i, entry += 12) {

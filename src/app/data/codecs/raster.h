@@ -15,18 +15,18 @@ struct Raster {
   size_t width = 0;
   std::vector<uint8_t> rgba{};  // (height, width, 4)
   std::vector<float> deep{};    // (height, width, 3): the colours, where they have over 8 bits
-  bool is_floating = false;     // and so may be fractions of 1
+  bool is_floating = false;     // if so, `deep` may hold fractions of 1
   bool is_premultiplied = false;
   int orientation = 1;         // as Exif numbers them
   bool has_late_exif = false;  // which version 0.3.0 overlooked
   std::optional<Box> part{};   // where the part that was asked for lies, if the rest was left out
 
-  // Opaque and white. Refuses what is too large.
+  // Starts opaque and white. Refuses what is too large.
   Raster(size_t rows, size_t columns, bool is_deep = false);
 
   size_t area() const { return height * width; }
 
-  // Where `rgba` was filled with cyan, magenta, yellow and black instead.
+  // Call this if `rgba` was filled with cyan, magenta, yellow and black.
   void convert_from_cmyk();
 
   // The least of 1 (for fractions), 255, 511, 1023, ... that no value exceeds; 0 with 8 bits.
@@ -36,12 +36,12 @@ struct Raster {
 // Which part of an image of that height and width is wanted.
 using ChoosePart = std::function<Box(int, int)>;
 
-// By its first bytes, whatever its name. `name` is for the error. Of an upright JPEG in RGB or
-// grey, little more than the chosen part is decoded.
+// The first bytes tell the format, and `name` is only for the error. If the file is an upright JPEG
+// in RGB or grey, little more than the chosen part is decoded.
 Raster decode_image(std::string_view file, const std::string& name, const ChoosePart& choose = {});
 
-// Upright, with one channel if it has no colour, and white where it is transparent. Of more than 8
-// bits, `full_scale` becomes 255.
+// The image is upright, has one channel if it has no colour, and is white where it was transparent.
+// If it has more than 8 bits, the value `full_scale` becomes 255.
 Image to_image(Raster raster, int full_scale);
 
 int exif_orientation(std::string_view exif);

@@ -77,7 +77,11 @@ class Tiff {
     check(block > 0);
     if (static_cast<size_t>(block) > 64 * raster.area() + (1 << 26))
       throw bad_input("its tiles are far larger than itself");
-    reader != nullptr ? read_samples(raster, reader, colours, block) : read_as_rgba(raster);
+    if (reader != nullptr) {
+      read_samples(raster, reader, colours, block);
+    } else {
+      read_as_rgba(raster);
+    }
     return raster;
   }
 
@@ -92,9 +96,9 @@ class Tiff {
 
   static toff_t seek(thandle_t handle, toff_t offset, int from) {
     Tiff& self = *static_cast<Tiff*>(handle);
-    return self.at_ = offset + (from == SEEK_SET   ? 0
-                                : from == SEEK_CUR ? self.at_
-                                                   : self.file_.size());
+    if (from != SEEK_CUR) self.at_ = from == SEEK_SET ? 0 : self.file_.size();
+    self.at_ += offset;
+    return self.at_;
   }
 
   static void keep_error(thandle_t handle, const char* /*module*/, const char* format,
@@ -139,9 +143,11 @@ class Tiff {
     check(rows > 0 && columns > 0);
     std::vector<uint8_t> block(block_bytes);
     const auto take_block = [&](size_t top, size_t left, size_t plane) {
-      check(0 < (is_tiled() ? TIFFReadTile(tiff, block.data(), left, top, 0, plane)
-                            : TIFFReadEncodedStrip(tiff, TIFFComputeStrip(tiff, top, plane),
-                                                   block.data(), block_bytes)));
+      const tmsize_t got = is_tiled()
+                               ? TIFFReadTile(tiff, block.data(), left, top, 0, plane)
+                               : TIFFReadEncodedStrip(tiff, TIFFComputeStrip(tiff, top, plane),
+                                                      block.data(), block_bytes);
+      check(got > 0);
       for (size_t y = 0; y < std::min(rows, raster.height - top); ++y) {
         for (size_t x = 0; x < std::min(columns, raster.width - left); ++x) {
           for (size_t c = 0; c < std::min(stride, channels); ++c) {

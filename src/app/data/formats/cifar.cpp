@@ -37,7 +37,7 @@ CifarBatch parse_binary(std::string_view bytes) {
 
 std::string bytes_of(const PickleValue& value) {
   if (value.kind != PickleValue::text) return std::string(value.string);
-  std::string bytes;  // one for each character, which UTF-8 gives two from 128 on
+  std::string bytes;  // each character is one byte, and UTF-8 spells those from 128 on with two
   for (size_t i = 0; i < value.string.size(); ++i) {
     const char first = value.string[i];
     const bool is_pair = (first & 0x80) != 0 && i + 1 < value.string.size();
@@ -76,7 +76,7 @@ CifarBatch parse_python(std::string_view bytes) {
   return batch;
 }
 
-// Errors continue the file's name.
+// An error's message is to follow the file's name.
 CifarBatch parse_batch(std::string_view bytes) {
   if (is_web_page(bytes)) throw bad_input("is a web page, not a CIFAR-10 batch");
   // No label is as large as the byte with which a pickle starts.
@@ -119,8 +119,7 @@ Dataset read_batches(const File& place, std::span<const std::string_view> stems,
     labels.insert(labels.end(), batches.back().labels.begin(), batches.back().labels.end());
     require_memory(static_cast<double>(labels.size() * kImageBytes), place.shown());
   }
-  Dataset data{
-      .pixels = {}, .labels = {}, .height = kCifarSide, .width = kCifarSide, .channels = 3};
+  Dataset data{.height = kCifarSide, .width = kCifarSide, .channels = 3};
   data.set_labels(std::move(labels));
   for (uint8_t* next = data.allocate_pixels(); CifarBatch & batch : batches) {
     const std::string moved = std::move(batch.pixels);  // freed as soon as it is copied

@@ -15,7 +15,8 @@ using csv::shown;
 using csv::Table;
 using csv::Tally;
 
-int side_of(size_t pixels) {
+// 0 if so many pixels make no square.
+int square_side(size_t pixels) {
   const auto side = static_cast<size_t>(std::sqrt(static_cast<double>(pixels)));
   return side * side == pixels ? static_cast<int>(side) : 0;
 }
@@ -27,7 +28,7 @@ std::optional<int32_t> class_number(std::string_view cell) {
   return std::nullopt;
 }
 
-// Among numbers: a word or a negative number that stands often enough to be a class, and no slip.
+// Whether a word or a negative number, among numeric labels, is frequent enough to be a class.
 bool is_class_name(std::string_view cell, size_t count, const Tally& tally) {
   const std::set<std::string> missing{"", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-"};
   const double value = number_in(cell).value_or(-1);
@@ -41,7 +42,8 @@ std::string class_name(std::string_view cell) {
   if (value == std::floor(value) && cell.find_first_of(".,+") != std::string_view::npos)
     return fmt::format("{:.0f}", value);
   std::string name(cell);
-  for (size_t at = 0; (at = name.find("\"\"", at)) != std::string::npos;) name.erase(at++, 1);
+  for (size_t at = name.find("\"\""); at != std::string::npos; at = name.find("\"\"", at + 1))
+    name.erase(at, 1);
   return name;
 }
 
@@ -58,8 +60,8 @@ class Labels {
         return is_class_name(entry.first, entry.second, tally);
       });
       if (odd == tally.counts.end()) return;
-      contents.remarks.push_back(fmt::format(
-          "the labels are taken as names, since '{}' is no class's number", shown(odd->first)));
+      contents.remark("the labels are taken as names, since '{}' is no class's number",
+                      shown(odd->first));
     }
     for (const auto& [cell, count] : tally.counts) {
       if (are_numbers && !class_number(cell) && !is_class_name(cell, count, tally)) continue;
@@ -112,8 +114,7 @@ Dataset read_table(const Table& table, size_t label, const Labels& classes, Data
   return shape;
 }
 
-size_t find_label(const Table& train, const ReadOptions& options,
-                  std::vector<std::string>& remarks) {
+size_t find_label(const Table& train, const ReadOptions& options, Contents& contents) {
   const std::optional<size_t> named = train.named_label(options.label_column);
   if (const std::vector<size_t> files = train.columns_of(is_image); !files.empty()) {
     throw bad_input(
@@ -129,7 +130,7 @@ size_t find_label(const Table& train, const ReadOptions& options,
         "{} has no column named '{}'. Give --label-column a name from its header, first or last.",
         train.name(), options.label_column);
   }
-  if (const int side = side_of(train.column_count()); side != 0) {
+  if (const int side = square_side(train.column_count()); side != 0) {
     throw bad_input(
         "{0} has no labels: its {1} columns are just the pixels of {2}x{2}. Add a column of "
         "labels, or name the one that is with --label-column.",
@@ -137,60 +138,61 @@ size_t find_label(const Table& train, const ReadOptions& options,
   }
   const size_t label = train.guess_label();
   refuse_text(train, {label});
-  remarks.push_back(fmt::format(
+  contents.remark(
       "by its values, the {} column of {} has the labels; --label-column overrides that",
-      label == 0 ? "first" : "last", train.name()));
+      label == 0 ? "first" : "last", train.name());
   return label;
 }
 
-// As --image-size has it, or a header that ends in the likes of 28x28; else square.
+// The shape is --image-size's, or that of a header that ends in a name like 28x28, or a square.
 Dataset find_shape(const Table& train, size_t label, const ReadOptions& options,
-                   std::vector<std::string>& remarks) {
+                   Contents& contents) {
   const auto pixels = static_cast<int64_t>(train.column_count()) - 1;
   if (pixels > kMostFeatures) {
     throw bad_input("{} has images of more than {} pixels. Scale them down.", train.name(),
                     kMostFeatures);
   }
-  std::vector<std::vector<int>> sizes{options.image_size, {0, 0}, std::vector(2, side_of(pixels))};
+  std::vector<std::vector<int>> sizes{
+      options.image_size, {0, 0}, std::vector(2, square_side(pixels))};
   if (const auto names = train.pixel_names(label); !names.empty()) {
     std::sscanf(names.back().c_str(), "%5dx%5d", sizes[1].data(), &sizes[1][1]);
   }
   for (const std::vector<int>& size : sizes) {
     if (size.empty() || size[0] < 1 || int64_t{size[0]} * size[1] != pixels) continue;
-    return {.pixels = {}, .labels = {}, .height = size[0], .width = size[1]};
+    return {.height = size[0], .width = size[1]};
   }
   if (!options.image_size.empty() ||
-      (pixels > 9 && (side_of(pixels - 1) != 0 || side_of(pixels + 1) != 0))) {
+      (pixels > 9 && (square_side(pixels - 1) != 0 || square_side(pixels + 1) != 0))) {
     throw bad_input(
         "{} has {} pixels a row beside the labels in {}, which is no {}. Look for a column too "
         "many or too few, or give their --image-size HEIGHTxWIDTH.",
         train.name(), pixels, train.describe_column(label),
         options.image_size.empty() ? "square" : "square and not --image-size");
   }
-  remarks.push_back(
-      fmt::format("{} pixels are no square, so an image is one row; --image-size HEIGHTxWIDTH "
-                  "gives its shape",
-                  pixels));
-  return {.pixels = {}, .labels = {}, .height = 1, .width = static_cast<int>(pixels)};
+  contents.remark(
+      "{} pixels are no square, so an image is one row; --image-size HEIGHTxWIDTH "
+      "gives its shape",
+      pixels);
+  return {.height = 1, .width = static_cast<int>(pixels)};
 }
 
 // Empty if the table has no labels.
-std::optional<size_t> find_test_label(const Table& test, const Table& train, size_t trains_label,
+std::optional<size_t> find_test_label(const Table& test, const Table& train, size_t train_label,
                                       const ReadOptions& options) {
-  const bool by_place = options.label_column == "first" || options.label_column == "last";
-  const std::optional<size_t> named = test.named_label(by_place ? "" : options.label_column);
+  const bool by_position = options.label_column == "first" || options.label_column == "last";
+  const std::optional<size_t> named = test.named_label(by_position ? "" : options.label_column);
   if (named) refuse_text(test, {*named});
   if (!named && test.column_count() + 1 == train.column_count()) return std::nullopt;
   if (test.column_count() != train.column_count()) {
     throw bad_input("{} has {} columns and {} has {}. Take both from one data set.", test.name(),
                     test.column_count(), train.name(), train.column_count());
   }
-  const std::string trains_name = train.column_name(trains_label);
-  const auto alike = trains_name.empty() ? std::nullopt : test.named_label(trains_name);
-  const size_t label = named.value_or(alike.value_or(trains_label));
-  if (!named && !alike && !by_place) {
+  const std::string train_name = train.column_name(train_label);
+  const auto same_name = train_name.empty() ? std::nullopt : test.named_label(train_name);
+  const size_t label = named.value_or(same_name.value_or(train_label));
+  if (!named && !same_name && !by_position) {
     // The labels' place has something else, such as the rows' numbers.
-    if (!trains_name.empty() && test.pixel_names(label) == train.pixel_names(label))
+    if (!train_name.empty() && test.pixel_names(label) == train.pixel_names(label))
       return std::nullopt;
     if (!test.may_have_labels(label)) {
       throw bad_input(
@@ -200,9 +202,9 @@ std::optional<size_t> find_test_label(const Table& test, const Table& train, siz
     }
   }
   const auto own = test.pixel_names(label);
-  const auto trains = train.pixel_names(trains_label);
-  if (own != trains &&
-      std::multiset(own.begin(), own.end()) == std::multiset(trains.begin(), trains.end())) {
+  const auto train_names = train.pixel_names(train_label);
+  if (own != train_names && std::multiset(own.begin(), own.end()) ==
+                                std::multiset(train_names.begin(), train_names.end())) {
     throw bad_input("{} has its pixels in another order than {}. Order them alike.", test.name(),
                     train.name());
   }
@@ -212,8 +214,8 @@ std::optional<size_t> find_test_label(const Table& test, const Table& train, siz
 Contents read_tables(const NamedFiles& files, const ReadOptions& options) {
   Contents contents{.is_test_set = is_for_testing(*files.train.images)};
   const Table train(*files.train.images);
-  const size_t label = find_label(train, options, contents.remarks);
-  const Dataset shape = find_shape(train, label, options, contents.remarks);
+  const size_t label = find_label(train, options, contents);
+  const Dataset shape = find_shape(train, label, options, contents);
   const Labels classes(train, label, contents);
   contents.train.set = read_table(train, label, classes, shape);
   const auto read_beside = [&](const std::optional<File>& file) -> Dataset {
@@ -221,8 +223,8 @@ Contents read_tables(const NamedFiles& files, const ReadOptions& options) {
     const Table test(*file);
     if (const auto own = find_test_label(test, train, label, options))
       return read_table(test, *own, classes, shape);
-    contents.remarks.push_back(
-        test.name() + " has pixels but no labels, as in a Kaggle competition, and is not used");
+    contents.remark("{} has pixels but no labels, as in a Kaggle competition, and is not used",
+                    test.name());
     return {};
   };
   contents.validation.set = read_beside(files.validation.images);
@@ -240,7 +242,7 @@ std::optional<FileRole> table_role(const std::string& name) {
   return FileRole{parts[1], split_in(parts.str(2)).value()};
 }
 
-// With the tables beside it whose names differ only in the split.
+// The table, and those beside it whose names differ only in the split.
 NamedFiles with_companions(const File& table) {
   NamedFiles files;
   files.train.images = table;
@@ -261,13 +263,12 @@ NamedFiles with_companions(const File& table) {
   return files;
 }
 
-// As the tables that list each image's file, size and class. An image has more pixels, or is
-// square.
+// Whether a table only lists each image's file, size or class. One of pixels is wide, or square.
 bool describes_images(const File& file) {
   try {
     const Table table(file);
     return !table.columns_of(is_image).empty() ||
-           (table.column_count() < 64 && side_of(table.column_count() - 1) < 3);
+           (table.column_count() < 64 && square_side(table.column_count() - 1) < 3);
   } catch (const Error&) {
     return true;
   }

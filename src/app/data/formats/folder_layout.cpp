@@ -10,16 +10,18 @@ namespace {
 
 // NOLINTNEXTLINE(misc-no-recursion)
 bool finds_images(const File& folder, int depth, size_t& budget) {
-  const std::vector<File> entries = glance_into(folder);
+  const std::vector<File> entries = readable_entries(folder);
   if (std::ranges::any_of(entries, is_image_file)) return true;
   for (const File& entry : entries) {
     if (depth == 0 || budget == 0) break;
-    if (entry.is_folder() && finds_images(entry, depth - 1, --budget)) return true;
+    if (!entry.is_folder()) continue;
+    --budget;
+    if (finds_images(entry, depth - 1, budget)) return true;
   }
   return false;
 }
 
-// Past the folders that unpackers add, as in train/train/cat.
+// Descends past the folders that unpackers add, as in train/train/cat.
 File unwrapped(const File& split) {
   File folder = split.opened();
   for (int depth = 0; depth < kMostDepth; ++depth) {
@@ -35,15 +37,13 @@ File unwrapped(const File& split) {
 
 }  // namespace
 
-std::vector<File> glance_into(const File& folder) {
-  try {
-    return folder.entries_with_hidden();
-  } catch (const Error&) {
-    return {};
-  }
+std::vector<File> readable_entries(const File& folder) try {
+  return folder.entries_with_hidden();
+} catch (const Error&) {
+  return {};
 }
 
-std::vector<File> folders_in(const File& folder) { return folders_among(glance_into(folder)); }
+std::vector<File> folders_in(const File& folder) { return folders_among(readable_entries(folder)); }
 
 std::vector<File> folders_among(std::vector<File> entries) {
   std::set<std::string> unpacked;
@@ -74,8 +74,11 @@ bool has_classes(const File& folder, int least) {
   std::vector<File> entries = folders_in(folder);
   // Folders first, so that an archive beside them stays shut.
   std::stable_partition(entries.begin(), entries.end(), std::mem_fn(&File::is_folder));
-  return std::ranges::any_of(entries,
-                             [&](const File& entry) { return is_class(entry) && --least == 0; });
+  for (int found = 0; const File& entry : entries) {
+    if (is_class(entry)) ++found;
+    if (found == least) return true;
+  }
+  return false;
 }
 
 // "test tube" and "valid" may be classes, but then they hold images and not classes.

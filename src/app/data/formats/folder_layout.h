@@ -9,14 +9,14 @@ namespace ddp {
 
 inline bool is_image_file(const File& file) { return !file.is_folder() && is_image(file.name()); }
 
-// Nothing, for a folder that may not be read: it need not be the data's. If it is, listing says so.
-std::vector<File> glance_into(const File& folder);
+// Empty for a folder that may not be read. If that folder is the data's, the error comes later.
+std::vector<File> readable_entries(const File& folder);
 
-// With the archives that have not been unpacked beside themselves.
+// An archive counts as a folder, unless its unpacked copy lies beside it.
 std::vector<File> folders_in(const File& folder);
 std::vector<File> folders_among(std::vector<File> entries);
 
-// At most `depth` folders further down.
+// Looks at most `depth` folders further down.
 bool has_images(const File& folder, int depth = kMostDepth);
 
 // An archive is a class if it holds just images, perhaps in one folder.
@@ -25,8 +25,8 @@ bool has_classes(const File& folder, int least = 1);
 
 struct SplitFolders {
   std::map<Split, File> splits;
-  std::vector<File> others;  // folders beside them
-  bool is_unwrapped = false;
+  std::vector<File> others{};  // folders beside them
+  bool is_unwrapped = false;   // a split lies deeper than its folder, as in train/train/cat
 };
 
 SplitFolders find_splits(const File& place);

@@ -12,8 +12,8 @@ std::vector<Match> recognise(const File& place, const ReadOptions& options) {
   for (const auto format : {recognise_idx, recognise_cifar, recognise_csv, recognise_npz,
                             recognise_webdataset, recognise_image_folder}) {
     if (std::optional<Match> match = format(place, options)) matches.push_back(std::move(*match));
-    if (!matches.empty() && matches.back().format == Format::webdataset)
-      break;  // shards are no classes
+    // Shards must not be taken for archives of one class each.
+    if (!matches.empty() && matches.back().format == Format::webdataset) break;
   }
   return matches;
 }
@@ -23,7 +23,7 @@ bool is_table(std::string_view name) {
   return lower.find(".csv") != std::string::npos || lower.find(".tsv") != std::string::npos;
 }
 
-// As torchvision has them.
+// These are torchvision's suffixes.
 bool is_image(std::string_view name) {
   const std::string suffix = lower_case(name.substr(std::min(name.rfind('.'), name.size())));
   constexpr std::array kSuffixes{".jpg", ".jpeg", ".png",  ".ppm", ".bmp",

@@ -11,28 +11,39 @@
 
 namespace ddp {
 
-// Of one split. Sample i has the label set.labels[i]. Its image is set.image(i) where the format
-// keeps all in one array, and else files[i], which has not been read yet.
+// One split's samples. Sample i has the label set.labels[i]. Its image is set.image(i) where the
+// format keeps all in one array, and else files[i], which has not been read yet.
 struct SampleList {
   Dataset set{};
   std::vector<File> files{};
 };
 
+// What a format finds in a place.
 struct Contents {
   SampleList train{};
   SampleList validation{};
   SampleList test{};
   std::vector<std::string> class_names{};  // empty where the labels are numbers
   std::vector<std::string> remarks{};
-  bool is_test_set = false;         // `train` is, by its name
+  bool is_test_set = false;         // `train` has a test set's name
   bool was_read_otherwise = false;  // see Splits
 
   // The files and folders that were read, or that a remark names. All else is named as unused.
   std::vector<File> sources{};
 
   std::array<SampleList*, 3> splits() { return {&train, &validation, &test}; }
+
+  std::string class_name(int32_t label) const {
+    return class_names.empty() ? std::to_string(label) : class_names[label];
+  }
+
+  template <class... Args>
+  void remark(fmt::format_string<Args...> format, Args&&... args) {
+    remarks.push_back(fmt::format(format, std::forward<Args>(args)...));
+  }
 };
 
+// A data set that has been recognised, and is yet to be read.
 struct Match {
   Format format;
   File place;
@@ -57,7 +68,7 @@ std::vector<Match> recognise(const File& place, const ReadOptions& options);
 // A pair of IDX files, of any element type. Their first bytes tell whether they are gzipped.
 Dataset read_idx(const File& images, const File& labels);
 
-// By their names.
+// These go by the name alone.
 bool is_table(std::string_view name);
 bool is_image(std::string_view name);
 bool is_for_testing(const File& file);

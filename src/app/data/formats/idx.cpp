@@ -14,7 +14,7 @@ namespace {
 
 size_t header_size(const Array& array) { return 4 + 4 * array.shape.size(); }
 
-// `role` is what it holds, and its dimensions are from `fewest` to `most`.
+// `role` is "images" or "labels". The array must have from `fewest` to `most` dimensions.
 Array read_idx_header(const std::string& path, std::string_view head, const char* role, int fewest,
                       int most) {
   if (head.empty()) throw bad_file(path, "is empty");
@@ -25,19 +25,19 @@ Array read_idx_header(const std::string& path, std::string_view head, const char
   const int code = static_cast<uint8_t>(head[2]);
   if (!types.contains(code))
     throw bad_file(path, fmt::format("has the unknown IDX type {:#04x}", code));
-  Array array{path, std::vector<int>(static_cast<uint8_t>(head[3])), types.at(code).first,
-              types.at(code).second};
+  const auto [type, width] = types.at(code);
+  Array array{.path = path, .type = type, .width = width};
+  array.shape.resize(static_cast<uint8_t>(head[3]));
   if (std::ssize(array.shape) < fewest || std::ssize(array.shape) > most) {
     throw bad_file(path, fmt::format("does not hold {}: its number of dimensions is {}", role,
                                      array.shape.size()));
   }
   if (head.size() < header_size(array)) throw bad_file(path, "is cut short within its header");
-  const Array extents{.width = 4, .elements = {nullptr, head.substr(4)}};
   for (size_t i = 0; i < array.shape.size(); ++i) {
-    if (extents[i] == 0) throw bad_file(path, fmt::format("holds no {}", role));
-    if (extents[i] > INT_MAX)
-      throw bad_file(path, fmt::format("has a dimension of {:.0f}", extents[i]));
-    array.shape[i] = static_cast<int>(extents[i]);
+    const uint64_t extent = unsigned_in(head.substr(4 + 4 * i, 4), /*is_big_endian=*/true);
+    if (extent == 0) throw bad_file(path, fmt::format("holds no {}", role));
+    if (extent > INT_MAX) throw bad_file(path, fmt::format("has a dimension of {}", extent));
+    array.shape[i] = static_cast<int>(extent);
   }
   return array;
 }
@@ -101,7 +101,7 @@ std::optional<Match> recognise_idx(const File& place, const ReadOptions& options
     if (!has_validation || files.test.images || files.test.labels)
       contents.test.set = read(files.test, "t10k");
     if (files.subset.starts_with("emnist")) {
-      contents.remarks.emplace_back(
+      contents.remark(
           "EMNIST's images are stored transposed, and are used so, as in torchvision. Transpose "
           "what you give `predict`");
     }

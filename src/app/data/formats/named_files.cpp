@@ -9,7 +9,7 @@
 namespace ddp {
 
 std::optional<Split> split_in(std::string_view name) {
-  const std::map<std::string, Split> splits{
+  static const std::map<std::string, Split> kSplits{
       {"train", Split::train},    {"training", Split::train},   {"trainset", Split::train},
       {"val", Split::validation}, {"valid", Split::validation}, {"validation", Split::validation},
       {"test", Split::test},      {"testing", Split::test},     {"testset", Split::test}};
@@ -18,9 +18,10 @@ std::optional<Split> split_in(std::string_view name) {
   for (const char c : lower_case(name) + ' ') {
     if (c >= 'a' && c <= 'z') {
       word += c;
-    } else if (const auto found = splits.find(std::exchange(word, "")); found != splits.end()) {
-      last = found->second;
+      continue;
     }
+    if (kSplits.contains(word)) last = kSplits.at(word);
+    word.clear();
   }
   return last;
 }
@@ -55,7 +56,7 @@ std::optional<NamedFiles> find_named_files(
       if (role && file.is_file()) found.emplace_back(file, *role);
     }
   }
-  // Of several copies, the one with the plainest name.
+  // Among copies of a file, the one with the plainest name comes first, and is used.
   std::ranges::stable_sort(found, {}, [](const auto& entry) {
     const std::string name = entry.first.name();
     return std::tuple(name.find('(') != std::string::npos, name.find(".idx") != std::string::npos,
@@ -75,7 +76,7 @@ std::optional<NamedFiles> find_named_files(
   }
   for (auto& [subset, files] : subsets) {
     if (options.testing && !files.train.images && !files.train.labels) {
-      files.train = std::exchange(files.test.images ? files.test : files.validation, {});
+      std::swap(files.train, files.test.images ? files.test : files.validation);
       files.validation = {};
     }
     files.subset = subset;

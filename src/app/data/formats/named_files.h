@@ -7,7 +7,7 @@ namespace ddp {
 
 enum class Split { train, validation, test };
 
-// By a word of the name, as in "Training", "seg_test" or "val2017".
+// The split that a word of the name gives, as in "Training", "seg_test" or "val2017".
 std::optional<Split> split_in(std::string_view name);
 
 // What a file's name says of it.
@@ -32,7 +32,7 @@ struct NamedFiles {
   bool is_complete = true;
   std::vector<std::string> choices;  // the subsets, if the user has yet to pick one
 
-  // As the format's match. `read` is not called while there is a choice to make.
+  // The match's samples() calls `read`, or asks for a --subset if there are several `choices`.
   Match as_match(Format format, const File& place,
                  const std::function<Contents(const NamedFiles&)>& read) const;
 };

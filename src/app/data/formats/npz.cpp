@@ -9,16 +9,14 @@
 namespace ddp {
 namespace {
 
-// `role` is what it holds, and its dimensions are from `fewest` to `most`.
+// `role` is "images" or "labels". The array must have from `fewest` to `most` dimensions.
 Array read_npy(const File& file, const char* role, size_t fewest, size_t most) {
   const Bytes bytes = file.unpacked();
   if (!bytes.view.starts_with("\x93NUMPY") || bytes.view.size() < 12)
     throw bad_file(file.path(), "is not a NumPy array");
-  const Array size{.width = bytes.view[6] == 1 ? 2 : 4,
-                   .is_big_endian = false,
-                   .elements = {nullptr, bytes.view.substr(8)}};
-  const std::string_view rest = bytes.view.substr(8 + size.width);
-  const auto header_bytes = static_cast<size_t>(size[0]);
+  const size_t size_width = bytes.view[6] == 1 ? 2 : 4;  // by the version
+  const size_t header_bytes = unsigned_in(bytes.view.substr(8, size_width));
+  const std::string_view rest = bytes.view.substr(8 + size_width);
   if (header_bytes > rest.size()) throw bad_file(file.path(), "is cut short within its header");
   const std::string header(rest.substr(0, std::min<size_t>(header_bytes, 256)));
 
@@ -83,9 +81,9 @@ Contents read_npz(const NamedFiles& files) {
       return {labelled_images(images, read_npy(*split.labels, "labels", 1, 2))};
     }
     if (split.images || split.labels) {
-      contents.remarks.push_back(fmt::format("warning: {} has no {}, and is not used",
-                                             (split.images ? split.images : split.labels)->path(),
-                                             split.images ? "labels" : "images"));
+      contents.remark("warning: {} has no {}, and is not used",
+                      (split.images ? split.images : split.labels)->path(),
+                      split.images ? "labels" : "images");
     }
     return {};
   };

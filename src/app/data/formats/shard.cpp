@@ -4,7 +4,6 @@
 #include <charconv>
 #include <regex>
 #include <set>
-#include <utility>
 
 #include "engine/core/json.h"
 #include "engine/core/log.h"
@@ -25,14 +24,13 @@ std::string suffix_of(std::string_view path) {
 }
 
 // webdataset decodes more kinds than torchvision lists.
-bool is_shards_image(const std::string& suffix) {
+bool is_webdataset_image(const std::string& suffix) {
   constexpr std::array kMore{".gif", ".pbm", ".pnm", ".jfif", ".jpe"};
   return is_image(suffix) ||
          std::ranges::any_of(kMore, [&](const char* more) { return suffix.ends_with(more); });
 }
 
-// In the order of their contents. As in webdataset, names like __meta__ and hidden ones are
-// skipped.
+// In the archive's order. As in webdataset, hidden names and ones like __meta__ are skipped.
 std::vector<File> members_of(const File& shard) {
   std::vector<File> members = shard.all_members();
   std::erase_if(members, [&](const File& member) {
@@ -47,9 +45,8 @@ std::vector<File> members_of(const File& shard) {
   return members;
 }
 
-// As in webdataset, neighbours with one key are a sample, and a key may come again. A tar that was
-// packed unsorted has a sample's members apart, so they join the last of their key if it lacks
-// them.
+// As in webdataset, neighbours with one key are a sample, and a key may come again. But in a tar
+// that was packed unsorted, they join the last sample of their key if it lacks their suffixes.
 std::vector<std::vector<const File*>> grouped(const std::vector<File>& members) {
   std::vector<std::vector<const File*>> samples;
   std::map<std::string_view, std::pair<size_t, std::set<std::string>>> last;  // and its suffixes
@@ -80,7 +77,7 @@ std::vector<const File*> with_suffix(std::vector<const File*> members, const Tes
   return members;
 }
 
-// Of several, those that timm takes: the ones with the first of these suffixes that any has.
+// The members that timm takes: those with the first of these suffixes that any has.
 std::vector<const File*> preferred(const std::vector<const File*>& members,
                                    const std::vector<std::string>& suffixes) {
   for (const std::string& wanted : suffixes) {
@@ -106,7 +103,7 @@ bool is_shard(const File& file) try {
   const bool is_numbered = file.name().size() < 256 && std::regex_match(file.stem(), kNumbered);
   std::set<std::string, std::less<>> images;
   std::set<std::string, std::less<>> captions;
-  const auto is_telling = [&](const std::string& name) {
+  const auto proves_a_shard = [&](const std::string& name) {
     const std::string suffix = suffix_of(name);
     if (is_image(suffix)) images.emplace(key_of(name));
     if (suffix == ".json" || suffix == ".txt") captions.emplace(key_of(name));
@@ -115,7 +112,7 @@ bool is_shard(const File& file) try {
   };
   const Bytes content =
       file.is_member() ? gunzipped(FileReader().read(file), file.path()) : Bytes();
-  return ArchiveCursor(file.path(), content).finds_early(is_telling);
+  return ArchiveCursor(file.path(), content).has_early_member(proves_a_shard);
 } catch (const Error&) {
   return false;
 }
@@ -134,7 +131,7 @@ int64_t ShardReader::add(const File& shard) {
 
 void ShardReader::add(const Sample& sample) {
   const std::string kind = alt_label_.empty() ? ".cls" : ".json";
-  const Sample all_images = with_suffix(sample, is_shards_image);
+  const Sample all_images = with_suffix(sample, is_webdataset_image);
   const Sample images = preferred(all_images, {".jpg", ".png", ".webp"});
   const Sample labels = preferred(
       with_suffix(sample, [&](const std::string& suffix) { return suffix.ends_with(kind); }),
@@ -179,17 +176,17 @@ int32_t ShardReader::label_in(const File& file) {
                   printable(text.substr(0, 20)), kMostClasses - 1);
 }
 
-SampleList ShardReader::finish(std::vector<std::string>& remarks) && {
+SampleList ShardReader::finish(Contents& contents) && {
   bad_.throw_if_any();
   if (!second_image_.empty()) {
-    remarks.push_back(fmt::format(
+    contents.remark(
         "warning: {} is not used, nor any other second image of a sample. As in timm, KEY.jpg "
         "comes first, then KEY.png and KEY.webp",
-        second_image_));
+        second_image_);
   }
   if (skipped_ > 0) {
-    remarks.push_back(fmt::format("skipped {} whose '{}' is negative, as timm does",
-                                  count_of(skipped_, "sample"), alt_label_));
+    contents.remark("skipped {} whose '{}' is negative, as timm does", count_of(skipped_, "sample"),
+                    alt_label_);
   }
   SampleList samples{.files = std::move(images_)};
   samples.set.set_labels(std::move(labels_));

@@ -7,7 +7,7 @@
 
 namespace ddp {
 
-// By its first members alone: any folder may hold a large archive that is not the data.
+// Looks only at its first members, since any folder may hold a large archive that is not the data.
 bool is_shard(const File& file);
 
 // Collects the samples of one split's shards.
@@ -20,7 +20,7 @@ class ShardReader {
   int64_t add(const File& shard);
 
   // Refuses all the samples that are bad.
-  SampleList finish(std::vector<std::string>& remarks) &&;
+  SampleList finish(Contents& contents) &&;
 
  private:
   using Sample = std::vector<const File*>;
@@ -35,7 +35,7 @@ class ShardReader {
   BadFiles bad_;
   size_t seen_ = 0;
   int64_t skipped_ = 0;       // for their negative alt_label
-  std::string second_image_;  // the first of those that samples have beside the one that is used
+  std::string second_image_;  // the first unused image of a sample that has several
 };
 
 }  // namespace ddp

@@ -1,15 +1,79 @@
 // A folder of WebDataset's shards. Their splits are as timm's _info.json has them. Without that, a
 // word in a shard's name, or else in its folder's, gives its split.
 #include <algorithm>
+#include <regex>
 #include <set>
 
 #include "app/data/formats/folder_layout.h"
 #include "app/data/formats/shard.h"
-#include "app/data/formats/shard_info.h"
+#include "engine/core/json.h"
 #include "engine/core/text.h"
 
 namespace ddp {
 namespace {
+
+// What timm's _info.json says of one split.
+struct SplitInfo {
+  std::string name;
+  std::vector<std::string> filenames{};
+  std::vector<int64_t> shard_lengths{};  // one for each of those, or none
+  std::optional<int64_t> num_samples{};
+  std::string alt_label{};
+};
+
+constexpr size_t kMostShards = 1 << 20;
+constexpr size_t kMostInfoBytes = 1 << 26;
+
+// A range, as in train-{0000..0127}.tar, stands for a name with each of its numbers.
+void add_filenames(const std::string& name, std::vector<std::string>& names) {
+  static const std::regex kRange(R"(\{(\d{1,9})\.\.(\d{1,9})\})");
+  std::smatch range;
+  if (name.size() > 4096 || !std::regex_search(name, range, kRange)) {
+    names.push_back(name);
+    return;
+  }
+  for (int i = std::stoi(range[1]), last = std::stoi(range[2]); i <= last; ++i) {
+    if (names.size() >= kMostShards) throw bad_input("it names over {} shards", kMostShards);
+    names.push_back(
+        fmt::format("{}{:0{}}{}", range.prefix().str(), i, range.length(1), range.suffix().str()));
+  }
+}
+
+SplitInfo split_info_of(const std::string& name, const nlohmann::json& fields) {
+  const auto read = [&](const char* key, const char* expected, const auto& take) {
+    try {
+      if (fields.contains(key) && !fields[key].is_null()) take(fields[key]);
+    } catch (const nlohmann::json::type_error&) {
+      throw bad_input("the {} of '{}' must be {}", key, name, expected);
+    }
+  };
+  using Value = const nlohmann::json&;
+  SplitInfo split{name};
+  read("filenames", "a list of names", [&](Value list) {
+    // A single string is iterated as a list of one.
+    for (Value filename : list) add_filenames(filename.get<std::string>(), split.filenames);
+  });
+  read("shard_lengths", "a list of numbers", [&](Value list) { list.get_to(split.shard_lengths); });
+  read("num_samples", "a number", [&](Value count) { split.num_samples = count.get<int64_t>(); });
+  read("alt_label", "a name", [&](Value field) { field.get_to(split.alt_label); });
+  if (split.shard_lengths.size() != split.filenames.size()) split.shard_lengths.clear();
+  return split;
+}
+
+// `text` is that of `file`. The result is empty if it has no splits, as in another tool's
+// info.json.
+std::vector<SplitInfo> parse_shard_info(std::string_view text, const File& file) try {
+  if (text.size() > kMostInfoBytes) throw bad_input("it is over {} MiB", kMostInfoBytes >> 20);
+  const nlohmann::json info = parse_json(text);
+  std::vector<SplitInfo> splits;
+  if (!info.contains("splits") || !info["splits"].is_object()) return splits;
+  for (const auto& split : info["splits"].items())
+    splits.push_back(split_info_of(split.key(), split.value()));
+  return splits;
+} catch (const std::exception& error) {
+  throw bad_input("cannot use {}: {}. Correct it, or remove it.", file.shown(),
+                  printable(error.what()));
+}
 
 struct ShardSplit {
   std::vector<File> shards;
@@ -23,7 +87,7 @@ struct ShardLayout {
 };
 
 std::vector<File> shards_in(const File& folder) {
-  std::vector<File> tars = glance_into(folder);
+  std::vector<File> tars = readable_entries(folder);
   std::erase_if(tars, [](const File& file) {
     return file.name().starts_with('.') || !file.is_archive() ||
            lower_case(file.name()).find(".t", file.stem().size()) == std::string::npos;
@@ -34,7 +98,7 @@ std::vector<File> shards_in(const File& folder) {
 
 ShardLayout shards_by_name(const File& place) {
   if (const File whole(place.path()); place.is_member() && whole.is_file() && is_shard(whole))
-    return {{{Split::train, {{place}}}}};
+    return {.splits = {{Split::train, ShardSplit{.shards = {place}}}}};
   ShardLayout layout;
   for (const File& shard : shards_in(place))
     layout.splits[split_in(shard.stem()).value_or(Split::train)].shards.push_back(shard);
@@ -85,7 +149,7 @@ void follow_info(const File& place, ShardLayout& layout) {
   });
 }
 
-// Before any is read, which takes long.
+// Finds missing shards before any is read, since reading them takes long.
 void check_listed_shards(const ShardLayout& layout) {
   std::set<std::string> training;
   BadFiles bad;
@@ -94,16 +158,15 @@ void check_listed_shards(const ShardLayout& layout) {
     if (own.info.filenames.empty()) continue;
     for (const File& shard : own.shards) {
       if (split == Split::train) training.insert(shard.path());
-      bad.attempt(seen++, [&, is_training = split == Split::train] {
-        if (!shard.is_file()) {
-          throw bad_input("{} is missing, and {} lists it. Copy it there, or correct that file.",
-                          shard.shown(), layout.info_file);
-        }
-        if (!is_training && training.contains(shard.path())) {
-          throw bad_input("{} lists {} both to train and to test on. Keep it in one split.",
-                          layout.info_file, shard.shown());
-        }
-      });
+      ++seen;
+      if (!shard.is_file()) {
+        bad.add(seen,
+                bad_input("{} is missing, and {} lists it. Copy it there, or correct that file.",
+                          shard.shown(), layout.info_file));
+      } else if (split != Split::train && training.contains(shard.path())) {
+        bad.add(seen, bad_input("{} lists {} both to train and to test on. Keep it in one split.",
+                                layout.info_file, shard.shown()));
+      }
     }
   }
   bad.throw_if_any();
@@ -116,11 +179,12 @@ SampleList read_shards(const File& place, const ShardSplit& split, const std::st
   std::map<std::string, int64_t> counts;
   int64_t total = 0;
   for (const File& shard : split.shards) {
-    const int64_t count = counts[shard.path()] = reader.add(shard);
+    const int64_t count = reader.add(shard);
+    counts[shard.path()] = count;
     total += count;
     if (count > 0) contents.sources.push_back(shard);
   }
-  SampleList samples = std::move(reader).finish(contents.remarks);
+  SampleList samples = std::move(reader).finish(contents);
 
   const auto require = [&](int64_t promised, int64_t held, const std::string& where) {
     if (held >= promised) return;
@@ -133,9 +197,9 @@ SampleList read_shards(const File& place, const ShardSplit& split, const std::st
     require(info.shard_lengths[i], counts[place.at(info.filenames[i]).path()], info.filenames[i]);
   require(info.num_samples.value_or(0), total, info.name);
   if (info.num_samples && samples.set.count > *info.num_samples) {
-    contents.remarks.push_back(fmt::format(
+    contents.remark(
         "warning: {} counts {} samples in {}, and the shards hold {}, which are all used",
-        info_file, *info.num_samples, info.name, samples.set.count));
+        info_file, *info.num_samples, info.name, samples.set.count);
   }
   return samples;
 }

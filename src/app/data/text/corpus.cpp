@@ -1,10 +1,9 @@
 #include "app/data/text/corpus.h"
 
-#include <libdeflate.h>
-
 #include <array>
 #include <cstring>
 
+#include "app/data/unpack.h"
 #include "engine/core/text.h"
 
 namespace ddp {
@@ -24,7 +23,7 @@ struct IdType {
   std::vector<int64_t> (*read)(std::string_view);
 };
 
-// By the header's code. Those left out are floats.
+// Indexed by the header's code for the type. The empty entries are floats, or unused.
 constexpr std::array<IdType, 9> kIdTypes{{{},
                                           {1, widened<uint8_t>},
                                           {1, widened<int8_t>},
@@ -47,10 +46,9 @@ Corpus::Corpus(const std::string& prefix, OpenFile index, OpenFile ids, int voca
   // A wrong vocabulary shows in these. Later ids are checked when they are used.
   const int64_t checked = std::min<int64_t>(tokens(), 1 << 26);
   uint32_t crc = 0;
-  for (int64_t first = 0; first < checked; first += kScannedAtOnce) {
-    const std::vector<int32_t> piece = read_ids(first, std::min(kScannedAtOnce, checked - first));
-    crc = libdeflate_crc32(crc, piece.data(), piece.size() * sizeof(int32_t));
-  }
+  for (int64_t first = 0; first < checked; first += kScannedAtOnce)
+    crc =
+        crc32_of_bytes(raw_bytes(read_ids(first, std::min(kScannedAtOnce, checked - first))), crc);
   fingerprint_ = fmt::format("{} documents of {} sentences and {} tokens, crc32 {:08x}",
                              documents(), sentences(), tokens(), crc);
 }
@@ -93,21 +91,23 @@ void Corpus::read_header() {
   }
 }
 
-// But for the offsets, which are two thirds of it, and are checked when they are used.
+// This skips the offsets, which are two thirds of the index, and are checked when they are used.
 void Corpus::check_index() const {
   FileArray<int64_t> bounds = document_bounds(kScannedAtOnce);
-  for (int64_t d = 0, before = 0; d <= documents(); before = bounds[d++]) {
-    if (bounds[d] >= (d == documents() ? sentences() : before) &&
-        bounds[d] <= (d == 0 ? 0 : sentences()))
-      continue;
-    throw damaged(fmt::format("is damaged: document {} is to start at sentence {} of {}", d,
-                              bounds[d], sentences()));
+  for (int64_t d = 0, previous = 0; d <= documents(); ++d) {
+    const int64_t least = d == documents() ? sentences() : previous;
+    const int64_t most = d == 0 ? 0 : sentences();
+    if (bounds[d] < least || bounds[d] > most)
+      throw damaged(fmt::format("is damaged: document {} is to start at sentence {} of {}", d,
+                                bounds[d], sentences()));
+    previous = bounds[d];
   }
   FileArray<int32_t> length = lengths(kScannedAtOnce);
   uint64_t bytes = 0;
-  for (int64_t s = 0; s < sentences(); bytes += int64_t{length[s++]} * width_) {
+  for (int64_t s = 0; s < sentences(); ++s) {
     if (length[s] < 0)
       throw damaged(fmt::format("is damaged: sentence {} has a length of {}", s, length[s]));
+    bytes += int64_t{length[s]} * width_;
   }
   if (bytes == ids_.size) return;
   throw damaged(
@@ -145,8 +145,11 @@ std::vector<std::vector<int32_t>> Corpus::read_sentences(int64_t first, int64_t 
   }
   const std::vector<int32_t> ids = read_ids(start, count);
   std::vector<std::vector<int32_t>> all;
-  for (auto next = ids.begin(); first < end; next += length[first++])
+  all.reserve(end - first);
+  for (auto next = ids.begin(); first < end; ++first) {
     all.emplace_back(next, next + length[first]);
+    next += length[first];
+  }
   return all;
 }
 

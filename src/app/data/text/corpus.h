@@ -31,7 +31,8 @@ class FileArray {
 
   T operator[](int64_t i) {
     if (i < first_ || i >= first_ + std::ssize(values_)) {
-      values_.resize(std::min(piece_, size_ - (first_ = i)));
+      first_ = i;
+      values_.resize(std::min(piece_, size_ - i));
       file_.read(offset_ + i * sizeof(T),
                  {reinterpret_cast<char*>(values_.data()), values_.size() * sizeof(T)});
     }
@@ -57,13 +58,13 @@ class Corpus {
 
   const std::string& name() const { return prefix_; }  // safe to print
 
-  // By its counts and its first tokens.
+  // Identifies the corpus by its counts and a checksum of its first tokens.
   const std::string& fingerprint() const { return fingerprint_; }
 
-  // Among its first million tokens.
+  // The share that this id has of the first million tokens.
   double share_of(int32_t id) const;
 
-  // To be read so many at once.
+  // The index's arrays, which are read `piece` entries at a time.
   FileArray<int32_t> lengths(int64_t piece) const {
     return {index_, sizeof header_, sentences(), piece};
   }

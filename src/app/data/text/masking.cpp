@@ -2,22 +2,14 @@
 
 #include <cmath>
 
+#include "app/data/draws.h"
 #include "engine/train/sampler.h"
 
 namespace ddp {
 namespace {
 
-// One sample's random numbers, in turn.
-struct SampleDraws {
-  float uniform() { return random.uniform(taken++); }
-  int below(size_t bound) { return random.below(taken++, static_cast<int>(bound)); }
-
-  Random random;
-  uint64_t taken = 0;
-};
-
 TextSample pair_of(const std::vector<std::vector<int32_t>>& sentences, size_t target,
-                   const WordPiece& tokenizer, SampleDraws& draw) {
+                   const WordPiece& tokenizer, Draws& draw) {
   const size_t cut = 1 + draw.below(sentences.size() - 1);
   std::vector<int32_t> halves[2];
   for (size_t s = 0; s < sentences.size(); ++s)
@@ -40,7 +32,7 @@ TextSample pair_of(const std::vector<std::vector<int32_t>>& sentences, size_t ta
   return sample;
 }
 
-// Each word's places in the sample.
+// The positions of each word's tokens in the sample.
 std::vector<std::vector<int>> whole_words(const std::vector<int32_t>& ids,
                                           const WordPiece& tokenizer) {
   std::vector<std::vector<int>> words;
@@ -52,27 +44,26 @@ std::vector<std::vector<int>> whole_words(const std::vector<int32_t>& ids,
   return words;
 }
 
-void mask_words(TextSample& sample, size_t budget, const WordPiece& tokenizer, SampleDraws& draw) {
+void mask_words(TextSample& sample, size_t budget, const WordPiece& tokenizer, Draws& draw) {
   const auto words = whole_words(sample.ids, tokenizer);
   std::vector<int32_t> starts = file_order(static_cast<int>(words.size()));
   for (size_t i = 0; i < starts.size() && budget > 0; ++i) {
     std::swap(starts[i], starts[i + draw.below(starts.size() - i)]);
     const int odds = draw.below(11);  // 6 : 3 : 2 for one, two or three words
-    const size_t end = std::min<size_t>(starts[i] + (odds < 6   ? 1
-                                                     : odds < 9 ? 2
-                                                                : 3),
-                                        words.size());
-    std::vector<int> places;
-    for (size_t w = starts[i]; w < end && places.size() + words[w].size() <= budget; ++w)
-      places.insert(places.end(), words[w].begin(), words[w].end());
-    if (std::ranges::any_of(places,
+    const int span = odds < 6 ? 1 : odds < 9 ? 2 : 3;
+    const size_t end = std::min<size_t>(starts[i] + span, words.size());
+    std::vector<int> positions;
+    for (size_t w = starts[i]; w < end && positions.size() + words[w].size() <= budget; ++w)
+      positions.insert(positions.end(), words[w].begin(), words[w].end());
+    if (std::ranges::any_of(positions,
                             [&](int at) { return sample.labels[at] != TextSample::kNoLabel; }))
       continue;
-    budget -= places.size();
-    for (const int at : places) {
+    budget -= positions.size();
+    for (const int at : positions) {
       sample.labels[at] = sample.ids[at];
-      const float lot = draw.uniform();
-      if (lot < 0.9) sample.ids[at] = lot < 0.8 ? tokenizer.mask : draw.below(tokenizer.size());
+      const float chance = draw.uniform();  // 80% become [MASK], 10% a random token, and 10% stay
+      if (chance < 0.9)
+        sample.ids[at] = chance < 0.8 ? tokenizer.mask : draw.below(tokenizer.size());
     }
   }
 }
@@ -81,7 +72,7 @@ void mask_words(TextSample& sample, size_t budget, const WordPiece& tokenizer, S
 
 TextSample masked_pair(const std::vector<std::vector<int32_t>>& sentences, int target,
                        double mask_probability, const WordPiece& tokenizer, const Random& random) {
-  SampleDraws draw{random};
+  Draws draw{random};
   TextSample sample = pair_of(sentences, target, tokenizer, draw);
   const long wanted =
       std::max(std::lrint(mask_probability * static_cast<double>(sample.ids.size())), 1L);

@@ -12,7 +12,7 @@ struct TextSample {
 
   std::vector<int32_t> ids;
   std::vector<int32_t> labels;  // the true ids, where they are to be predicted
-  int first_segment = 0;        // tokens, with the first [SEP]
+  int first_segment = 0;        // its length, with [CLS] and the first [SEP]
   bool is_swapped = false;      // B came first in the text
 };
 
@@ -25,7 +25,7 @@ inline int most_masked(double probability, int tokens) {
 TextSample masked_pair(const std::vector<std::vector<int32_t>>& sentences, int target,
                        double mask_probability, const WordPiece& tokenizer, const Random& random);
 
-// Pass after pass over the passages, each in an order of its own, and with new pairs and masks.
+// An endless sequence of epochs over the passages, each with its own order, pairs and masks.
 struct TextSamples {
   Passages passages;
   WordPiece tokenizer;

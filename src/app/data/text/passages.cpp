@@ -16,9 +16,9 @@ std::array<int64_t, 4> split_documents(int64_t documents, std::vector<double> sh
   return bounds;
 }
 
-// Until `visit` returns false. It reads so many entries of the index at once.
+// Visits passages until `visit` returns false. The index is read `piece` entries at a time.
 template <class Visit>
-Passages::Skipped Passages::walk(Place from, int64_t piece, const Visit& visit) const {
+Passages::Skipped Passages::walk(Cursor from, int64_t piece, const Visit& visit) const {
   FileArray<int64_t> bounds = corpus_.document_bounds(piece);
   FileArray<int32_t> length = corpus_.lengths(piece);
   const Random random(rules_.seed, Purpose::passage, 0);
@@ -40,7 +40,8 @@ Passages::Skipped Passages::walk(Place from, int64_t piece, const Visit& visit) 
       // A pair needs two sentences, and so does the rest of the document.
       for (int tokens = 0; next < end && (tokens < target || next - first < 2 || end - next < 2);)
         tokens += length[next++];
-      if (!visit(Passage{from.document, first, next, target})) return skipped;
+      if (!visit({.document = from.document, .first = first, .end = next, .target = target}))
+        return skipped;
     }
   }
   return skipped;
@@ -49,7 +50,8 @@ Passages::Skipped Passages::walk(Place from, int64_t piece, const Visit& visit) 
 Passages::Passages(Corpus corpus, int64_t first_document, int64_t end_document, Rules rules)
     : corpus_(std::move(corpus)), end_document_(end_document), rules_(rules) {
   skipped_ = walk({first_document}, 1 << 16, [&](const Passage& passage) {
-    if (count_++ % kSpacing == 0) kept_.push_back({passage.document, passage.first});
+    if (count_ % kSpacing == 0) anchors_.push_back({passage.document, passage.first});
+    ++count_;
     return true;
   });
 }
@@ -57,7 +59,7 @@ Passages::Passages(Corpus corpus, int64_t first_document, int64_t end_document, 
 Passage Passages::operator[](int64_t i) const {
   Passage found{};
   int64_t before = i % kSpacing;
-  walk(kept_[i / kSpacing], 1 << 11, [&](const Passage& passage) {
+  walk(anchors_[i / kSpacing], 1 << 11, [&](const Passage& passage) {
     found = passage;
     return before-- > 0;
   });

@@ -17,14 +17,14 @@ struct Passage {
   int target;          // the most tokens that its sample keeps
 };
 
-// Only every 64th is kept in memory. The others are found again from there.
+// Only the start of every 64th passage is kept in memory. The others are found again from there.
 class Passages {
  public:
   static constexpr int kLongestSentence = 512;
 
   struct Rules {
     int longest = 509;             // tokens, without [CLS] and two [SEP]
-    double short_probability = 0;  // of a target from 2 to that
+    double short_probability = 0;  // of a random target from 2 to `longest`
     uint64_t seed = 0;
   };
 
@@ -34,7 +34,7 @@ class Passages {
   Passage operator[](int64_t i) const;
   const Corpus& corpus() const { return corpus_; }
 
-  // Documents that give none.
+  // The counts of documents that give no passage.
   struct Skipped {
     int64_t too_short = 0;  // of one sentence
     int64_t too_long = 0;   // in one of their sentences
@@ -44,18 +44,18 @@ class Passages {
  private:
   static constexpr int kSpacing = 64;
 
-  struct Place {
+  struct Cursor {
     int64_t document;
-    int64_t sentence = -1;  // within a document that is known to give passages
+    int64_t sentence = -1;  // -1 for a document that is yet to be checked
   };
 
   template <class Visit>
-  Skipped walk(Place from, int64_t piece, const Visit& visit) const;
+  Skipped walk(Cursor from, int64_t piece, const Visit& visit) const;
 
   Corpus corpus_;
   int64_t end_document_;
   Rules rules_;
-  std::vector<Place> kept_;
+  std::vector<Cursor> anchors_;
   int64_t count_ = 0;
   Skipped skipped_;
 };

@@ -4,8 +4,8 @@
 #include <regex>
 #include <set>
 
+#include "app/data/unpack.h"
 #include "app/util/text_file.h"
-#include "engine/core/error.h"
 #include "engine/core/text.h"
 
 namespace ddp {
@@ -15,17 +15,13 @@ std::string head_of_text(const OpenFile& file, uint64_t bytes) {
   return file.text(0, std::min(file.size, bytes));
 }
 
-// UTF-16 cannot be cut at a line feed's byte, so it is decoded whole. Only its mark makes two bytes
-// that decode to nothing.
+// UTF-16 cannot be cut at a line feed's byte, so it is decoded whole.
 OpenFile open_as_utf8(const fs::path& path, const std::string& name) {
   OpenFile file = open_file(path, /*must_not_change=*/true);
-  if (!decode_text(head_of_text(file, 2), name).empty()) return file;
+  if (!has_utf16_mark(head_of_text(file, 2))) return file;
   if (file.size > 256'000'000)
     throw bad_input("{} is UTF-16, and over the limit of 256 MB for that. Save it as UTF-8.", name);
-  const auto text = std::make_shared<std::string>(decode_text(file.text(0, file.size), name));
-  return {text->size(), [text](uint64_t offset, std::span<char> into) {
-            text->copy(into.data(), into.size(), offset);
-          }};
+  return as_open_file(owned(decode_text(file.text(0, file.size), name)));
 }
 
 }  // namespace

@@ -13,9 +13,9 @@ class RawText {
   const std::string& name() const { return name_; }  // safe to print
   bool is_json() const { return is_json_; }
   int64_t left() const { return static_cast<int64_t>(file_.size - offset_); }  // bytes
-  int64_t line_number() const { return line_number_; }                         // of the next one
+  int64_t line_number() const { return line_number_; }                         // of the next line
 
-  // The next megabyte or so, as decode_text() gives it. It ends with a line.
+  // The next megabyte or so of whole lines, as decode_text() gives them.
   std::string take_lines();
 
  private:

@@ -45,7 +45,7 @@ std::vector<fs::path> files_within(const fs::path& folder) try {
                   printable(folder.string()), error.code().message());
 }
 
-// Those that hold a run or a model, or are about to.
+// The folders that hold a run or a model, or are about to.
 std::set<fs::path> folders_of_runs(const std::vector<fs::path>& files, const fs::path& output_dir) {
   std::set<fs::path> folders;
   for (const fs::path& file : files) {

@@ -1,12 +1,14 @@
 #include "app/data/text/tokenize.h"
 
+#include <charconv>
 #include <deque>
 #include <future>
 #include <nlohmann/json.hpp>
 
 #include "app/data/text/corpus.h"
-#include "app/data/text/python_json.h"
 #include "app/data/text/raw_text.h"
+#include "app/data/unpack.h"
+#include "app/util/text_file.h"
 #include "engine/core/log.h"
 #include "engine/core/progress.h"
 #include "engine/core/text.h"
@@ -14,10 +16,57 @@
 namespace ddp {
 namespace {
 
+constexpr size_t kEscapeSize = 6;  // as \ud83d
+constexpr unsigned kFirstHalf = 0xd800, kSecondHalf = 0xdc00;
+
+// Whether the text starts with the escape of that half of a surrogate pair.
+bool starts_with_half(std::string_view text, unsigned half) {
+  if (!text.starts_with("\\u") || text.size() < kEscapeSize) return false;
+  unsigned code = 0;
+  std::from_chars(text.data() + 2, text.data() + kEscapeSize, code, 16);
+  return (code & 0xfc00) == half;
+}
+
+// Python's json.dumps writes more than JSON, and Megatron reads it. This puts a number for each NaN
+// and Infinity, and U+FFFF, which no vocabulary has either, for half a surrogate pair. It refuses
+// a line whose values would take too much memory.
+std::string strict_json(std::string_view line) {
+  constexpr int kMostValues = 1'000'000;
+  std::string strict(line);
+  bool is_quoted = false;
+  int values = 0;
+  for (size_t at = 0; at < line.size(); ++at) {
+    const char c = line[at];
+    const std::string_view rest = line.substr(at);
+    if (c == '"') {
+      is_quoted = !is_quoted;
+    } else if (c == '\\') {
+      const bool is_first = starts_with_half(rest, kFirstHalf);
+      if (is_first && starts_with_half(rest.substr(kEscapeSize), kSecondHalf)) {
+        at += kEscapeSize;
+      } else if (is_first || starts_with_half(rest, kSecondHalf)) {
+        strict.replace(at, kEscapeSize, "\\uffff");
+      }
+      ++at;
+    } else if (!is_quoted) {
+      for (const std::string_view name : {"NaN", "Infinity"}) {
+        if (rest.starts_with(name))
+          strict.replace(at, name.size(), fmt::format("{:<{}}", 0, name.size()));
+      }
+      values += c == ',' || c == '[' || c == '{' ? 1 : 0;
+      if (values > kMostValues)
+        throw bad_input("it is over the limit of {} values. Shorten it", kMostValues);
+    }
+  }
+  return strict;
+}
+
 // A sentence ends at . ! or ?, perhaps within quotes, where blanks and no small letter follow.
 // After one letter, as in "J. Smith" and "e.g. Paris", it goes on. The Chinese marks need no blank.
 size_t end_of_sentence(std::string_view text) {
-  for (size_t at = 0; (at = text.find_first_of(".!?\xe3\xef", at)) != std::string::npos; ++at) {
+  constexpr std::string_view kStarts = ".!?\xe3\xef";  // the first bytes of those marks
+  for (size_t at = text.find_first_of(kStarts); at != std::string::npos;
+       at = text.find_first_of(kStarts, at + 1)) {
     if (const std::string_view wide = text.substr(at, 3);
         wide == "\u3002" || wide == "\uff01" || wide == "\uff1f")
       return at + 3;
@@ -36,10 +85,10 @@ size_t end_of_sentence(std::string_view text) {
 
 struct LineTokenizer {
   void add_sentence(std::string_view text) {
-    const size_t before = done.ids.size();
-    tokenizer.encode(text, done.ids);
-    if (done.ids.size() > before)
-      done.lengths.push_back(static_cast<int32_t>(done.ids.size() - before));
+    const size_t before = tokens.ids.size();
+    tokenizer.encode(text, tokens.ids);
+    if (tokens.ids.size() > before)
+      tokens.lengths.push_back(static_cast<int32_t>(tokens.ids.size() - before));
   }
 
   void add_sentences(std::string_view line) {
@@ -51,13 +100,13 @@ struct LineTokenizer {
   }
 
   void add_text_line(std::string_view line) {
-    const size_t before = done.ids.size();
+    const size_t before = tokens.ids.size();
     add_sentences(line);
-    if (done.ids.size() == before) done.lengths.push_back(TokenizedLines::kEndOfDocument);
+    if (tokens.ids.size() == before) tokens.lengths.push_back(TokenizedLines::kEndOfDocument);
   }
 
   void add_json_line(std::string_view line) try {
-    if (line.find_first_not_of(" \t\r") == std::string::npos) return;
+    if (trimmed(line).empty()) return;
     const auto fields = nlohmann::json::parse(strict_json(line));
     if (!fields.is_object())
       throw bad_input("it is no JSON object. Write one object a line, with no list round them");
@@ -71,7 +120,7 @@ struct LineTokenizer {
       for (std::string_view rest = text.get_ref<const std::string&>(); !rest.empty();)
         add_sentences(take_line(rest));
     }
-    done.lengths.push_back(TokenizedLines::kEndOfDocument);
+    tokens.lengths.push_back(TokenizedLines::kEndOfDocument);
   } catch (const nlohmann::json::type_error&) {
     throw bad_input(
         "its \"{}\" is neither a string nor a list of strings. Mend the line, or remove it",
@@ -85,13 +134,14 @@ struct LineTokenizer {
 
   const TextLayout& layout;
   const WordPiece& tokenizer;
-  TokenizedLines done{};
+  TokenizedLines tokens{};
 };
 
 // Threads tokenize pieces of the files, and `take` gets them in their order.
 void for_each_piece(const std::vector<fs::path>& files, const TextLayout& layout,
                     const WordPiece& tokenizer, int threads,
                     const std::function<void(const TokenizedLines&)>& take) {
+  // All files are checked before any is tokenized. They are not kept open, as there may be many.
   int64_t total = 0;
   bool has_json = false;
   for (const fs::path& path : files) {
@@ -110,7 +160,8 @@ void for_each_piece(const std::vector<fs::path>& files, const TextLayout& layout
     for (RawText text(path); text.left() > 0;) {
       const int64_t first = text.line_number();
       std::string lines = text.take_lines();
-      progress.show(done += std::ssize(lines), total);
+      done += std::ssize(lines);
+      progress.show(done, total);
       // A long line takes many times its size in memory, so no two are at work together.
       finish_all_but(lines.size() > 1 << 24 ? 0 : threads - 1);
       running.push_back(
@@ -125,11 +176,6 @@ void for_each_piece(const std::vector<fs::path>& files, const TextLayout& layout
   finish_all_but(0);
 }
 
-template <class T>
-std::string_view raw_bytes(const std::vector<T>& values) {
-  return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T)};
-}
-
 // The index's arrays lie at offsets that follow from its counts. So until those are known, the
 // sentences' lengths wait in a file without a name.
 class IndexWriter {
@@ -140,7 +186,8 @@ class IndexWriter {
     std::vector<int32_t> kept;
     for (const int32_t length : lengths) {
       const bool ends = length == TokenizedLines::kEndOfDocument;
-      if (std::exchange(is_between_documents_, ends) && ends) continue;  // no document is empty
+      if (ends && is_between_documents_) continue;  // no document is empty
+      is_between_documents_ = ends;
       header_.document_bounds += ends ? 1 : 0;
       header_.sentences += ends ? 0 : 1;
       kept.push_back(length);
@@ -166,14 +213,16 @@ class IndexWriter {
           bounds.push_back(sentence + std::ssize(lengths));
         } else {
           lengths.push_back(length);
-          offsets.push_back(std::exchange(offset, offset + int64_t{length} * width));
+          offsets.push_back(offset);
+          offset += int64_t{length} * width;
         }
       }
       index.write(sizeof header_ + 4 * sentence, raw_bytes(lengths));
       index.write(sizeof header_ + 4 * header_.sentences + 8 * sentence, raw_bytes(offsets));
       index.write(sizeof header_ + 12 * header_.sentences + 8 * document, raw_bytes(bounds));
       sentence += std::ssize(lengths);
-      document += std::ssize(std::exchange(bounds, {}));
+      document += std::ssize(bounds);
+      bounds.clear();
     }
   }
 
@@ -189,13 +238,13 @@ class IndexWriter {
 TokenizedLines tokenize_lines(std::string_view lines, bool is_json, const TextLayout& layout,
                               const WordPiece& tokenizer, const std::string& file, int64_t number) {
   LineTokenizer all{layout, tokenizer};
+  const auto add_line = is_json ? &LineTokenizer::add_json_line : &LineTokenizer::add_text_line;
   try {
-    for (; !lines.empty(); ++number)
-      is_json ? all.add_json_line(take_line(lines)) : all.add_text_line(take_line(lines));
+    for (; !lines.empty(); ++number) (all.*add_line)(take_line(lines));
   } catch (const Error& error) {
     throw bad_input("{}:{}: {}.", file, number, error.what());
   }
-  return std::move(all.done);
+  return std::move(all.tokens);
 }
 
 NewCorpus tokenize_files(const std::vector<fs::path>& files, const TextLayout& layout,
@@ -207,7 +256,8 @@ NewCorpus tokenize_files(const std::vector<fs::path>& files, const TextLayout& l
   for_each_piece(files, layout, tokenizer, threads, [&](const TokenizedLines& piece) {
     const std::vector<uint16_t> narrow(piece.ids.begin(), piece.ids.end());
     const std::string_view bytes = is_narrow ? raw_bytes(narrow) : raw_bytes(piece.ids);
-    corpus.ids.write(std::exchange(size, size + bytes.size()), bytes);
+    corpus.ids.write(size, bytes);
+    size += bytes.size();
     index.add(piece.lengths);
   });
   if (index.is_empty()) {

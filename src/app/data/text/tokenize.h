@@ -17,7 +17,7 @@ struct TokenizedLines {
   static constexpr int32_t kEndOfDocument = 0;
 
   std::vector<int32_t> ids;
-  std::vector<int32_t> lengths;  // of the sentences, with those marks between them
+  std::vector<int32_t> lengths;  // of the sentences, with kEndOfDocument after a document
 };
 
 // Errors name `file`, and count from its line `number`.

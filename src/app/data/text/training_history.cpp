@@ -23,7 +23,8 @@ std::optional<uint64_t> digest_of_document(const Corpus& corpus, int64_t documen
   uint64_t digest = 0xcbf29ce484222325;
   for (int64_t tokens = 0; const auto& sentence : corpus.read_sentences(first, next)) {
     for (const int32_t id : sentence) {
-      if (tokens++ < kTokens) digest = (digest ^ id) * 0x100000001b3;
+      if (tokens < kTokens) digest = (digest ^ id) * 0x100000001b3;
+      ++tokens;
     }
   }
   return digest;
@@ -31,27 +32,18 @@ std::optional<uint64_t> digest_of_document(const Corpus& corpus, int64_t documen
 
 }  // namespace
 
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TrainingHistory::Run, corpus, split, documents, digests)
+
 TrainingHistory::TrainingHistory(const std::string& text) try {
   if (text.empty()) return;
-  for (const nlohmann::json& fields : parse_json(text)) {
-    Run& run = runs_.emplace_back();
-    fields.at("corpus").get_to(run.corpus);
-    fields.at("split").get_to(run.split);
-    fields.at("documents").get_to(run.documents);
-    fields.at("digests").get_to(run.digests);
-  }
+  for (const nlohmann::json& run : parse_json(text)) run.get_to(runs_.emplace_back());
 } catch (const nlohmann::json::exception&) {
   throw bad_input("the model's record of its training documents is damaged. Use a valid copy.");
 }
 
 std::string TrainingHistory::text() const {
   nlohmann::json all;
-  for (const Run& run : runs_) {
-    all.push_back({{"corpus", run.corpus},
-                   {"split", run.split},
-                   {"documents", run.documents},
-                   {"digests", run.digests}});
-  }
+  for (const Run& run : runs_) all.push_back(run);
   return all.dump();
 }
 

@@ -7,14 +7,14 @@ namespace ddp {
 
 class TrainingHistory {
  public:
-  // From what text() gave, or from nothing.
+  // Parses what text() gave. An empty text is a history without runs.
   explicit TrainingHistory(const std::string& text);
   std::string text() const;
 
-  // Of the latest run; empty if none is known.
+  // The --split of the latest run; empty if none is known.
   std::string split() const { return runs_.empty() ? "" : runs_.back().split; }
 
-  // For a run on the corpus's first so many documents.
+  // Records a run on the first `documents` of the corpus.
   void add(const Corpus& corpus, const std::string& split, int64_t documents);
 
   // The same where only the corpus's fingerprint is left.
@@ -29,7 +29,6 @@ class TrainingHistory {
   // other, only those are recognised that have a digest.
   bool overlaps(const Corpus& corpus, int64_t first, int64_t end) const;
 
- private:
   struct Run {
     std::string corpus;  // its fingerprint
     std::string split;
@@ -37,6 +36,7 @@ class TrainingHistory {
     std::vector<uint64_t> digests{};
   };
 
+ private:
   std::vector<Run> runs_;
 };
 

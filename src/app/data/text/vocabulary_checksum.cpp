@@ -1,22 +1,18 @@
 #include "app/data/text/vocabulary_checksum.h"
 
-#include <libdeflate.h>
-
+#include "app/data/unpack.h"
 #include "app/util/text_file.h"
-#include "engine/core/error.h"
 #include "engine/core/json.h"
 #include "engine/core/text.h"
 
 namespace ddp {
 namespace {
 
-// Of the lines of its first so many tokens.
+// The checksum of the vocabulary's first `count` lines.
 std::string crc32_of_tokens(const WordPiece& tokenizer, int count) {
   uint32_t crc = 0;
-  for (int id = 0; id < std::min(count, tokenizer.size()); ++id) {
-    crc = libdeflate_crc32(crc, tokenizer.token(id).data(), tokenizer.token(id).size());
-    crc = libdeflate_crc32(crc, "\n", 1);
-  }
+  for (int id = 0; id < std::min(count, tokenizer.size()); ++id)
+    crc = crc32_of_bytes("\n", crc32_of_bytes(tokenizer.token(id), crc));
   return fmt::format("{:08x}", crc);
 }
 

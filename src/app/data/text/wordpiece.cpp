@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <sstream>
 
 #include "app/util/text_file.h"
 #include "engine/core/error.h"
@@ -86,14 +85,14 @@ std::u32string without_capitals_and_accents(std::u32string_view word) {
 
 std::string read_vocabulary(const fs::path& path) {
   const std::string shown = printable(path.string());
-  std::istringstream lines(read_text(path, 20'000'000));
+  const std::string text = read_text(path, 20'000'000);
   std::string clean;
   int number = 1;
-  for (std::string line; std::getline(lines, line); ++number) {
+  for (std::string_view rest = text; !rest.empty(); ++number) {
+    const std::string_view line = take_line(rest);
     if (!is_utf8(line) || line.find('\0') != std::string::npos)
       throw bad_input("{}:{}: the line is not UTF-8. Save the vocabulary as that.", shown, number);
-    line.erase(line.find_last_not_of(" \t\r") + 1);
-    clean += line.erase(0, line.find_first_not_of(" \t")) + '\n';
+    clean += std::string(trimmed(line)) + '\n';
   }
   clean.erase(clean.find_last_not_of('\n') + 1);
   clean += '\n';
@@ -107,10 +106,11 @@ std::string read_vocabulary(const fs::path& path) {
 
 WordPiece::WordPiece(std::string vocabulary, bool is_cased)
     : text_(std::make_shared<const std::string>(std::move(vocabulary))), is_cased_(is_cased) {
-  for (std::string_view rest = *text_; !rest.empty(); tokens_.push_back(take_line(rest))) {
-    if (size() < kMostTokens) continue;
-    throw bad_input("the vocabulary is over the limit of {} tokens. Make a smaller one.",
-                    kMostTokens);
+  for (std::string_view rest = *text_; !rest.empty();) {
+    if (size() == kMostTokens)
+      throw bad_input("the vocabulary is over the limit of {} tokens. Make a smaller one.",
+                      kMostTokens);
+    tokens_.push_back(take_line(rest));
   }
   slots_.assign(std::bit_ceil(4 * tokens_.size()), kFree);
   for (int32_t id = 0; id < size(); ++id) slots_[slot_of(tokens_[id])] = id;
@@ -121,7 +121,7 @@ WordPiece::WordPiece(std::string vocabulary, bool is_cased)
   mask = special("[MASK]");
 }
 
-// The token's own, or the free one that it would get.
+// The token's slot, or the free one that it would get.
 size_t WordPiece::slot_of(std::string_view token) const {
   for (size_t hash = std::hash<std::string_view>()(token);; ++hash) {
     const size_t slot = hash & (slots_.size() - 1);
@@ -145,12 +145,10 @@ void WordPiece::encode(std::string_view text, std::vector<int32_t>& ids) const {
       throw bad_input("byte {} is not UTF-8. Save the text as that, and not compressed", at + 1);
     at += bytes;
     const bool is_alone = c >= 0x80 && is_ideograph(c);
-    if (is_alone || is_white_space(c)) {
-      add_word(word, ids);
-      if (is_alone) add_word(word += static_cast<char32_t>(c), ids);
-    } else if (!is_invisible(c)) {
-      word += static_cast<char32_t>(c);
-    }
+    const bool is_space = is_white_space(c);
+    if (is_alone || is_space) add_word(word, ids);
+    if (is_alone || (!is_space && !is_invisible(c))) word += static_cast<char32_t>(c);
+    if (is_alone) add_word(word, ids);
   }
   add_word(word, ids);
 }
@@ -166,7 +164,7 @@ void WordPiece::add_word(std::u32string& word, std::vector<int32_t>& ids) const 
   word.clear();
 }
 
-// The longest piece that the vocabulary has, again and again.
+// Takes the longest piece that the vocabulary has, again and again.
 void WordPiece::add_pieces(std::u32string_view word, std::vector<int32_t>& ids) const {
   if (word.size() > kLongestWord) return ids.push_back(unknown);
   constexpr std::string_view kMark = "##";
@@ -176,11 +174,12 @@ void WordPiece::add_pieces(std::u32string_view word, std::vector<int32_t>& ids) 
 
   const size_t first = ids.size();
   char* const text = reinterpret_cast<char*>(bytes.data());
-  for (size_t done = kMark.size(), end = size; done < size; done = std::exchange(end, size)) {
+  for (size_t done = kMark.size(); done < size;) {
     // A later piece's mark takes the place of bytes that are done.
     const size_t start = ids.size() == first ? done : done - kMark.size();
     kMark.copy(text + start, done - start);
     int32_t id = kFree;
+    size_t end = size;
     for (; end > done; --end) {
       id = slots_[slot_of({text + start, text + end})];
       if (id != kFree) break;
@@ -190,6 +189,7 @@ void WordPiece::add_pieces(std::u32string_view word, std::vector<int32_t>& ids) 
       return ids.push_back(unknown);
     }
     ids.push_back(id);
+    done = end;
   }
 }
 

@@ -8,7 +8,7 @@
 
 namespace ddp {
 
-// A token on each line, without what editors add. An id is a line's number from 0.
+// Returns a token a line, without the blanks that editors add. An id is a line's number from 0.
 std::string read_vocabulary(const fs::path& path);
 
 class WordPiece {
@@ -28,7 +28,7 @@ class WordPiece {
 
   bool is_cased() const { return is_cased_; }
 
-  // As the vocabulary of a cased model has.
+  // Whether the vocabulary looks like a cased model's.
   bool has_capitals() const { return has("A") || has("The"); }
 
  private:
@@ -39,9 +39,9 @@ class WordPiece {
   void add_word(std::u32string& word, std::vector<int32_t>& ids) const;
   void add_pieces(std::u32string_view word, std::vector<int32_t>& ids) const;
 
-  std::shared_ptr<const std::string> text_;  // which the views show
+  std::shared_ptr<const std::string> text_;  // which `tokens_` point into
   std::vector<std::string_view> tokens_;
-  // A hash table of ids. One with a node for each token gets slower as it outgrows the caches.
+  // An open-addressing table of ids. std::unordered_map gets slower as it outgrows the caches.
   std::vector<int32_t> slots_;
   bool is_cased_;
 
