@@ -16,19 +16,14 @@ namespace ddp {
 namespace {
 
 // libarchive gives names in the thread's encoding, which is otherwise ASCII.
-class Utf8Locale {
- public:
-  Utf8Locale() = default;
-  Utf8Locale(const Utf8Locale&) = delete;
-  Utf8Locale& operator=(const Utf8Locale&) = delete;
+struct Utf8Locale {
   ~Utf8Locale() {
-    uselocale(before_);
-    if (own_ != nullptr) freelocale(own_);
+    uselocale(before);
+    if (own != nullptr) freelocale(own);
   }
 
- private:
-  locale_t own_ = newlocale(LC_CTYPE_MASK, "C.UTF-8", nullptr);
-  locale_t before_ = uselocale(own_);
+  locale_t own = newlocale(LC_CTYPE_MASK, "C.UTF-8", nullptr);
+  locale_t before = uselocale(own);
 };
 
 // The name relative to the archive's top, as tar takes it, and with no slash at its end.

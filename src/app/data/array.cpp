@@ -29,7 +29,7 @@ std::vector<int32_t> labels_in(const Array& array) {
   std::vector<int32_t> labels(array.shape[0]);
   for (size_t i = 0; i < labels.size(); ++i) {
     const double label = array[i * columns];
-    if (!(label >= 0 && label < kMostClasses && label == std::floor(label))) {
+    if (!is_class_number(label)) {
       throw bad_input("{} has the label {:g}. Number the classes from 0 to at most {}.",
                       printable(array.path), label, kMostClasses - 1);
     }
@@ -42,10 +42,7 @@ std::vector<int32_t> labels_in(const Array& array) {
 bool set_image_shape(Dataset& data, const Array& images) {
   const std::vector<int>& shape = images.shape;
   const double features = images.promised_bytes() / images.width / shape[0];
-  if (features > kMostFeatures) {
-    throw bad_input("{} has images of more than {} pixels. Scale them down.",
-                    printable(images.path), kMostFeatures);
-  }
+  require_few_features(features, printable(images.path));
   if (shape.size() == 2) {
     const auto side = static_cast<int>(std::sqrt(features));
     data.height = side * side == shape[1] ? side : 1;

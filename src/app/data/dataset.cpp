@@ -7,13 +7,11 @@
 #include "engine/core/memory.h"
 
 namespace ddp {
-namespace {
 
-std::shared_ptr<uint8_t> allocate_bytes(size_t size) {
-  return std::reinterpret_pointer_cast<uint8_t>(allocate_pages(size));
+void require_few_features(double features, const std::string& name) {
+  if (features <= kMostFeatures) return;
+  throw bad_input("{} has images of more than {} pixels. Scale them down.", name, kMostFeatures);
 }
-
-}  // namespace
 
 void Dataset::set_labels(std::vector<int32_t> values) {
   count = static_cast<int>(values.size());
@@ -23,7 +21,7 @@ void Dataset::set_labels(std::vector<int32_t> values) {
 }
 
 uint8_t* Dataset::allocate_pixels() {
-  const std::shared_ptr<uint8_t> bytes = allocate_bytes(pixel_count());
+  const auto bytes = std::reinterpret_pointer_cast<uint8_t>(allocate_pages(pixel_count()));
   pixels = bytes;
   return bytes.get();
 }
@@ -38,7 +36,8 @@ Dataset Dataset::subset(const std::vector<int32_t>& members) const {
   return part;
 }
 
-PixelBuffer::PixelBuffer(size_t capacity) : bytes_(allocate_bytes(capacity)) {}
+PixelBuffer::PixelBuffer(size_t capacity)
+    : bytes_(std::reinterpret_pointer_cast<uint8_t>(allocate_pages(capacity))) {}
 
 void PixelBuffer::add(double value) {
   uint8_t* bytes = bytes_.get();
@@ -47,13 +46,11 @@ void PixelBuffer::add(double value) {
   const bool is_fraction = in_range && value != static_cast<uint8_t>(value);
   largest_ = std::max(largest_, value);
   if (!in_range || ((is_fraction || fractions_) && largest_ > 1 + 1e-6)) {
+    const char* clash = is_fraction ? " after larger ones" : " after fractions";
     throw bad_input(
         "the pixel {:g}{}. Scale the pixels to whole numbers from 0 to 255, or to fractions from 0 "
         "to 1; --mean and --std do the normalising",
-        value,
-        !in_range || (is_fraction && value > 1) ? ""
-        : is_fraction                           ? " after larger ones"
-                                                : " after fractions");
+        value, !in_range || (is_fraction && value > 1) ? "" : clash);
   }
   if (is_fraction && !fractions_) {
     fractions_ = true;

@@ -15,6 +15,13 @@ namespace ddp {
 constexpr int64_t kMostFeatures = 1 << 24;  // channels x height x width
 constexpr int kMostClasses = 1 << 20;
 
+// Refuses the file `name`, which is safe to print, if its images have over kMostFeatures values.
+void require_few_features(double features, const std::string& name);
+
+inline bool is_class_number(double label) {
+  return label >= 0 && label < kMostClasses && label == static_cast<int32_t>(label);
+}
+
 // Labelled images on the host, read-only.
 struct Dataset {
   std::shared_ptr<const uint8_t> pixels{};  // (count, channels, height, width)
@@ -40,6 +47,9 @@ struct Dataset {
   int features() const { return channels * height * width; }
   size_t pixel_count() const { return static_cast<size_t>(count) * features(); }
   const uint8_t* image(size_t i) const { return pixels.get() + i * features(); }
+  Image copy_of_image(size_t i) const {
+    return {channels, height, width, {image(i), image(i + 1)}};
+  }
   std::span<const int32_t> all_labels() const { return {labels.get(), static_cast<size_t>(count)}; }
 
   // Both also set `count` and `classes`.
@@ -68,7 +78,7 @@ struct Splits {
   bool is_stand_in = false;  // for a data set that `check` does not download
 
   bool holds_out_test_set = false;
-  std::string training_digests{};             // see data/training_digests.h
+  std::string training_digests{};             // see data/hold_out.h
   std::string trained_test_sample{};          // a test sample that the model was trained on
   std::vector<int32_t> validation_samples{};  // of `train`, unless --val-split goes by position
 

@@ -179,8 +179,8 @@ Dataset converted(const Dataset& data, const Preprocessing& to) {
       std::tie(to.channels, to.height, to.width);
   uint8_t* pixels = result.allocate_pixels();
   in_parallel(data.count, [&](size_t i) {
-    const Image image{data.channels, data.height, data.width, {data.image(i), data.image(i + 1)}};
-    std::ranges::copy(preprocessed(image, to).pixels, pixels + i * result.features());
+    std::ranges::copy(preprocessed(data.copy_of_image(i), to).pixels,
+                      pixels + i * result.features());
   });
   return result;
 }

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 
 #include "app/data/codecs/raster.h"
 #include "app/data/dataset.h"

@@ -18,8 +18,7 @@ Image ImageReader::read(int sample, int64_t step) {
   if (data_.files.entries) {
     image = decode(sample, choose);
   } else {
-    image = {
-        data_.channels, data_.height, data_.width, {data_.image(sample), data_.image(sample + 1)}};
+    image = data_.copy_of_image(sample);
     const auto box =
         augmentation_.crop ? std::optional(choose(data_.height, data_.width)) : std::nullopt;
     if (data_.is_streamed) image = preprocessed(std::move(image), data_.preprocessing, box);

@@ -9,7 +9,6 @@
 #include "app/data/decode.h"
 #include "app/data/hold_out.h"
 #include "app/data/image_reader.h"
-#include "app/data/training_digests.h"
 #include "engine/core/error.h"
 #include "engine/core/text.h"
 

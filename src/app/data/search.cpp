@@ -4,7 +4,6 @@
 #include <deque>
 
 #include "app/data/formats/folder_layout.h"
-#include "engine/core/error.h"
 #include "engine/core/text.h"
 
 namespace ddp {

@@ -6,7 +6,6 @@
 
 #include "app/data/bad_files.h"
 #include "app/data/formats/folder_layout.h"
-#include "engine/core/log.h"
 #include "engine/core/text.h"
 
 namespace ddp {

@@ -2,7 +2,7 @@
 
 #include <libdeflate.h>
 
-#include "app/data/training_digests.h"
+#include "app/data/hold_out.h"
 #include "app/job/model_and_data.h"
 #include "app/job/model_file.h"
 #include "app/job/pretrained.h"

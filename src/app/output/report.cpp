@@ -1,14 +1,16 @@
 #include "app/output/report.h"
 
+#include <openssl/evp.h>
+
 #include <algorithm>
+#include <cmath>
 #include <nlohmann/json.hpp>
 #include <numeric>
-#include <sstream>
 
 #include "app/data/image_reader.h"
-#include "app/output/html.h"
 #include "app/settings/table.h"
 #include "engine/core/log.h"
+#include "engine/core/text.h"
 
 namespace ddp {
 namespace {
@@ -36,6 +38,98 @@ th, td { padding: .2em .55em; text-align: right; white-space: nowrap }
 .bar { display: flex; width: 320px; height: 1em } .bar div { background: currentColor }
 </style>
 )";
+
+// Covers the values from `least` to `most` with about five round steps, none below `finest`.
+struct Axis {
+  Axis(double least, double most, double finest) {
+    const double rough = std::max({(most - least) / 5, finest, std::abs(most) * 1e-4});
+    const double power = std::pow(10, std::floor(std::log10(rough)));
+    step = power * (rough > 5 * power ? 10 : rough > 2 * power ? 5 : rough > power ? 2 : 1);
+    low = step * std::floor(least / step);
+    steps = std::max(1, static_cast<int>(std::ceil((most - low) / step - 1e-9)));
+  }
+
+  double fraction(double value) const { return (value - low) / (step * steps); }
+
+  double step;
+  double low;
+  int steps;
+};
+
+struct Curve {
+  std::string name;
+  int colour;  // from 0 to 2, which the style sheet defines
+  std::vector<std::pair<double, double>> points;
+};
+
+// Text that stays text, in an element or a quoted attribute.
+std::string escaped(const std::string& text) {
+  std::string safe;
+  for (const char c : valid_utf8(text)) {
+    const bool special = std::string_view("&<>\"'").find(c) != std::string_view::npos;
+    safe += special ? fmt::format("&#{};", static_cast<int>(c)) : std::string(1, c);
+  }
+  return safe;
+}
+
+std::string inline_image(const std::string& png, const std::string& description) {
+  std::string base64((png.size() + 2) / 3 * 4 + 1, '\0');
+  base64.resize(EVP_EncodeBlock(reinterpret_cast<uint8_t*>(base64.data()),
+                                reinterpret_cast<const uint8_t*>(png.data()),
+                                static_cast<int>(png.size())));
+  return fmt::format(R"(<img alt="{}" src="data:image/png;base64,{}">)", escaped(description),
+                     base64);
+}
+
+// Draws in SVG, and leaves out curves without points. `unit` is what the x axis counts.
+std::string line_chart(const std::string& title, const char* unit, std::vector<Curve> curves) {
+  std::erase_if(curves, [](const Curve& curve) { return curve.points.empty(); });
+  if (curves.empty()) return "";
+  double least = INFINITY;
+  double most = -INFINITY;
+  double last = 0;
+  for (const Curve& curve : curves) {
+    for (const auto& [when, value] : curve.points) {
+      least = std::min(least, value);
+      most = std::max(most, value);
+      last = std::max(last, when);
+    }
+  }
+  const Axis x_axis(0, last, 1);
+  const Axis y_axis(least, most, 1e-3);
+  const auto x = [&](double when) { return 55 + 390 * x_axis.fraction(when); };
+  const auto y = [&](double value) { return 220 - 210 * y_axis.fraction(value); };
+
+  std::string legend;
+  std::string svg = fmt::format(R"(<text x="250" y="256" text-anchor="middle">{}</text>)", unit);
+  for (int i = 0; i <= y_axis.steps; ++i) {
+    const double value = y_axis.low + i * y_axis.step;
+    svg += fmt::format(
+        R"(<path d="M55 {0:.1f}H445"/><text x="48" y="{0:.1f}" dy="4" text-anchor="end">{1:.6g}</text>)",
+        y(value), value);
+  }
+  for (int i = 0; i <= x_axis.steps; ++i) {
+    svg += fmt::format(R"(<text x="{:.1f}" y="238" text-anchor="middle">{:.0f}</text>)",
+                       x(i * x_axis.step), i * x_axis.step);
+  }
+  for (const auto& [name, colour, values] : curves) {
+    std::string points;
+    std::string dots;
+    for (size_t i = 0; i < values.size(); i += 1 + values.size() / 1000) {
+      const auto [when, value] = values[i];
+      points += fmt::format("{:.1f},{:.1f} ", x(when), y(value));
+      if (values.size() > 40) continue;
+      dots += fmt::format(
+          R"(<circle cx="{:.1f}" cy="{:.1f}" r="3"><title>{}, {} {:.0f}: {:.4f}</title></circle>)",
+          x(when), y(value), name, unit, when, value);
+    }
+    svg += fmt::format(R"(<g class="c{}"><polyline points="{}"/>{}</g>)", colour, points, dots);
+    legend += fmt::format(R"( <span class="c{}">&#9679; {}</span>)", colour, name);
+  }
+  return fmt::format(R"(<figure class="chart"><figcaption><b>{0}</b>{1}</figcaption>)"
+                     R"(<svg viewBox="0 0 460 262" role="img" aria-label="{0}">{2}</svg></figure>)",
+                     title, legend, svg);
+}
 
 std::string end_mark(int64_t step) { return fmt::format("<!-- finished at step {} -->", step); }
 
@@ -69,9 +163,8 @@ struct Chart {
 // Charts the lines of metrics.jsonl or steps.jsonl, with their field `unit` along the x axis.
 std::string charts(const std::string& lines, const char* unit, const std::vector<Chart>& wanted) {
   std::map<std::string, std::vector<std::pair<double, double>>> points;
-  std::istringstream stream(lines);
-  for (std::string line; std::getline(stream, line);) {
-    const auto fields = nlohmann::json::parse(line, nullptr, /*allow_exceptions=*/false);
+  for (std::string_view rest = lines; !rest.empty();) {
+    const auto fields = nlohmann::json::parse(take_line(rest), nullptr, /*allow_exceptions=*/false);
     if (!fields.contains(unit) || !fields[unit].is_number()) continue;
     for (const auto& [name, value] : fields.items()) {
       if (value.is_number()) points[name].emplace_back(fields[unit], value);
@@ -102,16 +195,25 @@ std::string all_charts(const Report& report) {
          charts(report.step_lines, "step", wanted);
 }
 
+// The test images that the model got wrong, the most confident first.
+std::vector<int> wrong_answers(const Report& report) {
+  const std::vector<Answer>& answers = report.answers.value();
+  std::vector<int> wrong;
+  for (int i = 0; i < std::ssize(answers); ++i) {
+    if (answers[i].guess != report.test.all_labels()[i]) wrong.push_back(i);
+  }
+  std::ranges::stable_sort(wrong, std::greater(), [&](int i) { return answers[i].probability; });
+  return wrong;
+}
+
 // All classes or, if they are too many for a table, those that take part in the most mistakes.
 std::vector<int> classes_to_show(const Report& report) {
   constexpr size_t kMostShown = 50;
   std::vector<int> classes(report.record.description.classes);
   std::iota(classes.begin(), classes.end(), 0);
   std::vector<int> mistakes(classes.size());
-  for (size_t i = 0; i < report.answers->size(); ++i) {
-    const int label = report.test.labels.get()[i];
-    if (label == report.answers->at(i).guess) continue;
-    ++mistakes[label];
+  for (const int i : wrong_answers(report)) {
+    ++mistakes[report.test.all_labels()[i]];
     ++mistakes[report.answers->at(i).guess];
   }
   std::ranges::stable_sort(classes, std::greater(), [&](int c) { return mistakes[c]; });
@@ -160,17 +262,12 @@ std::string confusion(const Report& report) {
 std::string mistakes(const Report& report) {
   constexpr size_t kShown = 24;
   const ModelDescription& description = report.record.description;
-  const Dataset& test = report.test;
-  std::vector<int> wrong;
-  for (int i = 0; i < test.count; ++i) {
-    if (report.answers->at(i).guess != test.labels.get()[i]) wrong.push_back(i);
-  }
-  std::ranges::stable_sort(wrong, std::greater(),
-                           [&](int i) { return report.answers->at(i).probability; });
+  std::vector<int> wrong = wrong_answers(report);
   wrong.resize(std::min(wrong.size(), kShown));
   std::string figures = wrong.empty() ? "<p>There are none.</p>" : "";
-  ImageReader reader(test);
+  ImageReader reader(report.test);
   for (const int i : wrong) {
+    const auto [guess, probability] = report.answers->at(i);
     Image image = reader.read(i);
     const int shrink = 1 + std::max(image.height, image.width) / 200;
     image =
@@ -178,9 +275,8 @@ std::string mistakes(const Report& report) {
     figures += fmt::format(
         "<figure>{}<figcaption>said <b>{}</b>, {:.1f}%<br>is {} (#{})</figcaption></figure>\n",
         inline_image(png_of(image), fmt::format("test image {}", i)),
-        escaped(description.name_of(report.answers->at(i).guess)),
-        100 * report.answers->at(i).probability, escaped(description.name_of(test.labels.get()[i])),
-        i);
+        escaped(description.name_of(guess)), 100 * probability,
+        escaped(description.name_of(report.test.all_labels()[i])), i);
   }
   return fmt::format(
       "<h2>The most confident mistakes</h2>\n<div class=\"row\" id=\"mistakes\">{}</div>\n",

@@ -1,5 +1,5 @@
-// Every setting, in the order of --help. A row makes its field and its flag, its key in config files,
-// recipe.toml and checkpoints, and its line in the manual.
+// Every setting, in the order of --help. A row makes its field and its flag, its key in config
+// files, recipe.toml and checkpoints, and its line in the manual.
 //
 //   MODEL    what a model is and expects. Model files carry it, so that they need no flags.
 //   RECIPE   all else that decides what a run learns. Checkpoints carry it, and one that lacks a
@@ -34,7 +34,7 @@ MODEL(Ints, input, {}, anything, "Channels, height and width", .traits = kNoFlag
 MODEL(Texts, class_names, {}, anything, "Empty where the labels are numbers", .traits = kNoFlag)
 MODEL(double, figure_size, 0, anything, "See data/figure.h", .traits = kNoFlag)
 MODEL(int, full_scale, 0, anything, "See Splits", .traits = kNoFlag)
-MODEL(Text, trained_on, "", anything, "How to recognise its training samples: see data/training_digests.h, and for text TrainingHistory", .traits = kNoFlag)
+MODEL(Text, trained_on, "", anything, "How to recognise its training samples: see data/hold_out.h, and for text TrainingHistory", .traits = kNoFlag)
 
 GROUP("Augmentation, as in timm")
 RECIPE(Doubles, scale, Doubles({0.08, 1}), range_within(1e-6, 1.0), "For rrc: the least and the most of an image's area", .traits = kRare | kPair | kOfImages)

@@ -132,10 +132,10 @@ Dataset read_batches(const File& place, std::span<const std::string_view> stems,
 
 std::optional<Match> recognise_cifar(const File& place, const ReadOptions& /*options*/) {
   // The official archives have the batches in a folder.
-  const std::vector<File> top = place.entries();
-  const bool is_wrapped = place.is_member() && top.size() == 1 && top[0].is_folder();
-  const File folder = is_wrapped ? top[0] : place;
-  const std::vector<File> entries = is_wrapped ? folder.entries() : top;
+  std::vector<File> entries = place.entries();
+  const bool is_wrapped = place.is_member() && entries.size() == 1 && entries[0].is_folder();
+  const File folder = is_wrapped ? entries[0] : place;
+  if (is_wrapped) entries = folder.entries();
   const auto found = std::ranges::count_if(
       kCifarBatches, [&](std::string_view stem) { return find_batch(entries, stem).has_value(); });
   if (found == 0) return std::nullopt;

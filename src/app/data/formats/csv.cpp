@@ -23,9 +23,7 @@ int square_side(size_t pixels) {
 
 std::optional<int32_t> class_number(std::string_view cell) {
   const double value = number_in(cell).value_or(-1);
-  if (value >= 0 && value < kMostClasses && value == std::floor(value))
-    return static_cast<int32_t>(value);
-  return std::nullopt;
+  return is_class_number(value) ? std::optional<int32_t>(value) : std::nullopt;
 }
 
 // Whether a word or a negative number, among numeric labels, is frequent enough to be a class.
@@ -148,10 +146,7 @@ size_t find_label(const Table& train, const ReadOptions& options, Contents& cont
 Dataset find_shape(const Table& train, size_t label, const ReadOptions& options,
                    Contents& contents) {
   const auto pixels = static_cast<int64_t>(train.column_count()) - 1;
-  if (pixels > kMostFeatures) {
-    throw bad_input("{} has images of more than {} pixels. Scale them down.", train.name(),
-                    kMostFeatures);
-  }
+  require_few_features(static_cast<double>(pixels), train.name());
   std::vector<std::vector<int>> sizes{
       options.image_size, {0, 0}, std::vector(2, square_side(pixels))};
   if (const auto names = train.pixel_names(label); !names.empty()) {
@@ -234,7 +229,7 @@ Contents read_tables(const NamedFiles& files, const ReadOptions& options) {
 }
 
 std::optional<FileRole> table_role(const std::string& name) {
-  if (!is_table(name) || name.size() > 255) return std::nullopt;
+  if (!is_table(name)) return std::nullopt;
   static const std::regex kNames(
       R"((?:(.+)[-_. ])?(train|test|val|valid)(?:ing|ation)?(?:[-_ ]?(?:data|set))?(?: ?\(\d+\))?\.[ct]sv(?:\.gz|\.zip)?)");
   std::smatch parts;
@@ -246,11 +241,11 @@ std::optional<FileRole> table_role(const std::string& name) {
 NamedFiles with_companions(const File& table) {
   NamedFiles files;
   files.train.images = table;
+  const std::string name = lower_case(table.name());
+  const size_t at = name.rfind("train");
+  if (at == std::string::npos) return files;
   const auto beside = [&](const char* split) -> std::optional<File> {
-    std::string name = table.name();
-    const size_t at = lower_case(name).rfind("train");
-    if (at == std::string::npos) return std::nullopt;
-    const std::string wanted = lower_case(name.replace(at, 5, split));
+    const std::string wanted = std::string(name).replace(at, 5, split);
     for (const File& file : table.parent().entries()) {
       if (file.is_file() && lower_case(file.name()) == wanted) return file;
     }
@@ -264,14 +259,12 @@ NamedFiles with_companions(const File& table) {
 }
 
 // Whether a table only lists each image's file, size or class. One of pixels is wide, or square.
-bool describes_images(const File& file) {
-  try {
-    const Table table(file);
-    return !table.columns_of(is_image).empty() ||
-           (table.column_count() < 64 && square_side(table.column_count() - 1) < 3);
-  } catch (const Error&) {
-    return true;
-  }
+bool describes_images(const File& file) try {
+  const Table table(file);
+  return !table.columns_of(is_image).empty() ||
+         (table.column_count() < 64 && square_side(table.column_count() - 1) < 3);
+} catch (const Error&) {
+  return true;
 }
 
 }  // namespace

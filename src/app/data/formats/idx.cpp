@@ -63,7 +63,7 @@ Array read_idx_array(const File& file, const char* role, int fewest, int most) {
 }
 
 std::optional<FileRole> idx_role(const std::string& name) {
-  if (name.find("idx") == std::string::npos || name.size() > 255) return std::nullopt;
+  if (name.find("idx") == std::string::npos) return std::nullopt;
   // With what browsers add to a second download, and the dot that some unpackers put before idx.
   static const std::regex kNames(
       R"((?:(.+)[-_.])?(train|t10k|test|val|valid|validation)[-_.](images|labels)[-_.]idx\d(?:[-_.][a-z0-9]+?)??(?: ?\(\d+\))?(?:\.gz|\.zip)*)");

@@ -45,14 +45,18 @@ Match NamedFiles::as_match(Format format, const File& place,
 
 std::optional<NamedFiles> find_named_files(
     const File& place, const ReadOptions& options,
-    const std::function<std::optional<FileRole>(const std::string&)>& role_of,
+    const std::function<std::optional<FileRole>(const std::string&)>& role_of_name,
     const std::function<bool(const NamedFiles&)>& is_complete) {
+  // An archive's names can be long enough for std::regex to overflow the stack.
+  const auto role_of = [&](const File& file) {
+    return file.name().size() > 255 ? std::nullopt : role_of_name(lower_case(file.name()));
+  };
   std::vector<std::pair<File, FileRole>> found;
   for (const File& entry : place.entries()) {
-    if (!role_of(lower_case(entry.name()))) continue;
+    if (!role_of(entry)) continue;
     // Unpackers leave a file in a folder of its own name.
     for (const File& file : entry.is_file() ? std::vector{entry} : entry.entries()) {
-      const std::optional<FileRole> role = role_of(lower_case(file.name()));
+      const std::optional<FileRole> role = role_of(file);
       if (role && file.is_file()) found.emplace_back(file, *role);
     }
   }

@@ -37,10 +37,11 @@ struct NamedFiles {
                  const std::function<Contents(const NamedFiles&)>& read) const;
 };
 
-// `role_of` gets names in lower case. For `eval`, a test set alone takes the training set's place.
+// `role_of_name` gets names in lower case. For `eval`, a test set alone takes the training set's
+// place.
 std::optional<NamedFiles> find_named_files(
     const File& place, const ReadOptions& options,
-    const std::function<std::optional<FileRole>(const std::string&)>& role_of,
+    const std::function<std::optional<FileRole>(const std::string&)>& role_of_name,
     const std::function<bool(const NamedFiles&)>& is_complete);
 
 }  // namespace ddp

@@ -60,8 +60,7 @@ Array read_npy(const File& file, const char* role, size_t fewest, size_t most) {
 
 // As Keras's x_train, MedMNIST's val_labels, KMNIST's kmnist-test-imgs, or just images.
 std::optional<FileRole> npy_role(const std::string& name) {
-  if ((!name.ends_with(".npy") && !name.ends_with(".npz")) || name.size() > 255)
-    return std::nullopt;
+  if (!name.ends_with(".npy") && !name.ends_with(".npz")) return std::nullopt;
   static const std::regex kNames(
       R"((?:(.+?)[-_.])??(?:(train|test|val|valid)(?:ing|ation)?[-_.]?)?(?:(x|images|imgs|data)|y|labels?|targets?))"
       R"((?:[-_.]?(train|test|val|valid)(?:ing|ation)?)?\.np[yz])");

@@ -1,7 +1,7 @@
 #include "app/data/text/corpus.h"
 
-#include <array>
 #include <cstring>
+#include <map>
 
 #include "app/data/unpack.h"
 #include "engine/core/text.h"
@@ -23,16 +23,10 @@ struct IdType {
   std::vector<int64_t> (*read)(std::string_view);
 };
 
-// Indexed by the header's code for the type. The empty entries are floats, or unused.
-constexpr std::array<IdType, 9> kIdTypes{{{},
-                                          {1, widened<uint8_t>},
-                                          {1, widened<int8_t>},
-                                          {2, widened<int16_t>},
-                                          {4, widened<int32_t>},
-                                          {8, widened<int64_t>},
-                                          {},
-                                          {},
-                                          {2, widened<uint16_t>}}};
+// By the header's code for the type. Those left out are floats.
+const std::map<int, IdType> kIdTypes{{1, {1, widened<uint8_t>}}, {2, {1, widened<int8_t>}},
+                                     {3, {2, widened<int16_t>}}, {4, {4, widened<int32_t>}},
+                                     {5, {8, widened<int64_t>}}, {8, {2, widened<uint16_t>}}};
 
 }  // namespace
 
@@ -76,10 +70,10 @@ void Corpus::read_header() {
   std::memcpy(&header_, head.data(), sizeof header_);
   if (header_.version != 1)
     throw damaged(fmt::format("has version {}, and only 1 is known", uint64_t{header_.version}));
-  width_ = header_.type < kIdTypes.size() ? kIdTypes[header_.type].width : 0;
-  if (width_ == 0)
-    throw damaged(
-        fmt::format("has the type {} at byte 17, which is no integer's", int{header_.type}));
+  const int type = header_.type;
+  if (!kIdTypes.contains(type))
+    throw damaged(fmt::format("has the type {} at byte 17, which is no integer's", type));
+  width_ = kIdTypes.at(type).width;
 
   const double needed = sizeof header_ + 12.0 * header_.sentences + 8.0 * header_.document_bounds;
   // With --multimodal, Megatron adds a byte for each sentence, which its BERT does not read.
@@ -117,7 +111,7 @@ void Corpus::check_index() const {
 
 std::vector<int32_t> Corpus::read_ids(int64_t first, int64_t count) const {
   const std::vector<int64_t> ids =
-      kIdTypes[header_.type].read(ids_.text(first * width_, count * width_));
+      kIdTypes.at(header_.type).read(ids_.text(first * width_, count * width_));
   const auto bad =
       std::ranges::find_if(ids, [&](int64_t id) { return id < 0 || id >= vocabulary_size_; });
   if (bad == ids.end()) return {ids.begin(), ids.end()};

@@ -35,14 +35,9 @@ bool is_punctuation(char32_t c) {
 }
 
 bool is_ideograph(char32_t c) {
-  constexpr std::array<std::pair<char32_t, char32_t>, 6> kBlocks{{{0x3400, 0x4dbf},
-                                                                  {0x4e00, 0x9fff},
-                                                                  {0xf900, 0xfaff},
-                                                                  {0x20000, 0x2a6df},
-                                                                  {0x2a700, 0x2ceaf},
-                                                                  {0x2f800, 0x2fa1f}}};
-  return std::ranges::any_of(kBlocks,
-                             [&](auto block) { return c >= block.first && c <= block.second; });
+  const auto within = [c](char32_t first, char32_t last) { return c >= first && c <= last; };
+  return within(0x3400, 0x4dbf) || within(0x4e00, 0x9fff) || within(0xf900, 0xfaff) ||
+         within(0x20000, 0x2a6df) || within(0x2a700, 0x2ceaf) || within(0x2f800, 0x2fa1f);
 }
 
 // Python lowers a Σ to ς after a letter and before none. Marks and apostrophes do not count.
@@ -144,11 +139,16 @@ void WordPiece::encode(std::string_view text, std::vector<int32_t>& ids) const {
     if (bytes < 0)
       throw bad_input("byte {} is not UTF-8. Save the text as that, and not compressed", at + 1);
     at += bytes;
-    const bool is_alone = c >= 0x80 && is_ideograph(c);
-    const bool is_space = is_white_space(c);
-    if (is_alone || is_space) add_word(word, ids);
-    if (is_alone || (!is_space && !is_invisible(c))) word += static_cast<char32_t>(c);
-    if (is_alone) add_word(word, ids);
+    const bool is_alone = c >= 0x80 && is_ideograph(c);  // each is a word by itself
+    if (is_alone) {
+      add_word(word, ids);
+      word = static_cast<char32_t>(c);
+    }
+    if (is_alone || is_white_space(c)) {
+      add_word(word, ids);
+    } else if (!is_invisible(c)) {
+      word += static_cast<char32_t>(c);
+    }
   }
   add_word(word, ids);
 }
