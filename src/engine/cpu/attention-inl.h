@@ -1,4 +1,4 @@
-// Attention for one head of one sample. The queries go in tiles, whose scores stay in the second
+// Attention for one head of one sample. The queries go in tiles, whose scores stay in the L2
 // cache from their product through the softmax to the next product. Padding costs nothing: the keys
 // end where it starts.
 
@@ -11,7 +11,7 @@ constexpr int queries_in_a_tile(int tokens) {
   return even_part(tokens, std::max(kScoresInATile / row_stride(tokens), 4 * kStrip), kStrip);
 }
 
-// Of a tile of scores, and of another for their gradient.
+// The size of a tile of scores, and of another for their gradient.
 constexpr int floats_for_attention(int tokens) {
   return 2 * queries_in_a_tile(tokens) * row_stride(tokens);
 }
@@ -27,36 +27,44 @@ class HeadAttention {
         size_(cols / heads),
         tokens_(x.q.area()),
         keys_{0, mask.keys(sample_, tokens_)},
-        x_(own(x)),
+        x_(of_head(x)),
         packed_(memory) {}
 
   void forward(const Tensor& y) const {
     for_each_tile_of_queries([&](Range queries) HWY_ATTR {
-      const Tensor p = against_keys(0, rows_of(x_.q, queries), x_.k, scale());
+      const Tensor p = scores(0, rows_of(x_.q, queries), x_.k, scale());
       for (int r = 0; r < queries.size(); ++r) {
-        rescale(p[r], 1 / exponentiate(p[r]));
+        const float sum = exponentiate(p[r]);
+        rescale(p[r], 1 / sum);
         drop(p[r], queries.begin + r);
       }
-      multiply({{p}, {rows_of(x_.v, keys_)}, rows_of(own(y), queries)}, packed_);
+      multiply({{p}, {rows_of(x_.v, keys_)}, rows_of(of_head(y), queries)}, packed_);
     });
   }
 
   void backward(const Tensor& all_dy, const Qkv& all_dx) const {
-    const Qkv dx = own(all_dx);
+    const Qkv dx = of_head(all_dx);
     for_each_tile_of_queries([&](Range queries) HWY_ATTR {
       const Tensor q = rows_of(x_.q, queries);
-      const Tensor dy = rows_of(own(all_dy), queries);
-      const Tensor p = against_keys(0, q, x_.k, scale());
-      const Tensor ds = against_keys(1, dy, x_.v, 1);
+      const Tensor dy = rows_of(of_head(all_dy), queries);
+      const Tensor p = scores(0, q, x_.k, scale());
+      const Tensor ds = scores(1, dy, x_.v, 1);
       for (int r = 0; r < queries.size(); ++r) {
         drop(ds[r], queries.begin + r);
-        through_softmax(p[r], ds[r]);
+        softmax_backward(p[r], ds[r]);
         drop(p[r], queries.begin + r);
       }
       const bool keep = queries.begin > 0;
-      multiply({transposed(p), {dy}, rows_of(dx.v, keys_), 1, keep}, packed_);
-      multiply({{ds}, {rows_of(x_.k, keys_)}, rows_of(dx.q, queries), scale()}, packed_);
-      multiply({transposed(ds), {q}, rows_of(dx.k, keys_), scale(), keep}, packed_);
+      multiply({.a = transposed(p), .b = {dy}, .c = rows_of(dx.v, keys_), .keep = keep}, packed_);
+      multiply(
+          {.a = {ds}, .b = {rows_of(x_.k, keys_)}, .c = rows_of(dx.q, queries), .scale = scale()},
+          packed_);
+      multiply({.a = transposed(ds),
+                .b = {q},
+                .c = rows_of(dx.k, keys_),
+                .scale = scale(),
+                .keep = keep},
+               packed_);
     });
     for (int r = keys_.end; r < tokens_; ++r) {
       for (const Tensor& gradient : {dx.k, dx.v}) std::fill_n(gradient[r], size_, 0.0F);
@@ -65,10 +73,10 @@ class HeadAttention {
 
  private:
   float scale() const { return 1 / std::sqrt(static_cast<float>(size_)); }
-  Tensor own(const Tensor& all) const {
+  Tensor of_head(const Tensor& all) const {
     return all.slice(sample_, 1).columns(head_ * size_, size_);
   }
-  Qkv own(const Qkv& all) const {
+  Qkv of_head(const Qkv& all) const {
     const Qkv head = all.head(head_, size_);
     return {head.q.slice(sample_, 1), head.k.slice(sample_, 1), head.v.slice(sample_, 1)};
   }
@@ -81,14 +89,16 @@ class HeadAttention {
   }
 
   // Fills that tile with scale a b^T, and zeros to the end of its last vector.
-  Tensor against_keys(int tile, const Tensor& a, const Tensor& b, float scale) const {
+  Tensor scores(int tile, const Tensor& a, const Tensor& b, float scale) const {
     const Tensor c = matrix_at(packed_ + kPacked + tile * floats_for_attention(tokens_) / 2,
                                a.rows(), keys_.end, row_stride(tokens_));
-    multiply({{a}, transposed(rows_of(b, keys_)), c, scale, false, /*is_padded=*/true}, packed_);
+    multiply(
+        {.a = {a}, .b = transposed(rows_of(b, keys_)), .c = c, .scale = scale, .is_padded = true},
+        packed_);
     return c;
   }
 
-  // Returns the sum of the powers.
+  // Replaces each score s by exp(s - the largest), and returns the sum of those.
   float exponentiate(float* s) const {
     const int keys = keys_.end;
     std::fill(s + keys, s + vectors_in(keys) * kLanes, s[0]);
@@ -110,17 +120,17 @@ class HeadAttention {
   }
 
   // Scores become probabilities, and the gradient of those becomes that of the scores.
-  void through_softmax(float* p, float* gradient) const {
+  void softmax_backward(float* p, float* gradient) const {
     const int keys = keys_.end;
     const float factor = 1 / exponentiate(p);
-    Vec level = splat(0);
+    Vec expected_gradient = splat(0);
     for (int c = 0; c < keys; c += kLanes)
-      level = hn::MulAdd(load(p + c), load(gradient + c), level);
-    level = splat(sum_of(level) * factor);
+      expected_gradient = hn::MulAdd(load(p + c), load(gradient + c), expected_gradient);
+    expected_gradient = splat(sum_of(expected_gradient) * factor);
     for (int c = 0; c < keys; c += kLanes) {
       const Vec probability = hn::Mul(load(p + c), splat(factor));
       store(probability, p + c);
-      store(hn::Mul(probability, hn::Sub(load(gradient + c), level)), gradient + c);
+      store(hn::Mul(probability, hn::Sub(load(gradient + c), expected_gradient)), gradient + c);
     }
   }
 

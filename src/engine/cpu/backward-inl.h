@@ -11,13 +11,13 @@ struct RowSums {
   const float* factors;    // factor(i, j) = factors[i * i_step + j * j_step]
   ptrdiff_t i_step;
   ptrdiff_t j_step;
-  Tensor source;  // at most kBlock rows, and so has `out`
+  Tensor source;  // this and `out` have at most kBlock rows
   Tensor out;
   float scale;
   bool keep;
 };
 
-// Width vectors from `col` on, of the Rows rows that `rows` lists.
+// Computes a tile of `out`: Width vectors from `col` on, in the Rows rows that `rows` lists.
 template <int Rows, int Width>
 HWY_NOINLINE void sum_tile(const RowSums& job, const int* rows, uint64_t terms, ptrdiff_t col) {
   Vec sums[Rows][Width];
@@ -60,7 +60,11 @@ inline void sum_rows(const RowSums& job, Range vectors) {
   for (int i = 0; i < job.out.count(); ++i) {
     if (job.terms[i] == 0 && job.keep) continue;
     const bool dense = 4 * std::popcount(job.terms[i]) > 3 * std::popcount(all_terms);
-    rows[dense ? dense_end++ : --sparse_begin] = i;
+    if (dense) {
+      rows[dense_end++] = i;
+    } else {
+      rows[--sparse_begin] = i;
+    }
   }
   for_each_tile<6>(vectors.begin, vectors.end, [&]<int Width>(int v) HWY_ATTR {
     for_each_tile<kRegisters / 8>(0, dense_end, [&]<int Rows>(int n) HWY_ATTR {
@@ -74,13 +78,19 @@ inline void sum_rows(const RowSums& job, Range vectors) {
 
 // One layer's backward, in parts that threads can share.
 struct BackwardParts : LinearBackward {
-  // Those vectors of each row of dx.
+  // Computes that range of vectors in each row of dx.
   void inputs(Range vectors) const {
     for_each_block(all_rows(), [&](Range samples) HWY_ATTR {
       for_each_block({0, dy.cols()}, [&](Range units) HWY_ATTR {
         HWY_ALIGN float dz[kBlock][kRow];
-        RowSums job{{}, dz[0],          kRow, 1, rows_of(weight, units), rows_of(dx, samples),
-                    1,  units.begin > 0};
+        RowSums job{.terms = {},
+                    .factors = dz[0],
+                    .i_step = kRow,
+                    .j_step = 1,
+                    .source = rows_of(weight, units),
+                    .out = rows_of(dx, samples),
+                    .scale = 1,
+                    .keep = units.begin > 0};
         for (int r = 0; r < samples.size(); ++r) {
           uint64_t terms = 0;
           for (int64_t u = 0; u < units.size(); ++u) {
@@ -94,19 +104,19 @@ struct BackwardParts : LinearBackward {
     });
   }
 
-  // Those vectors of those units' weights.
+  // Computes that range of vectors in the weight gradient's rows for those units.
   void weights(Range all_units, Range vectors) const {
     for_each_block(all_rows(), [&](Range samples) HWY_ATTR {
       for_each_block(all_units, [&](Range units) HWY_ATTR {
         HWY_ALIGN float dz[kBlock][kRow];
-        RowSums job{{},
-                    dz[0],
-                    1,
-                    kRow,
-                    rows_of(x, samples),
-                    rows_of(dweight, units),
-                    gradient_scale(),
-                    dweight.accumulate || samples.begin > 0};
+        RowSums job{.terms = {},
+                    .factors = dz[0],
+                    .i_step = 1,
+                    .j_step = kRow,
+                    .source = rows_of(x, samples),
+                    .out = rows_of(dweight, units),
+                    .scale = gradient_scale(),
+                    .keep = dweight.accumulate || samples.begin > 0};
         for (int r = 0; r < samples.size(); ++r) {
           for (int u = 0; u < units.size(); ++u) {
             dz[r][u] = before_relu(samples.begin + r, units.begin + u);

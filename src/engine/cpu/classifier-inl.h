@@ -65,7 +65,7 @@ struct PixelBlock {
 
 template <int Classes, int Width>
 HWY_NOINLINE void pixel_tile(const PixelBlock& block, int first_class, ptrdiff_t col,
-                             const Tensor& to_write) {
+                             const Tensor& dweight) {
   Vec sums[Classes][Width];
   DDP_UNROLL for (auto& row : sums) std::fill_n(row, Width, splat(0));
   const float* dlogits = block.dlogits[0] + first_class;
@@ -81,7 +81,7 @@ HWY_NOINLINE void pixel_tile(const PixelBlock& block, int first_class, ptrdiff_t
     }
   }
   const bool keep = block.keep;
-  const Tensor out = to_write;
+  const Tensor out = dweight;
   const Vec scale = splat(block.scale);
   DDP_UNROLL for (int v = 0; v < Width; ++v, col += kLanes) {
     Vec total = splat(0);
@@ -96,7 +96,7 @@ HWY_NOINLINE void pixel_tile(const PixelBlock& block, int first_class, ptrdiff_t
   }
 }
 
-// Those vectors of each row of the weight gradient, and with the first of them the bias's.
+// Computes those vectors of each row of the weight gradient. The first range also does the bias's.
 inline void classifier_backward(const MicroBatch& batch, const LinearBackward& layer,
                                 Range vectors) {
   const Samples& samples = batch.samples;

@@ -3,7 +3,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace ddp::HWY_NAMESPACE {
 
-// Fetches ahead, and at the end of `rows` the same rows of the next micro-batch.
+// Prefetches later samples meanwhile. Near the end of `rows`, those are the next micro-batch's.
 inline void gather_rows(const MicroBatch& batch, Range rows, Tensor x) {
   constexpr int kAhead = 8;
   const Samples& samples = batch.samples;
@@ -32,16 +32,16 @@ HWY_INLINE Vec column_sums(Tensor m, int col) {
   return sums;
 }
 
-// Returns the sum of the rows' losses. Each stage runs over a block
-// of rows, which lets the processor overlap their long chains of dependent operations.
+// Returns the sum of the rows' losses. Each stage runs over a block of rows, which lets the
+// processor overlap their long chains of dependent operations.
 inline float softmax_cross_entropy(Tensor logits, const int32_t* labels, float scale,
                                    Tensor dlogits) {
   const int classes = logits.cols();
-  const auto real = [&](int c)
-                        HWY_ATTR { return hn::FirstN(kFloats, std::min(classes - c, kLanes)); };
+  const auto is_class = [&](int c)
+                            HWY_ATTR { return hn::FirstN(kFloats, std::min(classes - c, kLanes)); };
   double loss = 0;
   // Highway's Max and Exp hide NaN. Zero times a logit is NaN unless the logit is finite.
-  Vec poison = splat(0);
+  Vec nan_if_not_finite = splat(0);
   for (int first = 0; first < logits.count(); first += kBlock) {
     const int rows = std::min(kBlock, logits.count() - first);
     float largest[kBlock];
@@ -50,8 +50,8 @@ inline float softmax_cross_entropy(Tensor logits, const int32_t* labels, float s
       const float* z = logits[first + r];
       Vec top = splat(z[0]);
       for (int c = 0; c < classes; c += kLanes) {
-        top = hn::Max(top, hn::IfThenElse(real(c), load(z + c), splat(z[0])));
-        poison = hn::Add(poison, hn::Mul(load(z + c), splat(0)));
+        top = hn::Max(top, hn::IfThenElse(is_class(c), load(z + c), splat(z[0])));
+        nan_if_not_finite = hn::Add(nan_if_not_finite, hn::Mul(load(z + c), splat(0)));
       }
       largest[r] = hn::GetLane(hn::MaxOfLanes(kFloats, top));
       loss += largest[r] - z[labels[first + r]];
@@ -60,11 +60,11 @@ inline float softmax_cross_entropy(Tensor logits, const int32_t* labels, float s
       Vec sum = splat(0);
       for (int c = 0; c < classes; c += kLanes) {
         const Vec shifted = hn::Sub(load(logits[first + r] + c), splat(largest[r]));
-        // Below e^-60 a probability is nothing, and its products would be denormal.
-        const auto counts = hn::And(real(c), hn::Gt(shifted, splat(-60)));
-        const Vec power = hn::Exp(kFloats, hn::IfThenElseZero(counts, shifted));
-        store(hn::IfThenElseZero(counts, power), dlogits[first + r] + c);
-        sum = hn::Add(sum, hn::IfThenElseZero(counts, power));
+        // Below e^-60 a probability is negligible, and its products would be denormal.
+        const auto is_significant = hn::And(is_class(c), hn::Gt(shifted, splat(-60)));
+        const Vec power = hn::Exp(kFloats, hn::IfThenElseZero(is_significant, shifted));
+        store(hn::IfThenElseZero(is_significant, power), dlogits[first + r] + c);
+        sum = hn::Add(sum, hn::IfThenElseZero(is_significant, power));
       }
       sums[r] = sum_of(sum);
     }
@@ -76,11 +76,14 @@ inline float softmax_cross_entropy(Tensor logits, const int32_t* labels, float s
       }
       dz[labels[first + r]] -= scale;
       product *= sums[r];
-      if (product > 1e290) loss += std::log(std::exchange(product, 1));
+      if (product > 1e290) {
+        loss += std::log(product);
+        product = 1;
+      }
     }
     loss += std::log(product);
   }
-  return static_cast<float>(loss) + sum_of(poison);
+  return static_cast<float>(loss) + sum_of(nan_if_not_finite);
 }
 
 // The same with smoothed labels. Loss and gradient are linear in the target, so what smoothing
@@ -88,11 +91,11 @@ inline float softmax_cross_entropy(Tensor logits, const int32_t* labels, float s
 inline float smoothed_cross_entropy(float smoothing, Tensor logits, const int32_t* labels,
                                     float scale, Tensor dlogits) {
   const int classes = logits.cols();
-  double above_mean = 0;
+  double label_minus_mean = 0;
   for (int r = 0; r < logits.count(); ++r) {
     Vec sum = splat(0);
     for (int c = 0; c < classes; c += kLanes) sum = hn::Add(sum, load(logits[r] + c));
-    above_mean += logits[r][labels[r]] - sum_of(sum) / classes;
+    label_minus_mean += logits[r][labels[r]] - sum_of(sum) / classes;
   }
   const float loss = softmax_cross_entropy(logits, labels, scale, dlogits);
   const float moved = scale * smoothing;
@@ -100,11 +103,11 @@ inline float smoothed_cross_entropy(float smoothing, Tensor logits, const int32_
     for (int c = 0; c < classes; ++c) dlogits[r][c] -= moved / classes;
     dlogits[r][labels[r]] += moved;
   }
-  return static_cast<float>(loss + smoothing * above_mean);
+  return static_cast<float>(loss + smoothing * label_minus_mean);
 }
 
-// Equal rows must stay exactly as they are. So beyond two, it is the first plus the mean
-// difference.
+// Replaces each row by the mean of all. Equal rows must stay exactly as they are, so with more than
+// two rows the mean is taken as the first row plus the mean difference from it.
 inline void average_rows(Tensor m, int begin, int end) {
   constexpr int kAhead = 512;
   const Vec each = splat(1.0F / m.count());
@@ -141,20 +144,20 @@ inline void sgd_update(Update op, int begin, int end) {
 inline void adam_update(Update op, int begin, int end) {
   const UpdateRule& rule = op.rule;
   const StepState state = *op.state;
-  const auto all = [](double value) HWY_ATTR { return splat(static_cast<float>(value)); };
+  const auto splat_double = [](double value) HWY_ATTR { return splat(static_cast<float>(value)); };
   const bool decoupled = rule.kind == UpdateRule::adamw;
-  const Vec step_size = all(state.lr / (1 - std::pow(rule.beta1, state.step + 1)));
-  const Vec unbias = all(1 / std::sqrt(1 - std::pow(rule.beta2, state.step + 1)));
+  const Vec step_size = splat_double(state.lr / (1 - std::pow(rule.beta1, state.step + 1)));
+  const Vec unbias = splat_double(1 / std::sqrt(1 - std::pow(rule.beta2, state.step + 1)));
   for (int r = begin; r < end; ++r) {
     const Vec shrink = splat(decoupled ? 1 - state.lr * op.decay(r) : 1);
     const Vec decay = splat(decoupled ? 0 : op.decay(r));
     for (int c = 0; c < kParameterBlock; c += kLanes) {
       const Vec w = hn::Mul(load(op.weights[r] + c), shrink);
       const Vec g = hn::MulAdd(decay, w, load(op.gradients[r] + c));
-      const Vec m = flush_tiny(hn::MulAdd(all(rule.beta1), load(op.first_moment[r] + c),
-                                          hn::Mul(all(1 - rule.beta1), g)));
-      const Vec v = flush_tiny(hn::MulAdd(all(rule.beta2), load(op.second_moment[r] + c),
-                                          hn::Mul(hn::Mul(all(1 - rule.beta2), g), g)));
+      const Vec m = flush_tiny(hn::MulAdd(splat_double(rule.beta1), load(op.first_moment[r] + c),
+                                          hn::Mul(splat_double(1 - rule.beta1), g)));
+      const Vec v = flush_tiny(hn::MulAdd(splat_double(rule.beta2), load(op.second_moment[r] + c),
+                                          hn::Mul(hn::Mul(splat_double(1 - rule.beta2), g), g)));
       const Vec direction = hn::Div(m, hn::MulAdd(hn::Sqrt(v), unbias, splat(rule.eps)));
       store(m, op.first_moment[r] + c);
       store(v, op.second_moment[r] + c);

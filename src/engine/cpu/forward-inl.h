@@ -28,14 +28,14 @@ HWY_NOINLINE void dot_tile(const T* const* x,    // Rows rows of floats, or of p
   // Max would hide a NaN, and a run that diverges must show it in the loss.
   const auto floor = hn::Set(kQuads, relu ? 0 : -INFINITY);
   DDP_UNROLL for (int c = 0; c < Cols; c += kQuad) {
-    const int wanted = std::min(kQuad, Cols - c);
+    const int columns = std::min(kQuad, Cols - c);
     float part[kQuad]{};
-    std::copy_n(bias + c, wanted, part);
+    std::copy_n(bias + c, columns, part);
     const auto biases = hn::LoadU(kQuads, part);
     DDP_UNROLL for (int r = 0; r < Rows; ++r) {
       const auto z = hn::MulAdd(hn::Set(kQuads, scale), sums_of(sums[r] + c), biases);
       hn::StoreU(hn::IfThenElse(hn::Lt(z, floor), floor, z), kQuads, part);
-      std::copy_n(part, wanted, y + r * y_stride + c);
+      std::copy_n(part, columns, y + r * y_stride + c);
     }
   }
 }

@@ -1,7 +1,7 @@
 // The matrix product of one thread, for matrices that are too large for the cache.
 //
-// A block of b is packed into panels, and stays in the second cache. A strip of a's rows is read
-// where it lies, and stays in the first while it meets each panel. Their tile of c is in registers.
+// A block of b is packed into panels, and stays in the L2 cache. A strip of a's rows is read in
+// place, and stays in L1 while it is multiplied by each panel. Their tile of c is in registers.
 // The order of an element's sum depends on the inner size alone, and so not on the threads.
 
 HWY_BEFORE_NAMESPACE();
@@ -12,7 +12,7 @@ constexpr int kPanel = kRegisters / 8 * kLanes;  // columns
 constexpr int kDepth = 384;                      // terms of a block
 constexpr int kPacked = kDepth * 192;            // floats of a block
 
-// The size of the fewest even parts of at most `most`, in multiples of `unit`.
+// Cuts `count` evenly into the fewest parts of at most `most`, and rounds their size up to `unit`.
 constexpr int even_part(int count, int most, int unit = 1) {
   const int parts = std::max((count + most - 1) / most, 1);
   return ((count + parts - 1) / parts + unit - 1) / unit * unit;
@@ -42,7 +42,7 @@ inline void pack(const Factor b, Range terms, Range cols, float* packed) {
   };
   const int whole = cols.size() / kLanes * kLanes;
   const int whole_terms = b.transposed ? depth / kQuad * kQuad : depth;
-  constexpr int kAhead = 8;  // rows of b as it lies
+  constexpr int kAhead = 8;  // rows of b in memory
   for (int c = 0; b.transposed && c < whole; c += kQuad) {
     const float* from = b[cols.begin + c] + terms.begin;
     for (int i = 0; i < kQuad; ++i) prefetch(from + (kAhead + i) * b.stride, depth);
@@ -155,7 +155,7 @@ inline void multiply_strip(const Product& op, Range rows, Range terms, Range col
   }
 }
 
-// Those rows and columns of c. finish(rows, cols) gets each strip while it is still in the cache.
+// Computes those rows and columns of c. finish(rows, cols) gets each strip while it is cached.
 template <class Finish>
 void multiply(const Product& op, Range rows, Range cols, float* packed, const Finish& finish) {
   const int inner = op.a.inner();

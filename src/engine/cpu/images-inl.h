@@ -1,13 +1,13 @@
-// Gathering, batch norm and pooling. All wait for memory, so each makes as few passes as it can.
+// Gathering, batch norm and pooling. All are bound by memory, so each makes few passes.
 // The lanes run along the channels.
 
 HWY_BEFORE_NAMESPACE();
 namespace ddp::HWY_NAMESPACE {
 
-// A float sums so many pixels without harm. Their sums are then added up as doubles.
+// A float sums this many pixels accurately enough. Those sums are then added up as doubles.
 constexpr int kChunk = 128;
 
-// sums (2, channels): of x - origin and of its square, over the pixels [begin, end).
+// Adds x - x[0] and its square, over the pixels [begin, end), to sums (2, channels).
 inline void sum_moments(Tensor x, ptrdiff_t begin, ptrdiff_t end, float* sums) {
   for (ptrdiff_t r = begin; r < end; ++r) {
     for (int c = 0; c < x.cols(); c += kLanes) {
@@ -167,7 +167,11 @@ void pool_image(MaxPoolBackward op, int n) {
         const Vec winner = load(op.taps.pixel(n, row, col) + c);
         taps.for_each([&](float* pixel, Vec tap) HWY_ATTR {
           const Vec won = hn::IfThenElseZero(hn::Eq(winner, tap), value);
-          tiles ? store(won, pixel + c) : add_to(pixel + c, won);
+          if (tiles) {
+            store(won, pixel + c);
+          } else {
+            add_to(pixel + c, won);
+          }
         });
       }
     }

@@ -7,8 +7,8 @@ namespace ddp::HWY_NAMESPACE {
 // A place is a line of one sample's y, and a thread takes a block of places at a time.
 class Patches {
  public:
-  static constexpr int kUnit = 1;    // of a block
-  static constexpr int kFewest = 1;  // places that repay weight gradients of their own
+  static constexpr int kUnit = 1;    // a block is a multiple of this
+  static constexpr int kFewest = 1;  // places that are worth a weight gradient of their own
 
   Patches(Window window, Tensor x, Tensor weight, Tensor y)
       : window_(window), x_(x), y_(y), filters_(as_matrix(weight)) {}
@@ -17,12 +17,13 @@ class Patches {
   int block() const { return (kPixels + y_.width() - 1) / y_.width(); }
   size_t shared_floats() const { return 0; }
   size_t own_floats(int places, bool /*has_dweight*/) const {
-    return is_x() ? 0 : lines_at(nullptr).size() + patches_at(nullptr, places).size() + kCopied;
+    return is_pointwise() ? 0
+                          : lines_at(nullptr).size() + patches_at(nullptr, places).size() + kCopied;
   }
   void prepare(bool /*is_forward*/, float* /*shared*/, ThreadPool& /*pool*/) {}
 
-  void forward(const Conv& op, Range places, float* packed, float* own) const {
-    multiply({.a = {gather(places, own)},
+  void forward(const Conv& op, Range places, float* packed, float* scratch) const {
+    multiply({.a = {gather(places, scratch)},
               .b = transposed(filters_),
               .c = pixels_of(op.y, places),
               .bias = op.bias[0]},
@@ -31,25 +32,26 @@ class Patches {
 
   // The blocks of a part come in order. The first begins the sums, and finish() ends them.
   void backward(const ConvBackward& op, Range places, bool is_first, float* packed,
-                float* own) const {
+                float* scratch) const {
     const Tensor dy = pixels_of(op.dy, places);
     if (op.dweight) {
       multiply({.a = transposed(dy),
-                .b = {gather(places, own)},
+                .b = {gather(places, scratch)},
                 .c = as_matrix(op.dweight),
                 .keep = op.dweight.accumulate || !is_first,
-                .is_cached = !is_x() && filters_.size() <= kFewFilters},
+                .is_cached = !is_pointwise() && filters_.size() <= kFewFilters},
                packed);
     }
     if (!op.dx) return;
-    const Tensor dpatches = is_x() ? pixels_of(op.dx, places) : patches_at(own, places.size());
+    const Tensor dpatches =
+        is_pointwise() ? pixels_of(op.dx, places) : patches_at(scratch, places.size());
     multiply({{dy}, {filters_}, dpatches}, packed);
-    if (!is_x()) scatter(dpatches, places, op.dx);
+    if (!is_pointwise()) scatter(dpatches, places, op.dx);
   }
-  void finish(const Gradient& /*dweight*/, float* /*own*/) const {}
+  void finish(const Gradient& /*dweight*/, float* /*scratch*/) const {}
 
  private:
-  static constexpr int kPixels = 512;          // of a block: enough to repay packing the filters
+  static constexpr int kPixels = 512;          // of a block: enough to be worth packing the filters
   static constexpr int kFewFilters = 1 << 14;  // floats, which leave the cache to the patches
   static constexpr int kCopied = 8;            // floats at a time
 
@@ -61,19 +63,20 @@ class Patches {
     return rows_of(images, {lines.begin * images.width(), lines.end * images.width()});
   }
 
-  bool is_x() const { return window_.size == 1 && window_.stride == 1 && window_.pad == 0; }
-  Tensor patches_at(float* own, int lines) const {
-    return {own, {lines * y_.width(), filters_.cols()}};
+  // Then the patches are x itself.
+  bool is_pointwise() const { return window_.size == 1 && window_.stride == 1 && window_.pad == 0; }
+  Tensor patches_at(float* scratch, int lines) const {
+    return {scratch, {lines * y_.width(), filters_.cols()}};
   }
-  Tensor lines_at(float* own) const {
-    return {own, {window_.size, (x_.width() + 2 * window_.pad) * x_.cols() + kCopied}};
+  Tensor lines_at(float* scratch) const {
+    return {scratch, {window_.size, (x_.width() + 2 * window_.pad) * x_.cols() + kCopied}};
   }
 
   // With channels last, a row of the window is a run of floats in a line of x, once that is padded.
-  Tensor gather(Range places, float* own) const {
-    if (is_x()) return pixels_of(x_, places);
-    const Tensor lines = lines_at(own);
-    const Tensor patches = patches_at(own + lines.size(), places.size());
+  Tensor gather(Range places, float* scratch) const {
+    if (is_pointwise()) return pixels_of(x_, places);
+    const Tensor lines = lines_at(scratch);
+    const Tensor patches = patches_at(scratch + lines.size(), places.size());
     const int run = window_.size * x_.cols();
     const int step = window_.stride * x_.cols();
     const int floats = x_.width() * x_.cols();
@@ -81,8 +84,11 @@ class Patches {
     for (int place = places.begin, width = y_.width(); place < places.end; ++place) {
       for (int i = 0, r = window_.start(place % y_.height()); i < window_.size; ++i, ++r) {
         float* line = lines[i] + window_.pad * x_.cols();
-        r < 0 || r >= x_.height() ? std::fill_n(line, floats, 0.0F)
-                                  : std::copy_n(x_.pixel(place / y_.height(), r, 0), floats, line);
+        if (r < 0 || r >= x_.height()) {
+          std::fill_n(line, floats, 0.0F);
+        } else {
+          std::copy_n(x_.pixel(place / y_.height(), r, 0), floats, line);
+        }
       }
       // What a copy writes past its run, the next run overwrites.
       float* patch = patches[(place - places.begin) * width];

@@ -1,5 +1,5 @@
-// The vocabulary of the kernels. Like every -inl.h file here, it is included once for each
-// instruction set, so it has no include guard.
+// The types and helpers that all kernels share. Like every -inl.h file here, it is included once
+// for each instruction set, so it has no include guard.
 
 HWY_BEFORE_NAMESPACE();
 namespace ddp::HWY_NAMESPACE {
@@ -37,7 +37,8 @@ template <class Visit>
 HWY_INLINE void for_each_block(Range range, const Visit& visit) {
   do {
     visit(Range{range.begin, std::min(range.begin + kBlock, range.end)});
-  } while ((range.begin += kBlock) < range.end);
+    range.begin += kBlock;
+  } while (range.begin < range.end);
 }
 
 // Calls visit(r, c) for each vector.
@@ -68,10 +69,10 @@ HWY_INLINE void store(Vec v, float* to) { hn::Store(v, kFloats, to); }
 HWY_INLINE void add_to(float* sum, Vec v) { store(hn::Add(load(sum), v), sum); }
 HWY_INLINE float sum_of(Vec v) { return hn::GetLane(hn::SumOfLanes(kFloats, v)); }
 
-// Max would hide a NaN.
+// The maximum, but a NaN in v stays, which hn::Max would hide.
 HWY_INLINE Vec at_least(Vec floor, Vec v) { return hn::IfThenElse(hn::Lt(v, floor), floor, v); }
 
-// For a vector with several uses. GCC would load it again for each.
+// Keeps a vector with several uses in a register. GCC would load it again for each use.
 HWY_INLINE Vec load_once(const float* from) {
   Vec v = load(from);
 #if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
@@ -119,7 +120,7 @@ HWY_INLINE hn::Vec<Quads> sums_of(const Vec* v) {
 template <int Max, class Tile>
 HWY_INLINE void for_each_tile(int begin, int end, const Tile& tile) {
   const int tiles = (end - begin + Max - 1) / Max;
-  // So many can be full, if the others are to be no more than one smaller.
+  // This many tiles have the size Max, and the others are one smaller.
   for (int full = end - begin - tiles * (Max - 1); full > 0; --full, begin += Max) {
     tile.template operator()<Max>(begin);
   }

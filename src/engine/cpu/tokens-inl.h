@@ -12,7 +12,7 @@ HWY_INLINE Vec polynomial(Vec x, float first, Rest... rest) {
 }
 
 // e^x = 2^n e^r, for x up to 50. Unlike Highway's it keeps a NaN. It stops at e^-50, which is
-// nothing beside 1, since smaller values would make denormal products.
+// negligible beside 1, since smaller values would make denormal products.
 HWY_INLINE Vec exponential(Vec x) {
   const hn::RebindToSigned<Floats> ints;
   const Vec rounder = splat(0x1.8p23F + 127);  // leaves the biased n in the sum's last bits
@@ -28,26 +28,28 @@ struct GeluVectors {
   Vec y, slope;
 };
 
-// One exponential serves both. The exact form's tail is 26.2.17 of Abramowitz and Stegun.
+// One exponential serves both GELU and its slope. The exact form's tail is 26.2.17 of Abramowitz
+// and Stegun.
 HWY_INLINE GeluVectors gelu_of(Gelu form, Vec x) {
   const Vec one = splat(1);
-  const Vec size = hn::Abs(x);
+  const Vec magnitude = hn::Abs(x);
   const Vec square = hn::Mul(x, x);
   Vec tail;  // the probability beyond |x|
   Vec density;
   if (form.by_tanh) {
-    const Vec odds = exponential(hn::Mul(size, polynomial(square, -0.071354816F, -1.59576912F)));
+    const Vec odds =
+        exponential(hn::Mul(magnitude, polynomial(square, -0.071354816F, -1.59576912F)));
     tail = hn::Div(odds, hn::Add(one, odds));
     density =
         hn::Mul(hn::NegMulAdd(tail, tail, tail), polynomial(square, 0.21406444F, 1.59576912F));
   } else {
-    const Vec t = hn::Div(one, hn::MulAdd(size, splat(0.2316419F), one));
+    const Vec t = hn::Div(one, hn::MulAdd(magnitude, splat(0.2316419F), one));
     density = hn::Mul(exponential(hn::Mul(square, splat(-0.5F))), splat(0.39894228F));
     tail = hn::Mul(hn::Mul(density, t), polynomial(t, 1.330274429F, -1.821255978F, 1.781477937F,
                                                    -0.356563782F, 0.319381530F));
   }
-  const Vec below = hn::IfThenElse(hn::Lt(x, splat(0)), tail, hn::Sub(one, tail));
-  return {hn::Mul(x, below), hn::MulAdd(x, density, below)};
+  const Vec cdf = hn::IfThenElse(hn::Lt(x, splat(0)), tail, hn::Sub(one, tail));
+  return {hn::Mul(x, cdf), hn::MulAdd(x, density, cdf)};
 }
 
 // v, with zeros from the column `end` on. Its first lane is column c.
@@ -63,13 +65,15 @@ inline void normalise_rows(const LayerNorm op, Range rows) {
     Vec sum = splat(0);
     for (int c = 0; c < n; c += kLanes)
       sum = hn::Add(sum, before(n, c, hn::Sub(load(x + c), splat(x[0]))));
-    const float mean = op.moments[r][0] = x[0] + sum_of(sum) / n;
+    const float mean = x[0] + sum_of(sum) / n;
+    op.moments[r][0] = mean;
     Vec squares = splat(0);
     for (int c = 0; c < n; c += kLanes) {
       const Vec offset = before(n, c, hn::Sub(load(x + c), splat(mean)));
       squares = hn::MulAdd(offset, offset, squares);
     }
-    const float scale = op.moments[r][1] = 1 / std::sqrt(sum_of(squares) / n + op.eps);
+    const float scale = 1 / std::sqrt(sum_of(squares) / n + op.eps);
+    op.moments[r][1] = scale;
     for (int c = 0; c < n; c += kLanes) {
       const Vec normal = hn::Mul(hn::Sub(load(x + c), splat(mean)), splat(scale));
       store(hn::MulAdd(normal, load(op.weight[0] + c), load(op.bias[0] + c)), op.y[r] + c);
@@ -91,18 +95,19 @@ inline void normalise_rows_backward(const LayerNormBackward op, const Tensor sho
     const auto scaled = [&](int c) HWY_ATTR {
       return hn::Mul(load(op.dy[r] + c), load(op.weight[0] + c));
     };
-    Vec level = splat(0);
-    Vec slope = splat(0);
+    Vec mean_dy = splat(0);
+    Vec mean_dy_x = splat(0);
     for (int c = 0; c < n; c += kLanes) {
-      level = hn::Add(level, scaled(c));
-      slope = hn::MulAdd(scaled(c), normal(c), slope);
+      mean_dy = hn::Add(mean_dy, scaled(c));
+      mean_dy_x = hn::MulAdd(scaled(c), normal(c), mean_dy_x);
       add_to(dweight + c, hn::Mul(load(op.dy[r] + c), normal(c)));
       add_to(dbias + c, load(op.dy[r] + c));
     }
-    level = splat(sum_of(level) / n);
-    slope = splat(sum_of(slope) / n);
+    mean_dy = splat(sum_of(mean_dy) / n);
+    mean_dy_x = splat(sum_of(mean_dy_x) / n);
     for (int c = 0; c < n; c += kLanes) {
-      const Vec rest = before(n, c, hn::NegMulAdd(slope, normal(c), hn::Sub(scaled(c), level)));
+      const Vec rest =
+          before(n, c, hn::NegMulAdd(mean_dy_x, normal(c), hn::Sub(scaled(c), mean_dy)));
       store(hn::MulAdd(scale, rest, shortcut ? load(shortcut[r] + c) : splat(0)), op.dx[r] + c);
     }
   }

@@ -10,8 +10,8 @@ namespace ddp::HWY_NAMESPACE {
 template <size_t Rows, size_t Cols>
 using Transform = std::array<std::array<float, Cols>, Rows>;
 
-// They evaluate polynomials at 0, ±5/8, ±3/2 and infinity, and interpolate. These points round far
-// less than the paper's ±1 and ±2.
+// The transforms evaluate polynomials at 0, ±5/8, ±3/2 and infinity, and interpolate. These points
+// round far less than the paper's ±1 and ±2.
 constexpr double kNodes[5]{0, 0.625, -0.625, 1.5, -1.5};
 
 // Row j is the powers of node j.
@@ -21,8 +21,10 @@ constexpr Transform<6, Cols> powers_of_nodes(bool divided) {
   for (int j = 0; j < 5; ++j) {
     double power = 1;
     for (int k = 0; k < 5; ++k) power /= divided && k != j ? kNodes[j] - kNodes[k] : 1;
-    for (float& element : m[j])
-      element = static_cast<float>(std::exchange(power, power * kNodes[j]));
+    for (float& element : m[j]) {
+      element = static_cast<float>(power);
+      power *= kNodes[j];
+    }
   }
   m[5][Cols - 1] = 1;
   return m;
@@ -63,7 +65,7 @@ HWY_INLINE void transform_column(const Get& get, const Put& put) {
   Vec column[kCols];
   DDP_UNROLL for (int k = 0; k < kCols; ++k) column[k] = get(k);
   DDP_UNROLL for (int i = 0; i < kRows; ++i) {
-    int first = 0;  // a 1 if there is any
+    int first = 0;  // the term to start from: one with the factor 1, if there is any
     DDP_UNROLL for (int k = 0; k < kCols; ++k) first = M[i][first] == 0 || M[i][k] == 1 ? k : first;
     Vec sum = M[i][first] == 1 ? column[first] : hn::Mul(splat(M[i][first]), column[first]);
     DDP_UNROLL for (int k = 0; k < kCols; ++k) {
@@ -90,7 +92,7 @@ HWY_INLINE void transform(const Get& get, const Put& put) {
   }
 }
 
-// Numbers the places of all samples' grids, and calls visit(i, sample, row, col) on some.
+// Calls visit(i, sample, row, col) on a range of places, which count through all samples' grids.
 template <class Visit>
 HWY_INLINE void for_each_place(Range places, int height, int width, const Visit& visit) {
   int n = places.begin / (height * width);
@@ -135,7 +137,7 @@ class Winograd {
   static constexpr int kUnit = kStrip;
   static constexpr int kFewest = 2 * kStrip;
 
-  // The transformed filters are four times as large, which only many pixels repay.
+  // The transformed filters are four times as large, which pays off only with many pixels.
   static bool suits(Window window, Tensor x, Tensor y) {
     return window.size == 3 && window.stride == 1 && window.pad == 1 && x.is_packed() &&
            y.is_packed() && y.area() > 9 && y.rows() >= std::min(x.cols(), y.cols()) * 4;
@@ -144,13 +146,13 @@ class Winograd {
   Winograd(Window /*window*/, Tensor x, Tensor weight, Tensor /*y*/) : x_(x), weight_(weight) {}
 
   int places() const { return tiles_along(x_.height()) * tiles_along(x_.width()); }
-  // As many as stay in the cache beside the filters, or else enough to repay packing those.
+  // As many as stay in the cache beside the filters, or else enough to be worth packing those.
   int block() const { return (are_cached() ? 512 / (in() + out()) : 24) * kStrip; }
   size_t shared_floats() const {
     return std::max(Points(nullptr, in(), out()).size(), Points(nullptr, out(), in()).size());
   }
   size_t own_floats(int tiles, bool has_dweight) const {
-    return Own(*this, nullptr, tiles, has_dweight).size();
+    return Buffers(*this, nullptr, tiles, has_dweight).size();
   }
 
   // Forward wants the filters as (in, out), and backward as (out, in).
@@ -175,35 +177,37 @@ class Winograd {
   }
 
   void forward(const Conv& op, Range tiles, float* packed, float* scratch) const {
-    const Own own(*this, scratch, tiles.size(), /*has_dweight=*/false);
-    gather<kBT>(x_, tiles, own.x);
+    const Buffers buffers(*this, scratch, tiles.size(), /*has_dweight=*/false);
+    gather<kBT>(x_, tiles, buffers.x);
     for (int p = 0; p < 36; ++p)
-      multiply({.a = {own.x[p]}, .b = {filters_[p]}, .c = own.y[p], .is_cached = are_cached()},
-               packed);
-    scatter<kAT>(own.y, tiles, op.y, [bias = op.bias](const float* /*pixel*/, int c) HWY_ATTR {
+      multiply(
+          {.a = {buffers.x[p]}, .b = {filters_[p]}, .c = buffers.y[p], .is_cached = are_cached()},
+          packed);
+    scatter<kAT>(buffers.y, tiles, op.y, [bias = op.bias](const float* /*pixel*/, int c) HWY_ATTR {
       return bias ? load(bias[0] + c) : splat(0);
     });
   }
 
   void backward(const ConvBackward& op, Range tiles, bool is_first, float* packed,
                 float* scratch) const {
-    const Own own(*this, scratch, tiles.size(), static_cast<bool>(op.dweight));
-    gather<kA>(op.dy, tiles, own.y);
-    if (op.dweight) gather<kBT>(x_, tiles, own.x);
+    const Buffers buffers(*this, scratch, tiles.size(), static_cast<bool>(op.dweight));
+    gather<kA>(op.dy, tiles, buffers.y);
+    if (op.dweight) gather<kBT>(x_, tiles, buffers.x);
     for (int p = 0; p < 36; ++p) {
-      Product product{transposed(own.y[p]), {own.x[p]}, own.dfilters[p]};
+      Product product{transposed(buffers.y[p]), {buffers.x[p]}, buffers.dfilters[p]};
       product.keep = !is_first;
       product.is_cached = true;
       if (op.dweight) multiply(product, packed);
       if (op.dx)
-        multiply({.a = {own.y[p]}, .b = {filters_[p]}, .c = own.x[p], .is_cached = are_cached()},
-                 packed);
+        multiply(
+            {.a = {buffers.y[p]}, .b = {filters_[p]}, .c = buffers.x[p], .is_cached = are_cached()},
+            packed);
     }
     if (!op.dx) return;
     // Its tiles overlap, so they are added up.
     for (int n = (tiles.begin + places() - 1) / places(); n * places() < tiles.end; ++n)
       std::fill_n(op.dx.pixel(n, 0, 0), op.dx.slice(n, 1).size(), 0.0F);
-    scatter<kB>(own.x, tiles, op.dx,
+    scatter<kB>(buffers.x, tiles, op.dx,
                 [](const float* pixel, int c) HWY_ATTR { return load(pixel + c); });
   }
 
@@ -212,15 +216,19 @@ class Winograd {
     for_each_vector({0, out()}, {0, in()}, [&](int r, int c) HWY_ATTR {
       transform<kGT>(dfilters.reader(r, c), [&](int i, int j, Vec v) HWY_ATTR {
         float* to = dweight.pixel(r, i, j) + c;
-        dweight.accumulate ? add_to(to, v) : store(v, to);
+        if (dweight.accumulate) {
+          add_to(to, v);
+        } else {
+          store(v, to);
+        }
       });
     });
   }
 
  private:
   // A thread's scratch. Backward puts the gradients of x and y in their places.
-  struct Own {
-    Own(const Winograd& of, float* scratch, int tiles, bool has_dweight)
+  struct Buffers {
+    Buffers(const Winograd& of, float* scratch, int tiles, bool has_dweight)
         : dfilters(scratch, has_dweight ? of.out() : 0, of.in()),
           x(after(dfilters), tiles, of.in()),
           y(after(x), tiles, of.out()) {}
