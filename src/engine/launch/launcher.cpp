@@ -211,7 +211,8 @@ void warn_of_stale_variables(const Environment& environment, Launch& launch,
   collect(used == "submitit" || !asks_for_peers(environment, "SUBMITIT_LOCAL_NTASKS"), "",
           "SUBMITIT_LOCAL_NTASKS");
   if (stale.empty()) return;
-  launch.warnings.push_back(wording.say(advice::kStaleVariables, fmt::join(stale, " ")));
+  launch.warnings.push_back(
+      wording.say(advice::kStaleVariables, fmt::format("{}", fmt::join(stale, " "))));
 }
 
 void warn_of_unused_tasks(const Environment& environment, Launch& launch) {
