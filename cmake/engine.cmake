@@ -37,6 +37,8 @@ set_source_files_properties(
 set(plain_loop_options "$<$<CXX_COMPILER_ID:GNU>:-fno-trapping-math;--param=max-unswitch-insns=200>")
 set_source_files_properties(src/engine/cpu/plain_backend.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
   COMPILE_OPTIONS "${plain_loop_options}")
+# Whatever links this file starts with the stop signals blocked.
+set_source_files_properties(src/engine/dist/prepare_process.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # Only these include mpi.h. The tests replace them, to link another MPI.
 set(mpi_sources src/engine/launch/mpi_library.cpp src/engine/dist/world.cpp)
 set_source_files_properties(${mpi_sources} PROPERTIES UNITY_GROUP mpi)

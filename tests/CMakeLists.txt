@@ -34,9 +34,9 @@ target_sources(unit_tests PRIVATE fuzz/parsers.cpp)
 add_library(fuzzer OBJECT fuzz/fuzzer.cpp)  # scripts/fuzz links it; here it is compiled and linted
 target_link_libraries(fuzzer PRIVATE test_support)
 add_test_program(gpu_tests quick gpu/*.cpp backend_tests ${gpu_libraries})
-add_test_program(allocation_tests quick allocation_test.cpp)
-add_test_program(program_tests quick program/*.cpp)
-add_test_program(system_tests system system/*.cpp)
+add_test_program(allocation_tests quick allocation_test.cpp ddp_no_cuda)
+add_test_program(program_tests quick program/*.cpp ddp_no_cuda)
+add_test_program(system_tests system system/*.cpp ddp_no_cuda)
 # A test that takes all cores would make another's time-outs fire.
 file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/serial.cmake
   "set_tests_properties(LaunchCommand.SixtyFourRanksStartAndFinish
@@ -85,7 +85,7 @@ if(TARGET ddp::emulated_engine)
   add_test_program(emulated_operations quick gpu/*.cpp backend_tests ${emulated_gpu_libraries}
     PREFIX Emulated.)
   set_target_properties(emulated_operations PROPERTIES EXPORT_COMPILE_COMMANDS OFF)  # linted once
-  add_test_program(emulated_tests quick emulated/*.cpp PREFIX Emulated.)
+  add_test_program(emulated_tests quick emulated/*.cpp ddp_no_cuda PREFIX Emulated.)
   target_compile_definitions(emulated_tests PRIVATE
     DDP_EMULATED_PROGRAM="$<TARGET_FILE:ddp_mnist_emulated>"
     DDP_EMULATED_MINIMAL="$<TARGET_FILE:ddp_minimal_emulated>")

@@ -375,7 +375,8 @@ TEST_P(Operations, AdvanceCountsTheStepTakesItsLossAndFollowsTheSchedule) {
   StepState* state = bench.put<StepState>({{.step = 7, .loss_sum = 10, .position = 64, .lr = 1}});
   float* loss = bench.put<float>({2.5F});
   backend_->run(Advance{{.lr = 2, .warmup_steps = 12}, state, 4, {loss, {1}}});
-  EXPECT_THAT(backend_->read(state), testing::FieldsAre(8, 12.5, 68, 1.5, 0.625, 0, 0));
+  EXPECT_THAT(backend_->read(state),
+              testing::FieldsAre(8, 12.5, 68, 1.5, 0.625, testing::Each(0), testing::Each(0)));
   EXPECT_EQ(backend_->read(loss), 0);
 }
 

@@ -110,7 +110,7 @@ void read_ends(const StateDict& tensors) {
 void parse_safetensors(const std::string& bytes) {
   is_newer_format(as_file(bytes));
   const TensorFile file = decode_safetensors(bytes);
-  file.metadata.contains("recipe") ? void(read_checkpoint(file)) : void(read_model(file));
+  file.metadata.contains("recipe") ? void(read_run(file)) : void(read_model(file));
   read_ends(file.tensors);
 }
 
@@ -215,14 +215,13 @@ std::map<std::string, Parser> parsers() {
   const std::string pickle =
       "\x80\2}(U\6labels]K\7aU\4datacm\n_reconstruct\n)R(K\1K\1M\0\x0c\x86"s +
       "cm\ndtype\nU\2u1\x85Rq\1\x89T\0\x0c\0\0"s + record.substr(1) + "tbu.";
-  Checkpoint checkpoint{{{.input = {1, 1, 2}, .model = "mlp", .hidden = {2}, .classes = 2},
-                         {.global_batch_size = 1},
-                         "data",
-                         {{}}},
-                        {0, {1}},
-                        lazily({{"w", {{2}, {1, 2}}}, {"n", {{}, {3}, true}}}),
-                        {},
-                        {}};
+  const RunRecord run{{.input = {1, 1, 2}, .model = "mlp", .hidden = {2}, .classes = 2},
+                      {.global_batch_size = 1},
+                      "data"};
+  const Checkpoint checkpoint{.metadata = metadata_of(run),
+                              .metrics = {{}},
+                              .progress = {0, {1}},
+                              .weights = lazily({{"w", {{2}, {1, 2}}}, {"n", {{}, {3}, true}}})};
   return {
       {"idx",
        {{"\0\0\x08\3\0\0\0\2\0\0\0\1\0\0\0\2abcd~~\0\0\x08\1\0\0\0\2\1\2"s,

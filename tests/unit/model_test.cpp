@@ -3,10 +3,10 @@
 #include <future>
 #include <set>
 
+#include "app/job/engine_config.h"
 #include "app/tasks/classification.h"
 #include "app/tasks/image_loader.h"
 #include "engine/cpu/plain_backend.h"
-#include "engine/train/trainer.h"
 #include "support/backend_test.h"
 
 namespace ddp {

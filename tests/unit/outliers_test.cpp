@@ -18,9 +18,9 @@ std::vector<Ints> ranks_in(const std::vector<Outlier>& outliers) {
 }
 
 TEST(Dissenters, AreThoseWithoutAMajorityOfTheirKind) {
-  EXPECT_THAT(dissenters({"a", "a", "a"}, {"x", "y", "x"}), ElementsAre(1));
-  EXPECT_THAT(dissenters({"a", "a", "b"}, {"x", "y", "x"}), ElementsAre(0, 1));
-  EXPECT_THAT(dissenters({"a", "a", "b"}, {"x", "x", "y"}), IsEmpty());
+  EXPECT_THAT(outvoted_ranks({"a", "a", "a"}, {"x", "y", "x"}), ElementsAre(1));
+  EXPECT_THAT(outvoted_ranks({"a", "a", "b"}, {"x", "y", "x"}), ElementsAre(0, 1));
+  EXPECT_THAT(outvoted_ranks({"a", "a", "b"}, {"x", "x", "y"}), IsEmpty());
 }
 
 TEST(Outliers, ASlowRankIsHeldAgainstItsKind) {

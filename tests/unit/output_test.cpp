@@ -1,6 +1,6 @@
 #include "app/job/model_file.h"
 #include "app/output/formats.h"
-#include "app/output/run_folder.h"
+#include "app/output/output_folder.h"
 #include "support/process.h"
 
 namespace ddp {
@@ -85,7 +85,10 @@ TEST(Formats, ACheckpointServesAsAModelFile) {
   RunRecord record;
   record.description = model.description.value();
   const StateDict other = lazily({{"b", {{1}, {0}}}});
-  const SavedModel saved = read_model(checkpoint_file({record, {}, model.weights, other, other}));
+  const SavedModel saved = read_model(checkpoint_file({.metadata = metadata_of(record),
+                                                       .weights = model.weights,
+                                                       .optimizer = other,
+                                                       .best = other}));
   EXPECT_EQ(on_host(saved.weights), on_host(small_model().tensors));
   EXPECT_EQ(saved.description.value().classes, 2);
 }
@@ -121,7 +124,7 @@ TEST(Formats, ANewerVersionOrADamagedDescriptionIsRefused) {
 }
 
 TEST(Formats, ACheckpointKeepsItsRecord) {
-  RunRecord record{read_model(small_model()).description.value(), {}, "some data", {{}, {}}};
+  RunRecord record{read_model(small_model()).description.value(), {}, "some data"};
   record.recipe = {.augment = "flip",
                    .val_split = 0.04,
                    .scale = {0.3, 0.9},
@@ -157,31 +160,41 @@ TEST(Formats, ACheckpointKeepsItsRecord) {
                    .model_ema = true,
                    .model_ema_decay = 0.15,
                    .precision = "tf32"};
-  record.metrics[1].validation = {0.25, 0.75};
-  const RunProgress progress{3, {7, 0.1, 9, 0, 0.3F}, 2.5, true, 1.5};
+  std::vector<EpochMetrics> metrics(2);
+  metrics[1].validation = {0.25, 0.75};
+  const RunProgress progress{3, {7, 0.1, 9, 0, 0.3F, {1, 0, 2}, {3, 0, 4}}, 2.5, true, 1.5};
   const StateDict weights = small_model().tensors;
   const StateDict other = lazily({{"b", {{1}, {0}}}});
   for (const StateDict& best : {weights, other, StateDict()}) {
     const bool is_latest = best.size() == weights.size();
-    const TensorFile file = checkpoint_file({record, progress, weights, other, best, is_latest});
+    const TensorFile file = checkpoint_file({.metadata = metadata_of(record),
+                                             .metrics = metrics,
+                                             .progress = progress,
+                                             .weights = weights,
+                                             .optimizer = other,
+                                             .best = best,
+                                             .best_is_latest = is_latest});
     EXPECT_EQ(file.tensors.size(), best.size() == other.size() ? 4 : 3);
     using testing::FieldsAre;
-    const Checkpoint read = read_checkpoint(file);
-    EXPECT_THAT(read.progress, FieldsAre(3, FieldsAre(7, 0.1, 9, 0, 0.3F, 0, 0), 2.5, true, 1.5));
+    const Checkpoint read = read_run(file);
+    const auto state =
+        FieldsAre(7, 0.1, 9, 0, 0.3F, ElementsAre(1, 0, 2, 0), ElementsAre(3, 0, 4, 0));
+    EXPECT_THAT(read.progress, FieldsAre(3, state, 2.5, true, 1.5));
+    EXPECT_THAT(file.metadata.at("progress"), HasSubstr(R"("step_apart":1.0,"step_loss")"));
     EXPECT_EQ(on_host(read.weights), on_host(weights));
     EXPECT_EQ(on_host(read.optimizer), on_host(other));
     EXPECT_EQ(on_host(read.best.value()), on_host(best));
   }
-  const RunRecord read = read_checkpoint(checkpoint_file({record, progress, {}, {}, {}})).record;
-  EXPECT_EQ(read.recipe, record.recipe);
-  EXPECT_EQ(metrics_lines(read.metrics), metrics_lines(record.metrics));
+  const auto saved_and_read = [&] {
+    return read_run(checkpoint_file({metadata_of(record), metrics, progress}));
+  };
+  const SavedRun read = saved_and_read();
+  EXPECT_EQ(read.record.recipe, record.recipe);
+  EXPECT_EQ(metrics_lines(read.metrics), metrics_lines(metrics));
   EXPECT_EQ(read.metrics.at(1).accuracy(), 0.75);
-  EXPECT_THAT(refusal([] { read_checkpoint(small_model()); }), HasSubstr("no checkpoint"));
+  EXPECT_THAT(refusal([] { read_run(small_model()); }), HasSubstr("no checkpoint"));
   record.recipe.global_batch_size = 0;
-  EXPECT_THAT(refusal([&] {
-                read_checkpoint(checkpoint_file({record, progress, {}, {}, {}}));
-              }),
-              HasSubstr("damaged"));
+  EXPECT_THAT(refusal(saved_and_read), HasSubstr("damaged"));
 }
 
 TEST(Formats, WhatTheFirstReleaseDidNotWriteHasItsDefault) {
@@ -196,22 +209,22 @@ TEST(Formats, WhatTheFirstReleaseDidNotWriteHasItsDefault) {
       R"("test_accuracy":0.5,"test_loss":1.0,"train_loss":2.0,"train_seconds":3.0,"world_size":2})"
       "\n";
   file.metadata["progress"] = R"({"epoch":0,"loss_sum":1.0,"position":3,"step":2})";
-  const RunRecord record = read_checkpoint(file).record;
-  EXPECT_EQ(record.recipe, (Recipe{.global_batch_size = 128, .lr = 0.5}));
-  EXPECT_EQ(metrics_lines(record.metrics), file.metadata["metrics"]);
+  const SavedRun run = read_run(file);
+  EXPECT_EQ(run.record.recipe, (Recipe{.global_batch_size = 128, .lr = 0.5}));
+  EXPECT_EQ(metrics_lines(run.metrics), file.metadata["metrics"]);
 }
 
 TEST(RunFolder, AppendsStepsButNotToAnEarlierRuns) {
   const Scratch scratch;
   {
-    RunFolder first(scratch.path(), {});
+    OutputFolder first(scratch.path(), {});
     first.save_recipe("first");
     first.append_step("1\n");
     fs::create_hard_link(scratch / "steps.jsonl", scratch / "reader");
     first.append_step("2\n");
     EXPECT_EQ(read_file(scratch / "reader"), "1\n2\n");
   }
-  RunFolder second(scratch.path(), {});
+  OutputFolder second(scratch.path(), {});
   second.save_recipe("second");
   EXPECT_EQ(read_file(scratch / "recipe.toml"), "first");
   for (const char* line : {"3\n", "4\n"}) second.append_step(line);
@@ -275,8 +288,8 @@ TEST(RunFolder, WritesOnlyIntoTheFolderThatItLocked) {
 
 TEST(FolderLock, GivesWayOnlyToALaterStartOfItsJob) {
   const Scratch scratch;
-  std::optional<FolderLock> first(std::in_place, scratch.path(), Claimant{"the first", 7, 1});
-  for (const Claimant& other : {Claimant{}, Claimant{"", 7, 1}, Claimant{"", 8, 2}}) {
+  std::optional<FolderLock> first(std::in_place, scratch.path(), LockOwner{"the first", 7, 1});
+  for (const LockOwner& other : {LockOwner{}, LockOwner{"", 7, 1}, LockOwner{"", 8, 2}}) {
     EXPECT_THAT(refusal([&] { FolderLock(scratch.path(), other); }), HasSubstr("run: the first."));
   }
   const FolderLock requeued(scratch.path(), {"the second", 7, 2});

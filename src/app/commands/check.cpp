@@ -5,7 +5,7 @@
 #include "app/check/outliers.h"
 #include "app/check/probes.h"
 #include "app/data/synthetic.h"
-#include "app/job/device.h"
+#include "app/job/engine_config.h"
 #include "app/job/inputs.h"
 #include "app/job/node_data.h"
 #include "app/settings/table.h"
@@ -73,9 +73,9 @@ class Checker {
   }
 
   void open_device() {
-    device_.emplace(world_, options_, trial_task(), kTrialBatch * world_.size());
+    device_.emplace(ddp::open_device(world_, options_, trial_task(), kTrialBatch * world_.size()));
   }
-  bool on_gpu() { return device_->replica().backend.device() == "cuda"; }
+  bool on_gpu() { return device_->is_gpu(); }
 
   void collect(std::string RankFacts::*fact, const std::string& own) {
     const std::vector<std::string> all = world_.gather(own);

@@ -5,7 +5,7 @@
 #include "app/data/decode.h"
 #include "app/data/hub.h"
 #include "app/job/class_matching.h"
-#include "app/job/device.h"
+#include "app/job/engine_config.h"
 #include "app/job/idle_flags.h"
 #include "app/job/inputs.h"
 #include "app/job/loaders.h"
@@ -80,7 +80,7 @@ void eval(World& world, Options& options) {
   world.together([&] { fit_to_data(options.description, data); });
 
   const Classification task(options.description, options.recipe);
-  Device device(world, options, task, data.test.count);
+  Device device = open_device(world, options, task, data.test.count);
   device.announce();
   const Replica replica = device.replica();
   world.on_root([&] {

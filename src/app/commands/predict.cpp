@@ -4,7 +4,7 @@
 
 #include "app/data/bad_files.h"
 #include "app/data/figure.h"
-#include "app/job/device.h"
+#include "app/job/engine_config.h"
 #include "app/job/model_file.h"
 #include "app/job/stated_input.h"
 #include "app/tasks/classification.h"
@@ -81,7 +81,7 @@ std::string predict(Options options, SavedModel saved) {
   const Dataset data = read_inputs(options, description);
   World alone({}, {}, nullptr);
   const Classification task(description, {});
-  Device device(alone, options, task, data.count);
+  Device device = open_device(alone, options, task, data.count);
   load_weights(device.replica().model, std::move(saved), description, options.checkpoint);
 
   nlohmann::json results = nlohmann::json::array();

@@ -2,7 +2,7 @@
 #include <nlohmann/json.hpp>
 
 #include "app/commands/commands.h"
-#include "app/job/device.h"
+#include "app/job/engine_config.h"
 #include "app/job/inputs.h"
 #include "app/job/loaders.h"
 #include "app/job/model_file.h"
@@ -111,7 +111,7 @@ std::string fill_masks(Options options, SavedModel saved) {
 
   const MaskedLanguage task(description, {}, tokenizer.pad);
   const auto count = static_cast<int>(blanks.size());
-  Device device(alone, options, task, count);
+  Device device = open_device(alone, options, task, count);
   const Replica replica = device.replica();
   load_text_model(replica, std::move(saved), options);
 
@@ -161,7 +161,8 @@ std::string evaluate_on_text(World& world, Options options, SavedModel saved) {
   const int64_t count = takes_all ? data.count(TextData::validation) : options.eval_iters * batch;
   const MaskedLanguage task(options.description, recipe, tokenizer.pad,
                             can_tell_order(saved.weights));
-  Device device(world, options, task, static_cast<int>(std::min<int64_t>(count, INT_MAX)));
+  Device device =
+      open_device(world, options, task, static_cast<int>(std::min<int64_t>(count, INT_MAX)));
   device.announce();
   const Replica replica = device.replica();
   load_text_model(replica, std::move(saved), options);

@@ -1,6 +1,7 @@
 #include "app/commands/train.h"
 
 #include "app/commands/commands.h"
+#include "app/commands/run_reporter.h"
 #include "app/commands/train_outputs.h"
 #include "app/job/model_and_data.h"
 #include "app/models/models.h"
@@ -10,7 +11,7 @@
 #include "engine/core/log.h"
 #include "engine/core/text.h"
 #include "engine/train/broadcast.h"
-#include "engine/train/reduce_scatter.h"
+#include "engine/train/loading.h"
 
 namespace ddp {
 namespace {
@@ -25,7 +26,7 @@ void describe_run(const World& world, const Options& options, const RunRecord& r
        frozen == 0 ? "" : fmt::format(", of which {} are trained", trained), recipe.optimizer,
        recipe.lr);
   note("global batch {}, {} an epoch{}", recipe.global_batch_size,
-       count_of(plan.epoch_steps, "step"), world.size() > 1 ? "; " + exchange : "");
+       count_of(plan.pass_steps, "step"), world.size() > 1 ? "; " + exchange : "");
   if (const auto remark = architecture_of(record.description).remark)
     note("{}", remark(record.description, recipe));
   if (frozen != 0) note("frozen: {}", some_of(frozen_modules(model)));
@@ -114,9 +115,8 @@ void run_training(World& world, Options& options, TimeLimit time_limit) {
 
 void train(World& world, const Options& options, TimeLimit time_limit, RunStart& start,
            const Workload& work) {
-  const RunRecord& record = work.run.record;
-  const RunPlan& plan = work.run.plan;
-  Device device(world, options, work.task, work.largest_global_batch);
+  const RunRecord& record = work.record;
+  Device device = open_device(world, options, work.task, work.largest_global_batch);
   device.announce();
   Model& model = device.replica().model;
   if (!options.init.empty() && !start.resumes()) {
@@ -126,37 +126,32 @@ void train(World& world, const Options& options, TimeLimit time_limit, RunStart&
     world.together([&] { model.load_state_dict(model.random_state_dict(record.recipe.seed)); });
   }
   Communicator& communicator = device.connect();
-  if (record.recipe.reproducible) note_arithmetic(world, options, device, work.run.record);
+  if (record.recipe.reproducible) note_arithmetic(world, options, device, work.record);
 
-  RunFolder* folder = nullptr;
+  OutputFolder* folder = nullptr;
   world.on_root([&] { folder = claim_outputs(options, start, work); });
   Loaders loaders = work.prepare(device.replica());
   const bool has_workers = !loaders.train->keeps_all();
-  Options settled = as_recorded(options, record);
-  if (options.is_trial) {
-    settled.trace.clear();
-    settled.dump_batches = 0;
-  }
-  std::optional<Optimizer> optimizer;
-  world.together([&] {
-    optimizer.emplace(device.replica().backend, model, update_rule_of(record.recipe),
-                      optimizer_shards(options, world, model));
-  });
-  std::optional<Verifier> verifier;
-  if (options.verify_every != 0)
-    verifier.emplace(device.replica(), *optimizer, device.machine(), folder);
-  std::optional<Trainer> trainer;
-  world.together([&] {
-    trainer.emplace(device.replica(), communicator, work.task, std::move(loaders), work.run,
-                    settled, time_limit, folder, *optimizer, verifier ? &*verifier : nullptr);
-  });
+  const Options settled = as_recorded(options, record);
+  const TrainConfig config = train_config(options, record);
+  const RunPlan plan(config, work.samples);
+  const Splits* images = work.facts.images;
+  RunReporter reporter(options, record, folder, images != nullptr ? images->test : Dataset());
+  Trainer trainer({.device = device,
+                   .communicator = communicator,
+                   .task = work.task,
+                   .data = std::move(loaders),
+                   .folder = folder,
+                   .observer = reporter,
+                   .time_limit = time_limit},
+                  config, plan);
   world.on_root([&] {
-    describe_run(world, options, record, model, trainer->exchange(), plan, start.resumes());
+    describe_run(world, options, record, model, trainer.exchange(), plan, start.resumes());
     Options asked = settled;
     asked.init = options.init;
     JobFacts facts = work.facts;
     facts.ranks = world.size();
-    facts.is_on_gpu = device.replica().backend.device() == "cuda";
+    facts.is_on_gpu = device.is_gpu();
     facts.record = &record;
     facts.resumes = start.resumes();
     warn_of_idle_flags(asked, facts);
@@ -169,9 +164,20 @@ void train(World& world, const Options& options, TimeLimit time_limit, RunStart&
       folder->save_recipe(config_text(settled, world.size()));
     note("output: {}", folder->path().string());
   });
-  if (options.is_trial) return trainer->try_step();
-  start.restore(*trainer);
-  trainer->run();
+  if (options.is_trial) return trainer.try_step();
+  start.restore(trainer, record);
+  try {
+    trainer.train();
+  } catch (const LoadError& error) {
+    const bool is_saved = folder != nullptr && !folder->last_good_checkpoint().empty();
+    if (images == nullptr || !is_saved || error.status != Status::bad_input) throw;
+    // The run's samples are fixed, so taking a file away would make another data set.
+    throw SharedError(bad_input(
+        "{}\nA resume needs a valid image under each name, so replace the file and do not remove "
+        "it. `ddp_mnist download --stream`, with this run's flags for the data, names all bad "
+        "files.",
+        world.wording().apply(error).what()));
+  }
   world.on_root([&] { save_files(*folder, work, options.overwrite); });
   work.finish(device.replica());
 }

@@ -2,7 +2,7 @@
 // it.
 #pragma once
 
-#include "app/job/device.h"
+#include "app/job/engine_config.h"
 #include "app/job/idle_flags.h"
 #include "app/job/resume.h"
 
@@ -17,7 +17,8 @@ void train_on_text(World& world, Options options, TimeLimit time_limit, RunStart
 // All that a run needs to know of its kind of data.
 struct Workload {
   const Task& task;
-  Run& run;
+  RunRecord& record;
+  int64_t samples;  // of one pass over the training set
   int largest_global_batch;
   JobFacts facts;                         // of the data
   std::function<void(Model&)> load_init;  // on rank 0

@@ -114,22 +114,21 @@ void train_on_images(World& world, Options options, TimeLimit time_limit, RunSta
   });
   require_same_on_all_ranks(world, record.data + "\n" + settings_text(record.description, recipe));
 
-  const Classification classification(record.description, recipe, data.test);
+  const Classification classification(record.description, recipe);
   const auto distillation =
       teacher ? std::optional(Distillation(classification, teacher->description())) : std::nullopt;
-  Run run{record, RunPlan(recipe, std::ssize(parts.train))};
   const auto prepare = [&](const Replica& replica) {
     if (world.is_root() && !parts.held_out.empty()) {
       note("{} held out for validation", count_of(std::ssize(parts.held_out), "image"));
       if (data.validation.count != 0)
         note("warning: with --val-split, the data's own validation set is not used");
     }
-    Loaders loaders = make_loaders(replica, data, std::move(parts), run, options);
+    Loaders loaders = make_loaders(replica, data, std::move(parts), record, options);
     if (teacher) {
       const bool is_tested =
           !start.resumes() && !options.is_trial && teacher->can_be_tested(record.description, data);
       const std::string checksum = teacher->load(replica, is_tested ? loaders.test.get() : nullptr);
-      const std::string before = std::exchange(run.record.teacher, checksum);
+      const std::string before = std::exchange(record.teacher, checksum);
       if (start.resumes() && before != checksum) {
         throw SharedError(bad_input(
             "a resume cannot change the teacher: the checkpoint's is {}, and this is {}. Give the "
@@ -150,7 +149,8 @@ void train_on_images(World& world, Options options, TimeLimit time_limit, RunSta
   };
   train(world, options, time_limit, start,
         {.task = distillation ? *distillation : classification,
-         .run = run,
+         .record = record,
+         .samples = std::ssize(parts.train),
          .largest_global_batch = std::min(recipe.global_batch_size, data.train.count),
          .facts = {.images = &data},
          .load_init = load_init,

@@ -65,8 +65,6 @@ void train_on_text(World& world, Options options, TimeLimit time_limit, RunStart
   require_same_on_all_ranks(world, record.data + "\n" + settings_text(record.description, recipe));
 
   const MaskedLanguage task(record.description, recipe, tokenizer.pad);
-  Run run{record, RunPlan(recipe, data.count(TextData::train),
-                          options.eval_every != 0 ? options.eval_every : 1000)};
   const int64_t evaluated = int64_t{options.eval_iters} * recipe.global_batch_size;
   const auto prepare = [&](const Replica& replica) {
     return Loaders{data.training_loader(replica, recipe.global_batch_size),
@@ -86,7 +84,8 @@ void train_on_text(World& world, Options options, TimeLimit time_limit, RunStart
   };
   train(world, options, time_limit, start,
         {.task = task,
-         .run = run,
+         .record = record,
+         .samples = data.count(TextData::train),
          .largest_global_batch = recipe.global_batch_size,
          .facts = {.has_tokenized_corpus = names_tokenized_corpus(options.data_dir)},
          .load_init = load_init,

@@ -6,7 +6,7 @@
 namespace ddp {
 namespace {
 
-void claim_trace(const Options& options, const RunFolder* output) {
+void claim_trace(const Options& options, const OutputFolder* output) {
   const fs::path path = options.trace;
   const fs::path folder = path.parent_path() / ".";
   prepare_folder(options.is_trial ? nearest_existing(folder) : folder, "--trace");
@@ -25,11 +25,11 @@ void claim_trace(const Options& options, const RunFolder* output) {
 
 // The first of the workload's files that would replace or hide another; empty if there is none. The
 // run's own vocabulary is as good as its copy.
-std::string file_in_the_way(const RunFolder& folder, const Workload& work) {
+std::string file_in_the_way(const OutputFolder& folder, const Workload& work) {
   std::error_code absent;
   for (const auto& [name, text] : work.files) {
     const fs::path path = folder.path() / name;
-    if (fs::exists(path, absent) && !fs::equivalent(path, work.run.record.vocab_file, absent) &&
+    if (fs::exists(path, absent) && !fs::equivalent(path, work.record.vocab_file, absent) &&
         read_file(path) != text)
       return path;
   }
@@ -39,8 +39,8 @@ std::string file_in_the_way(const RunFolder& folder, const Workload& work) {
 
 }  // namespace
 
-RunFolder* claim_outputs(const Options& options, RunStart& start, const Workload& work) {
-  RunFolder* folder = start.folder(options);
+OutputFolder* claim_outputs(const Options& options, RunStart& start, const Workload& work) {
+  OutputFolder* folder = start.folder(options);
   if (!options.trace.empty()) claim_trace(options, folder);
   if (const std::string path = folder != nullptr ? file_in_the_way(*folder, work) : "";
       !path.empty() && !options.overwrite) {
@@ -57,7 +57,7 @@ RunFolder* claim_outputs(const Options& options, RunStart& start, const Workload
   return options.is_trial ? nullptr : folder;
 }
 
-void save_files(RunFolder& folder, const Workload& work, bool may_overwrite) {
+void save_files(OutputFolder& folder, const Workload& work, bool may_overwrite) {
   if (const std::string path = file_in_the_way(folder, work); !path.empty() && !may_overwrite)
     return note(
         "warning: {} has appeared since the start, so the model's configs are not saved. "
@@ -66,8 +66,8 @@ void save_files(RunFolder& folder, const Workload& work, bool may_overwrite) {
   std::error_code absent;
   if (work.files.contains("vocab.txt")) fs::remove(folder.path() / "tokenizer.json", absent);
   for (const auto& [name, text] : work.files) {
-    if (!fs::equivalent(folder.path() / name, work.run.record.vocab_file, absent))
-      folder.save_text(name, text);
+    if (!fs::equivalent(folder.path() / name, work.record.vocab_file, absent))
+      folder.save(name, text);
   }
 }
 

@@ -7,9 +7,9 @@ namespace ddp {
 
 // Refuses a --trace, or a file of the workload, that would replace another. Returns the run's
 // folder, or null for a trial.
-RunFolder* claim_outputs(const Options& options, RunStart& start, const Workload& work);
+OutputFolder* claim_outputs(const Options& options, RunStart& start, const Workload& work);
 
 // Saves the workload's files beside the final model.
-void save_files(RunFolder& folder, const Workload& work, bool may_overwrite);
+void save_files(OutputFolder& folder, const Workload& work, bool may_overwrite);
 
 }  // namespace ddp

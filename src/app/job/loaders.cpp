@@ -56,11 +56,11 @@ Partition split_for_validation(const Splits& data, const Recipe& recipe) {
   return parts;
 }
 
-Loaders make_loaders(const Replica& replica, const Splits& data, Partition parts, const Run& run,
-                     const Options& options) {
+Loaders make_loaders(const Replica& replica, const Splits& data, Partition parts,
+                     const RunRecord& record, const Options& options) {
   Backend& backend = replica.backend;
-  const ModelDescription& description = run.record.description;
-  const Recipe& recipe = run.record.recipe;
+  const ModelDescription& description = record.description;
+  const Recipe& recipe = record.recipe;
   const StreamPlan plan = stream_plan(replica, options);
   Loaders loaders;
   replica.world.together([&] {

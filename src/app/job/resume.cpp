@@ -9,24 +9,12 @@
 #include "app/settings/toml.h"
 #include "engine/core/log.h"
 #include "engine/core/text.h"
-#include "engine/launch/host.h"
 
 namespace ddp {
 namespace {
 
-int64_t count_in(const char* variable) {
-  return integer_of(current_environment(), variable).value_or(0);
-}
-
-Claimant this_process(double patience) {
-  const int64_t job = count_in("SLURM_JOB_ID");
-  return {fmt::format("process {} on {}{}", getpid(), host_name(),
-                      job == 0 ? "" : fmt::format(", in job {}", job)),
-          job, count_in("SLURM_RESTART_COUNT"), patience};
-}
-
 fs::path folder_of_job() {
-  const int64_t job = count_in("SLURM_JOB_ID");
+  const int64_t job = LockOwner::this_process().job;
   if (job != 0) return fmt::format("runs/job-{}", job);
   throw bad_input(
       "outside SLURM, --resume auto needs the run's folder. Name it with --output-dir.");
@@ -55,18 +43,18 @@ bool has_checkpoint_to_load(const fs::path& folder, const fs::path& output) {
   return false;
 }
 
-Checkpoint parse_checkpoint(const OpenFile& file, const fs::path& path) {
+SavedRun parse_checkpoint(const OpenFile& file, const fs::path& path) {
   if (is_newer_format(file)) {
-    throw bad_input(
+    throw NewerCheckpoint(bad_input(
         "cannot resume from {}: its format version is newer than this ddp_mnist reads. Use a newer "
         "ddp_mnist; if none wrote it, it is damaged: remove it.",
-        path.string());
+        path.string()));
   }
   try {
     if (!is_safetensors(file) && is_torch_file(file)) {
       throw bad_input("it is PyTorch's. Use --init to start from its weights");
     }
-    return read_checkpoint(read_safetensors(file));
+    return read_run(read_safetensors(file));
   } catch (const Error& error) {
     throw bad_input("cannot resume from {}: {}.", path.string(), error.what());
   }
@@ -85,17 +73,19 @@ std::map<std::string, std::string> fixed_settings(const ModelDescription& descri
   return settings;
 }
 
-bool are_of_one_run(const RunRecord& a, const RunRecord& b) {
+bool are_of_one_run(const SavedRun& first, const SavedRun& second) {
+  const RunRecord& a = first.record;
+  const RunRecord& b = second.record;
   const auto agree = [](const EpochMetrics& x, const EpochMetrics& y) {
     return x.step != y.step || x.train_loss == y.train_loss;
   };
-  const auto [own, other] = std::ranges::mismatch(a.metrics, b.metrics, agree);
+  const auto [own, other] = std::ranges::mismatch(first.metrics, second.metrics, agree);
   const bool same_end =
       a.recipe.epochs == b.recipe.epochs && a.recipe.max_steps == b.recipe.max_steps;
   return a.data == b.data && a.init == b.init && a.teacher == b.teacher &&
          fixed_settings(a.description, a.recipe) == fixed_settings(b.description, b.recipe) &&
          (a.recipe.schedule == "constant" || a.recipe.lr_decay_iters != 0 || same_end) &&
-         (own == a.metrics.end() || other == b.metrics.end());
+         (own == first.metrics.end() || other == second.metrics.end());
 }
 
 // Version 0.1.0 kept the best weights only in a file of their own.
@@ -179,6 +169,20 @@ void inherit_settings(Options& options, const RunRecord& saved) {
   }
 }
 
+// `before` is the checkpoint's recipe.
+void tell_of_new_end(const Run& run, const Recipe& before) {
+  const Schedule& schedule = run.plan.schedule;
+  const int64_t planned = run.plan.steps_within(before.epochs, before.max_steps);
+  if (run.steps_left() <= 0) {
+    note("the run has done its {}; more {} would extend it", count_of(run.step(), "step"),
+         run.plan.steps_per_epoch == 0 ? "--epochs" : "--train-iters");
+  } else if (schedule.kind != Schedule::constant && schedule.decay_steps == 0 &&
+             planned != schedule.total_steps) {
+    note("warning: the {} schedule now ends at step {}, not {}, which moves the learning rate",
+         before.schedule, schedule.total_steps, planned);
+  }
+}
+
 }  // namespace
 
 std::string absolute_model_name(const std::string& name) {
@@ -195,7 +199,7 @@ RunStart::RunStart(World& world, Options& options) : world_(world), identity_(wo
       options.derived = derived_flags(options);
       return check_recipe(options.recipe);
     }
-    if (!checkpoint_) checkpoint_ = read_checkpoint({{}, metadata});
+    if (!checkpoint_) checkpoint_ = read_run({{}, metadata});
     inherit_settings(options, checkpoint_->record);
   });
 }
@@ -225,7 +229,7 @@ Metadata RunStart::find(const Options& options) {
   if (goes_on || (has_folder && (identity_.is_restart() || !options.resume.empty()))) {
     const fs::path path = has_folder ? fs::path(options.output_dir) : folder_of_job();
     if (std::error_code absent; !options.is_trial || fs::is_directory(path, absent))
-      folder_.emplace(path, this_process(/*patience=*/kGrace));
+      folder_.emplace(path, LockOwner::this_process(/*patience=*/kGrace));
   }
   if (goes_on && folder_ && !checkpoints_in(folder_->path()).empty()) {
     Metadata metadata = open_newest(folder_->path());
@@ -240,11 +244,7 @@ Metadata RunStart::find(const Options& options) {
   }
   if (!folder_) return {};
 
-  // What a start left before its first checkpoint is worth nothing.
-  const bool holds_work = !checkpoints_in(folder_->path()).empty() ||
-                          fs::exists(folder_->path() / "model.safetensors") ||
-                          fs::exists(folder_->path() / "best.safetensors");
-  if (holds_work && !options.overwrite) {
+  if (folder_->holds_trained_model() && !options.overwrite) {
     throw bad_input(
         "{} holds a trained model, but no checkpoint of this job. Choose another --output-dir, or "
         "add --overwrite to start again.",
@@ -255,18 +255,9 @@ Metadata RunStart::find(const Options& options) {
 }
 
 Metadata RunStart::open_newest(const fs::path& folder) {
-  for (const fs::path& path : checkpoints_in(folder)) {
-    try {
-      return open(path);
-    } catch (const Error& error) {
-      if (is_newer_format(open_file(path))) throw;
-      note("warning: {}", error.what());
-    }
-  }
-  throw bad_input(
-      "no checkpoint in {} is valid. Name a valid copy with --resume, or move them away to start "
-      "again.",
-      folder.string());
+  Metadata metadata;
+  open_newest_checkpoint(folder, [&](const fs::path& path) { metadata = open(path); });
+  return metadata;
 }
 
 Metadata RunStart::open_named(const std::string& name) {
@@ -280,7 +271,7 @@ Metadata RunStart::open_named(const std::string& name) {
 }
 
 void RunStart::bring_into_folder(bool may_overwrite) {
-  if (folder_ && folder_has_the_run_of(checkpoint_->record)) {
+  if (folder_ && folder_has_the_run_of(*checkpoint_)) {
     folder_->adopt_run(path_);
   } else if (folder_ && !may_overwrite) {
     throw bad_input(
@@ -290,13 +281,13 @@ void RunStart::bring_into_folder(bool may_overwrite) {
 }
 
 // Also true where nothing valid says otherwise: the named file may be a copy, brought for a repair.
-bool RunStart::folder_has_the_run_of(const RunRecord& named) const {
+bool RunStart::folder_has_the_run_of(const SavedRun& named) const {
   if (fs::equivalent(path_.parent_path() / ".", folder_->path())) return true;
   const std::vector<fs::path> paths = checkpoints_in(folder_->path());
   for (const fs::path& path : paths) {
     const OpenFile file = open_file(path);
     try {
-      return are_of_one_run(parse_checkpoint(file, path).record, named);
+      return are_of_one_run(parse_checkpoint(file, path), named);
     } catch (const Error&) {
       if (is_newer_format(file)) return false;
     }
@@ -342,9 +333,9 @@ RunRecord RunStart::record(const Options& options, const std::string& data,
   return record;
 }
 
-void RunStart::restore(Trainer& trainer) {
+void RunStart::restore(Trainer& trainer, const RunRecord& record) {
   if (!checkpoint_) return;
-  Checkpoint checkpoint = std::move(*checkpoint_);
+  SavedRun checkpoint = std::move(*checkpoint_);
   world_.on_root([&] {
     note("resuming from {}: step {}{}", path_.string(), checkpoint.progress.state.step,
          reads_text(checkpoint.record.description)
@@ -358,15 +349,18 @@ void RunStart::restore(Trainer& trainer) {
     }
     if (!checkpoint.best) checkpoint.best = best_beside(path_);
   });
-  trainer.resume(std::move(checkpoint));
+  const RunRecord saved = checkpoint.record;
+  // Should the agents that the checkpoint names leave, the new ones must know it for their own.
+  trainer.resume(std::move(checkpoint), /*saves_again=*/record.agents != saved.agents);
+  if (world_.is_root()) tell_of_new_end(trainer.run(), saved.recipe);
 }
 
-RunFolder* RunStart::folder(const Options& options) {
+OutputFolder* RunStart::folder(const Options& options) {
   if (std::error_code absent;
       options.is_trial && !folder_ && !fs::is_directory(options.output_dir, absent))
     return nullptr;
   const bool is_new_run = !folder_;
-  if (is_new_run) folder_.emplace(options.output_dir, this_process(/*patience=*/0));
+  if (is_new_run) folder_.emplace(options.output_dir, LockOwner::this_process(/*patience=*/0));
   if (options.overwrite) return &*folder_;
   if (is_new_run && folder_->holds_earlier_run()) {
     throw bad_input(

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "app/job/job_identity.h"
-#include "app/settings/settings.h"
+#include "app/output/formats.h"
+#include "app/output/output_folder.h"
 #include "engine/train/trainer.h"
 
 namespace ddp {
@@ -33,11 +34,11 @@ class RunStart {
   const std::string& data_fingerprint() const { return checkpoint_->record.data; }
 
   // Puts the trainer where the checkpoint stands.
-  void restore(Trainer& trainer);
+  void restore(Trainer& trainer, const RunRecord& record);
 
   // On rank 0 alone. A new run makes it only now, so that bad input leaves nothing behind. A
   // trial makes none, and then gets null. Refuses a folder with files that are in the run's way.
-  RunFolder* folder(const Options& options);
+  OutputFolder* folder(const Options& options);
 
  private:
   // Each leaves the checkpoint, if there is one, and returns its metadata.
@@ -48,13 +49,13 @@ class RunStart {
 
   void bring_into_folder(bool may_overwrite);
   bool is_this_jobs(const fs::path& folder) const;
-  bool folder_has_the_run_of(const RunRecord& named) const;
+  bool folder_has_the_run_of(const SavedRun& named) const;
 
   World& world_;
   JobIdentity identity_;
-  std::optional<RunFolder> folder_;
+  std::optional<OutputFolder> folder_;
   fs::path path_;  // of the checkpoint, on rank 0
-  std::optional<Checkpoint> checkpoint_;
+  std::optional<SavedRun> checkpoint_;
 };
 
 }  // namespace ddp

@@ -7,11 +7,11 @@
 #include "app/job/loaders.h"
 #include "app/job/text_corpus.h"
 #include "app/models/models.h"
-#include "app/output/run_folder.h"
 #include "app/settings/table.h"
 #include "app/tasks/text_loader.h"
 #include "engine/core/log.h"
 #include "engine/core/text.h"
+#include "engine/train/run_folder.h"
 
 namespace ddp {
 namespace {
@@ -42,7 +42,7 @@ std::string history_in_checkpoints(const fs::path& model, const std::string& voc
   for (const fs::path& path :
        checkpoints_in(fs::is_directory(model) ? model : model.parent_path() / ".")) {
     try {
-      const RunRecord run = read_checkpoint({{}, peek_metadata(open_file(path))}).record;
+      const RunRecord run = read_run({{}, peek_metadata(open_file(path))}).record;
       if (run.description.vocabulary != vocabulary || !run.description.trained_on.empty()) continue;
       // The corpus's fingerprint starts with its count of documents.
       const auto bounds =

@@ -3,9 +3,9 @@
 #include <sstream>
 
 #include "app/job/class_matching.h"
-#include "app/output/run_folder.h"
 #include "engine/core/log.h"
 #include "engine/core/text.h"
+#include "engine/train/run_folder.h"
 
 namespace ddp {
 namespace {

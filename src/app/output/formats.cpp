@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 #include <numeric>
-#include <sstream>
 
 #include "app/data/figure.h"
 #include "app/settings/table.h"
@@ -14,15 +13,9 @@ namespace ddp {
 
 using nlohmann::json;
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(EpochMetrics, epoch, step, train_loss, test_loss, test_accuracy,
-                                   lr, world_size, device, samples_per_second, train_seconds)
-
 namespace {
 
 constexpr const char* kFormatVersion = "1";
-constexpr const char* kOptimizerPrefix = "optimizer.";
-constexpr const char* kBestPrefix = "best.";
-constexpr const char* kAveragePrefix = "ema.";
 
 json json_of(const Setting& setting) {
   return std::visit([](const auto* field) { return json(*field); }, setting.value);
@@ -98,51 +91,6 @@ ModelDescription parse_description(const std::string& text) {
   return description;
 }
 
-void add_evaluation(json& line, const std::string& name, const std::optional<Evaluation>& result) {
-  if (result) line.update({{name + "_loss", result->loss}, {name + "_accuracy", result->accuracy}});
-  if (result && result->top5) line[name + "_top5"] = *result->top5;
-}
-
-std::optional<double> number_if_any(const json& fields, const char* key) {
-  return fields.contains(key) ? std::optional(fields[key].get<double>()) : std::nullopt;
-}
-
-RunProgress parse_progress(const std::string& text) {
-  const json fields = parse_json(text);
-  return {.epoch = fields.at("epoch"),
-          .state = {.step = fields.at("step"),
-                    .loss_sum = fields.at("loss_sum"),
-                    .position = fields.at("position"),
-                    .step_loss = fields.value("step_loss", 0.0F),
-                    .step_terms = {fields.value("step_apart", 0.0F)},
-                    .term_sums = {fields.value("apart_sum", 0.0)}},
-          .train_seconds = fields.value("train_seconds", 0.0),
-          .line_is_due = fields.value("line_is_due", false),
-          .data_wait_seconds = fields.value("data_wait_seconds", 0.0)};
-}
-
-std::vector<EpochMetrics> parse_metrics(const std::string& text) {
-  std::vector<EpochMetrics> metrics;
-  std::istringstream lines(text);
-  for (std::string line; std::getline(lines, line);) {
-    json fields = parse_json(line);
-    if (fields.at("test_loss").is_null()) fields["test_loss"] = fields["test_accuracy"] = NAN;
-    metrics.push_back(fields.get<EpochMetrics>());
-    for (const auto& [name, value] : fields.items()) {
-      if (name.ends_with("_loss") && name != "train_loss" && name != "test_loss" &&
-          name != "val_loss")
-        metrics.back().terms[name] = value;
-    }
-    metrics.back().test_top5 = number_if_any(fields, "test_top5");
-    metrics.back().data_wait_seconds = number_if_any(fields, "data_wait_seconds");
-    if (!fields.contains("val_loss")) continue;
-    metrics.back().validation = {fields.at("val_loss").get<double>(),
-                                 fields.at("val_accuracy").get<double>(),
-                                 number_if_any(fields, "val_top5")};
-  }
-  return metrics;
-}
-
 // Other tools write a format_version too, but no description in JSON beside it.
 std::optional<std::string> own_format_version(Metadata metadata) {
   const bool is_own =
@@ -151,19 +99,6 @@ std::optional<std::string> own_format_version(Metadata metadata) {
 }
 
 }  // namespace
-
-std::string metrics_lines(std::span<const EpochMetrics> metrics) {
-  std::string lines;
-  for (const EpochMetrics& epoch : metrics) {
-    json line = epoch;
-    line.update(epoch.terms);
-    add_evaluation(line, "val", epoch.validation);
-    if (epoch.test_top5) line["test_top5"] = *epoch.test_top5;
-    if (epoch.data_wait_seconds) line["data_wait_seconds"] = *epoch.data_wait_seconds;
-    lines += line.dump() + '\n';
-  }
-  return lines;
-}
 
 std::string terms_text(const LossTerms& terms) {
   std::string text;
@@ -186,26 +121,6 @@ std::string epoch_line(const EpochMetrics& metrics) {
       metrics.train_loss, metrics.test_accuracy,
       validation ? fmt::format(", Validation accuracy: {:.4f}", validation->accuracy) : "",
       metrics.samples_per_second);
-}
-
-std::string step_line(const StepMetrics& metrics) {
-  json line{{"epoch", metrics.epoch},
-            {"step", metrics.step},
-            {"train_loss", metrics.train_loss},
-            {"lr", metrics.lr}};
-  line.update(metrics.terms);
-  add_evaluation(line, "test", metrics.test);
-  add_evaluation(line, "val", metrics.validation);
-  return line.dump() + '\n';
-}
-
-std::string step_lines_until(const std::string& lines, int64_t step) {
-  size_t kept = 0;
-  for (size_t end = 0; (end = lines.find('\n', kept)) != std::string::npos; kept = end + 1) {
-    const json line = json::parse(lines.substr(kept, end - kept), nullptr, false);
-    if (!line.contains("step") || line["step"] > step) break;
-  }
-  return lines.substr(0, kept);
 }
 
 std::map<std::string, std::string> settings_by_flag(const ModelDescription& description,
@@ -233,41 +148,21 @@ TensorFile model_file(StateDict weights, const ModelDescription& description) {
            {"description", settings_json({description}, Setting::model)}}};
 }
 
-TensorFile checkpoint_file(Checkpoint checkpoint) {
-  const RunRecord& record = checkpoint.record;
-  const RunProgress& progress = checkpoint.progress;
-  const std::optional<StateDict>& best = checkpoint.best;
-  const bool best_is_latest = checkpoint.best_is_latest;
-  TensorFile file = model_file(std::move(checkpoint.weights), record.description);
-  put_under(kOptimizerPrefix, checkpoint.optimizer, file.tensors);
-  put_under(kAveragePrefix, checkpoint.average, file.tensors);
-  if (best && !best_is_latest) put_under(kBestPrefix, *best, file.tensors);
-  const json fields{{"epoch", progress.epoch},
-                    {"step", progress.state.step},
-                    {"position", progress.state.position},
-                    {"loss_sum", progress.state.loss_sum},
-                    {"step_loss", progress.state.step_loss},
-                    {"step_apart", progress.state.step_terms[0]},
-                    {"apart_sum", progress.state.term_sums[0]},
-                    {"train_seconds", progress.train_seconds},
-                    {"data_wait_seconds", progress.data_wait_seconds},
-                    {"line_is_due", progress.line_is_due}};
-  if (best) file.metadata["best"] = best_is_latest ? "latest" : "apart";
-  file.metadata["recipe"] = settings_json({.recipe = record.recipe}, Setting::recipe);
-  file.metadata["data"] = record.data;
-  file.metadata["init"] = record.init;
-  file.metadata["job"] = record.job;
-  file.metadata["agents"] = record.agents;
-  file.metadata["listing"] = record.listing;
-  file.metadata["teacher"] = record.teacher;
-  file.metadata["teacher_sizes"] = json(record.teacher_sizes).dump();
-  file.metadata["arithmetic"] = record.arithmetic;
-  file.metadata["vocab_file"] = record.vocab_file;
-  file.metadata["derived"] = json(record.derived).dump();
-  file.metadata["version"] = kVersion;
-  file.metadata["progress"] = fields.dump();
-  file.metadata["metrics"] = metrics_lines(record.metrics);
-  return file;
+Metadata metadata_of(const RunRecord& record) {
+  Metadata metadata{{"recipe", settings_json({.recipe = record.recipe}, Setting::recipe)},
+                    {"data", record.data},
+                    {"init", record.init},
+                    {"job", record.job},
+                    {"agents", record.agents},
+                    {"listing", record.listing},
+                    {"teacher", record.teacher},
+                    {"teacher_sizes", json(record.teacher_sizes).dump()},
+                    {"arithmetic", record.arithmetic},
+                    {"vocab_file", record.vocab_file},
+                    {"derived", json(record.derived).dump()},
+                    {"version", kVersion}};
+  metadata.merge(model_file({}, record.description).metadata);
+  return metadata;
 }
 
 SavedModel read_model(TensorFile file) {
@@ -279,63 +174,50 @@ SavedModel read_model(TensorFile file) {
                     *version, kFormatVersion);
   }
   saved.description = parse_description(file.metadata["description"]);
-  for (const char* prefix : {kOptimizerPrefix, kBestPrefix}) take_under(prefix, saved.weights);
-  if (StateDict average = take_under(kAveragePrefix, saved.weights); !average.empty())
-    saved.weights = std::move(average);
+  saved.weights = model_tensors(std::move(saved.weights));
   return saved;
 }
 
-Checkpoint read_checkpoint(TensorFile file) {
-  std::map<std::string, std::string> metadata = file.metadata;
+SavedRun read_run(TensorFile file) {
+  Metadata metadata = file.metadata;
   for (const char* key : {"format_version", "recipe", "progress", "metrics", "data"}) {
     if (!metadata.contains(key)) {
       throw bad_input("it is no checkpoint. Name one, or use --init to start from these weights");
     }
   }
-  Checkpoint checkpoint;
-  checkpoint.optimizer = take_under(kOptimizerPrefix, file.tensors);
-  checkpoint.average = take_under(kAveragePrefix, file.tensors);
-  if (metadata["best"] == "apart") checkpoint.best = take_under(kBestPrefix, file.tensors);
-  checkpoint.weights = read_model(std::move(file)).weights;
-  checkpoint.best_is_latest = metadata["best"] == "latest";
-  if (checkpoint.best_is_latest) checkpoint.best = checkpoint.result();
-  checkpoint.is_of_old_readers = !metadata.contains("version");
+  read_model({{}, metadata});  // refuses another version of the format
+  SavedRun run{read_checkpoint(std::move(file))};
+  run.is_of_old_readers = !metadata.contains("version");
 
-  const auto damaged = [] { return bad_input("its record is damaged. Use a valid copy"); };
+  RunRecord& record = run.record;
   try {
-    checkpoint.record = {parse_description(metadata["description"]),
-                         parse_settings(parse_json(metadata["recipe"]), Setting::recipe).recipe,
-                         metadata["data"],
-                         parse_metrics(metadata["metrics"]),
-                         metadata["init"],
-                         metadata["job"],
-                         metadata["agents"],
-                         metadata["listing"],
-                         metadata["teacher"],
-                         metadata["arithmetic"],
-                         metadata["vocab_file"]};
+    record = {.description = parse_description(metadata["description"]),
+              .recipe = parse_settings(parse_json(metadata["recipe"]), Setting::recipe).recipe,
+              .data = metadata["data"],
+              .init = metadata["init"],
+              .job = metadata["job"],
+              .agents = metadata["agents"],
+              .listing = metadata["listing"],
+              .teacher = metadata["teacher"],
+              .arithmetic = metadata["arithmetic"],
+              .vocab_file = metadata["vocab_file"]};
     if (metadata.contains("teacher_sizes"))
-      parse_json(metadata["teacher_sizes"]).get_to(checkpoint.record.teacher_sizes);
-    if (metadata.contains("derived"))
-      parse_json(metadata["derived"]).get_to(checkpoint.record.derived);
-    checkpoint.progress = parse_progress(metadata["progress"]);
+      parse_json(metadata["teacher_sizes"]).get_to(record.teacher_sizes);
+    if (metadata.contains("derived")) parse_json(metadata["derived"]).get_to(record.derived);
   } catch (const json::exception&) {
-    throw damaged();
+    throw damaged_checkpoint();
   }
-  const Recipe& recipe = checkpoint.record.recipe;
-  const StepState& state = checkpoint.progress.state;
-  if (std::min(recipe.batch_size, recipe.global_batch_size) < 1 || state.step < 1 ||
-      state.position < 0 || recipe.betas.size() != 2 || recipe.scale.size() != 2 ||
-      recipe.ratio.size() != 2 || !(recipe.mask_prob >= 0 && recipe.mask_prob <= 1) ||
+  const Recipe& recipe = record.recipe;
+  if (std::min(recipe.batch_size, recipe.global_batch_size) < 1 || recipe.betas.size() != 2 ||
+      recipe.scale.size() != 2 || recipe.ratio.size() != 2 ||
+      !(recipe.mask_prob >= 0 && recipe.mask_prob <= 1) ||
       !(recipe.val_split >= 0 && recipe.val_split < 1)) {
-    throw damaged();
+    throw damaged_checkpoint();
   }
-  const std::vector<EpochMetrics>& metrics = checkpoint.record.metrics;
-  const int64_t first_ranks = metrics.empty() ? 1 : metrics[0].world_size;
+  const int64_t first_ranks = run.metrics.empty() ? 1 : run.metrics[0].world_size;
   if (!metadata.contains("derived") && recipe.global_batch_size == recipe.batch_size * first_ranks)
-    checkpoint.record.derived = {"--global-batch-size"};
-  if (metrics.empty()) checkpoint.best.emplace();
-  return checkpoint;
+    record.derived = {"--global-batch-size"};
+  return run;
 }
 
 bool is_newer_format(const OpenFile& file) {

@@ -4,61 +4,15 @@
 #include <optional>
 
 #include "app/settings/settings.h"
-#include "engine/core/safetensors.h"
-#include "engine/ops/batch.h"
+#include "engine/train/checkpoint.h"
 
 namespace ddp {
 
-// Of a loss that is a sum, by their names in metrics.jsonl.
-using LossTerms = std::map<std::string, double>;
-
-// Means over the samples.
-struct Evaluation {
-  double loss = 0;
-  double accuracy = 0;
-  std::optional<double> top5{};  // with more than five classes
-  LossTerms terms{};
-};
-
-struct EpochMetrics {
-  int64_t epoch;
-  int64_t step;
-  double train_loss;
-  double test_loss;  // NaN, and null in a file, where there is nothing to test on
-  double test_accuracy;
-  double lr;
-  int world_size;
-  std::string device;
-  double samples_per_second;
-  double train_seconds;
-  std::optional<Evaluation> validation{};
-  std::optional<double> test_top5{};
-  std::optional<double> data_wait_seconds{};  // part of train_seconds
-  LossTerms terms{};
-
-  // What picks the best model. Without a test, it is the latest.
-  double accuracy() const {
-    if (std::isnan(test_accuracy)) return static_cast<double>(step);
-    return validation ? validation->accuracy : test_accuracy;
-  }
-};
-
-struct StepMetrics {
-  int64_t epoch;
-  int64_t step;
-  double train_loss;  // of this one step
-  double lr;
-  std::optional<Evaluation> test{};
-  std::optional<Evaluation> validation{};
-  LossTerms terms{};
-};
-
-// What a run is, and how it has done.
+// What a run is. Its checkpoints carry this as metadata.
 struct RunRecord {
   ModelDescription description{};
   Recipe recipe{};
-  std::string data{};  // a fingerprint
-  std::vector<EpochMetrics> metrics{};
+  std::string data{};        // a fingerprint
   std::string init{};        // the file of its first weights, if any
   std::string job{};         // the launcher's name for the job that last trained it, if any
   std::string agents{};      // the same for torchrun's agents
@@ -70,36 +24,14 @@ struct RunRecord {
   std::set<std::string> derived{};  // the flags whose values the run worked out, for recipe.toml
 };
 
-// Where a run stands. No part of it is a rank's own.
-struct RunProgress {
-  int64_t epoch = 0;
-  StepState state;           // within that epoch, or at its end
-  double train_seconds = 0;  // of that epoch
-  bool line_is_due = false;  // steps.jsonl has yet to get this step's
-  double data_wait_seconds = 0;
-};
-
-struct Checkpoint {
-  RunRecord record;
-  RunProgress progress;
-  StateDict weights;
-  StateDict optimizer;
-  std::optional<StateDict> best;  // of the whole epochs so far, if any. Version 0.1.0 left it out
-  bool best_is_latest = false;
+// A checkpoint, with the record that its metadata holds.
+struct SavedRun : Checkpoint {
+  RunRecord record{};
   bool is_of_old_readers = false;  // written before 0.4.0, which corrected how some data is read
-  StateDict average{};             // with --model-ema
-
-  // What is evaluated and saved as the model.
-  const StateDict& result() const { return average.empty() ? weights : average; }
 };
 
-std::string metrics_lines(std::span<const EpochMetrics> metrics);
 std::string epoch_line(const EpochMetrics& metrics);  // for stdout
 std::string terms_text(const LossTerms& terms);       // to follow the loss in such a line
-std::string step_line(const StepMetrics& metrics);
-
-// The lines of steps.jsonl up to that step's, without one that is cut short.
-std::string step_lines_until(const std::string& lines, int64_t step);
 
 // Each flag of the description and the recipe, with its value as JSON.
 std::map<std::string, std::string> settings_by_flag(const ModelDescription& description,
@@ -110,7 +42,7 @@ std::string settings_text(const ModelDescription& description, const Recipe& rec
 
 TensorFile model_file(StateDict weights, const ModelDescription& description);
 
-TensorFile checkpoint_file(Checkpoint checkpoint);
+Metadata metadata_of(const RunRecord& record);
 
 struct SavedModel {
   StateDict weights;
@@ -122,7 +54,7 @@ struct SavedModel {
 SavedModel read_model(TensorFile file);
 
 // With the same kind of message.
-Checkpoint read_checkpoint(TensorFile file);
+SavedRun read_run(TensorFile file);
 
 // By the header alone, since a later format may have other tensors and checksums.
 bool is_newer_format(const OpenFile& file);

@@ -135,7 +135,7 @@ std::string end_mark(int64_t step) { return fmt::format("<!-- finished at step {
 
 std::string summary(const Report& report) {
   const ModelDescription& description = report.record.description;
-  const std::vector<EpochMetrics>& metrics = report.record.metrics;
+  const std::vector<EpochMetrics>& metrics = report.metrics;
   std::string text =
       fmt::format("{} after {} on {}.", report.answers ? "Finished" : "Stopped",
                   count_of(report.step, "step"), count_of(std::ssize(report.ranks), "rank"));
@@ -191,7 +191,7 @@ std::string all_charts(const Report& report) {
       {"Accuracy on masked tokens", {{"train", ""}, {"validation", "test_accuracy"}}}};
   const bool is_text = reads_text(report.record.description);
   const std::vector<Chart>& wanted = is_text ? of_text : of_images;
-  return charts(metrics_lines(report.record.metrics), is_text ? "step" : "epoch", wanted) +
+  return charts(metrics_lines(report.metrics), is_text ? "step" : "epoch", wanted) +
          charts(report.step_lines, "step", wanted);
 }
 

@@ -6,14 +6,6 @@
 
 namespace ddp {
 
-// Seconds, over the steps that this start of the run took.
-struct RankTimes {
-  std::string host{};
-  double compute = 0;
-  double communication = 0;
-  double waiting = 0;
-};
-
 struct Answer {
   int32_t guess;
   float probability;
@@ -21,6 +13,7 @@ struct Answer {
 
 struct Report {
   const RunRecord& record;
+  const std::vector<EpochMetrics>& metrics;
   int64_t step;
   std::string command;
   std::vector<RankTimes> ranks;

@@ -76,11 +76,6 @@ struct Options {
   bool scatters() const {
     return recipe.reproducible || shard_optimizer || recipe.grad_dtype == "bf16";
   }
-
-  std::optional<size_t> bucket_floats() const {
-    if (bucket_mb < 0) return std::nullopt;
-    return static_cast<size_t>(bucket_mb * (1 << 20) / sizeof(float));
-  }
 };
 
 #undef GROUP

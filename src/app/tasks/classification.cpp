@@ -63,12 +63,6 @@ Evaluation Classification::metrics(std::span<const Sums> scores, int count) cons
           .top5 = scores.size() > 1 ? std::optional(scores[1].second / count) : std::nullopt};
 }
 
-Answer Classification::answer(std::span<const float> logits) const {
-  const std::vector<float> probabilities = softmax(logits);
-  const auto likeliest = std::ranges::max_element(probabilities);
-  return {static_cast<int32_t>(likeliest - probabilities.begin()), *likeliest};
-}
-
 std::vector<float> softmax(std::span<const float> logits) {
   std::vector<float> powers(logits.begin(), logits.end());
   const float largest = std::ranges::max(powers);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "app/settings/settings.h"
 #include "engine/train/task.h"
 
 namespace ddp {
@@ -7,16 +8,12 @@ namespace ddp {
 // Each image has one right class.
 class Classification : public Task {
  public:
-  // The report shows some of the `test` images.
-  Classification(ModelDescription description, Recipe recipe, Dataset test = {})
-      : description_(std::move(description)), recipe_(std::move(recipe)), test_(std::move(test)) {}
+  Classification(ModelDescription description, Recipe recipe)
+      : description_(std::move(description)), recipe_(std::move(recipe)) {}
 
   Inputs inputs(Tape& tape) const override;
   Tensor forward(Tape& tape) const override;
   Evaluation metrics(std::span<const Sums> scores, int count) const override;
-  bool has_answers() const override { return true; }
-  Answer answer(std::span<const float> logits) const override;
-  void illustrate(Report& report) const override { report.test = test_; }
 
  protected:
   Variable logits_of(Variable images) const;
@@ -27,8 +24,6 @@ class Classification : public Task {
 
  private:
   std::pair<Variable, Variable> gather(Tape& tape, bool of_partners) const;
-
-  Dataset test_;
 };
 
 std::vector<float> softmax(std::span<const float> logits);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include "app/data/dataset.h"
+#include "app/settings/settings.h"
 #include "engine/train/task.h"
 
 namespace ddp {

@@ -63,7 +63,8 @@ Evaluation MaskedLanguage::metrics(std::span<const Sums> scores, int count) cons
   const double masked = std::max(scores[2].first, 1.0);
   const double of_order = scores_order_ ? scores[1].first / count : 0;
   const double loss = scores[0].first / masked + of_order;
-  return {.loss = loss, .accuracy = scores[0].second / masked, .terms = terms(loss, of_order)};
+  return {
+      .loss = loss, .accuracy = scores[0].second / masked, .terms = terms(loss, {&of_order, 1})};
 }
 
 }  // namespace ddp

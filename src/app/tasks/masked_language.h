@@ -1,5 +1,6 @@
 #pragma once
 
+#include "app/settings/settings.h"
 #include "engine/train/task.h"
 
 namespace ddp {
@@ -20,9 +21,9 @@ class MaskedLanguage final : public Task {
   Inputs inputs(Tape& tape) const override;
   Tensor forward(Tape& tape) const override;
   Evaluation metrics(std::span<const Sums> scores, int count) const override;
-  LossTerms terms(double loss, double apart) const override {
+  LossTerms terms(double loss, std::span<const double> logged) const override {
     if (!scores_order_) return {{"lm_loss", loss}};
-    return {{"lm_loss", loss - apart}, {"sop_loss", apart}};
+    return {{"lm_loss", loss - logged[0]}, {"sop_loss", logged[0]}};
   }
 
  private:

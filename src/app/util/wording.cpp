@@ -45,6 +45,21 @@ Wording flag_wording() {
       {kLongerTimeout, "a longer --timeout"},
 
       // Training
+      {kBatchThatFits,
+       "Give --batch_size {}, with --global-batch-size for larger steps, or ask for more memory."},
+      {kLowerRate, "Try a lower --lr than {}"},
+      {kDropLastBatch, ", or --drop-last to spare batch norm the last batch of {}"},
+      {kFindStraggler,
+       "Look for other work or too few CPUs there, run `ddp_mnist check`, or resubmit with "
+       "--exclude={}"},
+      {kResume, "To go on, repeat the command with --resume auto --output-dir {}"},
+      {kGoOnFrom, ", and go on from {} by --resume auto --output-dir {}"},
+      {kNameValidCopy, "Name a valid copy with --resume, or move them away to start again."},
+      {kEndOtherRun, "End it, or choose another --output-dir."},
+      {kMoveLockAway, "Move it away, or choose another --output-dir."},
+      {kVerification, "--verify-every"},
+      {kMovingAverage, "--model-ema"},
+      {kReferencePath, "--reference"},
   };
 }
 

@@ -50,6 +50,20 @@ constexpr Advice kRaiseTimeout{"raise the time-out"};
 constexpr Advice kLongerTimeout{"a longer time-out"};
 
 // Training
+constexpr Advice kBatchThatFits{"Take micro-batches of {}, or ask for more memory."};
+constexpr Advice kSmallerModel{"Lower {}, start fewer ranks a node, or ask for more memory."};
+constexpr Advice kLowerRate{"Try a lower learning rate than {}"};
+constexpr Advice kDropLastBatch{", or drop the last batch of {} to spare batch norm"};
+constexpr Advice kFindStraggler{
+    "Look for other work or too few CPUs there, or resubmit with --exclude={}"};  // the host
+constexpr Advice kResume{"To go on, resume the run in {}"};                       // the folder
+constexpr Advice kGoOnFrom{", and go on from {} by resuming the run in {}"};  // checkpoint, folder
+constexpr Advice kNameValidCopy{"Resume from a valid copy, or move them away to start again."};
+constexpr Advice kEndOtherRun{"End it, or choose another output folder."};
+constexpr Advice kMoveLockAway{"Move it away, or choose another output folder."};
+constexpr Advice kVerification{"verification"};
+constexpr Advice kMovingAverage{"the moving average"};
+constexpr Advice kReferencePath{"the reference path"};
 
 }  // namespace advice
 }  // namespace ddp

@@ -25,7 +25,8 @@ Evaluation evaluate(const Replica& replica, const Task& task, Loader& data,
     for (size_t i = 0; i < sums.size(); ++i) {
       // Multiples of one power of two add up without rounding, and so in any order.
       if (replica.is_reproducible) latest[i].first = std::round(latest[i].first * 0x1p24) / 0x1p24;
-      sums[i] += std::exchange(latest[i], {});
+      sums[i] += latest[i];
+      latest[i] = {};
     }
     backend.upload(scores.get(), latest.data(), latest.size() * sizeof(Sums));
   };

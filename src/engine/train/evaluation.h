@@ -6,11 +6,13 @@
 
 namespace ddp {
 
+// Gets each of this rank's samples, by its position, with the model's output.
+using OutputVisitor = std::function<void(int, std::span<const float>)>;
+
 struct EvaluationPlan {
   int64_t burst = INT_MAX;  // micro-batches, after which all ranks call `pause`
   std::function<void()> pause = [] {};
-  // Gets each of this rank's samples, by its position, with the model's output.
-  std::function<void(int, std::span<const float>)> observe{};
+  OutputVisitor observe{};
 };
 
 // Each rank scores its part of the samples.

@@ -15,8 +15,12 @@ void OptimizerState::on_root(const std::function<void()>& work) {
   } catch (const std::exception&) {
     error = std::current_exception();
   }
-  // Rank 0 comes here last, and has no more requests.
-  for (double request = 0; (request = world.max(-1)) >= 0;) answer(static_cast<int>(request));
+  // The other ranks serve rank 0's requests here. When it comes here too, it has no more.
+  while (true) {
+    const auto request = static_cast<int>(world.max(-1));
+    if (request < 0) break;
+    answer(request);
+  }
   world.together([&] {
     if (error) std::rethrow_exception(error);
   });

@@ -5,7 +5,7 @@
 
 namespace ddp {
 
-// With --shard-optimizer no rank has room for all of it. So rank 0 calls for one moment at a time,
+// Where it is sharded, no rank has room for all of it. So rank 0 asks for one moment at a time,
 // and that passes through the gradient array, which is idle between steps.
 class OptimizerState {
  public:

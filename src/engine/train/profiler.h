@@ -1,6 +1,7 @@
 #pragma once
 
-#include "app/output/report.h"
+#include "engine/core/files.h"
+#include "engine/train/metrics.h"
 #include "engine/train/replica.h"
 
 namespace ddp {
@@ -82,7 +83,7 @@ class Profiler final : public Reducer {
   bool in_backward_ = false;
 };
 
-// Whether it starts as the file of --trace does.
+// Whether it starts as a trace's file does.
 bool is_a_trace(const OpenFile& file);
 
 }  // namespace ddp

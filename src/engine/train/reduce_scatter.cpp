@@ -43,11 +43,11 @@ std::vector<Chunk> chunks_of(size_t floats, int ranks) {
   return chunks;
 }
 
-std::vector<Shard> optimizer_shards(const Options& options, const World& world,
+std::vector<Shard> optimizer_shards(const StepConfig& config, const World& world,
                                     const Model& model) {
   std::vector<Shard> shards;
   for (const Chunk& chunk :
-       chunks_of(options.shard_optimizer ? model.layout().size() : 0, world.size()))
+       chunks_of(config.shard_optimizer ? model.layout().size() : 0, world.size()))
     shards.push_back(chunk.of(world.rank()));
   return shards;
 }
@@ -58,12 +58,12 @@ void all_gather(Communicator& communicator, float* array, std::span<const Chunk>
 }
 
 ScatteringReducer::ScatteringReducer(Replica replica, Communicator& communicator,
-                                     Optimizer& optimizer, const Options& options)
+                                     Optimizer& optimizer, const StepConfig& config)
     : replica_(replica),
       communicator_(communicator),
       optimizer_(optimizer),
-      type_(options.recipe.grad_dtype == "bf16" ? Tensor::bf16 : Tensor::f32),
-      is_sharded_(options.shard_optimizer),
+      type_(config.gradient_type),
+      is_sharded_(config.shard_optimizer),
       // The norm of shards would depend on how many they are.
       gathers_gradients_(!is_sharded_ || (replica.is_reproducible && optimizer.clips())),
       chunks_(chunks_of(replica.model.layout().size(), replica.world.size())) {
@@ -74,7 +74,7 @@ ScatteringReducer::ScatteringReducer(Replica replica, Communicator& communicator
   size_t own = kParameterBlock;
   for (const Chunk& chunk : chunks_) own += chunk.of(replica.world.rank()).floats;
   const int64_t round = int64_t{replica.model.micro_batch_size()} * replica.world.size();
-  if (replica.is_reproducible && options.recipe.global_batch_size > round)
+  if (replica.is_reproducible && config.global_batch_size > round)
     sums_ = replica.backend.make<float>(own);
 }
 

@@ -1,12 +1,12 @@
 // An all-reduce in its two halves. In the reduce-scatter, each rank gets every rank's values of its
 // own shards, and adds them up. In the all-gather, it sends the others what it has made of them.
 // Taking the halves apart gives three things:
-//   --reproducible     the adding is ours, so its order is: one micro-batch after the other.
-//   --shard-optimizer  the update goes between them, and what is gathered is the weights.
-//   --grad-dtype bf16  the values are rounded for the way, and still added in fp32.
+//   reproducible sums    the adding is ours, and takes one micro-batch after the other.
+//   a sharded optimizer  the update goes between the halves, and the weights are gathered.
+//   gradients in bf16    the values are rounded for the way, and still added in fp32.
 #pragma once
 
-#include "app/settings/settings.h"
+#include "engine/train/config.h"
 #include "engine/train/replica.h"
 
 namespace ddp {
@@ -20,8 +20,9 @@ struct Chunk : Shard {
 };
 std::vector<Chunk> chunks_of(size_t floats, int ranks);
 
-// Empty without --shard-optimizer.
-std::vector<Shard> optimizer_shards(const Options& options, const World& world, const Model& model);
+// This rank's. Empty unless the optimizer is sharded.
+std::vector<Shard> optimizer_shards(const StepConfig& config, const World& world,
+                                    const Model& model);
 
 // Gives every rank the others' shards of one of the model's flat arrays.
 void all_gather(Communicator& communicator, float* array, std::span<const Chunk> chunks, int rank);
@@ -29,7 +30,7 @@ void all_gather(Communicator& communicator, float* array, std::span<const Chunk>
 class ScatteringReducer final : public Reducer {
  public:
   ScatteringReducer(Replica replica, Communicator& communicator, Optimizer& optimizer,
-                    const Options& options);
+                    const StepConfig& config);
 
   void start_micro_batch(bool /*is_first*/, bool is_last) override { is_last_ = is_last; }
   void finished(size_t offset) override;

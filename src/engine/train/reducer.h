@@ -29,7 +29,7 @@ class Reducer {
   virtual bool works_alone() const { return false; }
 };
 
-// One all-reduce after backward, and then the update. --reference trains with it.
+// One all-reduce after backward, and then the update. The reference path trains with it.
 class PlainReducer : public Reducer {
  public:
   PlainReducer(const Model& model, Communicator& communicator, Optimizer& optimizer)
@@ -92,7 +92,7 @@ class FusedSgdReducer final : public Reducer {
   std::function<void()> average_;
 };
 
-// --no-sync: only the loss is all-reduced, so the replicas drift apart.
+// Only the loss is all-reduced, so the replicas drift apart.
 class UnsyncedReducer final : public PlainReducer {
  public:
   UnsyncedReducer(const PlainReducer& plain, int loss_floats) : PlainReducer(plain) {

@@ -58,8 +58,8 @@ inline Partition hold_out_by_position(int held_out, int count, uint64_t seed) {
   return parts;
 }
 
-// A global batch is dealt round like cards, so many samples at once: one, or with --reproducible a
-// micro-batch.
+// A global batch is dealt round like cards, so many samples at once: one, or in a reproducible run
+// a micro-batch.
 constexpr int rank_of_sample(int place, int ranks, int dealt = 1) { return place / dealt % ranks; }
 
 // How many samples of a global batch fall to `rank`. Rank 0 gets the most; others may get none.

@@ -8,7 +8,7 @@
 
 namespace ddp {
 
-// Writing takes long enough for a bit to change meanwhile.
+// The state is checked again after the writing, which takes long enough for a bit to flip.
 void Saver::save_verified(const std::function<void()>& write) {
   if (verifier_ != nullptr) verifier_->verify(run_.step());
   if (verifier_ != nullptr && folder_ != nullptr)
@@ -35,13 +35,16 @@ void Saver::write_checkpoint() {
     best_.clear();
   }
   const Model& model = replica_.model;
-  folder_->save_checkpoint(run_.step(), checkpoint_file({.record = run_.record,
-                                                         .progress = run_.progress,
-                                                         .weights = finite(model.state_dict()),
-                                                         .optimizer = optimizer_.state_dict(),
-                                                         .best = best_,
-                                                         .best_is_latest = best_is_latest,
-                                                         .average = model.average_state_dict()}));
+  Checkpoint checkpoint{.metadata = config_.checkpoint_metadata,
+                        .metrics = run_.metrics,
+                        .progress = run_.progress,
+                        .weights = finite(model.state_dict()),
+                        .optimizer = optimizer_.state_dict(),
+                        .average = model.average_state_dict(),
+                        .best = best_,
+                        .best_is_latest = best_is_latest};
+  checkpoint.metadata.insert(config_.model_metadata.begin(), config_.model_metadata.end());
+  folder_->save_checkpoint(run_.step(), checkpoint_file(std::move(checkpoint)));
   saved_step_ = run_.step();
   since_save_ = {};
   longest_save_ = std::max(longest_save_, stopwatch.seconds());
@@ -54,9 +57,9 @@ void Saver::save_step(const StepMetrics& metrics) {
 // The checkpoint comes first, since a resume can make the other files from it.
 void Saver::save_epoch() {
   save_verified([&] {
-    const std::vector<EpochMetrics>& metrics = run_.record.metrics;
+    const std::vector<EpochMetrics>& metrics = run_.metrics;
     const bool is_best = latest_is_best();
-    // An epoch that --max-steps cut short is taken back if the run is extended.
+    // An epoch that the limit on steps cut short is taken back if the run is extended.
     if (is_best && run_.epoch_is_whole()) best_step_ = run_.step();
     // A checkpoint has all epochs' metrics, so with many short ones, saving would take over.
     const bool can_wait =
@@ -80,78 +83,53 @@ void Saver::save_model() {
 }
 
 void Saver::save_batch(StateDict tensors) {
-  world_.on_root([&] { folder_->save_batch(run_.step(), {std::move(tensors), {}}); });
-}
-
-bool Saver::has_final_report() const {
-  bool has = false;
-  world_.on_root([&] { has = reports_end_at(folder_->report(), run_.step()); });
-  return world_.max(has ? 1 : 0) != 0;
-}
-
-// The run's work is saved by now, so a report that cannot be is no failure.
-void Saver::save_report(Report report) const {
-  if (folder_ == nullptr) return;
-  try {
-    report.step_lines = folder_->step_lines();
-    folder_->save_report(report_page(report));
-  } catch (const Error& error) {
-    note("warning: {}", error.what());
-  }
+  world_.on_root([&] {
+    folder_->save(fmt::format("batch-{}.safetensors", run_.step()),
+                  TensorFile{std::move(tensors), {}});
+  });
 }
 
 SharedError Saver::stopped(std::string_view reason) const {
   if (folder_ == nullptr) return SharedError({Status::stopped, ""});
-  return SharedError(
-      {Status::stopped,
-       fmt::format("stopped by {}; saved {}. To go on, repeat the command with --resume auto "
-                   "--output-dir {}",
-                   reason, folder_->last_good_checkpoint().string(), shell_word(folder_->path()))});
+  const Error error(Status::stopped, fmt::format("stopped by {}; saved {}.", reason,
+                                                 folder_->last_good_checkpoint().string()));
+  return SharedError(error.with(advice::kResume, shell_word(folder_->path())));
 }
 
-// The run's samples are fixed, so a file that is taken away makes another data set.
-SharedError Saver::starved(const Error& cause) const {
-  if (folder_ == nullptr || folder_->last_good_checkpoint().empty()) return SharedError(cause);
-  const char* of_files =
-      "\nA resume needs a valid image under each name, so replace the file and do not remove it. "
-      "`ddp_mnist download --stream`, with this run's flags for the data, names all bad files.";
-  return SharedError(
-      {cause.status,
-       fmt::format(
-           "{}\nThe work so far is saved in {}. To go on, repeat the command "
-           "with --resume auto --output-dir {}{}",
-           cause.what(), folder_->last_good_checkpoint().string(), shell_word(folder_->path()),
-           cause.status == Status::bad_input && !run_.record.description.input.empty() ? of_files
-                                                                                       : "")});
+Error Saver::failed_to_load(const Error& cause) const {
+  if (folder_ == nullptr || folder_->last_good_checkpoint().empty()) return cause;
+  const Error error(cause.status, fmt::format("{}\nThe work so far is saved in {}.", cause.what(),
+                                              folder_->last_good_checkpoint().string()));
+  return error.with(advice::kResume, shell_word(folder_->path()));
 }
 
 SharedError Saver::diverged(std::string_view what) const {
+  const Wording& wording = world_.wording();
   const std::string checkpoint = folder_ != nullptr ? folder_->last_good_checkpoint() : "";
+  std::string fix = wording.say(advice::kLowerRate, run_.plan.schedule.lr);
   // The statistics of a few samples can multiply the gradients by thousands.
-  const int64_t last_batch = run_.plan.epoch_samples % run_.record.recipe.global_batch_size;
-  const bool is_few = last_batch > 1 && last_batch < 8 * world_.size();
+  const int64_t last_batch = run_.plan.pass_samples % run_.plan.global_batch_size;
+  if (last_batch > 1 && last_batch < 8 * world_.size() && replica_.model.has_batch_norm())
+    fix += wording.say(advice::kDropLastBatch, last_batch);
   return SharedError(failure(
-      "{} became NaN or infinite by step {}, in epoch {}. {} Try a lower --lr than {}{}.{}", what,
-      run_.step(), run_.epoch(),
+      "{} became NaN or infinite by step {}, in epoch {}. {} {}.{}", what, run_.step(),
+      run_.epoch(),
       checkpoint.empty() ? "No checkpoint was written before that."
                          : fmt::format("The last good checkpoint is {}.", checkpoint),
-      run_.record.recipe.lr,
-      is_few && replica_.model.has_batch_norm()
-          ? fmt::format(", or --drop-last to spare batch norm the last batch of {}", last_batch)
-          : "",
+      fix,
       verifier_ == nullptr
           ? ""
           : " If it does not happen again on a resume, a rank's memory or arithmetic has failed. " +
                 verifier_->last_verified()));
 }
 
-// Rank 0 alone can read its tensors.
+// Only rank 0 has the checkpoint's tensors.
 void Saver::load(Checkpoint& checkpoint) {
   optimizer_.on_root([&] {
     try {
       if (run_.samples_left() < 0) throw bad_input("it stands past its epoch's end");
-      if (run_.record.recipe.model_ema && checkpoint.average.empty())
-        throw bad_input("it has no ema.* for --model-ema");
+      if (config_.step.ema_decay && checkpoint.average.empty())
+        throw bad_input("it has no ema.* for {}", world_.wording().say(advice::kMovingAverage));
       replica_.model.load_state_dict(checkpoint.weights, checkpoint.average);
       optimizer_.load_state_dict(std::move(checkpoint.optimizer));
     } catch (const Error& error) {
@@ -162,51 +140,38 @@ void Saver::load(Checkpoint& checkpoint) {
   optimizer_.broadcast();
 }
 
-void Saver::resume(Checkpoint checkpoint) {
-  RunRecord& record = run_.record;
+void Saver::resume(Checkpoint checkpoint, bool saves_again) {
   run_.progress = checkpoint.progress;
+  run_.metrics = std::move(checkpoint.metrics);
   load(checkpoint);
   const bool extends_an_epoch =
       run_.epoch_is_recorded() && run_.epoch_goes_on() && !run_.epoch_is_whole();
-  if (extends_an_epoch) record.metrics.pop_back();
+  if (extends_an_epoch) run_.metrics.pop_back();
 
   optimizer_.on_root([&] {
-    const Schedule& schedule = run_.plan.schedule;
-    const int64_t planned = run_.plan.steps_of(checkpoint.record.recipe);
-    if (run_.steps_left() <= 0) {
-      note("the run has done its {}; more {} would extend it", count_of(run_.step(), "step"),
-           run_.plan.interval == 0 ? "--epochs" : "--train-iters");
-    } else if (schedule.kind != Schedule::constant && schedule.decay_steps == 0 &&
-               planned != schedule.total_steps) {
-      note("warning: the {} schedule now ends at step {}, not {}, which moves the learning rate",
-           record.recipe.schedule, schedule.total_steps, planned);
-    }
-
     best_ = std::move(checkpoint.best).value_or(StateDict());
     if (checkpoint.best_is_latest) best_step_ = run_.step();
     if (run_.epoch_is_recorded() && latest_is_best() && !checkpoint.best_is_latest) {
-      folder_->save_best(model_file(checkpoint.result(), record.description));
+      folder_->save_best({checkpoint.result(), config_.model_metadata});
     } else if (!best_.empty()) {
-      best_ = folder_->save_best(model_file(best_, record.description));
+      best_ = folder_->save_best({best_, config_.model_metadata});
     }
     folder_->rewind_steps(run_.step() - (run_.progress.line_is_due ? 1 : 0));
-    folder_->save_metrics(record.metrics);
-    // Should the agents that the checkpoint names leave, the new ones must know it for their own.
-    if (record.agents != checkpoint.record.agents && run_.steps_left() > 0) write_checkpoint();
+    folder_->save_metrics(run_.metrics);
+    if (saves_again && run_.steps_left() > 0) write_checkpoint();
   });
 }
 
 // The earliest wins a tie.
 bool Saver::latest_is_best() const {
-  const std::vector<EpochMetrics>& metrics = run_.record.metrics;
+  const std::vector<EpochMetrics>& metrics = run_.metrics;
   return std::ranges::max_element(metrics, {}, &EpochMetrics::accuracy) + 1 == metrics.end();
 }
 
 TensorFile Saver::result_file() const {
   const Model& model = replica_.model;
-  return model_file(
-      finite(run_.record.recipe.model_ema ? model.average_state_dict() : model.state_dict()),
-      run_.record.description);
+  return {finite(config_.step.ema_decay ? model.average_state_dict() : model.state_dict()),
+          config_.model_metadata};
 }
 
 StateDict Saver::finite(StateDict weights) const {

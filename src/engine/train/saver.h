@@ -1,7 +1,5 @@
 #pragma once
 
-#include "app/output/report.h"
-#include "app/output/run_folder.h"
 #include "engine/core/stopwatch.h"
 #include "engine/train/optimizer_state.h"
 #include "engine/train/plan.h"
@@ -14,11 +12,17 @@ namespace ddp {
 class Saver {
  public:
   // `folder` is null on all ranks but 0. With a verifier, only what that has passed is saved.
-  Saver(Replica replica, OptimizerState optimizer, Run& run, RunFolder* folder, Verifier* verifier)
-      : replica_(replica), optimizer_(optimizer), run_(run), folder_(folder), verifier_(verifier) {}
+  Saver(Replica replica, OptimizerState optimizer, const TrainConfig& config, Run& run,
+        RunFolder* folder, Verifier* verifier)
+      : replica_(replica),
+        optimizer_(optimizer),
+        config_(config),
+        run_(run),
+        folder_(folder),
+        verifier_(verifier) {}
 
-  // Goes back to a checkpoint of this run, and puts the folder's files as they were then.
-  void resume(Checkpoint checkpoint);
+  // See Trainer::resume().
+  void resume(Checkpoint checkpoint, bool saves_again);
 
   void save_checkpoint();
   void save_step(const StepMetrics& metrics);
@@ -26,13 +30,9 @@ class Saver {
   void save_model();
   void save_batch(StateDict tensors);
 
-  // Whether the report is of the finished run already.
-  bool has_final_report() const;
-  void save_report(Report report) const;
-
   // The ways in which a run ends early, with where to go on from.
   SharedError stopped(std::string_view reason) const;
-  SharedError starved(const Error& cause) const;
+  Error failed_to_load(const Error& cause) const;
   SharedError diverged(std::string_view what) const;
 
   double longest_save() const { return longest_save_; }  // seconds
@@ -48,12 +48,13 @@ class Saver {
   Replica replica_;
   World& world_ = replica_.world;
   OptimizerState optimizer_;
+  const TrainConfig& config_;
   Run& run_;
   RunFolder* folder_;
   Verifier* verifier_;
   StateDict best_;          // of the whole epochs, in a file that is held open
-  int64_t best_step_ = 0;   // where it is known
-  int64_t saved_step_ = 0;  // by this process
+  int64_t best_step_ = 0;   // 0 where it is not known
+  int64_t saved_step_ = 0;  // of this process's latest checkpoint
   Stopwatch since_save_;
   double longest_save_ = 0;
 };

@@ -16,10 +16,13 @@ class StragglerWatch {
   void add(World& world, double computing, double slowest, bool is_fresh, int samples) {
     if (has_told_ || world.size() == 1) return;
     computing_ += computing;
-    if ((window_ += slowest) < 1 || !is_fresh) return;
-    const std::vector<double> seconds = world.gather(std::exchange(computing_, 0));
+    window_ += slowest;
+    if (window_ < 1 || !is_fresh) return;
+    const std::vector<double> seconds = world.gather(computing_);
     const std::vector<double> work = world.gather(samples);
-    const double window = std::exchange(window_, 0);
+    const double window = window_;
+    computing_ = 0;
+    window_ = 0;
 
     // Rank 0 has the most samples. A rank with clearly fewer is no measure for it.
     std::vector<double> alike;
@@ -35,14 +38,14 @@ class StragglerWatch {
       streaks_[rank] = is_slow ? streaks_[rank] + 1 : 0;
     }
     const auto rank = std::ranges::max_element(streaks_) - streaks_.begin();
-    if (!(has_told_ = streaks_[rank] == kWindows)) return;
+    if (streaks_[rank] < kWindows) return;
+    has_told_ = true;
     const std::string host = world.gather(host_name())[rank];
     if (!world.is_root()) return;
     note(
         "straggler: rank {} on {} takes {:.1f} times as long for its steps as the others, which "
-        "wait for it. Look for other work or too few CPUs there, run `ddp_mnist check`, or "
-        "resubmit with --exclude={}",
-        rank, host, seconds[rank] / usual, host);
+        "wait for it. {}",
+        rank, host, seconds[rank] / usual, world.wording().say(advice::kFindStraggler, host));
   }
 
  private:

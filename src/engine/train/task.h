@@ -3,8 +3,8 @@
 
 #include <climits>
 
-#include "app/output/report.h"
 #include "engine/nn/model.h"
+#include "engine/train/metrics.h"
 
 namespace ddp {
 
@@ -16,7 +16,7 @@ class Task {
  public:
   virtual ~Task() = default;
 
-  // Records how a micro-batch becomes them.
+  // Records how a micro-batch becomes the model's inputs.
   virtual Inputs inputs(Tape& tape) const = 0;
 
   // Records one micro-batch, as Forward does.
@@ -26,13 +26,8 @@ class Task {
   // From the scores of all `count` samples.
   virtual Evaluation metrics(std::span<const Sums> scores, int count) const = 0;
 
-  // Of a training loss, and of the part of it that add_loss() counts apart.
-  virtual LossTerms terms(double /*loss*/, double /*apart*/) const { return {}; }
-
-  // For the report: what the model's output says of one sample, and what to show of all answers.
-  virtual bool has_answers() const { return false; }
-  virtual Answer answer(std::span<const float> /*output*/) const { return {}; }
-  virtual void illustrate(Report& /*report*/) const {}
+  // Names the parts of a training loss, given the terms that the model logs beside it.
+  virtual LossTerms terms(double /*loss*/, std::span<const double> /*logged*/) const { return {}; }
 };
 
 // Brings a data set's samples into backend memory.
@@ -47,9 +42,9 @@ class Loader {
   // At an epoch's start.
   virtual void shuffle(uint64_t /*seed*/, int64_t /*epoch*/) {}
 
-  // Makes sure of the samples at so many positions, from that step's on: no more than its capacity,
-  // which is a whole number of global batches. The backend is idle meanwhile.
-  // After a second in vain it returns false, and is to be asked again.
+  // Loads `count` samples from `position` on, where `step` begins. That is no more than the
+  // capacity, which is a whole number of global batches. The backend is idle meanwhile.
+  // If a second is not enough, it returns false and is called again.
   virtual bool load(int /*position*/, int /*count*/, int64_t /*step*/) { return true; }
   virtual void finish_loading() {}  // on all ranks together, once all have loaded
   virtual int capacity() const { return INT_MAX; }

@@ -6,21 +6,20 @@
 #include "engine/train/reduce_scatter.h"
 
 namespace ddp {
-namespace {
 
 std::unique_ptr<Reducer> choose_reducer(const Replica& replica, Communicator& communicator,
-                                        Optimizer& optimizer, const Options& options,
-                                        int global_batch_size) {
+                                        Optimizer& optimizer, const StepConfig& config,
+                                        int largest_batch) {
   Model& model = replica.model;
   const int ranks = replica.world.size();
   const PlainReducer plain(model, communicator, optimizer);
-  if (options.no_sync) return std::make_unique<UnsyncedReducer>(plain, model.loss_floats());
-  if (options.scatters())
-    return std::make_unique<ScatteringReducer>(replica, communicator, optimizer, options);
-  if (options.reference) return std::make_unique<PlainReducer>(plain);
+  if (config.no_sync) return std::make_unique<UnsyncedReducer>(plain, model.loss_floats());
+  if (config.scatters())
+    return std::make_unique<ScatteringReducer>(replica, communicator, optimizer, config);
+  if (config.reference) return std::make_unique<PlainReducer>(plain);
   // Averaging would spread one rank's wrong weight to all, where no comparison could find it.
-  if (optimizer.is_plain_sgd() && options.verify_every == 0 && model.can_fuse_sgd() &&
-      rank_batch_size(global_batch_size, 0, ranks) <= model.micro_batch_size()) {
+  if (optimizer.is_plain_sgd() && config.verify_every == 0 && model.can_fuse_sgd() &&
+      rank_batch_size(largest_batch, 0, ranks) <= model.micro_batch_size()) {
     std::function<void()> average = [] {};
     if (ranks > 1)
       average =
@@ -31,39 +30,64 @@ std::unique_ptr<Reducer> choose_reducer(const Replica& replica, Communicator& co
     }
   }
   return std::make_unique<OverlappingReducer>(
-      plain, options.bucket_floats().value_or(communicator.usual_bucket(model.layout().size())));
+      plain, config.bucket_floats.value_or(communicator.usual_bucket(model.layout().size())));
 }
 
-}  // namespace
+// A rank that cannot allocate its part tells the others, so each part is made together.
+Trainer::Trainer(Parts parts, TrainConfig config, const RunPlan& plan)
+    : replica_(parts.device.replica()),
+      communicator_(parts.communicator),
+      task_(parts.task),
+      data_(std::move(parts.data)),
+      observer_(parts.observer),
+      time_limit_(parts.time_limit),
+      config_(std::move(config)),
+      run_{plan} {
+  const StepConfig& of_step = config_.step;
+  world_.together([&] {
+    optimizer_ = std::make_unique<Optimizer>(replica_.backend, replica_.model, of_step.update,
+                                             optimizer_shards(of_step, world_, replica_.model));
+  });
+  if (of_step.verify_every != 0)
+    verifier_ =
+        std::make_unique<Verifier>(replica_, *optimizer_, parts.device.machine(), parts.folder);
+  world_.together([&] {
+    backend_state_ = replica_.backend.make<StepState>();
+    const int largest_batch = std::min(plan.global_batch_size, data_.train->count());
+    profiler_ = std::make_unique<Profiler>(
+        choose_reducer(replica_, communicator_, *optimizer_, of_step, largest_batch), replica_,
+        communicator_, config_.trace_file);
+    const OptimizerState state(replica_, communicator_, *optimizer_, of_step.shard_optimizer);
+    saver_ = std::make_unique<Saver>(replica_, state, config_, run_, parts.folder, verifier_.get());
+    replay_steps_ = replica_.backend.record([this] { step(run_.plan.global_batch_size); });
+  });
+}
 
-void Trainer::run() try {
+void Trainer::train() try {
   world_.defer_signals();
   if (run_.progress.line_is_due) log_step();
   while (!run_.is_over()) {
     stop_if_asked();
     start_epoch();
-    Progress bar(run_.plan.interval == 0 ? fmt::format("Epoch {}", run_.epoch()) : "Training");
+    Progress bar(run_.plan.steps_per_epoch == 0 ? fmt::format("Epoch {}", run_.epoch())
+                                                : "Training");
     while (run_.epoch_goes_on()) {
       train_burst();
       check_burst();
       if (world_.is_root()) show(bar);
-      if (run_.is_due(options_.log_every) || run_.is_due(options_.eval_every)) log_step();
+      if (run_.is_due(config_.log_every) || run_.is_due(config_.eval_every)) log_step();
       if (!run_.epoch_goes_on()) break;
-      if (run_.is_due(options_.checkpoint_every)) saver_.save_checkpoint();
+      if (run_.is_due(config_.checkpoint_every)) saver_->save_checkpoint();
       stop_if_asked();
     }
     bar.erase();
     finish_epoch();
   }
-  saver_.save_model();
-  if (!answers_) {  // the run had finished before
-    if (saver_.has_final_report()) return;
-    test_keeping_answers();
-  }
-  save_report();
+  saver_->save_model();
+  observer_.on_finish(*this);
 } catch (const LoadError& error) {
-  if (state_.step > 0) saver_.save_checkpoint();
-  throw saver_.starved(error);
+  if (state_.step > 0) saver_->save_checkpoint();
+  throw LoadError(saver_->failed_to_load(error));
 }
 
 void Trainer::try_step() {
@@ -73,10 +97,10 @@ void Trainer::try_step() {
 }
 
 std::string Trainer::exchange() const {
-  const bool averages = dynamic_cast<const FusedSgdReducer*>(&profiler_.inner()) != nullptr;
+  const bool averages = dynamic_cast<const FusedSgdReducer*>(&profiler_->inner()) != nullptr;
   return fmt::format("{} through {}",
-                     options_.no_sync ? "only the loss is all-reduced"
-                     : options_.shard_optimizer
+                     config_.step.no_sync ? "only the loss is all-reduced"
+                     : config_.step.shard_optimizer
                          ? "gradients are reduce-scattered and weights all-gathered"
                      : averages ? "weights are averaged"
                                 : "gradients are all-reduced",
@@ -87,41 +111,43 @@ std::string Trainer::exchange() const {
 void Trainer::start_epoch() {
   const Stopwatch stopwatch;
   RunProgress& progress = run_.progress;
-  if (run_.epoch_is_recorded()) progress = {.epoch = progress.epoch + 1, .state = {state_.step}};
-  if (!recipe_.no_shuffle) data_.train->shuffle(recipe_.seed, progress.epoch);
+  if (run_.epoch_is_recorded())
+    progress = {.epoch = progress.epoch + 1, .state = {.step = state_.step}};
+  if (config_.shuffles) data_.train->shuffle(config_.seed, progress.epoch);
   state_.lr = static_cast<float>(run_.plan.schedule.at(state_.step));
   replica_.backend.upload(backend_state_.get(), &state_, sizeof state_);
   progress.train_seconds += stopwatch.seconds();
 }
 
-// Queues steps for a moment without looking at their results, up to whatever is due next.
+// Queues a burst: about 0.1 seconds of steps, or fewer if something is due sooner. Only then does
+// it look at their results.
 void Trainer::train_burst() {
   constexpr double kBurstSeconds = 0.1;
   const Stopwatch stopwatch;
-  const int global_batch_size = std::min(recipe_.global_batch_size, run_.samples_left());
-  const bool is_full =
-      global_batch_size == recipe_.global_batch_size;  // an epoch's last may be short
-  int64_t steps = std::min<int64_t>(
-      burst_steps_, std::min(run_.samples_left(), data_.train->capacity()) / global_batch_size);
-  for (const int64_t period : {recipe_.max_steps, options_.checkpoint_every, options_.log_every,
-                               options_.eval_every, options_.verify_every}) {
+  const int global_batch_size = std::min(run_.plan.global_batch_size, run_.samples_left());
+  // An epoch's last batch may be short.
+  const bool is_full = global_batch_size == run_.plan.global_batch_size;
+  const int at_hand = std::min(run_.samples_left(), data_.train->capacity());
+  int64_t steps = std::min<int64_t>({burst_steps_, run_.steps_left(), at_hand / global_batch_size});
+  for (const int64_t period : {config_.checkpoint_every, config_.log_every, config_.eval_every,
+                               config_.step.verify_every}) {
     if (period != 0) steps = std::min(steps, period - state_.step % period);
   }
-  const bool dumps = state_.step < options_.dump_batches;
-  steps = profiler_.start_burst(dumps ? 1 : steps, run_.steps_left());
+  const bool dumps = state_.step < config_.dump_batches;
+  steps = profiler_->start_burst(dumps ? 1 : steps, run_.steps_left());
   const double loading = load(static_cast<int>(steps * global_batch_size));
   if (dumps)
-    saver_.save_batch(dump_batch(replica_, task_, data_.train->samples(), backend_state_.get(),
-                                 global_batch_size));
+    saver_->save_batch(dump_batch(replica_, task_, data_.train->samples(), backend_state_.get(),
+                                  global_batch_size));
   if (verifier_ != nullptr)
     verifier_->copy_samples(data_.train->samples(), state_, global_batch_size);
   const Stopwatch computing;
-  const int64_t untimed = profiler_.untimed_steps();
-  const int64_t replayed = is_full && !options_.reference ? untimed : 0;
+  const int64_t untimed = profiler_->untimed_steps();
+  const int64_t replayed = is_full && !config_.step.reference ? untimed : 0;
   communicator_.watch([&] {
     replay_steps_(replayed);
     for (int64_t i = replayed; i < steps; ++i) {
-      if (i == untimed) profiler_.time_steps();
+      if (i == untimed) profiler_->time_steps();
       step(global_batch_size);
     }
   });
@@ -133,21 +159,25 @@ void Trainer::train_burst() {
   burst_seconds_ = slowest + loading;
   if (is_full) burst_steps_ = 1 + std::llround(kBurstSeconds * steps / slowest);
   run_.progress.train_seconds += stopwatch.seconds();
-  const double unwaited = profiler_.end_burst(own_seconds, slowest);
+  const double unwaited = profiler_->end_burst(own_seconds, slowest);
   stragglers_.add(
-      world_, unwaited, slowest, profiler_.is_fresh(),
-      rank_batch_size(recipe_.global_batch_size, world_.rank(), world_.size(), replica_.dealt()));
+      world_, unwaited, slowest, profiler_->is_fresh(),
+      rank_batch_size(run_.plan.global_batch_size, world_.rank(), world_.size(), replica_.dealt()));
 }
 
 // A loss may have diverged because a rank has gone wrong.
 void Trainer::check_burst() {
   const bool has_diverged = !std::isfinite(state_.loss_sum);
-  if (verifier_ != nullptr && (has_diverged || run_.is_due(options_.verify_every))) {
+  if (verifier_ != nullptr && (has_diverged || run_.is_due(config_.step.verify_every))) {
     const Stopwatch stopwatch;
-    has_diverged ? verifier_->find_suspects(state_.step) : verifier_->verify(state_.step);
+    if (has_diverged) {
+      verifier_->find_suspects(state_.step);
+    } else {
+      verifier_->verify(state_.step);
+    }
     run_.progress.train_seconds += stopwatch.seconds();
   }
-  if (has_diverged) throw saver_.diverged("the loss");
+  if (has_diverged) throw saver_->diverged("the loss");
 }
 
 // Returns the seconds that it took. An epoch's first batch always has to be waited for.
@@ -159,7 +189,8 @@ double Trainer::load(int samples) {
   if (state_.position == 0 || told_of_slow_loading_ || !world_.is_root()) return seconds;
   late_loading_seconds_ += seconds;
   const double part = progress.data_wait_seconds / (progress.train_seconds + seconds);
-  if ((told_of_slow_loading_ = late_loading_seconds_ > 1 && part > 0.25)) {
+  if (late_loading_seconds_ > 1 && part > 0.25) {
+    told_of_slow_loading_ = true;
     note("loading is the bottleneck: {:.0f}% of the training time is spent waiting for data. {}",
          100 * part, data_.train->advice());
   }
@@ -167,59 +198,64 @@ double Trainer::load(int samples) {
 }
 
 void Trainer::step(int global_batch_size) {
-  replica_.step(data_.train->samples(), global_batch_size, backend_state_.get(), profiler_,
+  replica_.step(data_.train->samples(), global_batch_size, backend_state_.get(), *profiler_,
                 run_.plan.schedule);
 }
 
-// Where evaluations are far apart, the logged steps show how the run goes.
+// An epoch of fixed steps may be long, so there the bar shows the whole run, and makes room for a
+// line about each logged step.
 void Trainer::show(Progress& bar) const {
-  if (run_.plan.interval == 0) return bar.show(state_.position, run_.plan.epoch_samples);
-  if (!run_.is_due(options_.log_every))
-    return bar.show(state_.step, run_.plan.schedule.total_steps);
-  bar.erase();
-  note("step {} of {}, loss: {:.4f}{}", state_.step, run_.plan.schedule.total_steps,
-       state_.step_loss, terms_text(task_.terms(state_.step_loss, state_.step_terms[0])));
+  if (run_.plan.steps_per_epoch == 0) {
+    bar.show(state_.position, run_.plan.pass_samples);
+  } else if (run_.is_due(config_.log_every)) {
+    bar.erase();
+  } else {
+    bar.show(state_.step, run_.plan.schedule.total_steps);
+  }
 }
 
 void Trainer::log_step() {
-  StepMetrics metrics{run_.epoch(), state_.step, state_.step_loss,
-                      run_.plan.schedule.at(state_.step - 1)};
-  metrics.terms = task_.terms(state_.step_loss, state_.step_terms[0]);
-  run_.progress.line_is_due = true;  // should the run stop while it evaluates
-  if (run_.is_due(options_.eval_every)) {
-    metrics.test = test(data_.test.get());
-    if (data_.validation) metrics.validation = test(data_.validation.get());
+  const std::vector<double> terms(std::begin(state_.step_terms), std::end(state_.step_terms));
+  StepMetrics metrics{.epoch = run_.epoch(),
+                      .step = state_.step,
+                      .train_loss = state_.step_loss,
+                      .lr = run_.plan.schedule.at(state_.step - 1),
+                      .terms = task_.terms(state_.step_loss, terms)};
+  run_.progress.line_is_due = true;  // in case the run stops while it evaluates
+  if (run_.is_due(config_.eval_every)) {
+    metrics.test = test();
+    if (data_.validation) metrics.validation = score(data_.validation.get());
   }
-  saver_.save_step(metrics);
+  saver_->save_step(metrics);
   run_.progress.line_is_due = false;
+  observer_.on_logged_step(*this, metrics);
 }
 
 void Trainer::finish_epoch() {
   const auto validation =
-      data_.validation ? std::optional(test(data_.validation.get())) : std::nullopt;
-  const Evaluation result = run_.steps_left() > 0 ? test(data_.test.get()) : test_keeping_answers();
+      data_.validation ? std::optional(score(data_.validation.get())) : std::nullopt;
+  const Evaluation result = run_.steps_left() > 0 ? test() : test(observer_.last_test_visitor());
   const double seconds = run_.progress.train_seconds;
-  LossTerms terms =
-      task_.terms(state_.loss_sum / state_.position, state_.term_sums[0] / state_.position);
+  std::vector<double> means(std::begin(state_.term_sums), std::end(state_.term_sums));
+  for (double& mean : means) mean /= state_.position;
+  LossTerms terms = task_.terms(state_.loss_sum / state_.position, means);
   for (const auto& [name, loss] : result.terms) terms["test_" + name] = loss;
-  run_.record.metrics.push_back({.epoch = run_.epoch(),
-                                 .step = state_.step,
-                                 .train_loss = state_.loss_sum / state_.position,
-                                 .test_loss = result.loss,
-                                 .test_accuracy = result.accuracy,
-                                 .lr = run_.plan.schedule.at(state_.step - 1),
-                                 .world_size = world_.size(),
-                                 .device = replica_.backend.device(),
-                                 .samples_per_second = state_.position / seconds,
-                                 .train_seconds = seconds,
-                                 .validation = validation,
-                                 .test_top5 = result.top5,
-                                 .data_wait_seconds = run_.progress.data_wait_seconds,
-                                 .terms = terms});
-  std::string line = epoch_line(run_.record.metrics.back());
-  if (options_.no_sync) line += fmt::format(", Drift: {:.4f}", drift(replica_));
-  saver_.save_epoch();
-  world_.on_root([&] { print_line(stdout, line); });
+  run_.metrics.push_back({.epoch = run_.epoch(),
+                          .step = state_.step,
+                          .train_loss = state_.loss_sum / state_.position,
+                          .test_loss = result.loss,
+                          .test_accuracy = result.accuracy,
+                          .lr = run_.plan.schedule.at(state_.step - 1),
+                          .world_size = world_.size(),
+                          .device = replica_.backend.device(),
+                          .samples_per_second = state_.position / seconds,
+                          .train_seconds = seconds,
+                          .validation = validation,
+                          .test_top5 = result.top5,
+                          .data_wait_seconds = run_.progress.data_wait_seconds,
+                          .terms = terms});
+  saver_->save_epoch();
+  observer_.on_epoch(*this, run_.metrics.back());
 }
 
 // A signal reaches one rank, and clocks differ. So all ranks ask each other at the same step.
@@ -227,68 +263,23 @@ void Trainer::stop_if_asked() {
   constexpr int kOutOfTime = 1;  // below every stop signal's number
   // A process that has not yet trained goes on, or a short limit would requeue the job for ever.
   const bool late =
-      burst_seconds_ > 0 && time_limit_.is_near(burst_seconds_ + 2 * saver_.longest_save());
+      burst_seconds_ > 0 && time_limit_.is_near(burst_seconds_ + 2 * saver_->longest_save());
   const auto reason =
       static_cast<int>(world_.max(std::max(pending_stop_signal(), late ? kOutOfTime : 0)));
   if (reason == 0) return;
   if (state_.step == 0) throw SharedError(stopped_early());
-  saver_.save_checkpoint();
-  save_report();
-  throw saver_.stopped(reason == kOutOfTime ? "the time limit" : signal_name(reason));
+  saver_->save_checkpoint();
+  observer_.on_stop(*this);
+  throw saver_->stopped(reason == kOutOfTime ? "the time limit" : signal_name(reason));
 }
 
-void Trainer::save_report() {
-  Report report{run_.record, state_.step, options_.command_line, profiler_.gather_times(),
-                {},          answers_};
-  task_.illustrate(report);
-  saver_.save_report(report);
-}
-
-Evaluation Trainer::test(Loader* data, EvaluationPlan plan) {
-  if (data == nullptr) return {NAN, NAN};
-  plan.burst = burst_steps_;
-  plan.pause = [this] { stop_if_asked(); };
-  Evaluation result = evaluate(replica_, task_, *data, plan);
-  if (!std::isfinite(result.loss)) throw saver_.diverged("the test loss");
-  return result;
-}
-
-// A rank fills in the answers for its own samples, so the all-reduce has all.
-Evaluation Trainer::test_keeping_answers() {
-  std::vector<float> table(task_.has_answers() ? 2 * static_cast<size_t>(data_.test->count()) : 0);
-  const auto keep = [&](size_t i, std::span<const float> output) {
-    const auto [guess, probability] = task_.answer(output);
-    table[2 * i] = static_cast<float>(guess);
-    table[2 * i + 1] = probability;
-  };
+Evaluation Trainer::score(Loader* data, const OutputVisitor& visit) {
+  if (data == nullptr) return {.loss = NAN, .accuracy = NAN};
   Evaluation result =
-      table.empty() ? test(data_.test.get()) : test(data_.test.get(), {.observe = keep});
-  if (!table.empty()) world_.all_reduce(table);
-  answers_.emplace();
-  for (size_t i = 0; i < table.size(); i += 2)
-    answers_->push_back({static_cast<int32_t>(table[i]), table[i + 1]});
+      evaluate(replica_, task_, *data,
+               {.burst = burst_steps_, .pause = [this] { stop_if_asked(); }, .observe = visit});
+  if (!std::isfinite(result.loss)) throw saver_->diverged("the test loss");
   return result;
-}
-
-Trainer::Trainer(Replica replica, Communicator& communicator, const Task& task, Loaders data,
-                 Run run, Options options, TimeLimit time_limit, RunFolder* folder,
-                 Optimizer& optimizer, Verifier* verifier)
-    : replica_(replica),
-      communicator_(communicator),
-      task_(task),
-      data_(std::move(data)),
-      options_(std::move(options)),
-      time_limit_(time_limit),
-      run_(std::move(run)),
-      backend_state_(replica.backend.make<StepState>()),
-      verifier_(verifier),
-      profiler_(choose_reducer(replica, communicator, optimizer, options_,
-                               std::min(recipe_.global_batch_size, data_.train->count())),
-                replica, communicator, options_.trace),
-      saver_(replica, {replica, communicator, optimizer, options_.shard_optimizer}, run_, folder,
-             verifier),
-      replay_steps_(replica.backend.record([this] { step(recipe_.global_batch_size); })) {
-  if (run_.plan.interval != 0) options_.eval_every = 0;  // which has become that
 }
 
 }  // namespace ddp

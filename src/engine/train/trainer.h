@@ -2,6 +2,7 @@
 
 #include "engine/core/progress.h"
 #include "engine/launch/stop.h"
+#include "engine/train/device.h"
 #include "engine/train/evaluation.h"
 #include "engine/train/profiler.h"
 #include "engine/train/saver.h"
@@ -9,19 +10,62 @@
 
 namespace ddp {
 
-// The training loop. Every rank runs it, and takes the same turns in it.
+class Trainer;
+
+// What a program adds to the loop, such as its console lines. Every rank's observer gets the same
+// calls, so it may make collective calls of its own.
+class Observer {
+ public:
+  virtual ~Observer() = default;
+
+  // Once the step's line, or the epoch's checkpoint and line, are saved.
+  virtual void on_logged_step(Trainer& /*trainer*/, const StepMetrics& /*metrics*/) {}
+  virtual void on_epoch(Trainer& /*trainer*/, const EpochMetrics& /*metrics*/) {}
+
+  // What gets the model's outputs in the run's last test, if anything.
+  virtual OutputVisitor last_test_visitor() { return {}; }
+
+  // Once the final model is saved, or the checkpoint of a run that is asked to stop.
+  virtual void on_finish(Trainer& /*trainer*/) {}
+  virtual void on_stop(Trainer& /*trainer*/) {}
+};
+
+// `largest_batch` is the largest global batch that a step will take.
+std::unique_ptr<Reducer> choose_reducer(const Replica& replica, Communicator& communicator,
+                                        Optimizer& optimizer, const StepConfig& config,
+                                        int largest_batch);
+
+// The training loop. All ranks make one, and make its calls together.
 class Trainer {
  public:
-  // `folder` is null on all ranks but 0, and `verifier` without --verify-every.
-  Trainer(Replica replica, Communicator& communicator, const Task& task, Loaders data, Run run,
-          Options options, TimeLimit time_limit, RunFolder* folder, Optimizer& optimizer,
-          Verifier* verifier);
+  struct Parts {
+    Device& device;
+    Communicator& communicator;
+    const Task& task;
+    Loaders data;
+    RunFolder* folder;  // null on all ranks but 0
+    Observer& observer;
+    TimeLimit time_limit{};
+  };
+  Trainer(Parts parts, TrainConfig config, const RunPlan& plan);
 
-  void resume(Checkpoint checkpoint) { saver_.resume(std::move(checkpoint)); }
-  void run();
+  // Goes back to a checkpoint of this run, and puts the folder's files as they were then. Only rank
+  // 0's needs its tensors. With `saves_again`, it is saved again with this start's metadata.
+  void resume(Checkpoint checkpoint, bool saves_again = false) {
+    saver_->resume(std::move(checkpoint), saves_again);
+  }
+
+  void train();
 
   // Takes the first step, and saves nothing.
   void try_step();
+
+  // Scores the test set, if there is one.
+  Evaluation test(const OutputVisitor& visit = {}) { return score(data_.test.get(), visit); }
+
+  const Run& run() const { return run_; }
+  const Replica& replica() const { return replica_; }
+  std::vector<RankTimes> gather_times() const { return profiler_->gather_times(); }
 
   // What the ranks exchange in a step, for the user.
   std::string exchange() const;
@@ -36,29 +80,27 @@ class Trainer {
   void log_step();
   void finish_epoch();
   void stop_if_asked();
-  void save_report();
-  Evaluation test(Loader* data, EvaluationPlan plan = {});
-  Evaluation test_keeping_answers();
+  Evaluation score(Loader* data, const OutputVisitor& visit = {});
 
   Replica replica_;
   World& world_ = replica_.world;
   Communicator& communicator_;
   const Task& task_;
   Loaders data_;
-  Options options_;
+  Observer& observer_;
   TimeLimit time_limit_;
+  const TrainConfig config_;
   Run run_;
-  const Recipe& recipe_ = run_.record.recipe;
   StepState& state_ = run_.progress.state;
   std::shared_ptr<StepState> backend_state_;
-  Verifier* verifier_;
+  std::unique_ptr<Optimizer> optimizer_;
+  std::unique_ptr<Verifier> verifier_;  // optional
+  std::unique_ptr<Profiler> profiler_;  // with the reducer inside
+  std::unique_ptr<Saver> saver_;
   StragglerWatch stragglers_;
-  Profiler profiler_;  // with the reducer inside
-  Saver saver_;
-  std::optional<std::vector<Answer>> answers_;  // of the final model
-  std::function<void(int64_t)> replay_steps_;   // of a whole global batch each
+  std::function<void(int64_t)> replay_steps_;  // of a whole global batch each
   int64_t burst_steps_ = 1;
-  double burst_seconds_ = 0;  // the latest's; 0 until this process has trained
+  double burst_seconds_ = 0;  // of the latest burst; 0 until this process has trained
   double late_loading_seconds_ = 0;
   bool told_of_slow_loading_ = false;
 };

@@ -5,7 +5,8 @@
 
 namespace ddp {
 
-std::vector<int> dissenters(const Texts& kinds, const Texts& values) {
+std::vector<int> outvoted_ranks(const std::vector<std::string>& kinds,
+                                const std::vector<std::string>& values) {
   std::map<std::string, int> of_kind;
   std::map<std::pair<std::string, std::string>, int> agreeing;
   for (size_t rank = 0; rank < kinds.size(); ++rank) {
@@ -48,18 +49,20 @@ Verifier::Verifier(Replica replica, const Optimizer& optimizer, const Machine& m
   const auto alone = static_cast<int>(world_.max(has_peer_ ? -1 : world_.rank()));
   if (alone < 0 || !world_.is_root()) return;
   note(
-      "warning: --verify-every: no other rank has rank {}'s build, device and threads, so it only "
+      "warning: {}: no other rank has rank {}'s build, device and threads, so it only "
       "repeats its own work{}",
-      alone,
+      world_.wording().say(advice::kVerification), alone,
       std::ranges::count(kinds_, kinds_[alone]) > 1 ? ""
                                                     : ", and its weights are compared with none");
 }
 
 void Verifier::copy_samples(const Samples& samples, const StepState& state, int global_batch_size) {
-  if (std::exchange(has_fresh_samples_, true)) return;
+  if (has_fresh_samples_) return;
+  has_fresh_samples_ = true;
   Backend& backend = replica_.backend;
   const int source =
-      turns_++ % std::min(world_.size(), (global_batch_size - 1) / replica_.dealt() + 1);
+      copies_ % std::min(world_.size(), (global_batch_size - 1) / replica_.dealt() + 1);
+  ++copies_;
   const size_t each = samples.features + sizeof(int32_t);  // the input, and then the label
   std::string bytes;
   replica_.for_each_micro_batch(
@@ -88,14 +91,14 @@ void Verifier::copy_samples(const Samples& samples, const StepState& state, int 
     state_ = backend.make<StepState>();
     backend.upload(order_.get(), file_order(most).data(), most * sizeof(int32_t));
   }
-  samples_ = {inputs_.get(),
-              labels_.get(),
-              order_.get(),
-              order_.get(),
-              static_cast<int>(bytes.size() / each),
-              samples.features,
-              samples.affine,
-              most};
+  samples_ = {.inputs = inputs_.get(),
+              .labels = labels_.get(),
+              .order = order_.get(),
+              .places = order_.get(),
+              .count = static_cast<int>(bytes.size() / each),
+              .features = samples.features,
+              .affine = samples.affine,
+              .period = most};
   for (size_t n = 0; n < bytes.size() / each; ++n) {
     backend.upload(inputs_.get() + n * samples.features, &bytes[n * each], samples.features);
     backend.upload(labels_.get() + n, &bytes[n * each + samples.features], sizeof(int32_t));
@@ -130,22 +133,22 @@ std::string Verifier::digest_of_work(int64_t step) {
 }
 
 void Verifier::find_suspects(int64_t step) {
-  std::vector<int> suspects =
-      dissenters(kinds_, world_.gather(compared_state_ = digest_of_state()));
+  compared_state_ = digest_of_state();
+  std::vector<int> suspects = outvoted_ranks(kinds_, world_.gather(compared_state_));
   if (!suspects.empty())
     throw SharedError(
-        accusation(step, suspects, "the weights or the optimizer's state differ between ranks"));
+        fault_of(step, suspects, "the weights or the optimizer's state differ between ranks"));
 
   const std::string work = digest_of_work(step);
-  const Texts results =
+  const std::vector<std::string> results =
       world_.gather(has_peer_ || digest_of_work(step) == work ? work : "unsteady");
-  suspects = dissenters(kernels_, results);
+  suspects = outvoted_ranks(kernels_, results);
   for (int rank = 0; rank < world_.size(); ++rank) {
     if (results[rank] == "unsteady") suspects.push_back(rank);
   }
   if (!suspects.empty())
     throw SharedError(
-        accusation(step, suspects, "the same weights and samples gave different gradients"));
+        fault_of(step, suspects, "the same weights and samples gave different gradients"));
 }
 
 void Verifier::verify(int64_t step) {
@@ -160,8 +163,8 @@ void Verifier::require_unchanged(int64_t step) const {
   if (step == verified_step_ &&
       (digest_of_state() != compared_state_ ||
        digest_of(replica_.backend, replica_.model.buffer_arrays()) != own_state_))
-    throw accusation(step, {0},
-                     "the weights or the optimizer's state changed before they were saved");
+    throw fault_of(step, {0},
+                   "the weights or the optimizer's state changed before they were saved");
 }
 
 std::string Verifier::last_verified() const {
@@ -169,9 +172,8 @@ std::string Verifier::last_verified() const {
                             : fmt::format("The last verified step is {}.", verified_step_);
 }
 
-Error Verifier::accusation(int64_t step, const std::vector<int>& suspects,
-                           const char* fault) const {
-  Texts named;
+Error Verifier::fault_of(int64_t step, const std::vector<int>& suspects, const char* fault) const {
+  std::vector<std::string> named;
   std::set<std::string> hosts;
   for (const int rank : suspects) {
     named.push_back(
@@ -185,8 +187,8 @@ Error Verifier::accusation(int64_t step, const std::vector<int>& suspects,
       step, fault, suspects.size() == 1 ? "At fault is" : "The suspects are",
       fmt::join(named, "; and "), last_verified(), fmt::join(hosts, ","),
       has_checkpoint
-          ? fmt::format(", and go on from {} by --resume auto --output-dir {}",
-                        folder_->last_good_checkpoint().string(), shell_word(folder_->path()))
+          ? world_.wording().say(advice::kGoOnFrom, folder_->last_good_checkpoint().string(),
+                                 shell_word(folder_->path()))
           : "");
 }
 

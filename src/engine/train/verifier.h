@@ -1,8 +1,8 @@
-// --verify-every: finds a rank whose memory or arithmetic has gone wrong.
+// Finds a rank whose memory or arithmetic has gone wrong.
 #pragma once
 
-#include "app/output/run_folder.h"
 #include "engine/train/replica.h"
+#include "engine/train/run_folder.h"
 
 namespace ddp {
 
@@ -14,7 +14,8 @@ struct Machine {
 };
 
 // The ranks whose `values` are not those of most ranks of their kind. Of two that differ, both.
-std::vector<int> dissenters(const Texts& kinds, const Texts& values);
+std::vector<int> outvoted_ranks(const std::vector<std::string>& kinds,
+                                const std::vector<std::string>& values);
 
 // Of the bits in some arrays in backend memory.
 std::string digest_of(Backend& backend, const std::vector<std::span<float>>& arrays);
@@ -43,20 +44,21 @@ class Verifier {
  private:
   std::string digest_of_state() const;
   std::string digest_of_work(int64_t step);
-  Error accusation(int64_t step, const std::vector<int>& suspects, const char* fault) const;
+  Error fault_of(int64_t step, const std::vector<int>& suspects, const char* fault) const;
 
   Replica replica_;
   World& world_ = replica_.world;
   const Optimizer& optimizer_;
   RunFolder* folder_;
-  Texts hosts_, devices_, kinds_, kernels_;  // by rank. The last is the kind with the threads
+  std::vector<std::string> hosts_, devices_, kinds_,
+      kernels_;  // by rank. The last is the kind with the threads
   bool has_peer_ = false;
   std::shared_ptr<uint8_t> inputs_;
   std::shared_ptr<int32_t> labels_, order_;
   std::shared_ptr<StepState> state_;
   Samples samples_;
   bool has_fresh_samples_ = false;
-  int turns_ = 0;
+  int copies_ = 0;
   int64_t verified_step_ = -1;
   std::string compared_state_;
   std::string own_state_;  // rank 0's running statistics, of which there is no second copy

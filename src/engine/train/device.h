@@ -1,5 +1,6 @@
 #pragma once
 
+#include "engine/train/config.h"
 #include "engine/train/task.h"
 #include "engine/train/verifier.h"
 
@@ -8,8 +9,11 @@ namespace ddp {
 // A rank's backend, and the model in its memory. All ranks make their calls to it together.
 class Device {
  public:
-  // Chooses between CPU and GPU, and makes a model for rank 0's part of a global batch.
-  Device(World& world, const Options& options, const Task& task, int global_batch_size);
+  // Chooses between CPU and GPU, and makes a model for rank 0's part of the largest global batch.
+  // A CPU computes in fp32, whatever the config's precision.
+  Device(World& world, StepConfig config, const Task& task, int largest_batch);
+
+  bool is_gpu() const { return backend_->device() != "cpu"; }
 
   // The device and its threads, in words.
   std::string summary() const;
@@ -17,7 +21,7 @@ class Device {
   // Prints every rank's host and summary.
   void announce() const;
 
-  Replica replica() { return {world_, *backend_, *model_, is_reproducible_}; }
+  Replica replica() { return {world_, *backend_, *model_, config_.reproducible}; }
   Machine machine() const;
 
   // What all-reduces this device's gradients.
@@ -25,10 +29,7 @@ class Device {
 
  private:
   World& world_;
-  bool reference_;
-  bool is_reproducible_;
-  bool scatters_;
-  std::optional<size_t> bucket_floats_;
+  StepConfig config_;
   int threads_ = 1;
   std::shared_ptr<Backend> backend_;
   std::unique_ptr<Model> model_;

@@ -5,8 +5,10 @@
 
 namespace ddp {
 
-// Who wants a folder.
-struct Claimant {
+// Who holds a folder's lock, or wants it.
+struct LockOwner {
+  static LockOwner this_process(double patience = 0);
+
   std::string name;     // for others' messages
   int64_t job = 0;      // SLURM's id, or 0
   int64_t restart = 0;  // of that job
@@ -16,7 +18,7 @@ struct Claimant {
 // A folder that other runs are kept out of. The kernel holds the lock, so it ends with the process.
 class FolderLock {
  public:
-  FolderLock(fs::path folder, const Claimant& claimant);
+  FolderLock(fs::path folder, const LockOwner& owner);
   FolderLock(const FolderLock&) = delete;
   FolderLock& operator=(const FolderLock&) = delete;
   ~FolderLock();

@@ -1,15 +1,13 @@
-#include "app/job/memory_need.h"
+#include "engine/train/memory_need.h"
 
 #include <algorithm>
 
-#include "app/settings/table.h"
 #include "engine/core/log.h"
 #include "engine/core/memory.h"
 #include "engine/cpu/plain_backend.h"
 #include "engine/launch/host.h"
 #include "engine/nn/optimizer.h"
 #include "engine/ops/fusion.h"
-#include "engine/train/plan.h"
 #include "engine/train/reduce_scatter.h"
 
 namespace ddp {
@@ -31,31 +29,30 @@ class CountingBackend final : public PlainBackend {
   double total = 0;
 };
 
-double bytes_of_replica(const World& world, const Options& options, const Forward& forward,
+double bytes_of_replica(const World& world, const StepConfig& config, const Forward& forward,
                         int micro_batch) {
   CountingBackend backend;
-  backend.fuses = !options.reference;
-  const Model model(backend, forward, micro_batch, ema_decay_of(options));
-  if (options.command == Command::train)
-    Optimizer(backend, model, update_rule_of(options.recipe),
-              optimizer_shards(options, world, model));
+  backend.fuses = !config.reference;
+  const Model model(backend, forward, micro_batch, config.ema_decay);
+  if (config.trains)
+    Optimizer(backend, model, config.update, optimizer_shards(config, world, model));
   // A reproducible step keeps the sums of its earlier rounds.
-  const bool has_rounds = options.recipe.reproducible &&
-                          options.recipe.global_batch_size > int64_t{micro_batch} * world.size();
+  const bool has_rounds =
+      config.reproducible && config.global_batch_size > int64_t{micro_batch} * world.size();
   return backend.total +
          (has_rounds ? 4.0 * static_cast<double>(model.layout().size()) / world.size() : 0);
 }
 
 }  // namespace
 
-void require_memory_for(World& world, const Options& options, const Forward& forward,
+void require_memory_for(World& world, const StepConfig& config, const Forward& forward,
                         int micro_batch) {
   const auto ranks = std::ranges::count(world.gather(host_name()), host_name());
   world.together([&] {
     const MemoryUse use = memory_use();
     // Against the node's limit or the process's, whichever is the tighter.
     const auto need_and_limit = [&](int batch) {
-      const double replica = bytes_of_replica(world, options, forward, batch);
+      const double replica = bytes_of_replica(world, config, forward, batch);
       const std::pair node(ranks * (use.own + replica) + use.shared, node_memory_limit());
       const std::pair process(use.addresses + replica, address_limit());
       return node.first / node.second > process.first / process.second ? node : process;
@@ -70,14 +67,11 @@ void require_memory_for(World& world, const Options& options, const Forward& for
     };
     int batch = micro_batch / 2;
     while (batch > 0 && !fits(batch)) batch /= 2;
-    throw bad_input(
-        "this needs {:.0f} MB of memory with {} on {}, and the job's limit is {:.0f} MB. {}, or "
-        "ask for more memory.",
-        need / 1e6, count_of(ranks, "rank"), host_name(), limit / 1e6,
-        batch > 0
-            ? fmt::format("Give --batch_size {}, with --global-batch-size for larger steps", batch)
-            : fmt::format("Lower {}, start fewer ranks a node",
-                          size_flags_of(options.description)));
+    const Error error =
+        bad_input("this needs {:.0f} MB of memory with {} on {}, and the job's limit is {:.0f} MB.",
+                  need / 1e6, count_of(ranks, "rank"), host_name(), limit / 1e6);
+    if (batch > 0) throw error.with(advice::kBatchThatFits, batch);
+    throw error.with(advice::kSmallerModel, config.size_settings);
   });
 }
 

@@ -1,4 +1,4 @@
-#include "app/output/folder_lock.h"
+#include "engine/train/folder_lock.h"
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -10,11 +10,24 @@
 #include "engine/core/error.h"
 #include "engine/core/log.h"
 #include "engine/core/stopwatch.h"
+#include "engine/launch/environment.h"
+#include "engine/launch/host.h"
 
 namespace ddp {
 
-// A file and not the folder, since NFS shares only the locks of what is open for writing.
-FolderLock::FolderLock(fs::path folder, const Claimant& claimant)
+LockOwner LockOwner::this_process(double patience) {
+  const Environment environment = current_environment();
+  const int64_t job = integer_of(environment, "SLURM_JOB_ID").value_or(0);
+  return {.name = fmt::format("process {} on {}{}", getpid(), host_name(),
+                              job == 0 ? "" : fmt::format(", in job {}", job)),
+          .job = job,
+          .restart = integer_of(environment, "SLURM_RESTART_COUNT").value_or(0),
+          .patience = patience};
+}
+
+// The lock is on a file and not on the folder, since NFS shares only the locks of what is open for
+// writing.
+FolderLock::FolderLock(fs::path folder, const LockOwner& owner)
     : name_(std::move(folder)),
       folder_(open(name_.c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC)),
       inside_(fmt::format("/proc/self/fd/{}", folder_.get())),
@@ -34,21 +47,20 @@ FolderLock::FolderLock(fs::path folder, const Claimant& claimant)
       note("warning: cannot lock {}: {}. Start no second run in that folder.", shown, errno_text());
       return;
     }
-    Claimant holder{"a process"};
+    LockOwner holder{"a process"};
     std::getline(std::ifstream(lock_) >> holder.job >> holder.restart >> std::ws, holder.name);
     // A file server keeps a crashed node's locks for minutes. SLURM has ended that start.
-    const bool stale =
-        claimant.job != 0 && holder.job == claimant.job && holder.restart < claimant.restart;
+    const bool stale = owner.job != 0 && holder.job == owner.job && holder.restart < owner.restart;
     if (stale && unlink(lock_.c_str()) == 0) continue;
-    if (waited.seconds() >= claimant.patience) {
-      throw bad_input("{} is in use by another run: {}. End it, or choose another --output-dir.",
-                      name_.string(), holder.name);
+    if (waited.seconds() >= owner.patience) {
+      throw bad_input("{} is in use by another run: {}.", name_.string(), holder.name)
+          .with(advice::kEndOtherRun);
     }
   }
   int64_t job = 0;
   if (std::ifstream earlier(lock_); earlier.peek() != EOF && !(earlier >> job))
-    throw bad_input("{} is no run's lock. Move it away, or choose another --output-dir.", shown);
-  std::ofstream(lock_) << claimant.job << ' ' << claimant.restart << ' ' << claimant.name << '\n';
+    throw bad_input("{} is no run's lock.", shown).with(advice::kMoveLockAway);
+  std::ofstream(lock_) << owner.job << ' ' << owner.restart << ' ' << owner.name << '\n';
 }
 
 FolderLock::~FolderLock() {
