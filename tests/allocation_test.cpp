@@ -29,15 +29,15 @@ int posix_memalign(void** memory, size_t alignment, size_t size) noexcept {
 namespace ddp {
 namespace {
 
-int allocations_in_steps(const Options& options, const UpdateRule& rule, int threads) {
+int allocations_in_steps(const Settings& settings, const UpdateRule& rule, int threads) {
   const int at_start = allocations;
   World world({}, {}, nullptr);
   const auto backend = make_fast_backend(threads);
   const auto communicator = make_fast_communicator(world);
-  ModelDescription description = options.description;
+  ModelDescription description = settings.description;
   description.input = {1, 28, 28};
   description.classes = 10;
-  Model model(*backend, Classification(description, options.recipe).as_forward(), 64);
+  Model model(*backend, Classification(description, settings.recipe).as_forward(), 64);
   model.load_state_dict(model.layout().random_tensors(0));
   Optimizer optimizer(*backend, model, rule);
   const Replica replica{world, *backend, model};
@@ -61,15 +61,15 @@ int allocations_in_steps(const Options& options, const UpdateRule& rule, int thr
 }
 
 TEST(Step, AllocatesNothing) {
-  for (const Options& options :
-       {Options{},
+  for (const Settings& settings :
+       {Settings{},
         {{.model = "mlp"}},
         {.recipe = {.loss = "mse"}},
         {{.model = "mlp", .hidden = {64}}, {.dropout = 0.5, .label_smoothing = 0.1}}}) {
     for (const int threads : {1, 2}) {
-      EXPECT_EQ(allocations_in_steps(options, {.kind = UpdateRule::sgd}, threads), 0);
+      EXPECT_EQ(allocations_in_steps(settings, {.kind = UpdateRule::sgd}, threads), 0);
       EXPECT_EQ(
-          allocations_in_steps(options, {.kind = UpdateRule::adamw, .max_norm = 0.1F}, threads), 0);
+          allocations_in_steps(settings, {.kind = UpdateRule::adamw, .max_norm = 0.1F}, threads), 0);
     }
   }
 }

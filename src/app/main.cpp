@@ -8,24 +8,24 @@ namespace ddp {
 namespace {
 
 int run(const std::vector<std::string>& arguments) {
-  Options options;
+  Request request;
   std::optional<Error> bad_flags;
   try {
-    options = parse_options(arguments);
+    request = parse_command_line(arguments);
   } catch (const Error& error) {
     bad_flags = error;
-    options = parse_rendezvous_flags(arguments);
+    request = parse_rendezvous_flags(arguments);
   }
-  const Command command = options.command;
+  const Command command = request.command;
   if (command != Command::train && command != Command::launch) {
     const sigset_t signals = stop_signals();  // with nothing to save, they may just end it
     sigprocmask(SIG_UNBLOCK, &signals, nullptr);
   }
 
   try {
-    if (command == Command::launch) return launch_ranks(options, current_environment());
+    if (command == Command::launch) return launch_ranks(request, current_environment());
     if (command == Command::help) {
-      if (is_first_process(current_environment())) print_line(stdout, options.help);
+      if (is_first_process(current_environment())) print_line(stdout, request.help);
       return 0;
     }
   } catch (const std::exception& exception) {
@@ -35,14 +35,14 @@ int run(const std::vector<std::string>& arguments) {
   const bool needs_no_ranks =
       command == Command::download || command == Command::predict || command == Command::tokenize;
   ProcessConfig config{
-      .launcher = options.launcher,
-      .rendezvous = {.timeout = options.timeout, .port = options.port, .wording = flag_wording()},
-      .time_limit = options.time_limit,
+      .launcher = request.launcher,
+      .rendezvous = {.timeout = request.timeout, .port = request.port, .wording = flag_wording()},
+      .time_limit = request.time_limit,
       .names_lone_launcher = !needs_no_ranks,
       .usage_error = bad_flags};
   if (command == Command::check) config.status_without_world = Status::failed;
   return run_rank(
-      config, [&](World& world, TimeLimit time_limit) { run_command(world, options, time_limit); });
+      config, [&](World& world, TimeLimit time_limit) { run_command(world, request, time_limit); });
 }
 
 }  // namespace

@@ -19,12 +19,12 @@ class Flags : public ProgramTest {
 
   // A value that the flag takes, and that is not its default.
   static std::string other_value(const Setting& setting) {
-    const std::string initial = setting.text();
+    Settings settings;
     for (const std::string& value :
          setting.accepted.choices + words("true false 3 0.25 16 1 0.5,0.75 flip noaug")) {
       try {
-        setting.set(value);
-        if (setting.text() != initial) return value;
+        setting.set(settings, value);
+        if (!setting.is_default(settings)) return value;
       } catch (const Error&) {
         continue;
       }
@@ -37,11 +37,10 @@ class Flags : public ProgramTest {
   void expect_none_ignored(const Words& job, const Words& skipped,
                            const std::function<std::string(const Outcome&)>& result) const {
     const std::string usual = result(run(job));
-    Options options;
-    for (const Setting& setting : flags_of(options)) {
+    for (const Setting& setting : all_flags()) {
       const std::string flag = setting.flag();
       if (std::ranges::count(job + skipped + kOfTheMachine, flag) > 0 ||
-          setting.group == std::string_view(kRanksGroup))
+          setting.is_in(kRanksGroup))
         continue;
       const Outcome outcome = run(job + Words{flag + "=" + other_value(setting)});
       const bool is_named = outcome.err.find(flag + " has no effect") != std::string::npos ||

@@ -317,9 +317,9 @@ TEST(SlurmLists, OfTasks) {
 }
 
 // What the last rank of this node makes of the variables that `launch` gives it.
-Launch launched(const Options& options, const std::string& variables,
+Launch launched(const LaunchFlags& flags, const std::string& variables,
                 const std::string& unique = "1") {
-  return detect_launch(plan_node(options, variables_in(variables), unique).ranks.back(), "launch");
+  return detect_launch(plan_node(flags, variables_in(variables), unique).ranks.back(), "launch");
 }
 
 const std::string kJob = "SLURM_JOB_ID=7 SLURM_JOB_NODELIST=n[1-3] SLURM_JOB_NUM_NODES=3 ";

@@ -18,7 +18,7 @@ std::string manual_row(const Setting& setting) {
     flag += fmt::format(" (`{}`)", fmt::join(setting.aliases(), "`, `"));
   if (setting.is(kRare)) flag += " †";
 
-  std::string initial = setting.has_value() ? setting.text() : "";
+  std::string initial = setting.has_value({}) ? setting.text({}) : "";
   if (setting.is_switch())
     initial = initial == "true" ? "on" : "off";
   else if (!initial.empty())
@@ -32,10 +32,9 @@ std::string manual_row(const Setting& setting) {
 }
 
 std::string manual_tables() {
-  Options defaults;
   std::string tables;
   std::string group;
-  for (const Setting& setting : flags_of(defaults)) {
+  for (const Setting& setting : all_flags()) {
     if (group != setting.group) {
       group = setting.group;
       tables += fmt::format("\n### {}\n\n| flag | default | meaning |\n|---|---|---|\n", group);

@@ -20,11 +20,11 @@ class ModelFolders : public testing::Test {
  protected:
   using Files = std::map<std::string, std::string>;
 
-  ModelSource source_of(Files files, const std::set<std::string>& typed = {}) const {
+  ModelSource source_of(Files files, const std::map<Flag, Origin>& typed = {}) const {
     const Scratch folder;
     files.emplace("model.safetensors", "");
     for (const auto& [name, text] : files) write_file(folder / name, text);
-    return find_model(folder.path(), {.given = typed});
+    return find_model(folder.path(), {.origins = typed});
   }
 
   ModelDescription described(const Files& files) const {
@@ -156,10 +156,10 @@ TEST_F(ModelFolders, AFolderThatOnlySizesABertGivesTheCaseWithTheVocabulary) {
   const Scratch folder;
   for (const auto& [name, text] : bert({{"tokenizer_config.json", R"({"do_lower_case": false})"}}))
     write_file(folder / name, text);
-  Options options{.description = {.model = folder.path()}};
-  take_sizes_from_folder(options);
-  EXPECT_EQ(options.vocab_file, folder / "vocab.txt");
-  EXPECT_EQ(options.description.tokenizer_type, "BertWordPieceCase");
+  Settings settings{.description = {.model = folder.path()}};
+  take_model_folder(settings);
+  EXPECT_EQ(settings.vocab_file, folder / "vocab.txt");
+  EXPECT_EQ(settings.description.tokenizer_type, "BertWordPieceCase");
 }
 
 TEST_F(ModelFolders, WhateverElseChangesTheIdsIsRefusedByName) {
@@ -179,7 +179,7 @@ TEST_F(ModelFolders, WhateverElseChangesTheIdsIsRefusedByName) {
       {"tokenizer.json", tokenizer_json(R"({"model": {"type": "BPE"}})"), "BPE"}};
   for (const auto& [file, text, cause] : cases) {
     EXPECT_THAT(refused(bert({{file, text}})), AllOf(HasSubstr(file), HasSubstr(cause)));
-    EXPECT_THAT(source_of(bert({{file, text}}), {"--tokenizer-type"}).warnings,
+    EXPECT_THAT(source_of(bert({{file, text}}), {{Flag::tokenizer_type, Origin::command_line}}).warnings,
                 ElementsAre(HasSubstr(cause)));
   }
 }

@@ -11,11 +11,11 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 
 TEST(Options, DefaultsAreTheTutorials) {
-  const Options options = parse_options({});
-  EXPECT_EQ(options.command, Command::train);
-  EXPECT_EQ(options.data_dir, "./data");
+  const Request request = parse_command_line({});
+  EXPECT_EQ(request.command, Command::train);
+  EXPECT_EQ(request.data_dir, "./data");
   // A checkpoint that lacks a field means its default, so none of these may ever change.
-  EXPECT_EQ(options.recipe, (Recipe{.augment = "none",
+  EXPECT_EQ(request.recipe, (Recipe{.augment = "none",
                                     .val_split = 0,
                                     .scale = {0.08, 1},
                                     .ratio = {0.75, 4.0 / 3},
@@ -50,66 +50,66 @@ TEST(Options, DefaultsAreTheTutorials) {
                                     .model_ema = false,
                                     .model_ema_decay = 0.9998,
                                     .precision = "fp32"}));
-  EXPECT_EQ(options.description.model, "linear");
+  EXPECT_EQ(request.description.model, "linear");
 }
 
 TEST(Options, TakeDashesUnderscoresAndAliases) {
-  const Options options = parse_options({"--batch_size", "010", "--data-path=my_data", "--opt",
+  const Request request = parse_command_line({"--batch_size", "010", "--data-path=my_data", "--opt",
                                          "adam", "--weight_decay=1e-2", "--hidden", "30, 20",
                                          "--no_shuffle", "--lr", "-1", "--lr", ".5"});
-  EXPECT_EQ(options.recipe, (Recipe{.batch_size = 10,
+  EXPECT_EQ(request.recipe, (Recipe{.batch_size = 10,
                                     .no_shuffle = true,
                                     .optimizer = "adam",
                                     .lr = 0.5,
                                     .weight_decay = 0.01}));
-  EXPECT_EQ(options.data_dir, "my_data");
-  EXPECT_THAT(options.description.hidden, ElementsAre(30, 20));
+  EXPECT_EQ(request.data_dir, "my_data");
+  EXPECT_THAT(request.description.hidden, ElementsAre(30, 20));
 }
 
 TEST(Options, LaunchHandsOnWhatFollowsTwoDashes) {
-  const Options options =
-      parse_options({"launch", "--nproc_per_node=gpu", "--", "eval", "--checkpoint", "--a_b"});
-  EXPECT_EQ(options.nproc_per_node, 0);
-  EXPECT_THAT(options.operands, ElementsAre("eval", "--checkpoint", "--a_b"));
+  const Request request =
+      parse_command_line({"launch", "--nproc_per_node=gpu", "--", "eval", "--checkpoint", "--a_b"});
+  EXPECT_EQ(request.nproc_per_node, 0);
+  EXPECT_THAT(request.operands, ElementsAre("eval", "--checkpoint", "--a_b"));
   EXPECT_THAT(refusal([] {
-                parse_options({"launch", "--lr", "1"});
+                parse_command_line({"launch", "--lr", "1"});
               }),
               HasSubstr("after two dashes"));
-  EXPECT_THAT(refusal([] { parse_options({"launch", "--", "--lr", "x"}); }), HasSubstr("'x'"));
+  EXPECT_THAT(refusal([] { parse_command_line({"launch", "--", "--lr", "x"}); }), HasSubstr("'x'"));
   EXPECT_THAT(refusal([] {
-                parse_options({"launch", "--nproc-per-node", "0"});
+                parse_command_line({"launch", "--nproc-per-node", "0"});
               }),
               HasSubstr("or gpu"));
-  EXPECT_THAT(refusal([] { parse_options({"--nnodes", "2"}); }), HasSubstr("is for launch"));
+  EXPECT_THAT(refusal([] { parse_command_line({"--nnodes", "2"}); }), HasSubstr("is for launch"));
 }
 
 TEST(Options, BadOnesStillSayWhereTheRendezvousIs) {
-  const Options options =
+  const Request request =
       parse_rendezvous_flags({"--lr", "x", "--port=5", "--launcher", "env", "-?"});
-  EXPECT_EQ(options.port, 5);
-  EXPECT_EQ(options.launcher, "env");
+  EXPECT_EQ(request.port, 5);
+  EXPECT_EQ(request.launcher, "env");
 }
 
 TEST(Options, MaxStepsAloneIsTheOnlyLimit) {
-  EXPECT_EQ(parse_options({"--max-steps", "5"}).recipe.epochs, 0);
-  EXPECT_EQ(parse_options({"--max-steps", "5", "--epochs", "2"}).recipe.epochs, 2);
+  EXPECT_EQ(parse_command_line({"--max-steps", "5"}).recipe.epochs, 0);
+  EXPECT_EQ(parse_command_line({"--max-steps", "5", "--epochs", "2"}).recipe.epochs, 2);
 }
 
 TEST(Options, FlagsGoBeforeOrAfterTheCommand) {
-  const Options options = parse_options({"--mirror", "a", "download", "--mirror", "b"});
-  EXPECT_EQ(options.command, Command::download);
-  EXPECT_THAT(options.mirror, ElementsAre("a", "b"));
-  EXPECT_THAT(parse_options({"eval", "--help"}).help, HasSubstr("--checkpoint"));
+  const Request request = parse_command_line({"--mirror", "a", "download", "--mirror", "b"});
+  EXPECT_EQ(request.command, Command::download);
+  EXPECT_THAT(request.mirror, ElementsAre("a", "b"));
+  EXPECT_THAT(parse_command_line({"eval", "--help"}).help, HasSubstr("--checkpoint"));
 }
 
 TEST(Options, TakeTimmsPairsAsTwoWords) {
-  EXPECT_EQ(parse_options({"--scale", ".5", "1", "--ratio", "1,2", "--augment", "flip,rrc"}).recipe,
+  EXPECT_EQ(parse_command_line({"--scale", ".5", "1", "--ratio", "1,2", "--augment", "flip,rrc"}).recipe,
             (Recipe{.augment = "rrc,flip", .scale = {0.5, 1}, .ratio = {1, 2}}));
 }
 
 TEST(Options, HelpAllAddsTheRareFlags) {
-  EXPECT_THAT(parse_options({"--help"}).help, testing::Not(HasSubstr("--decay-all")));
-  EXPECT_THAT(parse_options({"--help-all"}).help,
+  EXPECT_THAT(parse_command_line({"--help"}).help, testing::Not(HasSubstr("--decay-all")));
+  EXPECT_THAT(parse_command_line({"--help-all"}).help,
               testing::AllOf(HasSubstr("--decay-all"), HasSubstr("--lr")));
 }
 
@@ -132,7 +132,7 @@ TEST(Options, ABadValueIsNamed) {
            {{"--opt", "adam", "--momentum", ".9"}, "is for sgd"},
            {{"eval"}, "--checkpoint"},
            {{"--checkpoint", "f"}, "use --init"}}) {
-    EXPECT_THAT(refusal([&] { parse_options(bad.first); }), HasSubstr(bad.second));
+    EXPECT_THAT(refusal([&] { parse_command_line(bad.first); }), HasSubstr(bad.second));
   }
 }
 
@@ -161,18 +161,18 @@ TEST(Options, ABadRecipeIsRefusedWithTheRange) {
            {{"--nesterov"}, "--momentum above 0"},
            {{"--warmup-steps", "1", "--warmup-epochs", "1"}, "Make one of them 0"},
            {{"--loss", "mse", "--label-smoothing", "0.1"}, "is for cross-entropy"}}) {
-    EXPECT_THAT(refusal([&] { parse_options(bad.first); }), HasSubstr(bad.second));
+    EXPECT_THAT(refusal([&] { parse_command_line(bad.first); }), HasSubstr(bad.second));
   }
 }
 
-Options parse_with_config(const std::string& text, const Words& flags = {}) {
+Request parse_with_config(const std::string& text, const Words& flags = {}) {
   const Scratch scratch;
   write_file(scratch / "my.toml", text);
-  return parse_options(flags + Words{"--config", scratch / "my.toml"});
+  return parse_command_line(flags + Words{"--config", scratch / "my.toml"});
 }
 
 TEST(Config, GivesWhatTheCommandLineDoesNot) {
-  const Options options = parse_with_config(
+  const Request request = parse_with_config(
       "\xef\xbb\xbf"
       "batch_size = 32  # it's small\r\n\r\n"
       "max-steps=10_000\r\nsched = \"cosine\"\r\nlr = 0.5\r\ndrop_last = true\r\nno-shuffle = "
@@ -180,16 +180,16 @@ TEST(Config, GivesWhatTheCommandLineDoesNot) {
       "hidden = [\r\n  30,  # [\r\n  20,\r\n]\r\nbetas = '0.5,0.75'\r\n"
       "mirror = ['a', 'b']\r\ndata_path = \"run #1, [a] = b\"",
       {"--lr", "0.25", "--drop-last=false"});
-  EXPECT_EQ(options.recipe, (Recipe{.epochs = 0,
+  EXPECT_EQ(request.recipe, (Recipe{.epochs = 0,
                                     .max_steps = 10000,
                                     .batch_size = 32,
                                     .no_shuffle = true,
                                     .lr = 0.25,
                                     .betas = {0.5, 0.75},
                                     .schedule = "cosine"}));
-  EXPECT_THAT(options.description.hidden, ElementsAre(30, 20));
-  EXPECT_THAT(options.mirror, ElementsAre("a", "b"));
-  EXPECT_EQ(options.data_dir, "run #1, [a] = b");
+  EXPECT_THAT(request.description.hidden, ElementsAre(30, 20));
+  EXPECT_THAT(request.mirror, ElementsAre("a", "b"));
+  EXPECT_EQ(request.data_dir, "run #1, [a] = b");
 }
 
 TEST(Config, AMistakeIsNamedWithItsLine) {
@@ -236,23 +236,23 @@ TEST(Config, IsTomlAndTakesBareWordsToo) {
                                           {"'caf\xe9'", "caf\xe9"}}) {
     EXPECT_EQ(parse_with_config("data_dir = " + written).data_dir, meant);
   }
-  const Options options = parse_with_config(
+  const Request request = parse_with_config(
       "model = mlp\r\nhidden = 256,128\nbetas = .5 .75\nseed = 18446744073709551615\nepochs = 010\n"
       "batch_size = 0x10\naugment = [crop,\n flip]\nmirror = http://a/, http://b/\nimage_size = "
       "3x4");
-  EXPECT_THAT(options.description.hidden, ElementsAre(256, 128));
-  EXPECT_THAT(options.description.image_size, ElementsAre(3, 4));
-  EXPECT_THAT(options.mirror, ElementsAre("http://a/", "http://b/"));
+  EXPECT_THAT(request.description.hidden, ElementsAre(256, 128));
+  EXPECT_THAT(request.description.image_size, ElementsAre(3, 4));
+  EXPECT_THAT(request.mirror, ElementsAre("http://a/", "http://b/"));
   EXPECT_EQ(
-      options.recipe,
+      request.recipe,
       (Recipe{.augment = "crop,flip", .batch_size = 16, .seed = UINT64_MAX, .betas = {0.5, 0.75}}));
 }
 
 TEST(Config, NoListNeedsBrackets) {
-  const Options options = parse_with_config(
+  const Request request = parse_with_config(
       "split = 8,1,1 # why\r\nmean = 0.1, 0.2, 0.3\nscale = 0.5 1\nfreeze = 'a b', c\n");
-  EXPECT_EQ(options.recipe, (Recipe{.scale = {0.5, 1}, .split = "8,1,1", .freeze = "a b,c"}));
-  EXPECT_THAT(options.description.mean, ElementsAre(0.1, 0.2, 0.3));
+  EXPECT_EQ(request.recipe, (Recipe{.scale = {0.5, 1}, .split = "8,1,1", .freeze = "a b,c"}));
+  EXPECT_THAT(request.description.mean, ElementsAre(0.1, 0.2, 0.3));
 }
 
 TEST(Config, AStringOfSeveralLinesIsLeftAsItIs) {
@@ -263,7 +263,7 @@ TEST(Config, AStringOfSeveralLinesIsLeftAsItIs) {
 TEST(Config, AnyPathComesBack) {
   for (const std::string path :
        {"/a\nb\x1b'\"\\", "/caf\u00e9", "/caf\xe9\xff\x80", "/\uf7e9", "/'''"}) {
-    EXPECT_EQ(parse_with_config(config_text(parse_options({"--data-dir", path}), 1)).data_dir,
+    EXPECT_EQ(parse_with_config(config_text(parse_command_line({"--data-dir", path}), {}, 1)).data_dir,
               path);
   }
 }
@@ -312,13 +312,13 @@ TEST(Config, WhatARunWritesGivesItsSettingsBack) {
                                      .model = "mlp",
                                      .hidden = {3, 2},
                                      .classes = 7};
-  Options typed =
-      parse_options({"--data-dir", "/it's \"#1\"", "--init", "a\\b", "--reference", "--threads",
+  Request typed =
+      parse_command_line({"--data-dir", "/it's \"#1\"", "--init", "a\\b", "--reference", "--threads",
                      "3", "--log-every", "5", "--output-dir", "run", "--overwrite"});
   for (const Recipe& recipe : {sgd, adam}) {
     typed.description = description;
     typed.recipe = recipe;
-    const Options read = parse_with_config(config_text(typed, 1));
+    const Request read = parse_with_config(config_text(typed, {}, 1));
     EXPECT_EQ(read.recipe, recipe);
     EXPECT_EQ(settings_text(read.description, {}), settings_text(description, {}));
     EXPECT_EQ(read.data_dir, typed.data_dir);

@@ -8,7 +8,7 @@
 #include "app/job/engine_config.h"
 #include "app/job/inputs.h"
 #include "app/job/node_data.h"
-#include "app/settings/table.h"
+#include "app/job/resolve.h"
 #include "engine/core/log.h"
 #include "engine/core/progress.h"
 #include "engine/core/text.h"
@@ -22,23 +22,18 @@ namespace {
 
 class Checker {
  public:
-  Checker(World& world, const Options& options) : world_(world), job_(options), options_(options) {
-    job_.command = Command::train;
-    job_.is_trial = true;
-    options_.recipe.batch_size = kTrialBatch;
-    options_.recipe.precision = "fp32";
-    options_.reference = options_.recipe.fp16 = options_.recipe.reproducible = false;
-  }
+  Checker(World& world, Settings given) : world_(world), settings_(std::move(given)) {}
 
-  Findings run(TimeLimit time_limit) {
-    const Environment settings = nccl_settings(current_environment());
-    const Descriptor nccl_log = catch_nccl_log(settings);
-    const bool starts = attempt([&] { run_training(world_, job_, time_limit); });
-    if (!attempt([&] { open_device(); })) {
-      options_.device = "cpu";
-      open_device();
-    }
-    list_ranks(settings);
+  Findings run(const Request& request, TimeLimit time_limit) {
+    const Environment variables = nccl_settings(current_environment());
+    const Descriptor nccl_log = catch_nccl_log(variables);
+    const bool starts = attempt([&] {
+      const Job job = resolve(world_, request);
+      may_be_text_ = job.is_of_text();
+      train(world_, job, time_limit);
+    });
+    if (!attempt([&] { open_trial_device(settings_.device); })) open_trial_device("cpu");
+    list_ranks(variables);
     check_data(starts);
     check_output();
     const auto on_host = make_mpi_communicator(world_);
@@ -48,12 +43,12 @@ class Checker {
 
     Progress progress("Checking");
     const Stopwatch stopwatch;
-    for (double elapsed = 0; found_.rounds == 0 || elapsed < options_.seconds;) {
+    for (double elapsed = 0; found_.rounds == 0 || elapsed < settings_.seconds;) {
       check_step(kinds);
       if (world_.size() > 1) check_network(communicator);
       ++found_.rounds;
       elapsed = world_.max(stopwatch.seconds());
-      if (world_.is_root()) progress.show(std::llround(elapsed), std::llround(options_.seconds));
+      if (world_.is_root()) progress.show(std::llround(elapsed), std::llround(settings_.seconds));
     }
     if (world_.size() > 1) name_transport(communicator, nccl_log);
     judge();
@@ -72,8 +67,15 @@ class Checker {
     }
   }
 
-  void open_device() {
-    device_.emplace(ddp::open_device(world_, options_, trial_task(), kTrialBatch * world_.size()));
+  // For the tests of the devices and the network, whose step is the same for any job.
+  void open_trial_device(const std::string& device) {
+    StepConfig config = step_config(settings_);
+    config.device = device;
+    config.micro_batch_size = kTrialBatch;
+    config.precision = "fp32";
+    config.reference = config.reproducible = false;
+    config.ema_decay.reset();
+    device_.emplace(world_, config, trial_task(), kTrialBatch * world_.size());
   }
   bool on_gpu() { return device_->is_gpu(); }
 
@@ -88,11 +90,11 @@ class Checker {
     for (RankFacts& rank : found_.ranks) rank.*fact = std::max(rank.*fact, all[rank.rank]);
   }
 
-  void list_ranks(const Environment& settings) {
+  void list_ranks(const Environment& variables) {
     found_.ranks.resize(world_.size());
     for (int rank = 0; rank < world_.size(); ++rank) found_.ranks[rank].rank = rank;
     std::vector<std::string> assignments;
-    for (const auto& [name, value] : settings)
+    for (const auto& [name, value] : variables)
       assignments.push_back(fmt::format("{}={}", name, value));
     collect(&RankFacts::host, host_name());
     collect(&RankFacts::cpus, allowed_cpus());
@@ -110,27 +112,33 @@ class Checker {
     }
   }
 
-  // The job's trial has read the data. If it failed, each node reads its own, to show whose is at
-  // fault; but only the flags that need no other file say how.
+  // Returns this node's state for RankFacts::data. If the job has started, it has read the data. If
+  // not, each node reads its own, to show whose is at fault, and then `print` is its fingerprint.
+  std::string look_at_data(bool has_started, std::string& print) const {
+    if (settings_.description.dataset == kSynthetic) return "readable";
+    if (may_be_text_) return has_started ? "readable" : "untried";
+    const DataSource source = data_source(settings_);
+    if (source.needs_download()) return "absent";
+    if (has_started) return "readable";
+    if (!can_read_by_flags()) return "untried";
+    print = fingerprint(source.load());
+    return "readable";
+  }
+
+  // Otherwise a model's file or a checkpoint says how the data is read.
+  bool can_read_by_flags() const {
+    return settings_.init.empty() && settings_.resume.empty() &&
+           settings_.recipe.teacher_model_file.empty() && settings_.aa != "noaug";
+  }
+
   void check_data(bool has_started) {
-    const bool reads = !has_started && options_.init.empty() && options_.resume.empty() &&
-                       options_.recipe.teacher_model_file.empty() && options_.aa != "noaug";
-    std::string state = has_started ? "readable" : reads ? "unreadable" : "untried";
+    // These stay where looking at the data fails.
+    std::string state = has_started ? "readable" : can_read_by_flags() ? "unreadable" : "untried";
     std::string print;
-    const int reader = ranks_sharing(world_, identity_of_data(options_))[0];
+    const int reader = ranks_sharing(world_, identity_of_data(settings_))[0];
     attempt([&] {
       world_.together([&] {
-        if (options_.description.dataset == kSynthetic) state = "readable";
-        if (reads_text(job_.description) && !has_started) state = "untried";
-        if (options_.description.dataset == kSynthetic || reads_text(job_.description)) return;
-        const DataSource source = data_source(options_);
-        if (reader != world_.rank()) return;
-        if (source.needs_download()) {
-          state = "absent";
-        } else if (reads) {
-          print = fingerprint(source.load());
-          state = "readable";
-        }
+        if (reader == world_.rank()) state = look_at_data(has_started, print);
       });
     });
     collect(&RankFacts::data, world_.gather(state)[reader]);
@@ -145,7 +153,7 @@ class Checker {
       found_.warnings.push_back(fmt::format(
           "{} is absent from {} on {}. Training will download it; if the nodes have no internet, "
           "run `ddp_mnist download` first.",
-          options_.description.dataset, options_.data_dir, fmt::join(hosts_without, ", ")));
+          settings_.description.dataset, settings_.data_dir, fmt::join(hosts_without, ", ")));
     }
     if (holders.size() > 1) {
       fail("the data of {} differs from that of {}. Copy the same files to every node.",
@@ -155,7 +163,7 @@ class Checker {
 
   // Tries the nearest folder that exists, so that nothing is left behind.
   void check_output() {
-    const fs::path wanted = options_.output_dir.empty() ? "runs" : options_.output_dir;
+    const fs::path wanted = settings_.output_dir.empty() ? "runs" : settings_.output_dir;
     const bool writable = attempt(
         [&] { world_.on_root([&] { prepare_folder(nearest_existing(wanted), "--output-dir"); }); });
     found_.output =
@@ -267,7 +275,7 @@ class Checker {
           found_.communicator, wrong->bytes,
           on_gpu() ? "NCCL_P2P_DISABLE=1 or NCCL_IB_DISABLE=1" : "UCX_TLS=tcp");
     }
-    const double mark = options_.min_bandwidth;
+    const double mark = settings_.min_bandwidth;
     if (found_.bus_bandwidth() >= mark) return;
     if (found_.links.empty())
       return fail("--min-bandwidth needs a network. Start two ranks or more.");
@@ -289,23 +297,26 @@ class Checker {
   }
 
   World& world_;
-  Options job_;
-  Options options_;  // for the trial of the devices and the network
+  const Settings settings_;  // as given, since the job may not resolve
+  // Until the job is resolved, a model's file or a checkpoint may turn out to be of text.
+  bool may_be_text_ =
+      reads_text(settings_.description) || !settings_.init.empty() || !settings_.resume.empty();
   std::optional<Device> device_;
   Findings found_;
 };
 
 }  // namespace
 
-void check_cluster(World& world, const Options& options, TimeLimit time_limit) {
+void check_cluster(World& world, const Request& request, TimeLimit time_limit) {
+  Checker checker(world, given_settings(world, request));
   Findings findings;
   try {
-    findings = Checker(world, options).run(time_limit);
+    findings = checker.run(request, time_limit);
   } catch (const SharedError& error) {
     throw SharedError(failure("{}", error.what()));
   }
   if (world.is_root()) {
-    print_line(stdout, options.json ? findings_json(findings) : findings_text(findings));
+    print_line(stdout, request.json ? findings_json(findings) : findings_text(findings));
   }
   if (!findings.failures.empty()) {
     throw SharedError(failure("{}", fmt::join(findings.failures, "\nerror: ")));

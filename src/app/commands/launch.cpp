@@ -81,21 +81,27 @@ int supervise(std::map<pid_t, std::string> ranks, const sigset_t& signals) {
   return result;
 }
 
+int ranks_per_node(const Request& request) try {
+  return request.nproc_per_node != 0 ? request.nproc_per_node : count_gpus();
+} catch (const Error& error) {
+  throw bad_input("--nproc-per-node gpu: {} To use the CPUs, give a number.", error.what());
+}
+
 }  // namespace
 
-int launch_ranks(Options options, const Environment& environment) {
+int launch_ranks(const Request& request, const Environment& environment) {
   // First, so that the threads of the GPUs' driver inherit the mask.
   const sigset_t signals = block_signals();
-  try {
-    if (options.nproc_per_node == 0) options.nproc_per_node = count_gpus();
-  } catch (const Error& error) {
-    throw bad_input("--nproc-per-node gpu: {} To use the CPUs, give a number.", error.what());
-  }
-  const NodePlan plan = plan_node(options, environment, std::to_string(getpid()));
+  const NodePlan plan = plan_node({.nproc_per_node = ranks_per_node(request),
+                                   .nnodes = request.nnodes,
+                                   .node_rank = request.node_rank,
+                                   .master_addr = request.master_addr,
+                                   .master_port = request.master_port},
+                                  environment, std::to_string(getpid()));
   if (!plan.warning.empty()) note("warning: {}", plan.warning);
 
   std::vector<std::string> command{fs::read_symlink("/proc/self/exe"), "--launcher", "launch"};
-  command.insert(command.end(), options.operands.begin(), options.operands.end());
+  command.insert(command.end(), request.operands.begin(), request.operands.end());
   std::map<pid_t, std::string> ranks;
   for (const Environment& rank : plan.ranks) {
     ranks[start_rank(command, rank)] = rank.at("RANK");

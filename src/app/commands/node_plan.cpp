@@ -28,34 +28,34 @@ SlurmNodes slurm_nodes(const Environment& environment, int wanted) {
   return wanted == std::ssize(job.hosts) ? job : SlurmNodes();
 }
 
-void fill_in(Options& options, const SlurmNodes& slurm, const Environment& environment) {
+void fill_in(LaunchFlags& flags, const SlurmNodes& slurm, const Environment& environment) {
   const auto& hosts = slurm.hosts;
-  if (options.nnodes == 0) options.nnodes = std::max(1, static_cast<int>(hosts.size()));
-  if (options.node_rank < 0) {
+  if (flags.nnodes == 0) flags.nnodes = std::max(1, static_cast<int>(hosts.size()));
+  if (flags.node_rank < 0) {
     const auto own = std::ranges::find(hosts, text_of(environment, "SLURMD_NODENAME"));
-    if (options.nnodes > 1 && hosts.empty()) {
+    if (flags.nnodes > 1 && hosts.empty()) {
       throw bad_input(
           "--nnodes {0} needs a --node-rank from 0 to {1}, or a SLURM job of {0} nodes.",
-          options.nnodes, options.nnodes - 1);
+          flags.nnodes, flags.nnodes - 1);
     }
-    options.node_rank = options.nnodes == 1  ? 0
-                        : own != hosts.end() ? static_cast<int>(own - hosts.begin())
-                                             : number_of(environment, "SLURM_NODEID", 0);
-    if (slurm_tasks(environment) > options.nnodes) {
+    flags.node_rank = flags.nnodes == 1    ? 0
+                      : own != hosts.end() ? static_cast<int>(own - hosts.begin())
+                                           : number_of(environment, "SLURM_NODEID", 0);
+    if (slurm_tasks(environment) > flags.nnodes) {
       throw bad_input("srun started `launch` {} times for --nnodes {}. Give srun {}.",
-                      slurm_tasks(environment), options.nnodes, one_task_a_node(environment));
+                      slurm_tasks(environment), flags.nnodes, one_task_a_node(environment));
     }
   }
-  if (options.node_rank >= options.nnodes) {
-    throw bad_input("--node-rank {} is not below --nnodes {}.", options.node_rank, options.nnodes);
+  if (flags.node_rank >= flags.nnodes) {
+    throw bad_input("--node-rank {} is not below --nnodes {}.", flags.node_rank, flags.nnodes);
   }
-  if (options.master_addr.empty()) {
-    if (options.nnodes > 1 && hosts.empty()) {
-      throw bad_input("--nnodes {} needs --master-addr, the name of node 0.", options.nnodes);
+  if (flags.master_addr.empty()) {
+    if (flags.nnodes > 1 && hosts.empty()) {
+      throw bad_input("--nnodes {} needs --master-addr, the name of node 0.", flags.nnodes);
     }
-    options.master_addr = options.nnodes == 1 ? "127.0.0.1" : hosts[0];
+    flags.master_addr = flags.nnodes == 1 ? "127.0.0.1" : hosts[0];
   }
-  options.master_addr = host_in(options.master_addr, "--master-addr");
+  flags.master_addr = host_in(flags.master_addr, "--master-addr");
 }
 
 // Where no flag gives the nodes, and there is one.
@@ -77,22 +77,22 @@ std::string warning_of_other_nodes(const Environment& environment,
 
 }  // namespace
 
-NodePlan plan_node(Options options, Environment environment, const std::string& unique) {
+NodePlan plan_node(LaunchFlags flags, Environment environment, const std::string& unique) {
   NodePlan plan;
-  const SlurmNodes slurm = slurm_nodes(environment, options.nnodes);
+  const SlurmNodes slurm = slurm_nodes(environment, flags.nnodes);
   const std::optional<SchedulerTask> task =
       slurm.hosts.empty() ? scheduled_task(environment) : std::nullopt;
   std::string job = slurm.id;
   // Under another scheduler, each of its tasks is a node.
-  if (task && task->size > 1 && (options.nnodes == 0 || options.nnodes == task->size)) {
+  if (task && task->size > 1 && (flags.nnodes == 0 || flags.nnodes == task->size)) {
     job = task->job;
-    options.nnodes = task->size;
-    if (options.node_rank < 0) options.node_rank = task->rank;
-    if (options.master_addr.empty()) options.master_addr = task->first_host;
+    flags.nnodes = task->size;
+    if (flags.node_rank < 0) flags.node_rank = task->rank;
+    if (flags.master_addr.empty()) flags.master_addr = task->first_host;
   }
-  if (options.nnodes == 0 && slurm.hosts.empty())
+  if (flags.nnodes == 0 && slurm.hosts.empty())
     plan.warning = warning_of_other_nodes(environment, task);
-  fill_in(options, slurm, environment);
+  fill_in(flags, slurm, environment);
 
   // What is meant for this process must not be taken for the ranks' own.
   std::erase_if(environment, [](const auto& variable) {
@@ -101,20 +101,18 @@ NodePlan plan_node(Options options, Environment environment, const std::string& 
            name.starts_with("OMPI_COMM_WORLD_");
   });
   // Where no port tells jobs apart, the run's id does.
-  environment["DDP_MNIST_RUN_ID"] = options.nnodes == 1        ? unique
-                                    : options.master_port == 0 ? job
-                                                               : "";
-  environment["MASTER_ADDR"] = options.master_addr;
+  environment["DDP_MNIST_RUN_ID"] = flags.nnodes == 1 ? unique : flags.master_port == 0 ? job : "";
+  environment["MASTER_ADDR"] = flags.master_addr;
   const auto set = [&](const char* name, int64_t value) {
     environment[name] = std::to_string(value);
   };
-  set("MASTER_PORT", options.master_port == 0 ? kTorchrunPort : options.master_port);
-  set("WORLD_SIZE", int64_t{options.nnodes} * options.nproc_per_node);
-  set("LOCAL_WORLD_SIZE", options.nproc_per_node);
-  set("NODE_RANK", options.node_rank);
-  for (int local_rank = 0; local_rank < options.nproc_per_node; ++local_rank) {
+  set("MASTER_PORT", flags.master_port == 0 ? kTorchrunPort : flags.master_port);
+  set("WORLD_SIZE", int64_t{flags.nnodes} * flags.nproc_per_node);
+  set("LOCAL_WORLD_SIZE", flags.nproc_per_node);
+  set("NODE_RANK", flags.node_rank);
+  for (int local_rank = 0; local_rank < flags.nproc_per_node; ++local_rank) {
     set("LOCAL_RANK", local_rank);
-    set("RANK", int64_t{options.node_rank} * options.nproc_per_node + local_rank);
+    set("RANK", int64_t{flags.node_rank} * flags.nproc_per_node + local_rank);
     plan.ranks.push_back(environment);
   }
   return plan;

@@ -15,7 +15,7 @@ void RunReporter::on_logged_step(Trainer& trainer, const StepMetrics& metrics) {
 
 void RunReporter::on_epoch(Trainer& trainer, const EpochMetrics& metrics) {
   std::string line = epoch_line(metrics);
-  if (options_.no_sync) line += fmt::format(", Drift: {:.4f}", drift(trainer.replica()));
+  if (job_.no_sync) line += fmt::format(", Drift: {:.4f}", drift(trainer.replica()));
   trainer.replica().world.on_root([&] { print_line(stdout, line); });
 }
 
@@ -55,7 +55,7 @@ void RunReporter::save_report(const Trainer& trainer,
     folder_->save_report(report_page({.record = record_,
                                       .metrics = trainer.run().metrics,
                                       .step = trainer.run().step(),
-                                      .command = options_.command_line,
+                                      .command = job_.request.command_line,
                                       .ranks = times,
                                       .test = test_,
                                       .answers = std::move(answers),

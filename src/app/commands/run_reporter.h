@@ -1,6 +1,6 @@
 #pragma once
 
-#include "app/output/output_folder.h"
+#include "app/job/job.h"
 #include "app/output/report.h"
 #include "engine/train/trainer.h"
 
@@ -9,9 +9,9 @@ namespace ddp {
 // Tells the user how a run goes: by lines on the console, and at its end by report.html.
 class RunReporter final : public Observer {
  public:
-  // `folder` is null on all ranks but 0. The report shows some of the `test` images, if any.
-  RunReporter(const Options& options, const RunRecord& record, OutputFolder* folder, Dataset test)
-      : options_(options), record_(record), folder_(folder), test_(std::move(test)) {}
+  // `folder` is null on all ranks but 0.
+  RunReporter(const Job& job, const RunRecord& record, OutputFolder* folder)
+      : job_(job), record_(record), folder_(folder) {}
 
   void on_logged_step(Trainer& trainer, const StepMetrics& metrics) override;
   void on_epoch(Trainer& trainer, const EpochMetrics& metrics) override;
@@ -22,10 +22,10 @@ class RunReporter final : public Observer {
  private:
   void save_report(const Trainer& trainer, std::optional<std::vector<Answer>> answers) const;
 
-  const Options& options_;
+  const Job& job_;
   const RunRecord& record_;
   OutputFolder* folder_;
-  Dataset test_;
+  const Dataset& test_ = job_.images.test;  // empty for text
   bool has_tested_last_ = false;
 
   // The guess and its probability for each test image. A rank has zeros for the others' images.

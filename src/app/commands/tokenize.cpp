@@ -3,7 +3,6 @@
 #include "app/commands/commands.h"
 #include "app/data/text/vocabulary_checksum.h"
 #include "app/job/text_corpus.h"
-#include "app/job/text_data.h"
 #include "engine/core/log.h"
 #include "engine/core/stopwatch.h"
 #include "engine/core/text.h"
@@ -40,19 +39,18 @@ void warn_of_skipped_documents(const Corpus& corpus) {
 
 }  // namespace
 
-void tokenize(World& world, Options options) {
-  const WordPiece tokenizer = settle_tokenizer(world, options);
+void tokenize(World& world, const Job& job) {
+  const WordPiece& tokenizer = *job.tokenizer;
   const int cores = usable_cores(world);
-  const int threads = options.threads != 0      ? options.threads
-                      : options.num_workers > 0 ? std::min(options.num_workers, 4 * cores)
-                                                : cores;
-  const std::string prefix =
-      fmt::format("{}_{}_sentence", options.output_prefix, options.recipe.json_keys);
+  const int threads = job.threads != 0      ? job.threads
+                      : job.num_workers > 0 ? std::min(job.num_workers, 4 * cores)
+                                            : cores;
+  const std::string prefix = fmt::format("{}_{}_sentence", job.output_prefix, job.recipe.json_keys);
   world.together_patiently([&] {
     if (!world.is_root()) return;
     const Stopwatch stopwatch;
-    prepare_prefix(prefix, options.overwrite);
-    const NewCorpus made = tokenize_text(options, tokenizer, threads, prefix);
+    prepare_prefix(prefix, job.overwrite);
+    const NewCorpus made = tokenize_text(job, tokenizer, threads, prefix);
     const Corpus corpus(prefix, made.index.content(), made.ids.content(), tokenizer.size());
     warn_of_unknown_words(corpus, tokenizer);
     warn_of_skipped_documents(corpus);

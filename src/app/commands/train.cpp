@@ -1,39 +1,37 @@
-#include "app/commands/train.h"
-
 #include "app/commands/commands.h"
 #include "app/commands/run_reporter.h"
 #include "app/commands/train_outputs.h"
-#include "app/job/model_and_data.h"
+#include "app/job/engine_config.h"
+#include "app/job/first_weights.h"
+#include "app/job/idle_flags.h"
+#include "app/job/loaders.h"
 #include "app/models/models.h"
-#include "app/settings/table.h"
-#include "app/settings/toml.h"
 #include "app/tasks/parameters_of.h"
 #include "engine/core/log.h"
 #include "engine/core/text.h"
-#include "engine/train/broadcast.h"
 #include "engine/train/loading.h"
 
 namespace ddp {
 namespace {
 
-void describe_run(const World& world, const Options& options, const RunRecord& record,
-                  const Model& model, const std::string& exchange, const RunPlan& plan,
-                  bool resumes) {
-  const Recipe& recipe = record.recipe;
+void describe_run(const World& world, const Job& job, const Model& model,
+                  const std::string& exchange, const RunPlan& plan) {
+  const Recipe& recipe = job.recipe;
   const int64_t trained = model.layout().parameter_count();
   const int64_t frozen = model.frozen_layout().parameter_count();
-  note("model: {} with {} parameters{}; {}, lr {}", record.description.model, trained + frozen,
+  note("model: {} with {} parameters{}; {}, lr {}", job.description.model, trained + frozen,
        frozen == 0 ? "" : fmt::format(", of which {} are trained", trained), recipe.optimizer,
        recipe.lr);
   note("global batch {}, {} an epoch{}", recipe.global_batch_size,
        count_of(plan.pass_steps, "step"), world.size() > 1 ? "; " + exchange : "");
-  if (const auto remark = architecture_of(record.description).remark)
-    note("{}", remark(record.description, recipe));
+  if (const auto remark = architecture_of(job.description).remark)
+    note("{}", remark(job.description, recipe));
   if (frozen != 0) note("frozen: {}", some_of(frozen_modules(model)));
-  if (world.size() > 1 && options.recipe.global_batch_size == 0 && !model.has_batch_norm()) {
+  if (world.size() > 1 && job.origin(Flag::global_batch_size) == Origin::data &&
+      !model.has_batch_norm()) {
     note("--global-batch-size {} would give the result of one rank", recipe.batch_size);
   }
-  if (resumes && recipe.global_batch_size != int64_t{recipe.batch_size} * world.size()) {
+  if (job.resumes() && recipe.global_batch_size != int64_t{recipe.batch_size} * world.size()) {
     note("the checkpoint's global batch of {} is kept, on {} with --batch_size {}",
          recipe.global_batch_size, count_of(world.size(), "rank"), recipe.batch_size);
   }
@@ -53,124 +51,100 @@ void warn_of_short_run(const Recipe& recipe, const Schedule& schedule) {
   }
 }
 
-// With what the data, the files and a checkpoint have settled.
-Options as_recorded(Options options, const RunRecord& record) {
-  Options sized{record.description};
-  take_defaults(sized, record.teacher_sizes);
-  std::tie(options.description, options.recipe, options.init, options.vocab_file) =
-      std::tie(sized.description, record.recipe, record.init, record.vocab_file);
-  return options;
-}
-
-void refuse_flags_that_clash(const Options& options) {
-  if (options.no_sync && (options.scatters() || options.verify_every != 0)) {
-    throw bad_input(
-        "--no-sync lets the replicas drift apart, and --reproducible, --verify-every, "
-        "--shard-optimizer and --grad-dtype are for replicas that stay equal. Leave --no-sync "
-        "out.");
-  }
-  if (options.shard_optimizer && options.verify_every != 0) {
-    throw bad_input(
-        "--verify-every compares the ranks' copies of the state, and with --shard-optimizer there "
-        "is only one, whose faults reach all ranks alike. Leave one of them out.");
-  }
-}
-
 // What the bits of a reproducible run depend on, but for its recipe. Warns where that has changed.
-void note_arithmetic(World& world, const Options& options, const Device& device,
-                     RunRecord& record) {
+std::string arithmetic_of(World& world, const Job& job, const Device& device) {
   const Texts all = world.gather(device.machine().kind);
   const std::set<std::string> kinds(all.begin(), all.end());
-  const bool rounds = options.recipe.grad_dtype == "bf16";
-  const std::string before =
-      std::exchange(record.arithmetic,
-                    fmt::format("--batch_size {}{}{} on {}",
-                                std::min(record.recipe.batch_size, record.recipe.global_batch_size),
-                                rounds ? " --grad-dtype bf16" : "",
-                                rounds && options.shard_optimizer ? " --shard-optimizer" : "",
-                                fmt::join(kinds, " and on ")));
-  if (!world.is_root()) return;
+  const bool rounds = job.recipe.grad_dtype == "bf16";
+  const std::string& before = job.record.arithmetic;
+  std::string now = fmt::format(
+      "--batch_size {}{}{} on {}", std::min(job.recipe.batch_size, job.recipe.global_batch_size),
+      rounds ? " --grad-dtype bf16" : "", rounds && job.shard_optimizer ? " --shard-optimizer" : "",
+      fmt::join(kinds, " and on "));
+  if (!world.is_root()) return now;
   if (kinds.size() > 1)
     note(
         "warning: --reproducible: the bits depend on which rank takes which samples, since the "
         "ranks run on {}",
         fmt::join(kinds, " and on "));
-  if (!before.empty() && before != record.arithmetic)
+  if (!before.empty() && before != now)
     note(
         "warning: --reproducible: the bits may differ from an unbroken run's. The checkpoint had "
         "{}, and this has {}",
-        before, record.arithmetic);
+        before, now);
+  return now;
+}
+
+// Returns its checksum. A new run first tests it, where that means something.
+std::string load_teacher(const Job& job, const Replica& student, Loader* test) {
+  const bool is_tested =
+      !job.resumes() && !job.is_trial() && job.teacher->can_be_tested(job.description, job.images);
+  std::string checksum = job.teacher->load(student, is_tested ? test : nullptr);
+  const std::string& before = job.record.teacher;
+  if (!job.resumes() || before == checksum) return checksum;
+  throw SharedError(bad_input(
+      "a resume cannot change the teacher: the checkpoint's is {}, and this is {}. Give the run's "
+      "--teacher-model-file, or start a new run from the checkpoint's weights with --init.",
+      before.empty() ? "none" : before, checksum));
+}
+
+// A corpus has a test part, which is scored only at the end.
+void score_test_part(const Job& job, const Replica& replica) {
+  const auto loader = make_test_loader(replica, job);
+  if (!loader) return;
+  const Evaluation result = evaluate(replica, *job.task, *loader);
+  replica.world.on_root([&] {
+    print_line(stdout, fmt::format("On the test part, Loss: {:.4f}{}, Accuracy: {:.4f}",
+                                   result.loss, terms_text(result.terms), result.accuracy));
+  });
 }
 
 }  // namespace
 
-void run_training(World& world, Options& options, TimeLimit time_limit) {
-  RunStart start(world, options);
-  world.together([&] { refuse_flags_that_clash(options); });
-  SavedModel saved;
-  if (!options.init.empty() && !start.resumes()) saved = open_model(world, options, options.init);
-  const auto train_on = reads_text(options.description) ? train_on_text : train_on_images;
-  train_on(world, options, time_limit, start, std::move(saved));
-}
-
-void train(World& world, const Options& options, TimeLimit time_limit, RunStart& start,
-           const Workload& work) {
-  const RunRecord& record = work.record;
-  Device device = open_device(world, options, work.task, work.largest_global_batch);
+void train(World& world, const Job& job, TimeLimit time_limit) {
+  Device device = open_device(world, job);
   device.announce();
-  Model& model = device.replica().model;
-  if (!options.init.empty() && !start.resumes()) {
-    world.on_root([&] { work.load_init(model); });
-    broadcast(world, device.replica().backend, model);
-  } else if (!start.resumes() || options.is_trial) {
-    world.together([&] { model.load_state_dict(model.random_state_dict(record.recipe.seed)); });
-  }
+  const Replica replica = device.replica();
+  load_first_weights(job, replica);
   Communicator& communicator = device.connect();
-  if (record.recipe.reproducible) note_arithmetic(world, options, device, work.record);
+  RunRecord record = job.record;
+  if (job.recipe.reproducible) record.arithmetic = arithmetic_of(world, job, device);
 
   OutputFolder* folder = nullptr;
-  world.on_root([&] { folder = claim_outputs(options, start, work); });
-  Loaders loaders = work.prepare(device.replica());
+  world.on_root([&] { folder = claim_outputs(job); });
+  Loaders loaders = make_loaders(replica, job);
+  if (job.teacher) record.teacher = load_teacher(job, replica, loaders.test.get());
   const bool has_workers = !loaders.train->keeps_all();
-  const Options settled = as_recorded(options, record);
-  const TrainConfig config = train_config(options, record);
-  const RunPlan plan(config, work.samples);
-  const Splits* images = work.facts.images;
-  RunReporter reporter(options, record, folder, images != nullptr ? images->test : Dataset());
+  const TrainConfig config = train_config(job, record);
+  const RunPlan plan(config, job.samples);
+  RunReporter reporter(job, record, folder);
   Trainer trainer({.device = device,
                    .communicator = communicator,
-                   .task = work.task,
+                   .task = *job.task,
                    .data = std::move(loaders),
                    .folder = folder,
                    .observer = reporter,
                    .time_limit = time_limit},
                   config, plan);
   world.on_root([&] {
-    describe_run(world, options, record, model, trainer.exchange(), plan, start.resumes());
-    Options asked = settled;
-    asked.init = options.init;
-    JobFacts facts = work.facts;
-    facts.ranks = world.size();
-    facts.is_on_gpu = device.is_gpu();
-    facts.record = &record;
-    facts.resumes = start.resumes();
-    warn_of_idle_flags(asked, facts);
-    warn_of_short_run(record.recipe, plan.schedule);
-    if (options.given.contains("--num-workers") && !has_workers)
+    describe_run(world, job, replica.model, trainer.exchange(), plan);
+    warn_of_idle_flags(job, world.size(), device.is_gpu());
+    warn_of_short_run(job.recipe, plan.schedule);
+    if (job.is_given(Flag::num_workers) && !has_workers)
       note("--num-workers is not needed: the data is in memory");
-    if (options.is_trial) return;
-    if (options.tensorboard) folder->use_tensorboard();
-    if (!start.has_done(plan.schedule.total_steps))
-      folder->save_recipe(config_text(settled, world.size()));
+    if (job.is_trial()) return;
+    if (job.tensorboard) folder->use_tensorboard();
+    if (!job.start->has_done(plan.schedule.total_steps))
+      folder->save_recipe(recipe_text(job, world.size()));
     note("output: {}", folder->path().string());
   });
-  if (options.is_trial) return trainer.try_step();
-  start.restore(trainer, record);
+  if (job.is_trial()) return trainer.try_step();
+  job.start->restore(trainer, record);
   try {
     trainer.train();
   } catch (const LoadError& error) {
     const bool is_saved = folder != nullptr && !folder->last_good_checkpoint().empty();
-    if (images == nullptr || !is_saved || error.status != Status::bad_input) throw;
+    if (job.is_of_text() || !is_saved || error.status != Status::bad_input) throw;
     // The run's samples are fixed, so taking a file away would make another data set.
     throw SharedError(bad_input(
         "{}\nA resume needs a valid image under each name, so replace the file and do not remove "
@@ -178,8 +152,8 @@ void train(World& world, const Options& options, TimeLimit time_limit, RunStart&
         "files.",
         world.wording().apply(error).what()));
   }
-  world.on_root([&] { save_files(*folder, work, options.overwrite); });
-  work.finish(device.replica());
+  world.on_root([&] { save_files(*folder, job); });
+  if (job.corpus) score_test_part(job, replica);
 }
 
 }  // namespace ddp

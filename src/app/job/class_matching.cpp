@@ -3,6 +3,7 @@
 #include <set>
 
 #include "app/data/class_order.h"
+#include "app/model_files/lazy_tensors.h"
 #include "app/tasks/parameters_of.h"
 #include "engine/core/error.h"
 #include "engine/core/text.h"
@@ -16,10 +17,10 @@ Texts with_numbers(Texts names, int classes) {
   return names;
 }
 
-// The place in `known` of each wanted name, or -1. An equal name comes before one that is only
+// The index in `known` of each wanted name, or -1. An equal name comes before one that is only
 // spelled alike, and a name that stands for two classes on either side matches neither.
-std::vector<int> places_of(const Texts& wanted, const Texts& known) {
-  std::vector<int> places(wanted.size(), -1);
+std::vector<int> indices_of(const Texts& wanted, const Texts& known) {
+  std::vector<int> indices(wanted.size(), -1);
   for (const bool folds : {true, false}) {
     std::map<std::string, std::pair<Ints, Ints>> by_name;
     const auto holders = [&](const std::string& name) -> std::pair<Ints, Ints>& {
@@ -28,10 +29,11 @@ std::vector<int> places_of(const Texts& wanted, const Texts& known) {
     for (int i = 0; i < std::ssize(wanted); ++i) holders(wanted[i]).first.push_back(i);
     for (int i = 0; i < std::ssize(known); ++i) holders(known[i]).second.push_back(i);
     for (const auto& [name, both] : by_name) {
-      if (both.first.size() == 1 && both.second.size() == 1) places[both.first[0]] = both.second[0];
+      if (both.first.size() == 1 && both.second.size() == 1)
+        indices[both.first[0]] = both.second[0];
     }
   }
-  return places;
+  return indices;
 }
 
 // Where labels are numbers, only those that occur are classes.
@@ -56,7 +58,7 @@ bool needs_order(const SavedModel& saved, const Splits& data, const std::vector<
   return saved.is_pretrained && known == 0 && are_as_many;
 }
 
-std::string doubt_of_order(const Texts& names) {
+std::string ambiguity_of_order(const Texts& names) {
   for (const char* order : {"torchvision", "timm"}) {
     const Texts theirs = in_class_order(names, order);
     const auto [own, other] = std::ranges::mismatch(names, theirs);
@@ -70,26 +72,20 @@ std::string doubt_of_order(const Texts& names) {
 LazyTensor with_rows(const LazyTensor& saved, const LazyTensor& fresh,
                      const std::vector<int>& rows) {
   const int64_t width = fresh.size() / fresh.shape[0];
-  const auto read = [=](int64_t first, std::span<float> values) {
-    while (!values.empty()) {
-      const int row = rows[first / width];
-      const std::span part = values.first(std::min<size_t>(values.size(), width - first % width));
-      row < 0 ? fresh.read(first, part) : saved.read(row * width + first % width, part);
-      first += std::ssize(part);
-      values = values.subspan(part.size());
-    }
-  };
-  return {fresh.shape, read};
+  return tensor_of_blocks(fresh.shape, width, [=](int64_t row, int64_t first, auto values) {
+    if (rows[row] < 0) return fresh.read(row * width + first, values);
+    saved.read(rows[row] * width + first, values);
+  });
 }
 
 }  // namespace
 
 void ClassMatch::require_certain(const std::string& path) const {
-  if (doubt.empty()) return;
+  if (ambiguity.empty()) return;
   throw bad_input(
       "{} does not name these classes, and programs number them differently. {}. Give the "
       "--class-order that it was trained with: torchvision (ImageFolder's), timm or natural.",
-      printable(path), doubt);
+      printable(path), ambiguity);
 }
 
 ClassMatch match_classes(const SavedModel& saved, const ModelDescription& model, const Splits& data,
@@ -103,7 +99,7 @@ ClassMatch match_classes(const SavedModel& saved, const ModelDescription& model,
   // Our own models of numbered labels have those numbers for names.
   if (saved.description && !(saved.is_pretrained && saved.description->class_names.empty())) {
     const Texts& names = saved.description->class_names;
-    match.rows = places_of(wanted, with_numbers(names, saved.description->classes));
+    match.rows = indices_of(wanted, with_numbers(names, saved.description->classes));
     match.is_by_name = !needs_order(saved, data, match.rows);
     if (match.is_by_name) return match;
     match.remark = names.empty() || data.class_names.empty()
@@ -112,14 +108,14 @@ ClassMatch match_classes(const SavedModel& saved, const ModelDescription& model,
                          "order";
   }
   const Texts in_order = in_class_order(data.class_names, order.value_or("natural"));
-  match.rows = places_of(wanted, with_numbers(in_order, static_cast<int>(wanted.size())));
-  if (!order) match.doubt = doubt_of_order(data.class_names);
+  match.rows = indices_of(wanted, with_numbers(in_order, static_cast<int>(wanted.size())));
+  if (!order) match.ambiguity = ambiguity_of_order(data.class_names);
   return match;
 }
 
-std::optional<std::string> given_class_order(const Options& options) {
-  if (!options.given.contains("--class-order")) return std::nullopt;
-  return options.description.class_order;
+std::optional<std::string> given_class_order(const Settings& settings) {
+  if (!settings.is_given(Flag::class_order)) return std::nullopt;
+  return settings.description.class_order;
 }
 
 void renumber_classes(Splits& data, const ClassMatch& match, const ModelDescription& model) {

@@ -11,10 +11,10 @@ struct ClassMatch {
   std::vector<int> rows;  // for each class of the job, the model's number for it, or -1
   int model_classes = 0;  // 0 if it has no head
   bool is_by_name = false;
-  std::string remark{};  // on a match by order
-  std::string doubt{};   // set where it takes a --class-order to tell that order
+  std::string remark{};     // on a match by order
+  std::string ambiguity{};  // set where it takes a --class-order to tell that order
 
-  // Refuses a match that is in doubt.
+  // Refuses a match that is ambiguous.
   void require_certain(const std::string& path) const;
 };
 
@@ -24,7 +24,7 @@ ClassMatch match_classes(const SavedModel& saved, const ModelDescription& model,
                          int classes, const std::optional<std::string>& order);
 
 // The --class-order, if the user has said it.
-std::optional<std::string> given_class_order(const Options& options);
+std::optional<std::string> given_class_order(const Settings& settings);
 
 // For eval: numbers the test set's classes as the model does.
 void renumber_classes(Splits& data, const ClassMatch& match, const ModelDescription& model);

@@ -2,36 +2,11 @@
 
 #include <algorithm>
 
-#include "app/settings/table.h"
 #include "build_info.h"
 #include "engine/core/log.h"
 
 namespace ddp {
 namespace {
-
-StepConfig step_config(const Options& options, const Recipe& recipe) {
-  StepConfig config{
-      .device = options.device,
-      .precision = recipe.fp16 ? "bf16" : recipe.precision,
-      .threads = options.threads,
-      .micro_batch_size = recipe.batch_size,
-      .global_batch_size = recipe.global_batch_size,
-      .trains = options.command != Command::eval && options.command != Command::predict,
-      .update = update_rule_of(recipe),
-      .reference = options.reference,
-      .reproducible = recipe.reproducible,
-      .verify_every = options.verify_every,
-      .no_sync = options.no_sync,
-      .shard_optimizer = options.shard_optimizer,
-      .gradient_type = recipe.grad_dtype == "bf16" ? Tensor::bf16 : Tensor::f32,
-      .program = fmt::format("ddp_mnist {}", kVersion),
-      .size_settings = size_flags_of(options.description)};
-  if (options.command == Command::train && recipe.model_ema)
-    config.ema_decay = recipe.model_ema_decay;
-  if (options.bucket_mb >= 0)
-    config.bucket_floats = static_cast<size_t>(options.bucket_mb * (1 << 20) / sizeof(float));
-  return config;
-}
 
 Schedule schedule_of(const Recipe& recipe) {
   Schedule schedule{.lr = recipe.lr,
@@ -59,20 +34,31 @@ UpdateRule update_rule_of(const Recipe& recipe) {
   return rule;
 }
 
-void settle_global_batch(Recipe& recipe, int ranks, int count) {
-  int& batch = recipe.global_batch_size;
-  if (batch == 0)
-    batch = static_cast<int>(std::min<int64_t>(int64_t{recipe.batch_size} * ranks, count));
-  if (recipe.drop_last && batch > count) {
-    throw bad_input(
-        "--drop-last would drop all {0} training images. Give a --global-batch-size from 1 to {0}.",
-        count);
-  }
+StepConfig step_config(const Settings& settings) {
+  const Recipe& recipe = settings.recipe;
+  StepConfig config{.device = settings.device,
+                    .precision = recipe.fp16 ? "bf16" : recipe.precision,
+                    .threads = settings.threads,
+                    .micro_batch_size = recipe.batch_size,
+                    .global_batch_size = recipe.global_batch_size,
+                    .trains = settings.trains(),
+                    .update = update_rule_of(recipe),
+                    .reference = settings.reference,
+                    .reproducible = recipe.reproducible,
+                    .verify_every = settings.verify_every,
+                    .no_sync = settings.no_sync,
+                    .shard_optimizer = settings.shard_optimizer,
+                    .gradient_type = recipe.grad_dtype == "bf16" ? Tensor::bf16 : Tensor::f32,
+                    .size_settings = size_flags_of(settings.description)};
+  if (settings.trains() && recipe.model_ema) config.ema_decay = recipe.model_ema_decay;
+  if (settings.bucket_mb >= 0)
+    config.bucket_floats = static_cast<size_t>(settings.bucket_mb * (1 << 20) / sizeof(float));
+  return config;
 }
 
-TrainConfig train_config(const Options& options, const RunRecord& record) {
-  const Recipe& recipe = record.recipe;
-  TrainConfig config{.step = step_config(options, recipe),
+TrainConfig train_config(const Job& job, const RunRecord& record) {
+  const Recipe& recipe = job.recipe;
+  TrainConfig config{.step = step_config(job),
                      .epochs = recipe.epochs,
                      .max_steps = recipe.max_steps,
                      .seed = recipe.seed,
@@ -81,32 +67,36 @@ TrainConfig train_config(const Options& options, const RunRecord& record) {
                      .schedule = schedule_of(recipe),
                      .warmup_epochs = recipe.warmup_epochs,
                      .warmup_fraction = recipe.lr_warmup_fraction,
-                     .checkpoint_every = options.checkpoint_every,
-                     .log_every = options.log_every,
-                     .model_metadata = model_file({}, record.description).metadata,
+                     .checkpoint_every = job.checkpoint_every,
+                     .log_every = job.log_every,
+                     .model_metadata = model_file({}, job.description).metadata,
                      .checkpoint_metadata = metadata_of(record)};
-  if (reads_text(record.description)) {
-    config.steps_per_epoch = options.eval_every != 0 ? options.eval_every : 1000;
+  if (job.is_of_text()) {
+    config.steps_per_epoch = job.eval_every != 0 ? job.eval_every : 1000;
   } else {
-    config.eval_every = options.eval_every;
+    config.eval_every = job.eval_every;
   }
-  if (!options.is_trial) {
-    config.dump_batches = options.dump_batches;
-    config.trace_file = options.trace;
+  if (!job.is_trial()) {
+    config.dump_batches = job.dump_batches;
+    config.trace_file = job.trace;
   }
   return config;
 }
 
-Device open_device(World& world, const Options& options, const Task& task, int largest_batch) {
-  Device device(world, step_config(options, options.recipe), task, largest_batch);
-  if (options.recipe.fp16 && world.is_root()) {
+Device open_device(World& world, const Job& job) {
+  int64_t largest_batch = job.trains() ? job.recipe.global_batch_size : job.samples;
+  if (job.trains() && !job.is_of_text())
+    largest_batch = std::min<int64_t>(largest_batch, job.images.train.count);
+  Device device(world, step_config(job), *job.task,
+                static_cast<int>(std::min<int64_t>(largest_batch, INT_MAX)));
+  if (job.recipe.fp16 && world.is_root()) {
     note("--fp16: {}", device.is_gpu() ? "mixed precision is in bf16, which needs no loss scaling"
                                        : "on the CPU, training is in fp32");
   }
-  const std::string& precision = options.recipe.precision;
+  const std::string& precision = job.recipe.precision;
   world.together([&] {
     if (device.is_gpu() || precision == "fp32") return;
-    if (options.given.contains("--precision"))
+    if (job.is_given(Flag::precision))
       throw bad_input("--precision {} needs a GPU. Leave it out to train on the CPU.", precision);
     if (world.is_root()) note("on the CPU, {} becomes fp32", precision);
   });

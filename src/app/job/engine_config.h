@@ -1,21 +1,19 @@
 // The settings in the engine's terms.
 #pragma once
 
-#include "app/output/formats.h"
+#include "app/job/job.h"
 #include "engine/train/device.h"
 
 namespace ddp {
 
 UpdateRule update_rule_of(const Recipe& recipe);
 
-// Gives the global batch its default for a training set of `count` samples, and refuses a recipe
-// that would leave nothing to train on.
-void settle_global_batch(Recipe& recipe, int ranks, int count);
+StepConfig step_config(const Settings& settings);
 
-// `record` has the run's description and recipe, and `options` the rest.
-TrainConfig train_config(const Options& options, const RunRecord& record);
+// `record` is the job's, with what only the device has shown.
+TrainConfig train_config(const Job& job, const RunRecord& record);
 
 // On all ranks together. Refuses a --precision that the device lacks.
-Device open_device(World& world, const Options& options, const Task& task, int largest_batch);
+Device open_device(World& world, const Job& job);
 
 }  // namespace ddp

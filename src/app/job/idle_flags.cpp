@@ -2,11 +2,9 @@
 
 #include "app/data/hub.h"
 #include "app/data/synthetic.h"
-#include "app/job/resume.h"
+#include "app/data/text/text_source.h"
 #include "app/models/models.h"
-#include "app/settings/table.h"
 #include "engine/core/log.h"
-#include "engine/core/text.h"
 
 namespace ddp {
 namespace {
@@ -14,30 +12,31 @@ namespace {
 // For each flag that would do nothing, the end of the sentence that says why. The first one holds.
 class IdleFlags {
  public:
-  void add_if(bool is_idle, const std::string& flags, const std::string& reason) {
-    for (const std::string& flag : is_idle ? items_of(flags) : Texts())
-      reasons_.emplace(flag, reason);
+  void add_if(bool is_idle, std::initializer_list<Flag> flags, const std::string& reason) {
+    for (const Flag flag : flags) {
+      if (is_idle) by_name_.emplace(row_of(flag).flag(), std::pair(flag, reason));
+    }
   }
 
-  void warn_of(const std::set<std::string>& chosen) const {
+  void warn_of(const std::set<Flag>& chosen) const {
     // A script may give these to every command, and nobody expects them to change a result.
-    const std::set<std::string> of_the_machine{"--mirror", "--device", "--threads",
-                                               "--num-workers"};
-    for (const auto& [flag, reason] : reasons_) {
+    const std::set of_the_machine{Flag::mirror, Flag::device, Flag::threads, Flag::num_workers};
+    for (const auto& [name, idle] : by_name_) {
+      const auto& [flag, reason] = idle;
       if (!chosen.contains(flag)) continue;
-      note("{}{} has no effect {}", of_the_machine.contains(flag) ? "" : "warning: ", flag, reason);
+      note("{}{} has no effect {}", of_the_machine.contains(flag) ? "" : "warning: ", name, reason);
     }
   }
 
  private:
-  std::map<std::string, std::string> reasons_;
+  std::map<std::string, std::pair<Flag, std::string>> by_name_;
 };
 
 // A flag is for training, unless its row says more. A model's flags are for all that load one.
-bool is_read_by_command(const Setting& setting, const Options& options) {
-  if (setting.group == std::string_view(kRanksGroup) || setting.flag() == "--config") return true;
+bool is_read_by_command(const Setting& setting, const Job& job) {
+  if (setting.is_in(kRanksGroup) || setting.key == Flag::config) return true;
   const bool is_of_model = setting.part == Setting::model;
-  switch (options.command) {
+  switch (job.command) {
     case Command::eval:
       return is_of_model || setting.is(kInEval);
     case Command::predict:
@@ -47,121 +46,121 @@ bool is_read_by_command(const Setting& setting, const Options& options) {
     case Command::tokenize:
       return setting.is(kInTokenize);
     default:
-      return !setting.is(kNotInTraining) || (options.is_trial && setting.is(kInCheck));
+      return !setting.is(kNotInTraining) || (job.is_trial() && setting.is(kInCheck));
   }
 }
 
-void add_those_of_other_commands_and_models(IdleFlags& idle, Options& options,
-                                            const JobFacts& job) {
-  const std::string& model = options.description.model;
-  const std::string command = options.is_trial ? "check" : name_of(options.command);
-  for (const Setting& setting : flags_of(options)) {
-    const std::string flag = setting.flag();
-    idle.add_if(!is_read_by_command(setting, options), flag, "in " + command);
-    if (options.command == Command::tokenize) continue;
-    const Texts takers = only_for(flag, model);
-    const bool is_teachers = job.record != nullptr && job.record->teacher_sizes.contains(flag);
-    idle.add_if(!takers.empty() && !is_teachers, flag,
+void add_those_of_other_commands_and_models(IdleFlags& idle, const Job& job) {
+  const std::string& model = job.description.model;
+  const std::string command = name_of(job.command);
+  for (const Setting& setting : all_flags()) {
+    const Flag flag = setting.key;
+    idle.add_if(!is_read_by_command(setting, job), {flag}, "in " + command);
+    if (job.command == Command::tokenize) continue;
+    const Texts takers = only_for(setting.flag(), model);
+    const bool is_teachers = job.record.teacher_sizes.contains(setting.flag());
+    idle.add_if(!takers.empty() && !is_teachers, {flag},
                 fmt::format("without --model {}", fmt::join(takers, " or ")));
-    idle.add_if(
-        reads_text(options.description) && (setting.is(kOfImages) || setting.is(kNotForText)), flag,
-        fmt::format("with --model {}, which reads text", model));
+    idle.add_if(job.is_of_text() && (setting.is(kOfImages) || setting.is(kNotForText)), {flag},
+                fmt::format("with --model {}, which reads text", model));
   }
-  idle.add_if(options.description.model_type.empty(), "--att-prob-quantizer-type",
+  idle.add_if(job.description.model_type.empty(), {Flag::att_prob_quantizer_type},
               "without --model-type extra-res");
 }
 
-void add_those_of_other_data(IdleFlags& idle, const Options& options, const JobFacts& job) {
-  const bool is_of_text = reads_text(options.description) || options.command == Command::tokenize;
-  idle.add_if(!is_of_text, "--json-keys,--split-sentences,--data-impl", "on images");
-  idle.add_if(job.has_tokenized_corpus, "--json-keys,--split-sentences",
-              "on a corpus that is tokenized already");
-  idle.add_if(!is_of_text && options.command == Command::eval,
-              "--seed,--no-shuffle,--global-batch-size", "in eval of images");
-  idle.add_if(options.command == Command::predict, "--class-order,--hold-out,--seq-length",
-              "in predict");
-  const bool gets_only_a_model = options.command == Command::download && is_on_hub(options.init) &&
-                                 !options.given.contains("--dataset") &&
-                                 !options.given.contains("--data-dir");
-  idle.add_if(gets_only_a_model, "--mirror,--subset,--label-column,--stream",
+void add_those_of_other_data(IdleFlags& idle, const Job& job) {
+  const bool is_of_text = job.is_of_text() || job.command == Command::tokenize;
+  idle.add_if(!is_of_text, {Flag::json_keys, Flag::split_sentences, Flag::data_impl}, "on images");
+  idle.add_if(job.corpus && !find_text(job.data_dir, {}, {}).prefix.empty(),
+              {Flag::json_keys, Flag::split_sentences}, "on a corpus that is tokenized already");
+  idle.add_if(!is_of_text && job.command == Command::eval,
+              {Flag::seed, Flag::no_shuffle, Flag::global_batch_size}, "in eval of images");
+  idle.add_if(job.command == Command::predict,
+              {Flag::class_order, Flag::hold_out, Flag::seq_length}, "in predict");
+  const bool gets_only_a_model = job.command == Command::download && is_on_hub(job.init) &&
+                                 !job.is_given(Flag::dataset) && !job.is_given(Flag::data_dir);
+  idle.add_if(gets_only_a_model, {Flag::mirror, Flag::subset, Flag::label_column, Flag::stream},
               "without --dataset or --data_dir");
-  if (job.images == nullptr) return;
-  const Splits& data = *job.images;
-  const bool has_model = options.command == Command::eval || !options.init.empty() ||
-                         !options.recipe.teacher_model_file.empty();
+  if (is_of_text || (!job.trains() && job.command != Command::eval)) return;
+  const Splits& data = job.images;
+  const bool has_model =
+      job.command == Command::eval || !job.init.empty() || !job.recipe.teacher_model_file.empty();
+  idle.add_if(job.description.dataset == kSynthetic, {Flag::mirror}, "with --dataset synthetic");
   // A recipe always names a folder.
-  idle.add_if(options.description.dataset == kSynthetic,
-              options.config.empty() ? "--data-dir,--mirror" : "--mirror",
+  idle.add_if(job.description.dataset == kSynthetic && job.config.empty(), {Flag::data_dir},
               "with --dataset synthetic");
-  idle.add_if(options.command == Command::eval && options.description.image_size.empty() &&
-                  options.description.crop_pct == 0,
-              "--interpolation", "without --image-size or --crop-pct");
-  idle.add_if(options.command == Command::eval && !data.test.is_streamed, "--num-workers",
+  idle.add_if(job.command == Command::eval && job.description.image_size.empty() &&
+                  job.description.crop_pct == 0,
+              {Flag::interpolation}, "without --image-size or --crop-pct");
+  idle.add_if(job.command == Command::eval && !data.test.is_streamed, {Flag::num_workers},
               "on images in memory");
-  idle.add_if(data.is_users_own, "--mirror", "on your own files");
-  idle.add_if(data.format != Format::csv, "--label-column", "without a CSV file");
-  idle.add_if(options.description.dataset == kSynthetic || data.format == Format::image_folder ||
+  idle.add_if(data.is_users_own, {Flag::mirror}, "on your own files");
+  idle.add_if(data.format != Format::csv, {Flag::label_column}, "without a CSV file");
+  idle.add_if(job.description.dataset == kSynthetic || data.format == Format::image_folder ||
                   data.format == Format::webdataset || data.format == Format::cifar,
-              "--subset", "without IDX, CSV or NumPy files");
+              {Flag::subset}, "without IDX, CSV or NumPy files");
   idle.add_if(data.format != Format::image_folder && (data.class_names.empty() || !has_model),
-              "--class-order", "without class folders");
-  idle.add_if(!data.holds_out_test_set && options.recipe.val_split == 0, "--hold-out",
+              {Flag::class_order}, "without class folders");
+  idle.add_if(!data.holds_out_test_set && job.recipe.val_split == 0, {Flag::hold_out},
               "where the data has a test set, and there is no --val-split");
 }
 
-void add_those_that_need_another(IdleFlags& idle, const Options& options) {
-  const Recipe& recipe = options.recipe;
+void add_those_that_need_another(IdleFlags& idle, const Job& job) {
+  const Recipe& recipe = job.recipe;
   const bool is_constant = recipe.schedule == "constant";
-  idle.add_if(recipe.optimizer == "sgd", "--betas,--eps", "without --optimizer adam or adamw");
-  idle.add_if(is_constant, "--min-lr", "without --schedule cosine or linear");
-  idle.add_if(is_constant && recipe.lr_warmup_fraction == 0, "--lr-decay-iters",
+  idle.add_if(recipe.optimizer == "sgd", {Flag::betas, Flag::eps},
+              "without --optimizer adam or adamw");
+  idle.add_if(is_constant, {Flag::min_lr}, "without --schedule cosine or linear");
+  idle.add_if(is_constant && recipe.lr_warmup_fraction == 0, {Flag::lr_decay_iters},
               "without --schedule cosine or linear");
   const bool is_models_default =
-      !recipe.decay_all && architecture_of(options.description).defaults.contains("--decay-all");
-  idle.add_if(recipe.weight_decay == 0 && !is_models_default, "--decay-all",
+      !recipe.decay_all && architecture_of(job.description).defaults.contains("--decay-all");
+  idle.add_if(recipe.weight_decay == 0 && !is_models_default, {Flag::decay_all},
               "without --weight-decay");
-  idle.add_if(!recipe.crops_and_resizes(), "--scale,--ratio,--train-interpolation",
+  idle.add_if(!recipe.crops_and_resizes(), {Flag::scale, Flag::ratio, Flag::train_interpolation},
               "without --augment rrc");
-  idle.add_if(!recipe.model_ema, "--model-ema-decay", "without --model-ema");
-  idle.add_if(!recipe.teacher_model_file.empty() && !recipe.mixes(), "--label-smoothing,--loss",
+  idle.add_if(!recipe.model_ema, {Flag::model_ema_decay}, "without --model-ema");
+  idle.add_if(!recipe.teacher_model_file.empty() && !recipe.mixes(),
+              {Flag::label_smoothing, Flag::loss},
               "without --mixup or --cutmix, as a teacher replaces the labels");
-  idle.add_if(recipe.teacher_model_file.empty(), "--teacher-model", "without --teacher-model-file");
-  idle.add_if(!options.resume.empty() && options.resume != "auto", "--load", "with --resume FILE");
+  idle.add_if(recipe.teacher_model_file.empty(), {Flag::teacher_model},
+              "without --teacher-model-file");
+  idle.add_if(!job.resume.empty() && job.resume != "auto", {Flag::load}, "with --resume FILE");
 }
 
-void add_those_of_a_run(IdleFlags& idle, const Options& options, const JobFacts& job) {
-  const Recipe& recipe = options.recipe;
-  idle.add_if(job.ranks == 1, "--no-sync,--bucket-mb", "on one rank");
-  idle.add_if(job.ranks == 1, "--shard-optimizer", "on one rank, except on rounding");
-  idle.add_if(
-      options.given.contains("--global-batch-size") && recipe.batch_size > recipe.global_batch_size,
-      "--batch-size", fmt::format("above the --global-batch-size of {}", recipe.global_batch_size));
-  if (!job.resumes) return;
+void add_those_of_a_run(IdleFlags& idle, const Job& job, int ranks) {
+  const Recipe& recipe = job.recipe;
+  idle.add_if(ranks == 1, {Flag::no_sync, Flag::bucket_mb}, "on one rank");
+  idle.add_if(ranks == 1, {Flag::shard_optimizer}, "on one rank, except on rounding");
+  idle.add_if(job.is_given(Flag::global_batch_size) && recipe.batch_size > recipe.global_batch_size,
+              {Flag::batch_size},
+              fmt::format("above the --global-batch-size of {}", recipe.global_batch_size));
+  if (!job.resumes()) return;
   // The same command line may start a run and resume it.
-  idle.add_if(absolute_model_name(options.init) != job.record->init, "--init",
+  idle.add_if(absolute_model_name(job.init) != job.record.init, {Flag::init},
               "on a resume, which goes on from the checkpoint's weights");
-  const bool has_deits_pipeline =
-      (recipe.augment == "rrc,flip" || options.given.contains("--augment")) &&
-      !recipe.train_interpolation.empty();
-  idle.add_if(!has_deits_pipeline, "--aa",
+  const bool has_deits_pipeline = (recipe.augment == "rrc,flip" || job.is_given(Flag::augment)) &&
+                                  !recipe.train_interpolation.empty();
+  idle.add_if(!has_deits_pipeline, {Flag::aa},
               "on a resume, which keeps the checkpoint's augmentation and preprocessing");
 }
 
 }  // namespace
 
-void warn_of_idle_flags(Options options, const JobFacts& job) {
+void warn_of_idle_flags(const Job& job, int ranks, bool is_on_gpu) {
   IdleFlags idle;
-  add_those_of_other_commands_and_models(idle, options, job);
-  add_those_of_other_data(idle, options, job);
-  if (job.record != nullptr) {
-    add_those_that_need_another(idle, options);
-    add_those_of_a_run(idle, options, job);
+  add_those_of_other_commands_and_models(idle, job);
+  add_those_of_other_data(idle, job);
+  if (job.trains()) {
+    add_those_that_need_another(idle, job);
+    add_those_of_a_run(idle, job, ranks);
   }
-  idle.add_if(options.command != Command::tokenize && (options.reference || job.is_on_gpu),
-              "--threads", options.reference ? "with --reference" : "on a GPU");
-  idle.warn_of(options.chosen);
-  for (const char* flag : {"--data-impl", "--distributed-backend", "--ddp-impl"}) {
-    if (options.chosen.contains(flag)) note("{} is not needed: the program decides that", flag);
+  idle.add_if(job.command != Command::tokenize && (job.reference || is_on_gpu), {Flag::threads},
+              job.reference ? "with --reference" : "on a GPU");
+  idle.warn_of(job.request.chosen);
+  for (const Flag flag : {Flag::data_impl, Flag::distributed_backend, Flag::ddp_impl}) {
+    if (job.request.chosen.contains(flag))
+      note("{} is not needed: the program decides that", row_of(flag).flag());
   }
 }
 

@@ -15,66 +15,71 @@
 namespace ddp {
 namespace {
 
-bool is_chosen(const Options& options) {
-  return options.given.contains("--dataset") || options.command == Command::download ||
-         options.description.dataset != ModelDescription().dataset;
+// Whether the data set is meant by its name, whatever other files --data_dir holds.
+bool is_chosen(const Settings& settings) {
+  const std::string& name = settings.description.dataset;
+  std::error_code absent;
+  const bool is_runs_own = settings.origin(Flag::dataset) == Origin::checkpoint &&
+                           fs::exists(fs::path(settings.data_dir) / name, absent);
+  return is_runs_own || settings.is_given(Flag::dataset) || settings.command == Command::download ||
+         name != ModelDescription().dataset;
 }
 
-ReadOptions read_options(const Options& options) {
-  const ModelDescription& description = options.description;
+ReadOptions read_options(const Settings& settings) {
+  const ModelDescription& description = settings.description;
   return {.image_size = description.image_size,
-          .label_column = options.label_column,
-          .subset = options.subset,
-          .testing = options.command == Command::eval,
+          .label_column = settings.label_column,
+          .subset = settings.subset,
+          .testing = settings.command == Command::eval,
           .class_order = description.class_order,
           .channels = description.input.empty() ? 0 : description.input[0],
           .full_scale = description.full_scale,
           .crop_pct = description.crop_pct,
           .is_bicubic = description.interpolation == "bicubic",
-          .stream = options.stream,
+          .stream = settings.stream,
           .holds_out_by_position = description.hold_out == "position",
-          .val_split = options.command == Command::train ? options.recipe.val_split : 0,
-          .seed = options.recipe.seed,
+          .val_split = settings.trains() ? settings.recipe.val_split : 0,
+          .seed = settings.recipe.seed,
           .trained_on = description.trained_on};
 }
 
 // Only one rank of a node looks, as a shared file system answers slowly.
 // One rank at a time downloads, and then all look again: those that share its folder are served.
 // A trial downloads nothing, and returns false if it would have to.
-bool download_where_missing(World& world, const DataSource& source, const Options& options) {
-  const bool looks = ranks_sharing(world, identity_of_data(options))[0] == world.rank();
-  for (int turn = 0;;) {
+bool download_where_missing(World& world, const DataSource& source, const Settings& settings) {
+  const bool looks = ranks_sharing(world, identity_of_data(settings))[0] == world.rank();
+  for (int first_untried = 0;;) {
     bool lacking = false;
     world.together_patiently(
-        [&] { lacking = looks && world.rank() >= turn && source.needs_download(); });
+        [&] { lacking = looks && world.rank() >= first_untried && source.needs_download(); });
     const int lowest =
         world.size() - static_cast<int>(world.max(lacking ? world.size() - world.rank() : 0));
     if (lowest == world.size()) return true;
     world.together_patiently([&] {
       if (world.rank() != lowest) return;
-      if (options.data_dir.find_first_of("*{") != std::string::npos &&
-          !fs::exists(options.data_dir)) {
+      if (settings.data_dir.find_first_of("*{") != std::string::npos &&
+          !fs::exists(settings.data_dir)) {
         throw bad_input("the --data_dir {} is a pattern. Name the folder that holds those files.",
-                        printable(options.data_dir));
+                        printable(settings.data_dir));
       }
-      if (options.given.contains("--data-dir") && !is_chosen(options) &&
-          !fs::exists(options.data_dir)) {
+      if (settings.is_given(Flag::data_dir) && !is_chosen(settings) &&
+          !fs::exists(settings.data_dir)) {
         note(
             "warning: the --data_dir {} does not exist, so the data is {}. If you meant your own, "
             "check the path",
-            printable(options.data_dir), options.description.dataset);
+            printable(settings.data_dir), settings.description.dataset);
       }
-      if (options.command == Command::eval && options.given.contains("--data-dir") &&
-          !options.given.contains("--dataset") && source.has_users_files()) {
+      if (settings.command == Command::eval && settings.is_given(Flag::data_dir) &&
+          !settings.is_given(Flag::dataset) && source.has_users_files()) {
         throw bad_input(
             "{0} holds other files than the model's data set, {1}. Make their own folder the "
             "--data_dir, or add --dataset {1} to download that.",
-            printable(options.data_dir), options.description.dataset);
+            printable(settings.data_dir), settings.description.dataset);
       }
-      if (!options.is_trial) source.download();
+      if (!settings.is_trial()) source.download();
     });
-    if (options.is_trial) return false;
-    turn = lowest + 1;
+    if (settings.is_trial()) return false;
+    first_untried = lowest + 1;
   }
 }
 
@@ -99,64 +104,65 @@ uint32_t crc_of(const Dataset& data, uint32_t crc) {
 
 }  // namespace
 
-std::string identity_of_data(const Options& options) {
+std::string identity_of_data(const Settings& settings) {
   struct stat folder {};
-  const bool exists = stat(options.data_dir.c_str(), &folder) == 0;
+  const bool exists = stat(settings.data_dir.c_str(), &folder) == 0;
   std::error_code unknown;
   return fmt::format("{} {} {} {} {} {} {} {} {} {}", folder.st_dev, folder.st_ino,
-                     exists ? "" : printable(fs::absolute(options.data_dir, unknown).string()),
-                     options.description.image_size, options.description.class_order,
-                     options.label_column, options.subset, options.description.crop_pct,
-                     options.description.interpolation, options.stream);
+                     exists ? "" : printable(fs::absolute(settings.data_dir, unknown).string()),
+                     settings.description.image_size, settings.description.class_order,
+                     settings.label_column, settings.subset, settings.description.crop_pct,
+                     settings.description.interpolation, settings.stream);
 }
 
-DataSource data_source(const Options& options) {
-  const std::string& name = options.description.dataset;
+DataSource data_source(const Settings& settings) {
+  const std::string& name = settings.description.dataset;
   const auto known = catalogue();
   if (!known.contains(name)) {
     throw SharedError(
         bad_input("there is no data set named '{}'. Choose one with --dataset.", name));
   }
   CatalogueEntry entry = known.at(name);
-  if (!options.mirror.empty()) entry.mirrors = options.mirror;
-  return {options.data_dir, name, entry, read_options(options), is_chosen(options)};
+  if (!settings.mirror.empty()) entry.mirrors = settings.mirror;
+  return {settings.data_dir, name, entry, read_options(settings), is_chosen(settings)};
 }
 
-void refuse_needless_download(const Options& options, const std::string& sign) {
-  const ModelDescription& description = options.description;
-  if (options.given.contains("--dataset") || description.dataset != ModelDescription().dataset)
-    return;
+void refuse_needless_download(const Settings& settings, const Request& request,
+                              const std::string& sign) {
+  const ModelDescription& description = settings.description;
+  if (settings.is_given(Flag::dataset) || description.dataset != ModelDescription().dataset) return;
   Texts signs = sign.empty() ? Texts() : Texts{sign};
-  if (!is_for_mnist(description) && options.command != Command::download)
+  if (!is_for_mnist(description) && settings.command != Command::download)
     signs.push_back("--model " + description.model);
-  for (const char* flag : {"--classes", "--image-size", "--crop-pct", "--class-order", "--subset",
-                           "--label-column", "--stream", "--aa", "--teacher-model-file"}) {
-    if (options.chosen.contains(flag)) signs.emplace_back(flag);
+  for (const Flag flag :
+       {Flag::classes, Flag::image_size, Flag::crop_pct, Flag::class_order, Flag::subset,
+        Flag::label_column, Flag::stream, Flag::aa, Flag::teacher_model_file}) {
+    if (request.chosen.contains(flag)) signs.push_back(row_of(flag).flag());
   }
-  if (options.repeats_own_data) signs.emplace_back("a recipe for your own files");
-  if (options.recipe.crops_and_resizes()) signs.emplace_back("--augment rrc");
+  if (request.repeats_own_data) signs.emplace_back("a recipe for your own files");
+  if (settings.recipe.crops_and_resizes()) signs.emplace_back("--augment rrc");
   if (description.mean.size() > 1) signs.emplace_back("a --mean for colours");
-  if (signs.empty() || !data_source(options).needs_download()) return;
+  if (signs.empty() || !data_source(settings).needs_download()) return;
   throw bad_input(
       "there are no images in {}, and a job with {} is not taken to mean MNIST. Check --data_dir; "
       "to download a data set there, name it, as in --dataset mnist.",
-      printable(options.data_dir), signs[0]);
+      printable(settings.data_dir), signs[0]);
 }
 
-Splits load_data(World& world, const Options& options) {
-  const ModelDescription& description = options.description;
+Splits load_data(World& world, const Settings& settings) {
+  const ModelDescription& description = settings.description;
   Splits data;
   if (description.dataset == kSynthetic) {
-    ReadOptions wanted = read_options(options);
+    ReadOptions wanted = read_options(settings);
     if (!description.input.empty())
       wanted.image_size = {description.input[1], description.input[2]};
     data = made_up_data(world, wanted);
     data.remarks = {"data: synthetic, of MNIST's shape"};
-  } else if (const DataSource source = data_source(options);
-             download_where_missing(world, source, options)) {
-    data = load_once_a_node(world, identity_of_data(options), [&] { return source.load(); });
+  } else if (const DataSource source = data_source(settings);
+             download_where_missing(world, source, settings)) {
+    data = load_once_a_node(world, identity_of_data(settings), [&] { return source.load(); });
   } else {
-    ReadOptions wanted = read_options(options);
+    ReadOptions wanted = read_options(settings);
     if (description.dataset == "cifar10" && wanted.channels == 0) wanted.channels = 3;
     if (description.dataset == "cifar10" && wanted.image_size.empty()) wanted.image_size = {32, 32};
     data = made_up_data(world, wanted);

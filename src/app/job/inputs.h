@@ -8,16 +8,17 @@
 namespace ddp {
 
 // Ranks of a node that agree in this would read the same.
-std::string identity_of_data(const Options& options);
+std::string identity_of_data(const Settings& settings);
 
-DataSource data_source(const Options& options);
+DataSource data_source(const Settings& settings);
 
 // Where there is no data, MNIST is downloaded only for a job that nothing marks as one of other
 // data. `sign` is such a mark that the flags do not show, if there is one. On one rank.
-void refuse_needless_download(const Options& options, const std::string& sign = "");
+void refuse_needless_download(const Settings& settings, const Request& request,
+                              const std::string& sign = "");
 
 // Downloads the data set if need be, once for each folder that lacks it, and reads it.
-Splits load_data(World& world, const Options& options);
+Splits load_data(World& world, const Settings& settings);
 
 // Tells data sets apart. That of a streamed one says so, and goes by its files' names and labels.
 constexpr std::string_view kStreamed = "streamed, ";

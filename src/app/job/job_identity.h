@@ -12,7 +12,8 @@ struct JobIdentity {
 
   bool is_restart() const { return requeued || restarted; }
 
-  // By a checkpoint's metadata. `finished` tells whether its run has ended.
+  // Whether this job wrote the checkpoint with that metadata. `finished` tells whether its run has
+  // ended.
   bool wrote(const Metadata& checkpoint, bool finished) const;
 
   std::string job;         // SLURM's id, or else torchrun's

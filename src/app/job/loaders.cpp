@@ -1,5 +1,8 @@
 #include "app/job/loaders.h"
 
+#include "app/tasks/stream_loader.h"
+#include "app/tasks/text_loader.h"
+#include "engine/core/log.h"
 #include "engine/dist/cores.h"
 
 namespace ddp {
@@ -22,11 +25,9 @@ std::unique_ptr<Loader> loader_of(Backend& backend, const Dataset& data,
   return std::make_unique<StreamLoader>(backend, data, description, file_order(data.count), plan);
 }
 
-}  // namespace
-
-// A second worker on one core decodes while the first waits for a file. Many
-// more would only take the core from the step.
-StreamPlan stream_plan(const Replica& replica, const Options& options) {
+// As an evaluation needs it. A second worker on one core decodes while the first waits for a
+// file. Many more would only take the core from the step.
+StreamPlan stream_plan(const Replica& replica, const Settings& settings) {
   World& world = replica.world;
   const int cores = usable_cores(world);
   const int most = 4 * cores;
@@ -34,34 +35,67 @@ StreamPlan stream_plan(const Replica& replica, const Options& options) {
           .ranks = world.size(),
           .global_batch_size = static_cast<int>(
               std::min<int64_t>(int64_t{replica.model.micro_batch_size()} * world.size(), INT_MAX)),
-          .workers = options.num_workers < 0 ? std::clamp(cores, 2, 16)
-                                             : std::clamp(options.num_workers, 1, most),
+          .workers = settings.num_workers < 0 ? std::clamp(cores, 2, 16)
+                                              : std::clamp(settings.num_workers, 1, most),
           .most_workers = most,
-          .timeout = options.timeout,
+          .timeout = settings.timeout,
           .dealt = replica.dealt()};
 }
 
-Partition split_for_validation(const Splits& data, const Recipe& recipe) {
-  const int count = data.train.count;
-  if (recipe.val_split == 0) return {file_order(count), {}};
-  const auto wanted = static_cast<int>(std::lround(recipe.val_split * count));
-  if (wanted == 0 || wanted == count) {
-    throw bad_input(
-        "--val-split {} holds out {} of the {} training images. Leave some in each part.",
-        recipe.val_split, wanted, count);
-  }
-  if (data.validation_samples.empty()) return hold_out_by_position(wanted, count, recipe.seed);
-  Partition parts{.train = {}, .held_out = data.validation_samples};
-  std::ranges::set_difference(file_order(count), parts.held_out, std::back_inserter(parts.train));
-  return parts;
+// With a `global_batch_size`, it is for training.
+std::unique_ptr<Loader> text_loader(const Replica& replica, const Job& job,
+                                    const std::function<TextSample(int64_t)>& sample, int count,
+                                    int global_batch_size = 0) {
+  StreamPlan plan = stream_plan(replica, job);
+  if (global_batch_size != 0) plan.global_batch_size = global_batch_size;
+  std::unique_ptr<Loader> loader;
+  replica.world.together([&] {
+    loader = std::make_unique<TextLoader>(replica.world, replica.backend, sample, count,
+                                          job.description.seq_length, job.tokenizer->pad, plan);
+  });
+  return loader;
 }
 
-Loaders make_loaders(const Replica& replica, const Splits& data, Partition parts,
-                     const RunRecord& record, const Options& options) {
+auto samples_of(const Job& job, TextData::Part part) {
+  return [&all = job.corpus->samples(part)](int64_t i) { return all[i]; };
+}
+
+// The part repeats if it has fewer samples than are to be scored. Null if there are none.
+std::unique_ptr<Loader> loader_to_score(const Replica& replica, const Job& job,
+                                        TextData::Part part) {
+  const int64_t count =
+      job.trains() ? int64_t{job.eval_iters} * job.recipe.global_batch_size : job.samples;
+  if (count == 0) return nullptr;
+  if (job.corpus->count(part) > 0) {
+    return text_loader(replica, job, samples_of(job, part),
+                       static_cast<int>(std::min<int64_t>(count, 1 << 30)));
+  }
+  if (replica.world.is_root()) {
+    note("the {} part has no samples, and is skipped: {}", TextData::kPartNames[part],
+         job.corpus->why_empty(part));
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+Loaders make_loaders(const Replica& replica, const Job& job) {
+  const Recipe& recipe = job.recipe;
+  if (job.corpus) {
+    return {text_loader(replica, job, samples_of(job, TextData::train), TextLoader::kEndless,
+                        recipe.global_batch_size),
+            loader_to_score(replica, job, TextData::validation)};
+  }
   Backend& backend = replica.backend;
-  const ModelDescription& description = record.description;
-  const Recipe& recipe = record.recipe;
-  const StreamPlan plan = stream_plan(replica, options);
+  const ModelDescription& description = job.description;
+  const Splits& data = job.images;
+  const Partition& parts = job.partition;
+  if (replica.world.is_root() && !parts.held_out.empty()) {
+    note("{} held out for validation", count_of(std::ssize(parts.held_out), "image"));
+    if (data.validation.count != 0)
+      note("warning: with --val-split, the data's own validation set is not used");
+  }
+  const StreamPlan plan = stream_plan(replica, job);
   Loaders loaders;
   replica.world.together([&] {
     loaders.test = loader_of(backend, data.test, description, plan);
@@ -73,26 +107,31 @@ Loaders make_loaders(const Replica& replica, const Splits& data, Partition parts
       Dataset train = data.train;
       if (recipe.crops_and_resizes() && !recipe.train_interpolation.empty())
         train.preprocessing.is_bicubic = recipe.train_interpolation == "bicubic";
-      loaders.train = std::make_unique<StreamLoader>(
-          backend, train, description, std::move(parts.train), for_training(plan, recipe));
+      loaders.train = std::make_unique<StreamLoader>(backend, train, description, parts.train,
+                                                     for_training(plan, recipe));
       if (!holds_out) return;
-      loaders.validation = std::make_unique<StreamLoader>(backend, data.train, description,
-                                                          std::move(parts.held_out), plan);
+      loaders.validation =
+          std::make_unique<StreamLoader>(backend, data.train, description, parts.held_out, plan);
     } else {
       const ImageLoader whole(backend, data.train, description);
-      loaders.train = whole.part(std::move(parts.train));
-      if (holds_out) loaders.validation = whole.part(std::move(parts.held_out));
+      loaders.train = whole.part(parts.train);
+      if (holds_out) loaders.validation = whole.part(parts.held_out);
     }
   });
   return loaders;
 }
 
-std::unique_ptr<Loader> make_test_loader(const Replica& replica, const Dataset& data,
-                                         const Options& options) {
-  const StreamPlan plan = stream_plan(replica, options);
+std::unique_ptr<Loader> make_test_loader(const Replica& replica, const Job& job) {
+  if (job.corpus)
+    return loader_to_score(replica, job, job.trains() ? TextData::test : TextData::validation);
+  if (job.is_of_text()) {
+    const auto sample = [&job](int64_t i) { return job.blanks[i].sample; };
+    return text_loader(replica, job, sample, static_cast<int>(job.samples));
+  }
+  const StreamPlan plan = stream_plan(replica, job);
   std::unique_ptr<Loader> loader;
   replica.world.together(
-      [&] { loader = loader_of(replica.backend, data, options.description, plan); });
+      [&] { loader = loader_of(replica.backend, job.images.test, job.description, plan); });
   return loader;
 }
 

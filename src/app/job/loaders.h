@@ -1,22 +1,14 @@
 // Chooses how a data set reaches the backend. All ranks make these calls together.
 #pragma once
 
-#include "app/output/formats.h"
-#include "app/tasks/stream_loader.h"
-#include "engine/train/replica.h"
+#include "app/job/job.h"
 
 namespace ddp {
 
-// For an evaluation.
-StreamPlan stream_plan(const Replica& replica, const Options& options);
+// For a run.
+Loaders make_loaders(const Replica& replica, const Job& job);
 
-// Of the training set. Refuses a --val-split that would leave a part empty.
-Partition split_for_validation(const Splits& data, const Recipe& recipe);
-
-Loaders make_loaders(const Replica& replica, const Splits& data, Partition parts,
-                     const RunRecord& record, const Options& options);
-
-std::unique_ptr<Loader> make_test_loader(const Replica& replica, const Dataset& data,
-                                         const Options& options);
+// For eval and predict; or for a run on text, its corpus's test part, which is null if it is empty.
+std::unique_ptr<Loader> make_test_loader(const Replica& replica, const Job& job);
 
 }  // namespace ddp

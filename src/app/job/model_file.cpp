@@ -5,12 +5,15 @@
 #include <set>
 
 #include "app/data/figure.h"
+#include "app/job/defaults.h"
 #include "app/job/pretrained.h"
+#include "app/model_files/bert_files.h"
 #include "app/model_files/vit_weights.h"
 #include "app/output/weights_file.h"
 #include "app/settings/table.h"
 #include "app/tasks/parameters_of.h"
 #include "engine/core/log.h"
+#include "engine/core/text.h"
 
 namespace ddp {
 namespace {
@@ -40,8 +43,8 @@ std::pair<Texts, size_t> best_prefixes(const StateDict& weights, const Texts& na
   return {best, most};
 }
 
-// Such as a loss's weights, which were saved beside the model's. A further layer within one of the
-// model's own modules stays, to be refused, and so do those that timm's other ViTs have.
+// Drops what was saved beside the model, such as a loss's weights. A further layer within one of
+// the model's own modules stays, so that loading refuses it, and so do those of timm's other ViTs.
 void leave_out_other_modules(StateDict& weights, const Model& model, const std::string& path) {
   std::set<std::string> modules{"norm_pre", "reg_token", "dist_token", "attn_pool"};
   for (const auto& entry : model.state_dict()) modules.insert(module_of(entry.first));
@@ -56,22 +59,21 @@ void leave_out_other_modules(StateDict& weights, const Model& model, const std::
        shown.size() < others.size() ? ", and more" : "");
 }
 
-}  // namespace
-
-SavedModel open_model_file(World& world, const std::string& name, const Options& options) {
+// Rank 0 finds and opens the file, and tells the others its description and its shapes.
+SavedModel open_model_file(World& world, const std::string& name, const Settings& settings) {
   using nlohmann::json;
   SavedModel saved;
-  std::string outline;
+  std::string summary;
   ModelSource source;
   world.together_patiently([&] {
-    if (world.is_root()) source = find_model(name, options);
+    if (world.is_root()) source = find_model(name, settings);
   });
   world.on_root([&] {
     for (const std::string& warning : source.warnings) note("warning: {}: {}", name, warning);
     TensorFile file = read_weights(source.weights);
     try {
       if (source.description) {
-        // A run's config.json does not tell what its model file does.
+        // Only a run's model file, and not its config.json, knows the training samples.
         if (const auto own = read_model({{}, file.metadata}).description)
           source.description->trained_on = own->trained_on;
         file.metadata = model_file({}, *source.description).metadata;
@@ -84,16 +86,70 @@ SavedModel open_model_file(World& world, const std::string& name, const Options&
     if (source.description) saved.weights = std::move(file.tensors);
     json shapes = json::object();
     for (const auto& [key, tensor] : saved.weights) shapes[key] = tensor.shape;
-    outline = json::array({file.metadata, shapes, source.description.has_value()})
+    summary = json::array({file.metadata, shapes, source.description.has_value()})
                   .dump(-1, ' ', false, json::error_handler_t::replace);
   });
-  world.broadcast(outline);
-  const json parts = json::parse(outline);
+  world.broadcast(summary);
+  const json parts = json::parse(summary);
   if (!world.is_root()) {
     saved = read_model({{}, parts[0].get<Metadata>()});
     for (const auto& [key, shape] : parts[1].items()) shape.get_to(saved.weights[key].shape);
   }
   saved.is_pretrained = parts[2];
+  return saved;
+}
+
+// What a file says of its model holds, but for what the user has typed.
+ModelDescription describe(const SavedModel& saved, const Settings& settings) {
+  if (!saved.description) return settings.description;
+  Settings merged{*saved.description};
+  if (merged.description.hidden.empty()) merged.description.hidden = settings.description.hidden;
+  if (settings.trains()) {
+    merged.description.dataset = settings.description.dataset;
+    merged.description.class_names.clear();
+  }
+  for (const Setting& setting : all_flags()) {
+    if (setting.part == Setting::model && settings.is_given(setting.key))
+      setting.set(merged, setting.text(settings));
+  }
+  if (settings.is_given(Flag::image_size) && !merged.description.input.empty())
+    std::ranges::copy(merged.description.image_size, &merged.description.input[1]);
+  return merged.description;
+}
+
+bool has_timms_names(const ModelDescription& description) {
+  return std::ranges::count(parameters_of(description), "cls_token",
+                            &ParameterLayout::Parameter::name) > 0;
+}
+
+void take_our_names(SavedModel& saved, const Settings& settings, const std::string& path) try {
+  const ModelDescription& description = settings.description;
+  if (reads_text(description)) return rename_for_bert(saved.weights);
+  if (saved.is_ours()) return;
+  if (has_timms_names(description)) rename_from_hugging_face(saved.weights);
+  unwrap_names(saved.weights, description);
+  if (!lacks_head(saved.weights, description)) return;
+  if (saved.description) saved.description->class_names.clear();
+  if (settings.command != Command::eval && settings.command != Command::predict) return;
+  throw bad_input("it has no head, {}weight, to tell classes by. Train one first, with --init",
+                  head_prefix(description));
+} catch (const Error& error) {
+  const bool is_sentence = std::string_view(error.what()).ends_with('.');
+  throw bad_input("cannot load {}: {}{}", path, error.what(), is_sentence ? "" : ".");
+}
+
+}  // namespace
+
+SavedModel open_model(World& world, Settings& settings, const std::string& path) {
+  SavedModel saved = open_model_file(world, path, settings);
+  settings.description = describe(saved, settings);
+  world.together([&] {
+    if (saved.description && reads_text(*saved.description) != reads_text(settings.description)) {
+      throw bad_input("{} is a {}, and not a {}. Leave out --model.", printable(path),
+                      saved.description->model, settings.description.model);
+    }
+    take_our_names(saved, settings, path);
+  });
   return saved;
 }
 
@@ -140,8 +196,8 @@ int channels_of(const StateDict& weights, const ModelDescription& description, i
 void complete_description(ModelDescription& description, const StateDict& weights) {
   if (description.input.empty()) {
     const bool cifar = description.dataset == "cifar10";
-    std::vector<int>& input = description.input =
-        cifar ? std::vector{3, 32, 32} : std::vector{1, 28, 28};
+    Ints& input = description.input;
+    input = cifar ? Ints{3, 32, 32} : Ints{1, 28, 28};
     std::ranges::copy(description.image_size, &input[1]);
     if (const int channels = channels_of(weights, description, input[1] * input[2]))
       input[0] = channels;

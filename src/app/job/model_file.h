@@ -8,9 +8,9 @@
 
 namespace ddp {
 
-// Rank 0 finds and opens the file. The others learn its description and shapes, but cannot read its
-// values.
-SavedModel open_model_file(World& world, const std::string& name, const Options& options);
+// Gives the settings the file's description, and the file's tensors the names of that model. All
+// ranks call it together, but only rank 0 can read the tensors' values.
+SavedModel open_model(World& world, Settings& settings, const std::string& path);
 
 // Takes off the prefix that DDP, torch.compile or a user's own module put before the model's names.
 // An error's message continues "cannot load FILE: ".

@@ -12,21 +12,36 @@
 namespace ddp {
 namespace {
 
-void take_bert_config(const Json& config, const Options& typed, Options& own, ModelSource& source) {
-  for (const auto& [flag, value] : dropouts_of_bert(config)) {
-    if (value.text == "0.1" || typed.command != Command::train || typed.given.contains(flag))
-      continue;
-    source.warnings.push_back(fmt::format(
-        "training takes a dropout of 0.1. For its config's, give {} {}", flag, value.text));
+// Each value is set as its flag would be, and so gets that flag's checks. What the user has given
+// in `typed` is left out, but for the model and its classes.
+void set_flags(const FlagValues& values, Settings& settings, const Settings& typed) {
+  for (const auto& [flag, value] : values) {
+    if (typed.is_given(flag) && flag != Flag::model && flag != Flag::classes) continue;
+    try {
+      row_of(flag).set(settings, value.text);
+    } catch (const Error& error) {
+      throw bad_input("its {}, as {}", value.key, error.what());
+    }
+    settings.origins[flag] = Origin::model_folder;
   }
-  set_flags(sizes_of_transformer(config), own, typed.given);
 }
 
-void take_image_config(const ImageConfig& config, const Options& typed, Options& own,
+void take_bert_config(const Json& config, const Settings& typed, Settings& own,
+                      ModelSource& source) {
+  for (const auto& [flag, value] : dropouts_of_bert(config)) {
+    if (value.text == "0.1" || !typed.trains() || typed.is_given(flag)) continue;
+    source.warnings.push_back(
+        fmt::format("training takes a dropout of 0.1. For its config's, give {} {}",
+                    row_of(flag).flag(), value.text));
+  }
+  set_flags(sizes_of_transformer(config), own, typed);
+}
+
+void take_image_config(const ImageConfig& config, const Settings& typed, Settings& own,
                        ModelSource& source) {
   // The size that it was trained on counts, whatever is typed.
-  std::set<std::string> others = typed.given;
-  others.erase("--image-size");
+  Settings others = typed;
+  others.origins.erase(Flag::image_size);
   set_flags(config.values, own, others);
   ModelDescription& description = own.description;
   description.input = {config.channels, description.image_size[0], description.image_size[1]};
@@ -35,11 +50,11 @@ void take_image_config(const ImageConfig& config, const Options& typed, Options&
 }
 
 // Returns whether there is one. A processor of transformers 5 keeps it within its own file.
-bool take_preprocessor(ModelFolder& folder, const Options& typed, Options& own) {
+bool take_preprocessor(ModelFolder& folder, const Settings& typed, Settings& own) {
   bool is_stated = false;
   const auto take = [&](const Json& config) {
     ModelDescription& description = own.description;
-    set_flags(describe_preprocessor(config, description.input, typed), own, typed.given);
+    set_flags(describe_preprocessor(config, description.input, typed), own, typed);
     std::ranges::copy(description.image_size, &description.input[1]);
     is_stated = true;
   };
@@ -54,29 +69,26 @@ bool take_preprocessor(ModelFolder& folder, const Options& typed, Options& own) 
 }
 
 // The folder's vocab.txt comes with the rules that its tokenizer's files state.
-void take_tokenizer_from(const fs::path& folder, Options& options) {
-  if (options.given.contains("--vocab-file") || !fs::exists(folder / "vocab.txt")) return;
-  FlagValues values{{"--vocab-file", {"vocabulary", folder / "vocab.txt"}}};
-  if (!options.given.contains("--tokenizer-type")) {
+void take_tokenizer_from(const fs::path& folder, Settings& settings) {
+  if (settings.is_given(Flag::vocab_file) || !fs::exists(folder / "vocab.txt")) return;
+  FlagValues values{{Flag::vocab_file, {"vocabulary", folder / "vocab.txt"}}};
+  if (!settings.is_given(Flag::tokenizer_type)) {
     ModelFolder files(folder);
-    ModelDescription stated;
-    Texts none;  // without --tokenizer-type there are refusals, and no warnings
-    read_tokenizer(files, options, stated, none);
-    if (stated.tokenizer_type == "BertWordPieceCase")
-      values["--tokenizer-type"] = {"do_lower_case", stated.tokenizer_type};
+    const std::string type = read_tokenizer(files, settings).type;
+    if (type == "BertWordPieceCase") values[Flag::tokenizer_type] = {"do_lower_case", type};
   }
-  set_flags(values, options, {});
+  set_flags(values, settings, settings);
 }
 
 }  // namespace
 
-ModelSource find_model(const std::string& name, const Options& options) {
+ModelSource find_model(const std::string& name, const Settings& settings) {
   std::error_code unreadable;
   if (!is_on_hub(name) && !fs::is_directory(name, unreadable)) return {name};
   ModelFolder folder(name);
   ModelSource source;
-  Options own;
-  own.description.dataset = options.description.dataset;
+  Settings own;
+  own.description.dataset = settings.description.dataset;
   bool is_timms = false;
   std::string weights;
   with_json(folder.config(), [&](const Json& config) {
@@ -89,14 +101,17 @@ ModelSource find_model(const std::string& name, const Options& options) {
     weights = value_of<Text>(without_nulls(config), "transformers_weights", "");
     if (!weights.empty() && !is_plain_file_name(weights))
       throw bad_input("its transformers_weights is no file beside it");
-    if (is_of_bert(config)) return take_bert_config(config, options, own, source);
-    take_image_config((is_timms ? describe_timm : describe_vit)(config, options), options, own,
+    if (is_of_bert(config)) return take_bert_config(config, settings, own, source);
+    take_image_config((is_timms ? describe_timm : describe_vit)(config, settings), settings, own,
                       source);
   });
   if (reads_text(own.description)) {
-    read_tokenizer(folder, options, own.description, source.warnings);
-  } else if (!is_timms && !take_preprocessor(folder, options, own) &&
-             !(options.given.contains("--mean") && options.given.contains("--std"))) {
+    const StatedTokenizer tokenizer = read_tokenizer(folder, settings);
+    own.description.vocabulary = tokenizer.vocabulary;
+    own.description.tokenizer_type = tokenizer.type;
+    std::ranges::copy(tokenizer.warnings, std::back_inserter(source.warnings));
+  } else if (!is_timms && !take_preprocessor(folder, settings, own) &&
+             !(settings.is_given(Flag::mean) && settings.is_given(Flag::std))) {
     source.warnings.emplace_back(
         "it has no preprocessor_config.json, so --mean and --std are ViTImageProcessor's 0.5 "
         "unless given");
@@ -108,9 +123,13 @@ ModelSource find_model(const std::string& name, const Options& options) {
   return source;
 }
 
-void take_sizes_from_folder(Options& options) {
-  const fs::path path = fs::path(options.description.model) / "config.json";
-  if (std::ranges::count(model_names(), options.description.model) > 0) return;
+bool names_folder(const std::string& model) {
+  return !model.empty() && std::ranges::count(model_names(), model) == 0;
+}
+
+void take_model_folder(Settings& settings) {
+  if (!names_folder(settings.description.model)) return;
+  const fs::path path = fs::path(settings.description.model) / "config.json";
   with_json(path, [&](const Json& config) {
     if (!is_of_transformers(config)) {
       throw bad_input(
@@ -123,11 +142,11 @@ void take_sizes_from_folder(Options& options) {
     } else if (const char* key = dropout_in(config)) {
       throw bad_input("its {} is not offered. Make it 0; for a ViT there is --drop-path", key);
     }
-    if (!config.contains("layer_norm_eps") && !options.description.model_type.empty())
-      sizes.erase("--layer-norm-eps");
-    set_flags(sizes, options, options.given);
+    if (!config.contains("layer_norm_eps") && !settings.description.model_type.empty())
+      sizes.erase(Flag::layer_norm_eps);
+    set_flags(sizes, settings, settings);
   });
-  if (reads_text(options.description)) take_tokenizer_from(path.parent_path(), options);
+  if (reads_text(settings.description)) take_tokenizer_from(path.parent_path(), settings);
 }
 
 }  // namespace ddp

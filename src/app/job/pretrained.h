@@ -15,9 +15,12 @@ struct ModelSource {
 };
 
 // `name` is a file, a folder or hf-hub:OWNER/NAME, which is downloaded if need be.
-ModelSource find_model(const std::string& name, const Options& options);
+ModelSource find_model(const std::string& name, const Settings& settings);
+
+// Whether this value of --model or --teacher-model is a folder, and no architecture.
+bool names_folder(const std::string& model);
 
 // Where --model names a folder, takes its config.json as if that were flags.
-void take_sizes_from_folder(Options& options);
+void take_model_folder(Settings& settings);
 
 }  // namespace ddp

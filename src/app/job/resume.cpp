@@ -3,7 +3,9 @@
 #include <nlohmann/json.hpp>
 
 #include "app/data/hub.h"
+#include "app/job/defaults.h"
 #include "app/job/inputs.h"
+#include "app/models/models.h"
 #include "app/output/torch_file.h"
 #include "app/settings/table.h"
 #include "app/settings/toml.h"
@@ -20,7 +22,7 @@ fs::path folder_of_job() {
       "outside SLURM, --resume auto needs the run's folder. Name it with --output-dir.");
 }
 
-// For --load.
+// Whether the folder of --load has one. Refuses what is likely meant for --resume or --init.
 bool has_checkpoint_to_load(const fs::path& folder, const fs::path& output) {
   std::error_code absent;
   if (folder.empty()) return false;
@@ -41,6 +43,12 @@ bool has_checkpoint_to_load(const fs::path& folder, const fs::path& output) {
   }
   note("warning: --load {} has no checkpoint", folder.string());
   return false;
+}
+
+void refuse_folder_as_checkpoint(const std::string& name) {
+  if (std::error_code unreadable; !fs::is_directory(name, unreadable)) return;
+  throw bad_input("{} is a folder. To go on with the run in it, give --resume auto --output-dir {}",
+                  name, shell_word(name));
 }
 
 SavedRun parse_checkpoint(const OpenFile& file, const fs::path& path) {
@@ -64,8 +72,7 @@ SavedRun parse_checkpoint(const OpenFile& file, const fs::path& path) {
 std::map<std::string, std::string> fixed_settings(const ModelDescription& description,
                                                   const Recipe& recipe) {
   std::map<std::string, std::string> settings = settings_by_flag(description, recipe);
-  Options any;
-  for (const Setting& setting : flags_of(any)) {
+  for (const Setting& setting : all_flags()) {
     const bool is_idle =
         setting.part == Setting::model && !only_for(setting.flag(), description.model).empty();
     if (is_idle || setting.is(kFreeOnResume)) settings.erase(setting.flag());
@@ -118,55 +125,39 @@ bool is_now_streamed(const std::string& before, const std::string& now) {
   return mark != std::string::npos && before.starts_with(now.substr(0, mark) + "crc32");
 }
 
-// Gives `options` the checkpoint's settings, and refuses flags that would change what is learnt.
-void inherit_settings(Options& options, const RunRecord& saved) {
-  const auto given = [&](const std::string& flag) { return options.given.contains(flag); };
-  const Recipe typed = std::exchange(options.recipe, saved.recipe);
-  if (given("--batch-size")) options.recipe.batch_size = typed.batch_size;
-  if (given("--grad-dtype")) options.recipe.grad_dtype = typed.grad_dtype;
-  if (given("--epochs") || given("--max-steps")) {
-    options.recipe.epochs = typed.epochs;
-    options.recipe.max_steps = typed.max_steps;
+// The flags whose values a new run would work out from its other flags, its data and its files.
+std::set<std::string> derived_flags(const Settings& settings) {
+  std::set<std::string> flags{"--global-batch-size", "--epochs", "--augment",
+                              "--train-interpolation"};
+  for (const Architecture& each : architectures()) {
+    for (const auto& [flag, value] : each.defaults) flags.insert(flag);
   }
-  // A teacher may move. Its checksum tells whether it is the same.
-  if (given("--teacher-model-file")) options.recipe.teacher_model_file = typed.teacher_model_file;
-  if (given("--teacher-model")) options.recipe.teacher_model = typed.teacher_model;
-  if (options.device == "cpu" && given("--precision")) options.recipe.precision = typed.precision;
+  for (const Setting& setting : all_flags()) {
+    if (setting.part == Setting::model) flags.insert(setting.flag());
+    if (settings.is_given(setting.key) && settings.origin(setting.key) != Origin::derived_before)
+      flags.erase(setting.flag());
+  }
+  return flags;
+}
 
-  std::vector<std::string> changes;
-  const auto wanted = settings_by_flag(options.description, typed);
-  for (const auto& [flag, value] : fixed_settings(saved.description, options.recipe)) {
-    if (!given(flag) || wanted.at(flag) == value) continue;
-    changes.push_back(fmt::format("{} from {} to {}", flag, value, wanted.at(flag)));
+// `inherited` is the checkpoint's recipe, with what a resume may change.
+void refuse_changed_settings(const Settings& typed, const ModelDescription& saved,
+                             const Recipe& inherited) {
+  std::set<std::string> given;
+  for (const Setting& setting : all_flags()) {
+    if (typed.is_given(setting.key)) given.insert(setting.flag());
   }
-  if (!changes.empty()) {
-    throw bad_input(
-        "a resume cannot change {}. Leave that out, or start a new run from the checkpoint's "
-        "weights with --init and another --output-dir.",
-        fmt::join(changes, ", or "));
+  Texts changes;
+  const auto wanted = settings_by_flag(typed.description, typed.recipe);
+  for (const auto& [flag, value] : fixed_settings(saved, inherited)) {
+    if (given.contains(flag) && wanted.at(flag) != value)
+      changes.push_back(fmt::format("{} from {} to {}", flag, value, wanted.at(flag)));
   }
-  // The description lacks the sizes that its model does not take, but the teacher may take them.
-  std::vector<std::pair<Setting, std::string>> idle;
-  for (const Setting& setting : flags_of(options)) {
-    if (setting.part == Setting::model && setting.has_value() &&
-        !only_for(setting.flag(), saved.description.model).empty()) {
-      idle.emplace_back(setting, setting.text());
-    }
-  }
-  options.description = saved.description;
-  for (const auto& [setting, text] : idle) setting.set(text);
-  take_defaults(options, saved.teacher_sizes);
-  // These stay as the run first derived them, unless this start gives them.
-  const std::set<std::string> open = derived_flags(options);
-  options.derived = saved.derived;
-  std::erase_if(options.derived, [&](const std::string& flag) { return !open.contains(flag); });
-  options.stream |= saved.data.find(kStreamed) != std::string::npos;
-  // What else the folder has come to hold does not take the place of the run's data set.
-  if (std::error_code absent;
-      fs::exists(fs::path(options.data_dir) / saved.description.dataset, absent) &&
-      saved.description.dataset != kOwnData) {
-    options.given.insert("--dataset");
-  }
+  if (changes.empty()) return;
+  throw bad_input(
+      "a resume cannot change {}. Leave that out, or start a new run from the checkpoint's "
+      "weights with --init and another --output-dir.",
+      fmt::join(changes, ", or "));
 }
 
 // `before` is the checkpoint's recipe.
@@ -189,18 +180,46 @@ std::string absolute_model_name(const std::string& name) {
   return name.empty() || is_on_hub(name) ? name : fs::absolute(name).string();
 }
 
-RunStart::RunStart(World& world, Options& options) : world_(world), identity_(world) {
+void inherit_settings(Settings& settings, const RunRecord& saved) {
+  const Settings typed = settings;
+  Recipe& recipe = settings.recipe;
+  recipe = saved.recipe;
+  if (typed.is_given(Flag::epochs) || typed.is_given(Flag::max_steps)) {
+    recipe.epochs = typed.recipe.epochs;
+    recipe.max_steps = typed.recipe.max_steps;
+  }
+  // A teacher may move, since its checksum tells whether it is the same.
+  std::vector free{Flag::batch_size, Flag::grad_dtype, Flag::teacher_model_file,
+                   Flag::teacher_model};
+  if (typed.device == "cpu") free.push_back(Flag::precision);
+  for (const Flag flag : free) {
+    if (typed.is_given(flag)) row_of(flag).set(settings, row_of(flag).text(typed));
+  }
+  refuse_changed_settings(typed, saved.description, recipe);
+
+  settings.description = saved.description;
+  for (const Setting& setting : all_settings()) {
+    if (setting.part == Setting::run) continue;
+    if (!typed.is_given(setting.key)) settings.origins[setting.key] = Origin::checkpoint;
+    // The description lacks the sizes that its model does not take, but a teacher may take them.
+    const bool is_idle = !only_for(setting.flag(), saved.description.model).empty();
+    if (setting.part == Setting::model && is_idle && setting.has_value(typed))
+      setting.set(settings, setting.text(typed));
+  }
+  take_defaults(settings, saved.teacher_sizes);
+  if (saved.data.find(kStreamed) != std::string::npos) settings.stream = true;
+}
+
+RunStart::RunStart(World& world, const Settings& settings) : world_(world), identity_(world) {
   std::string text;
-  world.on_root([&] { text = nlohmann::json(find(options)).dump(); });
+  world.on_root([&] {
+    find(settings);
+    text = nlohmann::json(metadata_).dump();
+  });
   world.broadcast(text);
   world.together([&] {
     const auto metadata = nlohmann::json::parse(text).get<Metadata>();
-    if (metadata.empty()) {
-      options.derived = derived_flags(options);
-      return check_recipe(options.recipe);
-    }
-    if (!checkpoint_) checkpoint_ = read_run({{}, metadata});
-    inherit_settings(options, checkpoint_->record);
+    if (!metadata.empty() && !checkpoint_) checkpoint_ = read_run({{}, metadata});
   });
 }
 
@@ -216,64 +235,52 @@ bool RunStart::is_this_jobs(const fs::path& folder) const {
   return identity_.is_restart();  // which must not start anew over checkpoints that are damaged
 }
 
-Metadata RunStart::open(const fs::path& path) {
-  const OpenFile file = open_file(path_ = path);
+void RunStart::open(const fs::path& path) {
+  path_ = path;
+  const OpenFile file = open_file(path);
   checkpoint_ = parse_checkpoint(file, path);
-  return peek_metadata(file);
+  metadata_ = peek_metadata(file);
 }
 
-Metadata RunStart::find(const Options& options) {
-  const bool automatic = options.resume == "auto";
-  const bool has_folder = !options.output_dir.empty();
-  const bool goes_on = automatic || (has_folder && is_this_jobs(options.output_dir));
-  if (goes_on || (has_folder && (identity_.is_restart() || !options.resume.empty()))) {
-    const fs::path path = has_folder ? fs::path(options.output_dir) : folder_of_job();
-    if (std::error_code absent; !options.is_trial || fs::is_directory(path, absent))
+void RunStart::find(const Settings& settings) {
+  const bool automatic = settings.resume == "auto";
+  const bool has_folder = !settings.output_dir.empty();
+  const bool goes_on = automatic || (has_folder && is_this_jobs(settings.output_dir));
+  if (goes_on || (has_folder && (identity_.is_restart() || !settings.resume.empty()))) {
+    const fs::path path = has_folder ? fs::path(settings.output_dir) : folder_of_job();
+    if (std::error_code absent; !settings.is_trial() || fs::is_directory(path, absent))
       folder_.emplace(path, LockOwner::this_process(/*patience=*/kGrace));
   }
   if (goes_on && folder_ && !checkpoints_in(folder_->path()).empty()) {
-    Metadata metadata = open_newest(folder_->path());
-    folder_->adopt_run(path_);
-    return metadata;
+    open_newest(folder_->path());
+    return folder_->adopt_run(path_);
   }
-  const bool is_named = !automatic && !options.resume.empty();
-  if (is_named || has_checkpoint_to_load(options.load, options.output_dir)) {
-    Metadata metadata = is_named ? open_named(options.resume) : open_newest(options.load);
-    bring_into_folder(options.overwrite);
-    return metadata;
+  if (!automatic && !settings.resume.empty()) {
+    refuse_folder_as_checkpoint(settings.resume);
+    open(settings.resume);
+  } else if (has_checkpoint_to_load(settings.load, settings.output_dir)) {
+    open_newest(settings.load);
   }
-  if (!folder_) return {};
+  if (!folder_) return;
+  if (checkpoint_) return bring_into_folder(settings.overwrite);
 
-  if (folder_->holds_trained_model() && !options.overwrite) {
+  if (folder_->holds_trained_model() && !settings.overwrite) {
     throw bad_input(
         "{} holds a trained model, but no checkpoint of this job. Choose another --output-dir, or "
         "add --overwrite to start again.",
         folder_->path().string());
   }
   note("no checkpoint in {} yet: starting anew", folder_->path().string());
-  return {};
 }
 
-Metadata RunStart::open_newest(const fs::path& folder) {
-  Metadata metadata;
-  open_newest_checkpoint(folder, [&](const fs::path& path) { metadata = open(path); });
-  return metadata;
-}
-
-Metadata RunStart::open_named(const std::string& name) {
-  path_ = name;
-  if (std::error_code unreadable; fs::is_directory(path_, unreadable)) {
-    throw bad_input(
-        "{} is a folder. To go on with the run in it, give --resume auto --output-dir {}", name,
-        shell_word(path_));
-  }
-  return open(name);
+void RunStart::open_newest(const fs::path& folder) {
+  open_newest_checkpoint(folder, [&](const fs::path& path) { open(path); });
 }
 
 void RunStart::bring_into_folder(bool may_overwrite) {
-  if (folder_ && folder_has_the_run_of(*checkpoint_)) {
+  if (folder_has_the_run_of(*checkpoint_)) {
     folder_->adopt_run(path_);
-  } else if (folder_ && !may_overwrite) {
+  } else if (!may_overwrite) {
     throw bad_input(
         "{} holds another run than {}. Choose another --output-dir, or add --overwrite.",
         folder_->path().string(), path_.string());
@@ -295,39 +302,42 @@ bool RunStart::folder_has_the_run_of(const SavedRun& named) const {
   return !paths.empty() || !fs::exists(folder_->path() / "model.safetensors");
 }
 
-RunRecord RunStart::record(const Options& options, const std::string& data,
-                           const std::string& listing, bool was_read_otherwise) const {
-  RunRecord record = checkpoint_
-                         ? checkpoint_->record
-                         : RunRecord{.data = data, .init = absolute_model_name(options.init)};
+void RunStart::require_same_data(const std::string& fingerprint, const fs::path& data_dir,
+                                 const Splits& images) const {
+  if (!checkpoint_ || checkpoint_->record.data == fingerprint) return;
+  const RunRecord& saved = checkpoint_->record;
   // Rank 0 alone can see the run's folder, and its refusal is all ranks'.
-  if (record.data != data && was_read_otherwise && checkpoint_->is_of_old_readers &&
-      (!world_.is_root() || may_be_same_files(record.data, data, path_, options.data_dir))) {
-    if (world_.is_root()) {
-      note(
-          "warning: the checkpoint's data has {}, and this has {}. That is taken to be because "
-          "this version reads such files more rightly, and the run goes on",
-          record.data, data);
-    }
-    record.data = data;
-  } else if (is_now_streamed(record.data, data) &&
-             (record.listing.empty() || record.listing == listing)) {
-    if (world_.is_root())
-      note(
-          "warning: the images are now streamed, so their pixels are not checked against the "
-          "checkpoint's");
-    record.data = data;
-  } else if (record.data != data) {
-    throw bad_input(
-        "a resume cannot change the data: the checkpoint's has {}, and this has {}. Give the run's "
-        "--data_dir, with the files that it had.",
-        record.data, data);
+  if (images.was_read_otherwise && checkpoint_->is_of_old_readers &&
+      (!world_.is_root() || may_be_same_files(saved.data, fingerprint, path_, data_dir))) {
+    if (!world_.is_root()) return;
+    return note(
+        "warning: the checkpoint's data has {}, and this has {}. That is taken to be because "
+        "this version reads such files more rightly, and the run goes on",
+        saved.data, fingerprint);
   }
-  record.description = options.description;
-  record.recipe = options.recipe;
-  record.listing = listing;
-  record.derived = options.derived;
-  if (!options.vocab_file.empty()) record.vocab_file = fs::absolute(options.vocab_file);
+  if (is_now_streamed(saved.data, fingerprint) &&
+      (saved.listing.empty() || saved.listing == std::to_string(images.listing))) {
+    if (!world_.is_root()) return;
+    return note(
+        "warning: the images are now streamed, so their pixels are not checked against the "
+        "checkpoint's");
+  }
+  throw bad_input(
+      "a resume cannot change the data: the checkpoint's has {}, and this has {}. Give the run's "
+      "--data_dir, with the files that it had.",
+      saved.data, fingerprint);
+}
+
+RunRecord RunStart::record(const Settings& settings) const {
+  const std::set<std::string> derived = derived_flags(settings);
+  RunRecord record =
+      checkpoint_ ? checkpoint_->record
+                  : RunRecord{.init = absolute_model_name(settings.init), .derived = derived};
+  // What the run derived at its first start counts as that, unless this start gives it.
+  std::erase_if(record.derived, [&](const std::string& flag) { return !derived.contains(flag); });
+  record.description = settings.description;
+  record.recipe = settings.recipe;
+  if (!settings.vocab_file.empty()) record.vocab_file = fs::absolute(settings.vocab_file);
   record.job = identity_.job;
   record.agents = identity_.agents;
   return record;
@@ -355,13 +365,13 @@ void RunStart::restore(Trainer& trainer, const RunRecord& record) {
   if (world_.is_root()) tell_of_new_end(trainer.run(), saved.recipe);
 }
 
-OutputFolder* RunStart::folder(const Options& options) {
+OutputFolder* RunStart::folder(const Settings& settings) {
   if (std::error_code absent;
-      options.is_trial && !folder_ && !fs::is_directory(options.output_dir, absent))
+      settings.is_trial() && !folder_ && !fs::is_directory(settings.output_dir, absent))
     return nullptr;
   const bool is_new_run = !folder_;
-  if (is_new_run) folder_.emplace(options.output_dir, LockOwner::this_process(/*patience=*/0));
-  if (options.overwrite) return &*folder_;
+  if (is_new_run) folder_.emplace(settings.output_dir, LockOwner::this_process(/*patience=*/0));
+  if (settings.overwrite) return &*folder_;
   if (is_new_run && folder_->holds_earlier_run()) {
     throw bad_input(
         "{} already holds a run. Go on with it by --resume auto, choose another --output-dir, or "

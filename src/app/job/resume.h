@@ -1,6 +1,7 @@
 // Where a run writes, and from which checkpoint it goes on.
 #pragma once
 
+#include "app/data/dataset.h"
 #include "app/job/job_identity.h"
 #include "app/output/formats.h"
 #include "app/output/output_folder.h"
@@ -11,12 +12,15 @@ namespace ddp {
 // As a run records it: a path is made absolute.
 std::string absolute_model_name(const std::string& name);
 
+// Gives the settings a checkpoint's, and refuses flags that would change what is learnt.
+void inherit_settings(Settings& settings, const RunRecord& saved);
+
 // All ranks make one, and call it together.
 class RunStart {
  public:
   // Rank 0 looks for a checkpoint, if the flags or a restart ask for one, and sends its record
-  // to the others. `options` then takes from it what no flag gave.
-  RunStart(World& world, Options& options);
+  // to the others.
+  RunStart(World& world, const Settings& settings);
 
   bool resumes() const { return checkpoint_.has_value(); }
 
@@ -25,27 +29,28 @@ class RunStart {
     return checkpoint_ && checkpoint_->progress.state.step >= steps;
   }
 
-  // The checkpoint's, or a new one. `data` is a fingerprint. Refuses other data than the
-  // checkpoint's, unless it may be the same files, which an earlier release read otherwise.
-  RunRecord record(const Options& options, const std::string& data, const std::string& listing = "",
-                   bool was_read_otherwise = false) const;
+  const RunRecord& saved_record() const { return checkpoint_->record; }
 
-  // Of the checkpoint.
-  const std::string& data_fingerprint() const { return checkpoint_->record.data; }
+  // Refuses data with another fingerprint than the checkpoint's, unless it may be the same images,
+  // read in another way.
+  void require_same_data(const std::string& fingerprint, const fs::path& data_dir,
+                         const Splits& images = {}) const;
+
+  // The checkpoint's record or a new one, with these settings. The caller adds the data.
+  RunRecord record(const Settings& settings) const;
 
   // Puts the trainer where the checkpoint stands.
   void restore(Trainer& trainer, const RunRecord& record);
 
   // On rank 0 alone. A new run makes it only now, so that bad input leaves nothing behind. A
   // trial makes none, and then gets null. Refuses a folder with files that are in the run's way.
-  OutputFolder* folder(const Options& options);
+  OutputFolder* folder(const Settings& settings);
 
  private:
-  // Each leaves the checkpoint, if there is one, and returns its metadata.
-  Metadata find(const Options& options);
-  Metadata open_named(const std::string& name);
-  Metadata open(const fs::path& path);
-  Metadata open_newest(const fs::path& folder);  // that is valid
+  // These set checkpoint_, its path and its metadata, if they find one.
+  void find(const Settings& settings);
+  void open(const fs::path& path);
+  void open_newest(const fs::path& folder);  // that is valid
 
   void bring_into_folder(bool may_overwrite);
   bool is_this_jobs(const fs::path& folder) const;
@@ -55,6 +60,7 @@ class RunStart {
   JobIdentity identity_;
   std::optional<OutputFolder> folder_;
   fs::path path_;  // of the checkpoint, on rank 0
+  Metadata metadata_;
   std::optional<SavedRun> checkpoint_;
 };
 

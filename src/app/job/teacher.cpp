@@ -3,11 +3,10 @@
 #include <libdeflate.h>
 
 #include "app/data/hold_out.h"
-#include "app/job/model_and_data.h"
 #include "app/job/model_file.h"
 #include "app/job/pretrained.h"
-#include "app/job/resume.h"
 #include "app/job/stated_input.h"
+#include "app/model_files/lazy_tensors.h"
 #include "app/settings/table.h"
 #include "app/tasks/classification.h"
 #include "app/tasks/parameters_of.h"
@@ -39,71 +38,65 @@ void put_in_order(Model& model, const ClassMatch& classes, const std::string& he
   // The rows are read before any is overwritten.
   for (const char* part : {"weight", "bias"}) {
     LazyTensor& tensor = weights.at(head + part);
-    tensor.read = [all = tensor.values()](int64_t first, std::span<float> values) {
-      std::copy_n(&all[first], values.size(), values.begin());
-    };
+    tensor = tensor_of_values(tensor.shape, tensor.values());
   }
   model.load_state_dict(weights);
 }
 
 }  // namespace
 
-Teacher::Teacher(World& world, Options& student)
+Teacher::Teacher(World& world, const Settings& student)
     : world_(world), path_(student.recipe.teacher_model_file) {
-  std::string& name = student.recipe.teacher_model;
-  const bool is_folder = !name.empty() && std::ranges::count(model_names(), name) == 0;
-  options_.command = Command::eval;
+  const std::string& name = student.recipe.teacher_model;
+  const bool is_folder = names_folder(name);
+  settings_.command = Command::eval;
   // With only a name and weights, it has the sizes that the flags give the student.
-  if (!is_folder) options_.description = student.description;
+  if (!is_folder) settings_.description = student.description;
   if (!name.empty()) {
-    options_.description.model = name;
-    options_.given.insert("--model");
+    settings_.description.model = name;
+    settings_.origins[Flag::model] = Origin::command_line;
   }
   // The type also tells a folder's default for the layer norms.
-  options_.description.model_type = student.description.model_type;
-  world.together([&] { take_sizes_from_folder(options_); });
-  options_.description.model_type.clear();
-  options_.given.erase("--image-size");
+  settings_.description.model_type = student.description.model_type;
+  world.together([&] { take_model_folder(settings_); });
+  settings_.description.model_type.clear();
+  settings_.origins.erase(Flag::image_size);
 
-  const bool needs_name = name.empty();
-  saved_ = open_model(world, options_, path_);
-  if (reads_text(options_.description))
+  saved_ = open_model(world, settings_, path_);
+  if (reads_text(settings_.description))
     throw SharedError(bad_input("the teacher {} reads text. Give one for images.", path_));
-  if (needs_name && !saved_.description) {
+  if (name.empty() && !saved_.description) {
     throw SharedError(
         bad_input("{} does not say which model it is. Name that with --teacher-model.", path_));
   }
-  for (const Setting& setting : flags_of(options_)) {
+  if (is_folder || saved_.description) return;
+  for (const Setting& setting : all_flags()) {
     const std::string flag = setting.flag();
-    if (!is_folder && !saved_.description && setting.part == Setting::model &&
-        setting.has_value() && only_for(flag, description().model).empty() &&
-        !only_for(flag, student.description.model).empty())
-      own_sizes_[flag] = setting.text();
+    const bool is_teachers_alone = only_for(flag, description().model).empty() &&
+                                   !only_for(flag, student.description.model).empty();
+    if (setting.part == Setting::model && setting.has_value(settings_) && is_teachers_alone)
+      own_sizes_[flag] = setting.text(settings_);
   }
-  student.recipe.teacher_model_file = absolute_model_name(path_);
-  if (is_folder) name = fs::absolute(name);
-  for (std::string* path : {&name, &student.recipe.teacher_model_file}) world.broadcast(*path);
 }
 
-void Teacher::lend_input(Options& student) const {
+void Teacher::lend_input(Settings& student) const {
   if (!saved_.description) return;
   const ModelDescription& own = *saved_.description;
   ModelDescription& to = student.description;
-  const auto lend = [&](const char* flag, auto field) {
-    if (!student.given.contains(flag)) to.*field = own.*field;
+  const auto lend = [&](Flag flag, auto field) {
+    if (!student.is_given(flag)) to.*field = own.*field;
   };
-  lend("--mean", &ModelDescription::mean);
-  lend("--std", &ModelDescription::std);
-  lend("--image-size", &ModelDescription::image_size);
+  lend(Flag::mean, &ModelDescription::mean);
+  lend(Flag::std, &ModelDescription::std);
+  lend(Flag::image_size, &ModelDescription::image_size);
   to.input.clear();
   if (!to.image_size.empty()) to.input = {own.input[0], to.image_size[0], to.image_size[1]};
   if (own.crop_pct == 0) return;
-  lend("--crop-pct", &ModelDescription::crop_pct);
-  lend("--interpolation", &ModelDescription::interpolation);
+  lend(Flag::crop_pct, &ModelDescription::crop_pct);
+  lend(Flag::interpolation, &ModelDescription::interpolation);
 }
 
-void Teacher::require_stated_input(const Options& student, const SavedModel& init) const {
-  if (student.aa == "noaug" || init.description) return;
+void Teacher::require_stated_input(const Settings& student) const {
   ddp::require_stated_input(saved_, student, description(), path_, world_.is_root());
 }
 
@@ -115,7 +108,7 @@ bool Teacher::can_be_tested(const ModelDescription& student, const Splits& data)
 
 void Teacher::fit_to(const ModelDescription& student, const Splits& data,
                      const std::optional<std::string>& order) {
-  ModelDescription& own = options_.description;
+  ModelDescription& own = settings_.description;
   own.input = student.input;
   if (!saved_.description) own.classes = 0;
   complete_description(own, saved_.weights);

@@ -9,14 +9,13 @@ namespace ddp {
 // The model of --teacher-model-file. All ranks make their calls to it together.
 class Teacher {
  public:
-  // Makes the recipe's paths absolute.
-  Teacher(World& world, Options& student);
+  Teacher(World& world, const Settings& student);
 
   // For a new student: the teacher's kind of input, unless the flags give another.
-  void lend_input(Options& student) const;
+  void lend_input(Settings& student) const;
 
-  // Refuses a teacher whose file leaves its input open, unless the student's flags or file say it.
-  void require_stated_input(const Options& student, const SavedModel& init) const;
+  // Refuses a teacher whose file leaves its input open, unless the student's flags say it.
+  void require_stated_input(const Settings& student) const;
 
   // Refuses a teacher of other classes. `order` is as match_classes() takes it.
   void fit_to(const ModelDescription& student, const Splits& data,
@@ -24,9 +23,9 @@ class Teacher {
 
   // Whether it has held out the same samples as the student, so that its test means something.
   bool can_be_tested(const ModelDescription& student, const Splits& data) const;
-  const ModelDescription& description() const { return options_.description; }
+  const ModelDescription& description() const { return settings_.description; }
 
-  // By their flags, those that no file gives and the student does not take.
+  // The sizes that only flags give it, and that the student does not take.
   const std::map<std::string, std::string>& own_sizes() const { return own_sizes_; }
 
   // Makes its weights the constants of the student's model, and tests it if `test` is given.
@@ -36,7 +35,7 @@ class Teacher {
  private:
   World& world_;
   std::string path_;
-  Options options_;
+  Settings settings_;
   SavedModel saved_;
   ClassMatch classes_;
   std::map<std::string, std::string> own_sizes_;

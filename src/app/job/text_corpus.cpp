@@ -47,23 +47,23 @@ Corpus open_tokenized(const std::string& prefix, const WordPiece& tokenizer, boo
 
 }  // namespace
 
-Corpus open_corpus(World& world, const Options& options, const WordPiece& tokenizer) {
+Corpus open_corpus(World& world, const Settings& settings, const WordPiece& tokenizer) {
   TextSource source;
   std::optional<Corpus> corpus;
   world.together([&] {
-    source = find_text(options.data_dir, options.vocab_file, options.output_dir);
+    source = find_text(settings.data_dir, settings.vocab_file, settings.output_dir);
     if (world.is_root()) describe_source(source);
     if (!source.prefix.empty()) corpus = open_tokenized(source.prefix, tokenizer, world.is_root());
   });
 
   // A node's first rank tokenizes into files without names, which the others open through it.
-  const std::vector<int> sharing = ranks_sharing(world, corpus ? "" : options.data_dir);
+  const std::vector<int> sharing = ranks_sharing(world, corpus ? "" : settings.data_dir);
   const int threads = usable_cores(world) * static_cast<int>(sharing.size());
   std::optional<NewCorpus> made;
   const auto make = [&] {
-    made = tokenize_files(source.files, layout_of_text(options.recipe), tokenizer, threads,
+    made = tokenize_files(source.files, layout_of_text(settings.recipe), tokenizer, threads,
                           temporary_prefix());
-    corpus.emplace(options.data_dir, made->index.content(), made->ids.content(), tokenizer.size());
+    corpus.emplace(settings.data_dir, made->index.content(), made->ids.content(), tokenizer.size());
   };
   world.together_patiently([&] {
     if (!corpus && sharing[0] == world.rank()) make();
@@ -73,7 +73,7 @@ Corpus open_corpus(World& world, const Options& options, const WordPiece& tokeni
   world.together_patiently([&] {
     try {
       if (!corpus)
-        corpus.emplace(options.data_dir, open_file(index), open_file(ids), tokenizer.size());
+        corpus.emplace(settings.data_dir, open_file(index), open_file(ids), tokenizer.size());
     } catch (const Error&) {
       make();  // as in another container
     }
@@ -81,15 +81,15 @@ Corpus open_corpus(World& world, const Options& options, const WordPiece& tokeni
   return std::move(corpus).value();
 }
 
-NewCorpus tokenize_text(const Options& options, const WordPiece& tokenizer, int threads,
+NewCorpus tokenize_text(const Settings& settings, const WordPiece& tokenizer, int threads,
                         const std::string& prefix) {
-  TextSource source = find_raw_text(options.data_dir, options.vocab_file, options.output_dir);
+  TextSource source = find_raw_text(settings.data_dir, settings.vocab_file, settings.output_dir);
   std::erase_if(source.unused, [&](const fs::path& file) {
     std::error_code absent;
     return fs::equivalent(file, prefix + file.extension().string(), absent);
   });
   describe_source(source);
-  return tokenize_files(source.files, layout_of_text(options.recipe), tokenizer, threads, prefix);
+  return tokenize_files(source.files, layout_of_text(settings.recipe), tokenizer, threads, prefix);
 }
 
 void warn_of_unknown_words(const Corpus& corpus, const WordPiece& tokenizer) {

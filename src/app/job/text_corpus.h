@@ -9,10 +9,10 @@
 namespace ddp {
 
 // On all ranks together. Raw text is tokenized first, once a node.
-Corpus open_corpus(World& world, const Options& options, const WordPiece& tokenizer);
+Corpus open_corpus(World& world, const Settings& settings, const WordPiece& tokenizer);
 
 // Tokenizes the raw text of --data-path, for files with that prefix. On one rank.
-NewCorpus tokenize_text(const Options& options, const WordPiece& tokenizer, int threads,
+NewCorpus tokenize_text(const Settings& settings, const WordPiece& tokenizer, int threads,
                         const std::string& prefix);
 
 void warn_of_unknown_words(const Corpus& corpus, const WordPiece& tokenizer);

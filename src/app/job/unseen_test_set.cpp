@@ -16,6 +16,7 @@ struct SeenData {
   int64_t test = 0;
   std::string listing;  // empty before version 0.4.0
 
+  // Otherwise a tenth was held out.
   bool had_own_test_set() const { return test != (train + test + 9) / 10; }
   bool is_as_large_as(const Splits& data) const {
     return train == data.train.count && test == data.test.count;
@@ -30,7 +31,8 @@ std::string description_in(const Metadata& metadata) try {
   return "";
 }
 
-// A model's file does not remember it, but a checkpoint of the same model beside it does.
+// Only checkpoints remember their data. This looks at the file itself, and then at the checkpoints
+// of the same model beside it.
 std::optional<SeenData> data_seen_by(const fs::path& model) {
   std::error_code absent;
   if (!fs::is_regular_file(model, absent)) return std::nullopt;
@@ -40,9 +42,9 @@ std::optional<SeenData> data_seen_by(const fs::path& model) {
   for (const fs::path& path : paths) {
     Metadata metadata = peek_metadata(open_file(path));
     SeenData seen{.listing = metadata["listing"]};
-    if (description_in(metadata) == description &&
-        std::istringstream(metadata["data"]) >> seen.train >> seen.test)
-      return seen;
+    std::istringstream fingerprint(metadata["data"]);  // starts as 60000+10000
+    fingerprint >> seen.train >> seen.test;
+    if (!fingerprint.fail() && description_in(metadata) == description) return seen;
   }
   return std::nullopt;
 }
@@ -74,7 +76,7 @@ void remember_training_set(std::string& trained_on, const Splits& data, bool res
 }
 
 void require_unseen_test_set(const ModelDescription& model, const std::string& path,
-                             const Splits& data, const Options& options) {
+                             const Splits& data, const Settings& settings) {
   const std::string shown = printable(path);
   const std::string& known = data.trained_test_sample;
   if (!data.holds_out_test_set) {
@@ -89,11 +91,11 @@ void require_unseen_test_set(const ModelDescription& model, const std::string& p
         "a test set: that of the model's run, or new images in a folder or file named test.",
         shown, known);
   }
-  if (options.description.hold_out != model.hold_out) {
+  if (settings.description.hold_out != model.hold_out) {
     return note(
         "warning: {} held its test set out by {}, and this job does by {}. Unless the data is new "
         "to it, the test set has samples that it was trained on",
-        shown, model.hold_out, options.description.hold_out);
+        shown, model.hold_out, settings.description.hold_out);
   }
   if (model.hold_out != "position") return;
   const std::optional<SeenData> seen = data_seen_by(path);

@@ -12,7 +12,7 @@ bool is_of_other_data(const SavedModel& saved, const std::string& path, const Sp
 // Refuses to hold out samples on which the model was trained. Warns where that cannot be told, and
 // of such samples in a test set that the user has made.
 void require_unseen_test_set(const ModelDescription& model, const std::string& path,
-                             const Splits& data, const Options& options);
+                             const Splits& data, const Settings& settings);
 
 // `trained_on` has a line of digests for this run, and one for each model before it, up to three. A
 // resume writes its line anew, since a file may have been repaired.

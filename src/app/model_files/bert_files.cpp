@@ -6,6 +6,14 @@
 #include "app/output/weights_file.h"
 
 namespace ddp {
+namespace {
+
+bool has_module(const StateDict& weights, const std::string& prefix) {
+  const auto first = weights.lower_bound(prefix);
+  return first != weights.end() && first->first.starts_with(prefix);
+}
+
+}  // namespace
 
 void rename_for_bert(StateDict& weights) {
   constexpr std::string_view kWords = "embeddings.word_embeddings.weight";
@@ -24,18 +32,19 @@ void rename_for_bert(StateDict& weights) {
       {std::regex(R"(\.beta$)"), ".bias"},
       {std::regex(R"(\.decoder\.bias$)"), ".bias"},
       {std::regex(R"(^cls\.predictions\.decoder\.)"), "bert.embeddings.word_embeddings."}};
-  for (const auto& [old_name, tensor] : std::exchange(weights, {})) {
+  StateDict renamed;
+  for (const auto& [old_name, tensor] : weights) {
     std::string name = old_name;
     for (const auto& [pattern, replacement] : renamings) {
       if (name.size() < 200) name = std::regex_replace(name, pattern, replacement);
     }
-    if (!name.ends_with(".position_ids")) weights.emplace(name, tensor);
+    if (!name.ends_with(".position_ids")) renamed.emplace(name, tensor);
   }
+  weights = std::move(renamed);
 }
 
-bool has_module(const StateDict& weights, const std::string& prefix) {
-  const auto first = weights.lower_bound(prefix);
-  return first != weights.end() && first->first.starts_with(prefix);
+bool can_tell_order(const StateDict& weights) {
+  return has_module(weights, "bert.pooler.") && has_module(weights, "cls.seq_relationship.");
 }
 
 bool add_missing_module(StateDict& weights, const std::string& prefix, StateDict fresh) {

@@ -10,8 +10,8 @@ namespace ddp {
 // message continues "cannot load FILE: ".
 void rename_for_bert(StateDict& weights);
 
-// Whether any tensor's name starts with `prefix`.
-bool has_module(const StateDict& weights, const std::string& prefix);
+// Whether they have the modules that tell the order of two passages, which BertForMaskedLM lacks.
+bool can_tell_order(const StateDict& weights);
 
 // Takes from `fresh` the tensors that start with `prefix`, if the weights have none of them.
 bool add_missing_module(StateDict& weights, const std::string& prefix, StateDict fresh);

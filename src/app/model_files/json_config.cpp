@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <charconv>
 
-#include "app/settings/table.h"
 #include "app/util/text_file.h"
 #include "engine/core/json.h"
 #include "engine/core/text.h"
@@ -114,20 +113,6 @@ KeyValue per_channel(const char* key, Doubles values, int channels) {
     values.resize(1);
   }
   return {key, fmt::format("{}", fmt::join(values, ","))};
-}
-
-void set_flags(const FlagValues& values, Options& options, std::set<std::string> typed) {
-  for (const char* flag : {"--model", "--classes"}) typed.erase(flag);
-  for (const Setting& setting : flags_of(options)) {
-    const std::string flag = setting.flag();
-    if (!values.contains(flag) || typed.contains(flag)) continue;
-    try {
-      setting.set(values.at(flag).text);
-    } catch (const Error& error) {
-      throw bad_input("its {}, as {}", values.at(flag).key, error.what());
-    }
-    options.given.insert(flag);
-  }
 }
 
 }  // namespace ddp

@@ -56,7 +56,7 @@ struct KeyValue {
   const char* key;
   std::string text;  // as its flag takes it
 };
-using FlagValues = std::map<std::string, KeyValue>;
+using FlagValues = std::map<Flag, KeyValue>;
 
 // One number or a list. Anything else is left for the flag to refuse.
 KeyValue numbers_of(const Json& config, const char* key, std::optional<double> otherwise = {});
@@ -67,10 +67,6 @@ KeyValue patch_size_of(const Json& config, int otherwise);
 
 // A mean or a std, as one number or one for each channel.
 KeyValue per_channel(const char* key, Doubles values, int channels);
-
-// Each value takes the way of its flag, and so gets that flag's checks. The flags that are `typed`
-// are left out, but for the model and its classes.
-void set_flags(const FlagValues& values, Options& options, std::set<std::string> typed);
 
 // What a config says of a model for images.
 struct ImageConfig {

@@ -11,7 +11,7 @@ class ModelFolder {
   // `name` is a folder or hf-hub:OWNER/NAME.
   explicit ModelFolder(std::string name);
 
-  // The first of these that the model has.
+  // The first of these files that the model has. One on the hub is downloaded if need be.
   std::optional<fs::path> find(const Texts& files);
 
   fs::path config();
@@ -19,7 +19,7 @@ class ModelFolder {
   // The file that the config names, or else one of the usual ones. Its shards lie beside it.
   fs::path weights(const std::string& named);
 
-  // Of what could not be looked for. Empty if there is nothing to say.
+  // Says which files the hub could not be asked for. Empty if there are none.
   std::string warning() const { return hub_ ? hub_->warning() : ""; }
 
  private:

@@ -37,14 +37,14 @@ Json args_of_vit(const std::string& architecture) {
 FlagValues sizes_of_timms_vit(const Json& args) {
   const double ffn = value_of<double>(args, "embed_dim") * value_of<double>(args, "mlp_ratio");
   const auto activation = value_of<Text>(args, "act_layer");
-  return {{"--model", {"architecture", "vit"}},
-          {"--hidden-size", numbers_of(args, "embed_dim")},
-          {"--num-layers", numbers_of(args, "depth")},
-          {"--num-attention-heads", numbers_of(args, "num_heads")},
-          {"--patch-size", patch_size_of(args, 0)},
-          {"--ffn-hidden-size", {"mlp_ratio", fmt::format("{}", std::floor(ffn))}},
-          {"--no-qkv-bias", {"qkv_bias", value_of<bool>(args, "qkv_bias") ? "false" : "true"}},
-          {"--hidden-act",
+  return {{Flag::model, {"architecture", "vit"}},
+          {Flag::hidden_size, numbers_of(args, "embed_dim")},
+          {Flag::num_layers, numbers_of(args, "depth")},
+          {Flag::num_attention_heads, numbers_of(args, "num_heads")},
+          {Flag::patch_size, patch_size_of(args, 0)},
+          {Flag::ffn_hidden_size, {"mlp_ratio", fmt::format("{}", std::floor(ffn))}},
+          {Flag::no_qkv_bias, {"qkv_bias", value_of<bool>(args, "qkv_bias") ? "false" : "true"}},
+          {Flag::hidden_act,
            {"act_layer", activation == "gelu_tanh" ? "gelu_pytorch_tanh" : activation}}};
 }
 
@@ -63,10 +63,10 @@ Json fixed_args(bool is_vit) {
 }
 
 // The model, from its name and from the arguments that change it.
-ImageConfig architecture_in(const Json& config, const Json& args, const Options& typed) {
+ImageConfig architecture_in(const Json& config, const Json& args, const Settings& typed) {
   const auto tagged = value_of<Text>(config, "architecture");
   const std::string name = tagged.substr(0, std::min<size_t>(tagged.find('.'), 100));
-  ImageConfig model{{{"--model", {"architecture", name}}}};
+  ImageConfig model{{{Flag::model, {"architecture", name}}}};
   const Json usual = args_of_vit(name);
   const bool is_offered = std::ranges::count(model_names(), name) > 0;
   if (!is_offered && usual.is_null()) return model;  // the flag refuses it
@@ -80,7 +80,7 @@ ImageConfig architecture_in(const Json& config, const Json& args, const Options&
     if (usual.contains(key)) {
       sizes[key] = value;
     } else if (key.find("drop") != std::string::npos && key.ends_with("_rate")) {
-      if (value != 0 && typed.command == Command::train)
+      if (value != 0 && typed.trains())
         model.warnings.push_back(
             fmt::format("its {} is not applied{}", key,
                         usual.is_null() ? "" : ". For a ViT there is --drop-path"));
@@ -96,7 +96,7 @@ ImageConfig architecture_in(const Json& config, const Json& args, const Options&
 }
 
 void add_timms_input(ImageConfig& model, const Json& config, const Json& args,
-                     const Options& typed) {
+                     const Settings& typed) {
   const auto input = value_of(config, "input_size", Ints{3, 224, 224});
   model.channels = input.size() == 3 ? value_of(args, "in_chans", input[0]) : 0;
   if (model.channels != 1 && model.channels != 3)
@@ -104,21 +104,21 @@ void add_timms_input(ImageConfig& model, const Json& config, const Json& args,
   // timm leaves input_size as it was when a model is built for another size.
   const bool is_rebuilt = args.contains("img_size") && !value_of(args, "dynamic_img_size", false);
   FlagValues& values = model.values;
-  values.insert({{"--image-size", is_rebuilt ? image_size_of("img_size", sides_of(args, "img_size"))
+  values.insert({{Flag::image_size, is_rebuilt ? image_size_of("img_size", sides_of(args, "img_size"))
                                              : image_size_of("input_size", {input[1], input[2]})},
-                 {"--crop-pct", real_of(config, "crop_pct", 0.875)},
-                 {"--interpolation", word_of(config, "interpolation", "bicubic")}});
-  for (const char* key : {"mean", "std"}) {
-    const std::string flag = fmt::format("--{}", key);
-    if (typed.given.contains(flag)) continue;
+                 {Flag::crop_pct, real_of(config, "crop_pct", 0.875)},
+                 {Flag::interpolation, word_of(config, "interpolation", "bicubic")}});
+  for (const Flag flag : {Flag::mean, Flag::std}) {
+    const char* key = row_of(flag).name;
+    if (typed.is_given(flag)) continue;
     if (!config.contains(key))
-      throw bad_input("key '{}' not found. Give the {} that it was trained with", key, flag);
+      throw bad_input("key '{0}' not found. Give the --{0} that it was trained with", key);
     values[flag] = per_channel(key, reals_of(config, key), model.channels);
   }
   const auto crop_mode = value_of<Text>(config, "crop_mode", "center");
-  if (crop_mode == "squash" && values["--crop-pct"].text == "1") {
-    values.erase("--crop-pct");
-  } else if (crop_mode != "center" && !typed.given.contains("--crop-pct")) {
+  if (crop_mode == "squash" && values[Flag::crop_pct].text == "1") {
+    values.erase(Flag::crop_pct);
+  } else if (crop_mode != "center" && !typed.is_given(Flag::crop_pct)) {
     throw bad_input(
         "its crop_mode is {}, which is not offered. Give a --crop-pct for a centre crop",
         crop_mode);
@@ -128,7 +128,7 @@ void add_timms_input(ImageConfig& model, const Json& config, const Json& args,
 void add_timms_classes(ImageConfig& model, const Json& config, const Json& args) {
   const int classes = value_of(args, "num_classes", value_of(config, "num_classes", 1000));
   // With 0 the weights have no head, so any count will do.
-  model.values["--classes"] = {"num_classes", std::to_string(classes == 0 ? 1 : classes)};
+  model.values[Flag::classes] = {"num_classes", std::to_string(classes == 0 ? 1 : classes)};
   const char* key = config.contains("label_names") ? "label_names" : "labels";
   if (classes < 1 || classes > kMostClasses || !config.contains(key) || config[key].empty()) return;
   if (config[key].is_array() && std::ssize(config[key]) != classes) {
@@ -141,7 +141,7 @@ void add_timms_classes(ImageConfig& model, const Json& config, const Json& args)
 
 }  // namespace
 
-ImageConfig describe_timm(const Json& config, const Options& typed) {
+ImageConfig describe_timm(const Json& config, const Settings& typed) {
   const Json flat = flat_timm_config(config);
   const Json args = without_nulls(object_at(config, "model_args"));
   ImageConfig model = architecture_in(flat, args, typed);

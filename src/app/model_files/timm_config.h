@@ -5,6 +5,6 @@
 
 namespace ddp {
 
-ImageConfig describe_timm(const Json& config, const Options& typed);
+ImageConfig describe_timm(const Json& config, const Settings& typed);
 
 }  // namespace ddp

@@ -32,10 +32,9 @@ std::string vocabulary_in(const Json& tokenizer) {
 
 class TokenizerFiles {
  public:
-  TokenizerFiles(ModelFolder& folder, const Options& typed, Texts& warnings)
-      : folder_(folder), typed_(typed), warnings_(warnings) {}
+  TokenizerFiles(ModelFolder& folder, const Settings& typed) : folder_(folder), typed_(typed) {}
 
-  void read_into(ModelDescription& description) {
+  StatedTokenizer read_all() {
     // As in transformers, what comes earlier overrides what comes later.
     read("tokenizer_config.json", &TokenizerFiles::read_settings);
     read("config.json", &TokenizerFiles::read_class);
@@ -46,10 +45,9 @@ class TokenizerFiles {
     read("tokenizer.json", &TokenizerFiles::read_pipeline);
     // It is fetched in any case, since `tokenize` needs it.
     const auto plain = folder_.find({"vocab.txt"});
-    if (plain && vocabulary_.empty()) vocabulary_ = read_vocabulary(*plain);
-    description.vocabulary = vocabulary_;
-    if (lowers_)
-      description.tokenizer_type = *lowers_ ? "BertWordPieceLowerCase" : "BertWordPieceCase";
+    if (plain && stated_.vocabulary.empty()) stated_.vocabulary = read_vocabulary(*plain);
+    if (lowers_) stated_.type = *lowers_ ? "BertWordPieceLowerCase" : "BertWordPieceCase";
+    return stated_;
   }
 
  private:
@@ -59,14 +57,14 @@ class TokenizerFiles {
   }
 
   void refuse(const std::string& what) {
-    if (!typed_.given.contains("--tokenizer-type")) {
+    if (!typed_.is_given(Flag::tokenizer_type)) {
       throw bad_input(
           "its {} changes the ids, and is not offered. To do without, give a --tokenizer-type",
           what);
     }
     // There can be thousands of added tokens.
-    if (++ignored_ <= 5)
-      warnings_.push_back(printable(fmt::format("its tokenizer's {} is not followed", what)));
+    if (stated_.warnings.size() < 5)
+      stated_.warnings.push_back(printable(fmt::format("its tokenizer's {} is not followed", what)));
   }
 
   // `only` has the one value of each key that is offered. A key may be a path, such as model/type.
@@ -149,8 +147,8 @@ class TokenizerFiles {
     require_all_special(fields, {"added_tokens"});
 
     if (object_at(fields, "model").value("type", "WordPiece") == "WordPiece")
-      vocabulary_ = under_key("model.vocab", [&] { return vocabulary_in(fields); });
-    if (vocabulary_.empty() && typed_.vocab_file.empty() && !folder_.find({"vocab.txt"}))
+      stated_.vocabulary = under_key("model.vocab", [&] { return vocabulary_in(fields); });
+    if (stated_.vocabulary.empty() && typed_.vocab_file.empty() && !folder_.find({"vocab.txt"}))
       throw bad_input(
           "its model.vocab is no WordPiece vocabulary without gaps. Give a --vocab-file");
   }
@@ -161,21 +159,18 @@ class TokenizerFiles {
                       {"sep_token", "[SEP]"},
                       {"mask_token", "[MASK]"}};
   ModelFolder& folder_;
-  const Options& typed_;
-  Texts& warnings_;
-  int ignored_ = 0;
+  const Settings& typed_;
+  StatedTokenizer stated_;
   bool has_class_ = false;
   bool is_generic_ = false;
   bool lists_added_tokens_ = false;  // then the two older files are not read
   std::optional<bool> lowers_;
-  std::string vocabulary_;
 };
 
 }  // namespace
 
-void read_tokenizer(ModelFolder& folder, const Options& typed, ModelDescription& description,
-                    Texts& warnings) {
-  TokenizerFiles(folder, typed, warnings).read_into(description);
+StatedTokenizer read_tokenizer(ModelFolder& folder, const Settings& typed) {
+  return TokenizerFiles(folder, typed).read_all();
 }
 
 }  // namespace ddp

@@ -5,9 +5,13 @@
 
 namespace ddp {
 
-// Sets the vocabulary and the tokenizer's type. Whatever else would change the ids is refused, or
-// with --tokenizer-type warned of.
-void read_tokenizer(ModelFolder& folder, const Options& typed, ModelDescription& description,
-                    Texts& warnings);
+struct StatedTokenizer {
+  std::string vocabulary{};
+  std::string type{};  // as --tokenizer-type; empty if the files do not say
+  Texts warnings{};
+};
+
+// Whatever else would change the ids is refused, or with --tokenizer-type warned of.
+StatedTokenizer read_tokenizer(ModelFolder& folder, const Settings& typed);
 
 }  // namespace ddp

@@ -45,7 +45,7 @@ KeyValue crop_pct_of(int kept, int short_side) {
 }
 
 // Here an image is either squashed, or resized by its short side and cropped.
-FlagValues resize_and_crop(const Json& config, const Ints& own_size, const Options& typed) {
+FlagValues resize_and_crop(const Json& config, const Ints& own_size, const Settings& typed) {
   const bool resizes = value_of(config, "do_resize", true) && config.contains("size");
   const Json size =
       resizes && config["size"].is_object() ? object_at(config, "size") : Json::object();
@@ -55,14 +55,14 @@ FlagValues resize_and_crop(const Json& config, const Ints& own_size, const Optio
                                    : own_size;
   const bool crops = value_of(config, "do_center_crop", false);
   const Ints kept = crops && config.contains("crop_size") ? sides_of(config, "crop_size") : resized;
-  if (kept != own_size && own_size[0] != own_size[1] && !typed.given.contains("--image-size"))
+  if (kept != own_size && own_size[0] != own_size[1] && !typed.is_given(Flag::image_size))
     throw bad_input("its size is not the model's, which is not square. Give an --image-size");
 
-  FlagValues values{{"--image-size", image_size_of(crops ? "crop_size" : "size", kept)}};
+  FlagValues values{{Flag::image_size, image_size_of(crops ? "crop_size" : "size", kept)}};
   if (!keeps_shape && (!crops || (resizes && kept == resized))) return values;
   if (keeps_shape && kept[0] == kept[1] && !without_nulls(size).contains("longest_edge")) {
-    values["--crop-pct"] = crop_pct_of(kept[0], resized[0]);
-  } else if (!typed.given.contains("--crop-pct")) {
+    values[Flag::crop_pct] = crop_pct_of(kept[0], resized[0]);
+  } else if (!typed.is_given(Flag::crop_pct)) {
     throw bad_input(
         "its size and do_center_crop are not offered, since they do not take a square from an "
         "image that was resized by its short side. Give a --crop-pct for timm's centre crop");
@@ -95,18 +95,18 @@ FlagValues sizes_of_transformer(const Json& config) {
     if (!object_at(config, key).empty())
       throw bad_input("its {} is not offered. Take the model from before that change", key);
   }
-  FlagValues sizes{{"--model", {"model_type", type}},
-                   {"--num-layers", numbers_of(config, "num_hidden_layers", 12)},
-                   {"--hidden-size", numbers_of(config, "hidden_size", 768)},
-                   {"--num-attention-heads", numbers_of(config, "num_attention_heads", 12)},
-                   {"--ffn-hidden-size", numbers_of(config, "intermediate_size", 3072)},
-                   {"--layer-norm-eps", numbers_of(config, "layer_norm_eps", 1e-12)},
-                   {"--hidden-act", activation_in(config)}};
+  FlagValues sizes{{Flag::model, {"model_type", type}},
+                   {Flag::num_layers, numbers_of(config, "num_hidden_layers", 12)},
+                   {Flag::hidden_size, numbers_of(config, "hidden_size", 768)},
+                   {Flag::num_attention_heads, numbers_of(config, "num_attention_heads", 12)},
+                   {Flag::ffn_hidden_size, numbers_of(config, "intermediate_size", 3072)},
+                   {Flag::layer_norm_eps, numbers_of(config, "layer_norm_eps", 1e-12)},
+                   {Flag::hidden_act, activation_in(config)}};
   if (type == "vit") {
     sizes.insert(
-        {{"--patch-size", patch_size_of(config, 16)},
-         {"--image-size", numbers_of(config, "image_size", 224)},
-         {"--no-qkv-bias", {"qkv_bias", value_of(config, "qkv_bias", true) ? "false" : "true"}}});
+        {{Flag::patch_size, patch_size_of(config, 16)},
+         {Flag::image_size, numbers_of(config, "image_size", 224)},
+         {Flag::no_qkv_bias, {"qkv_bias", value_of(config, "qkv_bias", true) ? "false" : "true"}}});
     return sizes;
   }
   const Json only{{"position_embedding_type", "absolute"},
@@ -117,14 +117,14 @@ FlagValues sizes_of_transformer(const Json& config) {
     if (config.value(key, value) != value)
       throw bad_input("its {} is not {}, which alone is offered", key, value.dump());
   }
-  sizes.insert({{"--vocab-size", numbers_of(config, "vocab_size", 30522)},
-                {"--max-position-embeddings", numbers_of(config, "max_position_embeddings", 512)}});
+  sizes.insert({{Flag::vocab_size, numbers_of(config, "vocab_size", 30522)},
+                {Flag::max_position_embeddings, numbers_of(config, "max_position_embeddings", 512)}});
   return sizes;
 }
 
 FlagValues dropouts_of_bert(const Json& config) {
-  return {{"--hidden-dropout", real_of(config, "hidden_dropout_prob", 0.1)},
-          {"--attention-dropout", real_of(config, "attention_probs_dropout_prob", 0.1)}};
+  return {{Flag::hidden_dropout, real_of(config, "hidden_dropout_prob", 0.1)},
+          {Flag::attention_dropout, real_of(config, "attention_probs_dropout_prob", 0.1)}};
 }
 
 const char* dropout_in(const Json& config) {
@@ -134,49 +134,49 @@ const char* dropout_in(const Json& config) {
   return nullptr;
 }
 
-ImageConfig describe_vit(const Json& config, const Options& typed) {
+ImageConfig describe_vit(const Json& config, const Settings& typed) {
   ImageConfig vit{sizes_of_transformer(config), value_of(config, "num_channels", 3)};
   if (vit.channels != 1 && vit.channels != 3) throw bad_input("its num_channels is not 1 or 3");
   if (const size_t classes = object_at(config, "id2label").size(); classes > 0) {
-    vit.values["--classes"] = {"id2label", std::to_string(classes)};
+    vit.values[Flag::classes] = {"id2label", std::to_string(classes)};
     vit.class_names = class_names_of(config, "id2label", classes);
   } else {
     // With 0 the weights have no head, so any count will do.
-    vit.values["--classes"] = value_of(config, "num_labels", 2) == 0
+    vit.values[Flag::classes] = value_of(config, "num_labels", 2) == 0
                                   ? KeyValue{"num_labels", "1"}
                                   : numbers_of(config, "num_labels", 2);
   }
-  if (const char* key = dropout_in(config); key != nullptr && typed.command == Command::train)
+  if (const char* key = dropout_in(config); key != nullptr && typed.trains())
     vit.warnings.push_back(
         fmt::format("its {} is not applied. For a ViT there is --drop-path", key));
   const Json problem = config.value("problem_type", Json());
   if (!problem.is_null() && problem != "single_label_classification" &&
-      typed.command != Command::train)
+      !typed.trains())
     vit.warnings.emplace_back("its problem_type is not followed: each image gets one class");
   return vit;
 }
 
-FlagValues describe_preprocessor(const Json& file, const Ints& input, const Options& typed) {
+FlagValues describe_preprocessor(const Json& file, const Ints& input, const Settings& typed) {
   const Json config = whole_preprocessor(file);
   FlagValues values = resize_and_crop(config, {input[1], input[2]}, typed);
   const int filter = value_of(config, "resample", 2);
-  if (filter != 2 && filter != 3 && !typed.given.contains("--interpolation"))
+  if (filter != 2 && filter != 3 && !typed.is_given(Flag::interpolation))
     throw bad_input("its resample is neither bilinear nor bicubic. Give an --interpolation");
-  values["--interpolation"] = {"resample", filter == 3 ? "bicubic" : "bilinear"};
+  values[Flag::interpolation] = {"resample", filter == 3 ? "bicubic" : "bilinear"};
 
   const double scale = value_of(config, "do_rescale", true)
                            ? 255 * value_of(config, "rescale_factor", 1 / 255.0)
                            : 255;
-  const auto add_rescaled = [&](const char* flag, const char* key, double unnormalised) {
-    if (typed.given.contains(flag)) return;
+  const auto add_rescaled = [&](Flag flag, const char* key, double unnormalised) {
+    if (typed.is_given(flag)) return;
     Doubles numbers{unnormalised};
     if (value_of(config, "do_normalize", true))
       numbers = config.contains(key) ? reals_of(config, key) : Doubles{0.5};
     for (double& number : numbers) number /= scale;
     values[flag] = per_channel(key, numbers, input[0]);
   };
-  add_rescaled("--mean", "image_mean", 0);
-  add_rescaled("--std", "image_std", 1);
+  add_rescaled(Flag::mean, "image_mean", 0);
+  add_rescaled(Flag::std, "image_std", 1);
   return values;
 }
 

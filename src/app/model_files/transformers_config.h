@@ -14,9 +14,9 @@ FlagValues dropouts_of_bert(const Json& config);
 // The key, if the config asks for any.
 const char* dropout_in(const Json& config);
 
-ImageConfig describe_vit(const Json& config, const Options& typed);
+ImageConfig describe_vit(const Json& config, const Settings& typed);
 
 // `input` is what the model's own config says.
-FlagValues describe_preprocessor(const Json& file, const Ints& input, const Options& typed);
+FlagValues describe_preprocessor(const Json& file, const Ints& input, const Settings& typed);
 
 }  // namespace ddp

@@ -6,22 +6,17 @@
 #include <utility>
 
 #include "app/data/preprocessing.h"
+#include "app/model_files/lazy_tensors.h"
 
 namespace ddp {
 namespace {
 
 LazyTensor stacked(const std::vector<LazyTensor>& parts) {
-  LazyTensor all{parts[0].shape, [=](int64_t first, std::span<float> values) {
-                   const int64_t each = parts[0].size();
-                   while (!values.empty()) {
-                     const auto count = std::min<size_t>(values.size(), each - first % each);
-                     parts[first / each].read(first % each, values.first(count));
-                     first += static_cast<int64_t>(count);
-                     values = values.subspan(count);
-                   }
-                 }};
-  all.shape[0] *= std::ssize(parts);
-  return all;
+  std::vector<int64_t> shape = parts[0].shape;
+  shape[0] *= std::ssize(parts);
+  return tensor_of_blocks(shape, parts[0].size(), [=](int64_t part, int64_t first, auto values) {
+    parts[part].read(first, values);
+  });
 }
 
 void join_qkv(StateDict& weights, const std::string& attention, const std::string& kind) {
@@ -79,15 +74,17 @@ void rename_from_hugging_face(StateDict& weights) {
       {std::regex(R"(output\.dense)"), "mlp.fc2"},
       {std::regex(R"(classifier(?=\.(weight|bias)$))"), "head"}};
   Texts attentions;
-  for (auto& [old_name, tensor] : std::exchange(weights, {})) {
+  StateDict renamed;
+  for (auto& [old_name, tensor] : weights) {
     std::string name = old_name;
     for (const auto& [theirs, ours] : rules) {
       if (name.size() < 1000) name = std::regex_replace(name, theirs, ours);
     }
     if (name.ends_with("attn.query.weight"))
       attentions.push_back(name.substr(0, name.rfind("query")));
-    weights[name] = std::move(tensor);
+    renamed[name] = std::move(tensor);
   }
+  weights = std::move(renamed);
   for (const std::string& attention : attentions) {
     for (const char* kind : {"weight", "bias"}) join_qkv(weights, attention, kind);
   }
@@ -122,9 +119,7 @@ std::string resample_positions(StateDict& weights, const Ints& trained_on, const
       resampled({all.begin() + width, all.end()}, old_cols, cols, width);
   all.resize(width);
   std::ranges::copy(resampled(across, old_rows, rows, cols * width), std::back_inserter(all));
-  positions = {{1, int64_t{rows} * cols + 1, width}, [all](int64_t first, std::span<float> values) {
-                 std::copy_n(&all[first], values.size(), values.begin());
-               }};
+  positions = tensor_of_values({1, int64_t{rows} * cols + 1, width}, std::move(all));
   return fmt::format("the positions of {}x{} patches are resampled to {}x{}", old_rows, old_cols,
                      rows, cols);
 }

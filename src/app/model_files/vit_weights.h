@@ -10,8 +10,9 @@ namespace ddp {
 // any others as they are.
 void rename_from_hugging_face(StateDict& weights);
 
-// For the `wanted` images, where they have other patches than those of `trained_on`, or if the
-// positions are not for those, than a square. Returns what it has done, if anything.
+// Resamples the position embeddings to the patches of the `wanted` images. They are taken to be for
+// the images of `trained_on` if their count fits those, and else for a square. Returns a remark on
+// what it has done, if anything.
 std::string resample_positions(StateDict& weights, const Ints& trained_on, const Ints& wanted);
 
 }  // namespace ddp

@@ -17,33 +17,33 @@ namespace {
 
 constexpr const char* kFormatVersion = "1";
 
-json json_of(const Setting& setting) {
-  return std::visit([](const auto* field) { return json(*field); }, setting.value);
+json json_of(const Setting& setting, const Settings& settings) {
+  return setting.visit(settings, [](const auto& value) { return json(value); });
 }
 
 // Two keys of the format differ from their fields.
-std::string settings_json(Options options, Setting::Part part) {
+std::string settings_json(const Settings& settings, Setting::Part part) {
   json fields;
-  for (const Setting& setting : settings_of(options)) {
-    if (setting.part == part) fields[setting.name] = json_of(setting);
+  for (const Setting& setting : all_settings()) {
+    if (setting.part == part) fields[setting.name] = json_of(setting, settings);
   }
-  if (fields.erase("std") > 0) fields["deviation"] = options.description.std;
-  if (fields.erase("no_shuffle") > 0) fields["shuffle"] = !options.recipe.no_shuffle;
+  if (fields.erase("std") > 0) fields["deviation"] = settings.description.std;
+  if (fields.erase("no_shuffle") > 0) fields["shuffle"] = !settings.recipe.no_shuffle;
   return fields.dump();
 }
 
 // Earlier releases wrote fewer fields.
-Options parse_settings(json fields, Setting::Part part) {
+Settings parse_settings(json fields, Setting::Part part) {
   fields["no_shuffle"] = !fields.value("shuffle", true);
   fields.emplace("hold_out", "position");
   fields.emplace("freezes_within_numbers", !fields.value("freeze", "").empty());
   if (part == Setting::model) fields["std"] = fields.at("deviation");
-  Options options;
-  for (const Setting& setting : settings_of(options)) {
+  Settings settings;
+  for (const Setting& setting : all_settings()) {
     if (setting.part != part || !fields.contains(setting.name)) continue;
-    std::visit([&](auto* field) { fields[setting.name].get_to(*field); }, setting.value);
+    setting.visit(settings, [&](auto& value) { fields[setting.name].get_to(value); });
   }
-  return options;
+  return settings;
 }
 
 ModelDescription parse_description(const std::string& text) {
@@ -56,14 +56,13 @@ ModelDescription parse_description(const std::string& text) {
     for (const char* key : {"model", "hidden", "mean"}) {
       if (!fields.contains(key)) throw damaged();
     }
-    Options parsed = parse_settings(fields, Setting::model);
+    const Settings parsed = parse_settings(fields, Setting::model);
     description = parsed.description;
     // A transformer's sizes are each not given, or what its flag accepts.
-    for (const Setting& setting : flags_of(parsed)) {
+    for (const Setting& setting : all_flags()) {
       const bool is_size =
-          !only_for(setting.flag(), "linear").empty() && setting.flag() != "--hidden";
-      if (is_size && !setting.has_value() && setting.text() != "0" && !setting.text().empty())
-        throw damaged();
+          !only_for(setting.flag(), "linear").empty() && setting.key != Flag::hidden;
+      if (is_size && !setting.has_value(parsed) && !setting.is_default(parsed)) throw damaged();
     }
   } catch (const json::exception&) {
     throw damaged();
@@ -125,10 +124,10 @@ std::string epoch_line(const EpochMetrics& metrics) {
 
 std::map<std::string, std::string> settings_by_flag(const ModelDescription& description,
                                                     const Recipe& recipe) {
-  Options options{description, recipe};
+  const Settings settings{description, recipe};
   std::map<std::string, std::string> by_flag;
-  for (const Setting& setting : flags_of(options)) {
-    if (setting.part != Setting::run) by_flag[setting.flag()] = json_of(setting).dump();
+  for (const Setting& setting : all_flags()) {
+    if (setting.part != Setting::run) by_flag[setting.flag()] = json_of(setting, settings).dump();
   }
   return by_flag;
 }

@@ -48,6 +48,8 @@ struct SavedModel {
   StateDict weights;
   std::optional<ModelDescription> description;  // PyTorch's files have none
   bool is_pretrained = false;                   // then that is from a config.json
+
+  bool is_ours() const { return description && !is_pretrained; }  // a run of this program wrote it
 };
 
 // From a model file or a checkpoint. An error's message continues "cannot load FILE: ".

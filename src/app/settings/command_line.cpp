@@ -4,9 +4,6 @@
 #include <algorithm>
 #include <span>
 
-#include "app/data/catalogue.h"
-#include "app/data/synthetic.h"
-#include "app/job/pretrained.h"
 #include "app/settings/table.h"
 #include "app/settings/toml.h"
 #include "engine/core/error.h"
@@ -27,15 +24,14 @@ std::vector<std::string> split_off_flags(std::vector<std::string>& arguments) {
 }
 
 // NOLINTNEXTLINE(misc-no-recursion): the ranks' flags are parsed too
-void check_launch_flags(Options& options) {
-  const bool launching = options.command == Command::launch;
-  for (const Setting& setting : flags_of(options)) {
-    const bool is_launchs = setting.group == std::string_view(kLaunchGroup);
-    if (!options.given.contains(setting.flag()) || launching == is_launchs) continue;
+void check_launch_flags(const Request& request) {
+  const bool launching = request.command == Command::launch;
+  for (const Setting& setting : all_flags()) {
+    if (!request.is_given(setting.key) || launching == setting.is_in(kLaunchGroup)) continue;
     throw bad_input("{} is {}: ddp_mnist launch --nproc-per-node 2 -- --epochs 10", setting.flag(),
                     launching ? "for the ranks, and goes after two dashes" : "for launch");
   }
-  if (launching && parse_options(options.operands).command == Command::launch) {
+  if (launching && parse_command_line(request.operands).command == Command::launch) {
     throw bad_input("launch cannot start launch. Give the ranks' flags after the two dashes.");
   }
 }
@@ -50,14 +46,14 @@ void add_flag(CLI::App& app, const Setting& setting, bool show_rare) {
   if (setting.is_switch()) return;
   constexpr std::array kTypes{"",     "INT",     "INT",       "UINT",    "FLOAT",
                               "TEXT", "INT,...", "FLOAT,...", "TEXT ..."};
-  flag->type_name(choices.empty() ? kTypes.at(setting.value.index())
+  flag->type_name(choices.empty() ? kTypes.at(setting.field.index())
                                   : fmt::format("{{{}}}", fmt::join(choices, ",")));
-  if (setting.has_value()) flag->default_str(setting.text());
+  if (setting.has_value({})) flag->default_str(setting.text({}));
 }
 
 // --scale 0.5 1 is --scale 0.5,1.
-void join_pairs_of_numbers(Texts& arguments, const std::vector<Setting>& settings) {
-  for (const Setting& setting : settings) {
+void join_pairs_of_numbers(Texts& arguments, const std::vector<Setting>& flags) {
+  for (const Setting& setting : flags) {
     for (size_t i = 2; setting.is(kPair) && i < arguments.size(); ++i) {
       if (arguments[i - 2] != setting.flag() || arguments[i].find_first_of(".0123456789") != 0)
         continue;
@@ -69,32 +65,32 @@ void join_pairs_of_numbers(Texts& arguments, const std::vector<Setting>& setting
 
 // Gives the settings what the command line has for them. The last value wins. Returns what is
 // wrong with the values, so that a user can mend all at once.
-Texts parse_into(Options& options, const std::vector<Setting>& settings, CLI::App& app,
+Texts parse_into(Request& request, const std::vector<Setting>& flags, CLI::App& app,
                  Texts arguments) {
   const bool show_rare =
       std::ranges::count(arguments, "--help-all") + std::ranges::count(arguments, "--help_all") > 0;
-  for (const Setting& setting : settings) add_flag(app, setting, show_rare);
+  for (const Setting& setting : flags) add_flag(app, setting, show_rare);
   // --batch_size is --batch-size. What follows '=' is a value, and stays as it is.
   for (std::string& word : arguments) {
     if (word.starts_with("--")) std::replace(word.begin(), std::ranges::find(word, '='), '_', '-');
   }
-  join_pairs_of_numbers(arguments, settings);
+  join_pairs_of_numbers(arguments, flags);
   std::ranges::reverse(arguments);  // as CLI11 wants them
   // It would take "[MASK] and [MASK]" for a list. No argument can hold a zero byte of its own.
   for (std::string& word : arguments) {
     if (word.starts_with('[') && word.find("[MASK]") != std::string::npos) word += '\0';
   }
   app.parse(arguments);
-  for (std::string& operand : options.operands) std::erase(operand, '\0');
+  for (std::string& operand : request.operands) std::erase(operand, '\0');
   Texts problems;
-  for (const Setting& setting : settings) {
+  for (const Setting& setting : flags) {
     const CLI::Option& flag = *app.get_option(setting.flag());
     for (const std::string& text : flag.results()) {
-      if (&text != &flag.results().back() && !std::holds_alternative<Texts*>(setting.value))
+      if (&text != &flag.results().back() && !setting.holds<Texts>())
         continue;
       try {
-        setting.set(setting.is_switch() ? fmt::format("{}", flag.as<bool>()) : text);
-        options.given.insert(setting.flag());
+        setting.set(request, setting.is_switch() ? fmt::format("{}", flag.as<bool>()) : text);
+        request.origins[setting.key] = Origin::command_line;
       } catch (const Error& error) {
         problems.push_back(fmt::format("{}. See ddp_mnist --help.", error.what()));
       }
@@ -104,10 +100,10 @@ Texts parse_into(Options& options, const std::vector<Setting>& settings, CLI::Ap
 }
 
 // The model's type decides the bits, and these flags can only agree.
-void check_bits(const Options& options, Texts& problems) {
-  const bool is_binary = !options.description.model_type.empty();
+void check_bits(const Request& request, Texts& problems) {
+  const bool is_binary = !request.description.model_type.empty();
   for (const auto& bits :
-       {std::pair("--weight-bits", options.weight_bits), {"--input-bits", options.input_bits}}) {
+       {std::pair("--weight-bits", request.weight_bits), {"--input-bits", request.input_bits}}) {
     if (bits.second != (is_binary ? "32" : "1")) continue;
     problems.push_back(fmt::format(
         "{} {} is not offered {} --model-type extra-res, which is the model of one bit.",
@@ -137,7 +133,7 @@ Texts unknown_words(const CLI::App& app, const std::vector<std::string>& words) 
 }
 
 // What to type for the same run. A rank of `launch` sees only the flags after the two dashes.
-std::string command_of(std::span<const std::string> arguments) {
+std::string command_line_of(std::span<const std::string> arguments) {
   std::string command = "ddp_mnist";
   if (arguments.size() >= 2 && arguments[0] == "--launcher" && arguments[1] == "launch") {
     command += fmt::format(" launch --nproc-per-node {} --",
@@ -149,34 +145,69 @@ std::string command_of(std::span<const std::string> arguments) {
 }
 
 // A default in a file asks for nothing, and neither does a typed 0 that switches off what is off.
-std::set<std::string> chosen_flags(Options options, const std::set<std::string>& typed) {
-  Options defaults;
-  const std::vector<Setting> unchanged = flags_of(defaults);
-  std::set<std::string> chosen;
-  for (size_t i = 0; const Setting& setting : flags_of(options)) {
-    const std::string flag = setting.flag();
-    const std::string value = setting.text();
-    const bool is_default = value == unchanged[i++].text();
+std::set<Flag> chosen_flags(const Settings& settings) {
+  std::set<Flag> chosen;
+  for (const auto& [flag, origin] : settings.origins) {
+    if (origin == Origin::derived_before) continue;
+    const std::string value = row_of(flag).text(settings);
     const bool is_off = value == "0" || value == "false" || value == "none";
-    if (!options.given.contains(flag) || options.derived.contains(flag)) continue;
-    if (!is_default || (typed.contains(flag) && !is_off)) chosen.insert(flag);
+    if (!row_of(flag).is_default(settings) || (origin == Origin::command_line && !is_off))
+      chosen.insert(flag);
   }
   return chosen;
 }
 
-void take_normalisation_of_dataset(Options& options) {
-  ModelDescription& description = options.description;
-  if (description.dataset == kSynthetic) return;
-  const CatalogueEntry entry = catalogue().at(description.dataset);
-  if (!options.given.contains("--mean")) description.mean = entry.mean;
-  if (!options.given.contains("--std")) description.std = entry.std;
+void refuse_incomplete_command(const Request& request) {
+  const Command command = request.command;
+  if ((command == Command::eval || command == Command::predict) && request.checkpoint.empty())
+    throw bad_input("{} needs a model. Name its file with --checkpoint.", name_of(command));
+  if (command == Command::predict && request.operands.empty()) {
+    throw bad_input(
+        "predict needs images. Name their files after the flags; for BERT, give texts.");
+  }
+  if (request.trains() && !request.checkpoint.empty()) {
+    throw bad_input(
+        "--checkpoint is for eval. For a new run from those weights, use --init; to go on with "
+        "their run, --resume.");
+  }
+  if (command == Command::tokenize && (!request.is_given(Flag::data_dir) ||
+                                       request.vocab_file.empty() || request.output_prefix.empty())) {
+    throw bad_input("tokenize needs --input, --vocab-file and --output-prefix. Give all three.");
+  }
+}
+
+void add_commands(CLI::App& app, Texts& operands) {
+  const auto add = [&](Command command, const char* help) {
+    CLI::App* added = app.add_subcommand(name_of(command), help);
+    added->set_help_flag();
+    return added;
+  };
+  // All commands take all flags, so a job script can give each the same ones.
+  app.allow_extras()->fallthrough()->require_subcommand(0, 1);
+  add(Command::train, "Train a model (the default)");
+  add(Command::eval, "Test the model in --checkpoint");
+  add(Command::predict, "Classify images, or fill in [MASK]: predict --checkpoint F IMAGE_OR_TEXT...")
+      ->add_option("images", operands)
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
+  add(Command::download, "Get the data set, on a login node");
+  add(Command::tokenize, "Write a corpus: tokenize --input F --vocab-file V --output-prefix P");
+  add(Command::check, "Test the cluster, in place of training");
+  add(Command::launch, "Start this node's ranks: launch --nproc-per-node N -- FLAGS");
+}
+
+Command command_in(const CLI::App& app) {
+  for (const Command command : {Command::eval, Command::download, Command::check, Command::predict,
+                                Command::tokenize, Command::launch}) {
+    if (app.got_subcommand(name_of(command))) return command;
+  }
+  return Command::train;
 }
 
 }  // namespace
 
 // NOLINTNEXTLINE(misc-no-recursion)
-Options parse_options(std::vector<std::string> arguments) {
-  Options options;
+Request parse_command_line(std::vector<std::string> arguments) {
+  Request request;
   CLI::App app("Data-parallel training on MNIST: alone, or under any launcher.", "ddp_mnist");
   app.footer(R"(Flags take - or _ between words. Examples:
   ddp_mnist --model cnn --optimizer adamw --epochs 3 --output-dir runs/cnn
@@ -190,100 +221,63 @@ Options parse_options(std::vector<std::string> arguments) {
   app.set_version_flag("--version", version_text,
                        "Print the version, the backends, the GPUs and the libraries");
   app.set_help_flag("-h,--help,--help-all", "Print the usual flags, or all");
+  add_commands(app, request.operands);
 
-  // All commands take all flags, so a job script can give each the same ones.
-  app.allow_extras()->fallthrough()->require_subcommand(0, 1);
-  app.add_subcommand("train", "Train a model (the default)");
-  const CLI::App* eval = app.add_subcommand("eval", "Test the model in --checkpoint");
-  CLI::App* predict = app.add_subcommand(
-      "predict", "Classify images, or fill in [MASK]: predict --checkpoint F IMAGE_OR_TEXT...");
-  predict->add_option("images", options.operands)
-      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
-  const CLI::App* download = app.add_subcommand("download", "Get the data set, on a login node");
-  const CLI::App* tokenize = app.add_subcommand(
-      "tokenize", "Write a corpus: tokenize --input F --vocab-file V --output-prefix P");
-  const CLI::App* check = app.add_subcommand("check", "Test the cluster, in place of training");
-  const CLI::App* launch =
-      app.add_subcommand("launch", "Start this node's ranks: launch --nproc-per-node N -- FLAGS");
-  for (CLI::App* command : app.get_subcommands({})) command->set_help_flag();
-
-  options.command_line = command_of(arguments);
-  options.operands = split_off_flags(arguments);
+  request.command_line = command_line_of(arguments);
+  request.operands = split_off_flags(arguments);
   Texts problems;
   try {
-    problems = parse_into(options, flags_of(options), app, arguments);
+    problems = parse_into(request, all_flags(), app, arguments);
   } catch (const CLI::CallForHelp&) {
-    options.help = app.get_formatter()->make_help(&app, "ddp_mnist", CLI::AppFormatMode::Normal);
+    request.help = app.get_formatter()->make_help(&app, "ddp_mnist", CLI::AppFormatMode::Normal);
   } catch (const CLI::CallForVersion& version) {
-    options.help = version.what();
+    request.help = version.what();
   } catch (const std::runtime_error& error) {  // CLI11's, and ours
     throw bad_input("{}. See ddp_mnist --help.", error.what());
   }
-  if (!options.help.empty()) {
-    options.command = Command::help;
-    return options;
+  if (!request.help.empty()) {
+    request.command = Command::help;
+    return request;
   }
 
   std::ranges::copy(unknown_words(app, app.remaining(/*recurse=*/true)),
                     std::back_inserter(problems));
-  const std::set<std::string> typed = options.given;
-  if (problems.empty() && !options.config.empty()) apply_config(options);
-  options.chosen = chosen_flags(options, typed);
-  check_bits(options, problems);
+  if (problems.empty() && !request.config.empty()) request = with_config(request);
+  request.chosen = chosen_flags(request);
+  check_bits(request, problems);
   if (!problems.empty()) throw bad_input("{}", fmt::join(problems, "\n"));
-  if (eval->parsed()) options.command = Command::eval;
-  if (download->parsed()) options.command = Command::download;
-  if (check->parsed()) options.command = Command::check;
-  if (predict->parsed()) options.command = Command::predict;
-  if (tokenize->parsed()) options.command = Command::tokenize;
-  if (launch->parsed()) options.command = Command::launch;
-  check_launch_flags(options);
-  if ((eval->parsed() || predict->parsed()) && options.checkpoint.empty()) {
-    throw bad_input("{} needs a model. Name its file with --checkpoint.",
-                    eval->parsed() ? "eval" : "predict");
+  request.command = command_in(app);
+  check_launch_flags(request);
+  refuse_incomplete_command(request);
+
+  // Two flags imply others.
+  if (!request.load.empty() && request.resume.empty()) {
+    request.resume = "auto";
+    if (request.output_dir.empty()) request.output_dir = request.load;
   }
-  if (predict->parsed() && options.operands.empty()) {
-    throw bad_input(
-        "predict needs images. Name their files after the flags; for BERT, give texts.");
+  if (request.is_given(Flag::max_steps) && !request.is_given(Flag::epochs)) {
+    request.recipe.epochs = 0;
   }
-  if ((options.command == Command::train || check->parsed()) && !options.checkpoint.empty()) {
-    throw bad_input(
-        "--checkpoint is for eval. For a new run from those weights, use --init; to go on with "
-        "their run, --resume.");
-  }
-  if (tokenize->parsed() && (!options.given.contains("--data-dir") || options.vocab_file.empty() ||
-                             options.output_prefix.empty())) {
-    throw bad_input("tokenize needs --input, --vocab-file and --output-prefix. Give all three.");
-  }
-  if (!options.load.empty() && options.resume.empty()) {
-    options.resume = "auto";
-    if (options.output_dir.empty()) options.output_dir = options.load;
-  }
-  take_sizes_from_folder(options);
-  take_normalisation_of_dataset(options);
-  if (options.given.contains("--max-steps") && !options.given.contains("--epochs")) {
-    options.recipe.epochs = 0;
-  }
-  if (options.resume.empty()) check_recipe(options.recipe);  // else a checkpoint may complete it
-  return options;
+  if (request.resume.empty()) check_recipe(request.recipe);  // else a checkpoint may complete it
+  return request;
 }
 
-Options parse_rendezvous_flags(std::vector<std::string> arguments) {
-  Options options;
-  std::vector<Setting> settings = flags_of(options);
-  std::erase_if(settings,
-                [](const Setting& each) { return each.group != std::string_view(kRanksGroup); });
+Request parse_rendezvous_flags(std::vector<std::string> arguments) {
+  Request request;
+  std::vector<Setting> flags = all_flags();
+  std::erase_if(flags,
+                [](const Setting& each) { return !each.is_in(kRanksGroup); });
   CLI::App app;
   app.allow_extras()->set_help_flag();
   // `launch` is no rank.
   if (!arguments.empty() && arguments[0] == "launch") arguments = {"--launcher", "none"};
   try {
-    if (!parse_into(options, settings, app, arguments).empty()) options = {};
+    if (!parse_into(request, flags, app, arguments).empty()) request = {};
   } catch (const std::runtime_error&) {
-    options = {};
+    request = {};
   }
-  options.timeout = std::min(options.timeout, kQuietWait);
-  return options;
+  request.timeout = std::min(request.timeout, kQuietWait);
+  return request;
 }
 
 }  // namespace ddp

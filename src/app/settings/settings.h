@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
@@ -53,7 +54,29 @@ inline const char* name_of(Command command) {
   return kNames.at(static_cast<size_t>(command));
 }
 
-struct Options {
+// The rows of settings.inc, in their order.
+enum class Flag {
+#define MODEL(type, name, ...) name,
+#define RECIPE MODEL
+#define RUN MODEL
+#include "app/settings/settings.inc"
+};
+
+// Where a setting's value came from.
+enum class Origin {
+  by_default,
+  model_default,  // also the defaults that another flag brings, as --aa noaug does
+  data,
+  model_file,  // of --init, --checkpoint or a teacher
+  checkpoint,
+  // The rest count as given by the user.
+  model_folder,    // the config.json of --model FOLDER
+  derived_before,  // a recipe.toml's value that its own run had worked out
+  config,
+  command_line,
+};
+
+struct Settings {
   ModelDescription description{};
   Recipe recipe{};
 #define MODEL(...)
@@ -61,21 +84,27 @@ struct Options {
 #define RUN FIELD
 #include "app/settings/settings.inc"
 
-  // Sets of flags, such as "--data-dir".
-  std::set<std::string> given{};    // by the command line or --config
-  std::set<std::string> derived{};  // of those, the ones that a run worked out for its recipe.toml
-  std::set<std::string> chosen{};   // of the rest, the ones that ask for more than a default
-  bool repeats_own_data = false;    // --config is the recipe of a run on the user's own files
-  bool is_trial = false;            // for `check`: training ends after a step, and writes nothing
   Command command = Command::train;
-  Texts operands{};     // predict's images or texts, or the flags that launch hands on
-  Text command_line{};  // as the user typed it
-  Text help{};          // what Command::help prints
+  std::map<Flag, Origin> origins{};  // of those that are not by default
 
-  // Whether gradients go by a reduce-scatter of our own, and not by a library's all-reduce.
-  bool scatters() const {
-    return recipe.reproducible || shard_optimizer || recipe.grad_dtype == "bf16";
+  Origin origin(Flag flag) const {
+    const auto found = origins.find(flag);
+    return found != origins.end() ? found->second : Origin::by_default;
   }
+  bool is_given(Flag flag) const { return origin(flag) >= Origin::model_folder; }
+
+  // `check` starts the run too, but ends it after one step and writes nothing.
+  bool is_trial() const { return command == Command::check; }
+  bool trains() const { return command == Command::train || is_trial(); }
+};
+
+// What the user asked for, by the command line and --config.
+struct Request : Settings {
+  std::set<Flag> chosen;          // the given flags that ask for more than a default
+  bool repeats_own_data = false;  // --config is the recipe of a run on the user's own files
+  Texts operands;                 // predict's images or texts, or the flags that launch hands on
+  Text command_line;              // as the user typed it
+  Text help;                      // what Command::help prints
 };
 
 #undef GROUP

@@ -106,7 +106,7 @@ RECIPE(double, lr, 0.001, within(0.0, 3e38), "Learning rate")
 RECIPE(double, momentum, 0, within(0.0, 1.0), "For sgd")
 RECIPE(bool, nesterov, false, anything, "For sgd with momentum")
 RECIPE(Doubles, betas, Doubles({0.9, 0.999}), two_fractions, "For adam and adamw")
-// With less, a weight whose gradient is zero or underflows would be divided by nothing.
+// With a smaller eps, a weight whose gradient is zero or underflows would be divided by zero.
 RECIPE(double, eps, 1e-8, within(1e-16, 1e6), "For adam and adamw")
 RECIPE(double, weight_decay, 0, within(0.0, 1e6), "L2 for sgd and adam, and decoupled for adamw")
 RECIPE(bool, decay_all, true, anything, "On by default, except for transformers. With --decay-all=false, biases, norms, positions and the class token get no weight decay", .traits = kRare)

@@ -59,7 +59,7 @@ Accepted model_or_folder() {
   return {check, names.choices};
 }
 
-// Of a flag that another program has, with more values.
+// For a flag that another program has too, where it takes more values than here.
 Accepted offered(const Texts& choices) {
   const auto check = [=](const std::string& text) {
     if (std::ranges::count(choices, text) > 0) return text;
@@ -178,33 +178,48 @@ void read_value(const std::string& text, T& value) {
   }
 }
 
-}  // namespace
-
-std::vector<Setting> settings_of(Options& options) {
+std::vector<Setting> rows_of_table() {
   std::vector<Setting> rows;
   const char* group = nullptr;
 #define GROUP(title) group = title;
-#define ROW(PART, FIELDS, TYPE, NAME, INITIAL, ACCEPTED, HELP, ...) \
-  rows.push_back({.part = Setting::PART,                            \
+#define ROW(PART, FIELDS, TYPE, NAME, INITIAL, ACCEPTED, HELP, ...)                 \
+  rows.push_back({.key = Flag::NAME, \
+                  .part = Setting::PART,                            \
                   .group = group,                                   \
                   .name = #NAME,                                    \
-                  .value = &(FIELDS).NAME,                          \
-                  .accepted = {ACCEPTED},                           \
-                  .help = (HELP),                                   \
-                  __VA_ARGS__});
-#define MODEL(...) ROW(model, options.description, __VA_ARGS__)
-#define RECIPE(...) ROW(recipe, options.recipe, __VA_ARGS__)
-#define RUN(...) ROW(run, options, __VA_ARGS__)
+                  .field = +[](Settings& settings) -> auto& { return (FIELDS).NAME; \
+  }                                                                                 \
+  , .accepted = {ACCEPTED}, .help = (HELP), __VA_ARGS__                             \
+  });
+#define MODEL(...) ROW(model, settings.description, __VA_ARGS__)
+#define RECIPE(...) ROW(recipe, settings.recipe, __VA_ARGS__)
+#define RUN(...) ROW(run, settings, __VA_ARGS__)
 #include "app/settings/settings.inc"
 #undef ROW
 #undef GROUP
   return rows;
 }
 
-std::vector<Setting> flags_of(Options& options) {
-  std::vector<Setting> flags = settings_of(options);
-  std::erase_if(flags, [](const Setting& setting) { return setting.is(kNoFlag); });
-  return flags;
+}  // namespace
+
+const std::vector<Setting>& all_settings() {
+  static const std::vector<Setting> kRows = rows_of_table();
+  return kRows;
+}
+
+const std::vector<Setting>& all_flags() {
+  static const std::vector<Setting> kFlags = [] {
+    std::vector<Setting> flags = all_settings();
+    std::erase_if(flags, [](const Setting& setting) { return setting.is(kNoFlag); });
+    return flags;
+  }();
+  return kFlags;
+}
+
+std::string names_of(const std::vector<Flag>& flags) {
+  std::string names;
+  for (const Flag flag : flags) names += (names.empty() ? "" : ", ") + row_of(flag).flag();
+  return names;
 }
 
 std::string Setting::flag() const {
@@ -219,25 +234,24 @@ Texts Setting::aliases() const {
   return flags;
 }
 
-void Setting::set(const std::string& text) const try {
-  std::visit([&](auto* field) { read_value(accepted.check(text), *field); }, value);
+void Setting::set(Settings& settings, const std::string& text) const try {
+  visit(settings, [&](auto& value) { read_value(accepted.check(text), value); });
 } catch (const Error& error) {
   throw bad_input("{}: {}", flag(), error.what());
 }
 
-std::string Setting::text() const {
-  const auto print = []<class T>(const T* field) {
+std::string Setting::text(const Settings& settings) const {
+  return visit(settings, []<class T>(const T& value) {
     if constexpr (std::is_arithmetic_v<T> || std::is_same_v<T, Text>) {
-      return fmt::format("{}", *field);
+      return fmt::format("{}", value);
     } else {
-      return fmt::format("{}", fmt::join(*field, ","));
+      return fmt::format("{}", fmt::join(value, ","));
     }
-  };
-  return std::visit(print, value);
+  });
 }
 
-bool Setting::has_value() const try {
-  accepted.check(text());
+bool Setting::has_value(const Settings& settings) const try {
+  accepted.check(text(settings));
   return true;
 } catch (const Error&) {
   return false;
@@ -267,27 +281,6 @@ Texts only_for(const std::string& flag, const std::string& model) {
     if (each.flags.contains(flag)) takers.push_back(each.name);
   }
   return std::ranges::count(takers, model) > 0 ? Texts() : takers;
-}
-
-void take_defaults(Options& options, const std::map<std::string, std::string>& by_flag) {
-  for (const Setting& setting : flags_of(options)) {
-    const auto found = by_flag.find(setting.flag());
-    if (found != by_flag.end() && !options.given.contains(setting.flag()))
-      setting.set(found->second);
-  }
-}
-
-void take_defaults_of_model(Options& options) {
-  take_defaults(options, architecture_of(options.description).defaults);
-}
-
-void drop_idle_settings(ModelDescription& description) {
-  Options options{description};
-  for (const Setting& setting : flags_of(options)) {
-    if (only_for(setting.flag(), description.model).empty()) continue;
-    std::visit([]<class T>(T* field) { *field = T(); }, setting.value);
-  }
-  description = options.description;
 }
 
 std::string size_flags_of(const ModelDescription& description) {

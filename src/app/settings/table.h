@@ -2,7 +2,6 @@
 #pragma once
 
 #include <functional>
-#include <map>
 #include <variant>
 
 #include "app/settings/settings.h"
@@ -13,16 +12,16 @@ constexpr const char* kRanksGroup = "Ranks";
 constexpr const char* kLaunchGroup = "For launch";
 
 enum Trait {
-  kNoFlag = 1,    // it comes from the data
+  kNoFlag = 1,    // the user cannot give it
   kRare = 2,      // only --help-all lists it
   kList = 4,      // a config file may give it as an array, although it is one text
   kRepeated = 8,  // recipe.toml has it if it was given: it can change the rounding or the files
-  kFreeOnResume = 16,  // no other setting of the model or the recipe is
+  kFreeOnResume = 16,  // a resume may change it, unlike the rest of the model and the recipe
   kAllRanks = 32,      // it decides which collectives a rank calls, so all must have the same
-  kAllOrNoRanks = 64,  // the same for whether it is given
+  kAllOrNoRanks = 64,  // all ranks must have it, or none
   kPair = 128,         // its two numbers may be two words, as timm takes them
   kOfImages = 256,     // a model of text has no use for it
-  kNotForText = 512,   // the same, and its training refuses it, as it would have changed the result
+  kNotForText = 512,   // training on text even refuses it, as it would have changed the result
   kDecides = 1024,     // a run derives settings from it, although it is no part of the recipe
 
   // The commands that read it. Training reads all others, and a model's are read with the model.
@@ -40,13 +39,20 @@ struct Accepted {
   Texts choices{};
 };
 
+// One row.
 struct Setting {
   enum Part { model, recipe, run };
 
+  template <class T>
+  using Field = T& (*)(Settings&);
+
+  Flag key;
   Part part;
   const char* group;
   const char* name;  // of its field
-  std::variant<bool*, int*, int64_t*, uint64_t*, double*, Text*, Ints*, Doubles*, Texts*> value;
+  std::variant<Field<bool>, Field<int>, Field<int64_t>, Field<uint64_t>, Field<double>, Field<Text>,
+               Field<Ints>, Field<Doubles>, Field<Texts>>
+      field;
   Accepted accepted;
   const char* help;
   int traits = 0;
@@ -55,19 +61,40 @@ struct Setting {
   std::string flag() const;  // such as --batch-size
   Texts aliases() const;     // as flags
   bool is(Trait trait) const { return (traits & trait) != 0; }
-  bool is_switch() const { return std::holds_alternative<bool*>(value); }
+  bool is_in(std::string_view title) const { return group == title; }
 
-  // As it is typed after the flag. Texts gain one item each time.
-  void set(const std::string& text) const;
-  std::string text() const;
+  template <class T>
+  bool holds() const {
+    return std::holds_alternative<Field<T>>(field);
+  }
+  bool is_switch() const { return holds<bool>(); }
+
+  // Calls use() with the row's field of these settings, which is const if they are.
+  template <class Use>
+  auto visit(Settings& settings, const Use& use) const {
+    return std::visit([&](auto field_of) { return use(field_of(settings)); }, field);
+  }
+  template <class Use>
+  auto visit(const Settings& settings, const Use& use) const {
+    return visit(const_cast<Settings&>(settings), [&](const auto& value) { return use(value); });
+  }
+
+  // A value is written as it is typed after the flag. A list of texts gains one item each time.
+  void set(Settings& settings, const std::string& text) const;
+  std::string text(const Settings& settings) const;
 
   // Whether the flag could have given it its value.
-  bool has_value() const;
+  bool has_value(const Settings& settings) const;
+  bool is_default(const Settings& settings) const { return text(settings) == text({}); }
 };
 
-// They point into `options`.
-std::vector<Setting> settings_of(Options& options);
-std::vector<Setting> flags_of(Options& options);
+const std::vector<Setting>& all_settings();
+const std::vector<Setting>& all_flags();  // those without kNoFlag
+
+inline const Setting& row_of(Flag flag) { return all_settings()[static_cast<size_t>(flag)]; }
+
+// Such as "--mean, --std".
+std::string names_of(const std::vector<Flag>& flags);
 
 Texts model_names();
 bool reads_text(const ModelDescription& description);
@@ -77,13 +104,6 @@ bool is_for_mnist(const ModelDescription& description);
 
 // Where only other models than this one take the flag, those; else none.
 Texts only_for(const std::string& flag, const std::string& model);
-
-// For the flags that were not given.
-void take_defaults(Options& options, const std::map<std::string, std::string>& by_flag);
-void take_defaults_of_model(Options& options);
-
-// Empties what only other models take.
-void drop_idle_settings(ModelDescription& description);
 
 // The flags that would make this model smaller, as "--a or --b".
 std::string size_flags_of(const ModelDescription& description);

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "app/models/models.h"
 #include "app/settings/table.h"
 #include "build_info.h"
 #include "engine/core/error.h"
@@ -35,7 +34,7 @@ std::string title_of_recipe(const fs::path& path) {
   return start.substr(std::min(start.find(kRecipeTitle), start.size()), 100);
 }
 
-// Recipes until 0.4.0 had no such list, and their hold-out went by position.
+// Recipes until 0.4.0 had no list of derived values, and their hold-out went by position.
 void complete_old_recipe(std::vector<ConfigEntry>& entries, const fs::path& path,
                          const std::string& title) {
   std::map<std::string, std::string> values;
@@ -53,28 +52,27 @@ void complete_old_recipe(std::vector<ConfigEntry>& entries, const fs::path& path
 // Whether the command line has changed anything from which the run derived that value. Deriving it
 // again from the same gives the same, but for the global batch, which also depends on the ranks,
 // and for the hold-out of an old run.
-bool is_source_overridden(const ConfigEntry& entry, Options& options) {
-  if (entry.key == "global-batch-size") return options.given.contains("--batch-size");
+bool is_source_overridden(const ConfigEntry& entry, const Settings& typed) {
+  if (entry.key == "global-batch-size") return typed.is_given(Flag::batch_size);
   if (entry.key == "hold-out" && entry.values == Texts{"position"})
-    return options.given.contains("--init") || options.given.contains("--checkpoint");
-  return std::ranges::any_of(flags_of(options), [&](const Setting& setting) {
+    return typed.is_given(Flag::init) || typed.is_given(Flag::checkpoint);
+  return std::ranges::any_of(all_flags(), [&](const Setting& setting) {
     const bool decides = setting.part != Setting::run || setting.is(kDecides);
-    return decides && options.given.contains(setting.flag());
+    return decides && typed.is_given(setting.key);
   });
 }
 
-// Gives the flag the entry's values, unless the command line has. Returns the flag.
-std::string apply_entry(const ConfigEntry& entry, Options& options) {
+// Gives the flag the entry's values, unless the command line has. Returns its row.
+const Setting& apply_entry(const ConfigEntry& entry, Origin origin, Settings& settings) {
   const auto& [place, key, values] = entry;
   std::string flag = "--" + key;
   std::ranges::replace(flag, '_', '-');
-  for (const Setting& setting : flags_of(options)) {
+  for (const Setting& setting : all_flags()) {
     const bool is_alias = std::ranges::count(setting.aliases(), flag) > 0;
     if ((flag != setting.flag() && !is_alias) || flag == "--config") continue;
-    const bool repeats = std::holds_alternative<Texts*>(setting.value);
-    const bool is_list = repeats || setting.is(kList) ||
-                         std::holds_alternative<Ints*>(setting.value) ||
-                         std::holds_alternative<Doubles*>(setting.value);
+    const bool repeats = setting.holds<Texts>();
+    const bool is_list =
+        repeats || setting.is(kList) || setting.holds<Ints>() || setting.holds<Doubles>();
     // No image has two channels, so these are the halves of a decimal comma.
     const bool is_halved = values.size() == 2 && (flag == "--mean" || flag == "--std");
     if ((values.size() != 1 && !is_list) || is_halved) {
@@ -85,68 +83,56 @@ std::string apply_entry(const ConfigEntry& entry, Options& options) {
     if (setting.is_switch() && joined != "true" && joined != "false") {
       throw bad_input("{} is '{}'. Write true or false", key, joined);
     }
-    if (options.given.contains(setting.flag())) return setting.flag();
-    for (const std::string& value : repeats ? values : Texts{joined}) setting.set(value);
-    return setting.flag();
+    if (settings.origin(setting.key) == Origin::command_line) return setting;
+    for (const std::string& value : repeats ? values : Texts{joined}) setting.set(settings, value);
+    settings.origins[setting.key] = origin;
+    return setting;
   }
   throw bad_input("{} is no flag that a file can give. See ddp_mnist --help-all", key);
 }
 
-std::string toml_value(const Setting& setting) {
-  const auto print = []<class T>(const T* field) {
-    if constexpr (std::is_same_v<T, Text>) return toml_string(*field);
+std::string toml_value(const Setting& setting, const Settings& settings) {
+  return setting.visit(settings, []<class T>(const T& value) {
+    if constexpr (std::is_same_v<T, Text>) return toml_string(value);
     if constexpr (std::is_same_v<T, uint64_t>) {
-      if (*field > INT64_MAX) return toml_string(std::to_string(*field));  // where TOML's end
+      if (value > INT64_MAX) return toml_string(std::to_string(value));  // TOML's are signed
     }
-    return fmt::format("{}", *field);
-  };
-  return std::visit(print, setting.value);
+    return fmt::format("{}", value);
+  });
 }
 
 }  // namespace
 
-void apply_config(Options& options) {
+Request with_config(const Request& typed) {
   constexpr size_t kMostListed = 20;
-  std::vector<ConfigEntry> entries = read_config(options.config);
+  std::vector<ConfigEntry> entries = read_config(typed.config);
   const auto lists_derived = [](const ConfigEntry& entry) { return entry.key == kDerivedKey; };
-  const std::string title = title_of_recipe(options.config);
-  complete_old_recipe(entries, options.config, title);
-  options.repeats_own_data =
+  const std::string title = title_of_recipe(typed.config);
+  complete_old_recipe(entries, typed.config, title);
+  Request request = typed;
+  request.repeats_own_data =
       !title.empty() && std::ranges::count(entries, "dataset", &ConfigEntry::key) == 0;
   const auto list = std::ranges::find_if(entries, lists_derived);
   const Texts derived = list != entries.end() ? list->values : Texts();
 
-  std::set<std::string> seen;
+  std::set<Flag> seen;
   Texts mistakes;
   for (const ConfigEntry& entry : entries) {
     const bool is_derived = std::ranges::count(derived, key_and_value(entry.key, entry.values)) > 0;
-    if (lists_derived(entry) || (is_derived && is_source_overridden(entry, options))) continue;
+    if (lists_derived(entry) || (is_derived && is_source_overridden(entry, typed))) continue;
     try {
-      const std::string flag = apply_entry(entry, options);
-      if (!seen.insert(flag).second) throw bad_input("{} is there twice. Keep one", flag.substr(2));
-      if (is_derived && !options.given.contains(flag)) options.derived.insert(flag);
+      const Setting& setting =
+          apply_entry(entry, is_derived ? Origin::derived_before : Origin::config, request);
+      if (seen.contains(setting.key))
+        throw bad_input("{} is there twice. Keep one", setting.flag().substr(2));
+      seen.insert(setting.key);
     } catch (const Error& error) {
       mistakes.push_back(fmt::format("{}: {}.", entry.place, error.what()));
       if (mistakes.size() == kMostListed) break;
     }
   }
   if (!mistakes.empty()) throw bad_input("{}", fmt::join(mistakes, "\n"));
-  options.given.merge(seen);
-}
-
-std::set<std::string> derived_flags(Options options) {
-  std::set<std::string> flags{"--global-batch-size", "--epochs", "--augment",
-                              "--train-interpolation"};
-  for (const Architecture& each : architectures()) {
-    for (const auto& [flag, value] : each.defaults) flags.insert(flag);
-  }
-  for (const Setting& setting : flags_of(options)) {
-    if (setting.part == Setting::model) flags.insert(setting.flag());
-  }
-  std::erase_if(flags, [&](const std::string& flag) {
-    return options.given.contains(flag) && !options.derived.contains(flag);
-  });
-  return flags;
+  return request;
 }
 
 bool is_unedited_recipe(const std::string& text) {
@@ -154,25 +140,27 @@ bool is_unedited_recipe(const std::string& text) {
   return last_line != std::string::npos && with_checksum(text.substr(0, last_line)) == text;
 }
 
-std::string config_text(Options options, int ranks) {
-  options.data_dir = fs::absolute(options.data_dir).string();
-  options.given.insert({"--data-dir", "--init", "--vocab-file"});
+std::string config_text(const Settings& settings, const std::set<std::string>& derived, int ranks) {
   std::string text = fmt::format("{}{} on {}. Repeat it with --config.\n", kRecipeTitle, kVersion,
                                  count_of(ranks, "rank"));
-  Texts derived;
-  for (const Setting& setting : flags_of(options)) {
-    const bool is_wanted = setting.part != Setting::run ||
-                           (setting.is(kRepeated) && options.given.contains(setting.flag()));
-    if (!is_wanted || !setting.has_value()) continue;
-    text += fmt::format("{} = {}\n", setting.flag().substr(2), toml_value(setting));
-    if (options.derived.contains(setting.flag()))
-      derived.push_back(toml_string(key_and_value(setting.flag().substr(2), {setting.text()})));
+  const std::set<Flag> inputs{Flag::data_dir, Flag::init, Flag::vocab_file};
+  Texts derived_values;
+  for (const Setting& setting : all_flags()) {
+    const bool is_wanted = setting.part != Setting::run || inputs.contains(setting.key) ||
+                           (setting.is(kRepeated) && settings.is_given(setting.key));
+    if (!is_wanted || !setting.has_value(settings)) continue;
+    const std::string key = setting.flag().substr(2);
+    text += fmt::format("{} = {}\n", key,
+                        setting.key == Flag::data_dir ? toml_string(fs::absolute(settings.data_dir))
+                                                      : toml_value(setting, settings));
+    if (derived.contains(setting.flag()))
+      derived_values.push_back(toml_string(key_and_value(key, {setting.text(settings)})));
   }
   return with_checksum(
       fmt::format("{}\n# The run worked these out. They are worked out again when a flag changes "
                   "their source.\n"
                   "{} = [{}]\n",
-                  text, kDerivedKey, fmt::join(derived, ", ")));
+                  text, kDerivedKey, fmt::join(derived_values, ", ")));
 }
 
 }  // namespace ddp

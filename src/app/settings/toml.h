@@ -5,14 +5,12 @@
 
 namespace ddp {
 
-// Takes from the file options.config what is not given yet.
-void apply_config(Options& options);
+// The request with what its --config gives and its command line does not.
+Request with_config(const Request& typed);
 
-// The file that repeats a run, from any folder and into a new one.
-std::string config_text(Options options, int ranks);
-
-// The flags whose values a new run would work out from its other flags, its data and its files.
-std::set<std::string> derived_flags(Options options);
+// The file that repeats a run, from any folder and into a new one. `derived` has the flags whose
+// values the run worked out.
+std::string config_text(const Settings& settings, const std::set<std::string>& derived, int ranks);
 
 // Whether that text is as a run wrote it, by a checksum that recipes until 0.4.0 lack.
 bool is_unedited_recipe(const std::string& text);

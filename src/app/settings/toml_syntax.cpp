@@ -65,8 +65,9 @@ std::string take_value(std::string_view& text, std::string_view ends) {
   bool is_raw = false;
   size_t at = quote.size();
   for (; at < limit && !text.substr(at).starts_with(quote); ++at) {
-    if (quote[0] == '"' && text[at] == '\\' && at + 1 < limit)
-      is_raw |= std::string_view("btnfruU\"\\").find(text[++at]) == std::string::npos;
+    if (quote[0] != '"' || text[at] != '\\' || at + 1 == limit) continue;
+    ++at;  // to what the backslash escapes
+    is_raw |= std::string_view("btnfruU\"\\").find(text[at]) == std::string::npos;
   }
   const std::string word(take_until(text, ends, at));
   return is_raw && !spans_lines && word.back() == '"' ? in_quotes(word.substr(1, word.size() - 2))
@@ -84,7 +85,8 @@ std::string take_values(std::string_view& text) {
     if (text[0] == '#') {
       quoted += take_until(text, "\n");
     } else if (ends.find(text[0]) == std::string::npos) {
-      quoted += values.emplace_back(take_value(text, ends));
+      values.push_back(take_value(text, ends));
+      quoted += values.back();
     } else {
       depth += static_cast<int>(text[0] == '[') - static_cast<int>(text[0] == ']');
       quoted += text[0];
