@@ -124,9 +124,8 @@ void hold_out_test_set(Contents& contents, const File& place, const ReadOptions&
     contents.remark("warning: all images of these classes are held out: {}", untrained);
 }
 
-// Holds nothing out where --val-split goes by position, which the sampler does later. IDX and CIFAR
-// are the formats of published sets, which are not edited, so a position is as good as a name
-// there.
+// Holds nothing out where --val-split goes by position. IDX and CIFAR are the formats of published
+// sets, which are not edited, so a position is as good as a name there.
 Partition set_validation_aside(const Contents& contents, const Splits& data,
                                const ReadOptions& options) {
   const bool is_published =

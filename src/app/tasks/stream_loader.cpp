@@ -29,63 +29,68 @@ StreamLoader::StreamLoader(Backend& backend, const Dataset& data,
       reader_(std::make_shared<ImageReader>(data, plan.augmentation)) {
   // A third of the ring is trained on, while a third is copied to the device and a third decoded.
   constexpr int64_t kBytesAtOnce = 1 << 20;
-  const int batch = plan_.global_batch_size = std::min(plan.global_batch_size, count());
-  const int64_t own = int64_t{rank_batch_size(batch, 0, plan.ranks, plan.dealt)} *
-                      (plan.with_partners && plan.ranks > 1 ? 2 : 1);
-  const int64_t batches = std::clamp<int64_t>(kBytesAtOnce / (own * samples_.features), 1, 64);
+  const int batch = std::min(plan.global_batch_size, count());
+  plan_.global_batch_size = batch;
+  const int64_t own_per_batch = int64_t{rank_batch_size(batch, 0, plan.ranks, plan.dealt)} *
+                                (plan.with_partners && plan.ranks > 1 ? 2 : 1);
+  const int64_t batches =
+      std::clamp<int64_t>(kBytesAtOnce / (own_per_batch * samples_.features), 1, 64);
   capacity_ = static_cast<int>(std::min<int64_t>(batches * batch, count()));
-  slots_ = 3 * batches * own;
-  require_memory(static_cast<double>(slots_) * samples_.features,
+  ring_slots_ = 3 * batches * own_per_batch;
+  require_memory(static_cast<double>(ring_slots_) * samples_.features,
                  "the three batches that are loaded ahead");
-  ring_ = backend.make_feed(slots_ * samples_.features);
+  ring_ = backend.make_feed(ring_slots_ * samples_.features);
 
-  std::vector<int32_t> places(count());
+  std::vector<int32_t> slots(count());
   for (int position = 0; position < count(); ++position) {
     const int within = position % batch;
     const int partner = std::min(batch, count() - (position - within)) - 1 - within;
-    const auto is_own = [&](int place) {
-      return rank_of_sample(place, plan.ranks, plan.dealt) == plan.rank;
+    const auto is_own = [&](int index) {
+      return rank_of_sample(index, plan.ranks, plan.dealt) == plan.rank;
     };
     if (!is_own(within) && !(plan.with_partners && is_own(partner))) continue;
-    places[position] = static_cast<int32_t>(std::ssize(*turns_) % slots_);
-    turns_->push_back({position, members_[position]});
+    slots[position] = static_cast<int32_t>(std::ssize(*sequence_) % ring_slots_);
+    sequence_->push_back({position, members_[position]});
   }
-  places_ = backend.make<int32_t>(places.size());
-  backend.upload(places_.get(), places.data(), places.size() * sizeof(int32_t));
-  samples_.places = places_.get();
+  slot_table_ = backend.make<int32_t>(slots.size());
+  backend.upload(slot_table_.get(), slots.data(), slots.size() * sizeof(int32_t));
+  samples_.places = slot_table_.get();
   samples_.inputs = ring_->device.get();
 }
 
 void StreamLoader::set_order(std::vector<int32_t> order) {
   prefetcher_.reset();
-  turns_ = std::make_shared<std::vector<Turn>>(*turns_);  // a stalled worker may keep the old
-  for (Turn& turn : *turns_) turn.sample = members_[order[turn.position]];
+  sequence_ =
+      std::make_shared<std::vector<Entry>>(*sequence_);  // a stalled worker may keep the old
+  for (Entry& entry : *sequence_) entry.sample = members_[order[entry.position]];
   ImageLoader::set_order(std::move(order));
 }
 
-int64_t StreamLoader::first_turn_from(int position) const {
-  return std::ranges::lower_bound(*turns_, position, {}, &Turn::position) - turns_->begin();
+int64_t StreamLoader::sequence_number_at(int position) const {
+  return std::ranges::lower_bound(*sequence_, position, {}, &Entry::position) - sequence_->begin();
 }
 
 void StreamLoader::start(int position, int64_t step) {
   prefetcher_.reset();
   ring_->finish();
-  const auto make = [=, this, turns = turns_, reader = reader_,
+  next_position_ = position;
+  const auto make = [=, this, sequence = sequence_, reader = reader_,
                      batch = plan_.global_batch_size](int64_t i) {
-    const Turn turn = (*turns)[i];
-    return [this, i, image = reader->read(turn.sample, step + (turn.position - position) / batch)] {
-      std::memcpy(ring_->host.get() + i % slots_ * samples_.features, image.pixels.data(),
-                  samples_.features);
-    };
+    const Entry entry = (*sequence)[i];
+    return
+        [this, i, image = reader->read(entry.sample, step + (entry.position - position) / batch)] {
+          std::memcpy(ring_->host.get() + i % ring_slots_ * samples_.features, image.pixels.data(),
+                      samples_.features);
+        };
   };
-  sent_ = first_turn_from(position);
+  sent_ = sequence_number_at(position);
   prefetcher_.emplace(plan_.workers, sent_, make);
 }
 
 bool StreamLoader::load(int position, int count, int64_t step) {
-  if (!prefetcher_ || position != next_position_) start(next_position_ = position, step);
-  const int64_t end = first_turn_from(position + count);
-  prefetcher_->allow(std::min(first_turn_from(position) + slots_, std::ssize(*turns_)));
+  if (!prefetcher_ || position != next_position_) start(position, step);
+  const int64_t end = sequence_number_at(position + count);
+  prefetcher_->allow(std::min(sequence_number_at(position) + ring_slots_, std::ssize(*sequence_)));
   if (!wait(end)) return false;
   send(end);
   ring_->finish();
@@ -97,9 +102,9 @@ bool StreamLoader::load(int position, int count, int64_t step) {
 // This rank's heartbeat goes on meanwhile, so the others do not take it for lost.
 bool StreamLoader::wait(int64_t end) {
   const double before = prefetcher_->stalled_seconds();
-  const int64_t open = prefetcher_->wait(end, 1);
-  if (open >= end || !files_.entries) return open >= end;
-  const std::string file = files_.shown((*turns_)[open].sample);
+  const int64_t pending = prefetcher_->wait(end, 1);
+  if (pending >= end || !files_.entries) return pending >= end;
+  const std::string file = files_.shown((*sequence_)[pending].sample);
   if (before <= kQuietWait && prefetcher_->stalled_seconds() > kQuietWait) {
     note("rank {} on {} is alive, and waiting for the file system to give it {}", plan_.rank,
          host_name(), file);
@@ -110,8 +115,8 @@ bool StreamLoader::wait(int64_t end) {
 
 void StreamLoader::send(int64_t end) {
   while (sent_ < end) {
-    const int64_t count = std::min(end - sent_, slots_ - sent_ % slots_);
-    ring_->send(sent_ % slots_ * samples_.features, count * samples_.features);
+    const int64_t count = std::min(end - sent_, ring_slots_ - sent_ % ring_slots_);
+    ring_->send(sent_ % ring_slots_ * samples_.features, count * samples_.features);
     sent_ += count;
   }
 }
@@ -124,12 +129,16 @@ std::string StreamLoader::advice() const {
                            : "Decoding is slow: store smaller JPEGs",
                        plan_.workers);
   }
-  return fmt::format(reader_->waits_for_files()
-                         ? fmt::runtime("The file system is slow: copy the data to each node's own "
-                                        "disk, or raise --num-workers from {}")
-                         : fmt::runtime("Decoding is slow: give each rank more CPUs, with as many "
-                                        "--num-workers (now {}), or store smaller JPEGs"),
-                     plan_.workers);
+  if (reader_->waits_for_files()) {
+    return fmt::format(
+        "The file system is slow: copy the data to each node's own disk, or raise --num-workers "
+        "from {}",
+        plan_.workers);
+  }
+  return fmt::format(
+      "Decoding is slow: give each rank more CPUs, with as many --num-workers (now {}), or store "
+      "smaller JPEGs",
+      plan_.workers);
 }
 
 }  // namespace ddp

@@ -33,14 +33,14 @@ class StreamLoader final : public ImageLoader {
   std::string advice() const override;
 
  private:
-  // This rank's images of an epoch are numbered in the order of their positions.
-  struct Turn {
-    int32_t position;
-    int32_t sample;
+  // One of this rank's images of an epoch. Its index in `sequence_` is its sequence number.
+  struct Entry {
+    int32_t position;  // in the epoch
+    int32_t sample;    // in the data set
   };
 
   void set_order(std::vector<int32_t> order) override;
-  int64_t first_turn_from(int position) const;
+  int64_t sequence_number_at(int position) const;
   void start(int position, int64_t step);
   bool wait(int64_t end);
   void send(int64_t end);
@@ -48,14 +48,14 @@ class StreamLoader final : public ImageLoader {
   StreamPlan plan_;
   FileList files_;
   std::shared_ptr<ImageReader> reader_;
-  std::shared_ptr<std::vector<Turn>> turns_ = std::make_shared<std::vector<Turn>>();
+  std::shared_ptr<std::vector<Entry>> sequence_ = std::make_shared<std::vector<Entry>>();
   int capacity_;
-  int64_t slots_;  // of the ring
-  std::shared_ptr<int32_t> places_;
+  int64_t ring_slots_;
+  std::shared_ptr<int32_t> slot_table_;  // the ring's slot for each position
   std::unique_ptr<Feed> ring_;
   std::optional<Prefetcher> prefetcher_;
   int next_position_ = 0;
-  int64_t sent_ = 0;  // turns
+  int64_t sent_ = 0;  // the first sequence number that is not yet on its way to the device
 };
 
 }  // namespace ddp

@@ -13,7 +13,7 @@ class TextLoader final : public Loader {
   // For training, where a step's samples follow from its number, and never run out.
   static constexpr int kEndless = INT_MAX;
 
-  // Gives the sample of a number. A worker may outlive the loader, so this owns all that it uses.
+  // Makes the sample at a position. A worker may outlive the loader, so this must own all it uses.
   using Make = std::function<TextSample(int64_t)>;
 
   TextLoader(World& world, Backend& backend, Make make, int count, int tokens, int padding_id,
@@ -26,7 +26,7 @@ class TextLoader final : public Loader {
   std::string advice() const override;
 
  private:
-  void start(int64_t first_turn);
+  void start(int64_t first_sequence_number);
   void pack(const TextSample& sample, int masked_in_batch, int32_t* to) const;
 
   World& world_;
@@ -35,9 +35,9 @@ class TextLoader final : public Loader {
   int tokens_;
   int padding_id_;
   StreamPlan plan_;
-  int own_;      // samples of a global batch. A turn is one of these, counted through all batches
-  int batches_;  // in backend memory
-  std::shared_ptr<int32_t> places_, packed_;
+  int own_per_batch_;  // this rank's samples, which sequence numbers count through all batches
+  int batches_;        // in backend memory
+  std::shared_ptr<int32_t> slot_table_, packed_;
   Samples samples_;
   std::vector<TextSample> ring_;
   std::optional<Prefetcher> prefetcher_;
