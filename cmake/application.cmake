@@ -5,10 +5,10 @@ configure_file(cmake/build_info.h.in generated/build_info.h @ONLY)
 
 add_library(all_but_mpi INTERFACE)
 target_include_directories(all_but_mpi INTERFACE ${PROJECT_BINARY_DIR}/generated)
-target_include_directories(all_but_mpi SYSTEM INTERFACE ${WEBP_INCLUDE_DIR})
+target_include_directories(all_but_mpi SYSTEM INTERFACE ${UTF8PROC_INCLUDE_DIR} ${WEBP_INCLUDE_DIR})
 target_link_libraries(all_but_mpi INTERFACE ddp_engine_libraries
   CLI11::CLI11 CURL::libcurl GIF::GIF Iconv::Iconv JPEG::JPEG LibArchive::LibArchive PNG::PNG
-  TIFF::TIFF tomlplusplus::tomlplusplus ZLIB::ZLIB ${WEBP_DEMUX_LIBRARY})
+  TIFF::TIFF tomlplusplus::tomlplusplus ZLIB::ZLIB ${UTF8PROC_LIBRARY} ${WEBP_DEMUX_LIBRARY})
 
 file(GLOB_RECURSE sources RELATIVE ${PROJECT_SOURCE_DIR} CONFIGURE_DEPENDS src/app/*.cpp)
 list(REMOVE_ITEM sources src/app/main.cpp)

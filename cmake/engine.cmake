@@ -18,10 +18,9 @@ endfunction()
 add_library(ddp_engine_libraries INTERFACE)
 target_compile_features(ddp_engine_libraries INTERFACE cxx_std_20)
 target_include_directories(ddp_engine_libraries INTERFACE src)
-target_include_directories(ddp_engine_libraries SYSTEM INTERFACE
-  ${DEFLATE_INCLUDE_DIR} ${UTF8PROC_INCLUDE_DIR})
+target_include_directories(ddp_engine_libraries SYSTEM INTERFACE ${DEFLATE_INCLUDE_DIR})
 target_link_libraries(ddp_engine_libraries INTERFACE OpenMP::OpenMP_CXX OpenSSL::Crypto
-  Threads::Threads fmt::fmt hwy::hwy nlohmann_json::nlohmann_json ${DEFLATE_LIBRARY} ${UTF8PROC_LIBRARY})
+  Threads::Threads fmt::fmt hwy::hwy nlohmann_json::nlohmann_json ${DEFLATE_LIBRARY})
 
 # src/engine. A program also needs one of the GPU backends: real, emulated or none.
 file(GLOB_RECURSE sources RELATIVE ${PROJECT_SOURCE_DIR} CONFIGURE_DEPENDS src/engine/*.cpp)

@@ -1,6 +1,6 @@
 // A model on a hub on loopback is read as its folder is.
 #include "app/data/download.h"
-#include "engine/core/text.h"
+#include "app/util/strings.h"
 #include "support/photos.h"
 #include "support/program.h"
 #include "support/toy_text.h"

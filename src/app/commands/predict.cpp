@@ -5,7 +5,7 @@
 #include "app/job/first_weights.h"
 #include "app/job/loaders.h"
 #include "app/tasks/classification.h"
-#include "engine/core/text.h"
+#include "app/util/strings.h"
 #include "engine/train/evaluation.h"
 
 namespace ddp {

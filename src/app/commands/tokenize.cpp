@@ -3,9 +3,10 @@
 #include "app/commands/commands.h"
 #include "app/data/text/vocabulary_checksum.h"
 #include "app/job/text_corpus.h"
+#include "app/util/nameless_file.h"
+#include "app/util/strings.h"
 #include "engine/core/log.h"
 #include "engine/core/stopwatch.h"
-#include "engine/core/text.h"
 #include "engine/dist/cores.h"
 
 namespace ddp {

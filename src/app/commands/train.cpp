@@ -7,8 +7,8 @@
 #include "app/job/loaders.h"
 #include "app/models/models.h"
 #include "app/tasks/parameters_of.h"
+#include "app/util/strings.h"
 #include "engine/core/log.h"
-#include "engine/core/text.h"
 #include "engine/train/loading.h"
 
 namespace ddp {

@@ -9,8 +9,8 @@
 #include <clocale>
 #include <utility>
 
-#include "engine/core/memory.h"
-#include "engine/core/text.h"
+#include "app/util/data_memory.h"
+#include "app/util/strings.h"
 
 namespace ddp {
 namespace {

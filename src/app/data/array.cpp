@@ -3,8 +3,8 @@
 #include <bit>
 #include <cmath>
 
+#include "app/util/strings.h"
 #include "engine/core/half.h"
-#include "engine/core/text.h"
 
 namespace ddp {
 namespace {

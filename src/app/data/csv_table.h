@@ -8,8 +8,8 @@
 
 #include "app/data/csv_rows.h"
 #include "app/data/formats/format.h"
+#include "app/util/strings.h"
 #include "engine/core/log.h"
-#include "engine/core/text.h"
 
 namespace ddp::csv {
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "app/util/data_memory.h"
 #include "engine/core/error.h"
-#include "engine/core/memory.h"
 
 namespace ddp {
 

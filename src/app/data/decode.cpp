@@ -7,8 +7,8 @@
 #include "app/data/bad_files.h"
 #include "app/data/codecs/raster.h"
 #include "app/data/image_reader.h"
+#include "app/util/data_memory.h"
 #include "app/util/parallel.h"
-#include "engine/core/memory.h"
 #include "engine/train/sampler.h"
 
 namespace ddp {

@@ -4,7 +4,8 @@
 
 #include <algorithm>
 
-#include "engine/core/memory.h"
+#include "app/util/data_memory.h"
+#include "app/util/strings.h"
 #include "engine/core/text.h"
 
 namespace ddp {

@@ -5,9 +5,9 @@
 #include <climits>
 
 #include "app/util/parallel.h"
+#include "app/util/strings.h"
 #include "engine/core/descriptor.h"
 #include "engine/core/log.h"
-#include "engine/core/text.h"
 
 namespace ddp {
 namespace {

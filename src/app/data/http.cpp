@@ -10,6 +10,7 @@
 #include <set>
 #include <thread>
 
+#include "app/util/strings.h"
 #include "app/util/text_file.h"
 #include "engine/core/log.h"
 #include "engine/core/progress.h"

@@ -7,6 +7,7 @@
 #include <regex>
 
 #include "app/data/download.h"
+#include "app/util/strings.h"
 #include "app/util/text_file.h"
 #include "engine/core/log.h"
 #include "engine/core/text.h"

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "app/data/unpack.h"
+#include "app/util/strings.h"
 
 namespace ddp {
 namespace {

@@ -9,6 +9,8 @@
 #include <string_view>
 #include <vector>
 
+#include "app/util/strings.h"
+
 namespace ddp {
 
 struct PickleValue {

@@ -9,8 +9,8 @@
 #include "app/data/decode.h"
 #include "app/data/hold_out.h"
 #include "app/data/image_reader.h"
+#include "app/util/strings.h"
 #include "engine/core/error.h"
-#include "engine/core/text.h"
 
 namespace ddp {
 namespace {

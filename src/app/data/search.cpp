@@ -4,7 +4,7 @@
 #include <deque>
 
 #include "app/data/formats/folder_layout.h"
-#include "engine/core/text.h"
+#include "app/util/strings.h"
 
 namespace ddp {
 namespace {

@@ -9,9 +9,9 @@
 #include "app/data/read_splits.h"
 #include "app/data/search.h"
 #include "app/data/unused.h"
+#include "app/util/strings.h"
 #include "engine/core/error.h"
 #include "engine/core/log.h"
-#include "engine/core/text.h"
 
 namespace ddp {
 namespace {

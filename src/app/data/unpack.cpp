@@ -2,9 +2,9 @@
 
 #include <libdeflate.h>
 
+#include "app/util/data_memory.h"
+#include "app/util/strings.h"
 #include "app/util/text_file.h"
-#include "engine/core/memory.h"
-#include "engine/core/text.h"
 
 namespace ddp {
 namespace {

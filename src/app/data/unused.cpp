@@ -6,7 +6,7 @@
 
 #include "app/data/bad_files.h"
 #include "app/data/formats/folder_layout.h"
-#include "engine/core/text.h"
+#include "app/util/strings.h"
 
 namespace ddp {
 namespace {

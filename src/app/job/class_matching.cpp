@@ -5,8 +5,8 @@
 #include "app/data/class_order.h"
 #include "app/model_files/lazy_tensors.h"
 #include "app/tasks/parameters_of.h"
+#include "app/util/strings.h"
 #include "engine/core/error.h"
-#include "engine/core/text.h"
 
 namespace ddp {
 namespace {

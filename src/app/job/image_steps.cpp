@@ -9,8 +9,8 @@
 #include "app/job/steps.h"
 #include "app/job/unseen_test_set.h"
 #include "app/tasks/parameters_of.h"
+#include "app/util/strings.h"
 #include "engine/core/log.h"
-#include "engine/core/text.h"
 
 namespace ddp {
 namespace {

@@ -9,8 +9,8 @@
 #include "app/data/synthetic.h"
 #include "app/job/node_data.h"
 #include "app/settings/table.h"
+#include "app/util/strings.h"
 #include "engine/core/log.h"
-#include "engine/core/text.h"
 
 namespace ddp {
 namespace {

@@ -12,8 +12,8 @@
 #include "app/output/weights_file.h"
 #include "app/settings/table.h"
 #include "app/tasks/parameters_of.h"
+#include "app/util/strings.h"
 #include "engine/core/log.h"
-#include "engine/core/text.h"
 
 namespace ddp {
 namespace {

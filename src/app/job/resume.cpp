@@ -9,8 +9,8 @@
 #include "app/output/torch_file.h"
 #include "app/settings/table.h"
 #include "app/settings/toml.h"
+#include "app/util/strings.h"
 #include "engine/core/log.h"
-#include "engine/core/text.h"
 
 namespace ddp {
 namespace {

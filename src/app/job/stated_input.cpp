@@ -1,9 +1,9 @@
 #include "app/job/stated_input.h"
 
 #include "app/settings/table.h"
+#include "app/util/strings.h"
 #include "engine/core/error.h"
 #include "engine/core/log.h"
-#include "engine/core/text.h"
 
 namespace ddp {
 

@@ -4,8 +4,8 @@
 
 #include "app/data/text/training_history.h"
 #include "app/job/text_corpus.h"
+#include "app/util/strings.h"
 #include "engine/core/log.h"
-#include "engine/core/text.h"
 #include "engine/train/run_folder.h"
 
 namespace ddp {

@@ -3,8 +3,8 @@
 #include "app/job/steps.h"
 #include "app/models/models.h"
 #include "app/tasks/parameters_of.h"
+#include "app/util/strings.h"
 #include "engine/core/log.h"
-#include "engine/core/text.h"
 
 namespace ddp {
 namespace {

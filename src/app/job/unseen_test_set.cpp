@@ -3,8 +3,8 @@
 #include <sstream>
 
 #include "app/job/class_matching.h"
+#include "app/util/strings.h"
 #include "engine/core/log.h"
-#include "engine/core/text.h"
 #include "engine/train/run_folder.h"
 
 namespace ddp {

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <charconv>
 
+#include "app/util/strings.h"
 #include "app/util/text_file.h"
 #include "engine/core/json.h"
-#include "engine/core/text.h"
 
 namespace ddp {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "app/output/weights_file.h"
-#include "engine/core/text.h"
+#include "app/util/strings.h"
 
 namespace ddp {
 

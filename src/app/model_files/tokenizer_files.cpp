@@ -5,7 +5,7 @@
 
 #include "app/data/text/wordpiece.h"
 #include "app/model_files/json_config.h"
-#include "engine/core/text.h"
+#include "app/util/strings.h"
 
 namespace ddp {
 namespace {
@@ -64,7 +64,8 @@ class TokenizerFiles {
     }
     // There can be thousands of added tokens.
     if (stated_.warnings.size() < 5)
-      stated_.warnings.push_back(printable(fmt::format("its tokenizer's {} is not followed", what)));
+      stated_.warnings.push_back(
+          printable(fmt::format("its tokenizer's {} is not followed", what)));
   }
 
   // `only` has the one value of each key that is offered. A key may be a path, such as model/type.

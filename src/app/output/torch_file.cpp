@@ -11,9 +11,9 @@
 
 #include "app/data/pickle.h"
 #include "app/output/foreign_file.h"
+#include "app/util/strings.h"
 #include "engine/core/error.h"
 #include "engine/core/stored_tensor.h"
-#include "engine/core/text.h"
 
 namespace ddp {
 namespace {

@@ -5,10 +5,10 @@
 
 #include "app/output/foreign_file.h"
 #include "app/output/torch_file.h"
+#include "app/util/strings.h"
 #include "app/util/text_file.h"
 #include "engine/core/json.h"
 #include "engine/core/log.h"
-#include "engine/core/text.h"
 
 namespace ddp {
 namespace {

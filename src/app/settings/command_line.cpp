@@ -6,6 +6,7 @@
 
 #include "app/settings/table.h"
 #include "app/settings/toml.h"
+#include "app/util/strings.h"
 #include "engine/core/error.h"
 #include "engine/core/text.h"
 #include "engine/launch/rendezvous.h"
@@ -86,8 +87,7 @@ Texts parse_into(Request& request, const std::vector<Setting>& flags, CLI::App& 
   for (const Setting& setting : flags) {
     const CLI::Option& flag = *app.get_option(setting.flag());
     for (const std::string& text : flag.results()) {
-      if (&text != &flag.results().back() && !setting.holds<Texts>())
-        continue;
+      if (&text != &flag.results().back() && !setting.holds<Texts>()) continue;
       try {
         setting.set(request, setting.is_switch() ? fmt::format("{}", flag.as<bool>()) : text);
         request.origins[setting.key] = Origin::command_line;
@@ -170,8 +170,9 @@ void refuse_incomplete_command(const Request& request) {
         "--checkpoint is for eval. For a new run from those weights, use --init; to go on with "
         "their run, --resume.");
   }
-  if (command == Command::tokenize && (!request.is_given(Flag::data_dir) ||
-                                       request.vocab_file.empty() || request.output_prefix.empty())) {
+  if (command == Command::tokenize &&
+      (!request.is_given(Flag::data_dir) || request.vocab_file.empty() ||
+       request.output_prefix.empty())) {
     throw bad_input("tokenize needs --input, --vocab-file and --output-prefix. Give all three.");
   }
 }
@@ -186,7 +187,8 @@ void add_commands(CLI::App& app, Texts& operands) {
   app.allow_extras()->fallthrough()->require_subcommand(0, 1);
   add(Command::train, "Train a model (the default)");
   add(Command::eval, "Test the model in --checkpoint");
-  add(Command::predict, "Classify images, or fill in [MASK]: predict --checkpoint F IMAGE_OR_TEXT...")
+  add(Command::predict,
+      "Classify images, or fill in [MASK]: predict --checkpoint F IMAGE_OR_TEXT...")
       ->add_option("images", operands)
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
   add(Command::download, "Get the data set, on a login node");
@@ -265,8 +267,7 @@ Request parse_command_line(std::vector<std::string> arguments) {
 Request parse_rendezvous_flags(std::vector<std::string> arguments) {
   Request request;
   std::vector<Setting> flags = all_flags();
-  std::erase_if(flags,
-                [](const Setting& each) { return !each.is_in(kRanksGroup); });
+  std::erase_if(flags, [](const Setting& each) { return !each.is_in(kRanksGroup); });
   CLI::App app;
   app.allow_extras()->set_help_flag();
   // `launch` is no rank.

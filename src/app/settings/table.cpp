@@ -195,6 +195,7 @@ std::vector<Setting> rows_of_table() {
 #define RECIPE(...) ROW(recipe, settings.recipe, __VA_ARGS__)
 #define RUN(...) ROW(run, settings, __VA_ARGS__)
 #include "app/settings/settings.inc"
+#include "app/util/strings.h"
 #undef ROW
 #undef GROUP
   return rows;

@@ -4,8 +4,8 @@
 #include "app/settings/table.h"
 #include "app/tasks/classification.h"
 #include "app/tasks/masked_language.h"
+#include "app/util/strings.h"
 #include "engine/core/error.h"
-#include "engine/core/text.h"
 
 namespace ddp {
 

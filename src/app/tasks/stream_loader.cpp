@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "app/util/data_memory.h"
 #include "engine/core/log.h"
-#include "engine/core/memory.h"
 #include "engine/launch/host.h"
 #include "engine/launch/rendezvous.h"
 #include "engine/train/sampler.h"

@@ -2,8 +2,8 @@
 
 #include <iconv.h>
 
+#include "app/util/strings.h"
 #include "engine/core/error.h"
-#include "engine/core/text.h"
 
 namespace ddp {
 bool has_utf16_mark(std::string_view bytes) {

@@ -14,17 +14,25 @@
 namespace ddp {
 namespace {
 
+bool has_changed(const Descriptor& file, const struct stat& before) {
+  struct stat now {};
+  return fstat(file.get(), &now) == 0 &&
+         (now.st_size != before.st_size || now.st_mtim.tv_sec != before.st_mtim.tv_sec ||
+          now.st_mtim.tv_nsec != before.st_mtim.tv_nsec);
+}
+
+}  // namespace
+
 // Process ids repeat across the nodes of a shared file system, so the name is random.
 fs::path temporary_beside(const fs::path& path) {
   return path.parent_path() /
          fmt::format(".{}.{:08x}.tmp", path.filename().string(), std::random_device()());
 }
 
-Descriptor create(const fs::path& path) {
+Descriptor create_file(const fs::path& path) {
   return Descriptor(open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
 }
 
-// `path` is for the error.
 void write_at(const Descriptor& file, uint64_t offset, std::string_view bytes,
               const fs::path& path) {
   for (size_t done = 0; done < bytes.size();) {
@@ -39,15 +47,6 @@ void sync_folder_of(const fs::path& path) {
   const Descriptor folder(open((path.parent_path() / ".").c_str(), O_RDONLY | O_CLOEXEC));
   if (folder) fsync(folder.get());
 }
-
-bool has_changed(const Descriptor& file, const struct stat& before) {
-  struct stat now {};
-  return fstat(file.get(), &now) == 0 &&
-         (now.st_size != before.st_size || now.st_mtim.tv_sec != before.st_mtim.tv_sec ||
-          now.st_mtim.tv_nsec != before.st_mtim.tv_nsec);
-}
-
-}  // namespace
 
 OpenFile open_file(const fs::path& path, bool must_not_change) {
   const auto unreadable = [path](const std::string& cause) {
@@ -107,7 +106,7 @@ void write_file(const fs::path& path, std::string_view bytes) {
 
 void write_file_in_pieces(const fs::path& path, const std::function<void(const WriteAt&)>& fill) {
   const fs::path temporary = temporary_beside(path);
-  const Descriptor file = create(temporary);
+  const Descriptor file = create_file(temporary);
   require_written(static_cast<bool>(file), path);
   try {
     fill([&](uint64_t offset, std::string_view bytes) { write_at(file, offset, bytes, path); });
@@ -119,61 +118,11 @@ void write_file_in_pieces(const fs::path& path, const std::function<void(const W
   sync_folder_of(path);
 }
 
-NamelessFile::NamelessFile(fs::path path)
-    : path_(std::move(path)),
-      file_(open((path_.parent_path() / ".").c_str(), O_WRONLY | O_TMPFILE | O_CLOEXEC, 0666)) {
-  if (file_) return;
-  // NFS and most parallel file systems lack O_TMPFILE.
-  const fs::path temporary = temporary_beside(path_);
-  file_ = create(temporary);
-  require_written(file_ && unlink(temporary.c_str()) == 0, path_);
-}
-
-void NamelessFile::write(uint64_t offset, std::string_view bytes) const {
-  write_at(file_, offset, bytes, path_);
-}
-
-std::string NamelessFile::handle() const {
-  return fmt::format("{}/fd/{}", fs::canonical("/proc/self").string(), file_.get());
-}
-
-// A file that has had a name can get no other, and is copied.
-void NamelessFile::save_as(const fs::path& name) const {
-  if (linkat(AT_FDCWD, handle().c_str(), AT_FDCWD, name.c_str(), AT_SYMLINK_FOLLOW) == 0) return;
-  constexpr uint64_t kPiece = 1 << 22;
-  const OpenFile from = content();
-  const Descriptor copy = create(name);
-  require_written(static_cast<bool>(copy), path_);
-  for (uint64_t offset = 0; offset < from.size; offset += kPiece)
-    write_at(copy, offset, from.text(offset, std::min(kPiece, from.size - offset)), path_);
-  require_written(fsync(copy.get()) == 0, path_);
-}
-
-void NamelessFile::name_together(const std::vector<const NamelessFile*>& files) {
-  for (const NamelessFile* file : files)
-    require_written(fsync(file->file_.get()) == 0, file->path_);
-  std::vector<fs::path> temporaries;
-  try {
-    for (const NamelessFile* file : files) {
-      temporaries.push_back(temporary_beside(file->path_));
-      file->save_as(temporaries.back());
-    }
-    unlink(files.back()->path_.c_str());
-    for (size_t i = 0; i < files.size(); ++i)
-      require_written(rename(temporaries[i].c_str(), files[i]->path_.c_str()) == 0,
-                      files[i]->path_);
-  } catch (...) {
-    for (const fs::path& temporary : temporaries) unlink(temporary.c_str());
-    throw;
-  }
-  sync_folder_of(files.back()->path_);
-}
-
 void prepare_folder(const fs::path& folder, std::string_view flag) {
   std::error_code error;
   fs::create_directories(folder, error);
   const fs::path probe = temporary_beside(folder / "probe");
-  if (error || !create(probe)) {
+  if (error || !create_file(probe)) {
     throw bad_input("cannot write into {}: {}. Choose another folder with {}.", folder.string(),
                     error ? error.message() : errno_text(), flag);
   }

@@ -5,7 +5,6 @@
 #include <span>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "engine/core/descriptor.h"
 
@@ -45,28 +44,12 @@ void write_file(const fs::path& path, std::string_view bytes);
 using WriteAt = std::function<void(uint64_t offset, std::string_view bytes)>;
 void write_file_in_pieces(const fs::path& path, const std::function<void(const WriteAt&)>& fill);
 
-// A file that is being written. Until it is named, it vanishes however the process ends.
-class NamelessFile {
- public:
-  // It lies in the folder of `path`, which is to be its name.
-  explicit NamelessFile(fs::path path);
-
-  void write(uint64_t offset, std::string_view bytes) const;
-  OpenFile content() const { return open_file(handle()); }
-
-  // A path by which the processes of this host can open it.
-  std::string handle() const;
-
-  // For files of one folder that belong together. The last is missing while the others are
-  // replaced, so whoever finds it has no mix of old and new.
-  static void name_together(const std::vector<const NamelessFile*>& files);
-
- private:
-  void save_as(const fs::path& name) const;
-
-  fs::path path_;
-  Descriptor file_;
-};
+// The steps of that, for other ways to write a file. `path` is the file's name in errors.
+fs::path temporary_beside(const fs::path& path);
+Descriptor create_file(const fs::path& path);
+void write_at(const Descriptor& file, uint64_t offset, std::string_view bytes,
+              const fs::path& path);
+void sync_folder_of(const fs::path& path);
 
 // Creates the folder if need be, and proves that it takes files. `flag` is what chose the folder.
 void prepare_folder(const fs::path& folder, std::string_view flag);

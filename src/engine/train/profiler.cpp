@@ -3,7 +3,6 @@
 #include <nlohmann/json.hpp>
 
 #include "engine/core/log.h"
-#include "engine/core/text.h"
 #include "engine/launch/host.h"
 
 namespace ddp {
@@ -134,17 +133,15 @@ void Profiler::write_trace() const {
                   {"name", name},
                   {"pid", world.rank() + 1},
                   {"tid", 2 * world.rank() + 1 + lane}});
-    events.push_back(event.dump());
+    events.push_back(event.dump(-1, ' ', false, json::error_handler_t::replace));
   };
-  const auto named = [](const std::string& name) {
-    return json{{"args", {{"name", valid_utf8(name)}}}};
-  };
+  const auto named = [](const std::string& name) { return json{{"args", {{"name", name}}}}; };
   add("M", "process_name", 0, named(fmt::format("rank {} on {}", world.rank(), host_name())));
   add("M", "thread_name", Timeline::compute, named("compute"));
   add("M", "thread_name", Timeline::communication, named("communication"));
   for (const Timeline::Span& span : trace_->spans()) {
     const auto begin = std::llround(1e9 * span.begin());
-    json about{{"rank", world.rank()}, {"host", valid_utf8(host_name())}};
+    json about{{"rank", world.rank()}, {"host", host_name()}};
     if (const std::string name = span.parameter != nullptr ? span.parameter : ""; !name.empty())
       about["layer"] = name.ends_with(".weight") || name.ends_with(".bias")
                            ? name.substr(0, name.rfind('.'))

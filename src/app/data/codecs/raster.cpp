@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "app/data/unpack.h"
-#include "engine/core/memory.h"
+#include "app/util/data_memory.h"
 
 namespace ddp {
 namespace {

@@ -9,8 +9,8 @@
 #include <memory>
 
 #include "app/data/codecs/raster.h"
+#include "app/util/strings.h"
 #include "engine/core/error.h"
-#include "engine/core/text.h"
 
 namespace ddp {
 namespace {

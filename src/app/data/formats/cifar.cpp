@@ -5,7 +5,7 @@
 
 #include "app/data/formats/format.h"
 #include "app/data/pickle.h"
-#include "engine/core/memory.h"
+#include "app/util/data_memory.h"
 
 namespace ddp {
 namespace {

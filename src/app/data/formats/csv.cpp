@@ -7,6 +7,8 @@
 
 #include "app/data/csv_table.h"
 #include "app/data/formats/named_files.h"
+#include "app/util/strings.h"
+#include "engine/core/text.h"
 
 namespace ddp {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "app/data/formats/named_files.h"
-#include "engine/core/text.h"
+#include "app/util/strings.h"
 
 namespace ddp {
 

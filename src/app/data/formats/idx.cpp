@@ -6,8 +6,8 @@
 
 #include "app/data/array.h"
 #include "app/data/formats/named_files.h"
-#include "engine/core/memory.h"
-#include "engine/core/text.h"
+#include "app/util/data_memory.h"
+#include "app/util/strings.h"
 
 namespace ddp {
 namespace {

@@ -7,9 +7,9 @@
 #include "app/data/class_order.h"
 #include "app/data/csv_rows.h"
 #include "app/data/formats/folder_layout.h"
+#include "app/util/data_memory.h"
+#include "app/util/strings.h"
 #include "engine/core/log.h"
-#include "engine/core/memory.h"
-#include "engine/core/text.h"
 
 namespace ddp {
 namespace {

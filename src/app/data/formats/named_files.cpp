@@ -4,7 +4,7 @@
 #include <map>
 #include <utility>
 
-#include "engine/core/text.h"
+#include "app/util/strings.h"
 
 namespace ddp {
 

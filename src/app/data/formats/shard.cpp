@@ -5,9 +5,10 @@
 #include <regex>
 #include <set>
 
+#include "app/util/data_memory.h"
+#include "app/util/strings.h"
 #include "engine/core/json.h"
 #include "engine/core/log.h"
-#include "engine/core/memory.h"
 #include "engine/core/text.h"
 
 namespace ddp {

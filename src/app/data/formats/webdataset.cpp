@@ -6,6 +6,7 @@
 
 #include "app/data/formats/folder_layout.h"
 #include "app/data/formats/shard.h"
+#include "app/util/strings.h"
 #include "engine/core/json.h"
 #include "engine/core/text.h"
 

@@ -4,7 +4,7 @@
 #include <map>
 
 #include "app/data/unpack.h"
-#include "engine/core/text.h"
+#include "app/util/strings.h"
 
 namespace ddp {
 namespace {

@@ -5,8 +5,8 @@
 #include <set>
 
 #include "app/data/unpack.h"
+#include "app/util/strings.h"
 #include "app/util/text_file.h"
-#include "engine/core/text.h"
 
 namespace ddp {
 namespace {

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "app/data/text/vocabulary_checksum.h"
+#include "app/util/strings.h"
 #include "engine/core/error.h"
 #include "engine/core/text.h"
 

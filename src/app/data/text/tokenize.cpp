@@ -8,10 +8,11 @@
 #include "app/data/text/corpus.h"
 #include "app/data/text/raw_text.h"
 #include "app/data/unpack.h"
+#include "app/util/nameless_file.h"
+#include "app/util/strings.h"
 #include "app/util/text_file.h"
 #include "engine/core/log.h"
 #include "engine/core/progress.h"
-#include "engine/core/text.h"
 
 namespace ddp {
 namespace {

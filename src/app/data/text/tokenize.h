@@ -2,6 +2,7 @@
 #pragma once
 
 #include "app/data/text/wordpiece.h"
+#include "app/util/nameless_file.h"
 
 namespace ddp {
 

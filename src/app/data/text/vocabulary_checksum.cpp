@@ -1,9 +1,9 @@
 #include "app/data/text/vocabulary_checksum.h"
 
 #include "app/data/unpack.h"
+#include "app/util/strings.h"
 #include "app/util/text_file.h"
 #include "engine/core/json.h"
-#include "engine/core/text.h"
 
 namespace ddp {
 namespace {
