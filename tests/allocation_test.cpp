@@ -2,7 +2,7 @@
 #include <atomic>
 
 #include "app/tasks/classification.h"
-#include "app/tasks/image_loader.h"
+#include "app/tasks/images_of.h"
 #include "engine/cpu/fast_backend.h"
 #include "engine/train/profiler.h"
 #include "support/scratch.h"
@@ -48,7 +48,7 @@ int allocations_in_steps(const Settings& settings, const UpdateRule& rule, int t
     reducer = std::make_unique<FusedSgdReducer>(1, [] {});
   }
   Profiler profiler(std::move(reducer), replica, *communicator, "");
-  const ImageLoader data(*backend, toy_dataset(400, 28, 28, 10, 0), description);
+  const ImageLoader data(*backend, images_of(toy_dataset(400, 28, 28, 10, 0), description));
   const auto state = backend->make<StepState>();
   const auto step = [&](int size) {
     replica.step(data.samples(), size, state.get(), profiler, {Schedule::cosine, 0.01, 0, 2, 9});

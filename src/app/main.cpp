@@ -2,6 +2,7 @@
 #include "app/settings/command_line.h"
 #include "app/util/wording.h"
 #include "engine/core/log.h"
+#include "engine/dist/prepare_process.h"
 #include "engine/dist/process.h"
 
 namespace ddp {

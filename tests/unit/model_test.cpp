@@ -5,7 +5,7 @@
 
 #include "app/job/engine_config.h"
 #include "app/tasks/classification.h"
-#include "app/tasks/image_loader.h"
+#include "app/tasks/images_of.h"
 #include "engine/cpu/plain_backend.h"
 #include "support/backend_test.h"
 
@@ -201,7 +201,7 @@ TEST(Step, AllReducesOnceHoweverManyMicroBatchesItAccumulates) {
   PlainBackend backend;
   Model model(backend, dense_model(6, {4}, 3), /*micro_batch_size=*/2);
   Optimizer optimizer(backend, model, {.max_norm = 1});
-  const ImageLoader data(backend, toy_dataset(9, 2, 3, 3, 0), {});
+  const ImageLoader data(backend, images_of(toy_dataset(9, 2, 3, 3, 0), {}));
   const auto sums_of = [&](Reducer&& reducer) {
     StepState state;
     Replica{world, backend, model}.step(data.samples(), /*global_batch_size=*/7, &state, reducer,
@@ -242,7 +242,8 @@ TEST(Step, BackgroundAllReducesRunMeanwhileInOrderAndPassOnAFailure) {
 
 TEST(Loader, NormalisesEachChannelByItsOwnMeanAndStd) {
   PlainBackend backend;
-  const ImageLoader data(backend, toy_cifar(1, 0), {.mean = {1, 2, 3}, .std = {1, 4, 2}});
+  const ImageLoader data(backend,
+                         images_of(toy_cifar(1, 0), {.mean = {1, 2, 3}, .std = {1, 4, 2}}));
   using testing::FieldsAre;
   EXPECT_THAT(std::vector(data.samples().affine, data.samples().affine + 3),
               ElementsAre(FieldsAre(1.0F / 255, -1), FieldsAre(0.25F / 255, -0.5F),

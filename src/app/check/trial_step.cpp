@@ -1,6 +1,6 @@
 #include "app/check/probes.h"
 #include "app/data/synthetic.h"
-#include "app/tasks/image_loader.h"
+#include "app/tasks/images_of.h"
 #include "engine/core/stopwatch.h"
 #include "engine/cpu/plain_backend.h"
 #include "engine/train/replica.h"
@@ -13,7 +13,7 @@ class Trial {
  public:
   Trial(Backend& backend, Model& model)
       : replica_{alone_, backend, model},
-        data_(backend, synthetic_images(kTrialBatch, /*seed=*/0), {}),
+        data_(backend, images_of(synthetic_images(kTrialBatch, /*seed=*/0), {})),
         optimizer_(backend, model, {}),
         state_(backend.make<StepState>()) {
     // Near zero, rounding could switch a ReLU, and healthy devices would differ.

@@ -21,7 +21,8 @@ StreamPlan for_training(StreamPlan plan, const Recipe& recipe) {
 
 std::unique_ptr<Loader> loader_of(Backend& backend, const Dataset& data,
                                   const ModelDescription& description, const StreamPlan& plan) {
-  if (!data.is_streamed) return std::make_unique<ImageLoader>(backend, data, description);
+  if (!data.is_streamed)
+    return std::make_unique<ImageLoader>(backend, images_of(data, description));
   return std::make_unique<StreamLoader>(backend, data, description, file_order(data.count), plan);
 }
 
@@ -113,7 +114,7 @@ Loaders make_loaders(const Replica& replica, const Job& job) {
       loaders.validation =
           std::make_unique<StreamLoader>(backend, data.train, description, parts.held_out, plan);
     } else {
-      const ImageLoader whole(backend, data.train, description);
+      const ImageLoader whole(backend, images_of(data.train, description));
       loaders.train = whole.part(parts.train);
       if (holds_out) loaders.validation = whole.part(parts.held_out);
     }

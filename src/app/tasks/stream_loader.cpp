@@ -23,7 +23,7 @@ void require_progress(const Prefetcher& prefetcher, const StreamPlan& plan,
 StreamLoader::StreamLoader(Backend& backend, const Dataset& data,
                            const ModelDescription& description, std::vector<int32_t> members,
                            const StreamPlan& plan)
-    : ImageLoader(backend, data, description, std::move(members)),
+    : ImageLoader(backend, images_of(data, description), std::move(members)),
       plan_(plan),
       files_(data.files),
       reader_(std::make_shared<ImageReader>(data, plan.augmentation)) {

@@ -2,7 +2,7 @@
 
 #include "app/data/image_reader.h"
 #include "app/data/prefetcher.h"
-#include "app/tasks/image_loader.h"
+#include "app/tasks/images_of.h"
 
 namespace ddp {
 

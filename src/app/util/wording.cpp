@@ -56,7 +56,7 @@ Wording flag_wording() {
       {kGoOnFrom, ", and go on from {} by --resume auto --output-dir {}"},
       {kNameValidCopy, "Name a valid copy with --resume, or move them away to start again."},
       {kEndOtherRun, "End it, or choose another --output-dir."},
-      {kMoveLockAway, "Move it away, or choose another --output-dir."},
+      {kMoveFileAway, "Move it away, or choose another --output-dir."},
       {kVerification, "--verify-every"},
       {kMovingAverage, "--model-ema"},
       {kReferencePath, "--reference"},

@@ -60,7 +60,8 @@ constexpr Advice kResume{"To go on, resume the run in {}"};                     
 constexpr Advice kGoOnFrom{", and go on from {} by resuming the run in {}"};  // checkpoint, folder
 constexpr Advice kNameValidCopy{"Resume from a valid copy, or move them away to start again."};
 constexpr Advice kEndOtherRun{"End it, or choose another output folder."};
-constexpr Advice kMoveLockAway{"Move it away, or choose another output folder."};
+constexpr Advice kMoveFileAway{"Move it away, or choose another output folder."};
+constexpr Advice kKeepEarlierRun{"Resume it, or choose another output folder."};
 constexpr Advice kVerification{"verification"};
 constexpr Advice kMovingAverage{"the moving average"};
 constexpr Advice kReferencePath{"the reference path"};

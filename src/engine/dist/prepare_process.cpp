@@ -1,8 +1,10 @@
 // This file is compiled by itself, so that only a program that calls prepare_process() links it.
+#include "engine/dist/prepare_process.h"
+
 #include <fcntl.h>
 
 #include "engine/dist/cores.h"
-#include "engine/dist/process.h"
+#include "engine/launch/stop.h"
 
 namespace ddp {
 namespace {

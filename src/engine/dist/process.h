@@ -6,10 +6,6 @@
 
 namespace ddp {
 
-// To be called first in main(). A program that calls it has the stop signals blocked from its very
-// start, before any library is loaded.
-void prepare_process();
-
 struct ProcessConfig {
   std::string launcher = "auto";    // see detect_launch()
   RendezvousOptions rendezvous{};   // the token comes from DDP_MNIST_TOKEN

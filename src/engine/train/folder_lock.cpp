@@ -59,7 +59,7 @@ FolderLock::FolderLock(fs::path folder, const LockOwner& owner)
   }
   int64_t job = 0;
   if (std::ifstream earlier(lock_); earlier.peek() != EOF && !(earlier >> job))
-    throw bad_input("{} is no run's lock.", shown).with(advice::kMoveLockAway);
+    throw bad_input("{} is no run's lock.", shown).with(advice::kMoveFileAway);
   std::ofstream(lock_) << owner.job << ' ' << owner.restart << ' ' << owner.name << '\n';
 }
 

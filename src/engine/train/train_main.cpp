@@ -1,0 +1,187 @@
+#include "engine/train/train_main.h"
+
+#include "engine/core/json.h"
+#include "engine/core/log.h"
+#include "engine/dist/process.h"
+#include "engine/train/broadcast.h"
+#include "engine/train/trainer.h"
+
+namespace ddp {
+namespace {
+
+constexpr const char* kGlobalBatchKey = "global_batch_size";
+
+class EpochPrinter final : public Observer {
+ public:
+  void on_epoch(Trainer& trainer, const EpochMetrics& metrics) override {
+    if (!trainer.replica().world.is_root()) return;
+    std::string line = fmt::format("Epoch {}, Step {}, Loss: {:.4f}", metrics.epoch, metrics.step,
+                                   metrics.train_loss);
+    if (!std::isnan(metrics.test_accuracy))
+      line += fmt::format(", Test accuracy: {:.4f}", metrics.test_accuracy);
+    print_line(stdout, line);
+  }
+};
+
+void refuse_bad_config(const ProgramConfig& config) {
+  const StepConfig& step = config.step;
+  if (step.device != "auto" && step.device != "cpu" && step.device != "cuda")
+    throw bad_input("the device is {}. Choose auto, cpu or cuda.", step.device);
+  if (step.precision != "fp32" && step.precision != "tf32" && step.precision != "bf16")
+    throw bad_input("the precision is {}. Choose fp32, tf32 or bf16.", step.precision);
+  if (step.micro_batch_size < 1 || step.global_batch_size < 0)
+    throw bad_input("a batch must have at least one sample.");
+  if (config.epochs < 0 || config.max_steps < 0 || (config.epochs == 0 && config.max_steps == 0))
+    throw bad_input("a run must have at least one epoch or step.");
+  if (config.resume == "auto" && config.output_dir.empty())
+    throw bad_input("the newest checkpoint is to be resumed, so name the run's output folder.");
+}
+
+// Where a run writes, and from which checkpoint it goes on. Only rank 0 has one.
+struct RunFiles {
+  explicit RunFiles(const ProgramConfig& config) {
+    const bool is_automatic = config.resume == "auto";
+    if (!is_automatic && !config.resume.empty()) open(config.resume);
+    // The lock's holder may be this run's earlier start, which is ending.
+    const double patience = config.resume.empty() ? 0 : kGrace;
+    folder = std::make_unique<RunFolder>(config.output_dir, LockOwner::this_process(patience));
+    const fs::path output = folder->path();
+    if (is_automatic && !checkpoints_in(output).empty())
+      open_newest_checkpoint(output, [&](const fs::path& candidate) { open(candidate); });
+
+    if (!path.empty() && fs::equivalent(path.parent_path() / ".", output)) {
+      folder->adopt_run(path);
+      return;
+    }
+    const bool is_taken =
+        is_automatic ? folder->holds_trained_model() : folder->holds_earlier_run();
+    if (is_taken && !config.overwrite)
+      throw bad_input("{} already holds a run.", output.string()).with(advice::kKeepEarlierRun);
+  }
+
+  void open(const fs::path& candidate) {
+    try {
+      file = read_safetensors(open_file(candidate));
+      read_checkpoint(file);
+    } catch (const Error& error) {
+      throw bad_input("cannot resume from {}: {}.", candidate.string(), error.what());
+    }
+    path = candidate;
+  }
+
+  std::unique_ptr<RunFolder> folder;
+  fs::path path;  // of the checkpoint; empty for a new run
+  TensorFile file;
+};
+
+// Every rank gets rank 0's record of the run, without the tensors.
+std::optional<Checkpoint> share_checkpoint(World& world, TensorFile file) {
+  std::string text = nlohmann::json(file.metadata).dump();
+  world.broadcast(text);
+  file.metadata = nlohmann::json::parse(text).get<Metadata>();
+  if (file.metadata.empty()) return std::nullopt;
+  return read_checkpoint(std::move(file));
+}
+
+// Returns the global batch that the run had.
+int require_same_run(Metadata saved, const Metadata& wanted) {
+  const int batch = std::atoi(saved[kGlobalBatchKey].c_str());
+  if (batch < 1) throw bad_input("cannot resume from the checkpoint: another program wrote it.");
+  for (const auto& [key, value] : wanted) {
+    if (saved[key] != value)
+      throw bad_input("a resume cannot change the {} from {} to {}.", key, saved[key], value);
+  }
+  return batch;
+}
+
+void refuse_files_in_the_way(const fs::path& folder, const TrainingSetup& setup) {
+  for (const auto& [name, text] : setup.files) {
+    const fs::path path = folder / name;
+    if (fs::exists(path) && read_file(path) != text)
+      throw bad_input("{} would be replaced.", path.string()).with(advice::kMoveFileAway);
+  }
+}
+
+void draw_first_weights(const Replica& replica, const TrainingSetup& setup, uint64_t seed) {
+  replica.world.on_root([&] {
+    StateDict weights = replica.model.random_state_dict(seed);
+    if (setup.set_first_weights) setup.set_first_weights(weights);
+    replica.model.load_state_dict(weights);
+  });
+  broadcast(replica.world, replica.backend, replica.model);
+}
+
+void train_in_world(World& world, ProgramConfig config, TimeLimit time_limit,
+                    const std::function<TrainingSetup()>& set_up) {
+  TrainingSetup setup;
+  world.together([&] {
+    refuse_bad_config(config);
+    setup = set_up();
+  });
+  int& batch = config.step.global_batch_size;
+  if (batch == 0) {
+    const int64_t of_all_ranks = int64_t{config.step.micro_batch_size} * world.size();
+    batch = static_cast<int>(std::min<int64_t>(of_all_ranks, INT_MAX));
+  }
+
+  Device device(world, config.step, *setup.task, batch);
+  if (!device.is_gpu() && config.step.precision != "fp32")
+    throw SharedError(bad_input("{} needs a GPU.", config.step.precision).with(advice::kUseFp32));
+  device.announce();
+  Communicator& communicator = device.connect();
+  Loaders data;
+  world.together([&] { data = setup.make_loaders(device.replica().backend); });
+  const int samples = data.train->count();
+  if (world.max(samples) != -world.max(-samples))
+    throw SharedError(bad_input("the ranks have different numbers of training samples."));
+  if (samples == 0) throw SharedError(bad_input("there is no sample to train on."));
+  batch = std::min(batch, samples);
+  config.checkpoint_metadata["number of samples"] = std::to_string(samples);
+
+  // Only now, so that bad input leaves no folder behind.
+  std::optional<RunFiles> files;
+  world.on_root([&] {
+    files.emplace(config);
+    if (!config.overwrite) refuse_files_in_the_way(files->folder->path(), setup);
+  });
+  RunFolder* folder = files ? files->folder.get() : nullptr;
+  std::optional<Checkpoint> checkpoint =
+      share_checkpoint(world, files ? std::move(files->file) : TensorFile());
+  if (checkpoint) {
+    world.together(
+        [&] { batch = require_same_run(checkpoint->metadata, config.checkpoint_metadata); });
+  } else {
+    draw_first_weights(device.replica(), setup, config.seed);
+  }
+  config.checkpoint_metadata[kGlobalBatchKey] = std::to_string(batch);
+
+  EpochPrinter printer;
+  Trainer trainer({.device = device,
+                   .communicator = communicator,
+                   .task = *setup.task,
+                   .data = std::move(data),
+                   .folder = folder,
+                   .observer = printer,
+                   .time_limit = time_limit},
+                  config, RunPlan(config, samples));
+  if (files) note("global batch {}; output: {}", batch, folder->path().string());
+  if (checkpoint) {
+    if (files)
+      note("resuming from {}: step {}", files->path.string(), checkpoint->progress.state.step);
+    trainer.resume(std::move(*checkpoint));
+  }
+  trainer.train();
+  world.on_root([&] {
+    for (const auto& [name, text] : setup.files) folder->save(name, text);
+  });
+}
+
+}  // namespace
+
+int train_on_rank(const ProgramConfig& config, const std::function<TrainingSetup()>& set_up) {
+  return run_rank(
+      {.rendezvous = {.timeout = config.timeout, .wording = config.wording}},
+      [&](World& world, TimeLimit limit) { train_in_world(world, config, limit, set_up); });
+}
+
+}  // namespace ddp
