@@ -61,8 +61,8 @@ class Checker {
       work();
       return true;
     } catch (const SharedError& error) {
-      if (std::ranges::count(found_.failures, error.what()) == 0)
-        found_.failures.emplace_back(error.what());
+      const std::string message = world_.wording().apply(error).what();
+      if (std::ranges::count(found_.failures, message) == 0) found_.failures.push_back(message);
       return false;
     }
   }
@@ -313,7 +313,7 @@ void check_cluster(World& world, const Request& request, TimeLimit time_limit) {
   try {
     findings = checker.run(request, time_limit);
   } catch (const SharedError& error) {
-    throw SharedError(failure("{}", error.what()));
+    throw SharedError(failure("{}", world.wording().apply(error).what()));
   }
   if (world.is_root()) {
     print_line(stdout, request.json ? findings_json(findings) : findings_text(findings));
