@@ -23,7 +23,7 @@ list(APPEND sources ${PROJECT_BINARY_DIR}/generated/models.cpp)
 
 # Outside these folders no time is spent, and -O1 compiles faster.
 set(cold_sources ${sources})
-list(FILTER cold_sources EXCLUDE REGEX "^src/app/(data|util)/")
+list(FILTER cold_sources EXCLUDE REGEX "^src/app/(data|ops|util)/")
 list(REMOVE_ITEM sources ${cold_sources})
 add_library(ddp_cold OBJECT ${cold_sources})
 target_link_libraries(ddp_cold PRIVATE all_but_mpi MPI::MPI_CXX)  # clang-tidy reads src/ with its flags
@@ -32,31 +32,33 @@ if(NOT DDP_SANITIZE)
 endif()
 ddp_group_by_folder(ddp_cold)
 
-add_library(ddp STATIC ${sources} $<TARGET_OBJECTS:ddp_cold>)
+# Compiled as C++, the GPU forms only refuse to run. The linker takes them from the archive where a
+# program brings no others. A file has one language in a directory, so they come through another.
+set(kernels_as_cpp ${PROJECT_BINARY_DIR}/generated/gpu_forms.cpp)
+file(CONFIGURE OUTPUT ${kernels_as_cpp} CONTENT "#include \"app/ops/gpu_forms.cu\"\n")
+set_source_files_properties(${kernels_as_cpp} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
+add_library(ddp STATIC ${sources} ${kernels_as_cpp} $<TARGET_OBJECTS:ddp_cold>)
 target_link_libraries(ddp PUBLIC ddp_host all_but_mpi)
 ddp_group_by_folder(ddp)
+set_source_files_properties(src/app/ops/host_forms.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
+  COMPILE_OPTIONS "${plain_loop_options}")
 target_link_libraries(ddp_host INTERFACE ddp)  # as long as engine/train includes the application
 
 # A program with `ddp` links one of these lists: a GPU backend, and the GPU forms of src/app's own
 # operations.
 set(gpu_libraries ${gpu_backend})
-set(emulated_gpu_libraries ddp_emulated_cuda)
-file(GLOB kernels CONFIGURE_DEPENDS src/app/*/*.cu)
-if(kernels AND DDP_HAS_CUDA)
-  add_library(ddp_app_cuda OBJECT ${kernels})
+if(DDP_HAS_CUDA)
+  add_library(ddp_app_cuda OBJECT src/app/ops/gpu_forms.cu)
   target_link_libraries(ddp_app_cuda PRIVATE ddp_as_kernels)
   set_target_properties(ddp_app_cuda PROPERTIES UNITY_BUILD OFF)
   list(APPEND gpu_libraries ddp_app_cuda)
 endif()
-if(kernels AND TARGET ddp::emulated_engine)
-  # A file has one language in a directory, so the C++ compiler gets these through another.
-  list(TRANSFORM kernels REPLACE ".+" "#include \"\\0\"\n" OUTPUT_VARIABLE includes)
-  string(JOIN "" includes ${includes})
-  file(CONFIGURE OUTPUT generated/emulator_kernels.cpp CONTENT "@includes@" @ONLY)
-  add_library(ddp_app_emulated_cuda OBJECT ${PROJECT_BINARY_DIR}/generated/emulator_kernels.cpp)
+if(TARGET ddp::emulated_engine)
+  add_library(ddp_app_emulated_cuda OBJECT ${kernels_as_cpp})
   target_link_libraries(ddp_app_emulated_cuda PRIVATE ddp_as_emulated_kernels)
   set_target_properties(ddp_app_emulated_cuda PROPERTIES UNITY_BUILD OFF EXPORT_COMPILE_COMMANDS OFF)
-  list(APPEND emulated_gpu_libraries ddp_app_emulated_cuda)
+  set(emulated_gpu_libraries ddp_emulated_cuda ddp_app_emulated_cuda)
 endif()
 
 add_library(ddp_main OBJECT src/app/main.cpp)

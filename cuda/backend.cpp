@@ -7,6 +7,8 @@
 #include <list>
 #include <utility>
 
+#include "cuda/autocast.h"
+#include "cuda/head.h"
 #include "cuda/nccl_communicator.h"
 #include "cuda/operations.h"
 #include "engine/core/error.h"
@@ -58,8 +60,8 @@ class CudaBackend final : public GpuBackend {
 
   std::string device() const override { return "cuda"; }
   std::string details() const override { return details_; }
-  Tensor::Type product_type() const override {
-    return precision_ == Precision::bf16 ? Tensor::bf16 : Tensor::f32;
+  int row_stride(int cols) const override {
+    return (cols + kRowAlignment - 1) / kRowAlignment * kRowAlignment;
   }
 
   Communicator& connect(Peers& peers) override {
@@ -107,7 +109,7 @@ class CudaBackend final : public GpuBackend {
 
   std::function<void(int64_t)> record(std::function<void()> step) override {
     Recording& recording = recordings_.emplace_back(Recording{std::move(step)});
-    return [this, &recording](int64_t steps) { replay(recording, steps); };
+    return [this, &recording](int64_t steps) { replay_graphs(recording, steps); };
   }
 
   Stamp stamp(Timeline& timeline) override { return stream_.stamp(timeline); }
@@ -116,17 +118,23 @@ class CudaBackend final : public GpuBackend {
   void close_range() override { nvtxRangePop(); }
 #endif
 
-  Form run(const Op& op) override { return operations_.run(op); }
+  Form form_of(const Op& op) const override { return Operations::form_of(op); }
+  void run(const Op& op) override { operations_.run(op); }
 
-  void rewrite(Ops& ops) override {
-    operations_.prepare(ops);
+  void rewrite(OpList& list) override {
+    operations_.prepare(list.ops);
+    if (precision_ == Precision::bf16) autocast(list);
     if (!fuse_) return;
-    fuse_layers(ops);
-    fuse_head(ops, kMostHeadClasses);
+    fuse_layers(list);
+    fuse_heads(list);
+  }
+
+  void rewrite_step(OpList& step) override {
+    if (fuse_) fuse_sgd(step);
   }
 
  private:
-  void replay(Recording& recording, int64_t steps) {
+  void replay_graphs(Recording& recording, int64_t steps) {
     // Libraries load their kernels and open their connections at first use, which a capture may not
     // allow. So the first step runs eagerly. It is a real one, and leaves nothing to undo.
     if (steps > 0 && !recording.one) {

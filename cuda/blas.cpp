@@ -15,7 +15,7 @@ void check(cublasStatus_t status, const char* doing) {
 }
 
 cudaDataType type_of(const Tensor& m) { return m.type == Tensor::bf16 ? CUDA_R_16BF : CUDA_R_32F; }
-cublasOperation_t on(const Factor& m) { return m.transposed ? CUBLAS_OP_T : CUBLAS_OP_N; }
+cublasOperation_t on(const Operand& m) { return m.transposed ? CUBLAS_OP_T : CUBLAS_OP_N; }
 
 }  // namespace
 
@@ -29,13 +29,13 @@ Blas::Blas(const Stream& stream, Precision precision, std::shared_ptr<void> work
   check(cublasSetWorkspace(handle, workspace_.get(), kWorkspaceBytes), "taking its workspace");
 }
 
-void Blas::multiply(Factor a, Factor b, bool keep, Tensor c) {
+void Blas::multiply(Operand a, Operand b, bool keep, Tensor c) {
   multiply(&kOne, a, b, keep ? &kOne : &kZero, c, CUBLAS_POINTER_MODE_HOST);
 }
 
 // cuBLAS is column-major and sees each of our matrices transposed, so it is asked for
-// c^T = b^T a^T: the same product with the factors swapped.
-void Blas::multiply(const float* alpha, Factor a, Factor b, const float* beta, Tensor c,
+// c^T = b^T a^T: the same product with the operands swapped.
+void Blas::multiply(const float* alpha, Operand a, Operand b, const float* beta, Tensor c,
                     cublasPointerMode_t where) {
   check(cublasSetPointerMode(handle_.get(), where), "choosing its pointer mode");
   check(cublasGemmEx(handle_.get(), on(b), on(a), c.cols(), static_cast<int>(c.rows()), a.inner(),
@@ -46,7 +46,7 @@ void Blas::multiply(const float* alpha, Factor a, Factor b, const float* beta, T
         "multiplying");
 }
 
-void Blas::multiply(const Products& op) {
+void Blas::multiply(const BatchedMatmul& op) {
   const auto& [a, b, c, scale] = op;
   const auto sample = [](const Tensor& m) { return int64_t{m.area()} * m.stride; };
   check(cublasSetPointerMode(handle_.get(), CUBLAS_POINTER_MODE_HOST), "choosing its pointer mode");
@@ -59,9 +59,9 @@ void Blas::multiply(const Products& op) {
         "multiplying");
 }
 
-// Sums are always fp32. Factors in fp32 may be rounded on their way into the tensor cores.
-cublasComputeType_t Blas::arithmetic_for(const Tensor& factor) const {
-  const bool rounds = factor.type == Tensor::f32 && precision_ != Precision::fp32;
+// Sums are always fp32. Operands in fp32 may be rounded on their way into the tensor cores.
+cublasComputeType_t Blas::arithmetic_for(const Tensor& operand) const {
+  const bool rounds = operand.type == Tensor::f32 && precision_ != Precision::fp32;
   return rounds ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
 }
 

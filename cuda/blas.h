@@ -17,16 +17,16 @@ class Blas {
   Blas(const Stream& stream, Precision precision, std::shared_ptr<void> workspace);
 
   // c = a b + (keep ? c : 0)
-  void multiply(Factor a, Factor b, bool keep, Tensor c);
+  void multiply(Operand a, Operand b, bool keep, Tensor c);
 
   // c = *alpha a b + *beta c, with alpha and beta in device memory unless `where` says otherwise
-  void multiply(const float* alpha, Factor a, Factor b, const float* beta, Tensor c,
+  void multiply(const float* alpha, Operand a, Operand b, const float* beta, Tensor c,
                 cublasPointerMode_t where = CUBLAS_POINTER_MODE_DEVICE);
 
-  void multiply(const Products& op);
+  void multiply(const BatchedMatmul& op);
 
  private:
-  cublasComputeType_t arithmetic_for(const Tensor& factor) const;
+  cublasComputeType_t arithmetic_for(const Tensor& operand) const;
 
   std::shared_ptr<void> workspace_;
   Owned<cublasHandle_t, cublasDestroy> handle_;

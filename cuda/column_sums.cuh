@@ -11,8 +11,8 @@ namespace ddp::cuda {
 DDP_ANYWHERE inline int tile_width(int cols) { return cols % 32 == 0 ? 32 : 16; }
 
 // Adds up the threads' sums for each of the tile's columns. Thread c gets those of column c.
-__device__ inline float2 sum_down_tile(Four first, Four second, int width) {
-  __shared__ Four sums[2][kThreads];
+__device__ inline float2 sum_down_tile(Vector first, Vector second, int width) {
+  __shared__ Vector sums[2][kThreads];
   sums[0][threadIdx.x] = first;
   sums[1][threadIdx.x] = second;
   __syncthreads();
@@ -32,8 +32,8 @@ __global__ void column_sums_kernel(Op op, int rows, int cols, Scratch* scratch) 
   const int height = 4 * kThreads / width;
   const int row = 4 * threadIdx.x / width;
   const int c = blockIdx.x * width + 4 * threadIdx.x % width;
-  Four first{};
-  Four second{};
+  Vector first{};
+  Vector second{};
   for (int r = blockIdx.y * height + row; r < rows; r += gridDim.y * height) {
     op.add(r, c, first, second);
   }
@@ -50,8 +50,8 @@ __global__ void column_sums_kernel(Op op, int rows, int cols, Scratch* scratch) 
     if (!is_last_block(&scratch->blocks_done[blockIdx.x], gridDim.y)) return;
     first = second = {};
     for (unsigned b = row; b < gridDim.y; b += height) {
-      first += four(parts + 2 * b * cols + c);
-      second += four(parts + (2 * b + 1) * cols + c);
+      first += vector_at(parts + 2 * b * cols + c);
+      second += vector_at(parts + (2 * b + 1) * cols + c);
     }
     total = sum_down_tile(first, second, width);
   }

@@ -34,43 +34,43 @@ inline unsigned blocks_for(size_t count, size_t per_block, size_t most = 1 << 30
 }
 
 // Four floats in one access. Padding makes every row aligned for it, and long enough.
-struct alignas(16) Four {
+struct alignas(16) Vector {
   float values[4];
 
   __device__ float& operator[](int k) { return values[k]; }
   __device__ float operator[](int k) const { return values[k]; }
-  __device__ void operator+=(Four other) {
+  __device__ void operator+=(Vector other) {
     for (int k = 0; k < 4; ++k) values[k] += other[k];
   }
 };
 
-__device__ inline Four& four(float* first) { return *reinterpret_cast<Four*>(first); }
-__device__ inline Four four(const float* first) { return *reinterpret_cast<const Four*>(first); }
+__device__ inline Vector& vector_at(float* first) { return *reinterpret_cast<Vector*>(first); }
+__device__ inline Vector vector_at(const float* first) { return *reinterpret_cast<const Vector*>(first); }
 
-struct alignas(8) FourBf16 {
+struct alignas(8) Bf16Vector {
   uint16_t values[4];
 };
 
 // The same for an activation of either type. All threads take the same branch, which costs nothing.
-__device__ inline Four four_at(const Tensor& x, ptrdiff_t r, int c) {
-  if (x.type == Tensor::f32) return four(x[r] + c);
-  const FourBf16 halves = x.as<FourBf16>()[(r * x.stride + c) / 4];
-  Four wide{};
-  for (int k = 0; k < 4; ++k) wide[k] = from_bf16(halves.values[k]);
-  return wide;
+__device__ inline Vector load(const Tensor& x, ptrdiff_t r, int c) {
+  if (x.type == Tensor::f32) return vector_at(x[r] + c);
+  const Bf16Vector halves = x.as<Bf16Vector>()[(r * x.stride + c) / 4];
+  Vector floats{};
+  for (int k = 0; k < 4; ++k) floats[k] = from_bf16(halves.values[k]);
+  return floats;
 }
 
-__device__ inline void set_four(const Tensor& y, ptrdiff_t r, int c, Four wide) {
+__device__ inline void store(const Tensor& y, ptrdiff_t r, int c, Vector floats) {
   if (y.type == Tensor::f32) {
-    four(y[r] + c) = wide;
+    vector_at(y[r] + c) = floats;
     return;
   }
-  FourBf16 halves{};
-  for (int k = 0; k < 4; ++k) halves.values[k] = to_bf16(wide[k]);
-  y.as<FourBf16>()[(r * y.stride + c) / 4] = halves;
+  Bf16Vector halves{};
+  for (int k = 0; k < 4; ++k) halves.values[k] = to_bf16(floats[k]);
+  y.as<Bf16Vector>()[(r * y.stride + c) / 4] = halves;
 }
 
-__device__ inline Four where_positive(Four y, Four dy) {
+__device__ inline Vector where_positive(Vector y, Vector dy) {
   for (int k = 0; k < 4; ++k) dy[k] = y[k] > 0 ? dy[k] : 0;
   return dy;
 }

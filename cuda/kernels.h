@@ -21,8 +21,6 @@ struct Scratch {
   float beta;                       // 1 to accumulate, else 0
 };
 
-constexpr int kMostHeadClasses = 256;  // whose sums for each block fit in `parts`
-
 void add(cudaStream_t stream, Tensor term, Tensor sum);
 
 // Does nothing. Returns the launch's status, which tells whether the build has code for the GPU.

@@ -1,18 +1,42 @@
 // What a linear layer needs beside cuBLAS's products.
 #pragma once
 
+#include "cuda/head.h"
 #include "cuda/loops.cuh"
-#include "engine/ops/fused.h"
 
 namespace ddp::cuda {
 
-struct AddBias {
-  Tensor bias, y;
-  bool relu;
+// The bias and the epilogue. cuBLAS has left the product in y.
+struct LinearFinish : Linear {
+  __device__ void element(int r, int c) const { finish(r, c, y.at(r, c)); }
 
-  __device__ void element(int r, int c) const {
-    const float z = y.at(r, c) + (bias ? bias[0][c] : 0);
-    y.set(r, c, relu ? rectified(z) : z);
+  __device__ void vector(int r, int c) const {
+    Vector z = load(y, r, c);
+    if (bias) z += vector_at(bias[0] + c);
+    if (keeps_gelu_input()) store(y, r, c, z);
+    for (int k = 0; k < 4; ++k) z[k] = epilogue.activated(z[k]);
+    if (epilogue.drops()) {
+      const DropoutFactors factors(epilogue.dropout, y, r);
+      for (int k = 0; k < 4; ++k) z[k] *= factors[c + k];
+    }
+    if (epilogue.residual) z += load(epilogue.residual, r, c);
+    store(output(), r, c, z);
+  }
+};
+
+// Between the product that makes dx and the one that makes dweight.
+struct ThroughGelu : LinearBackward {
+  __device__ void element(int r, int c) const { through_gelu(r, c); }
+
+  __device__ void vector(int r, int c) const {
+    Vector input = load(x, r, c);
+    Vector gradient = load(dx, r, c);
+    for (int k = 0; k < 4; ++k) {
+      gradient[k] = gelu.backward(input[k], gradient[k]);
+      input[k] = gelu.forward(input[k]);
+    }
+    store(dx, r, c, gradient);
+    store(x, r, c, input);
   }
 };
 
@@ -26,10 +50,13 @@ struct BiasGradient {
     return {op.dy.at(r, c)};
   }
 
-  // The same for four, in rows that are aligned.
-  __device__ void add(int r, int c, Four& sum, Four& /*unused*/) const {
-    Four dz = four_at(op.dy, r, c);
-    if (op.relu_y) set_four(op.dy, r, c, dz = where_positive(four_at(op.relu_y, r, c), dz));
+  // The same for a vector, in rows that are aligned.
+  __device__ void add(int r, int c, Vector& sum, Vector& /*unused*/) const {
+    Vector dz = load(op.dy, r, c);
+    if (op.relu_y) {
+      dz = where_positive(load(op.relu_y, r, c), dz);
+      store(op.dy, r, c, dz);
+    }
     sum += dz;
   }
 
@@ -62,12 +89,12 @@ __device__ void sum_rows(const float* first, int stride, int rows, int cols, int
 // The bias, the loss and the bias's gradient as one launch: for few classes, starting a kernel
 // takes longer than running it. The bias changes in the last block alone, when all others have read
 // it.
-static __global__ void head_kernel(AddBias add_bias, Loss loss, BiasGradient bias) {
+static __global__ void head_kernel(Tensor biases, Loss loss, BiasGradient bias) {
   const int classes = loss.logits.cols();
   const auto rows = static_cast<int>(loss.logits.rows());
   Sums sums;
   for (int r = first_row(); r < rows; r += row_step()) {
-    for (int c = lane(); c < classes; c += kLanes) add_bias.element(r, c);
+    for (int c = lane(); c < classes; c += kLanes) loss.logits[r][c] += biases[0][c];
     sums += loss.row(r, Warp{lane()});
   }
   float* parts = bias.scratch->parts;  // (blocks, classes)

@@ -33,11 +33,11 @@ struct RowElements {
 };
 
 template <class Op>
-struct RowFours {
+struct RowVectors {
   Op op;
-  int fours;  // in a row
+  int vectors;  // in a row
 
-  __device__ void operator()(int i) const { op.four_elements(i / fours, i % fours * 4); }
+  __device__ void operator()(int i) const { op.vector(i / vectors, i % vectors * 4); }
 };
 
 template <class Op>
@@ -89,7 +89,7 @@ struct ColumnTerms {
   Op op;
   int cols;
 
-  __device__ void add(int r, int c, Four& first, Four& second) const {
+  __device__ void add(int r, int c, Vector& first, Vector& second) const {
     for (int k = 0; k < 4; ++k) {
       const Terms terms = c + k < cols ? op.terms(r, c + k) : Terms{};
       first[k] += terms.first;
@@ -106,7 +106,7 @@ struct GpuLoops {
   Scratch* scratch;
   Blas* blas = nullptr;
 
-  void multiply(const Products& op) const {
+  void multiply(const BatchedMatmul& op) const {
     if (op.c.count() > 0) blas->multiply(op);
   }
 
@@ -117,11 +117,11 @@ struct GpuLoops {
     for_each(stream, all.rows() * threads, RowElements<Op>{op, all.cols(), threads});
   }
 
-  // For tuned forms, op.four_elements(r, c). The last four of a row may reach into its padding.
+  // For tuned forms, op.vector(r, c). The last four of a row may reach into its padding.
   template <class Op>
-  void fours(const Tensor& all, const Op& op) const {
-    const int fours = (all.cols() + 3) / 4;
-    for_each(stream, all.rows() * fours, RowFours<Op>{op, fours});
+  void vectors(const Tensor& all, const Op& op) const {
+    const int vectors = (all.cols() + 3) / 4;
+    for_each(stream, all.rows() * vectors, RowVectors<Op>{op, vectors});
   }
 
   template <class Op>

@@ -19,7 +19,8 @@ class Operations {
   // Throws, with the fix, if a library that they need is missing.
   void prepare(const Ops& ops);
 
-  Form run(const Op& op);
+  static Form form_of(const Op& op);
+  void run(const Op& op);
 
  private:
   struct Forms;

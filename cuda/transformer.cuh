@@ -4,111 +4,63 @@
 
 #include "cuda/device.cuh"
 #include "engine/ops/attention.h"
-#include "engine/ops/fused.h"
+#include "engine/ops/layer_norm.h"
 
 namespace ddp::cuda {
 
-struct WideCast : Cast {
-  __device__ void four_elements(int r, int c) const { set_four(y, r, c, four_at(x, r, c)); }
+struct VectorisedCast : Cast {
+  __device__ void vector(int r, int c) const { store(y, r, c, load(x, r, c)); }
 };
 
-struct WideAdd : Add {
-  __device__ void four_elements(int r, int c) const {
-    Four sum = four_at(a, r, c);
-    sum += four_at(b, r, c);
-    set_four(y, r, c, sum);
-  }
-};
-
-// cuBLAS has left the product in y.
-__device__ inline Four with_bias(const Linear& layer, int r, int c) {
-  Four z = four_at(layer.y, r, c);
-  if (layer.bias) z += four(layer.bias[0] + c);
-  return z;
-}
-
-struct WideBias : Linear {
-  __device__ void four_elements(int r, int c) const {
-    Four z = with_bias(*this, r, c);
-    for (int k = 0; k < 4; ++k) z[k] = relu ? rectified(z[k]) : z[k];
-    set_four(y, r, c, z);
-  }
-};
-
-struct WideBiasGelu : LinearGelu {
-  __device__ void four_elements(int r, int c) const {
-    Four z = with_bias(first, r, c);
-    if (first.y.data != second.y.data) set_four(first.y, r, c, z);  // for backward
-    for (int k = 0; k < 4; ++k) z[k] = second.function.forward(z[k]);
-    set_four(second.y, r, c, z);
-  }
-};
-
-struct WideBiasAdd : LinearAdd {
-  __device__ void four_elements(int r, int c) const {
-    Four sum = with_bias(first, r, c);
-    sum += four_at(second.b, r, c);
-    set_four(second.y, r, c, sum);
-  }
-};
-
-// Between the product that makes dx and the one that makes dweight.
-struct WideGeluBackward : GeluLinearBackward {
-  __device__ void four_elements(int r, int c) const {
-    Four x = four_at(layer.x, r, c);
-    Four dx = four_at(layer.dx, r, c);
-    for (int k = 0; k < 4; ++k) {
-      dx[k] = gelu.backward(x[k], dx[k]);
-      x[k] = gelu.forward(x[k]);
-    }
-    set_four(layer.dx, r, c, dx);
-    set_four(layer.x, r, c, x);
+struct VectorisedAdd : Add {
+  __device__ void vector(int r, int c) const {
+    Vector sum = load(a, r, c);
+    sum += load(b, r, c);
+    store(y, r, c, sum);
   }
 };
 
 // A warp takes a row, and its lanes meet in shuffles. After the first pass the row is in the cache.
 template <class Visit>
-__device__ void for_each_four(int cols, const Visit& visit) {
+__device__ void for_each_vector(int cols, const Visit& visit) {
   for (int c = 4 * lane(); c < cols; c += 4 * kLanes) visit(c);
 }
 
-// For columns that are a multiple of four, as is the next.
-struct WideLayerNorm : LayerNorm {
+// This and its backward need a number of columns that is a multiple of four.
+struct VectorisedLayerNorm : LayerNorm {
   __device__ void row(int r, Warp lanes) const {
     const float origin = x.at(r, 0);
     float sum = 0;
-    for_each_four(x.cols(), [&](int c) {
-      for (const float value : four_at(x, r, c).values) sum += value - origin;
+    for_each_vector(x.cols(), [&](int c) {
+      for (const float value : load(x, r, c).values) sum += value - origin;
     });
     const float mean = origin + Warp::sum(sum) / x.cols();
     float squares = 0;
-    for_each_four(x.cols(), [&](int c) {
-      for (const float value : four_at(x, r, c).values) squares += (value - mean) * (value - mean);
+    for_each_vector(x.cols(), [&](int c) {
+      for (const float value : load(x, r, c).values) squares += (value - mean) * (value - mean);
     });
     const float scale = 1 / sqrtf(Warp::sum(squares) / x.cols() + eps);
     if (lanes.first < 2) moments[r][lanes.first] = lanes.first == 0 ? mean : scale;
-    for_each_four(x.cols(), [&](int c) {
-      const Four value = four_at(x, r, c);
-      const Four gain = four(weight[0] + c);
-      Four z = four(bias[0] + c);
+    for_each_vector(x.cols(), [&](int c) {
+      const Vector value = load(x, r, c);
+      const Vector gain = vector_at(weight[0] + c);
+      Vector z = vector_at(bias[0] + c);
       for (int k = 0; k < 4; ++k) z[k] += (value[k] - mean) * scale * gain[k];
-      set_four(y, r, c, z);
+      store(y, r, c, z);
     });
   }
 };
 
-struct WideLayerNormBackward : LayerNormBackward {
-  Tensor shortcut{};  // optional: its gradient, which is added to dx
-
-  __device__ Four wide_normalised(int r, int c) const {
-    Four value = four_at(x, r, c);
+struct VectorisedLayerNormBackward : LayerNormBackward {
+  __device__ Vector vector_normalised(int r, int c) const {
+    Vector value = load(x, r, c);
     for (int k = 0; k < 4; ++k) value[k] = (value[k] - moments[r][0]) * moments[r][1];
     return value;
   }
 
-  __device__ void add(int r, int c, Four& sum, Four& products) const {
-    const Four gradient = four_at(dy, r, c);
-    const Four normal = wide_normalised(r, c);
+  __device__ void add(int r, int c, Vector& sum, Vector& products) const {
+    const Vector gradient = load(dy, r, c);
+    const Vector normal = vector_normalised(r, c);
     sum += gradient;
     for (int k = 0; k < 4; ++k) products[k] += gradient[k] * normal[k];
   }
@@ -116,82 +68,82 @@ struct WideLayerNormBackward : LayerNormBackward {
     if (c < x.cols()) LayerNormBackward::finish(c, sums);
   }
 
-  __device__ Four scaled_gradient(int r, int c) const {
-    const Four gain = four(weight[0] + c);
-    Four gradient = four_at(dy, r, c);
+  __device__ Vector scaled_gradient(int r, int c) const {
+    const Vector gain = vector_at(weight[0] + c);
+    Vector gradient = load(dy, r, c);
     for (int k = 0; k < 4; ++k) gradient[k] *= gain[k];
     return gradient;
   }
 
   __device__ void row(int r, Warp /*lanes*/) const {
-    float level = 0;
-    float slope = 0;
-    for_each_four(x.cols(), [&](int c) {
-      const Four gradient = scaled_gradient(r, c);
-      const Four normal = wide_normalised(r, c);
+    float sum_dy = 0;
+    float sum_dy_x = 0;
+    for_each_vector(x.cols(), [&](int c) {
+      const Vector gradient = scaled_gradient(r, c);
+      const Vector normal = vector_normalised(r, c);
       for (int k = 0; k < 4; ++k) {
-        level += gradient[k];
-        slope += gradient[k] * normal[k];
+        sum_dy += gradient[k];
+        sum_dy_x += gradient[k] * normal[k];
       }
     });
-    level = Warp::sum(level) / x.cols();
-    slope = Warp::sum(slope) / x.cols();
-    for_each_four(x.cols(), [&](int c) {
-      const Four gradient = scaled_gradient(r, c);
-      const Four normal = wide_normalised(r, c);
-      Four sum = shortcut ? four_at(shortcut, r, c) : Four{};
+    const float mean_dy = Warp::sum(sum_dy) / x.cols();
+    const float mean_dy_x = Warp::sum(sum_dy_x) / x.cols();
+    for_each_vector(x.cols(), [&](int c) {
+      const Vector gradient = scaled_gradient(r, c);
+      const Vector normal = vector_normalised(r, c);
+      Vector sum = shortcut ? load(shortcut, r, c) : Vector{};
       for (int k = 0; k < 4; ++k)
-        sum[k] += moments[r][1] * (gradient[k] - level - slope * normal[k]);
-      set_four(dx, r, c, sum);
+        sum[k] += moments[r][1] * (gradient[k] - mean_dy - mean_dy_x * normal[k]);
+      store(dx, r, c, sum);
     });
   }
 };
 
 // It writes each result once, and works a power out again rather than store it.
-struct WideSoftmax : Softmax {
+struct VectorisedSoftmax : Softmax {
   __device__ void row(int r, Warp /*lanes*/) const {
-    const int tokens = scores.wide.cols();
+    const int tokens = scores.fp32.cols();
     const int keys = mask.keys(r / tokens, tokens);
     const uint32_t draw = mask.draw(r / tokens, head * tokens + r % tokens);
     const auto kept = [&](int key) { return mask.dropout == 0 ? 1 : mask.kept(draw, key); };
     const auto gradient_at = [&](int c) {
-      return gradient.wide ? four(gradient.wide[r] + c) : Four{};
+      return gradient.fp32 ? vector_at(gradient.fp32[r] + c) : Vector{};
     };
 
     float largest = -INFINITY;
-    for_each_four(keys, [&](int c) {
-      const Four s = four(scores.wide[r] + c);
+    for_each_vector(keys, [&](int c) {
+      const Vector s = vector_at(scores.fp32[r] + c);
       for (int k = 0; k < 4; ++k) largest = c + k < keys ? fmaxf(largest, s[k]) : largest;
     });
     largest = Warp::max(largest);
     const auto powers_at = [&](int c) {
-      Four s = four(scores.wide[r] + c);
+      Vector s = vector_at(scores.fp32[r] + c);
       for (int k = 0; k < 4; ++k) s[k] = c + k < keys ? expf(s[k] - largest) : 0;
       return s;
     };
 
     float sum = 0;
-    float level = 0;
-    for_each_four(keys, [&](int c) {
-      const Four powers = powers_at(c);
-      const Four dp = gradient_at(c);
+    float mean_gradient = 0;
+    for_each_vector(keys, [&](int c) {
+      const Vector powers = powers_at(c);
+      const Vector dp = gradient_at(c);
       for (int k = 0; k < 4; ++k) {
         sum += powers[k];
-        level += powers[k] * kept(c + k) * dp[k];
+        mean_gradient += powers[k] * kept(c + k) * dp[k];
       }
     });
     const float scale = 1 / Warp::sum(sum);
-    level = Warp::sum(level) * scale;
+    mean_gradient = Warp::sum(mean_gradient) * scale;
 
-    for_each_four(tokens, [&](int c) {
-      Four p = powers_at(c);
-      Four ds = gradient_at(c);
+    for_each_vector(tokens, [&](int c) {
+      Vector p = powers_at(c);
+      Vector ds = gradient_at(c);
       for (int k = 0; k < 4; ++k) {
-        ds[k] = p[k] * scale * (kept(c + k) * ds[k] - level);
+        ds[k] = p[k] * scale * (kept(c + k) * ds[k] - mean_gradient);
         p[k] *= scale * kept(c + k);
       }
-      set_four(scores.factor, r, c, p);
-      if (gradient.wide) set_four(gradient.factor, r, c, ds);
+      store(scores.operand, r, c, p);
+      if (gradient.fp32) store(gradient.operand, r, c, ds);
     });
   }
 };

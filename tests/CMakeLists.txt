@@ -18,6 +18,7 @@ target_compile_definitions(test_support PUBLIC
 file(GLOB backend_sources CONFIGURE_DEPENDS backend/*.cpp)
 add_library(backend_tests OBJECT ${backend_sources})
 target_link_libraries(backend_tests PUBLIC test_support)
+target_include_directories(backend_tests PRIVATE ..)
 
 # add_test_program(NAME LABEL PATTERN [LIBRARY...]); tests are listed as PREFIX<suite>.<test>
 function(add_test_program name label pattern)

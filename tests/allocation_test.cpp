@@ -41,22 +41,21 @@ int allocations_in_steps(const Settings& settings, const UpdateRule& rule, int t
   model.load_state_dict(model.layout().random_tensors(0));
   Optimizer optimizer(*backend, model, rule);
   const Replica replica{world, *backend, model};
-  const PlainReducer plain(model, *communicator, optimizer);
-  std::unique_ptr<Reducer> reducer = std::make_unique<OverlappingReducer>(plain, 0);
-  if (optimizer.is_plain_sgd()) {
-    model.fuse_sgd();
-    reducer = std::make_unique<FusedSgdReducer>(1, [] {});
-  }
-  Profiler profiler(std::move(reducer), replica, *communicator, "");
+  Profiler profiler(replica, *communicator, "");
   const ImageLoader data(*backend, images_of(toy_dataset(400, 28, 28, 10, 0), description));
   const auto state = backend->make<StepState>();
-  const auto step = [&](int size) {
-    replica.step(data.samples(), size, state.get(), profiler, {Schedule::cosine, 0.01, 0, 2, 9});
-  };
+  const int largest_batch = rule.is_plain_sgd() ? 64 : 150;
+  const Step recorded(
+      replica,
+      rule.is_plain_sgd()
+          ? std::make_unique<Reducer>(model, *communicator, optimizer)
+          : std::make_unique<OverlappingReducer>(model, *communicator, optimizer, 0),
+      {{Schedule::cosine, 0.01, 0, 2, 9}, state.get(), largest_batch});
+  const auto step = [&](int size) { recorded.run(data.samples(), size, profiler); };
   step(64);  // starts the threads
   const int before = allocations;
   EXPECT_GT(before, at_start) << "allocations are not being counted";
-  for (const int size : {64, optimizer.is_plain_sgd() ? 50 : 150, 7}) step(size);
+  for (const int size : {64, rule.is_plain_sgd() ? 50 : 150, 7}) step(size);
   return allocations - before;
 }
 

@@ -10,62 +10,64 @@ namespace {
 
 FOR_EVERY_BACKEND(Binary);
 
-void expect_row(Bench& bench, const Tensor& tensor, int r, const std::vector<float>& expected) {
-  EXPECT_THAT(bench.get(tensor[r], tensor.cols()),
+void expect_row(Fixture& fixture, const Tensor& tensor, int r, const std::vector<float>& expected) {
+  EXPECT_THAT(fixture.get(tensor[r], tensor.cols()),
               testing::Pointwise(testing::FloatNear(1e-6), expected));
 }
 
 TEST_P(Binary, SignHasATentForItsSlope) {
-  Bench bench(*backend_);
-  const Tensor x = bench.holding({nullptr, {2, 3}}, {-2, 0.25F, -0.5F, 0.25F, -0.5F, 1});
-  const Tensor move = bench.holding({nullptr, {3}}, {0, 0, 0.5F});
-  const Tensor y = bench.like(x);
+  Fixture fixture(*backend_);
+  const Tensor x = fixture.holding({2, 3}, {-2, 0.25F, -0.5F, 0.25F, -0.5F, 1});
+  const Tensor move = fixture.holding({3}, {0, 0, 0.5F});
+  const Tensor y = fixture.like(x);
   backend_->run(Sign{x, move, y});
-  expect_row(bench, y, 0, {-1, 1, 0});
-  expect_row(bench, y, 1, {1, -1, 1});
-  const SignBackward backward{x, move, bench.holding(x, {1, 2, 3, 4, 5, 6}), {bench.like(move)}, y};
+  expect_row(fixture, y, 0, {-1, 1, 0});
+  expect_row(fixture, y, 1, {1, -1, 1});
+  const SignBackward backward{
+      x, move, fixture.holding(x, {1, 2, 3, 4, 5, 6}), {fixture.like(move)}, y};
   backend_->run(backward);
-  expect_row(bench, y, 0, {0, 3, 6});
-  expect_row(bench, y, 1, {6, 5, 0});
-  expect_row(bench, backward.dmove, 0, {6, 8, 6});
+  expect_row(fixture, y, 0, {0, 3, 6});
+  expect_row(fixture, y, 1, {6, 5, 0});
+  expect_row(fixture, backward.dmove, 0, {6, 8, 6});
 }
 
 TEST_P(Binary, AWeightIsCentredForItsSignAlone) {
-  Bench bench(*backend_);
-  const Tensor w = bench.holding({nullptr, {1, 4}}, {0.25F, 2, 0.75F, -1});  // the mean is 0.5
-  const Tensor y = bench.like(w);
+  Fixture fixture(*backend_);
+  const Tensor w = fixture.holding({1, 4}, {0.25F, 2, 0.75F, -1});  // the mean is 0.5
+  const Tensor y = fixture.like(w);
   backend_->run(BinaryWeight{w, y});
-  expect_row(bench, y, 0, {-1, 1, 1, -1});
-  backend_->run(BinaryWeightBackward{w, bench.holding(w, {1, 2, 7, 4}), {y, /*accumulate=*/true}});
-  expect_row(bench, y, 0, {-1 + 1 - 2, 1 + 0 - 2, 1 + 7 - 2, -1 + 0 - 2});
+  expect_row(fixture, y, 0, {-1, 1, 1, -1});
+  backend_->run(
+      BinaryWeightBackward{w, fixture.holding(w, {1, 2, 7, 4}), {y, /*accumulate=*/true}});
+  expect_row(fixture, y, 0, {-1 + 1 - 2, 1 + 0 - 2, 1 + 7 - 2, -1 + 0 - 2});
 }
 
 TEST_P(Binary, AttentionRoundsToItsClipAndLearnsIt) {
-  Bench bench(*backend_);
+  Fixture fixture(*backend_);
   // Each query's probabilities are 0.1, 0.3 and 0.6: with a clip of 0.4, q is 0.25, 0.75 and 1.5.
   const auto column = [&](const std::vector<float>& values) {
-    return bench.holding({nullptr, {1, 3, 1}}, values);
+    return fixture.holding({1, 3, 1}, values);
   };
   const Qkv x{column({1, 1, 1}), column({0, std::log(3.0F), std::log(6.0F)}), column({1, 2, 4})};
-  const Tensor scores = bench.tensor({1, 3, 3});
-  const Tensor gradient = bench.like(scores);
-  const Tensor clip = bench.holding({nullptr, {1}}, {0.4F});
-  const Tensor y = bench.like(x.q);
+  const Tensor scores = fixture.tensor({1, 3, 3});
+  const Tensor gradient = fixture.like(scores);
+  const Tensor clip = fixture.holding({1}, {0.4F});
+  const Tensor y = fixture.like(x.q);
   backend_->run(BinaryAttention{{1, {}, x, {scores, scores}, y}, clip});
-  expect_row(bench, y, 2, {0.4F * (2 + 4)});
+  expect_row(fixture, y, 2, {0.4F * (2 + 4)});
 
-  const Qkv dx{bench.like(y), bench.like(y), bench.like(y)};
+  const Qkv dx{fixture.like(y), fixture.like(y), fixture.like(y)};
   const BinaryAttentionBackward backward{
       {1, {}, x, {scores, scores}, {gradient, gradient}, column({1, 0, 0}), dx},
       clip,
-      bench.like(y),
-      {bench.like(clip)}};
+      fixture.like(y),
+      {fixture.like(clip)}};
   backend_->run(backward);
-  expect_row(bench, backward.dclip, 0, {-0.25F * 1 + 0.25F * 2 + 4});
+  expect_row(fixture, backward.dclip, 0, {-0.25F * 1 + 0.25F * 2 + 4});
   // The probabilities get 1, 2 and 0, whose weighted mean is 0.7.
   for (int t = 0; const float ds : {0.1F * 0.3F, 0.3F * 1.3F, 0.6F * -0.7F}) {
-    expect_row(bench, dx.v, t, {t == 0 ? 0 : 0.4F});
-    expect_row(bench, dx.k, t++, {ds});
+    expect_row(fixture, dx.v, t, {t == 0 ? 0 : 0.4F});
+    expect_row(fixture, dx.k, t++, {ds});
   }
 }
 
@@ -79,13 +81,13 @@ TEST_P(Binary, TheSmoothLayers) {
 }
 
 TEST_P(Binary, RegroupTilesToWidenAndPoolsToNarrow) {
-  Bench bench(*backend_);
-  const Tensor wide = bench.tensor({1, 4});
-  const Tensor narrow = bench.holding({nullptr, {1, 2}}, {1, 2});
+  Fixture fixture(*backend_);
+  const Tensor wide = fixture.tensor({1, 4});
+  const Tensor narrow = fixture.holding({1, 2}, {1, 2});
   backend_->run(Regroup{/*are_adjacent=*/false, 1, narrow, wide});
-  expect_row(bench, wide, 0, {1, 2, 1, 2});
-  backend_->run(Regroup{/*are_adjacent=*/true, 0.5F, bench.holding(wide, {1, 2, 3, 5}), narrow});
-  expect_row(bench, narrow, 0, {1.5F, 4});
+  expect_row(fixture, wide, 0, {1, 2, 1, 2});
+  backend_->run(Regroup{/*are_adjacent=*/true, 0.5F, fixture.holding(wide, {1, 2, 3, 5}), narrow});
+  expect_row(fixture, narrow, 0, {1.5F, 4});
 }
 
 TEST_P(Binary, ATeacherOnTheTapeIsNoPartOfTheModel) {
@@ -110,10 +112,10 @@ TEST_P(Binary, ATeacherOnTheTapeIsNoPartOfTheModel) {
   std::ranges::fill(teacher["fc.weight"].values, 0);
   teacher["fc.bias"].values = {0, std::log(3.0F), std::log(6.0F)};
   model.load_constants(lazily(teacher));
-  Bench bench(*backend_);
-  model.backpropagate(bench.batch(4, {2, 2, 2}, 3), [](size_t) {});
+  Fixture fixture(*backend_);
+  model.backpropagate(fixture.batch(4, {2, 2, 2}, 3));
   const auto bias = model.layout().parameters().back();
-  expect_row(bench, bias.at(&model.gradients_and_loss()[bias.offset]), 0,
+  expect_row(fixture, bias.at(&model.gradients_and_loss()[bias.offset]), 0,
              {(1 / 3.0F - 0.1F) / 2, (1 / 3.0F - 0.3F) / 2, (1 / 3.0F - 0.6F) / 2});
 }
 

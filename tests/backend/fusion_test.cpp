@@ -1,6 +1,7 @@
 // What each backend's rewrite makes of the models. tape_test.cpp holds the results equal.
 #include "app/tasks/classification.h"
-#include "engine/ops/arguments.h"
+#include "cuda/head.h"
+#include "engine/cpu/fusions.h"
 #include "support/backend_test.h"
 
 namespace ddp {
@@ -8,39 +9,39 @@ namespace {
 
 // Holds a step's operations after the rewrite.
 struct Rewritten {
-  Rewritten(Backend& backend, ModelDescription description, const Recipe& recipe = {}) {
+  Rewritten(Backend& backend, ModelDescription description, const Recipe& recipe = {})
+      : tape(arrays, 64, /*training=*/true, &backend) {
     description.input = {1, 28, 28};
     Classification(description, recipe).forward(tape);
-    ops = tape.finish();
-    backend.rewrite(ops);
+    list = tape.finish();
+    backend.rewrite(list);
   }
 
   template <class Wanted>
   int count() {
-    int found = 0;
-    for_each_argument<Wanted>(ops, [&](const Wanted&) { ++found; });
-    return found;
+    return static_cast<int>(std::ranges::count_if(list.ops, &Op::get_if<Wanted>));
   }
 
   ModelArrays arrays;
-  Tape tape{arrays, 64, /*training=*/true};
-  Ops ops;
+  Tape tape;
+  OpList list;
 };
 
 FOR_EVERY_BACKEND(Rewrite);
 
 TEST_P(Rewrite, FusesTheHeadOnAGpuAndAllOfTheLinearModelOnACpu) {
-  const Bench bench(*backend_);
+  const Fixture fixture(*backend_);
   Rewritten linear(*backend_, {.classes = 10});
-  EXPECT_EQ(linear.count<Classifier>(), bench.is_among(kOnCpu));
-  EXPECT_EQ(linear.count<Head>(), bench.is_among(kOnBoth));
-  EXPECT_EQ(Rewritten(*backend_, {.classes = 257}).count<Head>(), 0);
+  EXPECT_EQ(linear.count<Classifier>(), fixture.is_among(kOnCpu));
+  EXPECT_EQ(linear.count<cuda::Head>(), fixture.is_among(kOnGpu));
+  Rewritten wide(*backend_, {.classes = 257});
+  EXPECT_EQ(wide.count<cuda::Head>() + wide.count<Classifier>(), 0);
 }
 
 TEST_P(Rewrite, LeavesNoReluAndNoShortcutToItself) {
   need_convolutions();
   if (IsSkipped()) return;
-  const bool fuses = Bench(*backend_).is_among(kOnBoth);
+  const bool fuses = Fixture(*backend_).is_among(kOnBoth);
   for (const auto& [name, relus] : {std::pair("mlp", 2), {"cnn", 3}, {"resnet18", 17}}) {
     Rewritten model(*backend_, {.model = name, .classes = 10});
     EXPECT_EQ(model.count<Activation<Relu>>(), fuses ? 0 : relus) << name;
@@ -59,8 +60,10 @@ TEST_P(Rewrite, HasNoBackwardForAFrozenBackbone) {
   EXPECT_EQ(Rewritten(*backend_, resnet, {.freeze = "conv1,bn1,layer1"}).count<ConvBackward>(), 15);
   Rewritten middle(*backend_, resnet, {.freeze = "layer"});
   int trained = 0;
-  for_each_argument<ConvBackward>(middle.ops,
-                                  [&](const ConvBackward& op) { trained += op.dweight ? 1 : 0; });
+  for (const Op& op : middle.list.ops) {
+    const auto* backward = op.get_if<ConvBackward>();
+    trained += backward != nullptr && backward->dweight ? 1 : 0;
+  }
   EXPECT_EQ(trained, 1);
 }
 
@@ -77,11 +80,30 @@ TEST_P(Rewrite, FusesSgdOnlyWhereEachParameterIsOneLinearLayers) {
     const auto layers = [&](Variable x, Tensor labels) {
       add_loss(second(linear("a", flatten(x), 4)), labels);
     };
-    return Model(*backend_, forward_of({1, 2, 2}, layers), 1).can_fuse_sgd();
+    const Model model(*backend_, forward_of({1, 2, 2}, layers), 1);
+    return !has_update(
+        step_with_update(*backend_, model, Optimizer(*backend_, model, {}), nullptr));
   };
-  EXPECT_TRUE(can_fuse([](Variable x) { return linear("b", x, 4); }));
+  EXPECT_EQ(can_fuse([](Variable x) { return linear("b", x, 4); }),
+            Fixture(*backend_).is_among(kOnBoth));
   EXPECT_FALSE(can_fuse([](Variable x) { return linear("a", x, 4); }));
   EXPECT_FALSE(can_fuse([](Variable x) { return layer_norm("b", x); }));
+}
+
+// The branch beside the sum lies between the layer and the sum, and its loss between the others.
+TEST_P(Rewrite, FollowsProducersAndConsumersWhateverLiesBetween) {
+  const auto layers = [](Variable x, Tensor labels) {
+    const Variable product = linear("a", flatten(x), 16);
+    const Variable other = layer_norm("norm", linear("b", flatten(x), 16));
+    const Variable dropped = dropout(product, 0.5);
+    add_loss(other, labels);
+    add_loss(other + dropped, labels);
+  };
+  const Model model(*backend_, forward_of({1, 2, 2}, layers), 1);
+  std::multiset<std::string> names;
+  for (const Op& op : model.training_list().ops) names.insert(name_of(op));
+  EXPECT_EQ(names.count("Linear+Dropout+Add"), Fixture(*backend_).is_among(kOnBoth));
+  expect_right_gradients({1, 2, 2}, layers);
 }
 
 }  // namespace

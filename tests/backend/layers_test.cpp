@@ -10,11 +10,11 @@ using testing::Pointwise;
 FOR_EVERY_BACKEND(Layer);
 
 TEST_P(Layer, Gelu) {
-  Bench bench(*backend_);
-  const Tensor x = bench.holding({nullptr, {5}}, {-3, -0.5F, 0, 1, 4});
+  Fixture fixture(*backend_);
+  const Tensor x = fixture.holding({5}, {-3, -0.5F, 0, 1, 4});
   backend_->run(Activation<Gelu>{x, x});
-  EXPECT_THAT(bench.get(x[0], 5), Pointwise(FloatNear(1e-6), {-0.00404969F, -0.15426877F, 0.0F,
-                                                              0.84134475F, 3.99987332F}));
+  EXPECT_THAT(fixture.get(x[0], 5), Pointwise(FloatNear(1e-6), {-0.00404969F, -0.15426877F, 0.0F,
+                                                                0.84134475F, 3.99987332F}));
 
   expect_right_gradients({1, 2, 3}, [](Variable x, Tensor labels) {
     add_loss(gelu(linear("fc", flatten(x), 7)), labels);
@@ -22,13 +22,12 @@ TEST_P(Layer, Gelu) {
 }
 
 TEST_P(Layer, LayerNorm) {
-  Bench bench(*backend_);
-  const Tensor x = bench.holding({nullptr, {2, 3}}, {1, 2, 6, 10001, 10002, 10006});
-  backend_->run(LayerNorm{x, bench.holding({nullptr, {3}}, {1, 2, 3}),
-                          bench.holding({nullptr, {3}}, {0, 0, 1}),
-                          /*eps=*/0.5F, bench.tensor({2, 2}), x});
+  Fixture fixture(*backend_);
+  const Tensor x = fixture.holding({2, 3}, {1, 2, 6, 10001, 10002, 10006});
+  backend_->run(LayerNorm{x, fixture.holding({3}, {1, 2, 3}), fixture.holding({3}, {0, 0, 1}),
+                          /*eps=*/0.5F, fixture.tensor({2, 2}), x});
   for (const int r : {0, 1}) {
-    EXPECT_THAT(bench.get(x[r], 3),
+    EXPECT_THAT(fixture.get(x[r], 3),
                 Pointwise(FloatNear(1e-6), {-0.87988269F, -0.87988269F, 4.95947211F}));
   }
 
@@ -101,8 +100,8 @@ TEST_P(Layer, ALossHasAnyNumberOfTerms) {
                                add_loss(linear("zero", x, 5), labels, {}, weight);
                            }),
                 2);
-    Bench bench(*backend_);
-    model.backpropagate(bench.batch(2, {1, 1, rows}, 5), [](size_t) {});
+    Fixture fixture(*backend_);
+    model.backpropagate(fixture.batch(2, {1, 1, rows}, 5));
     return backend_->read(model.loss()) / std::log(5);
   };
   EXPECT_NEAR(loss_of(1, {1}), 2, 1e-5);

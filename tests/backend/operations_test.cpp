@@ -2,6 +2,8 @@
 // and program/golden_test.cpp against PyTorch.
 #include <cfloat>
 
+#include "cuda/head.h"
+#include "engine/cpu/fusions.h"
 #include "support/backend_test.h"
 
 namespace ddp {
@@ -35,47 +37,56 @@ void for_each_shape(const Check& check) {
   }
 }
 
-Linear random_linear(Bench& bench, Shape shape, bool relu = false) {
+Linear random_linear(Fixture& fixture, Shape shape, bool relu = false) {
   const auto [rows, in, out] = shape;
-  return {bench.tensor({rows, in}), bench.tensor({out, in}, 1 / std::sqrt(static_cast<float>(in))),
-          bench.tensor({out}), bench.tensor({rows, out}), relu};
+  return {fixture.tensor({rows, in}),
+          fixture.tensor({out, in}, 1 / std::sqrt(static_cast<float>(in))),
+          fixture.tensor({out}),
+          fixture.tensor({rows, out}),
+          {.activation = relu ? Epilogue::relu : Epilogue::none}};
 }
 
-LinearBackward backward_of(Bench& bench, const Linear& layer, Mode mode, bool has_dx) {
+LinearBackward backward_of(Fixture& fixture, const Linear& layer, Mode mode, bool has_dx) {
   const auto gradient = [&](Tensor of) {
-    return Gradient{mode == kFusedSgd ? of : bench.like(of), mode != kOverwrite};
+    return Gradient{mode == kFusedSgd ? of : fixture.like(of), mode != kOverwrite};
   };
   return {layer.x,
           layer.weight,
           layer.bias,
-          bench.like(layer.y),
+          fixture.like(layer.y),
           gradient(layer.weight),
           gradient(layer.bias),
-          has_dx ? bench.like(layer.x) : Tensor(),
-          layer.relu ? layer.y : Tensor(),
+          has_dx ? fixture.like(layer.x) : Tensor(),
+          layer.epilogue.activation == Epilogue::relu ? layer.y : Tensor(),
           mode == kFusedSgd,
-          bench.batch(0)};
+          fixture.batch(0)};
 }
 
-Head random_head(Bench& bench, Shape shape, Mode mode, bool has_dx) {
-  const Linear forward = random_linear(bench, shape);
-  const LinearBackward backward = backward_of(bench, forward, mode, has_dx);
-  const Loss loss{backward.batch, criterion_for(shape, mode),          /*weight=*/0.5F,
-                  forward.y,      bench.labels(shape.rows, shape.out), bench.tensor({1}),
+using cuda::Head;
+
+Head random_head(Fixture& fixture, Shape shape, Mode mode, bool has_dx) {
+  const Linear forward = random_linear(fixture, shape);
+  const LinearBackward backward = backward_of(fixture, forward, mode, has_dx);
+  const Loss loss{backward.batch,
+                  criterion_for(shape, mode),
+                  /*weight=*/0.5F,
+                  forward.y,
+                  fixture.labels(shape.rows, shape.out),
+                  fixture.tensor({1}),
                   backward.dy};
   return {forward, loss, backward};
 }
 
-std::map<std::string, std::vector<float>> arrays_of(Bench& bench, const LinearBackward& layer,
+std::map<std::string, std::vector<float>> arrays_of(Fixture& fixture, const LinearBackward& layer,
                                                     Tensor loss = {}) {
-  return {{"weight", bench.get(layer.weight)},   {"bias", bench.get(layer.bias)},
-          {"dweight", bench.get(layer.dweight)}, {"dbias", bench.get(layer.dbias)},
-          {"dx", bench.get(layer.dx)},           {"loss", bench.get(loss)}};
+  return {{"weight", fixture.get(layer.weight)},   {"bias", fixture.get(layer.bias)},
+          {"dweight", fixture.get(layer.dweight)}, {"dbias", fixture.get(layer.dbias)},
+          {"dx", fixture.get(layer.dx)},           {"loss", fixture.get(loss)}};
 }
 
 // As the optimizer sees the array of all parameters.
-Tensor random_blocks(Bench& bench, int count, float bound = 1) {
-  return bench.like(matrix_at(nullptr, count, kParameterBlock, kParameterBlock), bound);
+Tensor random_blocks(Fixture& fixture, int count, float bound = 1) {
+  return fixture.like(matrix_at(nullptr, count, kParameterBlock, kParameterBlock), bound);
 }
 
 FOR_EVERY_BACKEND(Operations);
@@ -83,37 +94,37 @@ FOR_EVERY_BACKEND(Operations);
 TEST_P(Operations, MemoryIsZeroedAndAligned) {
   const auto memory = backend_->make<int32_t>(1001);
   EXPECT_EQ(reinterpret_cast<uintptr_t>(memory.get()) % 256, 0);
-  EXPECT_THAT(Bench(*backend_).get(memory.get(), 1001), testing::Each(0));
+  EXPECT_THAT(Fixture(*backend_).get(memory.get(), 1001), testing::Each(0));
 }
 
 TEST_P(Operations, GatherFollowsTheOrderAndNormalises) {
-  Bench bench(*backend_);
-  const Samples samples{.inputs = bench.put<uint8_t>({0, 1, 10, 11, 20, 21, 30, 255}),
-                        .labels = bench.put<int32_t>({4, 5, 6, 7}),
-                        .order = bench.put<int32_t>({3, 2, 1, 0}),
-                        .places = bench.put<int32_t>({2, 3, 0, 1}),
+  Fixture fixture(*backend_);
+  const Samples samples{.inputs = fixture.put<uint8_t>({0, 1, 10, 11, 20, 21, 30, 255}),
+                        .labels = fixture.put<int32_t>({4, 5, 6, 7}),
+                        .order = fixture.put<int32_t>({3, 2, 1, 0}),
+                        .places = fixture.put<int32_t>({2, 3, 0, 1}),
                         .count = 4,
                         .features = 2,
-                        .affine = bench.put<Affine>({{0.5F, -1}})};
-  const MicroBatch batch{samples, bench.put<StepState>({{}}), /*first=*/1, /*stride=*/2, 2};
-  const Gather gather{batch, {1, 1, 2}, {}, bench.tensor({2, 2}), bench.labels(2, 1)};
+                        .affine = fixture.put<Affine>({{0.5F, -1}})};
+  const MicroBatch batch{samples, fixture.put<StepState>({{}}), /*first=*/1, /*stride=*/2, 2};
+  const Gather gather{batch, {1, 1, 2}, {}, fixture.tensor({2, 2}), fixture.labels(2, 1)};
   backend_->run(gather);
-  EXPECT_THAT(bench.get(gather.x[0], 2), testing::ElementsAre(14, 126.5));
-  EXPECT_THAT(bench.get(gather.x[1], 2), testing::ElementsAre(4, 4.5));
-  EXPECT_THAT(bench.get(gather.labels), testing::ElementsAre(6, 4));
+  EXPECT_THAT(fixture.get(gather.x[0], 2), testing::ElementsAre(14, 126.5));
+  EXPECT_THAT(fixture.get(gather.x[1], 2), testing::ElementsAre(4, 4.5));
+  EXPECT_THAT(fixture.get(gather.labels), testing::ElementsAre(6, 4));
 }
 
 TEST_P(Operations, Gather) {
   const auto check = [&](Shape shape) {
-    expect_plain_results(1, [&](Bench& bench) -> Results {
+    expect_plain_results(1, [&](Fixture& fixture) -> Results {
       const ImageShape image{1, 1, shape.in};
-      const Gather gather{bench.batch(shape.rows, image, shape.out),
+      const Gather gather{fixture.batch(shape.rows, image, shape.out),
                           image,
                           {},
-                          bench.tensor({shape.rows, shape.in}),
-                          bench.labels(shape.rows, 999)};
-      bench.run(gather, kOnCpu);
-      return {{"x", bench.get(gather.x)}, {"labels", bench.get(gather.labels)}};
+                          fixture.tensor({shape.rows, shape.in}),
+                          fixture.labels(shape.rows, 999)};
+      fixture.run(gather, kOnCpu);
+      return {{"x", fixture.get(gather.x)}, {"labels", fixture.get(gather.labels)}};
     });
   };
   for_each_shape(check);
@@ -123,10 +134,10 @@ TEST_P(Operations, Gather) {
 TEST_P(Operations, LinearForward) {
   const auto check = [&](Shape shape) {
     for (const bool relu : {false, true}) {
-      expect_plain_results(shape.in, [&](Bench& bench) -> Results {
-        const Linear layer = random_linear(bench, shape, relu);
-        bench.run(layer, kOnBoth);
-        return {{"y", bench.get(layer.y)}};
+      expect_plain_results(shape.in, [&](Fixture& fixture) -> Results {
+        const Linear layer = random_linear(fixture, shape, relu);
+        fixture.run(layer, kOnBoth);
+        return {{"y", fixture.get(layer.y)}};
       });
     }
   };
@@ -141,11 +152,11 @@ TEST_P(Operations, LinearBackward) {
   const auto check = [&](Shape shape) {
     for (const Mode mode : kModes) {
       for (const bool relu : {false, true}) {
-        expect_plain_results(std::max(shape.rows, shape.out), [&](Bench& bench) {
+        expect_plain_results(std::max(shape.rows, shape.out), [&](Fixture& fixture) {
           const LinearBackward layer =
-              backward_of(bench, random_linear(bench, shape, relu), mode, true);
-          bench.run(layer, kOnBoth);
-          return arrays_of(bench, layer);
+              backward_of(fixture, random_linear(fixture, shape, relu), mode, true);
+          fixture.run(layer, kOnBoth);
+          return arrays_of(fixture, layer);
         });
       }
     }
@@ -156,11 +167,11 @@ TEST_P(Operations, LinearBackward) {
 
 TEST_P(Operations, Dropout) {
   const auto check = [&](Shape shape) {
-    expect_plain_results(0, [&](Bench& bench) -> Results {
-      const Tensor x = bench.tensor({shape.rows, shape.out});
-      bench.run(Dropout{bench.batch(shape.rows), 0.3F, /*seed=*/7, /*first_unit=*/5, x, x},
-                kNowhere);
-      return {{"x", bench.get(x)}};
+    expect_plain_results(0, [&](Fixture& fixture) -> Results {
+      const Tensor x = fixture.tensor({shape.rows, shape.out});
+      fixture.run(Dropout{{fixture.batch(shape.rows), 0.3F, /*seed=*/7, /*first_unit=*/5}, x, x},
+                  kNowhere);
+      return {{"x", fixture.get(x)}};
     });
   };
   for_each_shape(check);
@@ -168,43 +179,44 @@ TEST_P(Operations, Dropout) {
 }
 
 TEST_P(Operations, DropoutTakesASamplesRowsAsOne) {
-  Bench bench(*backend_);
-  const MicroBatch batch = bench.batch(2);
-  const Tensor rows = bench.tensor({2, 3, 16});
-  const Tensor flat = bench.holding({nullptr, {2, 48}}, bench.get(rows));
-  for (const Tensor x : {rows, flat}) backend_->run(Dropout{batch, 0.5F, 0, 0, x, x});
-  EXPECT_EQ(bench.get(rows), bench.get(flat));
+  Fixture fixture(*backend_);
+  const MicroBatch batch = fixture.batch(2);
+  const Tensor rows = fixture.tensor({2, 3, 16});
+  const Tensor flat = fixture.holding({2, 48}, fixture.get(rows));
+  for (const Tensor x : {rows, flat}) backend_->run(Dropout{{batch, 0.5F}, x, x});
+  EXPECT_EQ(fixture.get(rows), fixture.get(flat));
 }
 
 TEST_P(Operations, ClipScalesOnlyANormAboveTheLimit) {
   // The last has more gradients than a GPU's grid takes at once.
   for (const auto& [blocks, limit] : {std::pair(1, 0.5F), {75, 0.5F}, {75, 99}, {16500, 99}}) {
-    Bench bench(*backend_);
-    const Tensor gradients = random_blocks(bench, blocks);
-    std::vector<float> expected = bench.get(gradients);
+    Fixture fixture(*backend_);
+    const Tensor gradients = random_blocks(fixture, blocks);
+    std::vector<float> expected = fixture.get(gradients);
     double squares = 0;
     for (const double g : expected) squares += g * g;
     const double factor = std::min(1.0, limit / (std::sqrt(squares) + 1e-6));
     for (float& g : expected) g = static_cast<float>(g * factor);
-    bench.run(Clip{limit, gradients, bench.tensor({1})}, kOnCpu);
-    EXPECT_LE(largest_difference(bench.get(gradients), expected), 4 * FLT_EPSILON * factor)
+    fixture.run(Clip{limit, gradients, fixture.tensor({1})}, kOnCpu);
+    EXPECT_LE(largest_difference(fixture.get(gradients), expected), 4 * FLT_EPSILON * factor)
         << blocks;
   }
 }
 
 TEST_P(Operations, LossAndScore) {
   const auto check = [&](Shape shape, Criterion criterion, float spread) {
-    expect_plain_results(shape.rows + shape.out, [&](Bench& bench) -> Results {
-      Loss loss{bench.batch(0), criterion, /*weight=*/4,
-                bench.tensor({shape.rows, shape.out}, spread), bench.labels(shape.rows, shape.out)};
-      loss.batch.scores = bench.put<Sums>({{1, 1}});
-      bench.run(loss, kNowhere);
-      loss.total = bench.tensor({1});
-      loss.dlogits = bench.like(loss.logits);
-      bench.run(loss, only_if(criterion.kind == Criterion::cross_entropy, kOnCpu));
-      const Sums scores = bench.backend.read(loss.batch.scores);
-      return {{"dlogits", bench.get(loss.dlogits)},
-              {"loss", bench.get(loss.total)},
+    expect_plain_results(shape.rows + shape.out, [&](Fixture& fixture) -> Results {
+      Loss loss{fixture.batch(0), criterion, /*weight=*/4,
+                fixture.tensor({shape.rows, shape.out}, spread),
+                fixture.labels(shape.rows, shape.out)};
+      loss.batch.scores = fixture.put<Sums>({{1, 1}});
+      fixture.run(loss, kNowhere);
+      loss.total = fixture.tensor({1});
+      loss.dlogits = fixture.like(loss.logits);
+      fixture.run(loss, only_if(criterion.kind == Criterion::cross_entropy, kOnCpu));
+      const Sums scores = fixture.backend.read(loss.batch.scores);
+      return {{"dlogits", fixture.get(loss.dlogits)},
+              {"loss", fixture.get(loss.total)},
               {"test loss", {static_cast<float>(scores.first)}},
               {"correct", {static_cast<float>(scores.second)}}};
     });
@@ -218,61 +230,72 @@ TEST_P(Operations, LossAndScore) {
 }
 
 TEST_P(Operations, ScoreTakesTheFirstOfEqualLogits) {
-  Bench bench(*backend_);
-  Sums* scores = bench.put<Sums>({{}});
+  Fixture fixture(*backend_);
+  Sums* scores = fixture.put<Sums>({{}});
   backend_->run(Loss{{.samples = {}, .scores = scores},
                      {},
                      /*weight=*/1,
-                     bench.tensor({3, 40}, /*bound=*/0),
-                     {bench.put<int32_t>({0, 39, 0}), {3, 1}, Tensor::i32}});
+                     fixture.tensor({3, 40}, /*bound=*/0),
+                     {fixture.put<int32_t>({0, 39, 0}), {3, 1}, Tensor::i32}});
   EXPECT_EQ(backend_->read(scores).second, 2);
   EXPECT_NEAR(backend_->read(scores).first, 3 * std::log(40), 1e-5);
 }
 
 TEST_P(Operations, TopKCountsALabelThatFewerThanKAreAheadOf) {
-  Bench bench(*backend_);
+  Fixture fixture(*backend_);
   std::vector<float> logits(4 * 40);
   for (int r = 0; r < 4; ++r) logits[40 * r + 7] = logits[40 * r + 39] = 1;
-  Sums* scores = bench.put<Sums>({{}, {}});
+  Sums* scores = fixture.put<Sums>({{}, {}});
   backend_->run(TopK{{.samples = {}, .scores = scores},
                      /*k=*/5,
                      /*score=*/1,
-                     bench.holding({nullptr, {4, 40}}, logits),
-                     {bench.put<int32_t>({39, 2, 3, 38}), {4, 1}, Tensor::i32}});
+                     fixture.holding({4, 40}, logits),
+                     {fixture.put<int32_t>({39, 2, 3, 38}), {4, 1}, Tensor::i32}});
   EXPECT_EQ(backend_->read(scores + 1).second, 2);
 }
 
 TEST_P(Operations, ASoftTargetIsTheMeanOfItsLabels) {
-  Bench bench(*backend_);
-  const Tensor logits = bench.tensor({2, 3});
+  Fixture fixture(*backend_);
+  const Tensor logits = fixture.tensor({2, 3});
   const auto result = [&](Tensor labels, float smoothing) {
-    const Loss loss{
-        {}, {.smoothing = smoothing}, 1, logits, labels, bench.tensor({1}, 0), bench.like(logits)};
+    const Loss loss{{},
+                    {.smoothing = smoothing},
+                    1,
+                    logits,
+                    labels,
+                    fixture.tensor({1}, 0),
+                    fixture.like(logits)};
     backend_->run(loss);
-    std::vector<float> all = bench.get(loss.dlogits);
+    std::vector<float> all = fixture.get(loss.dlogits);
     all.push_back(backend_->read(loss.total[0]));
     return all;
   };
-  EXPECT_LE(largest_difference(
-                result(bench.holding({nullptr, {2, 3}}, {0.1F, 0.8F, 0.1F, 0.1F, 0.1F, 0.8F}), 0),
-                result({bench.put<int32_t>({1, 2}), {2, 1}, Tensor::i32}, 0.3F)),
-            1e-6);
+  EXPECT_LE(
+      largest_difference(result(fixture.holding({2, 3}, {0.1F, 0.8F, 0.1F, 0.1F, 0.1F, 0.8F}), 0),
+                         result({fixture.put<int32_t>({1, 2}), {2, 1}, Tensor::i32}, 0.3F)),
+      1e-6);
 }
 
 TEST_P(Operations, NanPassesThroughReluIntoTheLoss) {
   for (const float bad : {NAN, INFINITY}) {
-    Bench bench(*backend_);
-    const Linear layer = random_linear(bench, {2, 20, 19}, /*relu=*/true);
+    Fixture fixture(*backend_);
+    const Linear layer = random_linear(fixture, {2, 20, 19}, /*relu=*/true);
     backend_->upload(layer.bias[0] + 17, &bad, sizeof bad);
     backend_->run(layer);
     backend_->run(Activation<Relu>{layer.y, layer.y});
     for (const Criterion criterion : kCriteria) {
-      const Tensor total = bench.tensor({1});
+      const Tensor total = fixture.tensor({1});
       backend_->run(
-          Loss{{}, criterion, 1, layer.y, bench.labels(2, 2), total, bench.like(layer.y)});
+          Loss{{}, criterion, 1, layer.y, fixture.labels(2, 2), total, fixture.like(layer.y)});
       EXPECT_FALSE(std::isfinite(backend_->read(total[0]))) << bad;
     }
   }
+}
+
+// Only the backend that makes a fusion runs it, and the others run its parts.
+void run_fusion(Fixture& fixture, const Op& fusion, Tuned maker, const Ops& parts) {
+  if (fixture.is_among(maker)) return fixture.run(fusion, maker);
+  for (const Op& part : parts) fixture.backend.run(part);
 }
 
 TEST_P(Operations, FusedClassifierEqualsItsParts) {
@@ -281,13 +304,17 @@ TEST_P(Operations, FusedClassifierEqualsItsParts) {
       // The CPU's rewrite makes no other.
       if (shape.in % 16 != 0 || shape.out == 1 || criterion_for(shape, mode).kind == Criterion::mse)
         continue;
-      expect_plain_results(shape.rows + shape.in, [&](Bench& bench) {
+      expect_plain_results(shape.rows + shape.in, [&](Fixture& fixture) {
         const ImageShape image{1, 1, shape.in};
-        const Head head = random_head(bench, shape, mode, /*has_dx=*/false);
-        const Gather gather{
-            bench.batch(shape.rows, image, shape.out), image, {}, head.forward.x, head.loss.labels};
-        bench.run(Classifier{gather, head}, kOnBoth);
-        return arrays_of(bench, head.backward, head.loss.total);
+        const Head head = random_head(fixture, shape, mode, /*has_dx=*/false);
+        const Gather gather{fixture.batch(shape.rows, image, shape.out),
+                            image,
+                            {},
+                            head.forward.x,
+                            head.loss.labels};
+        run_fusion(fixture, Classifier{gather, head.forward, head.loss, head.backward}, kOnCpu,
+                   {gather, head.forward, head.loss, head.backward});
+        return arrays_of(fixture, head.backward, head.loss.total);
       });
     }
   });
@@ -296,10 +323,10 @@ TEST_P(Operations, FusedClassifierEqualsItsParts) {
 TEST_P(Operations, FusedHeadEqualsItsParts) {
   const auto check = [&](Shape shape) {
     for (const Mode mode : kModes) {
-      expect_plain_results(shape.rows + shape.in, [&](Bench& bench) {
-        const Head head = random_head(bench, shape, mode, /*has_dx=*/true);
-        bench.run(head, kOnGpu);
-        return arrays_of(bench, head.backward, head.loss.total);
+      expect_plain_results(shape.rows + shape.in, [&](Fixture& fixture) {
+        const Head head = random_head(fixture, shape, mode, /*has_dx=*/true);
+        run_fusion(fixture, head, kOnGpu, {head.forward, head.loss, head.backward});
+        return arrays_of(fixture, head.backward, head.loss.total);
       });
     }
   };
@@ -309,34 +336,34 @@ TEST_P(Operations, FusedHeadEqualsItsParts) {
 }
 
 TEST_P(Operations, ARecordedStepFollowsWhatChangesInMemory) {
-  expect_plain_results(40, [&](Bench& bench) {
-    Backend& backend = bench.backend;
+  expect_plain_results(40, [&](Fixture& fixture) {
+    Backend& backend = fixture.backend;
     const Schedule schedule{Schedule::cosine, 0.1, 0.01, /*warmup_steps=*/2, /*total_steps=*/24};
-    StepState* state = bench.put<StepState>({{.lr = 0.05F}});
-    const MicroBatch batch{bench.batch(80, {1, 3, 7}, 5).samples, state, /*first=*/1, /*stride=*/3,
-                           3};
-    const Linear layer = random_linear(bench, {3, 21, 5});
-    LinearBackward backward = backward_of(bench, layer, kFusedSgd, /*has_dx=*/false);
+    StepState* state = fixture.put<StepState>({{.lr = 0.05F}});
+    const MicroBatch batch{fixture.batch(80, {1, 3, 7}, 5).samples, state, /*first=*/1,
+                           /*stride=*/3, 3};
+    const Linear layer = random_linear(fixture, {3, 21, 5});
+    LinearBackward backward = backward_of(fixture, layer, kFusedSgd, /*has_dx=*/false);
     backward.batch = batch;
-    const Tensor labels = bench.labels(3, 1);
-    const Tensor loss = bench.tensor({1}, /*bound=*/0);
-    const Update update{{.kind = UpdateRule::adam}, state,
-                        random_blocks(bench, 1),    random_blocks(bench, 1),
-                        random_blocks(bench, 1, 0), random_blocks(bench, 1, 0)};
+    const Tensor labels = fixture.labels(3, 1);
+    const Tensor loss = fixture.tensor({1}, /*bound=*/0);
+    const Update update{{.kind = UpdateRule::adam},   state,
+                        random_blocks(fixture, 1),    random_blocks(fixture, 1),
+                        random_blocks(fixture, 1, 0), random_blocks(fixture, 1, 0)};
     const Ops ops{Gather{batch, {1, 3, 7}, {}, layer.x, labels},
                   layer,
-                  Dropout{batch, 0.25F, 0, 0, layer.y, layer.y},
+                  Dropout{{batch, 0.25F}, layer.y, layer.y},
                   Loss{batch, {}, 1, layer.y, labels, loss, backward.dy},
                   backward,
                   update,
-                  Advance{schedule, state, 9, loss}};
+                  Advance{schedule, state, {.global_size = 9}, loss}};
     const std::function<void(int64_t)> replay = backend.record([&] {
       for (const Op& op : ops) backend.run(op);
     });
     for (const int steps : {0, 2, 1, 21}) replay(steps);  // the last fills a GPU's longer graph
     EXPECT_EQ(backend.read(state).step, 24);
-    Results results = arrays_of(bench, backward);
-    results["Adam's weights"] = bench.get(update.weights);
+    Results results = arrays_of(fixture, backward);
+    results["Adam's weights"] = fixture.get(update.weights);
     results["loss"] = {static_cast<float>(backend.read(state).loss_sum)};
     return results;
   });
@@ -352,32 +379,40 @@ TEST_P(Operations, Update) {
       {.kind = UpdateRule::adamw, .weight_decay = 0.1F}};
   for (const UpdateRule& rule : rules) {
     for (const int blocks : {1, 1575}) {
-      expect_plain_results(3, [&](Bench& bench) -> Results {
-        const Tensor weights = random_blocks(bench, blocks);
-        const Tensor first = bench.like(weights, /*bound=*/0);
-        const Tensor second = bench.like(weights, /*bound=*/0);
+      expect_plain_results(3, [&](Fixture& fixture) -> Results {
+        const Tensor weights = random_blocks(fixture, blocks);
+        const Tensor first = fixture.like(weights, /*bound=*/0);
+        const Tensor second = fixture.like(weights, /*bound=*/0);
         std::vector<uint8_t> exempt(blocks);
         for (int i = 1; i < blocks; i += 3) exempt[i] = 1;
         for (int64_t step = 0; step < 3; ++step) {
-          bench.run(Update{rule, bench.put<StepState>({{.step = step, .lr = 0.001F}}), weights,
-                           bench.like(weights), first, second,
-                           step == 0 ? Tensor() : Tensor(bench.put(exempt), {blocks}, Tensor::u8)},
-                    kOnCpu);
+          fixture.run(
+              Update{rule, fixture.put<StepState>({{.step = step, .lr = 0.001F}}), weights,
+                     fixture.like(weights), first, second,
+                     step == 0 ? Tensor() : Tensor(fixture.put(exempt), {blocks}, Tensor::u8)},
+              kOnCpu);
         }
-        return {{"weights", bench.get(weights)}, {"m", bench.get(first)}, {"v", bench.get(second)}};
+        return {{"weights", fixture.get(weights)},
+                {"m", fixture.get(first)},
+                {"v", fixture.get(second)}};
       });
     }
   }
 }
 
 TEST_P(Operations, AdvanceCountsTheStepTakesItsLossAndFollowsTheSchedule) {
-  Bench bench(*backend_);
-  StepState* state = bench.put<StepState>({{.step = 7, .loss_sum = 10, .position = 64, .lr = 1}});
-  float* loss = bench.put<float>({2.5F});
-  backend_->run(Advance{{.lr = 2, .warmup_steps = 12}, state, 4, {loss, {1}}});
+  Fixture fixture(*backend_);
+  StepState* state = fixture.put<StepState>({{.step = 7, .loss_sum = 10, .position = 64, .lr = 1}});
+  float* loss = fixture.put<float>({2.5F});
+  backend_->run(Advance{{.lr = 2, .warmup_steps = 12}, state, {.global_size = 4}, {loss, {1}}});
   EXPECT_THAT(backend_->read(state),
               testing::FieldsAre(8, 12.5, 68, 1.5, 0.625, testing::Each(0), testing::Each(0)));
   EXPECT_EQ(backend_->read(loss), 0);
+
+  float* terms = fixture.put<float>({7, 1, 6});
+  backend_->run(Advance{{}, state, {.global_size = 2}, {terms, {3}}});
+  EXPECT_THAT(backend_->read(state).step_terms, testing::ElementsAre(0.5, 3, 0, 0));
+  EXPECT_THAT(backend_->read(state).term_sums, testing::ElementsAre(1, 6, 0, 0));
 }
 
 }  // namespace

@@ -116,8 +116,8 @@ TEST_P(Tapes, PassThroughFrozenLayersAndStopBeforeTheFirstOnes) {
 // Threads gather a copy each of such an input. None may stand in for another tensor, or batch.
 TEST_P(Tapes, EveryThreadSeesTheMicroBatchThatWasGatheredLast) {
   const ImageShape image{1, 28, 28};
-  expect_plain_results(784, [&](Bench& bench) -> Results {
-    Model model(bench.backend,
+  expect_plain_results(784, [&](Fixture& fixture) -> Results {
+    Model model(fixture.backend,
                 forward_of(image,
                            [](Variable x, Tensor labels) {
                              x = flatten(x);
@@ -127,11 +127,11 @@ TEST_P(Tapes, EveryThreadSeesTheMicroBatchThatWasGatheredLast) {
                 70);
     model.load_state_dict(model.random_state_dict(0));
     for (const int size : {64, 70, 2}) {
-      MicroBatch batch = bench.batch(size, image, 24);
+      MicroBatch batch = fixture.batch(size, image, 24);
       batch.is_first = size == 64;
-      model.backpropagate(batch, [](size_t) {});
+      model.backpropagate(batch);
     }
-    return {{"gradients", bench.get(model.gradients_and_loss().data(), model.layout().size())}};
+    return {{"gradients", fixture.get(model.gradients_and_loss().data(), model.layout().size())}};
   });
 }
 

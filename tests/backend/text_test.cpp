@@ -1,6 +1,7 @@
 // The operations of text models. program/text_test.cpp and system/bert.py cover the gather.
-#include "engine/nn/text.h"
+#include "app/ops/text.h"
 
+#include "engine/nn/transformer.h"
 #include "support/backend_test.h"
 
 namespace ddp {
@@ -8,80 +9,80 @@ namespace {
 
 FOR_EVERY_BACKEND(TextOperations);
 
-Tensor integers(Bench& bench, std::initializer_list<int> shape,
+Tensor integers(Fixture& fixture, std::initializer_list<int> shape,
                 const std::vector<int32_t>& values) {
-  return {bench.put(values), shape, Tensor::i32};
+  return {fixture.put(values), shape, Tensor::i32};
 }
 
 TEST_P(TextOperations, AnEmbeddingsGradientIsTheSumOverItsTokens) {
   // 3 and 67 are one worker's. A table of two rows goes another way.
   for (const auto& ids : {std::vector{3, 67, 3, 0, 69, 3}, {1, 0, 1, 1, 0, 1}}) {
     for (const bool accumulate : {false, true}) {
-      Bench bench(*backend_);
+      Fixture fixture(*backend_);
       const int rows = std::ranges::max(ids) + 1;
       const int padding_id = rows == 2 ? -1 : 0;
-      const Tensor table = bench.tensor({rows, 150});
-      const Tensor y = bench.tensor({2, 3, 150});
-      const Tensor dy = bench.like(y);
-      const Tensor dtable = bench.like(table);
+      const Tensor table = fixture.tensor({rows, 150});
+      const Tensor y = fixture.tensor({2, 3, 150});
+      const Tensor dy = fixture.like(y);
+      const Tensor dtable = fixture.like(table);
       std::vector<float> expected =
-          accumulate ? bench.get(dtable) : std::vector<float>(dtable.size());
-      const Tensor tokens = integers(bench, {2, 3}, ids);
-      bench.run(Embedding{table, tokens, y}, kNowhere);
-      bench.run(EmbeddingBackward{tokens, dy, {dtable, accumulate}, padding_id}, kNowhere);
+          accumulate ? fixture.get(dtable) : std::vector<float>(dtable.size());
+      const Tensor tokens = integers(fixture, {2, 3}, ids);
+      fixture.run(Embedding{table, tokens, y}, kNowhere);
+      fixture.run(EmbeddingBackward{tokens, dy, {dtable, accumulate}, padding_id}, kNowhere);
       for (int r = 0; r < 6; ++r) {
-        EXPECT_EQ(bench.get(y[r], 150), bench.get(table[ids[r]], 150));
+        EXPECT_EQ(fixture.get(y[r], 150), fixture.get(table[ids[r]], 150));
         for (int at = ids[r] * table.stride;
-             const float term : bench.get(dy[r], ids[r] == padding_id ? 0 : 150))
+             const float term : fixture.get(dy[r], ids[r] == padding_id ? 0 : 150))
           expected[at++] += term;
       }
-      EXPECT_LE(largest_difference(bench.get(dtable), expected), 1e-6);
+      EXPECT_LE(largest_difference(fixture.get(dtable), expected), 1e-6);
     }
   }
 }
 
 TEST_P(TextOperations, MaskedTokensGoToSlotsAndBack) {
-  Bench bench(*backend_);
-  const ListMasked list{integers(bench, {2, 4}, {-100, 7, -100, 0, -100, -100, 5, -100}),
-                        integers(bench, {2, 4}, std::vector(8, 9)),
-                        integers(bench, {2, 2}, std::vector(4, 9)),
-                        integers(bench, {2, 2, 1}, std::vector(4, 9))};
-  bench.run(list, kNowhere);
-  EXPECT_THAT(bench.get(list.slot_labels.as<int32_t>(), 4), testing::ElementsAre(7, 0, 5, -1));
-  const Tensor x = bench.holding({nullptr, {2, 4, 1}}, {1, 2, 3, 4, 5, 6, 7, 8});
-  const Tensor slots = bench.tensor({2, 2, 1});
-  const Tensor back = bench.like(x);
-  bench.run(SelectTokens{x, list.token_of, slots}, kNowhere);
-  bench.run(SelectTokens{slots, list.slot_of, back}, kNowhere);
-  EXPECT_EQ(bench.get(slots), bench.get(bench.holding(slots, {2, 4, 7, 0})));
-  EXPECT_EQ(bench.get(back), bench.get(bench.holding(back, {0, 2, 0, 4, 0, 0, 7, 0})));
+  Fixture fixture(*backend_);
+  const ListMasked list{integers(fixture, {2, 4}, {-100, 7, -100, 0, -100, -100, 5, -100}),
+                        integers(fixture, {2, 4}, std::vector(8, 9)),
+                        integers(fixture, {2, 2}, std::vector(4, 9)),
+                        integers(fixture, {2, 2, 1}, std::vector(4, 9))};
+  fixture.run(list, kNowhere);
+  EXPECT_THAT(fixture.get(list.slot_labels.as<int32_t>(), 4), testing::ElementsAre(7, 0, 5, -1));
+  const Tensor x = fixture.holding({2, 4, 1}, {1, 2, 3, 4, 5, 6, 7, 8});
+  const Tensor slots = fixture.tensor({2, 2, 1});
+  const Tensor back = fixture.like(x);
+  fixture.run(SelectTokens{x, list.token_of, slots}, kNowhere);
+  fixture.run(SelectTokens{slots, list.slot_of, back}, kNowhere);
+  EXPECT_EQ(fixture.get(slots), fixture.get(fixture.holding(slots, {2, 4, 7, 0})));
+  EXPECT_EQ(fixture.get(back), fixture.get(fixture.holding(back, {0, 2, 0, 4, 0, 0, 7, 0})));
 }
 
 TEST_P(TextOperations, TheLossWeighsSamplesAndLeavesOutRowsWithoutALabel) {
   for (const int classes : {5, 1000}) {
-    expect_plain_results(classes, [&](Bench& bench) {
-      const Tensor logits = bench.tensor({2, 3, classes}, 6);
-      Loss loss{bench.batch(2),
+    expect_plain_results(classes, [&](Fixture& fixture) {
+      const Tensor logits = fixture.tensor({2, 3, classes}, 6);
+      Loss loss{fixture.batch(2),
                 {},
                 0.5F,
                 logits,
-                integers(bench, {2, 3, 1}, {4, -1, 0, 2, 2, -1}),
-                bench.tensor({2}, 0),
-                bench.like(logits)};
-      loss.sample_weights = bench.holding({nullptr, {2, 1}}, {0.25F, 2});
-      bench.run(loss, kOnCpu);
-      EXPECT_THAT(bench.get(loss.dlogits[1], classes), testing::Each(0));
-      Results results{{"total", bench.get(loss.total)}, {"dlogits", bench.get(loss.dlogits)}};
+                integers(fixture, {2, 3, 1}, {4, -1, 0, 2, 2, -1}),
+                fixture.tensor({2}, 0),
+                fixture.like(logits)};
+      loss.sample_weights = fixture.holding({2, 1}, {0.25F, 2});
+      fixture.run(loss, kOnCpu);
+      EXPECT_THAT(fixture.get(loss.dlogits[1], classes), testing::Each(0));
+      Results results{{"total", fixture.get(loss.total)}, {"dlogits", fixture.get(loss.dlogits)}};
       EXPECT_EQ(results["total"][0], results["total"][1]);
 
       // An evaluation, in which one answer is right.
       const float high = 50;
-      bench.backend.upload(logits[3] + 2, &high, sizeof high);
+      fixture.backend.upload(logits[3] + 2, &high, sizeof high);
       loss.total = loss.dlogits = {};
-      loss.batch.scores = bench.put(std::vector<Sums>(2));
-      bench.run(loss, kOnCpu);
-      bench.run(CountLabels{loss.batch, 1, loss.labels}, kNowhere);
-      const std::vector<Sums> scores = bench.get(loss.batch.scores, 2);
+      loss.batch.scores = fixture.put(std::vector<Sums>(2));
+      fixture.run(loss, kOnCpu);
+      fixture.run(CountLabels{loss.batch, 1, loss.labels}, kNowhere);
+      const std::vector<Sums> scores = fixture.get(loss.batch.scores, 2);
       EXPECT_GE(scores[0].second, 0.5);
       EXPECT_EQ(scores[1].first, 4);
       results["scores"] = {static_cast<float>(scores[0].first),

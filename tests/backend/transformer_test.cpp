@@ -2,7 +2,6 @@
 // against finite differences.
 #include "engine/nn/transformer.h"
 
-#include "engine/ops/fusion.h"
 #include "support/backend_test.h"
 
 namespace ddp {
@@ -15,17 +14,17 @@ struct AttentionShape {
 };
 
 TEST_P(Transformer, AttentionIsThatOfPyTorch) {
-  Bench bench(*backend_);
+  Fixture fixture(*backend_);
   // Of F.scaled_dot_product_attention, with the third key masked.
-  const Tensor qkv = bench.holding({nullptr, {1, 3, 6}}, {1, 0, 1, 0, 1, 2,  //
-                                                          0, 2, 0, 1, 3, 4,  //
-                                                          1, 1, 9, 9, 9, 9});
-  const Tensor scores = bench.tensor({1, 3, 3});
-  const Tensor y = bench.tensor({1, 3, 2});
-  const Tensor lengths(bench.put<int32_t>({2}), {1, 1}, Tensor::i32);
-  bench.run(Attention{1, {{}, lengths}, {qkv, qkv, qkv, 2}, {scores, scores}, y}, kOnBoth);
+  const Tensor qkv = fixture.holding({1, 3, 6}, {1, 0, 1, 0, 1, 2,  //
+                                                 0, 2, 0, 1, 3, 4,  //
+                                                 1, 1, 9, 9, 9, 9});
+  const Tensor scores = fixture.tensor({1, 3, 3});
+  const Tensor y = fixture.tensor({1, 3, 2});
+  const Tensor lengths(fixture.put<int32_t>({2}), {1, 1}, Tensor::i32);
+  fixture.run(Attention{1, {{}, lengths}, {qkv, qkv, qkv, 2}, {scores, scores}, y}, kOnBoth);
   for (int r = 0; const float first : {1.6604769F, 2.6088594F, 2.0F}) {
-    EXPECT_THAT(bench.get(y[r++], 2),
+    EXPECT_THAT(fixture.get(y[r++], 2),
                 testing::Pointwise(testing::FloatNear(1e-6), {first, first + 1}));
   }
 }
@@ -36,35 +35,35 @@ TEST_P(Transformer, AttentionInTilesWithPaddingAndDropout) {
        {AttentionShape{3, 17, 2, 5}, {2, 50, 3, 32}, {1, 230, 1, 8}, {0, 4, 2, 4}}) {
     for (const bool is_bert : {false, true}) {
       SCOPED_TRACE(fmt::format("{} tokens, masked: {}", shape.tokens, is_bert));
-      expect_plain_results(4 * shape.tokens, [&](Bench& bench) {
+      expect_plain_results(4 * shape.tokens, [&](Fixture& fixture) {
         const auto [count, tokens, heads, size] = shape;
         const int cols = heads * size;
-        const auto three = [&bench, is_bert, cols, shape] {
+        const auto three = [&fixture, is_bert, cols, shape] {
           const auto one = [&](int width) {
-            return bench.tensor({shape.count, shape.tokens, width}, 2);
+            return fixture.tensor({shape.count, shape.tokens, width}, 2);
           };
           const Tensor q = one(is_bert ? cols : 3 * cols);
           return is_bert ? Qkv{q, one(cols), one(cols)} : Qkv{q, q, q, cols};
         };
         AttentionMask mask;
         if (is_bert) {
-          const Tensor lengths(bench.put<int32_t>({tokens - 3, 1, tokens}), {count, 1},
+          const Tensor lengths(fixture.put<int32_t>({tokens - 3, 1, tokens}), {count, 1},
                                Tensor::i32);
-          mask = {bench.batch(count), lengths, /*dropout=*/0.25F, /*seed=*/7, /*first_unit=*/11};
+          mask = {fixture.batch(count), lengths, /*dropout=*/0.25F, /*seed=*/7, /*first_unit=*/11};
         }
-        const Tensor scores = bench.tensor({count, tokens, tokens});
-        const Tensor gradient = bench.like(scores);
+        const Tensor scores = fixture.tensor({count, tokens, tokens});
+        const Tensor gradient = fixture.like(scores);
         const Attention forward{
-            heads, mask, three(), {scores, scores}, bench.tensor({count, tokens, cols})};
+            heads, mask, three(), {scores, scores}, fixture.tensor({count, tokens, cols})};
         const AttentionBackward backward{
-            heads,  mask, forward.x, forward.scores, {gradient, gradient}, bench.like(forward.y),
+            heads,  mask, forward.x, forward.scores, {gradient, gradient}, fixture.like(forward.y),
             three()};
-        bench.run(forward, kOnBoth);
-        bench.run(backward, kOnBoth);
-        return Results{{"y", bench.get(forward.y)},
-                       {"dq", bench.get(backward.dx.q)},
-                       {"dk", bench.get(backward.dx.k)},
-                       {"dv", bench.get(backward.dx.v)}};
+        fixture.run(forward, kOnBoth);
+        fixture.run(backward, kOnBoth);
+        return Results{{"y", fixture.get(forward.y)},
+                       {"dq", fixture.get(backward.dx.q)},
+                       {"dk", fixture.get(backward.dx.k)},
+                       {"dv", fixture.get(backward.dx.v)}};
       });
     }
   }
@@ -72,23 +71,23 @@ TEST_P(Transformer, AttentionInTilesWithPaddingAndDropout) {
 
 TEST_P(Transformer, AttentionDropsItsShareOfEachRowAnew) {
   constexpr int kTokens = 64;
-  Bench bench(*backend_);
+  Fixture fixture(*backend_);
   // Equal scores, and values that are the identity, make y the probabilities themselves.
   std::vector<float> identity(2 * kTokens * kTokens);
   for (int r = 0; r < 2 * kTokens; ++r) identity[r * kTokens + r % kTokens] = 1;
-  const Tensor zeros = bench.tensor({2, kTokens, kTokens}, 0);
-  const Tensor scores = bench.like(zeros);
-  const Tensor y = bench.like(zeros);
-  bench.run(Attention{1,
-                      {bench.batch(2), {}, 0.25F},
-                      {zeros, zeros, bench.holding(zeros, identity)},
-                      {scores, scores},
-                      y},
-            kOnBoth);
+  const Tensor zeros = fixture.tensor({2, kTokens, kTokens}, 0);
+  const Tensor scores = fixture.like(zeros);
+  const Tensor y = fixture.like(zeros);
+  fixture.run(Attention{1,
+                        {fixture.batch(2), {}, 0.25F},
+                        {zeros, zeros, fixture.holding(zeros, identity)},
+                        {scores, scores},
+                        y},
+              kOnBoth);
   std::set<std::vector<float>> rows;
   int dropped = 0;
   for (int r = 0; r < 2 * kTokens; ++r) {
-    const std::vector<float> row = *rows.insert(bench.get(y[r], kTokens)).first;
+    const std::vector<float> row = *rows.insert(fixture.get(y[r], kTokens)).first;
     dropped += static_cast<int>(std::ranges::count(row, 0));
     EXPECT_THAT(row, testing::Each(testing::AnyOf(0, testing::FloatEq(1 / 0.75F / kTokens))));
   }
@@ -102,31 +101,44 @@ TEST_P(Transformer, LinearLayersWithTheirNeighbours) {
        {std::array{2, 7, 19, 70}, {1, 9, 400, 210}, {2, 200, 16, 5}, {0, 3, 8, 8}}) {
     for (const bool by_tanh : {false, true}) {
       SCOPED_TRACE(fmt::format("{}, tanh: {}", size, by_tanh));
-      expect_plain_results(std::max({size[0] * size[1], size[2], size[3]}), [&](Bench& bench) {
+      expect_plain_results(std::max({size[0] * size[1], size[2], size[3]}), [&](Fixture& fixture) {
         const auto [count, tokens, in, out] = size;
-        const Tensor x = bench.tensor({count, tokens, in}, 4);
-        const Tensor weight = bench.tensor({out, in}, 0.1F);
-        const Tensor bias = by_tanh ? Tensor() : bench.tensor({out});
-        const Tensor z = bench.tensor({count, tokens, out});
-        const Tensor y = bench.like(z);
-        const Tensor sum = bench.like(z);
-        bench.run(LinearGelu{{x, weight, bias, z}, {z, y, {by_tanh}}}, kOnBoth);
-        bench.run(LinearAdd{{x, weight, bias, sum}, {sum, bench.like(z), sum}}, kOnBoth);
-        const LinearBackward layer{x,
-                                   weight,
-                                   bias,
-                                   bench.like(z),
-                                   {bench.like(weight), by_tanh},
-                                   {bias ? bench.like(bias) : bias},
-                                   bench.like(x)};
-        bench.run(GeluLinearBackward{{by_tanh}, layer}, kOnBoth);
-        return Results{{"z", bench.get(z)},
-                       {"y", bench.get(y)},
-                       {"sum", bench.get(sum)},
-                       {"gelu(x)", bench.get(x)},
-                       {"dx", bench.get(layer.dx)},
-                       {"dweight", bench.get(layer.dweight)},
-                       {"dbias", bench.get(layer.dbias)}};
+        const Tensor x = fixture.tensor({count, tokens, in}, 4);
+        const Tensor weight = fixture.tensor({out, in}, 0.1F);
+        const Tensor bias = by_tanh ? Tensor() : fixture.tensor({out});
+        const Tensor z = fixture.tensor({count, tokens, out});
+        const Tensor y = fixture.like(z);
+        const Tensor sum = fixture.like(z);
+        const Tensor dropped = fixture.like(z);
+        const Epilogue gelu{.activation = Epilogue::gelu, .gelu_form = {by_tanh}, .result = y};
+        const Epilogue add{.residual = fixture.like(z)};
+        Epilogue all = add;
+        all.activation = by_tanh ? Epilogue::gelu : Epilogue::relu;
+        all.dropout = {.batch = fixture.batch(count),
+                       .probability = 0.25F,
+                       .first_unit = 3,
+                       .whole_samples = by_tanh};
+        fixture.run(Linear{x, weight, bias, z, gelu}, kOnBoth);
+        fixture.run(Linear{x, weight, bias, sum, add}, kOnBoth);
+        fixture.run(Linear{x, weight, bias, dropped, all}, kOnBoth);
+        const LinearBackward layer{.x = x,
+                                   .weight = weight,
+                                   .bias = bias,
+                                   .dy = fixture.like(z),
+                                   .dweight = {fixture.like(weight), by_tanh},
+                                   .dbias = {bias ? fixture.like(bias) : bias},
+                                   .dx = fixture.like(x),
+                                   .has_gelu = true,
+                                   .gelu = {by_tanh}};
+        fixture.run(layer, kOnBoth);
+        return Results{{"z", fixture.get(z)},
+                       {"y", fixture.get(y)},
+                       {"sum", fixture.get(sum)},
+                       {"dropped", fixture.get(dropped)},
+                       {"gelu(x)", fixture.get(x)},
+                       {"dx", fixture.get(layer.dx)},
+                       {"dweight", fixture.get(layer.dweight)},
+                       {"dbias", fixture.get(layer.dbias)}};
       });
     }
   }
@@ -134,43 +146,44 @@ TEST_P(Transformer, LinearLayersWithTheirNeighbours) {
 
 TEST_P(Transformer, GeluIsRightFarOutAndKeepsANan) {
   for (const bool by_tanh : {false, true}) {
-    expect_plain_results(1, [&](Bench& bench) {
-      const Tensor x = bench.tensor({20, 50}, 8);
-      const Tensor y = bench.like(x);
-      const Tensor dx = bench.like(x);
-      bench.run(Activation<Gelu>{x, y, {by_tanh}}, kOnCpu);
-      bench.run(ActivationBackward<Gelu>{x, dx, dx, {by_tanh}}, kOnCpu);
-      return Results{{"y", bench.get(y)}, {"dx", bench.get(dx)}};
+    expect_plain_results(1, [&](Fixture& fixture) {
+      const Tensor x = fixture.tensor({20, 50}, 8);
+      const Tensor y = fixture.like(x);
+      const Tensor dx = fixture.like(x);
+      fixture.run(Activation<Gelu>{x, y, {by_tanh}}, kOnCpu);
+      fixture.run(ActivationBackward<Gelu>{x, dx, dx, {by_tanh}}, kOnCpu);
+      return Results{{"y", fixture.get(y)}, {"dx", fixture.get(dx)}};
     });
-    Bench bench(*backend_);
-    const Tensor x = bench.holding({nullptr, {3}}, {NAN, 100, -100});
-    bench.run(Activation<Gelu>{x, x, {by_tanh}}, kOnCpu);
-    EXPECT_THAT(bench.get(x[0], 3),
+    Fixture fixture(*backend_);
+    const Tensor x = fixture.holding({3}, {NAN, 100, -100});
+    fixture.run(Activation<Gelu>{x, x, {by_tanh}}, kOnCpu);
+    EXPECT_THAT(fixture.get(x[0], 3),
                 testing::ElementsAre(testing::IsNan(), 100, testing::FloatNear(0, 1e-15)));
   }
 }
 
 TEST_P(Transformer, LayerNormBesideAShortcut) {
   for (const int cols : {7, 44, 192}) {
-    expect_plain_results(300, [&](Bench& bench) {
-      const Tensor x = bench.tensor({3, 100, cols}, 3);
-      const Tensor weight = bench.tensor({cols});
+    expect_plain_results(300, [&](Fixture& fixture) {
+      const Tensor x = fixture.tensor({3, 100, cols}, 3);
+      const Tensor weight = fixture.tensor({cols});
       const LayerNorm forward{
-          x, weight, bench.like(weight), 1e-6F, bench.tensor({3, 1, 100, 2}), bench.like(x)};
+          x, weight, fixture.like(weight), 1e-6F, fixture.tensor({3, 1, 100, 2}), fixture.like(x)};
       const LayerNormBackward backward{x,
                                        weight,
                                        forward.moments,
-                                       bench.like(x),
-                                       {bench.like(weight), true},
-                                       {bench.like(weight)},
-                                       bench.like(x)};
+                                       fixture.like(x),
+                                       {fixture.like(weight), true},
+                                       {fixture.like(weight)},
+                                       fixture.like(x),
+                                       /*shortcut=*/fixture.like(x)};
       const Tuned where = cols % 4 == 0 ? kOnBoth : kOnCpu;
-      bench.run(forward, where);
-      bench.run(LayerNormBackwardAdd{backward, {bench.like(x), backward.dx, backward.dx}}, where);
-      return Results{{"y", bench.get(forward.y)},
-                     {"dx", bench.get(backward.dx)},
-                     {"dweight", bench.get(backward.dweight)},
-                     {"dbias", bench.get(backward.dbias)}};
+      fixture.run(forward, where);
+      fixture.run(backward, where);
+      return Results{{"y", fixture.get(forward.y)},
+                     {"dx", fixture.get(backward.dx)},
+                     {"dweight", fixture.get(backward.dweight)},
+                     {"dbias", fixture.get(backward.dbias)}};
     });
   }
 }
@@ -197,10 +210,10 @@ TEST_P(Transformer, AGeluThatIsNotAllOfTheNextLayersInput) {
 }
 
 TEST_P(Transformer, DropPathTakesWholeSamples) {
-  Bench bench(*backend_);
-  const Tensor x = bench.holding({nullptr, {400, 2, 3}}, std::vector<float>(2400, 1));
-  backend_->run(Dropout{bench.batch(400), 0.25F, 1, 0, x, x, /*whole_samples=*/true});
-  const std::vector<float> y = bench.get(x);
+  Fixture fixture(*backend_);
+  const Tensor x = fixture.holding({400, 2, 3}, std::vector<float>(2400, 1));
+  backend_->run(Dropout{{fixture.batch(400), 0.25F, 1, 0, /*whole_samples=*/true}, x, x});
+  const std::vector<float> y = fixture.get(x);
   int dropped = 0;
   for (int n = 0; n < 400; ++n) {
     const float first = y[2 * n * x.stride];
@@ -209,24 +222,6 @@ TEST_P(Transformer, DropPathTakesWholeSamples) {
     dropped += first == 0 ? 1 : 0;
   }
   EXPECT_NEAR(dropped, 100, 30);
-}
-
-TEST(TransformerFusion, LeavesNoGeluOrSumOfItsOwn) {
-  ModelArrays arrays;
-  Tape tape(arrays, 2, /*training=*/true, Tensor::bf16);
-  forward_of({1, 4, 4}, [](Variable x, Tensor labels) {
-    x = prepend_token("token", patch_embedding("patches", x, 8, 2), {});
-    x = x + linear("fc2", gelu(linear("fc1", layer_norm("norm", x), 10)), x.cols());
-    add_loss(first_token(x), labels);
-  })(tape);
-  Ops ops = tape.finish();
-  fuse_layers(ops);
-  const auto count = [&]<class Kind>(const Kind&) {
-    return std::ranges::count_if(ops,
-                                 [](const Op& op) { return std::holds_alternative<Kind>(op); });
-  };
-  EXPECT_EQ(count(Add{}) + count(Activation<Gelu>{}) + count(ActivationBackward<Gelu>{}), 0);
-  EXPECT_EQ(count(Cast{}), 4) << "of three weights, and of a gradient that leaves the fp32 stream";
 }
 
 }  // namespace

@@ -171,7 +171,7 @@ void parse_rendezvous(const std::string& bytes) {
   LineSocket(std::move(other_end)).send(bytes.substr(0, 1 << 14));
   LineSocket socket(std::move(own_end));
   PmiServer server({"a", "b"}, "job");
-  const Signature signature{"token", "rank", "challenge"};
+  const Signer signature{"token", "rank", "challenge"};
   while (const auto line = socket.read()) {
     if (const auto text = signature.verify(*line)) require(signature.sign(*text) == *line);
     server.answer(*line);
@@ -260,7 +260,7 @@ std::map<std::string, Parser> parsers() {
         parse_text}},
       {"node-lists", {{"gpu[01-03,07]-a[1-2],login~~2(x3),1"}, parse_node_lists}},
       {"rendezvous",
-       {{Signature{"token", "rank", "challenge"}.sign("123 1 host"),
+       {{Signer{"token", "rank", "challenge"}.sign("123 1 host"),
          "cmd=init pmi_version=1\ncmd=put kvsname=job key=a value=b\ncmd=barrier_in\ncmd=get "
          "kvsname=job key=a"},
         parse_rendezvous}},

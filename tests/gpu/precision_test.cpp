@@ -3,6 +3,7 @@
 #include "app/tasks/classification.h"
 #include "engine/nn/transformer.h"
 #include "engine/ops/gpu.h"
+#include "engine/train/counting_backend.h"
 #include "support/backend_test.h"
 
 namespace ddp {
@@ -25,15 +26,15 @@ TEST(Gpu, ProductsStayWithinTheRoundingOfTheirFactors) {
       if (error.status != Status::bad_input) throw;
       GTEST_SKIP() << error.what();
     }
-    Bench bench(*backend);
-    const Tensor x = bench.tensor({kRows, kIn});
-    const Tensor y = bench.tensor({kRows, kOut});
-    const Linear layer{x, bench.tensor({kOut, kIn}), bench.tensor({kOut}, /*bound=*/0), y};
-    bench.run(layer, kOnGpu);
+    Fixture fixture(*backend);
+    const Tensor x = fixture.tensor({kRows, kIn});
+    const Tensor y = fixture.tensor({kRows, kOut});
+    const Linear layer{x, fixture.tensor({kOut, kIn}), fixture.tensor({kOut}, /*bound=*/0), y};
+    fixture.run(layer, kOnGpu);
 
-    const std::vector<float> xs = bench.get(x);
-    const std::vector<float> weights = bench.get(layer.weight);
-    const std::vector<float> ys = bench.get(y);
+    const std::vector<float> xs = fixture.get(x);
+    const std::vector<float> weights = fixture.get(layer.weight);
+    const std::vector<float> ys = fixture.get(y);
     for (int r = 0; r < kRows; ++r) {
       for (int c = 0; c < kOut; ++c) {
         double exact = 0;
@@ -51,42 +52,15 @@ TEST(Gpu, ProductsStayWithinTheRoundingOfTheirFactors) {
   }
 }
 
-// Passes operations on, and adds up the memory that it gives out.
-class Metered final : public Backend {
- public:
-  explicit Metered(Precision precision) : gpu_(make_gpu_backend(0, precision, /*fuse=*/true)) {}
-
-  std::string device() const override { return gpu_->device(); }
-  std::string details() const override { return gpu_->details(); }
-  Tensor::Type product_type() const override { return gpu_->product_type(); }
-  Form run(const Op& op) override { return gpu_->run(op); }
-  void rewrite(Ops& ops) override { gpu_->rewrite(ops); }
-  std::shared_ptr<void> allocate(size_t count) override {
-    bytes += count;
-    return gpu_->allocate(count);
-  }
-  std::shared_ptr<const void> place(std::shared_ptr<const void> host, size_t count) override {
-    return gpu_->place(host, count);
-  }
-  void upload(void* to, const void* host, size_t count) override { gpu_->upload(to, host, count); }
-  void download(void* host, const void* from, size_t count) override {
-    gpu_->download(host, from, count);
-  }
-
-  size_t bytes = 0;
-
- private:
-  std::unique_ptr<Backend> gpu_;
-};
-
 class MixedPrecision : public testing::Test {
  protected:
   void SetUp() override {
     const std::string problem = inspect_gpus(0, 1).problem;
     if (!problem.empty()) GTEST_SKIP() << problem;
     try {
-      Ops ops{Conv{}};
-      make_gpu_backend(0, Precision::bf16, /*fuse=*/true)->rewrite(ops);
+      OpList list;
+      list.ops = {Conv{}};
+      make_gpu_backend(0, Precision::bf16, /*fuse=*/true)->rewrite(list);
     } catch (const Error& error) {
       GTEST_SKIP() << error.what();
     }
@@ -98,13 +72,13 @@ class MixedPrecision : public testing::Test {
     const auto backend = make_gpu_backend(0, precision, fuse);
     Model model(*backend, forward, 6);
     model.load_state_dict(model.random_state_dict(/*seed=*/1));
-    Bench bench(*backend);
+    Fixture fixture(*backend);
     for (const bool is_first : {true, false}) {
-      MicroBatch batch = bench.batch(is_first ? 6 : 5, image, 3);
+      MicroBatch batch = fixture.batch(is_first ? 6 : 5, image, 3);
       batch.is_first = is_first;
-      model.backpropagate(batch, [](size_t) {});
+      model.backpropagate(batch);
     }
-    return bench.get(model.gradients_and_loss().data(), model.layout().size());
+    return fixture.get(model.gradients_and_loss().data(), model.layout().size());
   }
 
   // A bf16 has 8 bits, and some ReLUs tip over. A wrong type anywhere would give noise.
@@ -130,9 +104,10 @@ class MixedPrecision : public testing::Test {
     const Classification task({.input = input, .model = name, .classes = 10}, {});
     const auto bytes_a_sample = [&](Precision precision) {
       const auto bytes_for = [&](int samples) {
-        Metered backend(precision);
+        const auto gpu = make_gpu_backend(0, precision, /*fuse=*/true);
+        CountingBackend backend(*gpu);
         const Model model(backend, task.as_forward(), samples);
-        return static_cast<double>(backend.bytes);
+        return backend.total_bytes;
       };
       return bytes_for(40) - bytes_for(32);
     };
@@ -142,28 +117,27 @@ class MixedPrecision : public testing::Test {
 
 TEST_F(MixedPrecision, RoundsToTheNearestAndTiesToEven) {
   const auto backend = make_gpu_backend(0, Precision::bf16, /*fuse=*/true);
-  Bench bench(*backend);
+  Fixture fixture(*backend);
   const auto narrowed = [&](const Tensor& wide) {
-    const Tensor narrow = bench.like(wide, 0).with_type(Tensor::bf16);
-    bench.run(Cast{wide, narrow}, kOnGpu);
+    const Tensor narrow = fixture.like(wide, 0).with_type(Tensor::bf16);
+    fixture.run(Cast{wide, narrow}, kOnGpu);
     return narrow;
   };
-  const Tensor x =
-      bench.holding({nullptr, {1, 5}}, {1 + 0x1p-8F, 1 + 0x3p-8F, 1 + 0x1.01p-8F, -3e38F, NAN});
-  bench.run(Cast{narrowed(x), x}, kOnGpu);
-  EXPECT_THAT(bench.get(x[0], 5),
+  const Tensor x = fixture.holding({1, 5}, {1 + 0x1p-8F, 1 + 0x3p-8F, 1 + 0x1.01p-8F, -3e38F, NAN});
+  fixture.run(Cast{narrowed(x), x}, kOnGpu);
+  EXPECT_THAT(fixture.get(x[0], 5),
               testing::ElementsAre(1, 1 + 0x1p-6F, 1 + 0x1p-7F, -0x1.c4p127F, testing::IsNan()));
 
   // So does a product's result: 256 + 1 and 256 + 3.
-  const Tensor y = bench.tensor({1, 2}, 0);
+  const Tensor y = fixture.tensor({1, 2}, 0);
   const Tensor narrow = narrowed(y);
-  bench.run(Linear{narrowed(bench.holding({nullptr, {1, 2}}, {256, 1})),
-                   narrowed(bench.holding({nullptr, {2, 2}}, {1, 1, 1, 3})),
-                   {},
-                   narrow},
-            kOnGpu);
-  bench.run(Cast{narrow, y}, kOnGpu);
-  EXPECT_THAT(bench.get(y[0], 2), testing::ElementsAre(256, 260));
+  fixture.run(Linear{narrowed(fixture.holding({1, 2}, {256, 1})),
+                     narrowed(fixture.holding({2, 2}, {1, 1, 1, 3})),
+                     {},
+                     narrow},
+              kOnGpu);
+  fixture.run(Cast{narrow, y}, kOnGpu);
+  EXPECT_THAT(fixture.get(y[0], 2), testing::ElementsAre(256, 260));
 }
 
 TEST_F(MixedPrecision, ATransformersGradientsAreCloseToThoseInFp32) {
@@ -195,6 +169,22 @@ TEST_F(MixedPrecision, AConvolutionalNetsGradientsAreCloseToThoseInFp32) {
         add_loss(linear("b", relu(linear("c", x, 9)), 3), labels);
       },
       0.1);
+}
+
+TEST_F(MixedPrecision, LeavesNoGeluOrSumOfItsOwnAndFewCasts) {
+  const auto layers = [](Variable x, Tensor labels) {
+    x = prepend_token("token", patch_embedding("patches", x, 8, 2), {});
+    x = x + linear("fc2", gelu(linear("fc1", layer_norm("norm", x), 10)), x.cols());
+    add_loss(first_token(x), labels);
+  };
+  const auto backend = make_gpu_backend(0, Precision::bf16, /*fuse=*/true);
+  const Model model(*backend, forward_of({1, 4, 4}, layers), 2);
+  std::multiset<std::string> names;
+  for (const Op& op : model.training_list().ops) names.insert(name_of(op));
+  for (const char* name : {"Add", "Activation<Gelu>", "ActivationBackward<Gelu>"})
+    EXPECT_EQ(names.count(name), 0) << name;
+  EXPECT_EQ(names.count("Cast"), 4)
+      << "of three weights, and of a gradient that leaves the fp32 stream";
 }
 
 // A transformer's residual stream stays in fp32, and so does a first layer's result.

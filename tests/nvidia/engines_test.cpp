@@ -69,8 +69,9 @@ std::map<std::string, cuda::Convolution> convolutions_of_all_models() {
         Tape tape(arrays, /*micro_batch_size=*/1, /*training=*/false);
         Classification({.input = input, .model = name, .small_stem = small_stem, .classes = 10}, {})
             .forward(tape);
-        for (const Op& op : tape.finish()) {
-          const Conv* conv = std::get_if<Conv>(&op);
+        const OpList list = tape.finish();
+        for (const Op& op : list.ops) {
+          const Conv* conv = op.get_if<Conv>();
           if (conv == nullptr) continue;
           const auto [size, stride, pad] = conv->window;
           found[fmt::format("{} to {} channels, {}x{} by {} with padding {}", conv->x.shape,

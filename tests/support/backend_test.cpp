@@ -2,25 +2,24 @@
 
 #include <cfloat>
 
-#include "engine/cpu/plain_backend.h"
 #include "engine/train/sampler.h"
 
 namespace ddp {
 
-std::vector<float> Bench::get(Tensor tensor) {
+std::vector<float> Fixture::get(Tensor tensor) {
   if (tensor.type == Tensor::f32) return get(tensor.as<float>(), tensor.size());
   const std::vector<int32_t> numbers = get(tensor.as<int32_t>(), tensor.size());
   return {numbers.begin(), numbers.end()};
 }
 
-Tensor Bench::like(Tensor shape, float bound) {
+Tensor Fixture::like(Tensor shape, float bound) {
   std::vector<float> values(shape.rows() * shape.cols());
   std::uniform_real_distribution<float> uniform(-bound, bound);
   for (float& value : values) value = uniform(random_);
   return holding(shape, values);
 }
 
-Tensor Bench::holding(Tensor shape, const std::vector<float>& values) {
+Tensor Fixture::holding(Tensor shape, const std::vector<float>& values) {
   std::vector<float> padded(shape.size());
   for (ptrdiff_t r = 0; r < shape.rows(); ++r) {
     std::copy_n(&values.at(r * shape.cols()), shape.cols(), &padded[r * shape.stride]);
@@ -29,13 +28,13 @@ Tensor Bench::holding(Tensor shape, const std::vector<float>& values) {
   return shape;
 }
 
-Tensor Bench::labels(int count, int classes) {
+Tensor Fixture::labels(int count, int classes) {
   std::vector<int32_t> values(count);
   for (int32_t& label : values) label = static_cast<int32_t>(random_() % classes);
   return {put(values), {count, 1}, Tensor::i32};
 }
 
-MicroBatch Bench::batch(int size, ImageShape image, int classes) {
+MicroBatch Fixture::batch(int size, ImageShape image, int classes) {
   const StepState state{.step = 3, .loss_sum = 0, .position = 5, .lr = 0.25F};
   const int count = state.position + std::max(3 * size - 1, 1);
   const int features = image.channels * image.height * image.width;
@@ -54,13 +53,22 @@ MicroBatch Bench::batch(int size, ImageShape image, int classes) {
   return {samples, put(std::vector{state}), /*first=*/1, /*stride=*/3, size, /*scale=*/0.125F};
 }
 
-bool Bench::is_among(Tuned where) const {
+bool Fixture::is_among(Tuned where) const {
   if (backend.details() == PlainBackend().details()) return false;
   return (where & (backend.device() == "cpu" ? kOnCpu : kOnGpu)) != 0;
 }
 
-void Bench::run(const Op& op, Tuned where) {
-  EXPECT_EQ(backend.run(op) == Form::tuned, is_among(where)) << "whether a tuned form ran";
+void Fixture::run(const Op& op, Tuned where) {
+  EXPECT_EQ(backend.form_of(op) == Form::tuned, is_among(where)) << "whether it has a tuned form";
+  backend.run(op);
+}
+
+OpList step_with_update(Backend& backend, const Model& model, const Optimizer& optimizer,
+                        const StepState* state) {
+  OpList step = model.training_list();
+  optimizer.record_update(step, state);
+  backend.rewrite_step(step);
+  return step;
 }
 
 Forward forward_of(ImageShape image, const std::function<void(Variable, Tensor)>& layers) {
@@ -76,17 +84,18 @@ Forward forward_of(ImageShape image, const std::function<void(Variable, Tensor)>
 
 void BackendTest::need_convolutions() {
   try {
-    Ops ops{Conv{}};
-    backend_->rewrite(ops);
+    OpList list;
+    list.ops = {Conv{}};
+    backend_->rewrite(list);
   } catch (const Error& error) {
     GTEST_SKIP() << error.what();
   }
 }
 
-void BackendTest::expect_plain_results(int terms, const std::function<Results(Bench&)>& work) {
-  PlainBackend plain;
-  Bench reference(plain);
-  Bench tested(*backend_);
+void BackendTest::expect_plain_results(int terms, const std::function<Results(Fixture&)>& work) {
+  PlainLike plain(*backend_);
+  Fixture reference(plain);
+  Fixture tested(*backend_);
   const Results actual = work(tested);
   for (const auto& [name, expected] : work(reference)) {
     // Rounding errors add up like a random walk, each a part of the largest value.

@@ -4,8 +4,9 @@
 
 #include <random>
 
+#include "engine/cpu/plain_backend.h"
 #include "engine/nn/layers.h"
-#include "engine/nn/model.h"
+#include "engine/nn/optimizer.h"
 #include "support/scratch.h"
 
 namespace ddp {
@@ -23,9 +24,9 @@ enum Tuned { kNowhere = 0, kOnCpu = 1, kOnGpu = 2, kOnBoth = 3 };
 inline Tuned only_if(bool condition, Tuned where) { return condition ? where : kNowhere; }
 
 // A backend, and a source of inputs that are the same for every backend.
-class Bench {
+class Fixture {
  public:
-  explicit Bench(Backend& backend) : backend(backend) {}
+  explicit Fixture(Backend& backend) : backend(backend) {}
 
   template <class T>
   T* put(const std::vector<T>& values) {
@@ -47,10 +48,13 @@ class Bench {
 
   // Uniform within `bound` of zero.
   Tensor tensor(std::initializer_list<int> shape, float bound = 1) {
-    return like({nullptr, shape}, bound);
+    return like(padded(shape), bound);
   }
   Tensor like(Tensor shape, float bound = 1);
   Tensor holding(Tensor shape, const std::vector<float>& values);  // row after row
+  Tensor holding(std::initializer_list<int> shape, const std::vector<float>& values) {
+    return holding(padded(shape), values);
+  }
   Tensor labels(int count, int classes);
 
   // Rank 1's samples of three ranks', from the middle of a shuffled data set up to its very end.
@@ -62,9 +66,29 @@ class Bench {
   Backend& backend;
 
  private:
+  // Every backend's kernels take the CPU's strides, and so results can be compared whole.
+  static Tensor padded(std::initializer_list<int> shape) {
+    const Tensor rows(nullptr, shape);
+    return rows.takes_padding() ? rows.with_stride(row_stride(rows.cols())) : rows;
+  }
+
   std::mt19937 random_{1};
   std::vector<std::shared_ptr<void>> memory_;
 };
+
+// The plain loops on the strides of another backend, so that their flat arrays are alike.
+struct PlainLike : PlainBackend {
+  explicit PlainLike(const Backend& other) : other(other) {}
+  int row_stride(int cols) const override { return other.row_stride(cols); }
+  const Backend& other;
+};
+
+// A model's training list with an update behind it, as the backend rewrites that.
+OpList step_with_update(Backend& backend, const Model& model, const Optimizer& optimizer,
+                        const StepState* state);
+inline bool has_update(const OpList& step) {
+  return std::ranges::any_of(step.ops, &Op::get_if<Update>);
+}
 
 // Records the gather, and then the layers.
 Forward forward_of(ImageShape image,
@@ -76,7 +100,7 @@ class BackendTest : public testing::TestWithParam<BackendCase> {
 
   // Runs `work` on the plain loops and on this backend. Results are sums of up to `terms` terms,
   // which each side may round in its own order.
-  void expect_plain_results(int terms, const std::function<Results(Bench&)>& work);
+  void expect_plain_results(int terms, const std::function<Results(Fixture&)>& work);
 
   // A model of layers on four images, in three classes. Its gradients on this backend must be those
   // of the plain loops, and those must be the slopes of the loss.

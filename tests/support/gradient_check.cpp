@@ -1,6 +1,5 @@
 #include <cfloat>
 
-#include "engine/cpu/plain_backend.h"
 #include "support/backend_test.h"
 
 namespace ddp {
@@ -9,7 +8,9 @@ namespace {
 // A model with one micro-batch. No weight starts at 0 or 1, where mistakes would cancel.
 struct Trial {
   Trial(Backend& backend, ImageShape image, const Forward& forward)
-      : bench(backend), batch(bench.batch(4, image, 3)), model(backend, forward, batch.size + 1) {
+      : fixture(backend),
+        batch(fixture.batch(4, image, 3)),
+        model(backend, forward, batch.size + 1) {
     batch.scale = 1;
     Tensors weights = on_host(model.random_state_dict(/*seed=*/1));
     std::mt19937 random(5);
@@ -22,27 +23,32 @@ struct Trial {
 
   double loss(const std::function<void(size_t)>& finished = [](size_t) {}) {
     const float zero = 0;
-    bench.backend.upload(model.loss(), &zero, sizeof zero);
-    model.backpropagate(batch, finished);
-    return bench.backend.read(model.loss());
+    fixture.backend.upload(model.loss(), &zero, sizeof zero);
+    Ops ops = model.training_list().ops;
+    const std::vector<size_t> offsets = final_offsets(ops);
+    for (size_t i = 0; i < ops.size(); ++i) {
+      fixture.backend.replay(ops[i], batch);
+      if (offsets[i] < model.layout().size()) finished(offsets[i]);
+    }
+    return fixture.backend.read(model.loss());
   }
 
   // The loss of each term.
   std::vector<float> evaluation() {
-    batch.scores = bench.put(std::vector<Sums>(model.scores()));
+    batch.scores = fixture.put(std::vector<Sums>(model.scores()));
     model.evaluate(batch);
     std::vector<float> losses;
-    for (const Sums& sums : bench.get(batch.scores, model.scores()))
+    for (const Sums& sums : fixture.get(batch.scores, model.scores()))
       losses.push_back(static_cast<float>(sums.first));
     return losses;
   }
 
   // With the loss behind them.
   std::vector<float> gradients() {
-    return bench.get(model.gradients_and_loss().data(), model.gradients_and_loss().size());
+    return fixture.get(model.gradients_and_loss().data(), model.gradients_and_loss().size());
   }
 
-  Bench bench;
+  Fixture fixture;
   MicroBatch batch;
   Model model;
 };
@@ -93,7 +99,7 @@ void expect_slopes(Trial& plain, std::vector<float> gradients) {
 }  // namespace
 
 void BackendTest::expect_right_gradients(ImageShape image, const Layers& layers) {
-  PlainBackend plain;
+  PlainLike plain(*backend_);
   Trial reference(plain, image, forward_of(image, layers));
   const std::vector<float> losses = reference.evaluation();
   reference.loss();
@@ -119,20 +125,21 @@ void BackendTest::expect_right_gradients(ImageShape image, const Layers& layers)
   tested.loss();
   EXPECT_EQ(sent, tested.gradients()) << "a step begins its gradients anew";
   tested.batch.is_first = false;
-  tested.model.backpropagate(tested.batch, [](size_t) {});
+  tested.model.backpropagate(tested.batch);
   for (float& gradient : expected) gradient *= 2;
   EXPECT_LE(largest_difference(tested.gradients(), expected), 2 * rounding) << "accumulated";
 
-  if (!tested.model.can_fuse_sgd()) return;
+  const Optimizer sgd(*backend_, tested.model, {});
+  const OpList step = step_with_update(*backend_, tested.model, sgd, tested.batch.state);
   const auto weights = [&] {
-    return tested.bench.get(tested.model.weights(), expected.size() - 1);
+    return tested.fixture.get(tested.model.weights(), expected.size() - 1);
   };
   std::vector<float> stepped = weights();
   for (size_t i = 0; i < stepped.size(); ++i) stepped[i] -= reference.batch.state->lr * sent[i];
-  tested.model.fuse_sgd();
   tested.batch.is_first = true;
-  tested.loss();
-  EXPECT_LE(largest_difference(weights(), stepped), rounding) << "with fused SGD";
+  for (const Op& op : step.ops) backend_->replay(op, tested.batch);
+  EXPECT_LE(largest_difference(weights(), stepped), rounding)
+      << "SGD is fused: " << !has_update(step);
 }
 
 }  // namespace ddp

@@ -40,7 +40,7 @@ TEST(MegatronsBertLarge, HasAsManyParameters) {
                                .num_attention_heads = 16,
                                .vocab_size = 30'592};
   const MaskedLanguage task(with_berts_sizes(large), {});
-  EXPECT_EQ(Outline(task.as_forward()).arrays.layout.parameter_count(), 336'297'858);
+  EXPECT_EQ(ModelSummary(task.as_forward()).arrays.layout.parameter_count(), 336'297'858);
 }
 
 using BertJob = ClusterTest;

@@ -41,7 +41,7 @@ TEST(NamedVits, HaveAsManyParametersAsTimms) {
       description.input = {3, 224, 224};
       description.classes = 1000;
       const Classification task(description, {});
-      EXPECT_EQ(Outline(task.as_forward()).arrays.layout.parameter_count(), expected)
+      EXPECT_EQ(ModelSummary(task.as_forward()).arrays.layout.parameter_count(), expected)
           << description.model;
     }
   }

@@ -11,18 +11,22 @@ TEST(Convolution, IfReproducibleGivesTheSameBitsOnAnyThreads) {
   for (const Window window : {Window{3, 1, 1}, Window{3, 2, 1}, Window{1, 1, 0}}) {
     const auto on = [&](int threads) {
       const std::unique_ptr<Backend> backend = make_fast_backend(threads, /*is_reproducible=*/true);
-      Bench bench(*backend);
-      const Tensor x = bench.tensor({13, 38, 30, 16});
-      const Conv conv{window, x, bench.tensor({32, window.size, window.size, 16}),
-                      bench.tensor({32}),
-                      bench.tensor({13, window.places(38), window.places(30), 32})};
-      const ConvBackward back{
-          window,       x, conv.weight, conv.y, {bench.like(conv.weight)}, {bench.like(conv.bias)},
-          bench.like(x)};
-      bench.run(conv, kOnBoth);
-      bench.run(back, kOnBoth);
-      return std::array{bench.get(conv.y), bench.get(back.dx), bench.get(back.dweight),
-                        bench.get(back.dbias)};
+      Fixture fixture(*backend);
+      const Tensor x = fixture.tensor({13, 38, 30, 16});
+      const Conv conv{window, x, fixture.tensor({32, window.size, window.size, 16}),
+                      fixture.tensor({32}),
+                      fixture.tensor({13, window.outputs(38), window.outputs(30), 32})};
+      const ConvBackward back{window,
+                              x,
+                              conv.weight,
+                              conv.y,
+                              {fixture.like(conv.weight)},
+                              {fixture.like(conv.bias)},
+                              fixture.like(x)};
+      fixture.run(conv, kOnBoth);
+      fixture.run(back, kOnBoth);
+      return std::array{fixture.get(conv.y), fixture.get(back.dx), fixture.get(back.dweight),
+                        fixture.get(back.dbias)};
     };
     const auto alone = on(1);
     for (const int threads : {2, 5}) EXPECT_TRUE(on(threads) == alone) << window.size << threads;
@@ -42,11 +46,13 @@ TEST(Convolution, ThreadsThatItCannotUseTakeNoScratchOfTheirOwn) {
     ThreadPool pool(threads);
     const auto products = make_token_kernels(memory, pool);
     const auto kernels = make_image_kernels(memory, pool, *products, /*is_reproducible=*/false);
-    Bench bench(memory);
-    const Tensor x = bench.tensor({12, 7, 7, 128});  // 48 tiles, which make four parts
-    const Tensor weight = bench.tensor({128, 3, 3, 128});
-    EXPECT_TRUE(kernels->run(ConvBackward{
-        {3, 1, 1}, x, weight, bench.like(x), {bench.like(weight)}, {}, bench.like(x)}));
+    Fixture fixture(memory);
+    const Tensor x = fixture.tensor({12, 7, 7, 128});  // 48 tiles, which make four parts
+    const Tensor weight = fixture.tensor({128, 3, 3, 128});
+    const Op op(ConvBackward{
+        {3, 1, 1}, x, weight, fixture.like(x), {fixture.like(weight)}, {}, fixture.like(x)});
+    EXPECT_TRUE(kernels->has_kernel(op));
+    kernels->run(op);
     return memory.largest;
   };
   EXPECT_GT(scratch_on(4), scratch_on(1));

@@ -16,6 +16,12 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::Key;
 
+void update(Backend& backend, const Optimizer& optimizer, const StepState* state) {
+  OpList list;
+  optimizer.record_update(list, state);
+  for (const Op& op : list.ops) backend.replay(op, {});
+}
+
 Forward dense_model(int features, const Ints& hidden, int classes) {
   const Classification task({.input = {1, 1, features},
                              .model = hidden.empty() ? "linear" : "mlp",
@@ -74,14 +80,14 @@ TEST(Model, TensorsLargerThanAPieceComeBackAsTheyWent) {
 
 TEST(Optimizer, GoesOnFromItsStateDictBitForBit) {
   PlainBackend backend;
-  Bench bench(backend);
-  const MicroBatch batch = bench.batch(4, {1, 1, 5}, 3);
+  Fixture fixture(backend);
+  const MicroBatch batch = fixture.batch(4, {1, 1, 5}, 3);
   for (const UpdateRule& rule : {UpdateRule{.momentum = 0.9F}, {.kind = UpdateRule::adam}}) {
     Model model(backend, dense_model(5, {4}, 3), 4);
     const auto step_from = [&](const Tensors& weights, Optimizer& optimizer) {
       model.load_state_dict(lazily(weights));
-      model.backpropagate(batch, [](size_t) {});
-      optimizer.step(batch.state);
+      model.backpropagate(batch);
+      update(backend, optimizer, batch.state);
       return on_host(model.state_dict());
     };
     Optimizer unbroken(backend, model, rule);
@@ -125,11 +131,11 @@ TEST(Model, ASecondLossTermLeavesTheOutputAndTheFirstScoreAlone) {
     Model model(
         backend, [&](Tape& tape) { return layers(tape), output; }, 9);
     model.load_state_dict(model.random_state_dict(0));
-    Bench bench(backend);
+    Fixture fixture(backend);
     std::vector<Sums> scores(model.scores());
-    MicroBatch batch = bench.batch(9, {1, 1, 4}, 3);
+    MicroBatch batch = fixture.batch(9, {1, 1, 4}, 3);
     batch.scores = scores.data();
-    const std::vector<float> logits = bench.get(model.evaluate(batch));
+    const std::vector<float> logits = fixture.get(model.evaluate(batch));
     return std::tuple(logits, scores[0].first, scores[0].second);
   };
   EXPECT_EQ(evaluated(true), evaluated(false));
@@ -172,8 +178,9 @@ TEST(Optimizer, WithoutDecayAllLeavesBiasesAlone) {
   for (const bool decay_all : {false, true}) {
     Tensors expected = on_host(model.random_state_dict(0));
     model.load_state_dict(lazily(expected));
-    Optimizer(backend, model, update_rule_of({.weight_decay = 1, .decay_all = decay_all}))
-        .step(&state);
+    update(backend,
+           Optimizer(backend, model, update_rule_of({.weight_decay = 1, .decay_all = decay_all})),
+           &state);
     for (auto& [name, tensor] : expected) {
       for (float& w : tensor.values) w *= decay_all || name.ends_with("weight") ? 0.5F : 1;
     }
@@ -202,18 +209,20 @@ TEST(Step, AllReducesOnceHoweverManyMicroBatchesItAccumulates) {
   Model model(backend, dense_model(6, {4}, 3), /*micro_batch_size=*/2);
   Optimizer optimizer(backend, model, {.max_norm = 1});
   const ImageLoader data(backend, images_of(toy_dataset(9, 2, 3, 3, 0), {}));
-  const auto sums_of = [&](Reducer&& reducer) {
+  const auto sums_of = [&]<class Kind>(std::in_place_type_t<Kind>, auto... more) {
     StepState state;
-    Replica{world, backend, model}.step(data.samples(), /*global_batch_size=*/7, &state, reducer,
-                                        {});
+    Step::Observer nobody;
+    Step({world, backend, model}, std::make_unique<Kind>(model, communicator, optimizer, more...),
+         {.state = &state, .largest_batch = 7})
+        .run(data.samples(), /*global_batch_size=*/7, nobody);
+    EXPECT_EQ(state.step, 1);
     return std::exchange(communicator.sums, {});
   };
-  const PlainReducer plain(model, communicator, optimizer);
   // Each tensor takes 64 floats, and the loss one.
-  EXPECT_THAT(sums_of(PlainReducer(plain)), ElementsAre(257));
-  EXPECT_THAT(sums_of(OverlappingReducer(plain, 130)), ElementsAre(257));
-  EXPECT_THAT(sums_of(OverlappingReducer(plain, 129)), ElementsAre(129, 128));
-  EXPECT_THAT(sums_of(UnsyncedReducer(plain, 1)), ElementsAre(1));
+  EXPECT_THAT(sums_of(std::in_place_type<PlainReducer>), ElementsAre(257));
+  EXPECT_THAT(sums_of(std::in_place_type<OverlappingReducer>, 130), ElementsAre(257));
+  EXPECT_THAT(sums_of(std::in_place_type<OverlappingReducer>, 129), ElementsAre(129, 128));
+  EXPECT_THAT(sums_of(std::in_place_type<UnsyncedReducer>), ElementsAre(1));
 }
 
 TEST(Step, BackgroundAllReducesRunMeanwhileInOrderAndPassOnAFailure) {
@@ -307,7 +316,8 @@ TEST(Dropout, DropsItsPartAndAnotherForEachSeedStepSampleAndLayer) {
     const StepState state{.step = step};
     std::vector<float> mask(kUnits, 1);
     const Tensor ones = matrix_at(mask.data(), 1, kUnits, kUnits);
-    PlainBackend().run(Dropout{{{.order = &sample}, &state}, 0.25F, seed, first_unit, ones, ones});
+    PlainBackend().run(
+        Dropout{{{{.order = &sample}, &state}, 0.25F, seed, first_unit}, ones, ones});
     EXPECT_THAT(mask, testing::Each(testing::AnyOf(0, 1 / 0.75F)));
     std::vector<bool> units(kUnits);
     for (int i = 0; i < kUnits; ++i) units[i] = mask[i] == 0;

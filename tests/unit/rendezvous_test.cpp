@@ -90,14 +90,14 @@ TEST(Rendezvous, DropsStrangersAndThenClosesItsPort) {
 }
 
 TEST(Rendezvous, AProofServesForOneChallengeAndOneSide) {
-  const Signature signature{"secret", "rank", random_word()};
+  const Signer signature{"secret", "rank", random_word()};
   const std::string line = signature.sign("1 n1");
   EXPECT_EQ(signature.verify(line), "1 n1");
   EXPECT_THAT(line, testing::Not(HasSubstr("secret")));
   EXPECT_FALSE(signature.verify(line + "0"));
   EXPECT_FALSE(signature.verify(""));
-  EXPECT_FALSE((Signature{"secret", "rank", random_word()}.verify(line)));
-  EXPECT_FALSE((Signature{"secret", "server", signature.challenge}.verify(line)));
+  EXPECT_FALSE((Signer{"secret", "rank", random_word()}.verify(line)));
+  EXPECT_FALSE((Signer{"secret", "server", signature.challenge}.verify(line)));
 }
 
 TEST(Rendezvous, NamesWhoIsMissing) {

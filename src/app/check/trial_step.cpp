@@ -3,7 +3,7 @@
 #include "app/tasks/images_of.h"
 #include "engine/core/stopwatch.h"
 #include "engine/cpu/plain_backend.h"
-#include "engine/train/replica.h"
+#include "engine/train/step.h"
 
 namespace ddp {
 namespace {
@@ -27,18 +27,19 @@ class Trial {
   void step(float lr) {
     const StepState start{.lr = lr};
     replica_.backend.upload(state_.get(), &start, sizeof start);
-    replica_.step(data_.samples(), kTrialBatch, state_.get(), reducer_, {});
+    Step::Observer nobody;
+    step_.run(data_.samples(), kTrialBatch, nobody);
     replica_.backend.read(state_.get());
   }
 
  private:
   World alone_{{}, {}, {}};
-  std::unique_ptr<Communicator> nobody_ = make_mpi_communicator(alone_);
+  std::unique_ptr<Communicator> communicator_ = make_mpi_communicator(alone_);
   Replica replica_;
   ImageLoader data_;
   Optimizer optimizer_;
-  PlainReducer reducer_{replica_.model, *nobody_, optimizer_};
   std::shared_ptr<StepState> state_;
+  Step step_{replica_, std::make_unique<Reducer>(replica_.model, *communicator_, optimizer_), {.state = state_.get(), .largest_batch = kTrialBatch, .fuses = false}};
 };
 
 double largest_gap(const StateDict& a, const StateDict& b) {

@@ -1,9 +1,11 @@
 #include "app/commands/commands.h"
 
+#include "app/job/engine_config.h"
 #include "app/job/inputs.h"
 #include "app/job/resolve.h"
 #include "build_info.h"
 #include "engine/core/log.h"
+#include "engine/train/listing.h"
 
 namespace ddp {
 namespace {
@@ -30,6 +32,11 @@ void print_result(const std::string& text) {
 
 // `download` has nothing left to do, since resolving its job has fetched everything.
 void run_job(World& world, const Job& job, TimeLimit time_limit) try {
+  if (job.command == Command::train && job.print_ops) {
+    Device device = open_device(world, job);
+    const std::string listing = list_step(device);
+    return world.on_root([&] { print_result(listing); });
+  }
   if (job.command == Command::train) train(world, job, time_limit);
   if (job.command == Command::tokenize) tokenize(world, job);
   if (job.command == Command::predict) world.on_root([&] { print_result(predict(job)); });

@@ -1,7 +1,6 @@
 // Hugging Face's BertForPreTraining, which normalises after each residual sum, and its
 // MegatronBertForPreTraining, which normalises before each branch.
 #include "app/models/models.h"
-#include "engine/nn/text.h"
 
 namespace ddp {
 namespace {
@@ -23,7 +22,7 @@ struct Bert {
   }
 
   Variable block(const std::string& name, Variable x, Tensor lengths) const {
-    Variable y = cast(norm_first ? norm(name + ".attention.ln", x) : x, x.tape->product_type);
+    Variable y = norm_first ? norm(name + ".attention.ln", x) : x;
     y = attention({dense(name + ".attention.self.query", y, x.cols()),
                    dense(name + ".attention.self.key", y, x.cols()),
                    dense(name + ".attention.self.value", y, x.cols())},

@@ -4,9 +4,26 @@
 #include <set>
 
 #include "app/settings/settings.h"
-#include "engine/nn/text.h"
+#include "engine/nn/transformer.h"
 
 namespace ddp {
+
+struct TextInputs {
+  Variable ids, segments;  // (count, tokens)
+  Tensor lengths;          // (count, 1)
+  int padding_id;
+  TokenSelection masked;
+};
+
+struct TextLogits {
+  Variable tokens;  // (count, slots, vocabulary)
+  Variable order;   // (count, 2): whether the halves are in their order, or swapped
+};
+
+// By its name in a Hugging Face config.json. An empty one is the exact GELU.
+inline Variable activation(Variable x, const std::string& name) {
+  return name == "relu" ? relu(x) : gelu(x, {.by_tanh = name.starts_with("gelu_")});
+}
 
 struct Architecture {
   using Defaults = std::map<std::string, std::string>;

@@ -1,6 +1,5 @@
 // timm's VisionTransformer, which is also its DeiT.
 #include "app/models/models.h"
-#include "engine/nn/transformer.h"
 
 namespace ddp {
 namespace {

@@ -132,6 +132,7 @@ RUN(Text, trace, "", not_empty, "Write a few steps of every rank to this file, f
 RUN(int64_t, log_every, 0, from(1), "Write the loss and learning rate to steps.jsonl every so many steps", .traits = kRepeated | kAllRanks, .alias = "log-interval")
 RUN(int64_t, eval_every, 0, from(1), "The same, with the test and validation scores. For text, the steps between two lines of metrics.jsonl; by default 1000", .traits = kRepeated | kAllRanks, .alias = "eval-interval")
 RUN(int64_t, dump_batches, 0, from(0), "Write the first so many global batches to batch-STEP.safetensors", .traits = kRare | kAllRanks)
+RUN(bool, print_ops, false, anything, "Print one step as the device would run it, with bytes and FLOPs, and exit", .traits = kRare | kAllRanks)
 
 GROUP("Machine")
 RUN(Text, device, "auto", one_of({"auto", "cpu", "cuda"}), "Where to compute", .traits = kRepeated | kAllRanks | kInEval | kInPredict)

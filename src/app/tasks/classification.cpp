@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "app/models/models.h"
+#include "app/ops/augment.h"
 #include "app/tasks/parameters_of.h"
 
 namespace ddp {
@@ -11,13 +12,18 @@ namespace ddp {
 // The images and their labels.
 std::pair<Variable, Variable> Classification::gather(Tape& tape, bool of_partners) const {
   const ImageShape image{description_.input[0], description_.input[1], description_.input[2]};
-  const Augment augment{tape.training && recipe_.augment.starts_with("crop"),
-                        tape.training && recipe_.augment.ends_with("flip"), recipe_.seed};
   const Variable x = tape.input({tape.micro_batch_size, image.height, image.width, image.channels});
   const Variable labels = tape.input({tape.micro_batch_size, 1}, Tensor::i32);
-  tape.run(Gather{{}, image, augment, x, labels, of_partners});
+  const Gather gather{.image = image,
+                      .augment = {.crop = tape.training && recipe_.augment.starts_with("crop"),
+                                  .flip = tape.training && recipe_.augment.ends_with("flip"),
+                                  .seed = recipe_.seed},
+                      .x = x,
+                      .labels = labels,
+                      .is_reversed = of_partners};
+  tape.run(gather);
   if (tape.training && recipe_.reprob != 0)
-    tape.run(Erase{{}, of_partners, static_cast<float>(recipe_.reprob), recipe_.seed, x});
+    tape.run(Erase{gather, static_cast<float>(recipe_.reprob)});
   return {x, labels};
 }
 
@@ -28,17 +34,25 @@ Inputs Classification::inputs(Tape& tape) const {
   const Tensor mix = tape.like(tape.loss(), {DrawMix::kFields});
   const Variable mixed = tape.like(x);
   const Variable targets = tape.input({tape.micro_batch_size, description_.classes});
-  tape.run(DrawMix{{}, recipe_.mixup, recipe_.cutmix, recipe_.seed, x.height(), x.width(), mix});
-  tape.run(MixImages{mix, x, partners, mixed});
-  tape.run(
-      MixLabels{static_cast<float>(recipe_.label_smoothing), mix, labels, their_labels, targets});
+  tape.run(DrawMix{.mixup = recipe_.mixup,
+                   .cutmix = recipe_.cutmix,
+                   .seed = recipe_.seed,
+                   .height = x.height(),
+                   .width = x.width(),
+                   .mix = mix});
+  tape.run(MixImages{.mix = mix, .x = x, .partners = partners, .y = mixed});
+  tape.run(MixLabels{.smoothing = static_cast<float>(recipe_.label_smoothing),
+                     .mix = mix,
+                     .labels = labels,
+                     .partners = their_labels,
+                     .targets = targets});
   return {{"pixel_values", mixed}, {"labels", targets}};
 }
 
 Variable Classification::logits_of(Variable images) const {
   images.tape->seed = recipe_.seed;
   images.tape->is_frozen = frozen_by(recipe_, description_);
-  return cast(architecture_of(description_).forward(images, description_, recipe_), Tensor::f32);
+  return architecture_of(description_).forward(images, description_, recipe_);
 }
 
 void Classification::add_label_loss(Variable logits, Tensor labels, float weight) const {
@@ -53,7 +67,8 @@ Tensor Classification::forward(Tape& tape) const {
   const Variable logits = logits_of(batch.at("pixel_values"));
   add_label_loss(logits, batch.at("labels"));
   if (!tape.training && logits.cols() > 5)
-    tape.run(TopK{{}, 5, tape.scores++, logits, batch.at("labels")});
+    tape.run(
+        TopK{.k = 5, .score = tape.new_score(), .logits = logits, .labels = batch.at("labels")});
   return logits;
 }
 
@@ -66,8 +81,8 @@ Evaluation Classification::metrics(std::span<const Sums> scores, int count) cons
 std::vector<float> softmax(std::span<const float> logits) {
   std::vector<float> powers(logits.begin(), logits.end());
   const float largest = std::ranges::max(powers);
-  double sum = 0;
-  for (float& power : powers) sum += power = std::exp(power - largest);
+  for (float& power : powers) power = std::exp(power - largest);
+  const double sum = std::accumulate(powers.begin(), powers.end(), 0.0);
   for (float& power : powers) power = static_cast<float>(power / sum);
   return powers;
 }

@@ -15,10 +15,10 @@ class Distillation final : public Classification {
     if (!tape.training) return Classification::forward(tape);
     const Inputs batch = inputs(tape);
     const Variable images = batch.at("pixel_values");
-    // The teacher goes first, and leaves its buffers to the student.
-    const Variable known = tape.without_training(
-        [&] { return cast(architecture_of(teacher_).forward(images, teacher_, {}), Tensor::f32); });
-    const SoftLabels targets{known, tape.like(known)};
+    // The teacher goes first, so that the student can reuse its activations' memory.
+    const Variable teachers_logits = tape.without_training(
+        [&] { return architecture_of(teacher_).forward(images, teacher_, {}); });
+    const SoftLabels targets{teachers_logits, tape.like(teachers_logits)};
     tape.run(targets);
 
     // As in BinaryViT, the labels count only where images are mixed.

@@ -11,14 +11,13 @@ GatherText MaskedLanguage::gather(Tape& tape) const {
     return tape.input({tape.micro_batch_size, cols}, Tensor::i32);
   };
   const int tokens = description_.seq_length;
-  const GatherText batch{{},
-                         integers(tokens),
-                         integers(tokens),
-                         integers(tokens),
-                         integers(tokens),
-                         integers(1),
-                         integers(1),
-                         tape.input({tape.micro_batch_size, 1})};
+  const GatherText batch{.ids = integers(tokens),
+                         .is_attended = integers(tokens),
+                         .segments = integers(tokens),
+                         .labels = integers(tokens),
+                         .lengths = integers(1),
+                         .is_swapped = integers(1),
+                         .weights = tape.input({tape.micro_batch_size, 1})};
   tape.run(batch);
   return batch;
 }
@@ -38,25 +37,25 @@ Tensor MaskedLanguage::forward(Tape& tape) const {
   const GatherText batch = gather(tape);
   const int count = tape.micro_batch_size;
   const int slots = std::max(most_masked(recipe_.mask_prob, description_.seq_length - 3), 1);
-  const ListMasked masked{batch.labels, tape.like(batch.labels),
-                          tape.like(batch.labels, {count, slots}),
-                          tape.like(batch.labels, {count, slots, 1})};
+  const ListMasked masked{.labels = batch.labels,
+                          .slot_of = tape.like(batch.labels),
+                          .token_of = tape.like(batch.labels, {count, slots}),
+                          .slot_labels = tape.like(batch.labels, {count, slots, 1})};
   tape.run(masked);
 
-  const TextLogits logits = architecture_of(description_)
-                                .forward_text({{batch.ids, &tape},
-                                               {batch.segments, &tape},
-                                               batch.lengths,
-                                               padding_id_,
-                                               {masked.slot_of, masked.token_of}},
-                                              description_, recipe_);
-  const Variable tokens = cast(logits.tokens, Tensor::f32);
-  Loss of_tokens{{}, {}, 1, tokens, masked.slot_labels};
-  of_tokens.sample_weights = batch.weights;
-  add_loss(tape, of_tokens);
-  add_loss(tape, {{}, {}, 1, cast(logits.order, Tensor::f32), batch.is_swapped}, /*is_apart=*/true);
-  if (!tape.training) tape.run(CountLabels{{}, tape.scores++, masked.slot_labels});
-  return tokens;
+  const TextInputs text{.ids = {batch.ids, &tape},
+                        .segments = {batch.segments, &tape},
+                        .lengths = batch.lengths,
+                        .padding_id = padding_id_,
+                        .masked = {masked.slot_of, masked.token_of}};
+  const TextLogits logits = architecture_of(description_).forward_text(text, description_, recipe_);
+  add_loss(
+      tape,
+      {.logits = logits.tokens, .labels = masked.slot_labels, .sample_weights = batch.weights});
+  add_loss(tape, {.logits = logits.order, .labels = batch.is_swapped}, /*logged_as=*/0);
+  if (!tape.training)
+    tape.run(CountLabels{.score = tape.new_score(), .labels = masked.slot_labels});
+  return logits.tokens;
 }
 
 Evaluation MaskedLanguage::metrics(std::span<const Sums> scores, int count) const {

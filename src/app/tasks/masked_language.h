@@ -1,5 +1,6 @@
 #pragma once
 
+#include "app/ops/text.h"
 #include "app/settings/settings.h"
 #include "engine/train/task.h"
 

@@ -11,12 +11,13 @@ namespace ddp {
 
 std::vector<ParameterLayout::Parameter> parameters_of(ModelDescription description) {
   if (reads_text(description))
-    return Outline(MaskedLanguage(with_berts_sizes(description), {}).as_forward()).parameters();
+    return ModelSummary(MaskedLanguage(with_berts_sizes(description), {}).as_forward())
+        .parameters();
   const int unit = 16 * std::max(description.patch_size, 1);  // which any model's patches divide
   const int side = (224 + unit - 1) / unit * unit;
   description.input = {3, side, side};
   description.classes = 1;
-  return Outline(Classification(description, {}).as_forward()).parameters();
+  return ModelSummary(Classification(description, {}).as_forward()).parameters();
 }
 
 std::string head_prefix(const ModelDescription& description) {

@@ -1,5 +1,6 @@
 #include "app/tasks/text_loader.h"
 
+#include "app/ops/text.h"
 #include "engine/train/sampler.h"
 
 namespace ddp {

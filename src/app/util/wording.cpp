@@ -18,6 +18,9 @@ Wording flag_wording() {
        "CUDNN_HOME, and run make again; or add --device cpu."},
 
       // Layers
+      {kLargerImages, "Give a larger --image-size, or another --model."},
+      {kImageSizes, "Give --image-size {}."},
+      {kHeadsOrWidth, "Give --num-attention-heads {}, or --hidden-size {}."},
 
       // Launchers and the network
       {kOrRunAlone, "{}, or run alone with --launcher none."},

@@ -27,6 +27,9 @@ constexpr Advice kNoCudnn{
     "build again."};
 
 // Layers
+constexpr Advice kLargerImages{"Use larger images, or another model."};
+constexpr Advice kImageSizes{"Use images of {}."};  // the nearest sizes that would do
+constexpr Advice kHeadsOrWidth{"Use {} heads, or a hidden size of {}."};
 
 // Launchers and the network
 constexpr Advice kOrRunAlone{"{}."};  // the fix, to which a program may add how to run alone

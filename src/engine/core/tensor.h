@@ -11,22 +11,19 @@
 
 namespace ddp {
 
-// Rows are padded with zeros to a multiple of 64 bytes, so that kernels need no tail loops. The
-// multiple is odd because rows a power of two apart compete for the same few cache sets.
+// A backend pads the rows of its tensors with zeros, to a multiple of this many elements. Kernels
+// then need no tail loops.
 constexpr int kRowAlignment = 16;
-DDP_ANYWHERE constexpr int row_stride(int cols) {
-  return ((cols + kRowAlignment - 1) / kRowAlignment | 1) * kRowAlignment;
-}
 
 // Rows, whose columns are the last dimension: (cols), (count, cols), (count, tokens, cols), or
-// images with their channels last, (count, height, width, cols). Images and integers are unpadded.
+// images with their channels last, (count, height, width, cols).
 struct Tensor {
   enum Type : uint8_t { f32, bf16, i32, u8 };
 
   void* data = nullptr;
   Type type = f32;
   uint8_t rank = 0;          // 0 where an operation's optional tensor is left out
-  int shape[4]{0, 1, 1, 0};  // as of images: a dimension that it lacks is 1
+  int shape[4]{0, 1, 1, 0};  // as if it were images: the dimensions that it lacks are 1
   int stride = 0;            // elements from one row to the next
 
   Tensor() = default;
@@ -34,7 +31,8 @@ struct Tensor {
       : data(data), type(type), rank(static_cast<uint8_t>(extents.size())) {
     shape[0] = rank > 1 ? *extents.begin() : 1;
     for (int i = 1; i < rank - 1; ++i) shape[4 - rank + i] = extents.begin()[i];
-    *this = with_cols(extents.end()[-1]);
+    shape[3] = extents.end()[-1];
+    stride = cols();
   }
 
   DDP_ANYWHERE explicit operator bool() const { return rank != 0; }
@@ -54,8 +52,11 @@ struct Tensor {
     return type == bf16 ? from_bf16(as<uint16_t>()[row * stride + col]) : (*this)[row][col];
   }
   DDP_ANYWHERE void set(std::ptrdiff_t row, int col, float value) const {
-    if (type == bf16) as<uint16_t>()[row * stride + col] = to_bf16(value);
-    if (type != bf16) (*this)[row][col] = value;
+    if (type == bf16) {
+      as<uint16_t>()[row * stride + col] = to_bf16(value);
+    } else {
+      (*this)[row][col] = value;
+    }
   }
 
   template <class T>
@@ -73,10 +74,12 @@ struct Tensor {
   bool is_aligned() const { return stride % kRowAlignment == 0; }
   bool is_packed() const { return is_aligned() && stride == cols(); }
 
-  Tensor with_cols(int cols) const {
+  // Images and integers are never padded.
+  bool takes_padding() const { return type <= bf16 && rank < 4; }
+
+  Tensor with_stride(int wanted) const {
     Tensor other = *this;
-    other.shape[3] = cols;
-    other.stride = type <= bf16 && rank < 4 ? row_stride(cols) : cols;
+    other.stride = wanted;
     return other;
   }
 
@@ -108,14 +111,12 @@ struct Tensor {
 };
 
 inline Tensor matrix_at(void* data, std::ptrdiff_t rows, int cols, int stride) {
-  Tensor matrix(data, {static_cast<int>(rows), cols});
-  matrix.stride = stride;
-  return matrix;
+  return Tensor(data, {static_cast<int>(rows), cols}).with_stride(stride);
 }
 
 // Where a parameter's gradient goes.
 struct Gradient : Tensor {
-  bool accumulate = false;  // an earlier use of the parameter, or micro-batch, has left its own
+  bool accumulate = false;  // whether to add to what an earlier use or micro-batch has left there
 
   DDP_ANYWHERE void put(int row, int col, double value) const {
     set(row, col, static_cast<float>(value + (accumulate ? at(row, col) : 0)));

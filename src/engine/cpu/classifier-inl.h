@@ -22,7 +22,7 @@ struct RelativeLayer {
 
 inline RelativeLayer relative_to_last(const Linear& layer, float shift, float* scratch) {
   const int last = layer.y.cols() - 1;
-  RelativeLayer relative{{scratch, {last, layer.weight.cols()}}, {}};
+  RelativeLayer relative{matrix_at(scratch, last, layer.weight.cols(), layer.weight.stride), {}};
   for_each_tile<kClassTile>(0, last, [&]<int Classes>(int first) HWY_ATTR {
     const Tensor from = layer.weight;
     const Tensor to = relative.weight;

@@ -6,9 +6,11 @@
 #include <bit>
 #include <cmath>
 #include <numeric>
+#include <optional>
 #include <span>
 #include <utility>
 
+#include "engine/cpu/fusions.h"
 #include "engine/cpu/highway.h"
 #include "engine/cpu/image_kernels.h"
 #include "engine/cpu/plain_backend.h"
@@ -32,7 +34,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace ddp::HWY_NAMESPACE {
 
-// Each tuned() returns false, having done nothing, for a shape that it leaves to the plain form.
+// Here and in the other two sets of kernels, suits() tells which shapes tuned() takes.
 class FastBackend final : public PlainBackend {
  public:
   FastBackend(int threads, bool is_reproducible)
@@ -45,49 +47,90 @@ class FastBackend final : public PlainBackend {
     return HWY_TARGET == HWY_NEON ? "NEON" : "portable";
   }
 
-  Form run(const Op& op) override {
-    const bool done = std::visit([this](const auto& own) { return tuned(own); }, op);
-    return done || tokens_->run(op) || images_->run(op) ? Form::tuned : PlainBackend::run(op);
+  Form form_of(const Op& op) const override {
+    const bool is_tuned = op.visit([](const auto& own) { return suits(own); }) ||
+                          tokens_->has_kernel(op) || images_->has_kernel(op);
+    return is_tuned ? Form::tuned : Form::plain;
   }
 
-  void multiply(const Products& op) override { tokens_->multiply_each(op); }
+  void run(const Op& op) override {
+    if (op.visit([](const auto& own) { return suits(own); }))
+      return op.visit([this](const auto& own) { tuned(own); });
+    if (tokens_->has_kernel(op)) return tokens_->run(op);
+    if (images_->has_kernel(op)) return images_->run(op);
+    PlainBackend::run(op);
+  }
 
-  void rewrite(Ops& ops) override {
-    fuse_layers(ops);
-    drop_squares(ops);
-    const Gather* gather = ops.empty() ? nullptr : std::get_if<Gather>(ops.data());
-    if (gather == nullptr || !gather->is_flat_and_grey()) return;
-    const Tensor x = gather->x;
-    // The data set's rows have no padding, so they must end where a vector does.
-    if (ops.size() == 4 && x.cols() % kRowAlignment == 0) {
-      Ops fused = ops;
-      fuse_head(fused, kMaxClasses);
-      fuse_classifier(fused);
-      const auto* whole = std::get_if<Classifier>(fused.data());
-      if (whole != nullptr && suits(whole->head)) ops = fused;
+  void multiply(const BatchedMatmul& op) override { tokens_->multiply_each(op); }
+
+  void rewrite(OpList& list) override {
+    fuse_layers(list);
+    Ops& ops = list.ops;
+    for (Op& op : ops) drop_scores(op);
+    const Gather* gather = ops.empty() ? nullptr : ops[0].get_if<Gather>();
+    if (gather == nullptr || !suits(*gather)) return;
+    if (const std::optional<Classifier> whole = as_classifier(ops)) {
+      ops = {*whole};
+    } else {
+      give_threads_copies(ops, gather->x);
     }
-    give_threads_copies(ops, x);
   }
+
+  void rewrite_step(OpList& step) override { fuse_sgd(step); }
 
  private:
   template <class Other>
-  bool tuned(const Other& /*op*/) {
+  static bool suits(const Other& /*op*/) {
     return false;
+  }
+  template <class Other>
+  void tuned(const Other& /*op*/) {}
+
+  // Attention's kernels keep the scores in tiles of their own.
+  static void drop_scores(Op& op) {
+    if (const auto* forward = op.get_if<Attention>()) {
+      Attention tiled = *forward;
+      tiled.scores = {};
+      op = tiled;
+    } else if (const auto* backward = op.get_if<AttentionBackward>()) {
+      AttentionBackward tiled = *backward;
+      tiled.scores = tiled.gradient = {};
+      op = tiled;
+    }
+  }
+
+  static std::optional<Classifier> as_classifier(const Ops& ops) {
+    if (ops.size() != 4) return std::nullopt;
+    const Gather& gather = *ops[0].get_if<Gather>();
+    const auto* layer = ops[1].get_if<Linear>();
+    const auto* loss = ops[2].get_if<Loss>();
+    const auto* backward = ops[3].get_if<LinearBackward>();
+    if (layer == nullptr || loss == nullptr || backward == nullptr) return std::nullopt;
+    const bool is_chain = layer->x.data == gather.x.data &&
+                          loss->labels.data == gather.labels.data && layer->epilogue.is_empty() &&
+                          backward->dbias;
+    // The data set's rows have no padding, so they must end where a vector does.
+    const bool has_kernel = gather.x.cols() % kRowAlignment == 0 && layer->weight.is_aligned() &&
+                            layer->y.cols() > 1 && layer->y.cols() <= kMaxClasses &&
+                            loss->criterion.kind == Criterion::cross_entropy;
+    if (!is_chain || !has_kernel) return std::nullopt;
+    return Classifier{.gather = gather, .forward = *layer, .loss = *loss, .backward = *backward};
   }
 
   // Every thread will read all of x. While that fits in a cache, it is quicker for each to gather a
   // copy of its own than to fetch the others' rows from their cores.
   void give_threads_copies(Ops& ops, Tensor x) {
     const int threads = pool_.parts(work(x));
-    if (threads == 1 || x.size() > 1 << 17 || !std::holds_alternative<Gather>(ops[0])) return;
+    if (threads == 1 || x.size() > 1 << 17) return;
     float* copies = copies_.emplace_back(make<float>((threads - 1) * x.size())).get();
     for (Op& op : ops) {
       const auto wrap = [&]<class Part>(const Part* part) {
-        if (part != nullptr && part->x.data == x.data) op = WithCopies<Part>{*part, copies};
+        if (part != nullptr && part->x.data == x.data && suits(*part))
+          op = WithCopies<Part>{*part, copies};
       };
-      wrap(std::get_if<Gather>(&op));
-      wrap(std::get_if<Linear>(&op));
-      wrap(std::get_if<LinearBackward>(&op));
+      wrap(op.get_if<Gather>());
+      wrap(op.get_if<Linear>());
+      wrap(op.get_if<LinearBackward>());
     }
   }
 
@@ -96,13 +139,30 @@ class FastBackend final : public PlainBackend {
     return x;
   }
 
-  template <class Part>
-  bool tuned(const WithCopies<Part>& op) {
-    return tuned(op.part, op.copies);
+  // Calls visit() with the fusion of this backend's that it holds. Returns whether there is one.
+  template <class Visit>
+  static bool visit_fusion(const CustomOp& op, const Visit& visit) {
+    const auto take = [&](const auto* fusion) {
+      if (fusion != nullptr) visit(*fusion);
+      return fusion != nullptr;
+    };
+    return take(op.get_if<Classifier>()) || take(op.get_if<WithCopies<Gather>>()) ||
+           take(op.get_if<WithCopies<Linear>>()) || take(op.get_if<WithCopies<LinearBackward>>());
+  }
+  static bool suits(const CustomOp& op) {
+    return visit_fusion(op, [](const auto&) {});
+  }
+  void tuned(const CustomOp& op) {
+    visit_fusion(op, [this](const auto& fusion) { tuned(fusion); });
   }
 
-  bool tuned(const Gather& op, float* copies = nullptr) {
-    if (!op.is_flat_and_grey()) return false;
+  template <class Part>
+  void tuned(const WithCopies<Part>& op) {
+    tuned(op.part, op.copies);
+  }
+
+  static bool suits(const Gather& op) { return op.is_flat_and_grey(); }
+  void tuned(const Gather& op, float* copies = nullptr) {
     const Range all{0, op.batch.size};
     pool_.parallel_for_numbered(copies != nullptr ? kParallelWork : work(op.x), all.end,
                                 [&](int thread, int begin, int end) {
@@ -110,29 +170,32 @@ class FastBackend final : public PlainBackend {
                                               copy_of(op.x, copies, thread));
                                 });
     gather_labels(op);
-    return true;
   }
 
-  // With a row for each sample. Those with many go to the kernels for tokens.
+  // Whether a layer has one row for each sample. Those with many go to the kernels for tokens.
   static bool is_flat(Tensor x, Tensor weight, Tensor bias) {
     return x.rank == 2 && bias && weight.is_aligned();
   }
 
+  static bool suits(const Linear& op) {
+    return is_flat(op.x, op.weight, op.bias) && op.epilogue.is_at_most_relu() &&
+           work(op.weight, op.x) < kLargeGemm;
+  }
   // Here and in backward a thread takes the same rows of the weights, which stay in its cache.
-  bool tuned(const Linear& op, float* copies = nullptr) {
-    if (!is_flat(op.x, op.weight, op.bias) || work(op.weight, op.x) >= kLargeGemm) return false;
+  void tuned(const Linear& op, float* copies = nullptr) {
     pool_.parallel_for_numbered(
         work(op.weight, op.x), op.y.cols(), [&](int thread, int begin, int end) {
           const Tensor x = copy_of(op.x, copies, thread);
           const auto rows = [&](int r) -> const float* { return x[r]; };
-          dot_rows<3, kRegisters / 4>(rows, op.weight, /*scale=*/1, op.bias[0], op.relu, op.y,
-                                      begin, end);
+          dot_rows<3, kRegisters / 4>(rows, op.weight, /*scale=*/1, op.bias[0],
+                                      op.epilogue.activation == Epilogue::relu, op.y, begin, end);
         });
-    return true;
   }
 
-  bool tuned(const LinearBackward& op, float* copies = nullptr) {
-    if (!is_flat(op.x, op.weight, op.bias)) return false;
+  static bool suits(const LinearBackward& op) {
+    return is_flat(op.x, op.weight, op.bias) && !op.has_gelu;
+  }
+  void tuned(const LinearBackward& op, float* copies = nullptr) {
     const Range units{0, op.dy.cols()};
     const Range vectors{0, vectors_in(op.x.cols())};
     if (!op.dx) {
@@ -143,7 +206,7 @@ class FastBackend final : public PlainBackend {
                                     parts.weights({begin, end}, vectors);
                                     parts.biases({begin, end});
                                   });
-      return true;
+      return;
     }
     // By columns, dx reads no weight that another thread may be updating.
     pool_.parallel_for(2 * work(op.weight, op.x), vectors.end, [&](int begin, int end) {
@@ -154,46 +217,40 @@ class FastBackend final : public PlainBackend {
       const auto unit_at = [&](int64_t v) { return static_cast<int>(v * units.end / vectors.end); };
       parts.biases({unit_at(begin), unit_at(end)});
     });
-    return true;
   }
 
-  bool tuned(const Loss& op) {
-    if (op.criterion.kind == Criterion::mse || !op.total || op.logits.rank != 2 ||
-        op.labels.type == Tensor::f32)
-      return false;
+  static bool suits(const Loss& op) {
+    return op.criterion.kind == Criterion::cross_entropy && op.total && op.logits.rank == 2 &&
+           op.labels.type == Tensor::i32;
+  }
+  void tuned(const Loss& op) {
     const float scale = op.batch.scale * op.weight;
     const float smoothing = op.criterion.smoothing;
     const int32_t* labels = op.labels.as<int32_t>();
     op.finish({smoothing == 0
                    ? softmax_cross_entropy(op.logits, labels, scale, op.dlogits)
                    : smoothed_cross_entropy(smoothing, op.logits, labels, scale, op.dlogits)});
-    return true;
   }
 
-  static bool suits(const Head& head) {
-    return head.loss.criterion.kind == Criterion::cross_entropy && head.forward.y.cols() > 1 &&
-           head.forward.weight.is_aligned();
-  }
-
-  bool tuned(const Classifier& op) {
+  void tuned(const Classifier& op) {
     const MicroBatch& batch = op.gather.batch;
-    const Linear& layer = op.head.forward;
+    const Linear& layer = op.forward;
     gather_labels(op.gather);
-    const RelativeLayer relative = relative_to_last(
-        layer, batch.samples.affine->shift, scratch(layer.y.cols() * row_stride(layer.x.cols())));
+    const RelativeLayer relative =
+        relative_to_last(layer, batch.samples.affine->shift, scratch(layer.weight.size()));
     pool_.parallel_for(work(layer.weight, layer.x), batch.size, [&](int begin, int end) {
       classifier_forward(batch, relative, layer.y, {begin, end});
     });
-    tuned(op.head.loss);
+    tuned(op.loss);
     pool_.parallel_for(work(layer.weight, layer.x), layer.x.cols() / kLanes,
                        [&](int begin, int end) {
-                         classifier_backward(batch, op.head.backward, {begin, end});
+                         classifier_backward(batch, op.backward, {begin, end});
                        });
-    return true;
   }
 
+  static bool suits(const Clip& /*op*/) { return true; }
   // As many sums as the widest vector has lanes keep the order the same on every processor.
-  bool tuned(const Clip& op) {
+  void tuned(const Clip& op) {
     const std::span all(op.gradients[0], op.gradients.size());
     std::array<double, kRowAlignment> sums{};
     for (size_t i = 0; i < all.size(); i += sums.size()) {
@@ -202,14 +259,13 @@ class FastBackend final : public PlainBackend {
     op.finish({std::accumulate(sums.begin(), sums.end(), 0.0)});
     const float factor = op.factor[0][0];
     for (float& gradient : all.first(factor >= 1 ? 0 : all.size())) gradient *= factor;
-    return true;
   }
 
-  bool tuned(const Update& op) {
+  static bool suits(const Update& /*op*/) { return true; }
+  void tuned(const Update& op) {
     const auto kernel = op.rule.kind == UpdateRule::sgd ? sgd_update : adam_update;
     pool_.parallel_for(work(op.weights) / 3, op.weights.rows(),
                        [&](int begin, int end) { kernel(op, begin, end); });
-    return true;
   }
 
   float* scratch(size_t floats) { return scratch_.at_least(floats, *this); }

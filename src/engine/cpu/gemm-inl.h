@@ -35,7 +35,7 @@ HWY_INLINE void transpose_quad(const float* from, ptrdiff_t stride, float* to) {
 }
 
 // Into (panels, terms, kPanel), with zeros up to the end of the last vector.
-inline void pack(const Factor b, Range terms, Range cols, float* packed) {
+inline void pack(const Operand b, Range terms, Range cols, float* packed) {
   const int depth = terms.size();
   const auto place = [=](size_t k, size_t c) {
     return packed + (c / kPanel * depth + k) * kPanel + c % kPanel;
@@ -63,7 +63,7 @@ inline void pack(const Factor b, Range terms, Range cols, float* packed) {
 
 // c = scale (a b + bias) + (keep ? c : 0)
 struct Product {
-  Factor a, b;
+  Operand a, b;
   Tensor c;
   float scale = 1;
   bool keep = false;
@@ -129,7 +129,7 @@ HWY_NOINLINE void multiply_tile(const Tile& tile) {
 
 inline void multiply_strip(const Product& op, Range rows, Range terms, Range cols,
                            const float* packed) {
-  const Factor& a = op.a;
+  const Operand& a = op.a;
   Tile tile{};
   tile.a_step = a.transposed ? a.stride : 1;
   tile.panel_step = op.is_cached ? op.b.stride : kPanel;

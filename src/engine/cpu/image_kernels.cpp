@@ -30,43 +30,45 @@ class ImageKernels final : public Kernels {
   ImageKernels(Backend& memory, ThreadPool& pool, TokenKernels& products, bool is_reproducible)
       : memory_(memory), pool_(pool), products_(products), is_reproducible_(is_reproducible) {}
 
-  bool run(const Op& op) override {
-    return std::visit([this](const auto& own) { return tuned(own); }, op);
+  bool has_kernel(const Op& op) const override {
+    return op.visit([](const auto& own) { return suits(own); });
+  }
+  void run(const Op& op) override {
+    op.visit([this](const auto& own) { tuned(own); });
   }
 
  private:
   template <class Other>
-  bool tuned(const Other& /*op*/) {
+  static bool suits(const Other& /*op*/) {
     return false;
   }
+  template <class Other>
+  void tuned(const Other& /*op*/) {}
 
-  bool tuned(const Gather& op) {
-    if (op.augment.crop) return false;
+  static bool suits(const Gather& op) { return !op.augment.crop; }
+  void tuned(const Gather& op) {
     pool_.parallel_for(work(op.x), op.batch.size, [&](int begin, int end) {
       for (int n = begin; n < end; ++n) gather_image(op, n);
     });
-    return true;
   }
 
-  // Much of its work would be in the padding.
+  // Much of such a convolution's work would be in the padding.
   static bool is_small(Tensor y, Tensor bias) { return !bias && y.area() <= 16; }
 
-  bool tuned(const Conv& op) {
-    if (op.x.count() == 0) return false;
+  static bool suits(const Conv& op) { return op.x.count() > 0; }
+  void tuned(const Conv& op) {
     if (Winograd::suits(op.window, op.x, op.y)) return convolve<Winograd>(op);
     if (!is_small(op.y, op.bias)) return convolve<Patches>(op);
     small_conv(op, products_);
-    return true;
   }
 
-  bool tuned(const ConvBackward& op) {
-    if (op.x.count() == 0) return false;
+  static bool suits(const ConvBackward& op) { return op.x.count() > 0; }
+  void tuned(const ConvBackward& op) {
     if (Winograd::suits(op.window, op.x, op.dy)) return convolve<Winograd>(op);
     if (!is_small(op.dy, op.dbias)) return convolve<Patches>(op);
     if (op.dx) std::fill_n(op.dx[0], op.dx.size(), 0.0F);
     if (!op.dweight.accumulate) std::fill_n(op.dweight[0], op.dweight.size(), 0.0F);
     small_conv(op, products_);
-    return true;
   }
 
   template <class Method, class Visit>
@@ -84,7 +86,7 @@ class ImageKernels final : public Kernels {
   }
 
   template <class Method>
-  bool convolve(const Conv& op) {
+  void convolve(const Conv& op) {
     Method method(op.window, op.x, op.weight, op.y);
     const double all = work(op.weight, op.y);
     const int places = op.x.count() * method.places();
@@ -97,13 +99,12 @@ class ImageKernels final : public Kernels {
       in_blocks(method, {begin, end},
                 [&](Range block) { method.forward(op, block, packed, packed + kPacked); });
     });
-    return true;
   }
 
   // Each part of the samples has weight gradients of its own, which are then added in order. To be
   // reproducible, the parts do not follow the threads, and have pixels enough to repay that.
   template <class Method>
-  bool convolve(const ConvBackward& op) {
+  void convolve(const ConvBackward& op) {
     Method method(op.window, op.x, op.weight, op.dy);
     const double all = work(op.weight, op.dy);
     const int count = op.x.count();
@@ -144,7 +145,6 @@ class ImageKernels final : public Kernels {
     pool_.parallel_for(work(op.dweight) / 3 * (parts - 1), op.dweight.size(),
                        [&](size_t begin, size_t end) { add(op.dweight[0], 0, begin, end); });
     add(op.dbias[0], weights, 0, op.dbias.cols());
-    return true;
   }
 
   template <class Method>
@@ -158,36 +158,40 @@ class ImageKernels final : public Kernels {
     if (op.dbias) sum_pixels(op.dy.slice(samples.begin, samples.size()), op.dbias);
   }
 
-  bool tuned(const BatchNorm& op) {
-    if (!op.x.is_packed() || op.x.count() == 0) return false;
+  static bool suits(const BatchNorm& op) { return op.x.is_packed() && op.x.count() > 0; }
+  void tuned(const BatchNorm& op) {
     sum_columns(op, op.training ? op.x.rows() : 0,
                 [&](auto begin, auto end, float* sums) { sum_moments(op.x, begin, end, sums); });
     pool_.parallel_for(work(op.x), op.x.rows(),
                        [&](auto begin, auto end) { apply_norm(op, begin, end); });
-    return true;
   }
 
-  bool tuned(const BatchNormBackward& op) {
-    if (!op.x.is_packed()) return false;
+  static bool suits(const BatchNormBackward& op) { return op.x.is_packed(); }
+  void tuned(const BatchNormBackward& op) {
     sum_columns(op, op.x.rows(), [&](auto begin, auto end, float* sums) {
       sum_norm_gradients(op, begin, end, sums);
     });
     pool_.parallel_for(work(op.x), op.x.rows(),
                        [&](auto begin, auto end) { apply_norm_gradients(op, begin, end); });
-    return true;
   }
 
-  bool tuned(const MaxPool& op) { return pool(op, op.x); }
-  bool tuned(const MaxPoolBackward& op) { return pool(op, op.dx); }
+  static bool is_small(Window window) { return window.size == 2 || window.size == 3; }
+  static bool suits(const MaxPool& op) { return op.x.is_packed() && is_small(op.window); }
+  static bool suits(const MaxPoolBackward& op) { return op.dx.is_packed() && is_small(op.window); }
+  void tuned(const MaxPool& op) { pool(op, op.x); }
+  void tuned(const MaxPoolBackward& op) { pool(op, op.dx); }
 
   template <class Pooling>
-  bool pool(const Pooling& op, Tensor x) {
-    if (!x.is_packed() || op.window.size < 2 || op.window.size > 3) return false;
+  void pool(const Pooling& op, Tensor x) {
     pool_.parallel_for(work(x), x.count(), [&](int begin, int end) {
-      for (int n = begin; n < end; ++n)
-        op.window.size == 2 ? pool_image<2>(op, n) : pool_image<3>(op, n);
+      for (int n = begin; n < end; ++n) {
+        if (op.window.size == 2) {
+          pool_image<2>(op, n);
+        } else {
+          pool_image<3>(op, n);
+        }
+      }
     });
-    return true;
   }
 
   // sum(begin, end, sums) adds some rows' terms to sums (2, channels), for op.finish().
@@ -207,7 +211,7 @@ class ImageKernels final : public Kernels {
         for (int k = 0; k < kRowAlignment; ++k)
           totals[k] += {sums[i][first + k], sums[i][cols + first + k]};
       }
-      for (int c = first; const Sums& total : totals) op.finish(c++, total);
+      for (int k = 0; k < kRowAlignment; ++k) op.finish(first + k, totals[k]);
     }
   }
 

@@ -81,8 +81,8 @@ inline void apply_norm_gradients(BatchNormBackward op, ptrdiff_t begin, ptrdiff_
   for (ptrdiff_t r = begin; r < end; ++r) {
     for (int c = 0; c < op.x.cols(); c += kLanes) {
       const Vec normal = normalised(op, r, c);
-      const Vec level = load(op.statistics[BatchNorm::kLevel] + c);
-      const Vec rest = hn::NegMulAdd(load(op.statistics[BatchNorm::kSlope] + c), normal,
+      const Vec level = load(op.statistics[BatchNorm::kMeanDy] + c);
+      const Vec rest = hn::NegMulAdd(load(op.statistics[BatchNorm::kMeanDyX] + c), normal,
                                      hn::Sub(dz(op, normal, r, c), level));
       const Vec gain = hn::Mul(load(op.weight[0] + c), load(op.statistics[BatchNorm::kScale] + c));
       store(hn::Mul(gain, rest), op.dx[r] + c);
@@ -91,7 +91,7 @@ inline void apply_norm_gradients(BatchNormBackward op, ptrdiff_t begin, ptrdiff_
 }
 
 inline void gather_image(const Gather& op, int n) {
-  const MicroBatch batch = op.of_partners ? op.batch.partners() : op.batch;
+  const MicroBatch batch = op.samples();
   const auto [channels, height, width] = op.image;
   const bool flipped = op.is_flipped(batch, n);
   for (int line = 0; line < channels * height; ++line) {

@@ -25,69 +25,45 @@ class FastTokenKernels final : public TokenKernels {
  public:
   FastTokenKernels(Backend& memory, ThreadPool& pool) : memory_(memory), pool_(pool) {}
 
-  bool run(const Op& op) override {
-    return std::visit([this](const auto& own) { return tuned(own); }, op);
+  bool has_kernel(const Op& op) const override {
+    return op.visit([](const auto& own) { return suits(own); });
+  }
+  void run(const Op& op) override {
+    op.visit([this](const auto& own) { tuned(own); });
   }
 
-  void multiply_each(const Products& op) override {
+  void multiply_each(const BatchedMatmul& op) override {
     with_scratch(kPacked, static_cast<double>(op.c.size()) * op.a.cols(), op.c.count(),
                  [&](float* packed, int begin, int end) HWY_ATTR {
                    for (int n = begin; n < end; ++n) {
-                     HWY_NAMESPACE::multiply({{op.a.slice(n, 1), op.a.transposed},
-                                              {op.b.slice(n, 1), op.b.transposed},
-                                              op.c.slice(n, 1),
-                                              op.scale},
+                     HWY_NAMESPACE::multiply({.a = {op.a.slice(n, 1), op.a.transposed}, .b = {op.b.slice(n, 1), op.b.transposed}, .c = op.c.slice(n, 1), .scale = op.scale},
                                              packed);
                    }
                  });
   }
 
-  void multiply(Factor a, Factor b, bool keep, Tensor c) override {
-    in_parallel({a, b, c, 1, keep});
+  void multiply(Operand a, Operand b, bool keep, Tensor c) override {
+    in_parallel({.a = a, .b = b, .c = c, .keep = keep});
   }
 
  private:
   template <class Other>
-  bool tuned(const Other& /*op*/) {
+  static bool suits(const Other& /*op*/) {
     return false;
   }
+  template <class Other>
+  void tuned(const Other& /*op*/) {}
 
-  // finish(r, c, z) gets each vector of the result, with its bias.
-  template <class Finish>
-  bool forward(const Linear& op, const Finish& finish) {
-    if (!op.y.is_aligned()) return false;
-    in_parallel({{op.x}, transposed(op.weight), op.y, 1, false, /*is_padded=*/true},
-                [=](Range rows, Range cols) HWY_ATTR {
-                  for_each_vector(rows, cols, [=](int r, int c) HWY_ATTR {
-                    finish(r, c,
-                           hn::Add(load(op.y[r] + c), op.bias ? load(op.bias[0] + c) : splat(0)));
-                  });
-                });
-    return true;
+  static bool suits(const Linear& op) { return op.y.is_aligned(); }
+  void tuned(const Linear& op) {
+    in_parallel({.a = {op.x}, .b = transposed(op.weight), .c = op.y, .is_padded = true},
+                [&](Range rows, Range cols) { finish_linear(op, rows, cols); });
   }
 
-  bool tuned(const Linear& op) {
-    return forward(op, [y = op.y, floor = op.relu ? 0 : -INFINITY](int r, int c, Vec z)
-                           HWY_ATTR { store(at_least(splat(floor), z), y[r] + c); });
+  static bool suits(const LinearBackward& op) {
+    return op.dy.is_aligned() && (!op.has_gelu || op.x.is_aligned());
   }
-  bool tuned(const WithCopies<Linear>& op) { return tuned(op.part); }
-
-  bool tuned(const LinearGelu& op) {
-    return forward(op.first, [gelu = op.second](int r, int c, Vec z) HWY_ATTR {
-      store(z, gelu.x[r] + c);
-      store(gelu_of(gelu.function, z).y, gelu.y[r] + c);
-    });
-  }
-
-  bool tuned(const LinearAdd& op) {
-    return forward(op.first, [sum = op.second](int r, int c, Vec z) HWY_ATTR {
-      __builtin_prefetch(sum.b[r + kStrip] + c);
-      store(hn::Add(z, load(sum.b[r] + c)), sum.y[r] + c);
-    });
-  }
-
-  bool tuned(const LinearBackward& op) {
-    if (!op.dy.is_aligned()) return false;
+  void tuned(const LinearBackward& op) {
     if (op.relu_y) {
       each_vector(op.dy, [=](int r, int c) HWY_ATTR {
         store(hn::IfThenElseZero(hn::Gt(load(op.relu_y[r] + c), splat(0)), load(op.dy[r] + c)),
@@ -104,65 +80,57 @@ class FastTokenKernels final : public TokenKernels {
           },
           [&](int c, Sums sums) { op.dbias.put(0, c, op.gradient_scale() * sums.first); });
     }
-    if (op.dx) in_parallel({{op.dy}, {op.weight}, op.dx});
-    if (op.dweight)
-      in_parallel(
-          {transposed(op.dy), {op.x}, op.dweight, op.gradient_scale(), op.dweight.accumulate});
-    return true;
+    if (op.has_gelu) {
+      in_parallel({.a = {op.dy}, .b = {op.weight}, .c = op.dx, .is_padded = true},
+                  [&](Range rows, Range cols) { through_gelu(op, rows, cols); });
+    } else if (op.dx) {
+      in_parallel({.a = {op.dy}, .b = {op.weight}, .c = op.dx});
+    }
+    if (!op.dweight) return;
+    in_parallel({.a = transposed(op.dy),
+                 .b = {op.x},
+                 .c = op.dweight,
+                 .scale = op.gradient_scale(),
+                 .keep = op.dweight.accumulate});
   }
 
-  bool tuned(const GeluLinearBackward& op) {
-    const LinearBackward& layer = op.layer;
-    if (!layer.x.is_aligned() || !layer.dy.is_aligned()) return false;
-    const auto through_gelu = [x = layer.x, dx = layer.dx, form = op.gelu](int r, int c) HWY_ATTR {
-      __builtin_prefetch(x[r + kStrip] + c);
-      const GeluVectors gelu = gelu_of(form, load(x[r] + c));
-      store(gelu.y, x[r] + c);
-      store(hn::Mul(load(dx[r] + c), gelu.slope), dx[r] + c);
-    };
-    in_parallel({{layer.dy}, {layer.weight}, layer.dx, 1, false, /*is_padded=*/true},
-                [&](Range rows, Range cols)
-                    HWY_ATTR { for_each_vector(rows, cols, through_gelu); });
-    return tuned(op.to_weights());
-  }
-
-  bool tuned(const Activation<Gelu>& op) {
-    return each_vector(op.y, [=](int r, int c) HWY_ATTR {
+  static bool suits(const Activation<Gelu>& op) { return op.y.is_aligned(); }
+  void tuned(const Activation<Gelu>& op) {
+    each_vector(op.y, [=](int r, int c) HWY_ATTR {
       store(gelu_of(op.function, load(op.x[r] + c)).y, op.y[r] + c);
     });
   }
 
-  bool tuned(const ActivationBackward<Gelu>& op) {
-    return each_vector(op.dx, [=](int r, int c) HWY_ATTR {
+  static bool suits(const ActivationBackward<Gelu>& op) { return op.dx.is_aligned(); }
+  void tuned(const ActivationBackward<Gelu>& op) {
+    each_vector(op.dx, [=](int r, int c) HWY_ATTR {
       store(hn::Mul(load(op.dy[r] + c), gelu_of(op.function, load(op.saved[r] + c)).slope),
             op.dx[r] + c);
     });
   }
 
-  bool tuned(const LayerNorm& op) {
-    if (!op.x.is_aligned()) return false;
+  static bool suits(const LayerNorm& op) { return op.x.is_aligned(); }
+  void tuned(const LayerNorm& op) {
     pool_.parallel_for(work(op.x), op.x.rows(), [&](int begin, int end) {
       normalise_rows(op, {begin, end});
     });
-    return true;
   }
 
-  bool tuned(const LayerNormBackward& op, const Tensor& shortcut = {}) {
-    if (!op.x.is_aligned()) return false;
+  static bool suits(const LayerNormBackward& op) { return op.x.is_aligned(); }
+  void tuned(const LayerNormBackward& op) {
     sum_rows(
         op.x, 2,
         [&](Range rows, float* sums) {
-          normalise_rows_backward(op, shortcut, rows, sums, sums + op.x.stride);
+          normalise_rows_backward(op, rows, sums, sums + op.x.stride);
         },
         [&](int c, Sums sums) { op.finish(c, sums); });
-    return true;
   }
-  bool tuned(const LayerNormBackwardAdd& op) { return tuned(op.first, op.second.a); }
 
-  bool tuned(const Loss& op) {
-    if (op.logits.rank != 3 || op.labels.type != Tensor::i32 ||
-        op.criterion.kind != Criterion::cross_entropy || op.criterion.smoothing != 0)
-      return false;
+  static bool suits(const Loss& op) {
+    return op.logits.rank == 3 && op.labels.type == Tensor::i32 &&
+           op.criterion.kind == Criterion::cross_entropy && op.criterion.smoothing == 0;
+  }
+  void tuned(const Loss& op) {
     const Tensor rows = matrix_at(scratch(2 * op.logits.rows()), op.logits.rows(), 2, 2);
     pool_.parallel_for(work(op.logits), rows.rows(), [&](int begin, int end) {
       for (int r = begin; r < end; ++r) {
@@ -174,24 +142,25 @@ class FastTokenKernels final : public TokenKernels {
     Sums total;
     for (int r = 0; r < rows.rows(); ++r) total += {rows[r][0], rows[r][1]};
     op.finish(total);
-    return true;
   }
 
-  bool tuned(const Attention& op) {
-    return each_head(op, op.y, [&](const HeadAttention& head) { head.forward(op.y); });
+  static bool suits(const Attention& /*op*/) { return true; }
+  void tuned(const Attention& op) {
+    each_head(op, op.y, [&](const HeadAttention& head) { head.forward(op.y); });
   }
-  bool tuned(const AttentionBackward& op) {
-    return each_head(op, op.dy, [&](const HeadAttention& head) { head.backward(op.dy, op.dx); });
+
+  static bool suits(const AttentionBackward& /*op*/) { return true; }
+  void tuned(const AttentionBackward& op) {
+    each_head(op, op.dy, [&](const HeadAttention& head) { head.backward(op.dy, op.dx); });
   }
 
   template <class Direction, class Visit>
-  bool each_head(const Direction& op, const Tensor& y, const Visit& visit) {
+  void each_head(const Direction& op, const Tensor& y, const Visit& visit) {
     with_scratch(kPacked + floats_for_attention(y.area()), 2.0 * y.size() * y.area(),
                  y.count() * op.heads, [&](float* memory, int begin, int end) {
                    for (int i = begin; i < end; ++i)
                      visit(HeadAttention(op.heads, op.mask, op.x, y.cols(), i, memory));
                  });
-    return true;
   }
 
   // Threads share c's rows, and then each packs all of b. So where it is wide, they share its
@@ -215,12 +184,10 @@ class FastTokenKernels final : public TokenKernels {
   }
 
   template <class Visit>
-  bool each_vector(const Tensor& all, const Visit& visit) {
-    if (!all.is_aligned()) return false;
+  void each_vector(const Tensor& all, const Visit& visit) {
     pool_.parallel_for(work(all), all.rows(), [&](int begin, int end) HWY_ATTR {
       for_each_vector({begin, end}, {0, all.cols()}, visit);
     });
-    return true;
   }
 
   // add(rows, sums) adds a block's terms to sums (kinds, x's stride), and finish(c, sums) gets the

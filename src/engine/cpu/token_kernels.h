@@ -1,6 +1,7 @@
 // The part of the fast backend for operations on many rows, as a transformer's are.
 #pragma once
 
+#include "engine/cpu/row_stride.h"
 #include "engine/cpu/thread_pool.h"
 #include "engine/ops/backend.h"
 
@@ -9,7 +10,7 @@ namespace ddp {
 // From this many multiply-adds on, any linear layer's forward repays the packing of its weights.
 constexpr double kLargeGemm = 1 << 28;
 
-// Nothing stays in it from one operation to the next.
+// Memory that grows as kernels need it. Nothing stays in it from one operation to the next.
 class ScratchFloats {
  public:
   float* at_least(size_t floats, Backend& memory) {
@@ -30,14 +31,15 @@ class Kernels {
  public:
   virtual ~Kernels() = default;
 
-  // Returns false, having done nothing, where it has no kernel for the operation or its shape.
-  virtual bool run(const Op& op) = 0;
+  // Whether it has a kernel for the operation and its shape. run() takes no other.
+  virtual bool has_kernel(const Op& op) const = 0;
+  virtual void run(const Op& op) = 0;
 };
 
 class TokenKernels : public Kernels {
  public:
-  virtual void multiply_each(const Products& op) = 0;
-  virtual void multiply(Factor a, Factor b, bool keep, Tensor c) = 0;  // as small_conv() wants it
+  virtual void multiply_each(const BatchedMatmul& op) = 0;
+  virtual void multiply(Operand a, Operand b, bool keep, Tensor c) = 0;  // as small_conv() wants it
 };
 
 std::unique_ptr<TokenKernels> make_token_kernels(Backend& memory, ThreadPool& pool);

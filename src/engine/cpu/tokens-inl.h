@@ -1,4 +1,4 @@
-// GELU, layer norm and the loss, on rows that are aligned. Their padding stays zero.
+// GELU, epilogues, layer norm and the loss, on rows that are aligned. Their padding stays zero.
 
 HWY_BEFORE_NAMESPACE();
 namespace ddp::HWY_NAMESPACE {
@@ -52,6 +52,48 @@ HWY_INLINE GeluVectors gelu_of(Gelu form, Vec x) {
   return {hn::Mul(x, cdf), hn::MulAdd(x, density, cdf)};
 }
 
+// Linear::finish() for a strip of the product, while that is still in the cache.
+inline void finish_linear(const Linear& op, Range rows, Range cols) {
+  const Tensor y = op.y;
+  const Tensor output = op.output();
+  const auto with_bias = [y, bias = op.bias](int r, int c) HWY_ATTR {
+    return hn::Add(load(y[r] + c), bias ? load(bias[0] + c) : splat(0));
+  };
+  if (op.epilogue.activation == Epilogue::gelu) {
+    for_each_vector(rows, cols, [&, form = op.epilogue.gelu_form](int r, int c) HWY_ATTR {
+      const Vec z = with_bias(r, c);
+      store(z, y[r] + c);
+      store(gelu_of(form, z).y, output[r] + c);
+    });
+  } else {
+    const Vec floor = splat(op.epilogue.activation == Epilogue::relu ? 0 : -INFINITY);
+    for_each_vector(rows, cols, [&](int r, int c) HWY_ATTR {
+      store(at_least(floor, with_bias(r, c)), output[r] + c);
+    });
+  }
+  for (int r = rows.begin; op.epilogue.drops() && r < rows.end; ++r) {
+    const DropoutFactors factors(op.epilogue.dropout, y, r);
+    float* row = output[r];
+    for (int c = cols.begin; c < cols.end; ++c) row[c] *= factors[c];
+  }
+  if (const Tensor residual = op.epilogue.residual) {
+    for_each_vector(rows, cols, [&](int r, int c) HWY_ATTR {
+      __builtin_prefetch(residual[r + kStrip] + c);
+      add_to(output[r] + c, load(residual[r] + c));
+    });
+  }
+}
+
+// LinearBackward::through_gelu() for a strip of dx.
+inline void through_gelu(const LinearBackward& op, Range rows, Range cols) {
+  for_each_vector(rows, cols, [x = op.x, dx = op.dx, form = op.gelu](int r, int c) HWY_ATTR {
+    __builtin_prefetch(x[r + kStrip] + c);
+    const GeluVectors gelu = gelu_of(form, load(x[r] + c));
+    store(gelu.y, x[r] + c);
+    store(hn::Mul(load(dx[r] + c), gelu.slope), dx[r] + c);
+  });
+}
+
 // v, with zeros from the column `end` on. Its first lane is column c.
 HWY_INLINE Vec before(int end, int c, Vec v) {
   return c + kLanes <= end ? v : hn::IfThenElseZero(hn::FirstN(kFloats, std::max(end - c, 0)), v);
@@ -81,9 +123,10 @@ inline void normalise_rows(const LayerNorm op, Range rows) {
   }
 }
 
-// Adds the shortcut's gradient, if there is one, to dx; and the rows' terms to dbias and dweight.
-inline void normalise_rows_backward(const LayerNormBackward op, const Tensor shortcut, Range rows,
+// Writes those rows of dx, and adds their terms to dbias and dweight.
+inline void normalise_rows_backward(const LayerNormBackward op, Range rows,
                                     float* dbias, float* dweight) {
+  const Tensor& shortcut = op.shortcut;
   const int n = op.x.cols();
   for (int r = rows.begin; r < rows.end; ++r) {
     prefetch(op.x[r + 2], n);

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "engine/cpu/fast_backend.h"
+#include "engine/cpu/row_stride.h"
 #include "engine/dist/communicator.h"
 #include "engine/dist/shared_memory.h"
 #include "engine/dist/world.h"
@@ -44,11 +45,12 @@ class SharedMemoryCommunicator final : public Communicator {
   std::function<void()> prepare_average(std::shared_ptr<float>& weights, size_t count,
                                         float* loss) override {
     if (count > size_t{1} << 30) return nullptr;  // a Tensor counts in int
-    Tensor all(nullptr, {world_.size(), static_cast<int>(count) + 1});
+    const int cols = static_cast<int>(count) + 1;
+    Tensor all = matrix_at(nullptr, world_.size(), cols, row_stride(cols));
     const std::shared_ptr<void> memory = share_memory(world_, all.size() * sizeof(float));
     if (!memory) return nullptr;
     all.data = memory.get();
-    std::copy_n(weights.get(), count, all[world_.rank()]);
+    if (weights) std::copy_n(weights.get(), count, all[world_.rank()]);
     weights = {memory, all[world_.rank()]};
     return [this, all, loss] { traced([&] { average(all, loss); }, &Timeline::now); };
   }

@@ -38,11 +38,11 @@ std::string proof(const std::string& token, const std::string& text) {
   return fmt::format("{:02x}", fmt::join(digest, ""));
 }
 
-std::string Signature::sign(const std::string& text) const {
+std::string Signer::sign(const std::string& text) const {
   return proof(token, fmt::format("{} {} {}", speaker, challenge, text)) + " " + text;
 }
 
-std::optional<std::string> Signature::verify(const std::string& line) const {
+std::optional<std::string> Signer::verify(const std::string& line) const {
   const std::string text = line.substr(line.find(' ') + 1);
   const std::string expected = sign(text);
   const bool right = line.size() == expected.size() &&

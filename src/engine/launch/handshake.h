@@ -29,7 +29,7 @@ std::string banner(const Launch& launch);
 std::string proof(const std::string& token, const std::string& text);
 
 // Signs the lines of one side, and checks them on the other.
-struct Signature {
+struct Signer {
   std::string token;
   std::string speaker;  // so that neither side's line can pass for the other's
   std::string challenge;

@@ -26,8 +26,8 @@ struct Attempt {
 // The rank's side of the handshake. If the server welcomes it, `attempt` gets the connection.
 void answer_banner(LineSocket socket, const std::string& challenge, const Launch& launch,
                    const RendezvousOptions& options, Attempt& attempt) {
-  const Signature of_server{options.token, "server", random_word()};
-  const Signature of_rank{options.token, "rank", challenge};
+  const Signer of_server{options.token, "server", random_word()};
+  const Signer of_rank{options.token, "rank", challenge};
   const std::string host = launch.node.empty() ? host_name() : launch.node;
   socket.send(of_rank.sign(
       fmt::format("{} {} {} {}", of_server.challenge, launch.rank, host, host_name())));

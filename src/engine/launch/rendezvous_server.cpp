@@ -107,10 +107,10 @@ class RendezvousServer {
   }
 
   void handshake(UnknownPeer& peer, const std::string& line) {
-    const auto request = Signature{options_.token, "rank", peer.challenge}.verify(line);
+    const auto request = Signer{options_.token, "rank", peer.challenge}.verify(line);
     if (!request) return peer.socket.send("refused");
 
-    Signature signature{options_.token, "server", ""};
+    Signer signature{options_.token, "server", ""};
     Link link;
     std::istringstream(*request) >> signature.challenge >> link.rank >> link.host >> link.hostname;
     if (link.rank < 0 || link.rank >= launch_.size) return;

@@ -2,17 +2,13 @@
 
 #include <algorithm>
 
-#include "engine/ops/arguments.h"
-
 namespace ddp {
 namespace {
 
-bool works_in_place(const Op& op) {
-  return std::visit(
-      [](const auto& own) {
-        return requires { own.kInPlace; };
-      },
-      op);
+std::vector<Tensor> tensors_of(Op& op) {
+  std::vector<Tensor> tensors;
+  for (const Signature::Argument& argument : op.signature()) tensors.push_back(*argument.tensor);
+  return tensors;
 }
 
 }  // namespace
@@ -34,7 +30,7 @@ void BufferPool::release(size_t index) {
   free_[buffers_[index].padding].emplace(buffers_[index].bytes, index);
 }
 
-void BufferPool::assign(const Ops& ops) {
+void BufferPool::assign(Ops& ops) {
   for (size_t index = 0; index < buffers_.size(); ++index) release(index);
   std::map<void*, size_t> last_use;
   for (size_t i = 0; i < ops.size(); ++i) {
@@ -51,7 +47,7 @@ void BufferPool::assign(const Ops& ops) {
     for (const Tensor& tensor : tensors) {
       if (Storage::of(tensor).array != nullptr) continue;
       const bool in_place =
-          &tensor == &tensors.back() && dying != tensors.end() && works_in_place(ops[i]);
+          &tensor == &tensors.back() && dying != tensors.end() && ops[i].signature().works_in_place;
       const size_t index = in_place ? taken[dying->data] : take_free(tensor);
       Buffer& buffer = buffers_[index];
       buffer.bytes = std::max(buffer.bytes, tensor.bytes());

@@ -1,8 +1,9 @@
 #pragma once
 
+#include <map>
 #include <set>
 
-#include "engine/nn/tape.h"
+#include "engine/ops/backend.h"
 
 namespace ddp {
 
@@ -11,17 +12,18 @@ namespace ddp {
 class BufferPool {
  public:
   // For lists that never run at the same time, and so may share all buffers.
-  void assign(const Ops& ops);
+  void assign(Ops& ops);
   void allocate(Backend& backend);
 
  private:
-  // It must stay zero, so only tensors with the same may follow each other.
-  using Padding = std::pair<int, Tensor::Type>;  // after so many columns
+  // Where the padding starts: after so many columns of that type. It must stay zero, so only
+  // tensors with the same padding may share a buffer.
+  using Padding = std::pair<int, Tensor::Type>;
 
   struct Buffer {
     Padding padding;
     size_t bytes = 0;
-    size_t free_from = 0;  // this operation on
+    size_t free_from = 0;  // the index of the first operation that may have it next
     std::shared_ptr<float> memory{};
   };
 

@@ -2,100 +2,93 @@
 
 #include <algorithm>
 
-#include "engine/ops/arguments.h"
-#include "engine/ops/fusion.h"
-
 namespace ddp {
 
 Forward evaluation_only(const Forward& forward) {
   return [=](Tape& tape) { return tape.training ? Tensor() : forward(tape); };
 }
 
-Outline::Outline(const Forward& forward) {
+ModelSummary::ModelSummary(const Forward& forward) {
   Tape tape(arrays, /*micro_batch_size=*/1, /*training=*/false);
   forward(tape);
-  multiply_adds = tape.multiply_adds;
+  OpList list = tape.finish();
+  for (Op& op : list.ops) multiply_adds += op.signature().multiply_adds;
 }
 
-std::vector<ParameterLayout::Parameter> Outline::parameters() const {
+std::vector<ParameterLayout::Parameter> ModelSummary::parameters() const {
   std::vector<ParameterLayout::Parameter> all = arrays.layout.parameters();
   std::ranges::copy(arrays.frozen_layout.parameters(), std::back_inserter(all));
   std::ranges::sort(all, {}, &ParameterLayout::Parameter::number);
   return all;
 }
 
-bool Outline::is_dense() const {
+bool ModelSummary::is_dense() const {
   const auto is_filter = [](const auto& parameter) { return parameter.shape.size() == 4; };
   return arrays.buffer_layout.size() == 0 && std::ranges::none_of(parameters(), is_filter);
 }
 
 Model::Model(Backend& backend, const Forward& forward, int micro_batch_size,
              std::optional<double> ema_decay)
-    : backend_(backend),
-      ema_decay_(ema_decay),
-      training_{{arrays_, micro_batch_size, /*training=*/true, backend.product_type()}},
-      evaluation_{{evaluated_, micro_batch_size, /*training=*/false, backend.product_type()}} {
-  for (Recording* each : {&training_, &evaluation_}) each->output = forward(each->tape);
-  if (evaluation_.output) Storage::of(evaluation_.output).is_output = true;
-  for (Recording* each : {&training_, &evaluation_}) {
-    each->ops = each->tape.finish();
-    backend.rewrite(each->ops);
-    pool_.assign(each->ops);
+    : backend_(backend), ema_decay_(ema_decay), micro_batch_size_(micro_batch_size) {
+  Tape training(arrays_, micro_batch_size, /*training=*/true, &backend);
+  forward(training);
+  Tape evaluation(evaluated_, micro_batch_size, /*training=*/false, &backend);
+  output_ = forward(evaluation);
+  if (output_) Storage::of(output_).is_output = true;
+  scores_ = evaluation.scores;
+  training_ = training.finish();
+  evaluation_ = evaluation.finish();
+  for (OpList* list : {&training_, &evaluation_}) {
+    backend.rewrite(*list);
+    pool_.assign(list->ops);
   }
-  // A gradient is final once no later operation writes it, or any behind it.
-  final_from_.resize(training_.ops.size());
-  for (size_t i = final_from_.size(), unfinished = 0; i-- > 0;) {
-    final_from_[i] = unfinished;
-    for (const Tensor& tensor : tensors_of(training_.ops[i])) {
-      unfinished = std::max(unfinished, Storage::of(tensor).end);
-    }
-  }
+
   pool_.allocate(backend);
   arrays_.weights = backend.make<float>(layout().size() + 1);
-  arrays_.gradients =
-      backend.make<float>(layout().size() + kParameterBlock);  // the last for the loss
+  // The last block is for the loss.
+  arrays_.gradients = backend.make<float>(layout().size() + kParameterBlock);
   const auto make = [&](const ParameterLayout& of) {
     return of.size() > 0 ? backend.make<float>(of.size()) : nullptr;
   };
   arrays_.buffers = make(arrays_.buffer_layout);
-  average_.frozen = arrays_.frozen = make(arrays_.frozen_layout);
+  arrays_.frozen = make(arrays_.frozen_layout);
+  average_.frozen = arrays_.frozen;
   arrays_.constants = make(arrays_.constant_layout);
   average_.weights = make(average_.layout);
   average_.buffers = make(average_.buffer_layout);
 }
 
-void Model::replay(Op op, const MicroBatch& batch) {
-  if (!batch.is_first) {
-    // A computed weight's gradient starts anew, as an activation's does.
-    for_each_argument<Gradient>(op,
-                                [](Gradient& to) { to.accumulate |= Storage::of(to).end != 0; });
-  }
-  for_each_argument<Tensor>(op, [&](Tensor& tensor) { tensor = located(tensor, batch); });
-  for_each_argument<MicroBatch>(op, [&](MicroBatch& own) { own = batch; });
-  backend_.run(op);
-}
-
-void Model::backpropagate(const MicroBatch& batch, const std::function<void(size_t)>& finished) {
-  size_t told = layout().size();
-  for (size_t i = 0; i < training_.ops.size(); ++i) {
-    replay(training_.ops[i], batch);
-    if (final_from_[i] < told) finished(told = final_from_[i]);
-  }
+void Model::backpropagate(const MicroBatch& batch) {
+  for (const Op& op : training_.ops) backend_.replay(op, batch);
 }
 
 Tensor Model::evaluate(const MicroBatch& batch) {
-  for (const Op& op : evaluation_.ops) replay(op, batch);
-  return located(evaluation_.output, batch);
+  for (const Op& op : evaluation_.ops) backend_.replay(op, batch);
+  return located(output_, batch);
 }
 
-void Model::move_average() {
-  const auto move = [&](float* values, float* average, size_t count) {
-    if (count == 0) return;
-    backend_.run(MoveAverage{static_cast<float>(1 - ema_decay_.value_or(0)),
-                             blocks_of(values, count), blocks_of(average, count)});
+Tensor Model::weights_in(OpList& step, Shard part) const {
+  return step.blocks(arrays_.weights, part.offset, part.floats);
+}
+
+Tensor Model::gradients_in(OpList& step, Shard part) const {
+  return step.blocks(arrays_.gradients, part.offset, part.floats);
+}
+
+Tensor Model::loss_in(OpList& step) const {
+  return step.make({nullptr, {loss_floats()}},
+                   {.array = &arrays_.gradients, .offset = layout().size()});
+}
+
+void Model::record_moving_average(OpList& step) const {
+  const auto move = [&](const auto& values, const auto& average, size_t floats) {
+    if (floats == 0) return;
+    step.ops.emplace_back(MoveAverage{.rate = static_cast<float>(1 - ema_decay_.value_or(0)),
+                                      .values = step.blocks(values, 0, floats),
+                                      .average = step.blocks(average, 0, floats)});
   };
-  move(weights(), average_.weights.get(), average_.layout.size());
-  move(arrays_.buffers.get(), average_.buffers.get(), average_.buffer_layout.size());
+  move(arrays_.weights, average_.weights, average_.layout.size());
+  move(arrays_.buffers, average_.buffers, average_.buffer_layout.size());
 }
 
 std::vector<std::span<float>> Model::arrays() const {
@@ -112,13 +105,6 @@ std::vector<std::span<float>> Model::replicated_arrays() const {
           {arrays_.constants.get(), arrays_.constant_layout.size()},
           {average_.weights.get(), average_.layout.size()}};
 }
-
-bool Model::can_fuse_sgd() const {
-  Ops trial = training_.ops;
-  return frozen_layout().size() == 0 && loss_floats() == 1 && ddp::fuse_sgd(trial);
-}
-
-void Model::fuse_sgd() { ddp::fuse_sgd(training_.ops); }
 
 StateDict Model::random_state_dict(uint64_t seed) const {
   StateDict tensors = layout().random_tensors(seed);

@@ -3,6 +3,7 @@
 #include <span>
 
 #include "engine/nn/buffer_pool.h"
+#include "engine/nn/tape.h"
 
 namespace ddp {
 
@@ -13,8 +14,8 @@ using Forward = std::function<Tensor(Tape&)>;
 Forward evaluation_only(const Forward& forward);
 
 // What a model is like, found without any memory for it.
-struct Outline {
-  explicit Outline(const Forward& forward);
+struct ModelSummary {
+  explicit ModelSummary(const Forward& forward);
 
   // No convolution, and no batch norm: a micro-batch can be cut up and nothing changes.
   bool is_dense() const;
@@ -23,7 +24,13 @@ struct Outline {
   std::vector<ParameterLayout::Parameter> parameters() const;
 
   ModelArrays arrays;
-  double multiply_adds;  // of one sample's forward pass
+  double multiply_adds = 0;  // of one sample's forward pass
+};
+
+// A run of floats in the flat arrays.
+struct Shard {
+  size_t offset;
+  size_t floats;
 };
 
 // A recorded model, with all the memory that micro-batches up to that size need.
@@ -33,26 +40,27 @@ class Model {
   Model(Backend& backend, const Forward& forward, int micro_batch_size,
         std::optional<double> ema_decay = {});
 
-  // Forward, loss and backward. Backward finishes the gradient array from its end, and tells
-  // `finished` each time from which offset on it is final.
-  void backpropagate(const MicroBatch& batch, const std::function<void(size_t)>& finished);
+  // Forward, loss and backward for one micro-batch. A step starts with these operations.
+  const OpList& training_list() const { return training_; }
+  void backpropagate(const MicroBatch& batch);
 
   // Forward alone, without dropout or augmentation and with the running statistics. Adds to the
   // micro-batch's scores, and returns the output.
   Tensor evaluate(const MicroBatch& batch);
 
-  // After each update.
-  void move_average();
-
-  // From then on, backward updates the weights itself.
-  bool can_fuse_sgd() const;
-  void fuse_sgd();
+  // For the rest of a step's list: parts of the flat arrays, and what follows each update.
+  Tensor weights_in(OpList& step, Shard part) const;
+  Tensor gradients_in(OpList& step, Shard part) const;
+  Tensor loss_in(OpList& step) const;
+  void record_moving_average(OpList& step) const;
 
   const ParameterLayout& layout() const { return arrays_.layout; }
-  int micro_batch_size() const { return training_.tape.micro_batch_size; }
-  int scores() const { return evaluation_.tape.scores; }
+  int micro_batch_size() const { return micro_batch_size_; }
+  int scores() const { return scores_; }
   float* weights() const { return arrays_.weights.get(); }
-  std::shared_ptr<float>& weights_memory() { return arrays_.weights; }  // to move them
+  std::shared_ptr<float>& weights_memory() {
+    return arrays_.weights;
+  }  // for a communicator to move them
   const ParameterLayout& frozen_layout() const { return arrays_.frozen_layout; }
 
   bool has_batch_norm() const { return arrays_.buffer_layout.size() != 0; }
@@ -86,23 +94,17 @@ class Model {
   void load_constants(const StateDict& tensors);
 
  private:
-  struct Recording {
-    Tape tape;
-    Tensor output{};
-    Ops ops{};
-  };
-
-  void replay(Op op, const MicroBatch& batch);
-
   Backend& backend_;
   std::optional<double> ema_decay_;
   ModelArrays arrays_;
   ModelArrays average_;
   ModelArrays& evaluated_ = ema_decay_ ? average_ : arrays_;
   BufferPool pool_;
-  Recording training_;
-  Recording evaluation_;
-  std::vector<size_t> final_from_;  // the gradient array, after each operation of training
+  int micro_batch_size_;
+  OpList training_;
+  OpList evaluation_;
+  Tensor output_;  // of the evaluation
+  int scores_ = 0;
 };
 
 }  // namespace ddp

@@ -17,15 +17,14 @@ Optimizer::Optimizer(Backend& backend, const Model& model, UpdateRule rule,
   size_t floats = 0;
   for (const Shard shard : shards_) floats += shard.floats;
   floats = std::max<size_t>(floats, 1);  // a rank's shards may all be empty
-  const bool adam = rule.kind != UpdateRule::sgd;
-  if (adam || rule.momentum != 0) first_moment_ = backend.make<float>(floats);
-  if (adam) second_moment_ = backend.make<float>(floats);
-  if (!rule.decay_all) exempt_ = backend.make<uint8_t>(model.layout().size() / kParameterBlock);
-  if (!exempt_) return;
+  if (rule.moments() > 0) first_moment_ = backend.make<float>(floats);
+  if (rule.moments() > 1) second_moment_ = backend.make<float>(floats);
+  if (rule.decay_all) return;
   std::vector<uint8_t> exempt;
   for (const auto& parameter : model.layout().parameters()) {
     exempt.resize(parameter.end / kParameterBlock, parameter.decays ? 0 : 1);
   }
+  exempt_ = std::static_pointer_cast<float>(backend.allocate(exempt.size()));
   backend.upload(exempt_.get(), exempt.data(), exempt.size());
 }
 
@@ -33,46 +32,46 @@ Tensor Optimizer::gradients_of(Shard shard) const {
   return blocks_of(model_.gradients_and_loss().data() + shard.offset, shard.floats);
 }
 
-void Optimizer::step(const StepState* state) {
-  if (clips())
-    backend_.run(
-        Clip{rule_.max_norm, gradients_of({0, model_.layout().size()}), {clip_factor_.get(), {1}}});
-  update(state);
+Clip Optimizer::clip_of(OpList& step, Shard shard) const {
+  return {.max_norm = rule_.max_norm,
+          .gradients = model_.gradients_in(step, shard),
+          .factor = step.make({nullptr, {1}}, {.array = &clip_factor_})};
 }
 
-void Optimizer::step_on_shards(const StepState* state,
-                               const std::function<void(float*)>& all_reduce) {
-  const auto clip = [&](Shard shard) {
-    return Clip{rule_.max_norm, gradients_of(shard), {clip_factor_.get(), {1}}};
-  };
-  if (clips()) {
-    for (const Shard& shard : shards_)
-      backend_.run(SumSquares{clip(shard), &shard != shards_.data()});
-    all_reduce(clip_factor_.get());
-    for (const Shard shard : shards_) backend_.run(ClipBySquares{clip(shard)});
-  }
-  update(state);
+void Optimizer::record_clipping(OpList& step) const {
+  if (clips()) step.ops.emplace_back(clip_of(step, {0, model_.layout().size()}));
 }
 
-void Optimizer::update(const StepState* state) {
-  for (size_t kept = 0; const Shard shard : shards_) {
-    const auto blocks = [&](float* array, size_t offset) {
-      return array != nullptr ? blocks_of(array + offset, shard.floats) : Tensor();
-    };
-    const Tensor exempt =
-        exempt_ ? Tensor(exempt_.get() + shard.offset / kParameterBlock,
-                         {static_cast<int>(shard.floats / kParameterBlock)}, Tensor::u8)
-                : Tensor();
-    backend_.run(Update{rule_, state, blocks(model_.weights(), shard.offset), gradients_of(shard),
-                        blocks(first_moment_.get(), kept), blocks(second_moment_.get(), kept),
-                        exempt});
-    kept += shard.floats;
+void Optimizer::record_clipping_of_shards(OpList& step, const Collective& all_reduce) const {
+  if (!clips()) return;
+  for (size_t i = 0; i < shards_.size(); ++i)
+    step.ops.emplace_back(SumSquares{clip_of(step, shards_[i]), /*accumulate=*/i > 0});
+  step.ops.emplace_back(all_reduce);
+  for (const Shard shard : shards_) step.ops.emplace_back(ClipBySquares{clip_of(step, shard)});
+}
+
+void Optimizer::record_update(OpList& step, const StepState* state) const {
+  size_t done = 0;  // a moment holds the shards end to end
+  for (const Shard shard : shards_) {
+    Update update{.rule = rule_,
+                  .state = state,
+                  .weights = model_.weights_in(step, shard),
+                  .gradients = model_.gradients_in(step, shard)};
+    if (rule_.moments() > 0) update.first_moment = step.blocks(first_moment_, done, shard.floats);
+    if (rule_.moments() > 1) update.second_moment = step.blocks(second_moment_, done, shard.floats);
+    if (!rule_.decay_all) {
+      update.exempt = step.make({nullptr, {update.weights.count()}, Tensor::u8},
+                                {.array = &exempt_, .offset = shard.offset / kParameterBlock});
+    }
+    step.ops.emplace_back(update);
+    done += shard.floats;
   }
 }
 
 void Optimizer::copy_shards(float* moment, bool to_gradients) const {
   for (const Shard shard : shards_) {
-    const Tensor own = blocks_of(std::exchange(moment, moment + shard.floats), shard.floats);
+    const Tensor own = blocks_of(moment, shard.floats);
+    moment += shard.floats;
     backend_.run(to_gradients ? CopyBlocks{own, gradients_of(shard)}
                               : CopyBlocks{gradients_of(shard), own});
   }

@@ -4,31 +4,23 @@
 
 namespace ddp {
 
-// A run of floats in the flat arrays.
-struct Shard {
-  size_t offset;
-  size_t floats;
-};
-
 // SGD, Adam or AdamW over all of a model's parameters, or over some shards of them.
 class Optimizer {
  public:
   Optimizer(Backend& backend, const Model& model, UpdateRule rule, std::vector<Shard> shards = {});
 
-  // Clips the gradients if the rule says so, and updates the weights.
-  void step(const StepState* state);
+  // Each adds its operations to a step. Clipping adds none unless the rule asks for it.
+  void record_clipping(OpList& step) const;
+  void record_update(OpList& step, const StepState* state) const;
 
-  // The same where only its shards have their gradients. `all_reduce` gets one float.
-  void step_on_shards(const StepState* state, const std::function<void(float*)>& all_reduce);
+  // Clipping where only its shards have their gradients. `all_reduce` is of the one float of
+  // scratch.
+  void record_clipping_of_shards(OpList& step, const Collective& all_reduce) const;
+  float* clip_scratch() const { return clip_factor_.get(); }
 
   bool clips() const { return rule_.max_norm != 0; }
 
-  // Whether a step is just weights -= lr * gradients, which backward can do by itself.
-  bool is_plain_sgd() const {
-    return !first_moment_ && rule_.weight_decay == 0 && rule_.max_norm == 0;
-  }
-
-  // A moment of shards is whole only in the gradient array. These bring it there, and back.
+  // With shards, a whole moment fits only in the gradient array. These bring it there, and back.
   using Move = std::function<void(float* moment)>;
 
   // Named <moment>.<parameter>, with PyTorch's names for the moments.
@@ -46,7 +38,7 @@ class Optimizer {
   std::map<std::string, float*> moments() const;
 
  private:
-  void update(const StepState* state);
+  Clip clip_of(OpList& step, Shard shard) const;
 
   Backend& backend_;
   const Model& model_;
@@ -55,7 +47,7 @@ class Optimizer {
   std::shared_ptr<float> clip_factor_;
   std::shared_ptr<float> first_moment_;
   std::shared_ptr<float> second_moment_;
-  std::shared_ptr<uint8_t> exempt_;  // from decay
+  std::shared_ptr<float> exempt_;  // from decay: see Update
 };
 
 }  // namespace ddp

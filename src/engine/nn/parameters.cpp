@@ -23,8 +23,8 @@ struct Extents {
         cols(stored.cols()),
         stride(stored.stride * taps) {}
 
-  // Of an element in PyTorch's order, from the tensor's start in the array.
-  int64_t place_of(int64_t i) const {
+  // Where the i-th element in PyTorch's order lies, from the tensor's start in the array.
+  int64_t offset_of(int64_t i) const {
     const int64_t within = i % width();
     return i / width() * stride + (taps == 1 ? within : within % taps * cols + within / taps);
   }
@@ -42,8 +42,8 @@ void export_rows(Backend& backend, const Extents& extents, const float* tensor, 
   const int64_t rows = (first + std::ssize(values) - 1) / extents.width() + 1 - first_row;
   std::vector<float> host(rows * extents.stride);
   backend.download(host.data(), tensor + first_row * extents.stride, host.size() * sizeof(float));
-  for (int64_t i = first % extents.width(); float& value : values)
-    value = host[extents.place_of(i++)];
+  const int64_t skipped = first % extents.width();
+  for (int64_t i = 0; i < std::ssize(values); ++i) values[i] = host[extents.offset_of(skipped + i)];
 }
 
 void import_rows(Backend& backend, const Extents& extents, const LazyTensor& from, float* tensor) {
@@ -53,9 +53,18 @@ void import_rows(Backend& backend, const Extents& extents, const LazyTensor& fro
     std::vector<float> values(rows * extents.width());
     from.read(row * extents.width(), values);
     std::vector<float> host(rows * extents.stride);
-    for (int64_t i = 0; const float value : values) host[extents.place_of(i++)] = value;
+    for (int64_t i = 0; i < std::ssize(values); ++i) host[extents.offset_of(i)] = values[i];
     backend.upload(tensor + row * extents.stride, host.data(), host.size() * sizeof(float));
   }
+}
+
+Tensor unpadded(void* data, const std::vector<int64_t>& shape) {
+  const auto extent = [&](size_t i) { return static_cast<int>(shape[i]); };
+  if (shape.size() == 4) return {data, {extent(0), extent(2), extent(3), extent(1)}};
+  if (shape.size() == 3) return {data, {extent(0), extent(1), extent(2)}};
+  if (shape.size() < 2) return {data, {static_cast<int>(element_count(shape))}};
+  const int cols = extent(shape.size() - 1);
+  return {data, {static_cast<int>(element_count(shape) / cols), cols}};
 }
 
 float draw(Init init, const Random& random, uint64_t i) {
@@ -69,24 +78,22 @@ float draw(Init init, const Random& random, uint64_t i) {
 }  // namespace
 
 Tensor Parameter::at(void* data) const {
-  const auto extent = [&](size_t i) { return static_cast<int>(shape[i]); };
-  if (shape.size() == 4) return {data, {extent(0), extent(2), extent(3), extent(1)}};
-  if (shape.size() == 3) return {data, {extent(0), extent(1), extent(2)}};
-  if (shape.size() < 2) return {data, {static_cast<int>(element_count(shape))}};
-  const int cols = extent(shape.size() - 1);
-  return {data, {static_cast<int>(element_count(shape) / cols), cols}};
+  const Tensor rows = unpadded(data, shape);
+  return stride != 0 ? rows.with_stride(stride) : rows;
 }
 
-Parameter ParameterLayout::add(Parameter parameter) {
+Parameter ParameterLayout::add(Parameter parameter, int stride) {
   const auto [index, is_new] = indices_.emplace(parameter.name, parameters_.size());
   if (!is_new) {
     const Parameter& known = parameters_[index->second];
     if (known.shape == parameter.shape) return known;
     throw failure("the model has {} with two shapes", parameter.name);
   }
+  parameter.stride = stride;
   const size_t blocks = (parameter.at(nullptr).size() + kParameterBlock - 1) / kParameterBlock;
   parameter.offset = size_;
-  parameter.end = size_ += blocks * kParameterBlock;
+  size_ += blocks * kParameterBlock;
+  parameter.end = size_;
   return parameters_.emplace_back(std::move(parameter));
 }
 
@@ -102,7 +109,7 @@ StateDict ParameterLayout::random_tensors(uint64_t seed) const {
     const auto read = [init = parameter.init,
                        random = Random(seed, Purpose::weights, parameter.number)](
                           int64_t first, std::span<float> values) {
-      for (float& value : values) value = draw(init, random, first++);
+      for (size_t i = 0; i < values.size(); ++i) values[i] = draw(init, random, first + i);
     };
     tensors[parameter.name] = {parameter.shape, read, parameter.init.kind == Init::count};
   }

@@ -7,7 +7,7 @@
 
 namespace ddp {
 
-// How a tensor starts.
+// How a tensor is initialised.
 struct Init {
   enum Kind { constant, uniform, normal, count };  // a count is saved as an integer
   Kind kind = constant;
@@ -25,17 +25,18 @@ class ParameterLayout {
     std::string name;
     std::vector<int64_t> shape;  // PyTorch's
     Init init{};
-    bool decays = shape.size() > 1;  // without --decay-all, by timm's rule
-    int number = 0;                  // among the model's, which keys its first weights
+    bool decays = shape.size() > 1;  // unless the update rule decays all
+    int number = 0;                  // its index among the model's, which keys its first weights
     size_t offset = 0;
     size_t end = 0;
+    int stride = 0;  // of its rows, once it is placed
 
     // As it is stored: four dimensions with the channels last, and more than four as a matrix.
     Tensor at(void* data) const;
   };
 
   // Returns it with its place. A name that is known gets the place that it has, which ties weights.
-  Parameter add(Parameter parameter);
+  Parameter add(Parameter parameter, int stride);
   const std::vector<Parameter>& parameters() const { return parameters_; }
 
   // In floats, padding included.
@@ -63,7 +64,7 @@ struct ModelArrays {
   ParameterLayout layout;
   std::shared_ptr<float> weights;
   std::shared_ptr<float> gradients;
-  int loss_floats = 1;  // behind them
+  int loss_floats = 1;  // the loss and its logged terms lie behind the last gradient
 
   // Batch norm's running statistics, which are neither all-reduced nor optimised.
   ParameterLayout buffer_layout;
@@ -77,7 +78,7 @@ struct ModelArrays {
   ParameterLayout constant_layout;
   std::shared_ptr<float> constants;
 
-  // Of the first three.
+  // These take the weights, the buffers and the frozen parameters.
   StateDict export_tensors(Backend& backend) const;
   void import_tensors(Backend& backend, StateDict tensors) const;
 };

@@ -2,38 +2,11 @@
 // nothing: each layer leaves its operations on a tape, which every step replays.
 #pragma once
 
-#include <deque>
+#include <set>
 
 #include "engine/nn/parameters.h"
 
 namespace ddp {
-
-// On a tape, a tensor's `data` points to one of these, and each replay puts its memory there.
-struct Storage {
-  const std::shared_ptr<float>* array = nullptr;  // an activation's is chosen after the recording
-  size_t offset = 0;
-  size_t end = 0;           // of a part of the gradient array
-  bool per_sample = false;  // its first dimension is the micro-batch
-  bool is_written = false;
-  bool needs_gradient = false;
-  bool is_output = false;  // and so is still there after the last operation
-  Tensor gradient{};       // a parameter's place; or for an activation, the sum so far
-
-  static Storage& of(const Tensor& tensor) { return *tensor.as<Storage>(); }
-};
-
-inline bool have_one_shape(const Tensor& a, const Tensor& b) {
-  return std::ranges::equal(a.shape, b.shape) && a.rank == b.rank && a.stride == b.stride &&
-         Storage::of(a).per_sample == Storage::of(b).per_sample;
-}
-
-// A tape's tensor as a view of its memory.
-inline Tensor located(Tensor tensor, const MicroBatch& batch) {
-  const Storage& storage = Storage::of(tensor);
-  tensor.data = storage.array->get() + storage.offset;
-  if (storage.per_sample) tensor.shape[0] = batch.size;
-  return tensor;
-}
 
 class Tape;
 
@@ -43,12 +16,12 @@ struct Variable : Tensor {
 
 class Tape {
  public:
-  Tape(ModelArrays& arrays, int micro_batch_size, bool training,
-       Tensor::Type product_type = Tensor::f32)
+  // The backend pads the rows. A tape without one only shows what a model is like.
+  Tape(ModelArrays& arrays, int micro_batch_size, bool training, const Backend* backend = nullptr)
       : micro_batch_size(micro_batch_size),
         training(training),
-        product_type(product_type),
-        arrays_(arrays) {}
+        arrays_(arrays),
+        backend_(backend) {}
   Tape(const Tape&) = delete;
   Tape& operator=(const Tape&) = delete;
 
@@ -56,17 +29,20 @@ class Tape {
   Variable parameter(ParameterLayout::Parameter wanted);
   Tensor buffer(ParameterLayout::Parameter wanted);
 
-  // New tensors. An input's first extent is the micro-batch's size; the others' is, if x's is,
-  // and they have x's type.
+  // New tensors. An input's first extent is the micro-batch's size, and so is that of a tensor like
+  // it. They are recorded in fp32, and under mixed precision the backend changes that.
   Variable input(std::initializer_list<int> shape, Tensor::Type type = Tensor::f32);
-  Variable like(Tensor x) { return make(x, {.per_sample = Storage::of(x).per_sample}); }
+  Variable like(Tensor x) { return {list_.like(x), this}; }
   Variable like(Tensor x, std::initializer_list<int> shape) {
-    return like({x.data, shape, x.type});
+    return like(padded({x.data, shape, x.type}));
   }
-  Tensor loss(int floats = 1) {
-    arrays_.loss_floats = std::max(arrays_.loss_floats, floats);
-    return {&loss_, {floats}};
-  }
+  Variable like_with_cols(Tensor x, int cols);
+
+  // The whole loss, and so many logged terms behind it.
+  Tensor loss(int terms = 0);
+
+  // The index of one more sum that an evaluation keeps.
+  int new_score() { return scores++; }
 
   void run(Op op);
 
@@ -85,28 +61,36 @@ class Tape {
   void add_gradient(Tensor x, Tensor dx);
 
   // Returns the forward operations, and then those of backward.
-  Ops finish();
+  OpList finish();
 
   const int micro_batch_size;
   bool training;
-  const Tensor::Type product_type;  // see Backend
   std::function<bool(const std::string&)> is_frozen = [](const std::string&) { return false; };
-  uint64_t seed = 0;         // of dropout
-  int64_t units = 0;         // of a sample, that dropout has numbered
-  int scores = 0;            // that an evaluation adds up
-  double multiply_adds = 0;  // forward
+  uint64_t seed = 0;          // of dropout
+  int64_t dropout_units = 0;  // of a sample, that the layers so far have numbered
+  int scores = 0;             // that an evaluation adds up
 
  private:
-  Variable make(Tensor shape, Storage storage);
-  Variable fixed(ParameterLayout::Parameter wanted, ParameterLayout& layout,
-                 const std::shared_ptr<float>& array);
+  Tensor padded(Tensor shape) const;
+  Variable untrained(const ParameterLayout::Parameter& wanted, ParameterLayout& layout,
+                     const std::shared_ptr<float>& array);
+  Tensor new_gradient_of(Tensor x);
+  bool needs_gradient(Tensor x) const { return x && need_gradients_.contains(x.data); }
+  bool is_trained(Tensor x) const { return Storage::of(x).array == &arrays_.weights; }
 
   ModelArrays& arrays_;
-  std::deque<Storage> storage_;
-  std::map<std::string, Variable> parameters_;
-  Storage loss_{.array = &arrays_.gradients, .is_written = true};
+  const Backend* backend_;
+  OpList list_;
+  Tensor loss_ = list_.make({nullptr, {1}}, {.array = &arrays_.gradients});
+  std::set<std::string> parameter_names_;
+  std::map<std::pair<const ParameterLayout*, std::string>, Variable> named_;
   bool is_another_model_ = false;
-  Ops ops_;
+
+  // By a tensor's `data`.
+  std::set<void*> need_gradients_;
+  std::set<void*> written_gradients_;  // of parameters
+  std::map<void*, Tensor> gradients_;  // a parameter's place, or an activation's sum so far
+
   std::vector<std::pair<Tensor, std::function<void(Tensor)>>> layers_;
   std::vector<std::pair<Tensor, Tensor>> to_add_;  // once the layer's backward has written them
 };

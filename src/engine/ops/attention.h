@@ -11,9 +11,8 @@ namespace ddp {
 // Three tensors of (count, tokens, heads x head size), or their gradients.
 struct Qkv {
   Tensor q, k, v;
-  int spacing = 0;  // where they are one tensor, the columns from each to the next
+  int spacing = 0;  // if they lie side by side in one tensor, the columns from each to the next
 
-  auto arguments() { return std::tie(q, k, v); }
   Qkv head(int h, int size) const {
     return {q.columns(h * size, size), k.columns(spacing + h * size, size),
             v.columns(2 * spacing + h * size, size)};
@@ -26,9 +25,7 @@ struct AttentionMask {
   Tensor lengths{};  // (count, 1), optional: the keys from there on are padding
   float dropout = 0;
   uint64_t seed = 0;
-  int64_t first_unit = 0;  // see Dropout. Here a unit is a query of a head
-
-  auto arguments() { return std::tie(batch, lengths); }
+  int64_t first_unit = 0;  // see DropoutMask. Here a unit is a query of a head
 
   DDP_ANYWHERE int keys(int n, int tokens) const {
     return lengths ? lengths.as<int32_t>()[n] : tokens;
@@ -40,7 +37,7 @@ struct AttentionMask {
         .bits((batch.sample(n) << 32) + first_unit + unit);
   }
 
-  // Dropout's factor for one key. A hash in 32 bits, which vectors can work out.
+  // Dropout's factor for one key. Its hash has 32 bits, so that SIMD code can work it out.
   DDP_ANYWHERE float kept(uint32_t draw, int key) const {
     uint32_t bits = draw + key * 0x9e3779b9U;
     bits = (bits ^ bits >> 16) * 0x7feb352dU;
@@ -50,12 +47,10 @@ struct AttentionMask {
   }
 };
 
-// One head's tokens x tokens, while the operation runs. In fp32 both are the same tensor.
-struct Square {
-  Tensor wide;    // in fp32, from a product
-  Tensor factor;  // of q's type, for the next product
-
-  auto arguments() { return std::tie(wide, factor); }
+// Scratch memory for one head's scores, (count, tokens, tokens). The two may be the same.
+struct Scores {
+  Tensor fp32;     // as a product leaves them
+  Tensor operand;  // as they go into the next product
 };
 
 // From one head's scores to its probabilities. In backward, also from their gradient to the
@@ -63,50 +58,53 @@ struct Square {
 struct Softmax {
   AttentionMask mask;
   int head;
-  Square scores;
-  Square gradient{};  // optional
+  Scores scores;
+  Scores gradient{};  // optional
 
   // Leaves the row's powers in the scores, and returns their sum.
   template <class Lanes>
   DDP_ANYWHERE float exponentiate(int r, int keys, Lanes lanes) const {
-    float* s = scores.wide[r];
+    float* s = scores.fp32[r];
     float largest = -INFINITY;
     for (int c = lanes.first; c < keys; c += lanes.count) largest = s[c] > largest ? s[c] : largest;
     largest = lanes.max(largest);
     float sum = 0;
-    for (int c = lanes.first; c < keys; c += lanes.count) sum += s[c] = expf(s[c] - largest);
+    for (int c = lanes.first; c < keys; c += lanes.count) {
+      s[c] = expf(s[c] - largest);
+      sum += s[c];
+    }
     return lanes.sum(sum);
   }
 
   template <class Lanes>
   DDP_ANYWHERE void row(int r, Lanes lanes) const {
-    const int tokens = scores.wide.cols();
+    const int tokens = scores.fp32.cols();
     const int keys = mask.keys(r / tokens, tokens);
     const uint32_t draw = mask.draw(r / tokens, head * tokens + r % tokens);
     const float sum = exponentiate(r, keys, lanes);
-    const float* s = scores.wide[r];
-    float level = 0;  // the mean of the gradient, weighted by the probabilities
-    for (int c = lanes.first; gradient.wide && c < keys; c += lanes.count)
-      level += s[c] * mask.kept(draw, c) * gradient.wide[r][c];
-    level = lanes.sum(level) / sum;
+    const float* s = scores.fp32[r];
+    float mean_gradient = 0;  // weighted by the probabilities
+    for (int c = lanes.first; gradient.fp32 && c < keys; c += lanes.count)
+      mean_gradient += s[c] * mask.kept(draw, c) * gradient.fp32[r][c];
+    mean_gradient = lanes.sum(mean_gradient) / sum;
     for (int c = lanes.first; c < tokens; c += lanes.count) {
       const float p = c < keys ? s[c] / sum : 0;
       const float kept = mask.kept(draw, c);
-      scores.factor.set(r, c, p * kept);
-      if (gradient.wide) gradient.factor.set(r, c, p * (kept * gradient.wide[r][c] - level));
+      scores.operand.set(r, c, p * kept);
+      if (gradient.fp32) gradient.operand.set(r, c, p * (kept * gradient.fp32[r][c] - mean_gradient));
     }
   }
 };
 
-// Here and in backward, replace(softmax) may give another kind of row in the softmax's place.
+// A variant of attention runs these two with replace(softmax), which gives its own row operation.
 struct Attention {
   int heads;
   AttentionMask mask;
   Qkv x;
-  Square scores;
+  Scores scores;
   Tensor y;  // (count, tokens, heads x head size)
 
-  auto arguments() { return std::tie(mask, x, scores, y); }
+  void declare(Signature& op) { op.reads(mask.batch, mask.lengths, x.q, x.k, x.v).writes(scores.fp32, scores.operand, y).multiplies(2.0 * static_cast<double>(y.rows()) * y.area() * y.cols(), x.q, x.k, x.v, scores.operand, y); }
   template <class Loops>
   void run(Loops& on) const {
     run(on, [](const Softmax& softmax) { return softmax; });
@@ -117,9 +115,9 @@ struct Attention {
     const int size = y.cols() / heads;
     for (int h = 0; h < heads; ++h) {
       const Qkv own = x.head(h, size);
-      on.multiply({{own.q}, transposed(own.k), scores.wide, 1 / sqrtf(size)});
+      on.multiply({{own.q}, transposed(own.k), scores.fp32, 1 / sqrtf(size)});
       on.rows(y.rows(), y.area(), replace(Softmax{mask, h, scores}));
-      on.multiply({{scores.factor}, {own.v}, y.columns(h * size, size)});
+      on.multiply({{scores.operand}, {own.v}, y.columns(h * size, size)});
     }
   }
 };
@@ -128,11 +126,11 @@ struct AttentionBackward {
   int heads;
   AttentionMask mask;
   Qkv x;
-  Square scores, gradient;
+  Scores scores, gradient;
   Tensor dy;
   Qkv dx;
 
-  auto arguments() { return std::tie(mask, x, scores, gradient, dy, dx); }
+  void declare(Signature& op) { op.reads(mask.batch, mask.lengths, x.q, x.k, x.v, dy).writes(scores.fp32, scores.operand, gradient.fp32, gradient.operand, dx.q, dx.k, dx.v).multiplies(5.0 * static_cast<double>(dy.rows()) * dy.area() * dy.cols(), x.q, x.k, x.v, scores.operand, gradient.operand, dy, dx.q, dx.k, dx.v); }
   template <class Loops>
   void run(Loops& on) const {
     run(on, [](const Softmax& softmax) { return softmax; });
@@ -146,12 +144,12 @@ struct AttentionBackward {
       const Qkv own = x.head(h, size);
       const Qkv to = dx.head(h, size);
       const Tensor own_dy = dy.columns(h * size, size);
-      on.multiply({{own.q}, transposed(own.k), scores.wide, scale});
-      on.multiply({{own_dy}, transposed(own.v), gradient.wide});
+      on.multiply({{own.q}, transposed(own.k), scores.fp32, scale});
+      on.multiply({{own_dy}, transposed(own.v), gradient.fp32});
       on.rows(dy.rows(), dy.area(), replace(Softmax{mask, h, scores, gradient}));
-      on.multiply({transposed(scores.factor), {own_dy}, to.v});
-      on.multiply({{gradient.factor}, {own.k}, to.q, scale});
-      on.multiply({transposed(gradient.factor), {own.q}, to.k, scale});
+      on.multiply({transposed(scores.operand), {own_dy}, to.v});
+      on.multiply({{gradient.operand}, {own.k}, to.q, scale});
+      on.multiply({transposed(gradient.operand), {own.q}, to.k, scale});
     }
   }
 };

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "engine/core/timeline.h"
-#include "engine/ops/op.h"
+#include "engine/ops/op_list.h"
 
 namespace ddp {
 
@@ -29,17 +29,27 @@ struct Feed {
 class Backend {
  public:
   virtual ~Backend() = default;
-  virtual std::string device() const = 0;   // as --device names it
+  virtual std::string device() const = 0;   // "cpu" or "cuda"
   virtual std::string details() const = 0;  // such as the instruction set
 
-  // Of the factors and the results of matrix products: bf16 under mixed precision.
-  virtual Tensor::Type product_type() const { return Tensor::f32; }
+  // The elements from one row to the next, in a tensor of so many columns that takes padding.
+  virtual int row_stride(int cols) const = 0;
 
-  // Returns which form it took.
-  virtual Form run(const Op& op) = 0;
+  // Once for each recorded list, before its tensors get memory. It places the casts of mixed
+  // precision, and fuses what it has kernels for.
+  virtual void rewrite(OpList& /*list*/) {}
 
-  // Once for each recorded list, before its tensors get memory: fuses what it has kernels for.
-  virtual void rewrite(Ops& /*ops*/) {}
+  // The same for a whole step, with its collectives and its update. It may add no activation.
+  virtual void rewrite_step(OpList& /*step*/) {}
+
+  virtual Form form_of(const Op& op) const = 0;
+  virtual void run(const Op& op) = 0;
+
+  // Runs an operation of a list on that micro-batch.
+  void replay(Op op, const MicroBatch& batch) {
+    locate(op, batch);
+    run(op);
+  }
 
   // Zeroed, and aligned to 256 bytes.
   virtual std::shared_ptr<void> allocate(std::size_t bytes) = 0;

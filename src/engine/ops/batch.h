@@ -33,43 +33,36 @@ struct Samples {
   const uint8_t* inputs = nullptr;  // (kept, features)
   const int32_t* labels = nullptr;  // of all the set's samples
   const int32_t* order = nullptr;   // (count): each position's sample, which keys its randomness
-  const int32_t* places = nullptr;  // (count): where among those kept it lies
+  const int32_t* places = nullptr;  // (count): where among those kept each position's lies
   int count = 0;
   int features = 0;
   const Affine* affine = nullptr;  // (channels)
-  int period = 0;                  // of text: there are only so many places, which then repeat
+  int period = 0;  // if not 0, they are a ring buffer: `places` has so many entries, and repeats
 
   DDP_ANYWHERE const uint8_t* input_at(int64_t position) const {
-    return inputs + int64_t{places[position]} * features;
+    return inputs + int64_t{places[period == 0 ? position : position % period]} * features;
   }
 };
 
 // The samples that a rank takes at once, and what becomes of their results.
 struct MicroBatch {
-  Samples samples;
+  Samples samples{};
   const StepState* state = nullptr;
   int first = 0;
   int stride = 1;
   int size = 0;
-  float scale = 1;               // of each sample's gradient
-  bool is_first = true;          // of its step; the others add to its gradients
+  float scale = 1;       // of each sample's gradient
+  bool is_first = true;  // of its step; the others add to its gradients
+  bool is_last = true;
   Sums* scores = nullptr;        // in an evaluation: each term's losses and right answers so far
   int global_size = 0;           // of the step's global batch
-  bool moves_statistics = true;  // batch norm's running ones
-
-  // For mixing, which pairs the global batch's first sample with its last, and so on.
-  DDP_ANYWHERE MicroBatch partners() const {
-    MicroBatch others = *this;
-    others.first = global_size - 1 - first;
-    others.stride = -stride;
-    return others;
-  }
+  bool moves_statistics = true;  // whether batch norm updates its running statistics
 
   // Where its n-th sample stands in this epoch's order.
   DDP_ANYWHERE int64_t position(int n) const {
     return int64_t{state->position} + first + int64_t{n} * stride;
   }
-  // Without an order, it is told from the others of its step by its place in the global batch.
+  // The number that keys its randomness. Without an order, that is its index in the global batch.
   DDP_ANYWHERE int64_t sample(int n) const {
     return samples.order != nullptr ? samples.order[position(n)] : first + n * stride;
   }

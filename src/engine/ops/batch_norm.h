@@ -1,17 +1,18 @@
 // Normalises each channel over all samples and pixels, with PyTorch's defaults.
 #pragma once
 
-#include "engine/ops/batch.h"
+#include "engine/ops/signature.h"
 
 namespace ddp {
 
-// What both directions work from.
+// What forward and backward share.
 struct NormalisedChannels {
-  enum Statistic { kMean, kScale, kLevel, kSlope, kStatistics };  // the scale is 1 / std
+  // The scale is 1 / std. Backward adds the means of dy, and of dy times the normalised x.
+  enum Statistic { kMean, kScale, kMeanDy, kMeanDyX, kStatistics };
 
   Tensor x;
   Tensor weight, bias;  // (channels)
-  Tensor statistics;    // (kStatistics, channels): forward leaves two, and backward adds two
+  Tensor statistics;    // (kStatistics, channels)
 
   DDP_ANYWHERE float normalised(int r, int c) const {
     return (x.at(r, c) - statistics[kMean][c]) * statistics[kScale][c];
@@ -24,7 +25,6 @@ struct NormalisedChannels {
 };
 
 struct BatchNorm : NormalisedChannels {
-  static constexpr bool kInPlace = true;
   static constexpr float kEps = 1e-5F;
   static constexpr float kMomentum = 0.1F;
 
@@ -35,10 +35,7 @@ struct BatchNorm : NormalisedChannels {
   bool relu = false;  // fused, after that
   MicroBatch batch{};
 
-  auto arguments() {
-    return std::tie(batch, x, weight, bias, statistics, running_mean, running_var, batches_tracked,
-                    shortcut, y);
-  }
+  void declare(Signature& op) { op.reads(batch, x, weight, bias, shortcut).updates(running_mean, running_var, batches_tracked).writes(statistics, y).takes(Signature::kAnyType).in_place().includes(static_cast<bool>(shortcut), "Add").includes(relu, "Relu"); }
   template <class Loops>
   void run(Loops& on) const {
     if (x.count() == 0) return;
@@ -46,7 +43,7 @@ struct BatchNorm : NormalisedChannels {
     on.elements(y, *this);
   }
 
-  // Taken from the first pixel, the variance does not drown in a large mean.
+  // The sums are of offsets from the first pixel, so the variance does not drown in a large mean.
   DDP_ANYWHERE Terms terms(int r, int c) const {
     const float offset = x.at(r, c) - x.at(0, c);
     return {offset, offset * offset};
@@ -55,8 +52,8 @@ struct BatchNorm : NormalisedChannels {
   DDP_ANYWHERE void finish(int c, Sums sums) const {
     const auto count = static_cast<double>(x.rows());
     const double offset = sums.first / count;
-    const double spread = sums.second / count - offset * offset;
-    const double variance = !training ? running_var[0][c] : spread < 0 ? 0 : spread;
+    const double of_batch = sums.second / count - offset * offset;
+    const double variance = !training ? running_var[0][c] : of_batch < 0 ? 0 : of_batch;
     const float mean = training ? static_cast<float>(x.at(0, c) + offset) : running_mean[0][c];
     statistics[kMean][c] = mean;
     statistics[kScale][c] = 1 / sqrtf(static_cast<float>(variance) + kEps);
@@ -74,19 +71,19 @@ struct BatchNorm : NormalisedChannels {
   }
 };
 
-// Mean and std depend on every x too. That takes out of dy its own mean, the level, and its part
-// along the normalised x, the slope.
+// Mean and std depend on every x too. That takes out of dy its own mean, and its part along the
+// normalised x.
 struct BatchNormBackward : NormalisedChannels {
-  static constexpr bool kInPlace = true;
-
   Tensor dy;
   Gradient dweight, dbias;
   Tensor dx;
-  bool relu = false;     // fused, with no shortcut: x tells where it was on
-  Tensor relu_y{};       // or behind one: dy goes through it in place, for the shortcut to use too
-  bool training = true;  // else forward took the running statistics, which x does not move
+  // Fused: a ReLU right behind the norm, where x tells which elements passed.
+  bool relu = false;
+  // Fused: a ReLU behind a shortcut. dy goes through it in place, for the shortcut to use too.
+  Tensor relu_y{};
+  bool training = true;  // else forward took the running statistics, which do not depend on x
 
-  auto arguments() { return std::tie(x, weight, bias, statistics, dy, dweight, dbias, relu_y, dx); }
+  void declare(Signature& op) { op.reads(x, weight, bias).reads_or_updates(static_cast<bool>(relu_y), dy).reads(relu_y).updates(statistics).writes(dweight, dbias, dx).takes(Signature::kAnyType).in_place().includes(relu || relu_y, "Relu"); }
   template <class Loops>
   void run(Loops& on) const {
     on.columns(x, *this);
@@ -103,12 +100,12 @@ struct BatchNormBackward : NormalisedChannels {
   DDP_ANYWHERE void finish(int c, Sums sums) const {
     dbias.put(0, c, sums.first);
     dweight.put(0, c, sums.second);
-    statistics[kLevel][c] = training ? static_cast<float>(sums.first / x.rows()) : 0;
-    statistics[kSlope][c] = training ? static_cast<float>(sums.second / x.rows()) : 0;
+    statistics[kMeanDy][c] = training ? static_cast<float>(sums.first / x.rows()) : 0;
+    statistics[kMeanDyX][c] = training ? static_cast<float>(sums.second / x.rows()) : 0;
   }
 
   DDP_ANYWHERE void element(int r, int c) const {
-    const float rest = dz(r, c) - statistics[kLevel][c] - statistics[kSlope][c] * normalised(r, c);
+    const float rest = dz(r, c) - statistics[kMeanDy][c] - statistics[kMeanDyX][c] * normalised(r, c);
     dx.set(r, c, weight[0][c] * statistics[kScale][c] * rest);
   }
 };

@@ -1,11 +1,8 @@
 #include "engine/ops/fusion.h"
 
-#include <map>
-#include <optional>
-#include <set>
-#include <utility>
+#include <algorithm>
 
-#include "engine/ops/arguments.h"
+#include "engine/ops/dataflow.h"
 
 namespace ddp {
 namespace {
@@ -15,269 +12,239 @@ using ReluBackward = ActivationBackward<Relu>;
 
 bool is_same(const Tensor& a, const Tensor& b) { return a.data == b.data; }
 
-// A list that is being fused. It knows where each tensor is mentioned, so a question takes no pass
-// over the list, and a deep model starts in linear time.
-class IndexedOps {
- public:
-  explicit IndexedOps(Ops& ops) : ops_(ops), is_gone_(ops.size()) {
-    for (size_t i = 0; i < ops.size(); ++i) enter(i);
-  }
-  IndexedOps(const IndexedOps&) = delete;
-  IndexedOps& operator=(const IndexedOps&) = delete;
-
-  // Closes the gaps that joined operations have left.
-  ~IndexedOps() {
-    size_t kept = 0;
-    for (size_t i = 0; i < size(); i = after(i)) std::swap(ops_[kept++], ops_[i]);
-    ops_.erase(ops_.begin() + static_cast<ptrdiff_t>(kept), ops_.end());
-  }
-
-  size_t size() const { return ops_.size(); }
-  const Op& operator[](size_t i) const { return ops_[i]; }
-  size_t after(size_t i) const {
-    while (++i < size() && is_gone_[i]) {
-    }
-    return i;
-  }
-
-  // An operation is there once for each time that it mentions the tensor.
-  const std::multiset<size_t>& users_of(const Tensor& tensor) { return users_[tensor.data]; }
-
-  void replace(size_t i, const Op& op) {
-    leave(i);
-    ops_[i] = op;
-    enter(i);
-  }
-
-  void erase(size_t i) {
-    leave(i);
-    is_gone_[i] = true;
-  }
-
- private:
-  void enter(size_t i) {
-    for_each_argument<Tensor>(ops_[i], [&](const Tensor& t) { users_[t.data].insert(i); });
-  }
-  void leave(size_t i) {
-    for_each_argument<Tensor>(ops_[i], [&](const Tensor& t) { users_[t.data].erase(i); });
-  }
-
-  Ops& ops_;
-  std::vector<bool> is_gone_;
-  std::map<void*, std::multiset<size_t>> users_;
-};
-
-int mentions(IndexedOps& ops, const Tensor& wanted, size_t from = 0) {
-  const std::multiset<size_t>& users = ops.users_of(wanted);
-  return static_cast<int>(std::distance(users.lower_bound(from), users.end()));
+// Offers `join` each Consumer whose `input` a Producer writes for it alone, with that Producer.
+// Where it returns an operation, that takes the place of both.
+template <class Producer, class Consumer, class Join>
+void fuse_pairs(Dataflow& flow, Tensor Consumer::*input, const Join& join) {
+  flow.for_each<Consumer>([&](const Consumer& consumer, size_t index) {
+    const std::optional<size_t> source = flow.private_producer(consumer.*input, index);
+    const std::optional<Producer> producer = flow.get_if<Producer>(source);
+    if (!producer) return;
+    if (const std::optional<Op> fused = join(*producer, consumer)) flow.fuse(*source, index, *fused);
+  });
 }
 
-// Calls visit() on each Wanted within the operations that mention the tensor.
-template <class Wanted, class Visit>
-void for_each_user(IndexedOps& ops, const Tensor& tensor, const Visit& visit) {
-  for (const size_t i : std::multiset(ops.users_of(tensor))) {
-    Op op = ops[i];
-    for_each_argument<Wanted>(op, visit);
-    ops.replace(i, op);
-  }
+// The same for the term of a sum that is produced last, which `join` finds as the sum's `a`.
+template <class Producer, class Join>
+void fuse_sums(Dataflow& flow, const Join& join) {
+  flow.for_each<Add>([&](Add add, size_t index) {
+    if (flow.producer(add.a, index) < flow.producer(add.b, index)) std::swap(add.a, add.b);
+    const std::optional<size_t> source = flow.private_producer(add.a, index);
+    const std::optional<Producer> producer = flow.get_if<Producer>(source);
+    if (!producer) return;
+    if (const std::optional<Op> fused = join(*producer, add))
+      flow.fuse(*source, index, *fused);
+  });
 }
 
-// Whether a tensor only carries one operation's result to the next.
-bool is_link(IndexedOps& ops, const Tensor& written, const Tensor& read) {
-  return is_same(written, read) && mentions(ops, written) == 2;
+// An operation that can write either type writes the one that its only reader wants.
+void fuse_casts(Dataflow& flow) {
+  flow.for_each<Cast>([&](const Cast& cast, size_t index) {
+    const std::optional<size_t> source = flow.private_producer(cast.x, index);
+    if (!source || !Storage::of(cast.x).per_sample) return;
+    if (flow[*source].signature().types == Signature::kFp32) return;
+    flow.erase(index);
+    flow.substitute(cast.x, cast.y);
+  });
 }
 
-// Replaces each neighbouring A and B by what join(a, b, the index after them) returns, if anything.
-template <class A, class B, class Join>
-void join_pairs(IndexedOps& ops, const Join& join) {
-  for (size_t i = 0; ops.after(i) < ops.size(); i = ops.after(i)) {
-    const size_t next = ops.after(i);
-    const A* a = std::get_if<A>(&ops[i]);
-    const B* b = std::get_if<B>(&ops[next]);
-    const std::optional<Op> both = a && b ? join(*a, *b, next + 1) : std::nullopt;
-    if (!both) continue;
-    ops.replace(i, *both);
-    ops.erase(next);
-  }
+void fuse_flatten(Dataflow& flow) {
+  fuse_pairs<Gather>(flow, &Flatten::images, [](Gather gather, const Flatten& flatten) {
+    gather.x = flatten.rows;
+    return std::optional<Op>(gather);
+  });
 }
 
-std::optional<Op> only_if(bool condition, const Op& op) {
-  return condition ? std::optional(op) : std::nullopt;
-}
-
-// The ReLU's backward goes too: no gradient reaches a tap of -1.
-void fuse_relu_before_pool(IndexedOps& ops) {
-  join_pairs<ReluForward, MaxPool>(ops, [&](ReluForward relu, MaxPool pool, size_t) {
-    if (!is_same(relu.y, pool.x)) return std::optional<Op>();
-    const int others = mentions(ops, relu.y) - 2;  // its backward, if it has one
-    join_pairs<MaxPoolBackward, ReluBackward>(
-        ops, [&](MaxPoolBackward unpool, ReluBackward next, size_t) {
-          const Tensor link = std::exchange(unpool.dx, next.dx);
-          return only_if(others == 1 && is_same(unpool.taps, pool.taps) &&
-                             is_same(next.saved, relu.y) && is_link(ops, link, next.dy),
-                         unpool);
-        });
+// The pool gives a tap of -1 where the ReLU lets nothing pass, and no gradient reaches such a tap.
+// So the ReLU's backward goes too, and with it the other reader of the ReLU's output.
+void fuse_relu_before_pool(Dataflow& flow) {
+  fuse_pairs<MaxPoolBackward>(
+      flow, &ReluBackward::dy,
+      [&](MaxPoolBackward unpool, const ReluBackward& relu) -> std::optional<Op> {
+        const auto pool = flow.get_if<MaxPool>(flow.producer(unpool.taps, SIZE_MAX));
+        const bool serves_only_pool =
+            flow.readers(relu.saved).size() == 2 && !Storage::of(relu.saved).is_output;
+        if (!is_same(pool->x, relu.saved) || !serves_only_pool) return std::nullopt;
+        unpool.dx = relu.dx;
+        return unpool;
+      });
+  fuse_pairs<ReluForward>(flow, &MaxPool::x, [](const ReluForward& relu, MaxPool pool) {
     pool.x = relu.x;
     pool.relu = true;
-    return only_if(mentions(ops, relu.y) == 2, pool);
+    return std::optional<Op>(pool);
   });
 }
 
-template <class Layer>
-void fuse_relu_after(IndexedOps& ops) {
-  join_pairs<Layer, ReluForward>(ops, [&](Layer layer, ReluForward relu, size_t) {
-    layer.relu = true;
-    const Tensor link = std::exchange(layer.y, relu.y);
-    return only_if(is_link(ops, link, relu.x), layer);
-  });
-}
-
-void fuse_shortcuts(IndexedOps& ops) {
-  join_pairs<BatchNorm, Add>(ops, [&](BatchNorm norm, Add add, size_t) {
-    if (is_same(norm.y, add.b)) std::swap(add.a, add.b);
+void fuse_into_batch_norm(Dataflow& flow) {
+  fuse_sums<BatchNorm>(flow, [](BatchNorm norm, const Add& add) -> std::optional<Op> {
+    if (norm.shortcut) return std::nullopt;
     norm.shortcut = add.b;
-    const Tensor link = std::exchange(norm.y, add.y);
-    return only_if(is_link(ops, link, add.a), norm);
+    norm.y = add.y;
+    return norm;
+  });
+  fuse_pairs<BatchNorm>(flow, &ReluForward::x, [](BatchNorm norm, const ReluForward& relu) {
+    norm.relu = true;
+    norm.y = relu.y;
+    return std::optional<Op>(norm);
   });
 }
 
-// These may overwrite the ReLU's dy, so it must have no later use.
-void fuse_relu_backward(IndexedOps& ops) {
-  join_pairs<ReluBackward, LinearBackward>(
-      ops, [&](ReluBackward relu, LinearBackward layer, size_t rest) {
-        layer.relu_y = relu.saved;
-        const bool fits = is_link(ops, relu.dx, std::exchange(layer.dy, relu.dy));
-        return only_if(fits && mentions(ops, relu.dy, rest) == 0, layer);
-      });
-  join_pairs<ReluBackward, BatchNormBackward>(
-      ops, [&](ReluBackward relu, BatchNormBackward norm, size_t rest) {
-        if (!is_same(relu.dx, norm.dy) || mentions(ops, relu.dy, rest) > 0)
-          return std::optional<Op>();
-        for_each_user<BatchNorm>(ops, norm.statistics, [&](const BatchNorm& forward) {
-          if (is_same(forward.statistics, norm.statistics)) {
-            norm.relu = forward.relu && !forward.shortcut && is_same(forward.y, relu.saved);
-          }
-        });
-        if (!norm.relu) norm.relu_y = relu.saved;
-        for_each_user<Tensor>(
-            ops, relu.dx, [&](Tensor& t) { t.data = is_same(t, relu.dx) ? relu.dy.data : t.data; });
-        norm.dy = relu.dy;
-        return std::optional<Op>(norm);
-      });
+// A fused ReLU overwrites its dy. A sum's backward gives one dy to both terms, so it may be shared.
+bool may_overwrite_dy(const Dataflow& flow, const ReluBackward& relu, size_t index) {
+  return *flow.readers(relu.dy).rbegin() == index && relu.dy.type == relu.dx.type;
 }
 
-// Layer norm works in fp32 whatever it reads and writes.
-void fuse_casts(IndexedOps& ops) {
-  join_pairs<LayerNorm, Cast>(ops, [&](LayerNorm norm, Cast cast, size_t) {
-    const Tensor link = std::exchange(norm.y, cast.y);
-    return only_if(is_link(ops, link, cast.x), norm);
-  });
-  join_pairs<Cast, LayerNormBackward>(ops, [&](Cast cast, LayerNormBackward norm, size_t) {
-    const Tensor link = std::exchange(norm.dy, cast.x);
-    return only_if(is_link(ops, cast.y, link), norm);
+void fuse_relu_backward(Dataflow& flow) {
+  flow.for_each<ReluBackward>([&](const ReluBackward& relu, size_t index) {
+    const std::multiset<size_t>& readers = flow.readers(relu.dx);
+    if (readers.empty() || !may_overwrite_dy(flow, relu, index)) return;
+    const size_t first_reader = *readers.begin();
+
+    if (auto layer = flow.get_if<LinearBackward>(first_reader); layer && readers.size() == 1) {
+      if (layer->relu_y) return;
+      layer->relu_y = relu.saved;
+      layer->dy = relu.dy;
+      flow.fuse(index, first_reader, *layer);
+    }
+    if (auto norm = flow.get_if<BatchNormBackward>(first_reader)) {
+      if (norm->relu || norm->relu_y) return;
+      const auto forward = flow.get_if<BatchNorm>(flow.producer(relu.saved, index));
+      norm->relu = forward && !forward->shortcut && is_same(forward->statistics, norm->statistics);
+      if (!norm->relu) norm->relu_y = relu.saved;
+      if (flow.fuse(index, first_reader, *norm)) flow.substitute(relu.dx, relu.dy);
+    }
   });
 }
 
-// The GELU's input is overwritten in backward, so only the two layers and the GELU may know of it.
-void fuse_gelu(IndexedOps& ops) {
-  join_pairs<LinearBackward, ActivationBackward<Gelu>>(
-      ops, [&](LinearBackward layer, ActivationBackward<Gelu> gelu, size_t rest) {
-        bool is_its_input = false;
-        for_each_user<Activation<Gelu>>(ops, gelu.saved, [&](const Activation<Gelu>& forward) {
-          is_its_input |= is_same(forward.x, gelu.saved) && is_same(forward.y, layer.x);
-        });
-        const bool fits = is_its_input && !layer.relu_y && is_link(ops, layer.dx, gelu.dy) &&
-                          mentions(ops, gelu.saved) == 3 && mentions(ops, gelu.saved, rest) == 0;
+// This overwrites the GELU's input, so only the GELU's forward and backward may read that.
+void fuse_gelu_backward(Dataflow& flow) {
+  using GeluBackward = ActivationBackward<Gelu>;
+  fuse_pairs<LinearBackward>(
+      flow, &GeluBackward::dy,
+      [&](LinearBackward layer, const GeluBackward& gelu) -> std::optional<Op> {
+        const auto forward = flow.get_if<Activation<Gelu>>(flow.producer(layer.x, SIZE_MAX));
+        const bool feeds_layer = forward && is_same(forward->x, gelu.saved);
+        const bool has_other_use =
+            flow.readers(gelu.saved).size() != 2 || Storage::of(gelu.saved).array != nullptr;
+        const bool types_agree = gelu.saved.type == layer.x.type && gelu.dx.type == layer.dx.type;
+        if (!feeds_layer || has_other_use || !types_agree) return std::nullopt;
+        layer.has_gelu = true;
+        layer.gelu = gelu.function;
         layer.x = gelu.saved;
         layer.dx = gelu.dx;
-        return only_if(fits, GeluLinearBackward{gelu.function, layer});
+        return layer;
       });
-  join_pairs<Linear, Activation<Gelu>>(ops, [&](Linear layer, Activation<Gelu> gelu, size_t) {
-    if (layer.relu || !is_same(layer.y, gelu.x)) return std::optional<Op>();
-    if (is_link(ops, layer.y, gelu.x)) layer.y = gelu.x = gelu.y;
-    return std::optional<Op>(LinearGelu{layer, gelu});
+}
+
+// The product goes straight to the layer's new output where it can, and the epilogue works in place.
+Linear with_output(Linear layer, const Tensor& output) {
+  if (!layer.epilogue.result && output.type == layer.y.type) {
+    layer.y = output;
+  } else {
+    layer.epilogue.result = output;
+  }
+  return layer;
+}
+
+// Each stage of an epilogue can follow only the stages before it, so they are fused in its order.
+void fuse_epilogues(Dataflow& flow) {
+  fuse_pairs<Linear>(flow, &ReluForward::x, [](Linear layer, const ReluForward& relu) {
+    layer.epilogue.activation = Epilogue::relu;
+    return std::optional<Op>(with_output(layer, relu.y));
+  });
+  flow.for_each<Activation<Gelu>>([&](const Activation<Gelu>& gelu, size_t index) {
+    const std::optional<size_t> source = flow.producer(gelu.x, index);
+    std::optional<Linear> layer = flow.get_if<Linear>(source);
+    if (!layer || !layer->epilogue.is_empty()) return;
+    layer->epilogue.activation = Epilogue::gelu;
+    layer->epilogue.gelu_form = gelu.function;
+    if (!flow.private_producer(gelu.x, index)) layer->epilogue.result = gelu.y;  // backward needs y
+    flow.fuse(*source, index, with_output(*layer, gelu.y));
+  });
+
+  // The next two must follow the layer's output, and not a GELU's input that it keeps.
+  const auto takes_output = [](const Linear& layer, const Tensor& input) {
+    return is_same(layer.output(), input) && !layer.epilogue.residual;
+  };
+  fuse_pairs<Linear>(flow, &Dropout::x, [&](Linear layer, const Dropout& drop) -> std::optional<Op> {
+    if (!takes_output(layer, drop.x) || layer.epilogue.drops()) return std::nullopt;
+    layer.epilogue.dropout = drop.mask;
+    return with_output(layer, drop.y);
+  });
+  fuse_sums<Linear>(flow, [&](Linear layer, const Add& add) -> std::optional<Op> {
+    if (!takes_output(layer, add.a)) return std::nullopt;
+    layer.epilogue.residual = add.b;
+    return with_output(layer, add.y);
   });
 }
 
-void fuse_residuals(IndexedOps& ops) {
-  join_pairs<Linear, Add>(ops, [&](Linear layer, Add add, size_t) {
-    if (is_same(layer.y, add.b)) std::swap(add.a, add.b);
-    if (layer.relu || !is_link(ops, layer.y, add.a)) return std::optional<Op>();
-    if (layer.y.type == add.y.type) layer.y = add.a = add.y;
-    return std::optional<Op>(LinearAdd{layer, add});
+void fuse_into_layer_norm_backward(Dataflow& flow) {
+  fuse_sums<LayerNormBackward>(flow, [](LayerNormBackward norm, const Add& add) -> std::optional<Op> {
+    if (norm.shortcut) return std::nullopt;
+    norm.shortcut = add.b;
+    norm.dx = add.y;
+    return norm;
   });
-  join_pairs<LayerNormBackward, Add>(ops, [&](LayerNormBackward norm, Add add, size_t) {
-    if (!is_link(ops, norm.dx, add.b)) return std::optional<Op>();
-    norm.dx = add.b = add.y;
-    return std::optional<Op>(LayerNormBackwardAdd{norm, add});
+}
+
+// Whether the operation at that index could add this gradient to its parameter, in place of writing
+// it: it alone writes the gradient, and it is the last to read the parameter itself.
+bool can_apply(Dataflow& flow, size_t index, const Tensor& gradient) {
+  const Storage* parameter = Storage::of(gradient).gradient_of;
+  Signature signature = flow[index].signature();
+  const auto own = std::ranges::find(signature, parameter, [](const Signature::Argument& argument) {
+    return &Storage::of(*argument.tensor);
   });
+  return signature.fused_sgd != nullptr && Storage::of(gradient).end != 0 &&
+         !flow.producer(gradient, index) && own != signature.end() &&
+         *flow.readers(*own->tensor).rbegin() == index;
 }
 
 }  // namespace
 
-void fuse_layers(Ops& list) {
-  IndexedOps ops(list);
-  join_pairs<Gather, Flatten>(ops, [&](Gather gather, Flatten flatten, size_t) {
-    const Tensor link = std::exchange(gather.x, flatten.rows);
-    return only_if(is_link(ops, link, flatten.images), gather);
-  });
-  fuse_relu_before_pool(ops);
-  fuse_shortcuts(ops);
-  fuse_relu_after<Linear>(ops);
-  fuse_relu_after<BatchNorm>(ops);
-  fuse_relu_backward(ops);
-  fuse_casts(ops);
-  fuse_gelu(ops);
-  fuse_residuals(ops);
+void fuse_layers(OpList& list) {
+  Dataflow flow(list);
+  fuse_flatten(flow);
+  fuse_casts(flow);
+  fuse_relu_before_pool(flow);
+  fuse_into_batch_norm(flow);
+  fuse_gelu_backward(flow);
+  fuse_epilogues(flow);
+  fuse_relu_backward(flow);
+  fuse_into_layer_norm_backward(flow);
 }
 
-void drop_squares(Ops& ops) {
-  for (Op& op : ops) {
-    if (std::holds_alternative<Attention>(op) || std::holds_alternative<AttentionBackward>(op))
-      for_each_argument<Square>(op, [](Square& square) { square = {}; });
-  }
-}
-
-void fuse_head(Ops& list, int most_classes) {
-  IndexedOps ops(list);
-  for (size_t i = 0; i + 2 < ops.size(); i = ops.after(i)) {
-    const auto* forward = std::get_if<Linear>(&ops[i]);
-    const auto* loss = std::get_if<Loss>(&ops[i + 1]);
-    const auto* backward = std::get_if<LinearBackward>(&ops[i + 2]);
-    if (forward == nullptr || loss == nullptr || backward == nullptr || !backward->dbias ||
-        forward->y.cols() > most_classes || !is_link(ops, forward->y, loss->logits) ||
-        !is_link(ops, loss->dlogits, backward->dy)) {
-      continue;
+void fuse_sgd(OpList& step) {
+  Dataflow flow(step);
+  std::vector<size_t> updates;
+  std::set<size_t> layers;
+  for (size_t i = 0; i < step.ops.size(); ++i) {
+    const Op& op = flow[i];
+    const auto* update = op.get_if<Update>();
+    if (update != nullptr && !update->rule.is_plain_sgd()) return;
+    if (update != nullptr) updates.push_back(i);
+    // Before the update, gradients would be all-reduced or accumulated.
+    if (updates.empty() && (op.get_if<Collective>() || op.get_if<EndOfMicroBatch>())) return;
+    for (const Signature::Argument& argument : flow[i].signature()) {
+      if (argument.gradient == nullptr) continue;
+      if (!can_apply(flow, i, *argument.tensor)) return;
+      layers.insert(i);
     }
-    ops.replace(i, Head{*forward, *loss, *backward});
-    ops.erase(i + 1);
-    ops.erase(i + 2);
   }
-}
+  if (updates.size() != 1) return;
 
-void fuse_classifier(Ops& list) {
-  IndexedOps ops(list);
-  join_pairs<Gather, Head>(ops, [&](const Gather& gather, const Head& head, size_t rest) {
-    return only_if(is_same(gather.x, head.forward.x) && is_same(gather.labels, head.loss.labels) &&
-                       mentions(ops, gather.x, rest) == 0,
-                   Classifier{gather, head});
-  });
-}
-
-bool fuse_sgd(Ops& ops) {
-  IndexedOps indexed(ops);
-  int others = 0;
-  for_each_argument<Gradient>(ops, [&](const Gradient&) { ++others; });
-  for_each_argument<LinearBackward>(ops, [&](const LinearBackward& layer) {
-    if (mentions(indexed, layer.weight) == 2 && mentions(indexed, layer.bias) == 2) others -= 2;
-  });
-  if (others != 0) return false;
-  for_each_argument<LinearBackward>(ops, [](LinearBackward& layer) {
-    layer.dweight = {layer.weight, /*accumulate=*/true};
-    layer.dbias = {layer.bias, /*accumulate=*/true};
-    layer.fused_sgd = true;
-  });
-  return true;
+  flow.erase(updates[0]);
+  for (const size_t index : layers) {
+    Op op = flow[index];
+    Signature signature = op.signature();
+    *signature.fused_sgd = true;
+    for (const Signature::Argument& argument : signature) {
+      if (argument.gradient == nullptr) continue;
+      argument.gradient->data = Storage::of(*argument.tensor).gradient_of;
+      argument.gradient->accumulate = true;
+    }
+    flow.replace(index, op);
+  }
 }
 
 }  // namespace ddp

@@ -11,7 +11,7 @@ class Communicator;
 class Peers;
 class Wording;
 
-// tf32 rounds the factors of matrix products. bf16 is mixed precision, as under torch.autocast.
+// tf32 rounds the operands of matrix products. bf16 is mixed precision, as under torch.autocast.
 enum class Precision { fp32, tf32, bf16 };
 
 struct GpuReport {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "engine/core/random.h"
-#include "engine/ops/batch.h"
+#include "engine/ops/signature.h"
 
 namespace ddp {
 
@@ -22,17 +22,24 @@ struct Augment {
 // Normalises the micro-batch's images, whose bytes are in PyTorch's order. A crop and a flip are a
 // function of seed, step and sample, so the rank that takes it changes neither.
 struct Gather {
-  MicroBatch batch;
+  MicroBatch batch{};
   ImageShape image;
-  Augment augment;
+  Augment augment{};
   Tensor x;       // images; or flattened, (count, features)
   Tensor labels;  // (count, 1)
-  bool of_partners = false;
+  bool is_reversed = false;  // it takes the global batch from the last sample to the first
 
-  auto arguments() { return std::tie(batch, x, labels); }
+  void declare(Signature& op) { op.reads(batch).writes(x, labels).includes(x.rank == 2, "Flatten"); }
   template <class Loops>
   void run(Loops& on) const {
     on.rows(x.count() * image.channels * image.height, image.width, *this);
+  }
+
+  DDP_ANYWHERE MicroBatch samples() const {
+    MicroBatch own = batch;
+    own.first = is_reversed ? batch.global_size - 1 - batch.first : batch.first;
+    own.stride = is_reversed ? -batch.stride : batch.stride;
+    return own;
   }
 
   template <class Lanes>
@@ -42,7 +49,7 @@ struct Gather {
     const int n = line / height / channels;
     const int channel = line / height % channels;
     const int y = line % height;
-    const MicroBatch own = of_partners ? batch.partners() : batch;
+    const MicroBatch own = samples();
     const Random random(augment.seed, Purpose::augment, batch.state->step);
     const uint64_t draw = 3 * own.sample(n);
     const int from_y = y + (augment.crop ? random.below(draw, 2 * kPad + 1) - kPad : 0);
@@ -66,31 +73,39 @@ struct Gather {
     return augment.flip && random.below(3 * own.sample(n) + 2, 2) == 1;
   }
 
-  // Then a tuned form need only convert bytes as they lie.
+  // Whether a tuned form need only convert the bytes in the order in which they lie.
   bool is_flat_and_grey() const {
-    return x.rank == 2 && image.channels == 1 && !augment.crop && !augment.flip && !of_partners;
+    return x.rank == 2 && image.channels == 1 && !augment.crop && !augment.flip && !is_reversed;
   }
 };
 
 // A row for each image, in PyTorch's order: channel, row, column.
 struct Flatten {
-  Tensor images;
-  Tensor rows;
-  bool backward = false;  // from the rows to the images
+  Tensor images, rows;
 
-  auto arguments() { return std::tie(images, rows); }
+  void declare(Signature& op) { op.reads(images).writes(rows).takes(Signature::kAnyType); }
   template <class Loops>
   void run(Loops& on) const {
     on.elements(images, *this);
   }
 
+  DDP_ANYWHERE int column_of(int r, int c) const { return c * images.area() + r % images.area(); }
   DDP_ANYWHERE void element(int r, int c) const {
-    const int n = r / images.area();
-    const int place = c * images.area() + r % images.area();
-    backward ? images.set(r, c, rows.at(n, place)) : rows.set(n, place, images.at(r, c));
+    rows.set(r / images.area(), column_of(r, c), images.at(r, c));
   }
 };
 
-using InputOps = std::tuple<Gather, Flatten>;
+struct FlattenBackward : Flatten {
+  void declare(Signature& op) { op.reads(rows).writes(images).takes(Signature::kAnyType); }
+  template <class Loops>
+  void run(Loops& on) const {
+    on.elements(images, *this);
+  }
+  DDP_ANYWHERE void element(int r, int c) const {
+    images.set(r, c, rows.at(r / images.area(), column_of(r, c)));
+  }
+};
+
+using InputOps = std::tuple<Gather, Flatten, FlattenBackward>;
 
 }  // namespace ddp

@@ -1,7 +1,7 @@
 // Normalises each row by itself, as nn.LayerNorm over the last dimension.
 #pragma once
 
-#include "engine/ops/loops.h"
+#include "engine/ops/signature.h"
 
 namespace ddp {
 
@@ -12,7 +12,7 @@ struct LayerNorm {
   Tensor moments;  // (..., 2): each row's mean and 1 / std, for backward
   Tensor y;
 
-  auto arguments() { return std::tie(x, weight, bias, moments, y); }
+  void declare(Signature& op) { op.reads(x, weight, bias).writes(moments, y).takes(Signature::kAnyToFp32); }
   template <class Loops>
   void run(Loops& on) const {
     on.rows(x.rows(), x.cols(), *this);
@@ -39,8 +39,9 @@ struct LayerNormBackward {
   Tensor x, weight, moments, dy;
   Gradient dweight, dbias;
   Tensor dx;
+  Tensor shortcut{};  // fused: the gradient of another use of x, which is added to dx
 
-  auto arguments() { return std::tie(x, weight, moments, dy, dweight, dbias, dx); }
+  void declare(Signature& op) { op.reads(x, weight, moments, dy, shortcut).writes(dweight, dbias, dx).takes(Signature::kAnyType).includes(static_cast<bool>(shortcut), "Add"); }
   template <class Loops>
   void run(Loops& on) const {
     on.columns(x, *this);
@@ -62,16 +63,17 @@ struct LayerNormBackward {
   // As in batch norm, but along the row.
   template <class Lanes>
   DDP_ANYWHERE void row(int r, Lanes lanes) const {
-    float level = 0;
-    float slope = 0;
+    float sum_dy = 0;
+    float sum_dy_x = 0;
     for (int c = lanes.first; c < x.cols(); c += lanes.count) {
-      level += dy.at(r, c) * weight[0][c];
-      slope += dy.at(r, c) * weight[0][c] * normalised(r, c);
+      sum_dy += dy.at(r, c) * weight[0][c];
+      sum_dy_x += dy.at(r, c) * weight[0][c] * normalised(r, c);
     }
-    level = lanes.sum(level) / x.cols();
-    slope = lanes.sum(slope) / x.cols();
+    const float mean_dy = lanes.sum(sum_dy) / x.cols();
+    const float mean_dy_x = lanes.sum(sum_dy_x) / x.cols();
     for (int c = lanes.first; c < x.cols(); c += lanes.count) {
-      dx.set(r, c, moments[r][1] * (dy.at(r, c) * weight[0][c] - level - slope * normalised(r, c)));
+      const float rest = dy.at(r, c) * weight[0][c] - mean_dy - mean_dy_x * normalised(r, c);
+      dx.set(r, c, moments[r][1] * rest + (shortcut ? shortcut.at(r, c) : 0));
     }
   }
 };

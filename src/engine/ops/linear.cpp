@@ -10,8 +10,7 @@ void Linear::run(HostLoops& /*on*/) const {
       float sum = 0;
 #pragma omp simd reduction(+ : sum)
       for (int i = 0; i < x.cols(); ++i) sum += x[r][i] * weight[o][i];
-      if (bias) sum += bias[0][o];
-      y[r][o] = relu ? rectified(sum) : sum;
+      finish(r, o, sum);
     }
   }
 }
@@ -25,6 +24,9 @@ void LinearBackward::run(HostLoops& /*on*/) const {
   for (int r = 0; dx && r < dy.rows(); ++r) {
     std::fill_n(dx[r], x.cols(), 0.0F);
     for (int o = 0; o < dy.cols(); ++o) add(dx[r], dz(r, o), weight[o]);
+  }
+  for (int r = 0; has_gelu && r < x.rows(); ++r) {
+    for (int i = 0; i < x.cols(); ++i) through_gelu(r, i);
   }
   // dweight = dz^T x, and dbias = the sum of dz's rows.
   for (int o = 0; dweight && o < dy.cols(); ++o) {

@@ -1,6 +1,5 @@
 // An operation is a struct of tensors and numbers, and each accepts tensors of no samples.
-//   arguments()  ties its tensors and its micro-batch, which the tape fills in at each replay.
-//   kInPlace     lets the last of them take the memory of another of its shape that dies here.
+//   declare(op)  says what it reads and writes: see signature.h.
 //   run(on)      is its plain form: one or more of these loops, which the host and the GPU both
 //                offer, over arithmetic that is compiled for both.
 //
@@ -9,7 +8,7 @@
 //   on.total(t, op)           the same, and op.finish() gets the sum of what the lanes return.
 //   on.columns(t, op)         op.finish(c, sums) gets the sum of op.terms(r, c) down each column.
 //                             It asks for each element once, so terms() may also write there.
-//   on.multiply(products)     a matrix product for each sample.
+//   on.multiply(matmul)       a matrix product for each sample.
 //
 // Linear layers and convolutions have a plain form for the host alone: a GPU's libraries do them.
 #pragma once
@@ -23,6 +22,7 @@ namespace ddp {
 
 class HostLoops;
 
+// What one element adds to the two sums that a loop keeps.
 struct Terms {
   float first = 0;
   float second = 0;

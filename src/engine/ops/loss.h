@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/ops/batch.h"
+#include "engine/ops/signature.h"
 
 namespace ddp {
 
@@ -14,18 +14,19 @@ struct Criterion {
 // One term of the loss: the sum over the rows, times `weight`. Training adds it to `total` and gets
 // its gradient. An evaluation leaves both out, and adds to the micro-batch's scores.
 struct Loss {
-  MicroBatch batch;
-  Criterion criterion;
-  float weight;
-  Tensor logits;   // (..., classes)
-  Tensor labels;   // one for each row, or for each sample; or in floats, each class's probability.
-                   // A row whose label is negative is left out
-  Tensor total{};  // (1); or (2), and then the second has this term alone
+  MicroBatch batch{};
+  Criterion criterion{};
+  float weight = 1;
+  Tensor logits;  // (..., classes)
+  // One for each row or for each sample, where a negative one leaves its row out. Or in floats,
+  // each class's probability.
+  Tensor labels;
+  Tensor total{};  // the whole loss comes first, and if this term is logged, that comes last
   Tensor dlogits{};
-  int score = 0;            // which of them
+  int score = 0;            // its index among an evaluation's scores
   Tensor sample_weights{};  // (count, 1), optional
 
-  auto arguments() { return std::tie(batch, logits, labels, total, dlogits, sample_weights); }
+  void declare(Signature& op) { op.reads(batch, logits, labels, sample_weights).updates(total).writes(dlogits); }
   template <class Loops>
   void run(Loops& on) const {
     on.total(logits, *this);
@@ -73,27 +74,32 @@ struct Loss {
       const float error = z[c] - target;
       loss += mse ? error * error / classes : target * (largest - z[c] + log_sum);
       if (!dlogits) continue;
-      const float slope = mse ? 2 * error / classes : expf(z[c] - largest) / sum - target;
-      dlogits[r][c] = batch.scale * weight * weight_of(r) * slope;
+      const float gradient = mse ? 2 * error / classes : expf(z[c] - largest) / sum - target;
+      dlogits[r][c] = batch.scale * weight * weight_of(r) * gradient;
     }
     return {weight_of(r) * loss, is_right && lanes.first == 0 ? 1.0 : 0.0};
   }
 
   DDP_ANYWHERE void finish(Sums sums) const {
-    for (int c = 0; c < total.cols(); ++c) total[0][c] += static_cast<float>(weight * sums.first);
-    if (!total) batch.scores[score] += {weight * sums.first, weight * sums.second};
+    if (!total) {
+      batch.scores[score] += {weight * sums.first, weight * sums.second};
+      return;
+    }
+    const auto term = static_cast<float>(weight * sums.first);
+    total[0][0] += term;
+    if (total.cols() > 1) total[0][total.cols() - 1] += term;
   }
 };
 
 // In an evaluation: counts the samples whose label is among the k largest logits. The first wins a
 // tie.
 struct TopK {
-  MicroBatch batch;
+  MicroBatch batch{};
   int k;
   int score;
   Tensor logits, labels;
 
-  auto arguments() { return std::tie(batch, logits, labels); }
+  void declare(Signature& op) { op.reads(batch, logits, labels); }
   template <class Loops>
   void run(Loops& on) const {
     on.total(logits, *this);
@@ -115,7 +121,7 @@ struct TopK {
 struct SoftLabels {
   Tensor logits, labels;
 
-  auto arguments() { return std::tie(logits, labels); }
+  void declare(Signature& op) { op.reads(logits).writes(labels); }
   template <class Loops>
   void run(Loops& on) const {
     on.rows(logits.rows(), logits.cols(), *this);
@@ -128,8 +134,10 @@ struct SoftLabels {
     for (int c = lanes.first; c < logits.cols(); c += lanes.count) largest = fmaxf(largest, z[c]);
     largest = lanes.max(largest);
     float sum = 0;
-    for (int c = lanes.first; c < logits.cols(); c += lanes.count)
-      sum += labels[r][c] = expf(z[c] - largest);
+    for (int c = lanes.first; c < logits.cols(); c += lanes.count) {
+      labels[r][c] = expf(z[c] - largest);
+      sum += labels[r][c];
+    }
     sum = lanes.sum(sum);
     for (int c = lanes.first; c < logits.cols(); c += lanes.count) labels[r][c] /= sum;
   }

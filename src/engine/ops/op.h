@@ -1,33 +1,68 @@
 // Every operation. loops.h says what one is made of.
 #pragma once
 
+#include <string>
 #include <variant>
 #include <vector>
 
-#include "app/models/binary_ops.h"
-#include "app/tasks/augment_ops.h"
 #include "engine/ops/attention.h"
 #include "engine/ops/batch_norm.h"
 #include "engine/ops/convolution.h"
-#include "engine/ops/elementwise.h"
-#include "engine/ops/fused.h"
+#include "engine/ops/custom_op.h"
+#include "engine/ops/input.h"
 #include "engine/ops/layer_norm.h"
+#include "engine/ops/loss.h"
 #include "engine/ops/pooling.h"
 #include "engine/ops/replicas.h"
-#include "engine/ops/text.h"
 #include "engine/ops/tokens.h"
-#include "engine/ops/update.h"
 
 namespace ddp {
 
 template <class... Each>
-std::variant<Each...> variant_of(std::tuple<Each...>);
+std::variant<CustomOp, Each...> variant_of(std::tuple<Each...>);
 template <class... Families>
 using AnyOf = decltype(variant_of(std::tuple_cat(std::declval<Families>()...)));
 
-using Op = AnyOf<InputOps, AugmentOps, ElementwiseOps, LinearOps, ConvolutionOps, PoolingOps,
-                 BatchNormOps, TokenOps, AttentionOps, TextOps, BinaryOps, ReplicaOps,  //
-                 LayerNormOps, LossOps, UpdateOps, FusedOps>;
+// One of the operations that backends have kernels for, or else any other as a CustomOp.
+class Op {
+ public:
+  template <class Own, class = decltype(std::declval<Own>().declare(std::declval<Signature&>()))>
+  Op(const Own& op) : own_(std::in_place_type<HeldAs<Own>>, op) {}
+
+  // Calls visit() with the operation as its own type, or as a CustomOp.
+  template <class Visit>
+  decltype(auto) visit(const Visit& visit) const {
+    return std::visit(visit, own_);
+  }
+
+  // Null if it is another.
+  template <class Own>
+  const Own* get_if() const {
+    const auto* held = std::get_if<HeldAs<Own>>(&own_);
+    if constexpr (std::is_same_v<HeldAs<Own>, Own>) {
+      return held;
+    } else {
+      return held != nullptr ? held->template get_if<Own>() : nullptr;
+    }
+  }
+
+  Signature signature() &;
+
+ private:
+  using Variant = AnyOf<InputOps, ElementwiseOps, LinearOps, ConvolutionOps, PoolingOps,
+                        BatchNormOps, TokenOps, AttentionOps, LayerNormOps, LossOps, UpdateOps,
+                        ReplicaOps>;
+
+  template <class Own>
+  using HeldAs = std::conditional_t<std::is_constructible_v<Variant, std::in_place_type_t<Own>, Own>,
+                                    Own, CustomOp>;
+
+  Variant own_;
+};
+
 using Ops = std::vector<Op>;
+
+// That of its type, with what is fused into it: "Linear+Gelu", say.
+std::string name_of(const Op& op);
 
 }  // namespace ddp

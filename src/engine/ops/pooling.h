@@ -8,9 +8,9 @@ struct MaxPool {
   Window window;
   Tensor x, y;
   Tensor taps;        // of y's shape: each window's first largest, or -1 if a ReLU lets none pass
-  bool relu = false;  // fused, before it
+  bool relu = false;  // whether a ReLU before it is fused
 
-  auto arguments() { return std::tie(x, y, taps); }
+  void declare(Signature& op) { op.reads(x).writes(y, taps).takes(Signature::kAnyType).includes(relu, "Relu"); }
   template <class Loops>
   void run(Loops& on) const {
     on.elements(y, *this);
@@ -35,14 +35,14 @@ struct MaxPoolBackward {
   Window window;
   Tensor taps, dy, dx;
 
-  auto arguments() { return std::tie(taps, dy, dx); }
+  void declare(Signature& op) { op.reads(taps, dy).writes(dx).takes(Signature::kAnyType); }
   template <class Loops>
   void run(Loops& on) const {
     on.elements(dx, *this);
   }
 
-  DDP_ANYWHERE int first_to_cover(int place) const {
-    const int beyond = place + window.pad - window.size;
+  DDP_ANYWHERE int first_to_cover(int pixel) const {
+    const int beyond = pixel + window.pad - window.size;
     return beyond < 0 ? 0 : beyond / window.stride + 1;
   }
 
@@ -65,7 +65,7 @@ struct Average {
   Tensor x;
   Tensor y;  // (count, channels)
 
-  auto arguments() { return std::tie(x, y); }
+  void declare(Signature& op) { op.reads(x).writes(y).takes(Signature::kAnyType); }
   template <class Loops>
   void run(Loops& on) const {
     on.elements(y, *this);
@@ -81,7 +81,7 @@ struct Average {
 struct AverageBackward {
   Tensor dy, dx;
 
-  auto arguments() { return std::tie(dy, dx); }
+  void declare(Signature& op) { op.reads(dy).writes(dx).takes(Signature::kAnyType); }
   template <class Loops>
   void run(Loops& on) const {
     on.elements(dx, *this);

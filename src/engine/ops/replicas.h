@@ -2,6 +2,8 @@
 // update.h, and on a CPU too they may be of bf16.
 #pragma once
 
+#include <functional>
+
 #include "engine/ops/update.h"
 
 namespace ddp {
@@ -39,6 +41,7 @@ struct BlockOfLane {
 struct CopyBlocks {
   Tensor x, y;
 
+  void declare(Signature& op) { op.reads(x).writes(y).takes(Signature::kAnyType); }
   template <class Loops>
   void run(Loops& on) const {
     on.rows(y.rows(), y.cols(), *this);
@@ -60,6 +63,9 @@ struct AddParts {
   int ranks, rank;
   Tensor own, sum;
 
+  void declare(Signature& op) {
+    op.reads(earlier, received, own).writes(sum).takes(Signature::kAnyType);
+  }
   template <class Loops>
   void run(Loops& on) const {
     on.rows(sum.rows(), sum.cols(), *this);
@@ -71,7 +77,7 @@ struct AddParts {
     BlockOfLane<Lanes> term{lanes};
     if (earlier) total.load(earlier, r);
     for (int from = 0; from < ranks; ++from) {
-      from == rank ? term.load(own, r) : term.load(received, from * part_rows + r);
+      term.load(from == rank ? own : received, from == rank ? r : from * part_rows + r);
       for (int i = 0; i < term.kSize; ++i) total.values[i] += term.values[i];
     }
     total.store(sum, r);
@@ -83,6 +89,7 @@ struct AddParts {
 struct SumSquares : Clip {
   bool accumulate = false;
 
+  void declare(Signature& op) { op.reads(gradients).updates(factor); }
   template <class Loops>
   void run(Loops& on) const {
     on.total(gradients, *this);
@@ -93,6 +100,7 @@ struct SumSquares : Clip {
 };
 
 struct ClipBySquares : Clip {
+  void declare(Signature& op) { op.reads(factor).updates(gradients); }
   template <class Loops>
   void run(Loops& on) const {
     on.rows(gradients.rows(), gradients.cols(), *this);
@@ -112,6 +120,7 @@ struct Checksum {
   Tensor values;
   Sums* sums;
 
+  void declare(Signature& op) { op.reads(values); }
   template <class Loops>
   void run(Loops& on) const {
     on.total(values, *this);
@@ -136,6 +145,31 @@ struct Checksum {
   DDP_ANYWHERE void finish(Sums own) const { *sums += own; }
 };
 
-using ReplicaOps = std::tuple<CopyBlocks, AddParts, SumSquares, ClipBySquares, Checksum>;
+// A call to the other ranks, at its place in a step. The host makes it, whatever the backend.
+struct Collective {
+  using Call = std::function<void(const MicroBatch&)>;
+
+  const char* name;
+  const Call* call;
+  bool waits = true;  // otherwise it only starts, and only on a step's last micro-batch
+  Tensor values{};    // what it sends or receives, if anything
+  MicroBatch batch{};
+
+  void declare(Signature& op) { op.reads(batch).updates(values); }
+  template <class Loops>
+  void run(Loops& /*on*/) const {
+    (*call)(batch);
+  }
+};
+
+// In a step of several micro-batches, what comes before this runs for each, and the rest once.
+struct EndOfMicroBatch {
+  void declare(Signature& /*op*/) {}
+  template <class Loops>
+  void run(Loops& /*on*/) const {}
+};
+
+using ReplicaOps = std::tuple<Collective, EndOfMicroBatch, CopyBlocks, AddParts, SumSquares,
+                              ClipBySquares, Checksum>;
 
 }  // namespace ddp

@@ -1,7 +1,7 @@
-// Between images and sequences of tokens, (count, tokens, cols).
+// What makes and rearranges sequences of tokens, (count, tokens, cols).
 #pragma once
 
-#include "engine/ops/loops.h"
+#include "engine/ops/signature.h"
 
 namespace ddp {
 
@@ -12,7 +12,7 @@ struct Patches {
   Tensor tokens;          // (count, patches, size x size x channels)
   bool backward = false;  // from the tokens to the images
 
-  auto arguments() { return std::tie(images, tokens); }
+  void declare(Signature& op) { op.reads(backward ? tokens : images).writes(backward ? images : tokens).takes(Signature::kAnyType); }
   template <class Loops>
   void run(Loops& on) const {
     on.rows(tokens.rows() * size, size * images.cols(), *this);
@@ -27,20 +27,23 @@ struct Patches {
         (token / across * size + line % size) * images.width() + token % across * size;
     const int length = size * images.cols();
     for (int i = lanes.first, c = line % size * length; i < length; i += lanes.count) {
-      backward ? images.set(pixel, i, tokens.at(token, c + i))
-               : tokens.set(token, c + i, images.at(pixel, i));
+      if (backward) {
+        images.set(pixel, i, tokens.at(token, c + i));
+      } else {
+        tokens.set(token, c + i, images.at(pixel, i));
+      }
     }
   }
 };
 
 // y[n, t] = x[n, t + offset]. Where x has no such token, y gets `filler`, or else zeros.
 struct ShiftTokens {
-  int offset;
+  int offset = 0;
   Tensor x;
-  Tensor filler;  // (cols), optional
+  Tensor filler{};  // (cols), optional
   Tensor y;
 
-  auto arguments() { return std::tie(x, filler, y); }
+  void declare(Signature& op) { op.reads(x, filler).writes(y).takes(filler ? Signature::kAnyToFp32 : Signature::kAnyType); }
   template <class Loops>
   void run(Loops& on) const {
     on.rows(y.rows(), y.cols(), *this);
@@ -58,10 +61,9 @@ struct ShiftTokens {
 
 // y[n, t] = x[n, t] + table[t]
 struct AddPositions {
-  static constexpr bool kInPlace = true;
   Tensor x, table, y;
 
-  auto arguments() { return std::tie(x, table, y); }
+  void declare(Signature& op) { op.reads(x, table).writes(y).takes(Signature::kAnyToFp32).in_place(); }
   template <class Loops>
   void run(Loops& on) const {
     on.elements(y, *this);
@@ -76,7 +78,7 @@ struct SumSamples {
   Tensor dy;
   Gradient dtable;
 
-  auto arguments() { return std::tie(dy, dtable); }
+  void declare(Signature& op) { op.reads(dy).writes(dtable).takes(Signature::kAnyType); }
   template <class Loops>
   void run(Loops& on) const {
     on.elements(dtable, *this);
@@ -88,6 +90,78 @@ struct SumSamples {
   }
 };
 
-using TokenOps = std::tuple<Patches, ShiftTokens, AddPositions, SumSamples>;
+// y[n, t] = table[ids[n, t]]
+struct Embedding {
+  Tensor table, ids, y;
+
+  void declare(Signature& op) { op.reads(table, ids).writes(y); }
+  template <class Loops>
+  void run(Loops& on) const {
+    on.elements(y, *this);
+  }
+  DDP_ANYWHERE void element(int r, int c) const { y[r][c] = table[ids.as<int32_t>()[r]][c]; }
+};
+
+// Adds each token's gradient to its id's row. No two workers share an element, so the sums need no
+// atomics, and have one order: a worker takes some columns, and the ids of one remainder.
+struct EmbeddingBackward {
+  static constexpr int kRemainders = 64;
+  static constexpr int kColumns = 128;
+
+  Tensor ids, dy;
+  Gradient dtable;
+  int padding_id;  // whose row gets none, or -1
+
+  void declare(Signature& op) { op.reads(ids, dy).writes(dtable); }
+  template <class Loops>
+  void run(Loops& on) const {
+    // With a table of two rows, two workers would do it all.
+    if (dtable.rows() == 2 && padding_id < 0) return on.columns(dy, *this);
+    if (!dtable.accumulate) on.elements(dtable, *this);
+    on.rows(kRemainders * ((dy.cols() + kColumns - 1) / kColumns), static_cast<int>(dy.rows()),
+            *this);
+  }
+
+  DDP_ANYWHERE void element(int r, int c) const { dtable[r][c] = 0; }
+
+  template <class Lanes>
+  DDP_ANYWHERE void row(int worker, Lanes lanes) const {
+    const int first = worker / kRemainders * kColumns;
+    const int end = first + kColumns < dy.cols() ? first + kColumns : dy.cols();
+    for (int r = 0; r < dy.rows(); ++r) {
+      const int id = ids.as<int32_t>()[r];
+      if (id % kRemainders != worker % kRemainders || id == padding_id) continue;
+      for (int c = first + lanes.first; c < end; c += lanes.count) dtable[id][c] += dy[r][c];
+    }
+  }
+
+  DDP_ANYWHERE Terms terms(int r, int c) const {
+    return ids.as<int32_t>()[r] == 0 ? Terms{dy[r][c], 0} : Terms{0, dy[r][c]};
+  }
+  DDP_ANYWHERE void finish(int c, Sums sums) const {
+    dtable.put(0, c, sums.first);
+    dtable.put(1, c, sums.second);
+  }
+};
+
+// y[n, i] = x[n, index[n, i]], or zeros where the index is -1.
+struct SelectTokens {
+  Tensor x, index, y;
+
+  void declare(Signature& op) { op.reads(x, index).writes(y).takes(Signature::kAnyType); }
+  template <class Loops>
+  void run(Loops& on) const {
+    on.rows(y.rows(), y.cols(), *this);
+  }
+
+  template <class Lanes>
+  DDP_ANYWHERE void row(int r, Lanes lanes) const {
+    const int t = index.as<int32_t>()[r];
+    for (int c = lanes.first; c < y.cols(); c += lanes.count)
+      y.set(r, c, t < 0 ? 0 : x.at(r / y.area() * x.area() + t, c));
+  }
+};
+
+using TokenOps = std::tuple<Patches, ShiftTokens, AddPositions, SumSamples, Embedding, EmbeddingBackward, SelectTokens>;
 
 }  // namespace ddp

@@ -1,7 +1,7 @@
 // What follows the all-reduce. The tensors are the flat arrays of all parameters, in blocks.
 #pragma once
 
-#include "engine/ops/batch.h"
+#include "engine/ops/signature.h"
 
 namespace ddp {
 
@@ -26,6 +26,11 @@ struct UpdateRule {
   bool nesterov = false;
   float max_norm = 0;  // of the gradients; 0: no limit
   bool decay_all = true;
+
+  int moments() const { return kind != sgd ? 2 : momentum != 0 ? 1 : 0; }
+
+  // Whether a step is just weights -= lr * gradients, which backward can do by itself.
+  bool is_plain_sgd() const { return moments() == 0 && weight_decay == 0 && max_norm == 0; }
 };
 
 // As clip_grad_norm_. Each rank works the norm out for itself, and replicas stay equal only if all
@@ -35,6 +40,7 @@ struct Clip {
   Tensor gradients;
   Tensor factor;  // (1): scratch
 
+  void declare(Signature& op) { op.updates(gradients).writes(factor); }
   template <class Loops>
   void run(Loops& on) const {
     on.total(gradients, *this);
@@ -63,9 +69,12 @@ struct Update {
   UpdateRule rule;
   const StepState* state;
   Tensor weights, gradients;
-  Tensor first_moment, second_moment;  // where the rule keeps them
-  Tensor exempt{};                     // optional: a byte a block, 1 where there is no decay
+  Tensor first_moment{}, second_moment{};  // where the rule keeps them
+  Tensor exempt{};                         // optional: a byte a block, 1 where there is no decay
 
+  void declare(Signature& op) {
+    op.reads(gradients, exempt).updates(weights, first_moment, second_moment);
+  }
   template <class Loops>
   void run(Loops& on) const {
     on.rows(weights.rows(), weights.cols(), *this);
@@ -97,7 +106,8 @@ struct Update {
         square += static_cast<float>(1 - rule.beta2) * (g * g - square);
         g = mean / (sqrtf(square) * unbias + rule.eps);
       } else if (rule.momentum != 0) {
-        const float velocity = first_moment[r][c] = rule.momentum * first_moment[r][c] + g;
+        const float velocity = rule.momentum * first_moment[r][c] + g;
+        first_moment[r][c] = velocity;
         g = rule.nesterov ? g + rule.momentum * velocity : velocity;
       }
       weights[r][c] = w - step_size * g;
@@ -130,6 +140,7 @@ struct MoveAverage {
   float rate;  // 1 - decay
   Tensor values, average;
 
+  void declare(Signature& op) { op.reads(values).updates(average); }
   template <class Loops>
   void run(Loops& on) const {
     on.elements(average, *this);
@@ -139,14 +150,15 @@ struct MoveAverage {
   }
 };
 
-// Counts a step, moves its loss into the state, and sets the next one's learning rate. Within the
-// update, some of a GPU's threads would see the old step and some the new.
+// Counts a step, moves its loss into the state, and sets the next one's learning rate. It cannot be
+// part of the update, where some of a GPU's threads would see the old step and some the new.
 struct Advance {
   Schedule schedule;
   StepState* state;
-  int global_batch_size;
+  MicroBatch batch{};
   Tensor loss;  // the whole loss, and then each logged term
 
+  void declare(Signature& op) { op.reads(batch).updates(loss); }
   template <class Loops>
   void run(Loops& on) const {
     on.elements(loss.columns(0, 1), *this);
@@ -154,13 +166,13 @@ struct Advance {
 
   DDP_ANYWHERE void element(int /*r*/, int /*c*/) const {
     state->step += 1;
-    state->position += global_batch_size;
+    state->position += batch.global_size;
     state->loss_sum += loss[0][0];
     state->lr = static_cast<float>(schedule.at(state->step));
-    state->step_loss = loss[0][0] / global_batch_size;
+    state->step_loss = loss[0][0] / batch.global_size;
     for (int term = 0; term + 1 < loss.cols(); ++term) {
       state->term_sums[term] += loss[0][1 + term];
-      state->step_terms[term] = loss[0][1 + term] / global_batch_size;
+      state->step_terms[term] = loss[0][1 + term] / batch.global_size;
     }
     for (int c = 0; c < loss.cols(); ++c) loss[0][c] = 0;
   }

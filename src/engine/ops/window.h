@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/ops/loops.h"
+#include "engine/ops/signature.h"
 
 namespace ddp {
 
@@ -10,23 +10,23 @@ struct Window {
   int stride = 1;
   int pad = 0;
 
-  // Along one side: how many places it has, and where the one numbered `place` starts.
-  DDP_ANYWHERE int places(int extent) const { return (extent + 2 * pad - size + stride) / stride; }
-  DDP_ANYWHERE int start(int place) const { return place * stride - pad; }
+  // Along one side: the extent of the output, and where in the input its pixel i starts.
+  DDP_ANYWHERE int outputs(int extent) const { return (extent + 2 * pad - size + stride) / stride; }
+  DDP_ANYWHERE int start(int i) const { return i * stride - pad; }
 
-  // The part of that place which lies within the image, and not in the padding.
-  DDP_ANYWHERE int begin(int place) const { return start(place) > 0 ? start(place) : 0; }
-  DDP_ANYWHERE int end(int place, int extent) const {
-    return start(place) + size < extent ? start(place) + size : extent;
+  // The part of that pixel's window which lies within the image, and not in the padding.
+  DDP_ANYWHERE int begin(int i) const { return start(i) > 0 ? start(i) : 0; }
+  DDP_ANYWHERE int end(int i, int extent) const {
+    return start(i) + size < extent ? start(i) + size : extent;
   }
 
-  // Numbers the pixels of the place (row, col).
+  // The index of an input's pixel within the window of the output's pixel (row, col).
   DDP_ANYWHERE int tap(int row, int col, int x_row, int x_col) const {
     return (x_row - start(row)) * size + x_col - start(col);
   }
 };
 
-// A row of images, taken apart.
+// The sample, row and column of a pixel, from its index among all pixels of some images.
 struct Pixel {
   DDP_ANYWHERE Pixel(const Tensor& images, int r)
       : n(r / images.area()), row(r / images.width() % images.height()), col(r % images.width()) {}

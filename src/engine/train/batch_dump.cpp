@@ -37,21 +37,20 @@ StateDict dump_batch(const Replica& replica, const Task& task, const Samples& sa
 
   std::map<std::string, std::vector<float>> values;
   const MicroBatch whole{.samples = samples, .state = state, .global_size = global_batch_size};
-  replica.for_each_micro_batch(
-      whole, global_batch_size, [&](const MicroBatch& batch, bool /*is_last*/) {
-        model.backpropagate(batch, [](size_t) {});
-        for (const auto& [name, input] : inputs) {
-          Tensor tensor = located(input, batch);
-          const size_t each = static_cast<size_t>(tensor.area()) * tensor.cols();
-          values[name].resize(each * global_batch_size);
-          if (batch.size == 0) continue;
-          std::vector<float> host(tensor.size());
-          replica.backend.download(host.data(), tensor.data, host.size() * sizeof(float));
-          tensor.data = host.data();
-          for (int n = 0; n < batch.size; ++n)
-            copy_sample(tensor, n, &values[name][each * (batch.first + n * batch.stride)]);
-        }
-      });
+  replica.for_each_micro_batch(whole, global_batch_size, [&](const MicroBatch& batch) {
+    model.backpropagate(batch);
+    for (const auto& [name, input] : inputs) {
+      Tensor tensor = located(input, batch);
+      const size_t each = static_cast<size_t>(tensor.area()) * tensor.cols();
+      values[name].resize(each * global_batch_size);
+      if (batch.size == 0) continue;
+      std::vector<float> host(tensor.size());
+      replica.backend.download(host.data(), tensor.data, host.size() * sizeof(float));
+      tensor.data = host.data();
+      for (int n = 0; n < batch.size; ++n)
+        copy_sample(tensor, n, &values[name][each * (batch.first + n * batch.stride)]);
+    }
+  });
 
   StateDict tensors;
   for (const auto& [name, input] : inputs) {

@@ -18,6 +18,7 @@ struct StepConfig {
   int micro_batch_size = 64;  // the most samples that a rank takes at once
   int global_batch_size = 0;  // the samples of a step
   bool trains = true;         // otherwise the model needs no memory for backward
+  bool only_lists = false;    // the step is to be listed and never run, so nothing gets memory
   UpdateRule update{};
   std::optional<double> ema_decay{};  // a moving average of the weights is then tested and saved
 

@@ -59,22 +59,19 @@ Precision precision_named(const std::string& name) {
 Device::Device(World& world, StepConfig config, const Task& task, int largest_batch)
     : world_(world), config_(std::move(config)) {
   const std::optional<int> gpu = agree_on_gpu(world, config_.device);
-  std::optional<Outline> outline;
-  world.together([&] { outline.emplace(task.as_forward()); });
+  std::optional<ModelSummary> summary;
+  world.together([&] { summary.emplace(task.as_forward()); });
   int micro_batch =
       std::min(config_.micro_batch_size,
                rank_batch_size(largest_batch, 0, config_.reproducible ? 1 : world.size()));
-  threads_ = std::min(usable_cores(world), useful_threads(outline->multiply_adds * micro_batch));
+  threads_ = std::min(usable_cores(world), useful_threads(summary->multiply_adds * micro_batch));
   if (config_.threads != 0) threads_ = config_.threads;
   if (config_.reference || gpu) threads_ = 1;
-  if (!config_.reference && !config_.reproducible && !gpu && outline->is_dense()) {
+  if (!config_.reference && !config_.reproducible && !gpu && summary->is_dense()) {
     // The ranks' collectives follow from it, so all must come to the same size.
-    micro_batch = cached_micro_batch(micro_batch, outline->multiply_adds,
+    micro_batch = cached_micro_batch(micro_batch, summary->multiply_adds,
                                      static_cast<int>(world.max(threads_)));
   }
-
-  const Forward forward = config_.trains ? task.as_forward() : evaluation_only(task.as_forward());
-  if (!gpu) require_memory_for(world, config_, forward, micro_batch);
 
   world.together([&] {
     if (gpu) {
@@ -86,7 +83,13 @@ Device::Device(World& world, StepConfig config, const Task& task, int largest_ba
     } else {
       backend_ = make_fast_backend(threads_, config_.reproducible);
     }
-    model_ = std::make_unique<Model>(*backend_, forward, micro_batch, config_.ema_decay);
+  });
+  if (config_.only_lists) counting_ = std::make_unique<CountingBackend>(*backend_);
+
+  const Forward forward = config_.trains ? task.as_forward() : evaluation_only(task.as_forward());
+  if (!gpu && !counting_) require_memory_for(world, *backend_, config_, forward, micro_batch);
+  world.together([&] {
+    model_ = std::make_unique<Model>(backend(), forward, micro_batch, config_.ema_decay);
   });
 }
 

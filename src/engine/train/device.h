@@ -1,6 +1,7 @@
 #pragma once
 
 #include "engine/train/config.h"
+#include "engine/train/counting_backend.h"
 #include "engine/train/task.h"
 #include "engine/train/verifier.h"
 
@@ -13,6 +14,7 @@ class Device {
   // A CPU computes in fp32, whatever the config's precision.
   Device(World& world, StepConfig config, const Task& task, int largest_batch);
 
+  const StepConfig& config() const { return config_; }
   bool is_gpu() const { return backend_->device() != "cpu"; }
 
   // The device and its threads, in words.
@@ -21,17 +23,21 @@ class Device {
   // Prints every rank's host and summary.
   void announce() const;
 
-  Replica replica() { return {world_, *backend_, *model_, config_.reproducible}; }
+  Replica replica() { return {world_, backend(), *model_, config_.reproducible}; }
   Machine machine() const;
+  double counted_bytes() const { return counting_ ? counting_->total_bytes : 0; }
 
   // What all-reduces this device's gradients.
   Communicator& connect();
 
  private:
+  Backend& backend() { return counting_ ? static_cast<Backend&>(*counting_) : *backend_; }
+
   World& world_;
   StepConfig config_;
   int threads_ = 1;
   std::shared_ptr<Backend> backend_;
+  std::unique_ptr<CountingBackend> counting_;  // in its place, if the config only lists
   std::unique_ptr<Model> model_;
   std::unique_ptr<Communicator> on_host_;
 };

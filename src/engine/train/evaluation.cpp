@@ -30,7 +30,7 @@ Evaluation evaluate(const Replica& replica, const Task& task, Loader& data,
     }
     backend.upload(scores.get(), latest.data(), latest.size() * sizeof(Sums));
   };
-  const auto score = [&](const MicroBatch& batch, bool /*is_last*/) {
+  const auto score = [&](const MicroBatch& batch) {
     Tensor output = model.evaluate(batch);
     if (replica.is_reproducible) take_scores();
     if (!plan.observe || batch.size == 0) return;

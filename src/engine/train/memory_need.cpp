@@ -4,55 +4,37 @@
 
 #include "engine/core/log.h"
 #include "engine/core/memory.h"
-#include "engine/cpu/plain_backend.h"
 #include "engine/launch/host.h"
 #include "engine/nn/optimizer.h"
-#include "engine/ops/fusion.h"
+#include "engine/train/counting_backend.h"
 #include "engine/train/reduce_scatter.h"
 
 namespace ddp {
 namespace {
 
-// A model and an optimizer take all their memory when they are made, so making them counts it.
-class CountingBackend final : public PlainBackend {
- public:
-  std::shared_ptr<void> allocate(size_t bytes) override {
-    total += static_cast<double>(bytes);
-    return nullptr;
-  }
-  void rewrite(Ops& ops) override {
-    if (!fuses) return;
-    fuse_layers(ops);
-    drop_squares(ops);
-  }
-  bool fuses = false;
-  double total = 0;
-};
-
-double bytes_of_replica(const World& world, const StepConfig& config, const Forward& forward,
-                        int micro_batch) {
-  CountingBackend backend;
-  backend.fuses = !config.reference;
+double bytes_of_replica(const World& world, Backend& real, const StepConfig& config,
+                        const Forward& forward, int micro_batch) {
+  CountingBackend backend(real);
   const Model model(backend, forward, micro_batch, config.ema_decay);
   if (config.trains)
     Optimizer(backend, model, config.update, optimizer_shards(config, world, model));
   // A reproducible step keeps the sums of its earlier rounds.
   const bool has_rounds =
       config.reproducible && config.global_batch_size > int64_t{micro_batch} * world.size();
-  return backend.total +
+  return backend.total_bytes +
          (has_rounds ? 4.0 * static_cast<double>(model.layout().size()) / world.size() : 0);
 }
 
 }  // namespace
 
-void require_memory_for(World& world, const StepConfig& config, const Forward& forward,
-                        int micro_batch) {
+void require_memory_for(World& world, Backend& backend, const StepConfig& config,
+                        const Forward& forward, int micro_batch) {
   const auto ranks = std::ranges::count(world.gather(host_name()), host_name());
   world.together([&] {
     const MemoryUse use = memory_use();
     // Against the node's limit or the process's, whichever is the tighter.
     const auto need_and_limit = [&](int batch) {
-      const double replica = bytes_of_replica(world, config, forward, batch);
+      const double replica = bytes_of_replica(world, backend, config, forward, batch);
       const std::pair node(ranks * (use.own + replica) + use.shared, node_memory_limit());
       const std::pair process(use.addresses + replica, address_limit());
       return node.first / node.second > process.first / process.second ? node : process;

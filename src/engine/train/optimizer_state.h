@@ -1,6 +1,7 @@
 // The optimizer's state on its way to and from a checkpoint, which rank 0 alone writes and reads.
 #pragma once
 
+#include "engine/nn/optimizer.h"
 #include "engine/train/replica.h"
 
 namespace ddp {

@@ -18,56 +18,43 @@ bool is_a_trace(const OpenFile& file) {
 
 constexpr const char* kWaiting = "waiting for the all-reduce";
 
-Profiler::Profiler(std::unique_ptr<Reducer> inner, Replica replica, Communicator& communicator,
-                   std::string trace_file)
-    : inner_(std::move(inner)),
-      replica_(replica),
+Profiler::Profiler(Replica replica, Communicator& communicator, std::string trace_file)
+    : replica_(replica),
       communicator_(communicator),
       trace_file_(std::move(trace_file)),
       queues_all_reduce_(replica.backend.device() == "cuda" && replica.world.size() > 1),
       to_trace_(trace_file_.empty() ? 0 : 5) {}
 
-void Profiler::start_micro_batch(bool is_first, bool is_last) {
-  batch_range_.emplace(replica_.backend, "forward and backward");
-  if (is_first && timeline_ != nullptr) phase_start_ = replica_.backend.stamp(*timeline_);
-  in_backward_ = false;
-  inner_->start_micro_batch(is_first, is_last);
-}
-
-void Profiler::finished(size_t offset) {
-  const bool in_backward = std::exchange(in_backward_, true);
-  if (timeline_ != nullptr) {
-    const auto& parameters = replica_.model.layout().parameters();
-    const auto first =
-        std::ranges::upper_bound(parameters, offset, {}, &ParameterLayout::Parameter::end);
-    end_phase(in_backward ? "backward" : "forward, loss and last layer", first->name.c_str());
+void Profiler::begin(const Step::Phase& phase, const MicroBatch& batch) {
+  using Phase = Step::Phase;
+  if (phase.kind == Phase::forward) {
+    phase_range_.emplace(replica_.backend, "forward and backward");
+    if (batch.is_first && timeline_ != nullptr) phase_start_ = replica_.backend.stamp(*timeline_);
   }
-  if (!reduces_) return;
-  const Stopwatch stopwatch;
-  inner_->finished(offset);
-  in_all_reduce_ += stopwatch.seconds();
+  if (phase.kind == Phase::wait) phase_range_.reset();
+  if (phase.kind == Phase::update) phase_range_.emplace(replica_.backend, "update");
+  if (phase.kind == Phase::wait || phase.kind == Phase::start_all_reduce) in_collective_.emplace();
 }
 
-void Profiler::all_reduce() {
-  batch_range_.reset();
-  if (reduces_) {
-    const Stopwatch stopwatch;
-    inner_->all_reduce();
-    in_all_reduce_ += stopwatch.seconds();
-  }
-  end_phase(kWaiting);
+void Profiler::end(const Step::Phase& phase) {
+  using Phase = Step::Phase;
+  if (in_collective_) in_all_reduce_ += in_collective_->seconds();
+  in_collective_.reset();
+  if (phase.kind == Phase::update) phase_range_.reset();
+  if (timeline_ == nullptr || phase.kind == Phase::start_all_reduce) return;
+  if (phase.kind == Phase::wait) return add_span(kWaiting);
+  if (phase.kind == Phase::update) return add_span("update");
+  const auto layer =
+      std::ranges::upper_bound(replica_.model.layout().parameters(), phase.final_offset, {},
+                               &ParameterLayout::Parameter::end);
+  add_span(phase.kind == Phase::forward ? "forward, loss and last layer" : "backward",
+           layer->name.c_str());
 }
 
-void Profiler::update(const StepState* state) {
-  const ProfilerRange range(replica_.backend, "update");
-  inner_->update(state);
-  end_phase("update");
-}
-
-void Profiler::end_phase(const char* name, const char* layer) {
-  if (timeline_ == nullptr) return;
+void Profiler::add_span(const char* name, const char* layer) {
   const Stamp now = replica_.backend.stamp(*timeline_);
-  timeline_->add({name, Timeline::compute, std::exchange(phase_start_, now), now, layer});
+  timeline_->add({name, Timeline::compute, phase_start_, now, layer});
+  phase_start_ = now;
 }
 
 int64_t Profiler::start_burst(int64_t steps, int64_t steps_left) {
@@ -90,7 +77,7 @@ int64_t Profiler::start_burst(int64_t steps, int64_t steps_left) {
   return steps;
 }
 
-// A sample is a burst's last step, since its first also waits for the ranks to fall into step.
+// The step that is sampled is a burst's last, since its first also waits for late ranks.
 int64_t Profiler::untimed_steps() const {
   if (tracing_) return 0;
   return queues_all_reduce_ && until_sample_ <= 0 ? steps_ - 1 : steps_;
@@ -102,17 +89,19 @@ void Profiler::time_steps() {
 }
 
 // The rank that comes last to the all-reduce waits for nobody, so its time there is communication.
-// What another has more is waiting.
+// Whatever the others spend beyond that is waiting.
 double Profiler::end_burst(double seconds, double slowest) {
   burst_range_.reset();
   timeline_ = nullptr;
+  if (sample_) sampled_all_reduce_ = 0;
   for (size_t i = 0; sample_ && i < sample_->spans().size(); ++i) {
     const Timeline::Span& span = sample_->spans()[i];
-    if (span.name == std::string_view(kWaiting)) sampled_all_reduce_ = span.end() - span.begin();
+    if (span.name == std::string_view(kWaiting)) sampled_all_reduce_ += span.end() - span.begin();
   }
   sample_.reset();
   if (queues_all_reduce_) in_all_reduce_ = sampled_all_reduce_ * static_cast<double>(steps_);
-  const double own = std::min(std::exchange(in_all_reduce_, 0), seconds);
+  const double own = std::min(in_all_reduce_, seconds);
+  in_all_reduce_ = 0;
   const double least = -replica_.world.max(-own);
   times_.compute += seconds - own;
   times_.communication += least;

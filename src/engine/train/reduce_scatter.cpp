@@ -58,10 +58,9 @@ void all_gather(Communicator& communicator, float* array, std::span<const Chunk>
 }
 
 ScatteringReducer::ScatteringReducer(Replica replica, Communicator& communicator,
-                                     Optimizer& optimizer, const StepConfig& config)
-    : replica_(replica),
-      communicator_(communicator),
-      optimizer_(optimizer),
+                                     const Optimizer& optimizer, const StepConfig& config)
+    : Reducer(replica.model, communicator, optimizer),
+      replica_(replica),
       type_(config.gradient_type),
       is_sharded_(config.shard_optimizer),
       // The norm of shards would depend on how many they are.
@@ -79,21 +78,26 @@ ScatteringReducer::ScatteringReducer(Replica replica, Communicator& communicator
 }
 
 // The last round's sum goes to the gradients, and an earlier one's to `sums`.
-void ScatteringReducer::reduce_scatter(const Chunk& chunk, Tensor::Type type, float* sums) {
+void ScatteringReducer::reduce_scatter(const Chunk& chunk, Tensor::Type type, float* sums,
+                                       bool is_last) {
   const World& world = replica_.world;
-  Tensor sent = optimizer_.gradients_of(chunk);
-  if (type == Tensor::bf16)
-    replica_.backend.run(CopyBlocks{optimizer_.gradients_of(chunk),
-                                    sent = typed_blocks(rounded_.get(), chunk.floats, type)});
+  const Tensor gradients = optimizer_.gradients_of(chunk);
+  const Tensor sent =
+      type == Tensor::bf16 ? typed_blocks(rounded_.get(), chunk.floats, type) : gradients;
+  if (type == Tensor::bf16) replica_.backend.run(CopyBlocks{gradients, sent});
   const Tensor own = shard_in(sent, chunk, world.rank());
   const Tensor received = typed_blocks(received_.get(), chunk.part * world.size(), type);
   communicator_.exchange(shards_in(sent, chunk),
                          {received.data, chunk.part * received.element_bytes(), own.bytes()});
   const Tensor kept = blocks_of(sums, own.size());
-  replica_.backend.run(AddParts{has_sums_ ? kept : Tensor(), received,
-                                static_cast<int>(chunk.part / kParameterBlock), world.size(),
-                                world.rank(), own,
-                                is_last_ ? optimizer_.gradients_of(chunk.of(world.rank())) : kept});
+  replica_.backend.run(
+      AddParts{.earlier = has_sums_ ? kept : Tensor(),
+               .received = received,
+               .part_rows = static_cast<int>(chunk.part / kParameterBlock),
+               .ranks = world.size(),
+               .rank = world.rank(),
+               .own = own,
+               .sum = is_last ? optimizer_.gradients_of(chunk.of(world.rank())) : kept});
 }
 
 // The rank that made a sum takes it rounded too, or the replicas would drift.
@@ -108,35 +112,50 @@ void ScatteringReducer::gather_gradients(const Chunk& chunk, Tensor::Type type) 
   replica_.backend.run(CopyBlocks{rounded, optimizer_.gradients_of(chunk)});
 }
 
-// To be reproducible, no rank may add up its own micro-batches first.
-void ScatteringReducer::finished(size_t offset) {
-  if (offset == 0 && replica_.is_reproducible && !is_last_) all_reduce();
-}
-
-void ScatteringReducer::all_reduce() {
+void ScatteringReducer::reduce(bool is_last) {
   for (size_t kept = 0; const Chunk& chunk : chunks_) {
     const bool is_loss = &chunk == &chunks_.back();
     const Tensor::Type type = is_loss ? Tensor::f32 : type_;
-    reduce_scatter(chunk, type, sums_ ? sums_.get() + kept : nullptr);
+    reduce_scatter(chunk, type, sums_ ? sums_.get() + kept : nullptr, is_last);
     kept += chunk.of(replica_.world.rank()).floats;
-    if (is_last_ && (gathers_gradients_ || is_loss)) gather_gradients(chunk, type);
-    if (!is_last_ && is_loss) replica_.backend.run(CopyBlocks{{}, optimizer_.gradients_of(chunk)});
+    if (is_last && (gathers_gradients_ || is_loss)) gather_gradients(chunk, type);
+    if (!is_last && is_loss) replica_.backend.run(CopyBlocks{{}, optimizer_.gradients_of(chunk)});
   }
-  has_sums_ = !is_last_;
+  has_sums_ = !is_last;
 }
 
-void ScatteringReducer::update(const StepState* state) {
+void ScatteringReducer::record_reduction(OpList& step) {
+  step.ops.emplace_back(collective(gathers_gradients_ ? "ReduceScatter+AllGather" : "ReduceScatter",
+                                   model_.gradients_in(step, {0, model_.layout().size()}),
+                                   [this](const MicroBatch& batch) { reduce(batch.is_last); }));
+}
+
+// To be reproducible, no rank may add up its own micro-batches first. So each is reduced by itself.
+void ScatteringReducer::record_bucket(OpList& step, size_t offset) {
+  if (replica_.is_reproducible && offset == 0) record_reduction(step);
+}
+
+void ScatteringReducer::record_all_reduce(OpList& step) {
+  if (!replica_.is_reproducible) record_reduction(step);
+}
+
+void ScatteringReducer::record_update(OpList& step, const StepState* state) {
   if (gathers_gradients_) {
-    optimizer_.step(state);
+    optimizer_.record_clipping(step);
   } else {
-    optimizer_.step_on_shards(state, [this](float* squares) {
-      communicator_.start_all_reduce(squares, 1);
-      communicator_.finish_all_reduces();
-    });
+    optimizer_.record_clipping_of_shards(step, collective("AllReduce", {}, [this](const auto&) {
+                                           communicator_.start_all_reduce(optimizer_.clip_scratch(),
+                                                                          1);
+                                           communicator_.finish_all_reduces();
+                                         }));
   }
+  optimizer_.record_update(step, state);
   if (!is_sharded_) return;
-  all_gather(communicator_, replica_.model.weights(), std::span(chunks_).first(chunks_.size() - 1),
-             replica_.world.rank());
+  const Tensor weights = model_.weights_in(step, {0, model_.layout().size()});
+  step.ops.emplace_back(collective("AllGather", weights, [this](const auto&) {
+    all_gather(communicator_, model_.weights(), std::span(chunks_).first(chunks_.size() - 1),
+               replica_.world.rank());
+  }));
 }
 
 }  // namespace ddp

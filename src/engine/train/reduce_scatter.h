@@ -7,6 +7,7 @@
 #pragma once
 
 #include "engine/train/config.h"
+#include "engine/train/reducer.h"
 #include "engine/train/replica.h"
 
 namespace ddp {
@@ -29,29 +30,30 @@ void all_gather(Communicator& communicator, float* array, std::span<const Chunk>
 
 class ScatteringReducer final : public Reducer {
  public:
-  ScatteringReducer(Replica replica, Communicator& communicator, Optimizer& optimizer,
+  ScatteringReducer(Replica replica, Communicator& communicator, const Optimizer& optimizer,
                     const StepConfig& config);
 
-  void start_micro_batch(bool /*is_first*/, bool is_last) override { is_last_ = is_last; }
-  void finished(size_t offset) override;
-  void all_reduce() override;
-  void update(const StepState* state) override;
-  bool works_alone() const override { return true; }
+  void record_bucket(OpList& step, size_t offset) override;
+  void record_all_reduce(OpList& step) override;
+  void record_update(OpList& step, const StepState* state) override;
+  const char* exchange() const override {
+    return is_sharded_ ? "gradients are reduce-scattered and weights all-gathered"
+                       : Reducer::exchange();
+  }
 
  private:
-  void reduce_scatter(const Chunk& chunk, Tensor::Type type, float* sums);
+  void record_reduction(OpList& step);
+  void reduce(bool is_last);
+  void reduce_scatter(const Chunk& chunk, Tensor::Type type, float* sums, bool is_last);
   void gather_gradients(const Chunk& chunk, Tensor::Type type);
 
   Replica replica_;
-  Communicator& communicator_;
-  Optimizer& optimizer_;
-  Tensor::Type type_;  // on the way
+  Tensor::Type type_;  // of the values that are sent
   bool is_sharded_;
   bool gathers_gradients_;
-  std::vector<Chunk> chunks_;  // and last the loss
+  std::vector<Chunk> chunks_;  // the last is the loss
   std::shared_ptr<void> received_, rounded_;
   std::shared_ptr<float> sums_;  // of the step's earlier rounds, for this rank's shards
-  bool is_last_ = true;
   bool has_sums_ = false;
 };
 

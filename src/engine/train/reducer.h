@@ -1,15 +1,32 @@
 // The way from a rank's gradients to the update. PyTorch's DDP has a class of the same name.
 #pragma once
 
+#include <deque>
+
 #include "engine/dist/communicator.h"
 #include "engine/nn/optimizer.h"
 
 namespace ddp {
 
-// A step makes these calls in this order.
+// Adds the collectives and the update to a step's list. This one is a lone rank's, and has no
+// collective. It is called in the order of its functions, and must outlive the list.
 class Reducer {
  public:
+  Reducer(const Model& model, Communicator& communicator, const Optimizer& optimizer)
+      : model_(model), communicator_(communicator), optimizer_(optimizer) {}
+  Reducer(const Reducer&) = delete;
+  Reducer& operator=(const Reducer&) = delete;
   virtual ~Reducer() = default;
+
+  // Within backward, each time that the gradients from `offset` on have become final.
+  virtual void record_bucket(OpList& /*step*/, size_t /*offset*/) {}
+
+  // After the step's last micro-batch.
+  virtual void record_all_reduce(OpList& /*step*/) {}
+  virtual void record_update(OpList& step, const StepState* state) {
+    optimizer_.record_clipping(step);
+    optimizer_.record_update(step, state);
+  }
 
   // What a sample's loss is multiplied by. With 1 / the global batch, the all-reduce gives the
   // gradient of the mean loss.
@@ -17,75 +34,87 @@ class Reducer {
     return 1.0F / static_cast<float>(global_batch_size);
   }
 
-  virtual void start_micro_batch(bool /*is_first*/, bool /*is_last*/) {}
-
-  // During backward: the micro-batch's gradients from `offset` on are final.
-  virtual void finished(size_t /*offset*/) {}
-
-  virtual void all_reduce() = 0;
-  virtual void update(const StepState* state) = 0;
-
-  // Whether finished() and all_reduce() have work to do on a lone rank.
-  virtual bool works_alone() const { return false; }
-};
-
-// One all-reduce after backward, and then the update. The reference path trains with it.
-class PlainReducer : public Reducer {
- public:
-  PlainReducer(const Model& model, Communicator& communicator, Optimizer& optimizer)
-      : gradients_(model.gradients_and_loss()),
-        communicator_(communicator),
-        optimizer_(optimizer) {}
-
-  void all_reduce() override {
-    communicator_.start_all_reduce(gradients_.data(), gradients_.size());
-    communicator_.finish_all_reduces();
-  }
-
-  void update(const StepState* state) override { optimizer_.step(state); }
+  // What the ranks exchange, for the user.
+  virtual const char* exchange() const { return "gradients are all-reduced"; }
 
  protected:
-  std::span<float> gradients_;  // and the loss, last
+  Collective collective(const char* name, Tensor values, Collective::Call call) {
+    return {.name = name, .call = &calls_.emplace_back(std::move(call)), .values = values};
+  }
+
+  // Of the floats from `begin` to `end` in the gradient array. The loss lies behind the gradients.
+  Collective start_all_reduce(OpList& step, size_t begin, size_t end) {
+    Collective start = collective(
+        "StartAllReduce", model_.gradients_in(step, {begin, end - begin}), [=, this](const auto&) {
+          communicator_.start_all_reduce(&model_.gradients_and_loss()[begin], end - begin);
+        });
+    start.waits = false;
+    return start;
+  }
+  Collective finish_all_reduces() {
+    return collective("FinishAllReduces", {},
+                      [this](const auto&) { communicator_.finish_all_reduces(); });
+  }
+
+  const Model& model_;
   Communicator& communicator_;
-  Optimizer& optimizer_;
+  const Optimizer& optimizer_;
+
+ private:
+  std::deque<Collective::Call> calls_;
+};
+
+// One all-reduce after backward. The reference path trains with it.
+class PlainReducer final : public Reducer {
+ public:
+  using Reducer::Reducer;
+
+  void record_all_reduce(OpList& step) override {
+    step.ops.emplace_back(start_all_reduce(step, 0, model_.gradients_and_loss().size()));
+    step.ops.emplace_back(finish_all_reduces());
+  }
 };
 
 // Starts the all-reduce of each bucket as soon as backward has filled it.
-class OverlappingReducer final : public PlainReducer {
+class OverlappingReducer final : public Reducer {
  public:
-  OverlappingReducer(const PlainReducer& plain, size_t bucket_floats)
-      : PlainReducer(plain), bucket_floats_(bucket_floats) {}
+  OverlappingReducer(const Model& model, Communicator& communicator, const Optimizer& optimizer,
+                     size_t bucket_floats)
+      : Reducer(model, communicator, optimizer), bucket_floats_(bucket_floats) {}
 
-  void start_micro_batch(bool /*is_first*/, bool is_last) override {
-    unsent_ = is_last ? gradients_.size() : 0;  // earlier ones only accumulate
-  }
-
-  void finished(size_t offset) override {
-    if (offset >= unsent_ || (offset > 0 && unsent_ - offset < bucket_floats_)) return;
-    communicator_.start_all_reduce(&gradients_[offset], unsent_ - offset);
+  void record_bucket(OpList& step, size_t offset) override {
+    if (offset > 0 && unsent_ - offset < bucket_floats_) return;
+    step.ops.emplace_back(start_all_reduce(step, offset, unsent_));
     unsent_ = offset;
   }
 
-  void all_reduce() override { communicator_.finish_all_reduces(); }
+  void record_all_reduce(OpList& step) override { step.ops.emplace_back(finish_all_reduces()); }
 
  private:
   size_t bucket_floats_;
-  size_t unsent_ = 0;  // the gradients before this offset
+  size_t unsent_ = model_.gradients_and_loss().size();  // the gradients before this offset
 };
 
-// For plain SGD with one micro-batch a rank: backward updates the weights, and writes no gradients.
-// Each of R ranks steps R times as far, and they take the mean:
-//   w - lr Σ g = mean(w - lr R g)
-class FusedSgdReducer final : public Reducer {
+// For plain SGD, each of R ranks can step R times as far by its own gradients, and then all take
+// the mean of their weights:  w - lr Σ g = mean(w - lr R g). No collective then lies between
+// backward and the update, so a backend can fuse the two.
+class AveragingReducer final : public Reducer {
  public:
-  FusedSgdReducer(int ranks, std::function<void()> average)
-      : ranks_(ranks), average_(std::move(average)) {}
+  AveragingReducer(const Model& model, Communicator& communicator, const Optimizer& optimizer,
+                   int ranks, std::function<void()> average)
+      : Reducer(model, communicator, optimizer), ranks_(ranks), average_(std::move(average)) {}
+
+  void record_update(OpList& step, const StepState* state) override {
+    optimizer_.record_update(step, state);
+    step.ops.emplace_back(collective("AverageWeights",
+                                     model_.weights_in(step, {0, model_.layout().size()}),
+                                     [this](const auto&) { average_(); }));
+  }
 
   float sample_weight(int global_batch_size) const override {
     return ranks_ * Reducer::sample_weight(global_batch_size);
   }
-  void all_reduce() override { average_(); }
-  void update(const StepState* /*state*/) override {}
+  const char* exchange() const override { return "weights are averaged"; }
 
  private:
   int ranks_;
@@ -93,11 +122,16 @@ class FusedSgdReducer final : public Reducer {
 };
 
 // Only the loss is all-reduced, so the replicas drift apart.
-class UnsyncedReducer final : public PlainReducer {
+class UnsyncedReducer final : public Reducer {
  public:
-  UnsyncedReducer(const PlainReducer& plain, int loss_floats) : PlainReducer(plain) {
-    gradients_ = gradients_.last(loss_floats);
+  using Reducer::Reducer;
+
+  void record_all_reduce(OpList& step) override {
+    step.ops.emplace_back(
+        start_all_reduce(step, model_.layout().size(), model_.gradients_and_loss().size()));
+    step.ops.emplace_back(finish_all_reduces());
   }
+  const char* exchange() const override { return "only the loss is all-reduced"; }
 };
 
 }  // namespace ddp

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "engine/dist/world.h"
-#include "engine/train/reducer.h"
+#include "engine/nn/model.h"
 #include "engine/train/sampler.h"
 
 namespace ddp {
@@ -14,9 +14,10 @@ struct Replica {
   Model& model;
   bool is_reproducible = false;
 
+  // How many neighbouring samples of a global batch go to one rank.
   int dealt() const { return is_reproducible ? model.micro_batch_size() : 1; }
 
-  // Calls visit(micro-batch, is_last) on this rank's part of a global batch. A rank with no samples
+  // Calls visit() on each micro-batch of this rank's part of a global batch. A rank with no samples
   // takes one empty micro-batch, whose gradients are zeros.
   template <class Visit>
   void for_each_micro_batch(MicroBatch batch, int global_batch_size, const Visit& visit) const {
@@ -27,7 +28,8 @@ struct Replica {
     do {
       batch.size = std::min(model.micro_batch_size(), left);
       left -= batch.size;
-      visit(batch, left == 0);
+      batch.is_last = left == 0;
+      visit(batch);
       batch.first += batch.size * batch.stride;
       batch.is_first = false;
     } while (left > 0);
@@ -40,30 +42,14 @@ struct Replica {
                                   const Visit& visit) const {
     const int64_t size = model.micro_batch_size();
     const int first = batch.first;
-    for (int64_t done = 0; done < global_batch_size;) {
+    for (int64_t done = 0; done < global_batch_size; done += size * world.size()) {
       const int64_t own = std::min(done + world.rank() * size, global_batch_size);
       batch.first = first + static_cast<int>(own);
       batch.size = static_cast<int>(std::min(size, global_batch_size - own));
       batch.moves_statistics = own == 0;
-      visit(batch, (done += size * world.size()) >= global_batch_size);
+      batch.is_last = done + size * world.size() >= global_batch_size;
+      visit(batch);
     }
-  }
-
-  // Queues one optimizer step on the global batch at the state's position.
-  void step(const Samples& data, int global_batch_size, StepState* state, Reducer& reducer,
-            const Schedule& schedule) const {
-    const MicroBatch whole{.samples = data,
-                           .state = state,
-                           .scale = reducer.sample_weight(global_batch_size),
-                           .global_size = global_batch_size};
-    for_each_micro_batch(whole, global_batch_size, [&](const MicroBatch& batch, bool is_last) {
-      reducer.start_micro_batch(batch.is_first, is_last);
-      model.backpropagate(batch, [&](size_t offset) { reducer.finished(offset); });
-    });
-    reducer.all_reduce();
-    reducer.update(state);
-    model.move_average();
-    backend.run(Advance{schedule, state, global_batch_size, {model.loss(), {model.loss_floats()}}});
   }
 };
 

@@ -7,32 +7,6 @@
 
 namespace ddp {
 
-std::unique_ptr<Reducer> choose_reducer(const Replica& replica, Communicator& communicator,
-                                        Optimizer& optimizer, const StepConfig& config,
-                                        int largest_batch) {
-  Model& model = replica.model;
-  const int ranks = replica.world.size();
-  const PlainReducer plain(model, communicator, optimizer);
-  if (config.no_sync) return std::make_unique<UnsyncedReducer>(plain, model.loss_floats());
-  if (config.scatters())
-    return std::make_unique<ScatteringReducer>(replica, communicator, optimizer, config);
-  if (config.reference) return std::make_unique<PlainReducer>(plain);
-  // Averaging would spread one rank's wrong weight to all, where no comparison could find it.
-  if (optimizer.is_plain_sgd() && config.verify_every == 0 && model.can_fuse_sgd() &&
-      rank_batch_size(largest_batch, 0, ranks) <= model.micro_batch_size()) {
-    std::function<void()> average = [] {};
-    if (ranks > 1)
-      average =
-          communicator.prepare_average(model.weights_memory(), model.layout().size(), model.loss());
-    if (average) {
-      model.fuse_sgd();
-      return std::make_unique<FusedSgdReducer>(ranks, std::move(average));
-    }
-  }
-  return std::make_unique<OverlappingReducer>(
-      plain, config.bucket_floats.value_or(communicator.usual_bucket(model.layout().size())));
-}
-
 // A rank that cannot allocate its part tells the others, so each part is made together.
 Trainer::Trainer(Parts parts, TrainConfig config, const RunPlan& plan)
     : replica_(parts.device.replica()),
@@ -54,9 +28,11 @@ Trainer::Trainer(Parts parts, TrainConfig config, const RunPlan& plan)
   world_.together([&] {
     backend_state_ = replica_.backend.make<StepState>();
     const int largest_batch = std::min(plan.global_batch_size, data_.train->count());
-    profiler_ = std::make_unique<Profiler>(
-        choose_reducer(replica_, communicator_, *optimizer_, of_step, largest_batch), replica_,
-        communicator_, config_.trace_file);
+    step_.emplace(make_step(replica_, communicator_, *optimizer_, of_step,
+                            {.schedule = plan.schedule,
+                             .state = backend_state_.get(),
+                             .largest_batch = largest_batch}));
+    profiler_ = std::make_unique<Profiler>(replica_, communicator_, config_.trace_file);
     const OptimizerState state(replica_, communicator_, *optimizer_, of_step.shard_optimizer);
     saver_ = std::make_unique<Saver>(replica_, state, config_, run_, parts.folder, verifier_.get());
     replay_steps_ = replica_.backend.record([this] { step(run_.plan.global_batch_size); });
@@ -97,14 +73,7 @@ void Trainer::try_step() {
 }
 
 std::string Trainer::exchange() const {
-  const bool averages = dynamic_cast<const FusedSgdReducer*>(&profiler_->inner()) != nullptr;
-  return fmt::format("{} through {}",
-                     config_.step.no_sync ? "only the loss is all-reduced"
-                     : config_.step.shard_optimizer
-                         ? "gradients are reduce-scattered and weights all-gathered"
-                     : averages ? "weights are averaged"
-                                : "gradients are all-reduced",
-                     communicator_.name());
+  return fmt::format("{} through {}", step_->reducer().exchange(), communicator_.name());
 }
 
 // The next epoch, or the rest of the one in which a checkpoint stands.
@@ -198,8 +167,7 @@ double Trainer::load(int samples) {
 }
 
 void Trainer::step(int global_batch_size) {
-  replica_.step(data_.train->samples(), global_batch_size, backend_state_.get(), *profiler_,
-                run_.plan.schedule);
+  step_->run(data_.train->samples(), global_batch_size, *profiler_);
 }
 
 // An epoch of fixed steps may be long, so there the bar shows the whole run, and makes room for a

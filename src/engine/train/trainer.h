@@ -30,11 +30,6 @@ class Observer {
   virtual void on_stop(Trainer& /*trainer*/) {}
 };
 
-// `largest_batch` is the largest global batch that a step will take.
-std::unique_ptr<Reducer> choose_reducer(const Replica& replica, Communicator& communicator,
-                                        Optimizer& optimizer, const StepConfig& config,
-                                        int largest_batch);
-
 // The training loop. All ranks make one, and make its calls together.
 class Trainer {
  public:
@@ -95,7 +90,8 @@ class Trainer {
   std::shared_ptr<StepState> backend_state_;
   std::unique_ptr<Optimizer> optimizer_;
   std::unique_ptr<Verifier> verifier_;  // optional
-  std::unique_ptr<Profiler> profiler_;  // with the reducer inside
+  std::optional<Step> step_;
+  std::unique_ptr<Profiler> profiler_;
   std::unique_ptr<Saver> saver_;
   StragglerWatch stragglers_;
   std::function<void(int64_t)> replay_steps_;  // of a whole global batch each

@@ -65,22 +65,20 @@ void Verifier::copy_samples(const Samples& samples, const StepState& state, int 
   ++copies_;
   const size_t each = samples.features + sizeof(int32_t);  // the input, and then the label
   std::string bytes;
-  replica_.for_each_micro_batch(
-      {}, global_batch_size, [&](const MicroBatch& batch, bool /*is_last*/) {
-        if (world_.rank() != source || !bytes.empty()) return;
-        bytes.resize(batch.size * each);
-        for (int n = 0; n < batch.size; ++n) {
-          const int position = state.position + batch.first + n * batch.stride;
-          const int64_t place = backend.read(
-              samples.places + (samples.period == 0 ? position : position % samples.period));
-          backend.download(&bytes[n * each], samples.inputs + place * samples.features,
-                           samples.features);
-          if (samples.labels != nullptr)
-            backend.download(&bytes[n * each + samples.features],
-                             samples.labels + backend.read(samples.order + position),
-                             sizeof(int32_t));
-        }
-      });
+  replica_.for_each_micro_batch({}, global_batch_size, [&](const MicroBatch& batch) {
+    if (world_.rank() != source || !bytes.empty()) return;
+    bytes.resize(batch.size * each);
+    for (int n = 0; n < batch.size; ++n) {
+      const int position = state.position + batch.first + n * batch.stride;
+      const int64_t place = backend.read(
+          samples.places + (samples.period == 0 ? position : position % samples.period));
+      backend.download(&bytes[n * each], samples.inputs + place * samples.features,
+                       samples.features);
+      if (samples.labels != nullptr)
+        backend.download(&bytes[n * each + samples.features],
+                         samples.labels + backend.read(samples.order + position), sizeof(int32_t));
+    }
+  });
   world_.broadcast_from(source, bytes);
 
   const int most = replica_.model.micro_batch_size();
@@ -123,8 +121,7 @@ std::string Verifier::digest_of_work(int64_t step) {
                        .size = samples_.count,
                        .scale = 1.0F / static_cast<float>(samples_.count),
                        .global_size = samples_.count,
-                       .moves_statistics = false},
-                      [](size_t) {});
+                       .moves_statistics = false});
   std::string digest =
       digest_of(replica_.backend,
                 {{model.gradients_and_loss().data(), model.layout().size() + kParameterBlock}});

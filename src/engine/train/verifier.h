@@ -1,6 +1,7 @@
 // Finds a rank whose memory or arithmetic has gone wrong.
 #pragma once
 
+#include "engine/nn/optimizer.h"
 #include "engine/train/replica.h"
 #include "engine/train/run_folder.h"
 

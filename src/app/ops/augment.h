@@ -1,31 +1,28 @@
 // timm's augmentations of the normalised input.
 #pragma once
 
-#include "engine/core/random.h"
-#include "engine/ops/batch.h"
+#include "engine/ops/input.h"
 
 namespace ddp {
 
 // RandomErasing: fills a box of some of the images with normal noise, in place.
 struct Erase {
-  MicroBatch batch;
-  bool of_partners;
+  Gather source;  // which has left the images in its x
   float probability;
-  uint64_t seed;
-  Tensor x;
 
-  auto arguments() { return std::tie(batch, x); }
+  void declare(Signature& op) { op.reads(source.batch).updates(source.x); }
   template <class Loops>
   void run(Loops& on) const {
-    on.rows(x.count() * x.height(), x.width(), *this);
+    on.rows(source.x.count() * source.x.height(), source.x.width(), *this);
   }
 
   template <class Lanes>
   DDP_ANYWHERE void row(int line, Lanes lanes) const {
+    const Tensor& x = source.x;
     const int n = line / x.height();
     const int y = line % x.height();
-    const Random random(seed, Purpose::erase, batch.state->step);
-    const uint64_t first = (of_partners ? batch.partners() : batch).sample(n) << 32;
+    const Random random(source.augment.seed, Purpose::erase, source.batch.state->step);
+    const uint64_t first = source.samples().sample(n) << 32;
     if (random.uniform(first) >= probability) return;
     for (uint64_t draw = first + 1; draw < first + 40; draw += 4) {
       const double area = x.area() * (0.02 + (1.0 / 3 - 0.02) * random.uniform(draw));
@@ -46,20 +43,21 @@ struct Erase {
   }
 };
 
-// How this step mixes each sample with its partner. All ranks draw the same.
+// How this step mixes each sample with its partner: the global batch's first with its last, and so
+// on. All ranks draw the same.
 struct DrawMix {
   enum Field { kOwnPixels, kOwnLabel, kTop, kBottom, kLeft, kRight, kFields };
 
-  MicroBatch batch;
+  MicroBatch batch{};
   double mixup, cutmix;  // the parameters of their Beta distributions; 0 is off
   uint64_t seed;
   int height, width;
   Tensor mix;  // (kFields): a sample's own weights, and the box that is its partner's
 
-  auto arguments() { return std::tie(batch, mix); }
+  void declare(Signature& op) { op.reads(batch).writes(mix); }
   template <class Loops>
   void run(Loops& on) const {
-    on.elements(mix.with_cols(1), *this);
+    on.elements(mix.columns(0, 1), *this);
   }
 
   DDP_ANYWHERE void element(int /*r*/, int /*c*/) const {
@@ -83,10 +81,9 @@ struct DrawMix {
 };
 
 struct MixImages {
-  static constexpr bool kInPlace = true;
   Tensor mix, x, partners, y;
 
-  auto arguments() { return std::tie(mix, x, partners, y); }
+  void declare(Signature& op) { op.reads(mix, x, partners).writes(y).in_place(); }
   template <class Loops>
   void run(Loops& on) const {
     on.rows(y.count() * y.height(), y.width(), *this);
@@ -112,7 +109,7 @@ struct MixLabels {
   Tensor mix, labels, partners;
   Tensor targets;  // (count, classes)
 
-  auto arguments() { return std::tie(mix, labels, partners, targets); }
+  void declare(Signature& op) { op.reads(mix, labels, partners).writes(targets); }
   template <class Loops>
   void run(Loops& on) const {
     on.elements(targets, *this);
@@ -125,7 +122,5 @@ struct MixLabels {
     targets[n][c] = smoothing / targets.cols() + (1 - smoothing) * part;
   }
 };
-
-using AugmentOps = std::tuple<Erase, DrawMix, MixImages, MixLabels>;
 
 }  // namespace ddp

@@ -15,7 +15,7 @@ DDP_ANYWHERE inline float sign_of(float x) {
 struct Sign {
   Tensor x, move, y;
 
-  auto arguments() { return std::tie(x, move, y); }
+  void declare(Signature& op) { op.reads(x, move).writes(y).takes(Signature::kAnyType); }
   template <class Loops>
   void run(Loops& on) const {
     on.elements(y, *this);
@@ -28,7 +28,7 @@ struct SignBackward {
   Gradient dmove;
   Tensor dx;
 
-  auto arguments() { return std::tie(x, move, dy, dmove, dx); }
+  void declare(Signature& op) { op.reads(x, move, dy).writes(dmove, dx).takes(Signature::kAnyType); }
   template <class Loops>
   void run(Loops& on) const {
     on.columns(x, *this);
@@ -52,7 +52,7 @@ DDP_ANYWHERE float row_mean(int cols, Lanes lanes, const Term& term) {
 struct BinaryWeight {
   Tensor w, y;
 
-  auto arguments() { return std::tie(w, y); }
+  void declare(Signature& op) { op.reads(w).writes(y); }
   template <class Loops>
   void run(Loops& on) const {
     on.rows(w.rows(), w.cols(), *this);
@@ -72,7 +72,7 @@ struct BinaryWeightBackward {
   Tensor w, dy;
   Gradient dw;
 
-  auto arguments() { return std::tie(w, dy, dw); }
+  void declare(Signature& op) { op.reads(w, dy).writes(dw); }
   template <class Loops>
   void run(Loops& on) const {
     on.rows(w.rows(), w.cols(), *this);
@@ -82,8 +82,8 @@ struct BinaryWeightBackward {
   DDP_ANYWHERE void row(int r, Lanes lanes) const {
     const float mean = row_mean(w.cols(), lanes, [&](int c) { return w[r][c]; });
     const auto passed = [&](int c) { return fabsf(w[r][c] - mean) <= 1 ? dy[r][c] : 0; };
-    const float level = row_mean(w.cols(), lanes, passed);
-    for (int c = lanes.first; c < w.cols(); c += lanes.count) dw.put(r, c, passed(c) - level);
+    const float mean_gradient = row_mean(w.cols(), lanes, passed);
+    for (int c = lanes.first; c < w.cols(); c += lanes.count) dw.put(r, c, passed(c) - mean_gradient);
   }
 };
 
@@ -91,7 +91,7 @@ struct BinaryWeightBackward {
 struct Rprelu {
   Tensor x, move1, slope, move2, y;
 
-  auto arguments() { return std::tie(x, move1, slope, move2, y); }
+  void declare(Signature& op) { op.reads(x, move1, slope, move2).writes(y).takes(Signature::kAnyType); }
   template <class Loops>
   void run(Loops& on) const {
     on.elements(y, *this);
@@ -109,7 +109,7 @@ struct RpreluBackward {
   Gradient dmove1, dslope;
   Tensor dx;
 
-  auto arguments() { return std::tie(x, move1, slope, dy, dmove1, dslope, dx); }
+  void declare(Signature& op) { op.reads(x, move1, slope, dy).writes(dmove1, dslope, dx).takes(Signature::kAnyType); }
   template <class Loops>
   void run(Loops& on) const {
     on.columns(x, *this);
@@ -127,12 +127,12 @@ struct RpreluBackward {
   }
 };
 
-// Of what is added to every row.
+// The gradient of a vector that is added to every row.
 struct ShiftBackward {
   Tensor dy;
   Gradient dmove;
 
-  auto arguments() { return std::tie(dy, dmove); }
+  void declare(Signature& op) { op.reads(dy).writes(dmove).takes(Signature::kAnyType); }
   template <class Loops>
   void run(Loops& on) const {
     on.columns(dy, *this);
@@ -145,7 +145,7 @@ struct ShiftBackward {
 struct LayerScale {
   Tensor x, alpha, move, y;
 
-  auto arguments() { return std::tie(x, alpha, move, y); }
+  void declare(Signature& op) { op.reads(x, alpha, move).writes(y).takes(Signature::kAnyType); }
   template <class Loops>
   void run(Loops& on) const {
     on.elements(y, *this);
@@ -160,7 +160,7 @@ struct LayerScaleBackward {
   Gradient dalpha, dmove;
   Tensor dx;
 
-  auto arguments() { return std::tie(x, alpha, dy, dalpha, dmove, dx); }
+  void declare(Signature& op) { op.reads(x, alpha, dy).writes(dalpha, dmove, dx).takes(Signature::kAnyType); }
   template <class Loops>
   void run(Loops& on) const {
     on.columns(x, *this);
@@ -182,7 +182,7 @@ struct Regroup {
   float scale;
   Tensor x, y;
 
-  auto arguments() { return std::tie(x, y); }
+  void declare(Signature& op) { op.reads(x).writes(y).takes(Signature::kAnyType); }
   template <class Loops>
   void run(Loops& on) const {
     on.rows(y.rows(), y.cols(), *this);
@@ -196,8 +196,11 @@ struct Regroup {
     for (int j = 0; j < times; ++j) {
       for (int c = lanes.first; c < narrow; c += lanes.count) {
         const int wide = are_adjacent ? c * times + j : j * narrow + c;
-        widens ? y.set(r, wide, scale * x.at(r, c))
-               : y.set(r, c, scale * x.at(r, wide) + (j > 0 ? y.at(r, c) : 0));
+        if (widens) {
+          y.set(r, wide, scale * x.at(r, c));
+        } else {
+          y.set(r, c, scale * x.at(r, wide) + (j > 0 ? y.at(r, c) : 0));
+        }
       }
     }
   }
@@ -210,34 +213,35 @@ struct BinarySoftmax : Softmax {
 
   template <class Lanes>
   DDP_ANYWHERE void row(int r, Lanes lanes) const {
-    const int tokens = scores.wide.cols();
+    const int tokens = scores.fp32.cols();
     const float step = clip[0][0];
     const float sum = exponentiate(r, tokens, lanes);
-    float* p = scores.wide[r];
+    float* p = scores.fp32[r];
     for (int c = lanes.first; c < tokens; c += lanes.count) p[c] /= sum;
-    if (gradient.wide) backward(r, lanes);
+    if (gradient.fp32) backward(r, lanes);
     for (int c = lanes.first; c < tokens; c += lanes.count)
-      scores.factor.set(r, c, step * static_cast<float>(p[c] / step > 0.5F) + 0 * p[c]);
+      scores.operand.set(r, c, step * static_cast<float>(p[c] / step > 0.5F) + 0 * p[c]);
   }
 
   template <class Lanes>
   DDP_ANYWHERE void backward(int r, Lanes lanes) const {
-    const int tokens = scores.wide.cols();
-    const float* p = scores.wide[r];
-    float* g = gradient.wide[r];
+    const int tokens = scores.fp32.cols();
+    const float* p = scores.fp32[r];
+    float* g = gradient.fp32[r];
     float to_clip = 0;
-    float level = 0;
+    float mean_gradient = 0;
     for (int c = lanes.first; c < tokens; c += lanes.count) {
       const float q = p[c] / clip[0][0];
       const auto inside = static_cast<float>(q >= 0) * static_cast<float>(q <= 1);
       to_clip += g[c] * (static_cast<float>(q > 0.5F) - inside * q);
-      level += p[c] * (g[c] *= inside);
+      g[c] *= inside;
+      mean_gradient += p[c] * g[c];
     }
     to_clip = lanes.sum(to_clip);
-    level = lanes.sum(level);
+    mean_gradient = lanes.sum(mean_gradient);
     if (lanes.first == 0) dclip[r][head] = to_clip;
     for (int c = lanes.first; c < tokens; c += lanes.count)
-      gradient.factor.set(r, c, p[c] * (g[c] - level));
+      gradient.operand.set(r, c, p[c] * (g[c] - mean_gradient));
   }
 };
 
@@ -245,7 +249,8 @@ struct BinaryAttention {
   Attention attention;
   Tensor clip;
 
-  auto arguments() { return std::tie(attention, clip); }
+  void declare(Signature& op) { attention.declare(op);
+op.reads(clip); }
   template <class Loops>
   void run(Loops& on) const {
     attention.run(on, [&](const Softmax& softmax) { return BinarySoftmax{softmax, clip}; });
@@ -257,7 +262,8 @@ struct BinaryAttentionBackward {
   Tensor clip, parts;
   Gradient dclip;
 
-  auto arguments() { return std::tie(attention, clip, parts, dclip); }
+  void declare(Signature& op) { attention.declare(op);
+op.reads(clip).writes(parts, dclip); }
   template <class Loops>
   void run(Loops& on) const {
     attention.run(on, [&](const Softmax& softmax) { return BinarySoftmax{softmax, clip, parts}; });
@@ -272,9 +278,5 @@ struct BinaryAttentionBackward {
   }
   DDP_ANYWHERE void finish(Sums sums) const { dclip.put(0, 0, sums.first); }
 };
-
-using BinaryOps = std::tuple<Sign, SignBackward, BinaryWeight, BinaryWeightBackward, Rprelu,
-                             RpreluBackward, ShiftBackward, LayerScale, LayerScaleBackward, Regroup,
-                             BinaryAttention, BinaryAttentionBackward>;
 
 }  // namespace ddp
