@@ -71,7 +71,11 @@ void add_those_of_other_commands_and_models(IdleFlags& idle, const Job& job) {
 void add_those_of_other_data(IdleFlags& idle, const Job& job) {
   const bool is_of_text = job.is_of_text() || job.command == Command::tokenize;
   idle.add_if(!is_of_text, {Flag::json_keys, Flag::split_sentences, Flag::data_impl}, "on images");
-  idle.add_if(job.corpus && !find_text(job.data_dir, {}, {}).prefix.empty(),
+  // find_text() lists the folder again, so it is called only if one of its two flags was given.
+  const std::set<Flag>& chosen = job.request.chosen;
+  const bool has_layout =
+      chosen.contains(Flag::json_keys) || chosen.contains(Flag::split_sentences);
+  idle.add_if(has_layout && job.corpus && !find_text(job.data_dir, {}, {}).prefix.empty(),
               {Flag::json_keys, Flag::split_sentences}, "on a corpus that is tokenized already");
   idle.add_if(!is_of_text && job.command == Command::eval,
               {Flag::seed, Flag::no_shuffle, Flag::global_batch_size}, "in eval of images");
