@@ -3,13 +3,17 @@
 #include <fmt/format.h>
 #include <sys/mman.h>
 
+#include <algorithm>
+#include <array>
 #include <cstring>
 #include <map>
+#include <span>
 #include <utility>
 #include <vector>
 
 #include "emulator/machine.h"
 #include "emulator/streams.h"
+#include "emulator/threads.h"
 
 namespace ddp::emulator {
 namespace {
@@ -24,6 +28,9 @@ struct Allocation {
 std::map<const void*, Allocation, std::greater<>> allocations;  // by their first byte, descending
 size_t bytes_in_use = 0;
 std::map<const char*, size_t, std::greater<>> pinned;
+
+// By the running kernel, which uses the same few allocations over and over.
+std::array<std::span<const char>, 8> recently_touched;
 
 bool is_pinned(const char* first, size_t bytes) {
   const auto found = pinned.lower_bound(first);
@@ -49,14 +56,24 @@ void set_open(Allocation& allocation, bool open) {
 bool on_device(const void* first, size_t bytes) { return allocation_of(first, bytes) != nullptr; }
 
 void touch(const void* first, size_t bytes) {
+  const auto holds_it = [&](std::span<const char> range) {
+    const size_t offset =
+        reinterpret_cast<uintptr_t>(first) - reinterpret_cast<uintptr_t>(range.data());
+    return offset < range.size() && bytes <= range.size() - offset;
+  };
+  if (running() != nullptr && std::ranges::any_of(recently_touched, holds_it)) return;
+
   Allocation* allocation = allocation_of(first, bytes);
   if (allocation == nullptr) {
     fault(fmt::format("illegal address: {} bytes at {} are not this GPU's memory", bytes, first));
   }
   set_open(*allocation, true);
+  std::shift_right(recently_touched.begin(), recently_touched.end(), 1);
+  recently_touched.front() = {allocation->first, allocation->bytes};
 }
 
 void open_memory() {
+  recently_touched = {};
   for (auto& [first, allocation] : allocations) set_open(allocation, true);
 }
 
