@@ -70,8 +70,7 @@ test-conda: ## build, test and install a clone from conda-forge alone, as a user
 	@tests/install/by_conda
 
 fuzz: ## run libFuzzer on each parser, for FUZZ_SECONDS or 60
-	@scripts/configure --install build/release
-	@scripts/fuzz build/release
+	@scripts/fuzz
 
 sanitize: ## run the unit tests under AddressSanitizer and UndefinedBehaviorSanitizer
 	@scripts/configure --install build/sanitize -DDDP_TESTS=ON -DDDP_SANITIZE=ON -DDDP_CUDA=OFF

@@ -124,7 +124,7 @@ def write_noise(folder: Path, dataset: str, count: int) -> None:
                 file.writelines(bytes([i % 10]) + random.randbytes(3072) for i in range(size))
         return
     shape = (3, 224, 224) if dataset == "imagenet" else (28, 28)
-    for split, size in {"train": count, "t10k": 10}.items():
+    for split, size in {"train": count, "t10k": min(count, 10)}.items():
         labels = struct.pack(">II", 0x801, size) + bytes(i % 10 for i in range(size))
         (folder / f"{split}-labels-idx1-ubyte").write_bytes(labels)
         with (folder / f"{split}-images-idx3-ubyte").open("wb") as file:

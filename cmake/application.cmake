@@ -43,7 +43,6 @@ target_link_libraries(ddp PUBLIC ddp_host all_but_mpi)
 ddp_group_by_folder(ddp)
 set_source_files_properties(src/app/ops/host_forms.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
   COMPILE_OPTIONS "${plain_loop_options}")
-target_link_libraries(ddp_host INTERFACE ddp)  # as long as engine/train includes the application
 
 # A program with `ddp` links one of these lists: a GPU backend, and the GPU forms of src/app's own
 # operations.

@@ -20,24 +20,39 @@ add_library(backend_tests OBJECT ${backend_sources})
 target_link_libraries(backend_tests PUBLIC test_support)
 target_include_directories(backend_tests PRIVATE ..)
 
-# add_test_program(NAME LABEL PATTERN [LIBRARY...]); tests are listed as PREFIX<suite>.<test>
-function(add_test_program name label pattern)
-  cmake_parse_arguments(the "" PREFIX "" ${ARGN})
-  file(GLOB sources CONFIGURE_DEPENDS ${pattern})
+# add_test_program(NAME LABEL [SOURCES pattern] [PREFIX text] [COST number] [LINK library...])
+# Its tests are listed as PREFIX<suite>.<test>. ctest starts those of the highest cost first.
+function(add_test_program name label)
+  cmake_parse_arguments(the "" "SOURCES;PREFIX;COST" LINK ${ARGN})
+  set(sources "")
+  if(the_SOURCES)
+    file(GLOB sources CONFIGURE_DEPENDS ${the_SOURCES})
+  endif()
+  if(the_COST)
+    set(cost COST ${the_COST})
+  endif()
   add_executable(${name} ${sources})
-  target_link_libraries(${name} PRIVATE test_support ${the_UNPARSED_ARGUMENTS})
+  target_link_libraries(${name} PRIVATE test_support ${the_LINK})
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
-    TEST_PREFIX "${the_PREFIX}" PROPERTIES LABELS ${label} TIMEOUT 600)
+    TEST_PREFIX "${the_PREFIX}" PROPERTIES LABELS ${label} TIMEOUT 600 ${cost})
 endfunction()
 
-add_test_program(unit_tests quick-unit unit/*.cpp backend_tests ddp_no_cuda)
+# The tests of cuda/, for a real GPU and for the emulator.
+file(GLOB gpu_sources CONFIGURE_DEPENDS gpu/*.cpp)
+add_library(gpu_backend_tests OBJECT ${gpu_sources})
+target_link_libraries(gpu_backend_tests PUBLIC test_support)
+
+add_test_program(unit_tests quick-unit SOURCES unit/*.cpp LINK backend_tests ddp_no_cuda)
 target_sources(unit_tests PRIVATE fuzz/parsers.cpp)
-add_library(fuzzer OBJECT fuzz/fuzzer.cpp)  # scripts/fuzz links it; here it is compiled and linted
-target_link_libraries(fuzzer PRIVATE test_support)
-add_test_program(gpu_tests quick gpu/*.cpp backend_tests ${gpu_libraries})
-add_test_program(allocation_tests quick allocation_test.cpp ddp_no_cuda)
-add_test_program(program_tests quick program/*.cpp ddp_no_cuda)
-add_test_program(system_tests system system/*.cpp ddp_no_cuda)
+add_library(fuzzer OBJECT fuzz/fuzzer.cpp)  # every build compiles it, but only clang can link it
+target_link_libraries(fuzzer PUBLIC test_support)
+add_executable(fuzz_parsers EXCLUDE_FROM_ALL fuzz/parsers.cpp)
+target_link_libraries(fuzz_parsers PRIVATE fuzzer ddp_no_cuda -fsanitize=fuzzer)
+set_target_properties(fuzz_parsers PROPERTIES EXPORT_COMPILE_COMMANDS OFF)  # linted once
+add_test_program(gpu_tests quick LINK gpu_backend_tests backend_tests ${gpu_libraries})
+add_test_program(allocation_tests quick SOURCES allocation_test.cpp LINK ddp_no_cuda)
+add_test_program(program_tests quick SOURCES program/*.cpp LINK ddp_no_cuda)
+add_test_program(system_tests system SOURCES system/*.cpp COST 50 LINK ddp_no_cuda)
 # A test that takes all cores would make another's time-outs fire.
 file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/serial.cmake
   "set_tests_properties(LaunchCommand.SixtyFourRanksStartAndFinish
@@ -72,7 +87,7 @@ target_compile_definitions(system_tests PRIVATE DDP_FMA_PEAK="$<TARGET_FILE:fma_
   DDP_OPEN_MPI_PROGRAM="${CMAKE_CURRENT_BINARY_DIR}/ddp_mnist_open_mpi")
 
 if(TARGET ddp::emulated_engine)
-  add_test_program(nvidia_tests quick nvidia/*.cpp ${gpu_libraries})
+  add_test_program(nvidia_tests quick SOURCES nvidia/*.cpp LINK ${gpu_libraries})
   add_library(old_nccl MODULE old_nccl.cpp)
   set(old_folder ${CMAKE_CURRENT_BINARY_DIR}/old)
   set_target_properties(old_nccl PROPERTIES OUTPUT_NAME nccl SUFFIX .so.2 LIBRARY_OUTPUT_DIRECTORY ${old_folder})
@@ -83,10 +98,9 @@ if(TARGET ddp::emulated_engine)
   add_library(stubs OBJECT ../cuda/no_cudnn.cpp ../cuda/no_nccl.cpp)  # which this build leaves out
   target_include_directories(stubs PRIVATE ..)
   target_link_libraries(stubs PRIVATE all_but_mpi CUDA::toolkit)
-  add_test_program(emulated_operations quick gpu/*.cpp backend_tests ${emulated_gpu_libraries}
-    PREFIX Emulated.)
-  set_target_properties(emulated_operations PROPERTIES EXPORT_COMPILE_COMMANDS OFF)  # linted once
-  add_test_program(emulated_tests quick emulated/*.cpp ddp_no_cuda PREFIX Emulated.)
+  add_test_program(emulated_operations quick PREFIX Emulated.
+    LINK gpu_backend_tests backend_tests ${emulated_gpu_libraries})
+  add_test_program(emulated_tests quick SOURCES emulated/*.cpp PREFIX Emulated. LINK ddp_no_cuda)
   target_compile_definitions(emulated_tests PRIVATE
     DDP_EMULATED_PROGRAM="$<TARGET_FILE:ddp_mnist_emulated>"
     DDP_EMULATED_MINIMAL="$<TARGET_FILE:ddp_minimal_emulated>")
@@ -117,7 +131,10 @@ add_test(NAME Manual.LinksResolve COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/links_reso
 set_tests_properties(Make.ScriptsDecideRightly Source.IncludesPointOneWay Source.EngineNamesNoFlag
   Manual.LinksResolve PROPERTIES LABELS quick TIMEOUT 600)
 
-foreach(way from_a_clone in_a_bare_root with_the_oldest_cuda)
+add_test(NAME Ci.AnUnexpectedSkipFails COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/make/skips)
+set_tests_properties(Ci.AnUnexpectedSkipFails PROPERTIES LABELS system)  # it needs Python
+
+foreach(way for_every_gpu from_a_clone from_another_project in_a_bare_root with_the_oldest_cuda)
   add_test(NAME Install.${way} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/install/${way} ${PROJECT_BINARY_DIR})
   # The cost starts these long tests first.
   set_tests_properties(Install.${way} PROPERTIES LABELS system SKIP_RETURN_CODE 77 TIMEOUT 900 COST 100)

@@ -121,10 +121,11 @@ class Rehearsal : public Bench {
 };
 
 TEST_F(Rehearsal, GpuCheckPassesOnOneGpuAndCountsNoSkipAsAPass) {
+  // A few operations show that the check runs them. ctest runs them all.
   const Outcome outcome = gpu_check(
       "--only operations training main-job convolutions transformer bert mixed-precision ranks "
-      "minimal "
-      "stop check accuracy memcheck speed-deit-tiny speed-bert-base speed-cnn");
+      "minimal stop check accuracy memcheck speed-deit-tiny speed-bert-base speed-cnn",
+      {"GTEST_FILTER=Gpu.*"});
   EXPECT_EQ(outcome.status, 0) << outcome;
   EXPECT_THAT(outcome.out, testing::StartsWith("# A rehearsal in emulation, not a GPU run"));
   EXPECT_THAT(outcome.out, HasSubstr("2 ranks that share a GPU"));
