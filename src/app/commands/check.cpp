@@ -30,7 +30,7 @@ class Checker {
     const bool starts = attempt([&] {
       const Job job = resolve(world_, request);
       may_be_text_ = job.is_of_text();
-      train(world_, job, time_limit);
+      run_job(world_, job, time_limit);
     });
     if (!attempt([&] { open_trial_device(settings_.device); })) open_trial_device("cpu");
     list_ranks(variables);

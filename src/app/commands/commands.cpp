@@ -30,6 +30,8 @@ void print_result(const std::string& text) {
   }
 }
 
+}  // namespace
+
 // `download` has nothing left to do, since resolving its job has fetched everything.
 void run_job(World& world, const Job& job, TimeLimit time_limit) try {
   if (job.command == Command::train && job.print_ops) {
@@ -37,7 +39,7 @@ void run_job(World& world, const Job& job, TimeLimit time_limit) try {
     const std::string listing = list_step(device);
     return world.on_root([&] { print_result(listing); });
   }
-  if (job.command == Command::train) train(world, job, time_limit);
+  if (job.trains()) train(world, job, time_limit);
   if (job.command == Command::tokenize) tokenize(world, job);
   if (job.command == Command::predict) world.on_root([&] { print_result(predict(job)); });
   if (job.command == Command::eval) {
@@ -47,8 +49,6 @@ void run_job(World& world, const Job& job, TimeLimit time_limit) try {
 } catch (const std::exception&) {
   rethrow_with_advice_on_memory(job);
 }
-
-}  // namespace
 
 void run_command(World& world, const Request& request, TimeLimit time_limit) {
   require_same_on_all_ranks(world, collective_settings(request));

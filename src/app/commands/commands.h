@@ -8,6 +8,9 @@ namespace ddp {
 // Runs any command but launch on this rank.
 void run_command(World& world, const Request& request, TimeLimit time_limit);
 
+// Calls the one of the following that the job asks for.
+void run_job(World& world, const Job& job, TimeLimit time_limit);
+
 // For `check`, this takes one step and writes nothing.
 void train(World& world, const Job& job, TimeLimit time_limit);
 
