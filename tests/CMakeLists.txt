@@ -65,7 +65,8 @@ add_library(slow_files MODULE slow_files.cpp)
 target_compile_definitions(program_tests PRIVATE DDP_SLOW_FILES="$<TARGET_FILE:slow_files>")
 add_library(faulty_math MODULE faulty_math.cpp)
 target_compile_definitions(program_tests PRIVATE DDP_FAULTY_MATH="$<TARGET_FILE:faulty_math>")
-add_dependencies(program_tests ddp_mnist faulty_math faulty_mpi slow_files)
+target_compile_definitions(program_tests PRIVATE DDP_OWN_MODEL="$<TARGET_FILE:ddp_own_model>")
+add_dependencies(program_tests ddp_mnist ddp_own_model faulty_math faulty_mpi slow_files)
 target_compile_definitions(system_tests PRIVATE DDP_FAULTY_MATH="$<TARGET_FILE:faulty_math>")
 add_dependencies(system_tests ddp_mnist ddp_mnist_installed faulty_math fma_peak)
 
@@ -87,6 +88,9 @@ target_compile_definitions(system_tests PRIVATE DDP_FMA_PEAK="$<TARGET_FILE:fma_
   DDP_OPEN_MPI_PROGRAM="${CMAKE_CURRENT_BINARY_DIR}/ddp_mnist_open_mpi")
 
 if(TARGET ddp::emulated_engine)
+  target_compile_definitions(program_tests PRIVATE
+    DDP_OWN_MODEL_EMULATED="$<TARGET_FILE:ddp_own_model_emulated>")
+  add_dependencies(program_tests ddp_own_model_emulated)
   add_test_program(nvidia_tests quick SOURCES nvidia/*.cpp LINK ${gpu_libraries})
   add_library(old_nccl MODULE old_nccl.cpp)
   set(old_folder ${CMAKE_CURRENT_BINARY_DIR}/old)

@@ -21,6 +21,8 @@ if(TARGET ddp_cuda AND nvcc_version VERSION_GREATER_EQUAL 12)
   set_target_properties(${name} PROPERTIES CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON
     CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}" LINKER_LANGUAGE CXX)
   target_link_libraries(${name} PRIVATE ddp_as_kernels)
+  # The file's operations have host forms too, and OpenMP's target gives its flag only to C++.
+  target_compile_options(${name} PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-fopenmp>)
   # fmt 9 turns constexpr off under nvcc, but needs it in C++20.
   target_compile_definitions(${name} PRIVATE FMT_USE_CONSTEXPR=1)
 endif()

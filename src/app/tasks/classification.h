@@ -1,29 +1,24 @@
 #pragma once
 
 #include "app/settings/settings.h"
-#include "engine/train/task.h"
+#include "engine/train/classifier.h"
 
 namespace ddp {
 
-// Each image has one right class.
-class Classification : public Task {
+// Classification by the model of a description, with the recipe's augmentation and loss.
+class Classification : public Classifier {
  public:
-  Classification(ModelDescription description, Recipe recipe)
-      : description_(std::move(description)), recipe_(std::move(recipe)) {}
+  Classification(const ModelDescription& description, const Recipe& recipe);
 
   Inputs inputs(Tape& tape) const override;
-  Tensor forward(Tape& tape) const override;
-  Evaluation metrics(std::span<const Sums> scores, int count) const override;
 
  protected:
-  Variable logits_of(Variable images) const;
-  void add_label_loss(Variable logits, Tensor labels, float weight = 1) const;
-
-  ModelDescription description_;
   Recipe recipe_;
 
  private:
-  std::pair<Variable, Variable> gather(Tape& tape, bool of_partners) const;
+  Gather gather_augmented(Tape& tape, bool of_partners) const;
+
+  int classes_;
 };
 
 std::vector<float> softmax(std::span<const float> logits);

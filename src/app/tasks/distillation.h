@@ -22,9 +22,9 @@ class Distillation final : public Classification {
     tape.run(targets);
 
     // As in BinaryViT, the labels count only where images are mixed.
-    const Variable logits = logits_of(images);
+    const Variable logits = network_(images);
     add_loss(logits, targets.labels, {}, recipe_.mixes() ? 0.9F : 1);
-    if (recipe_.mixes()) add_label_loss(logits, batch.at("labels"), 0.1F);
+    if (recipe_.mixes()) add_loss(logits, batch.at("labels"), criterion_, 0.1F);
     return logits;
   }
 

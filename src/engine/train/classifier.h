@@ -1,0 +1,29 @@
+#pragma once
+
+#include "engine/train/task.h"
+
+namespace ddp {
+
+// The task in which each image has one right class. Its samples come from an ImageLoader.
+class Classifier : public Task {
+ public:
+  // From images of (count, height, width, channels) to their logits.
+  using Network = std::function<Variable(Variable images)>;
+
+  Classifier(ImageShape shape, Network network, Criterion criterion = {})
+      : shape_(shape), network_(std::move(network)), criterion_(criterion) {}
+
+  Inputs inputs(Tape& tape) const override;
+  Tensor forward(Tape& tape) const override;
+  Evaluation metrics(std::span<const Sums> scores, int count) const override;
+
+ protected:
+  // Records the micro-batch's images and labels, and returns the operation that has them.
+  Gather gather(Tape& tape, Augment augment = {}, bool is_reversed = false) const;
+
+  ImageShape shape_;
+  Network network_;
+  Criterion criterion_;
+};
+
+}  // namespace ddp
