@@ -40,7 +40,7 @@ StreamPlan stream_plan(const Replica& replica, const Settings& settings) {
                                               : std::clamp(settings.num_workers, 1, most),
           .most_workers = most,
           .timeout = settings.timeout,
-          .dealt = replica.dealt()};
+          .chunk_size = replica.chunk_size()};
 }
 
 // With a `global_batch_size`, it is for training.

@@ -31,7 +31,7 @@ StreamLoader::StreamLoader(Backend& backend, const Dataset& data,
   constexpr int64_t kBytesAtOnce = 1 << 20;
   const int batch = std::min(plan.global_batch_size, count());
   plan_.global_batch_size = batch;
-  const int64_t own_per_batch = int64_t{rank_batch_size(batch, 0, plan.ranks, plan.dealt)} *
+  const int64_t own_per_batch = int64_t{rank_batch_size(batch, 0, plan.ranks, plan.chunk_size)} *
                                 (plan.with_partners && plan.ranks > 1 ? 2 : 1);
   const int64_t batches =
       std::clamp<int64_t>(kBytesAtOnce / (own_per_batch * samples_.features), 1, 64);
@@ -46,7 +46,7 @@ StreamLoader::StreamLoader(Backend& backend, const Dataset& data,
     const int within = position % batch;
     const int partner = std::min(batch, count() - (position - within)) - 1 - within;
     const auto is_own = [&](int index) {
-      return rank_of_sample(index, plan.ranks, plan.dealt) == plan.rank;
+      return rank_of_sample(index, plan.ranks, plan.chunk_size) == plan.rank;
     };
     if (!is_own(within) && !(plan.with_partners && is_own(partner))) continue;
     slots[position] = static_cast<int32_t>(std::ssize(*sequence_) % ring_slots_);

@@ -15,7 +15,7 @@ struct StreamPlan {
   double timeout = 300;        // seconds that one file may take
   bool with_partners = false;  // mixing needs each sample's partner too
   Augmentation augmentation{};
-  int dealt = 1;  // see rank_of_sample()
+  int chunk_size = 1;  // see rank_of_sample()
 };
 
 // Gives up on a file that has taken longer than the plan allows.

@@ -13,17 +13,18 @@ TextLoader::TextLoader(World& world, Backend& backend, Make make, int count, int
       tokens_(tokens),
       padding_id_(padding_id),
       plan_(plan),
-      own_per_batch_(rank_batch_size(plan.global_batch_size, plan.rank, plan.ranks, plan.dealt)) {
+      own_per_batch_(
+          rank_batch_size(plan.global_batch_size, plan.rank, plan.ranks, plan.chunk_size)) {
   const int batch = plan.global_batch_size;
   const int numbers = GatherText::kFields + 2 * tokens;  // of a sample
   const int64_t largest_share =
-      int64_t{rank_batch_size(batch, 0, plan.ranks, plan.dealt)} * numbers;
+      int64_t{rank_batch_size(batch, 0, plan.ranks, plan.chunk_size)} * numbers;
   batches_ = static_cast<int>(std::clamp<int64_t>((1 << 18) / largest_share, 1, 64));
   ring_.resize(size_t{2} * batches_ * own_per_batch_);
 
   std::vector<int32_t> slots(size_t{1} * batches_ * batch);
   for (int position = 0, slot = 0; position < std::ssize(slots); ++position) {
-    if (rank_of_sample(position % batch, plan.ranks, plan.dealt) == plan.rank)
+    if (rank_of_sample(position % batch, plan.ranks, plan.chunk_size) == plan.rank)
       slots[position] = slot++;
   }
   slot_table_ = backend.make<int32_t>(slots.size());
@@ -43,8 +44,8 @@ void TextLoader::start(int64_t first_sequence_number) {
                          own = own_per_batch_](int64_t sequence_number) {
     const int64_t n = sequence_number % own;
     const int64_t position = sequence_number / own * plan.global_batch_size +
-                             (n / plan.dealt * plan.ranks + plan.rank) * plan.dealt +
-                             n % plan.dealt;
+                             (n / plan.chunk_size * plan.ranks + plan.rank) * plan.chunk_size +
+                             n % plan.chunk_size;
 
     return [this, sequence_number, sample = position < limit ? make(position) : TextSample()] {
       ring_[sequence_number % ring_.size()] = sample;

@@ -15,7 +15,7 @@ struct Replica {
   bool is_reproducible = false;
 
   // How many neighbouring samples of a global batch go to one rank.
-  int dealt() const { return is_reproducible ? model.micro_batch_size() : 1; }
+  int chunk_size() const { return is_reproducible ? model.micro_batch_size() : 1; }
 
   // Calls visit() on each micro-batch of this rank's part of a global batch. A rank with no samples
   // takes one empty micro-batch, whose gradients are zeros.

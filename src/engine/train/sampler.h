@@ -27,8 +27,8 @@ inline std::vector<int32_t> permutation(int count, const Random& random) {
   return order;
 }
 
-// The i-th of a permutation that is too long to keep. Each round of this Feistel network can be
-// undone, so it permutes the numbers of its bits, and one that lands beyond `count` goes on.
+// The i-th of a permutation that is too long to keep. A Feistel network permutes all numbers of so
+// many bits, and is applied again until the result is below `count` (cycle walking).
 inline int64_t permuted(int64_t i, int64_t count, const Random& random) {
   const int half = std::max<int>((std::bit_width(static_cast<uint64_t>(count)) + 1) / 2, 3);
   const int64_t mask = (int64_t{1} << half) - 1;
@@ -52,21 +52,25 @@ struct Partition {
 };
 
 inline Partition hold_out_by_position(int held_out, int count, uint64_t seed) {
-  const std::vector<int32_t> lots = permutation(count, Random(seed, Purpose::validation, 0));
+  const std::vector<int32_t> places = permutation(count, Random(seed, Purpose::validation, 0));
   Partition parts;
-  for (int i = 0; i < count; ++i) (lots[i] < held_out ? parts.held_out : parts.train).push_back(i);
+  for (int i = 0; i < count; ++i)
+    (places[i] < held_out ? parts.held_out : parts.train).push_back(i);
   return parts;
 }
 
-// A global batch is dealt round like cards, so many samples at once: one, or in a reproducible run
+// The ranks take turns at a global batch, in chunks of one sample. In a reproducible run a chunk is
 // a micro-batch.
-constexpr int rank_of_sample(int place, int ranks, int dealt = 1) { return place / dealt % ranks; }
+constexpr int rank_of_sample(int place, int ranks, int chunk_size = 1) {
+  return place / chunk_size % ranks;
+}
 
 // How many samples of a global batch fall to `rank`. Rank 0 gets the most; others may get none.
-constexpr int rank_batch_size(int global_batch_size, int rank, int ranks, int64_t dealt = 1) {
-  const int64_t round = ranks * dealt;
-  return static_cast<int>(global_batch_size / round * dealt +
-                          std::clamp<int64_t>(global_batch_size % round - rank * dealt, 0, dealt));
+constexpr int rank_batch_size(int global_batch_size, int rank, int ranks, int64_t chunk_size = 1) {
+  const int64_t round = ranks * chunk_size;
+  return static_cast<int>(
+      global_batch_size / round * chunk_size +
+      std::clamp<int64_t>(global_batch_size % round - rank * chunk_size, 0, chunk_size));
 }
 
 }  // namespace ddp

@@ -22,7 +22,7 @@ Step::Step(Replica replica, std::unique_ptr<Reducer> reducer, const Plan& plan)
     unfinished = offsets[i];
     reducer_->record_bucket(list_, unfinished);
   }
-  if (rank_batch_size(plan.largest_batch, 0, replica.world.size(), replica.dealt()) >
+  if (rank_batch_size(plan.largest_batch, 0, replica.world.size(), replica.chunk_size()) >
       model.micro_batch_size())
     list_.ops.emplace_back(EndOfMicroBatch());
 

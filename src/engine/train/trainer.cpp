@@ -129,9 +129,9 @@ void Trainer::train_burst() {
   if (is_full) burst_steps_ = 1 + std::llround(kBurstSeconds * steps / slowest);
   run_.progress.train_seconds += stopwatch.seconds();
   const double unwaited = profiler_->end_burst(own_seconds, slowest);
-  stragglers_.add(
-      world_, unwaited, slowest, profiler_->is_fresh(),
-      rank_batch_size(run_.plan.global_batch_size, world_.rank(), world_.size(), replica_.dealt()));
+  stragglers_.add(world_, unwaited, slowest, profiler_->is_fresh(),
+                  rank_batch_size(run_.plan.global_batch_size, world_.rank(), world_.size(),
+                                  replica_.chunk_size()));
 }
 
 // A loss may have diverged because a rank has gone wrong.

@@ -61,7 +61,7 @@ void Verifier::copy_samples(const Samples& samples, const StepState& state, int 
   has_fresh_samples_ = true;
   Backend& backend = replica_.backend;
   const int source =
-      copies_ % std::min(world_.size(), (global_batch_size - 1) / replica_.dealt() + 1);
+      copies_ % std::min(world_.size(), (global_batch_size - 1) / replica_.chunk_size() + 1);
   ++copies_;
   const size_t each = samples.features + sizeof(int32_t);  // the input, and then the label
   std::string bytes;
