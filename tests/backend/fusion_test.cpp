@@ -32,10 +32,10 @@ FOR_EVERY_BACKEND(Rewrite);
 TEST_P(Rewrite, FusesTheHeadOnAGpuAndAllOfTheLinearModelOnACpu) {
   const Fixture fixture(*backend_);
   Rewritten linear(*backend_, {.classes = 10});
-  EXPECT_EQ(linear.count<Classifier>(), fixture.is_among(kOnCpu));
+  EXPECT_EQ(linear.count<LinearClassifier>(), fixture.is_among(kOnCpu));
   EXPECT_EQ(linear.count<cuda::Head>(), fixture.is_among(kOnGpu));
   Rewritten wide(*backend_, {.classes = 257});
-  EXPECT_EQ(wide.count<cuda::Head>() + wide.count<Classifier>(), 0);
+  EXPECT_EQ(wide.count<cuda::Head>() + wide.count<LinearClassifier>(), 0);
 }
 
 TEST_P(Rewrite, LeavesNoReluAndNoShortcutToItself) {

@@ -102,7 +102,7 @@ TEST_P(Operations, GatherFollowsTheOrderAndNormalises) {
   const Samples samples{.inputs = fixture.put<uint8_t>({0, 1, 10, 11, 20, 21, 30, 255}),
                         .labels = fixture.put<int32_t>({4, 5, 6, 7}),
                         .order = fixture.put<int32_t>({3, 2, 1, 0}),
-                        .places = fixture.put<int32_t>({2, 3, 0, 1}),
+                        .slots = fixture.put<int32_t>({2, 3, 0, 1}),
                         .count = 4,
                         .features = 2,
                         .affine = fixture.put<Affine>({{0.5F, -1}})};
@@ -312,8 +312,8 @@ TEST_P(Operations, FusedClassifierEqualsItsParts) {
                             {},
                             head.forward.x,
                             head.loss.labels};
-        run_fusion(fixture, Classifier{gather, head.forward, head.loss, head.backward}, kOnCpu,
-                   {gather, head.forward, head.loss, head.backward});
+        run_fusion(fixture, LinearClassifier{gather, head.forward, head.loss, head.backward},
+                   kOnCpu, {gather, head.forward, head.loss, head.backward});
         return arrays_of(fixture, head.backward, head.loss.total);
       });
     }

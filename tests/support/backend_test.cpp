@@ -46,7 +46,7 @@ MicroBatch Fixture::batch(int size, ImageShape image, int classes) {
   const Samples samples{.inputs = put(pixels),
                         .labels = labels(count, classes).as<int32_t>(),
                         .order = put(shuffled_order(count, 0, 0)),
-                        .places = put(shuffled_order(count, 0, 1)),
+                        .slots = put(shuffled_order(count, 0, 1)),
                         .count = count,
                         .features = features,
                         .affine = put(affine)};

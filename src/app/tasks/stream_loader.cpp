@@ -54,7 +54,7 @@ StreamLoader::StreamLoader(Backend& backend, const Dataset& data,
   }
   slot_table_ = backend.make<int32_t>(slots.size());
   backend.upload(slot_table_.get(), slots.data(), slots.size() * sizeof(int32_t));
-  samples_.places = slot_table_.get();
+  samples_.slots = slot_table_.get();
   samples_.inputs = ring_->device.get();
 }
 

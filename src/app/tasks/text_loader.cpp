@@ -31,7 +31,7 @@ TextLoader::TextLoader(World& world, Backend& backend, Make make, int count, int
   backend.upload(slot_table_.get(), slots.data(), slots.size() * sizeof(int32_t));
   packed_ = backend.make<int32_t>(batches_ * largest_share);
   samples_ = {.inputs = reinterpret_cast<const uint8_t*>(packed_.get()),
-              .places = slot_table_.get(),
+              .slots = slot_table_.get(),
               .count = count,
               .features = numbers * static_cast<int>(sizeof(int32_t)),
               .period = static_cast<int>(slots.size())};

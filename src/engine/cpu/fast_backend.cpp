@@ -69,7 +69,7 @@ class FastBackend final : public PlainBackend {
     for (Op& op : ops) drop_scores(op);
     const Gather* gather = ops.empty() ? nullptr : ops[0].get_if<Gather>();
     if (gather == nullptr || !suits(*gather)) return;
-    if (const std::optional<Classifier> whole = as_classifier(ops)) {
+    if (const std::optional<LinearClassifier> whole = as_classifier(ops)) {
       ops = {*whole};
     } else {
       give_threads_copies(ops, gather->x);
@@ -99,7 +99,7 @@ class FastBackend final : public PlainBackend {
     }
   }
 
-  static std::optional<Classifier> as_classifier(const Ops& ops) {
+  static std::optional<LinearClassifier> as_classifier(const Ops& ops) {
     if (ops.size() != 4) return std::nullopt;
     const Gather& gather = *ops[0].get_if<Gather>();
     const auto* layer = ops[1].get_if<Linear>();
@@ -114,7 +114,8 @@ class FastBackend final : public PlainBackend {
                             layer->y.cols() > 1 && layer->y.cols() <= kMaxClasses &&
                             loss->criterion.kind == Criterion::cross_entropy;
     if (!is_chain || !has_kernel) return std::nullopt;
-    return Classifier{.gather = gather, .forward = *layer, .loss = *loss, .backward = *backward};
+    return LinearClassifier{
+        .gather = gather, .forward = *layer, .loss = *loss, .backward = *backward};
   }
 
   // Every thread will read all of x. While that fits in a cache, it is quicker for each to gather a
@@ -146,7 +147,7 @@ class FastBackend final : public PlainBackend {
       if (fusion != nullptr) visit(*fusion);
       return fusion != nullptr;
     };
-    return take(op.get_if<Classifier>()) || take(op.get_if<WithCopies<Gather>>()) ||
+    return take(op.get_if<LinearClassifier>()) || take(op.get_if<WithCopies<Gather>>()) ||
            take(op.get_if<WithCopies<Linear>>()) || take(op.get_if<WithCopies<LinearBackward>>());
   }
   static bool suits(const CustomOp& op) {
@@ -232,7 +233,7 @@ class FastBackend final : public PlainBackend {
                    : smoothed_cross_entropy(smoothing, op.logits, labels, scale, op.dlogits)});
   }
 
-  void tuned(const Classifier& op) {
+  void tuned(const LinearClassifier& op) {
     const MicroBatch& batch = op.gather.batch;
     const Linear& layer = op.forward;
     gather_labels(op.gather);

@@ -6,7 +6,7 @@
 namespace ddp {
 
 // A whole model of one layer, straight from the data set's bytes. It does not write the gather's x.
-struct Classifier {
+struct LinearClassifier {
   Gather gather;
   Linear forward;
   Loss loss;

@@ -66,10 +66,11 @@ class Patches {
   // Then the patches are x itself.
   bool is_pointwise() const { return window_.size == 1 && window_.stride == 1 && window_.pad == 0; }
   Tensor patches_at(float* scratch, int lines) const {
-    return {scratch, {lines * y_.width(), filters_.cols()}};
+    return padded_matrix_at(scratch, lines * y_.width(), filters_.cols());
   }
   Tensor lines_at(float* scratch) const {
-    return {scratch, {window_.size, (x_.width() + 2 * window_.pad) * x_.cols() + kCopied}};
+    return padded_matrix_at(scratch, window_.size,
+                            (x_.width() + 2 * window_.pad) * x_.cols() + kCopied);
   }
 
   // With channels last, a row of the window is a run of floats in a line of x, once that is padded.

@@ -10,4 +10,8 @@ constexpr int row_stride(int cols) {
   return ((cols + kRowAlignment - 1) / kRowAlignment | 1) * kRowAlignment;
 }
 
+inline Tensor padded_matrix_at(float* data, std::ptrdiff_t rows, int cols) {
+  return matrix_at(data, rows, cols, row_stride(cols));
+}
+
 }  // namespace ddp

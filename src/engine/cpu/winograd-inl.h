@@ -110,7 +110,7 @@ HWY_INLINE void for_each_place(Range places, int height, int width, const Visit&
 
 // A matrix for each of the 36 points.
 struct Points {
-  Points(float* data, int rows, int cols) : first(data, {rows, cols}) {}
+  Points(float* data, int rows, int cols) : first(padded_matrix_at(data, rows, cols)) {}
 
   ptrdiff_t step() const { return first.size() | kRowAlignment; }  // odd, as a row's stride is
   size_t size() const { return 36 * step(); }

@@ -45,8 +45,7 @@ class SharedMemoryCommunicator final : public Communicator {
   std::function<void()> prepare_average(std::shared_ptr<float>& weights, size_t count,
                                         float* loss) override {
     if (count > size_t{1} << 30) return nullptr;  // a Tensor counts in int
-    const int cols = static_cast<int>(count) + 1;
-    Tensor all = matrix_at(nullptr, world_.size(), cols, row_stride(cols));
+    Tensor all = padded_matrix_at(nullptr, world_.size(), static_cast<int>(count) + 1);
     const std::shared_ptr<void> memory = share_memory(world_, all.size() * sizeof(float));
     if (!memory) return nullptr;
     all.data = memory.get();

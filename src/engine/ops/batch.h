@@ -33,14 +33,14 @@ struct Samples {
   const uint8_t* inputs = nullptr;  // (kept, features)
   const int32_t* labels = nullptr;  // of all the set's samples
   const int32_t* order = nullptr;   // (count): each position's sample, which keys its randomness
-  const int32_t* places = nullptr;  // (count): where among those kept each position's lies
+  const int32_t* slots = nullptr;   // (count): where among those kept each position's lies
   int count = 0;
   int features = 0;
   const Affine* affine = nullptr;  // (channels)
-  int period = 0;  // if not 0, they are a ring buffer: `places` has so many entries, and repeats
+  int period = 0;  // if not 0, they are a ring buffer: `slots` has so many entries, and repeats
 
   DDP_ANYWHERE const uint8_t* input_at(int64_t position) const {
-    return inputs + int64_t{places[period == 0 ? position : position % period]} * features;
+    return inputs + int64_t{slots[period == 0 ? position : position % period]} * features;
   }
 };
 

@@ -12,28 +12,33 @@ using ReluBackward = ActivationBackward<Relu>;
 
 bool is_same(const Tensor& a, const Tensor& b) { return a.data == b.data; }
 
-// Offers `join` each Consumer whose `input` a Producer writes for it alone, with that Producer.
-// Where it returns an operation, that takes the place of both.
+// If a Producer writes the `input` for this consumer alone, offers `join` the two. Where that
+// returns an operation, it takes the place of both. Returns whether one did.
+template <class Producer, class Consumer, class Join>
+bool fuse_pair(Dataflow& flow, const Consumer& consumer, size_t index, const Tensor& input,
+               const Join& join) {
+  const std::optional<size_t> source = flow.private_producer(input, index);
+  const std::optional<Producer> producer = flow.get_if<Producer>(source);
+  const std::optional<Op> fused = producer ? join(*producer, consumer) : std::nullopt;
+  return fused && flow.fuse(*source, index, *fused);
+}
+
 template <class Producer, class Consumer, class Join>
 void fuse_pairs(Dataflow& flow, Tensor Consumer::*input, const Join& join) {
   flow.for_each<Consumer>([&](const Consumer& consumer, size_t index) {
-    const std::optional<size_t> source = flow.private_producer(consumer.*input, index);
-    const std::optional<Producer> producer = flow.get_if<Producer>(source);
-    if (!producer) return;
-    if (const std::optional<Op> fused = join(*producer, consumer)) flow.fuse(*source, index, *fused);
+    fuse_pair<Producer>(flow, consumer, index, consumer.*input, join);
   });
 }
 
-// The same for the term of a sum that is produced last, which `join` finds as the sum's `a`.
+// The same for either term of a sum, which `join` finds as the sum's `a`. The later one is tried
+// first, since then neither operation has far to move.
 template <class Producer, class Join>
 void fuse_sums(Dataflow& flow, const Join& join) {
   flow.for_each<Add>([&](Add add, size_t index) {
     if (flow.producer(add.a, index) < flow.producer(add.b, index)) std::swap(add.a, add.b);
-    const std::optional<size_t> source = flow.private_producer(add.a, index);
-    const std::optional<Producer> producer = flow.get_if<Producer>(source);
-    if (!producer) return;
-    if (const std::optional<Op> fused = join(*producer, add))
-      flow.fuse(*source, index, *fused);
+    if (fuse_pair<Producer>(flow, add, index, add.a, join)) return;
+    std::swap(add.a, add.b);
+    fuse_pair<Producer>(flow, add, index, add.a, join);
   });
 }
 
@@ -136,7 +141,8 @@ void fuse_gelu_backward(Dataflow& flow) {
       });
 }
 
-// The product goes straight to the layer's new output where it can, and the epilogue works in place.
+// The product goes straight to the layer's new output where it can, and the epilogue works in
+// place.
 Linear with_output(Linear layer, const Tensor& output) {
   if (!layer.epilogue.result && output.type == layer.y.type) {
     layer.y = output;
@@ -166,11 +172,13 @@ void fuse_epilogues(Dataflow& flow) {
   const auto takes_output = [](const Linear& layer, const Tensor& input) {
     return is_same(layer.output(), input) && !layer.epilogue.residual;
   };
-  fuse_pairs<Linear>(flow, &Dropout::x, [&](Linear layer, const Dropout& drop) -> std::optional<Op> {
-    if (!takes_output(layer, drop.x) || layer.epilogue.drops()) return std::nullopt;
-    layer.epilogue.dropout = drop.mask;
-    return with_output(layer, drop.y);
-  });
+  fuse_pairs<Linear>(flow, &Dropout::x,
+                     [&](Linear layer, const Dropout& drop) -> std::optional<Op> {
+                       if (!takes_output(layer, drop.x) || layer.epilogue.drops())
+                         return std::nullopt;
+                       layer.epilogue.dropout = drop.mask;
+                       return with_output(layer, drop.y);
+                     });
   fuse_sums<Linear>(flow, [&](Linear layer, const Add& add) -> std::optional<Op> {
     if (!takes_output(layer, add.a)) return std::nullopt;
     layer.epilogue.residual = add.b;
@@ -179,12 +187,13 @@ void fuse_epilogues(Dataflow& flow) {
 }
 
 void fuse_into_layer_norm_backward(Dataflow& flow) {
-  fuse_sums<LayerNormBackward>(flow, [](LayerNormBackward norm, const Add& add) -> std::optional<Op> {
-    if (norm.shortcut) return std::nullopt;
-    norm.shortcut = add.b;
-    norm.dx = add.y;
-    return norm;
-  });
+  fuse_sums<LayerNormBackward>(flow,
+                               [](LayerNormBackward norm, const Add& add) -> std::optional<Op> {
+                                 if (norm.shortcut) return std::nullopt;
+                                 norm.shortcut = add.b;
+                                 norm.dx = add.y;
+                                 return norm;
+                               });
 }
 
 // Whether the operation at that index could add this gradient to its parameter, in place of writing

@@ -76,7 +76,7 @@ std::unique_ptr<Loader> ImageLoader::part(std::vector<int32_t> members) const {
 void ImageLoader::take(std::vector<int32_t> members) {
   members_ = std::move(members);
   order_ = backend_.make<int32_t>(members_.size());
-  samples_.order = samples_.places = order_.get();
+  samples_.order = samples_.slots = order_.get();
   samples_.count = static_cast<int>(members_.size());
   backend_.upload(order_.get(), members_.data(), members_.size() * sizeof(int32_t));
 }

@@ -71,7 +71,7 @@ void Verifier::copy_samples(const Samples& samples, const StepState& state, int 
     for (int n = 0; n < batch.size; ++n) {
       const int position = state.position + batch.first + n * batch.stride;
       const int64_t place = backend.read(
-          samples.places + (samples.period == 0 ? position : position % samples.period));
+          samples.slots + (samples.period == 0 ? position : position % samples.period));
       backend.download(&bytes[n * each], samples.inputs + place * samples.features,
                        samples.features);
       if (samples.labels != nullptr)
@@ -92,7 +92,7 @@ void Verifier::copy_samples(const Samples& samples, const StepState& state, int 
   samples_ = {.inputs = inputs_.get(),
               .labels = labels_.get(),
               .order = order_.get(),
-              .places = order_.get(),
+              .slots = order_.get(),
               .count = static_cast<int>(bytes.size() / each),
               .features = samples.features,
               .affine = samples.affine,
