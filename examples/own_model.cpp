@@ -108,7 +108,7 @@ int main(int argc, char** argv) {
   return train_main(config, [&] {
     const Images train = read_mnist(data_dir + "/train");
     const Images test = read_mnist(data_dir + "/t10k");
-    return TrainingSetup{.task = std::make_shared<Classifier>(train.shape, network),
+    return TrainingSetup{.task = std::make_shared<ClassificationTask>(train.shape, network),
                          .make_loaders = image_loaders(train, test)};
   });
 }

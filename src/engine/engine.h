@@ -6,6 +6,6 @@
 #include "engine/nn/layers.h"
 #include "engine/nn/transformer.h"
 #include "engine/ops/gpu_form.h"
-#include "engine/train/classifier.h"
+#include "engine/train/classification_task.h"
 #include "engine/train/image_loader.h"
 #include "engine/train/train_main.h"

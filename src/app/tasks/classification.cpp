@@ -10,14 +10,14 @@
 namespace ddp {
 
 Classification::Classification(const ModelDescription& description, const Recipe& recipe)
-    : Classifier({description.input[0], description.input[1], description.input[2]},
-                 [description, recipe](Variable images) {
-                   images.tape->seed = recipe.seed;
-                   images.tape->is_frozen = frozen_by(recipe, description);
-                   return architecture_of(description).forward(images, description, recipe);
-                 },
-                 {recipe.loss == "mse" ? Criterion::mse : Criterion::cross_entropy,
-                  static_cast<float>(recipe.label_smoothing)}),
+    : ClassificationTask({description.input[0], description.input[1], description.input[2]},
+                         [description, recipe](Variable images) {
+                           images.tape->seed = recipe.seed;
+                           images.tape->is_frozen = frozen_by(recipe, description);
+                           return architecture_of(description).forward(images, description, recipe);
+                         },
+                         {recipe.loss == "mse" ? Criterion::mse : Criterion::cross_entropy,
+                          static_cast<float>(recipe.label_smoothing)}),
       recipe_(recipe),
       classes_(description.classes) {}
 
@@ -31,7 +31,7 @@ Gather Classification::gather_augmented(Tape& tape, bool of_partners) const {
 }
 
 Inputs Classification::inputs(Tape& tape) const {
-  if (!tape.training) return Classifier::inputs(tape);
+  if (!tape.training) return ClassificationTask::inputs(tape);
   const Gather own = gather_augmented(tape, /*of_partners=*/false);
   const Variable x{own.x, &tape};
   if (!recipe_.mixes()) return {{"pixel_values", x}, {"labels", {own.labels, &tape}}};

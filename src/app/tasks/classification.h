@@ -1,12 +1,12 @@
 #pragma once
 
 #include "app/settings/settings.h"
-#include "engine/train/classifier.h"
+#include "engine/train/classification_task.h"
 
 namespace ddp {
 
 // Classification by the model of a description, with the recipe's augmentation and loss.
-class Classification : public Classifier {
+class Classification : public ClassificationTask {
  public:
   Classification(const ModelDescription& description, const Recipe& recipe);
 

@@ -5,12 +5,12 @@
 namespace ddp {
 
 // The task in which each image has one right class. Its samples come from an ImageLoader.
-class Classifier : public Task {
+class ClassificationTask : public Task {
  public:
   // From images of (count, height, width, channels) to their logits.
   using Network = std::function<Variable(Variable images)>;
 
-  Classifier(ImageShape shape, Network network, Criterion criterion = {})
+  ClassificationTask(ImageShape shape, Network network, Criterion criterion = {})
       : shape_(shape), network_(std::move(network)), criterion_(criterion) {}
 
   Inputs inputs(Tape& tape) const override;

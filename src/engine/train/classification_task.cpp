@@ -1,10 +1,10 @@
-#include "engine/train/classifier.h"
+#include "engine/train/classification_task.h"
 
 #include "engine/nn/layers.h"
 
 namespace ddp {
 
-Gather Classifier::gather(Tape& tape, Augment augment, bool is_reversed) const {
+Gather ClassificationTask::gather(Tape& tape, Augment augment, bool is_reversed) const {
   const int count = tape.micro_batch_size;
   const Gather op{.image = shape_,
                   .augment = augment,
@@ -15,12 +15,12 @@ Gather Classifier::gather(Tape& tape, Augment augment, bool is_reversed) const {
   return op;
 }
 
-Inputs Classifier::inputs(Tape& tape) const {
+Inputs ClassificationTask::inputs(Tape& tape) const {
   const Gather batch = gather(tape);
   return {{"pixel_values", {batch.x, &tape}}, {"labels", {batch.labels, &tape}}};
 }
 
-Tensor Classifier::forward(Tape& tape) const {
+Tensor ClassificationTask::forward(Tape& tape) const {
   const Inputs batch = inputs(tape);
   const Variable logits = network_(batch.at("pixel_values"));
   const Tensor labels = batch.at("labels");
@@ -30,7 +30,7 @@ Tensor Classifier::forward(Tape& tape) const {
   return logits;
 }
 
-Evaluation Classifier::metrics(std::span<const Sums> scores, int count) const {
+Evaluation ClassificationTask::metrics(std::span<const Sums> scores, int count) const {
   return {.loss = scores[0].first / count,
           .accuracy = scores[0].second / count,
           .top5 = scores.size() > 1 ? std::optional(scores[1].second / count) : std::nullopt};
