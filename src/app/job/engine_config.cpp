@@ -42,7 +42,7 @@ StepConfig step_config(const Settings& settings) {
                     .micro_batch_size = recipe.batch_size,
                     .global_batch_size = recipe.global_batch_size,
                     .trains = settings.trains(),
-.only_lists = settings.print_ops && settings.command == Command::train,
+                    .only_lists = settings.print_ops && settings.command == Command::train,
                     .update = update_rule_of(recipe),
                     .reference = settings.reference,
                     .reproducible = recipe.reproducible,
@@ -50,6 +50,7 @@ StepConfig step_config(const Settings& settings) {
                     .no_sync = settings.no_sync,
                     .shard_optimizer = settings.shard_optimizer,
                     .gradient_type = recipe.grad_dtype == "bf16" ? Tensor::bf16 : Tensor::f32,
+                    .program = fmt::format("ddp_mnist {}", kVersion),
                     .size_settings = size_flags_of(settings.description)};
   if (settings.trains() && recipe.model_ema) config.ema_decay = recipe.model_ema_decay;
   if (settings.bucket_mb >= 0)
