@@ -85,8 +85,8 @@ void FolderLock::within(const std::function<void(const fs::path&)>& work) const 
     const Error error = as_error(exception);
     std::string text = error.what();
     const size_t at = text.find(inside_.native());
-    if (at != std::string::npos)
-      text.replace(at, inside_.native().size(), (path() / "").parent_path());
+    if (at == std::string::npos) throw Error(error);  // with its advice
+    text.replace(at, inside_.native().size(), (path() / "").parent_path());
     throw Error(error.status, text);
   }
 }

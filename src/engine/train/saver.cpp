@@ -133,7 +133,8 @@ void Saver::load(Checkpoint& checkpoint) {
       replica_.model.load_state_dict(checkpoint.weights, checkpoint.average);
       optimizer_.load_state_dict(std::move(checkpoint.optimizer));
     } catch (const Error& error) {
-      throw bad_input("cannot resume from the checkpoint: {}. Use a valid copy.", error.what());
+      throw bad_input("cannot resume from the checkpoint: {}. Use a valid copy.",
+                      world_.wording().apply(error).what());
     }
   });
   broadcast(world_, replica_.backend, replica_.model);
