@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <charconv>
 
-#include "app/util/text_file.h"
+#include "engine/core/text.h"
 
 namespace ddp {
 namespace {

@@ -11,7 +11,6 @@
 #include <thread>
 
 #include "app/util/strings.h"
-#include "app/util/text_file.h"
 #include "engine/core/log.h"
 #include "engine/core/progress.h"
 #include "engine/core/text.h"

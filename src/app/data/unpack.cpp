@@ -5,6 +5,7 @@
 #include "app/util/data_memory.h"
 #include "app/util/strings.h"
 #include "app/util/text_file.h"
+#include "engine/core/text.h"
 
 namespace ddp {
 namespace {

@@ -7,6 +7,8 @@
 #include <numeric>
 #include <sstream>
 
+#include "engine/core/text.h"
+
 namespace ddp {
 namespace {
 
@@ -38,10 +40,7 @@ size_t length_of_character(std::string_view text) {
 std::vector<std::string> items_of(const std::string& list) {
   std::vector<std::string> items;
   std::istringstream stream(list + ",");
-  for (std::string item; std::getline(stream, item, ',');) {
-    item.erase(item.find_last_not_of(" \t") + 1);
-    items.push_back(item.erase(0, item.find_first_not_of(" \t")));
-  }
+  for (std::string item; std::getline(stream, item, ',');) items.emplace_back(trimmed(item, " \t"));
   return items;
 }
 

@@ -6,6 +6,7 @@
 #include "engine/core/error.h"
 
 namespace ddp {
+
 bool has_utf16_mark(std::string_view bytes) {
   return bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff");
 }
@@ -29,11 +30,6 @@ std::string utf8_from_utf16(std::string_view wide, const std::string& name) {
 std::string_view without_byte_order_mark(std::string_view text) {
   constexpr std::string_view kMark = "\ufeff";
   return text.substr(text.starts_with(kMark) ? kMark.size() : 0);
-}
-
-std::string_view trimmed(std::string_view text, std::string_view blanks) {
-  text.remove_prefix(std::min(text.find_first_not_of(blanks), text.size()));
-  return text.substr(0, text.find_last_not_of(blanks) + 1);
 }
 
 std::string decode_text(std::string bytes, const std::string& name) {

@@ -17,7 +17,4 @@ bool has_utf16_mark(std::string_view bytes);
 std::string utf8_from_utf16(std::string_view wide, const std::string& name);
 std::string_view without_byte_order_mark(std::string_view text);
 
-// Without any of `blanks` at either end.
-std::string_view trimmed(std::string_view text, std::string_view blanks = " \t\r\n");
-
 }  // namespace ddp

@@ -53,6 +53,11 @@ std::string without_secrets(std::string_view text) {
   return shown;
 }
 
+std::string_view trimmed(std::string_view text, std::string_view blanks) {
+  text.remove_prefix(std::min(text.find_first_not_of(blanks), text.size()));
+  return text.substr(0, text.find_last_not_of(blanks) + 1);
+}
+
 std::string word_after(const std::string& text, const std::string& label) {
   std::string word;
   const size_t at = text.find(label);

@@ -5,6 +5,7 @@
 #include <charconv>
 
 #include "engine/core/error.h"
+#include "engine/core/text.h"
 #include "engine/launch/slurm.h"
 #include "engine/launch/socket.h"
 
@@ -25,13 +26,6 @@ Environment current_environment() {
   return environment;
 }
 
-std::string without_blanks(const std::string& text) {
-  constexpr const char* kBlanks = " \t\r\n";
-  const size_t first = text.find_first_not_of(kBlanks);
-  if (first == std::string::npos) return "";
-  return text.substr(first, text.find_last_not_of(kBlanks) + 1 - first);
-}
-
 std::string text_of(const Environment& environment, const std::string& name) {
   const auto found = environment.find(name);
   return found == environment.end() ? "" : found->second;
@@ -46,7 +40,7 @@ bool is_set(const Environment& environment, const std::string& name) {
 }
 
 std::optional<int64_t> integer_of(const Environment& environment, const std::string& name) {
-  const std::string text = without_blanks(text_of(environment, name));
+  const std::string text(trimmed(text_of(environment, name)));
   int64_t value = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
   if (error != std::errc() || end != text.data() + text.size()) return std::nullopt;

@@ -19,9 +19,6 @@ constexpr int kMostRanks = 1 << 20;
 // Likewise SLURM_STEP_ID reads "stale" where a job has it from the step that submitted the job.
 Environment current_environment();
 
-// Without the blanks and line ends that a script may leave around a value.
-std::string without_blanks(const std::string& text);
-
 // Empty if it is not set.
 std::string text_of(const Environment& environment, const std::string& name);
 

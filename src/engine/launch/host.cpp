@@ -12,7 +12,7 @@
 
 #include "engine/core/descriptor.h"
 #include "engine/core/error.h"
-#include "engine/launch/environment.h"
+#include "engine/core/text.h"
 
 namespace ddp {
 namespace {
@@ -123,7 +123,7 @@ std::set<std::string> own_interfaces() {
 }
 
 std::string host_in(const std::string& text, const std::string& source) {
-  std::string host = without_blanks(text);
+  std::string host(trimmed(text));
   if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
   const bool is_name = !host.empty() && std::ranges::all_of(host, [](unsigned char c) {
     return std::isalnum(c) != 0 || c == '.' || c == '-' || c == '_';

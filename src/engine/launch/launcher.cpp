@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "engine/core/error.h"
+#include "engine/core/text.h"
 #include "engine/launch/host.h"
 #include "engine/launch/schedulers.h"
 #include "engine/launch/slurm.h"
@@ -179,7 +179,7 @@ Launch under_scheduler(const Environment& environment) {
   }
   // The scheduler's port is left alone, since a service of its own may listen there.
   launch.job = fmt::format("{}/{}/{}", task->scheduler, task->job,
-                           without_blanks(text_of(environment, "MASTER_PORT")));
+                           trimmed(text_of(environment, "MASTER_PORT")));
   launch.rendezvous_host = task->first_host;
   launch.may_serve = launch.on_rendezvous_host = task->rank == 0;
   launch.offers_pmix = task->serves_mpi;

@@ -5,6 +5,7 @@
 #include <fstream>
 
 #include "engine/core/error.h"
+#include "engine/core/text.h"
 #include "engine/launch/host.h"
 
 namespace ddp {
@@ -30,7 +31,7 @@ bool is_set_by_user(const Environment& environment, const std::string& name) {
                                     text_of(environment, "UCX_CONFIG_DIR"), std::string(".")}) {
     std::ifstream file(folder + "/ucx.conf");
     for (std::string line; std::getline(file, line);) {
-      if (without_blanks(line.substr(0, line.find('='))) == name) return true;
+      if (trimmed(line.substr(0, line.find('='))) == name) return true;
     }
   }
   return is_set(environment, name);

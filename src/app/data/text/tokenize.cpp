@@ -10,9 +10,9 @@
 #include "app/data/unpack.h"
 #include "app/util/nameless_file.h"
 #include "app/util/strings.h"
-#include "app/util/text_file.h"
 #include "engine/core/log.h"
 #include "engine/core/progress.h"
+#include "engine/core/text.h"
 
 namespace ddp {
 namespace {

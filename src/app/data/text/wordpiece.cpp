@@ -9,6 +9,7 @@
 #include "app/util/strings.h"
 #include "app/util/text_file.h"
 #include "engine/core/error.h"
+#include "engine/core/text.h"
 
 namespace ddp {
 namespace {
