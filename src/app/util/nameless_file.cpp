@@ -1,8 +1,7 @@
 #include "app/util/nameless_file.h"
 
 #include <fcntl.h>
-
-#include "engine/core/error.h"
+#include <fmt/format.h>
 
 namespace ddp {
 

@@ -5,7 +5,6 @@
 #include <span>
 
 #include "engine/dist/communicator.h"
-#include "engine/launch/sentinel.h"
 #include "engine/launch/watchdog.h"
 
 namespace ddp {

@@ -1,10 +1,10 @@
-#include "engine/launch/sentinel.h"
-
 #include <poll.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
 #include <csignal>
+
+#include "engine/launch/watchdog.h"
 
 namespace ddp {
 namespace {

@@ -1,4 +1,4 @@
-#include "engine/train/batch_dump.h"
+#include "engine/train/evaluation.h"
 
 namespace ddp {
 namespace {

@@ -1,4 +1,4 @@
-// Measuring the replicas. All ranks make these calls together.
+// Measuring the replicas, and what they are given. All ranks make these calls together.
 #pragma once
 
 #include "engine/train/replica.h"
@@ -21,5 +21,9 @@ Evaluation evaluate(const Replica& replica, const Task& task, Loader& data,
 
 // The largest difference between a weight of any rank and rank 0's.
 double drift(const Replica& replica);
+
+// The global batch at the state's position as the model is about to get it, in PyTorch's shapes.
+StateDict dump_batch(const Replica& replica, const Task& task, const Samples& samples,
+                     const StepState* state, int global_batch_size);
 
 }  // namespace ddp

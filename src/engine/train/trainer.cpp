@@ -1,7 +1,6 @@
 #include "engine/train/trainer.h"
 
 #include "engine/core/log.h"
-#include "engine/train/batch_dump.h"
 #include "engine/train/loading.h"
 #include "engine/train/reduce_scatter.h"
 
