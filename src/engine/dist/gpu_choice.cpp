@@ -54,9 +54,7 @@ std::string idle_gpus(const std::vector<RankGpus>& ranks) {
 }  // namespace
 
 RankGpus gpus_granted(const std::string& host, const Environment& environment) {
-  RankGpus rank;
-  rank.host = host;
-  rank.nccl_host_id = text_of(environment, "NCCL_HOSTID");
+  RankGpus rank{.host = host, .nccl_host_id = text_of(environment, "NCCL_HOSTID")};
   for (const char* name : {"SLURM_JOB_ID", "SLURM_STEP_ID", "PBS_JOBID", "LSB_JOBID"}) {
     rank.scheduled |= environment.contains(name);
   }

@@ -9,8 +9,8 @@ namespace ddp {
 struct RankGpus {
   std::string host;
   bool scheduled = false;  // it runs under a scheduler
-  std::string grant;       // the variable that says it was given GPUs, as NAME=value
-  GpuReport report;
+  std::string grant{};     // the variable that says it was given GPUs, as NAME=value
+  GpuReport report{};
   std::string nccl_host_id{};  // NCCL takes ranks with different ones to be on different nodes
 };
 

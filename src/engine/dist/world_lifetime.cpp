@@ -113,9 +113,7 @@ void World::rendezvous_through_mpi() {
                                        fmt::join(own_addresses(), " "));
   broadcast(invitation);
   RendezvousOptions options{.timeout = kGrace + 20 * kStagger * size_, .wording = wording()};
-  Launch launch;
-  launch.rank = rank_;
-  launch.size = size_;
+  Launch launch{.rank = rank_, .size = size_};
   std::istringstream words(invitation);
   words >> options.token >> options.port >> launch.rendezvous_host;
   std::vector<std::string> addresses{std::istream_iterator<std::string>(words), {}};

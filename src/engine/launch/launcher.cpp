@@ -47,12 +47,8 @@ std::string innermost_launcher(const Environment& environment) {
 }
 
 Launch numbered_by(const Environment& environment, const char* rank, int size, Launch::Kind kind) {
-  Launch launch;
-  launch.size = size;
-  if (size == 1) return launch;
-  launch.kind = kind;
-  launch.rank = number_of(environment, rank, 0, size - 1);
-  return launch;
+  if (size == 1) return {};
+  return {.kind = kind, .rank = number_of(environment, rank, 0, size - 1), .size = size};
 }
 
 Launch under_mpi(const Environment& environment) {
@@ -72,9 +68,7 @@ Launch under_mpi(const Environment& environment) {
         launch.size)
         .with(advice::kOrRunAlone, "Give each command its own mpiexec");
   }
-  Launch launch;
-  launch.kind = Launch::mpi;
-  launch.size = 0;
+  Launch launch{.kind = Launch::mpi, .size = 0};
   for (const char* rank : {"PMIX_RANK", "PMI_ID"}) {
     if (is_set(environment, rank)) launch.rank = number_of(environment, rank, 0);
   }
@@ -158,19 +152,14 @@ Launch under_scheduler(const Environment& environment) {
     throw bad_input("").with(advice::kWrongLauncher, "scheduler",
                              "none has started several tasks here.");
   }
-  Launch launch;
   if (task->size == 0 && !task->serves_mpi) {
     // Tasks that are told no size are often meant to be separate runs.
-    launch.launcher = "none";
-    launch.warnings.push_back(fmt::format(
-        "this is one of several tasks ({}), and each trains a model of its own. To train one, set "
-        "WORLD_SIZE, and MASTER_ADDR to the first task's host.",
-        task->evidence));
-    return launch;
+    return {.warnings = {fmt::format("this is one of several tasks ({}), and each trains a model "
+                                     "of its own. To train one, set "
+                                     "WORLD_SIZE, and MASTER_ADDR to the first task's host.",
+                                     task->evidence)}};
   }
-  launch.launcher = task->scheduler;
-  launch.rank = task->rank;
-  launch.size = task->size;
+  Launch launch{.launcher = task->scheduler, .rank = task->rank, .size = task->size};
   launch.kind = task->size > 1 && !task->first_host.empty() ? Launch::rendezvous : Launch::mpi;
   if (launch.kind == Launch::mpi && !task->serves_mpi) {
     throw bad_input("{} started {} ranks ({}), but does not tell where.", task->scheduler,

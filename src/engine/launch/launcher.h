@@ -20,21 +20,21 @@ struct Launch {
   int size = 1;  // 0 where only MPI knows
 
   // For a rendezvous:
-  std::string job;  // tells this job's ranks from another's
-  std::string rendezvous_host;
+  std::string job{};  // tells this job's ranks from another's
+  std::string rendezvous_host{};
   bool on_rendezvous_host = false;  // if false, the host's addresses decide
   bool may_serve = false;           // it is local rank 0
   int free_port = 0;                // one that the launcher leaves to the ranks
   bool offers_pmix = false;
-  std::string node;                          // SLURM's name for this host
-  std::map<std::string, int> tasks_of_node;  // where SLURM tells
+  std::string node{};                          // SLURM's name for this host
+  std::map<std::string, int> tasks_of_node{};  // where SLURM tells
 
   // Where the launcher joins the ranks:
-  std::string other_host;  // of the job, where SLURM tells
+  std::string other_host{};  // of the job, where SLURM tells
 
   // For start-up to print:
   bool within_srun = false;  // another launcher, inside a step
-  std::vector<std::string> warnings;
+  std::vector<std::string> warnings{};
 };
 
 // The choices of detect_launch().
