@@ -94,23 +94,6 @@ int require_same_run(Metadata saved, const Metadata& wanted) {
   return batch;
 }
 
-void refuse_files_in_the_way(const fs::path& folder, const TrainingSetup& setup) {
-  for (const auto& [name, text] : setup.files) {
-    const fs::path path = folder / name;
-    if (fs::exists(path) && read_file(path) != text)
-      throw bad_input("{} would be replaced.", path.string()).with(advice::kMoveFileAway);
-  }
-}
-
-void draw_first_weights(const Replica& replica, const TrainingSetup& setup, uint64_t seed) {
-  replica.world.on_root([&] {
-    StateDict weights = replica.model.random_state_dict(seed);
-    if (setup.set_first_weights) setup.set_first_weights(weights);
-    replica.model.load_state_dict(weights);
-  });
-  broadcast(replica.world, replica.backend, replica.model);
-}
-
 void train_in_world(World& world, ProgramConfig config, TimeLimit time_limit,
                     const std::function<TrainingSetup()>& set_up) {
   TrainingSetup setup;
@@ -129,8 +112,9 @@ void train_in_world(World& world, ProgramConfig config, TimeLimit time_limit,
     throw SharedError(bad_input("{} needs a GPU.", config.step.precision).with(advice::kUseFp32));
   device.announce();
   Communicator& communicator = device.connect();
+  const Replica replica = device.replica();
   Loaders data;
-  world.together([&] { data = setup.make_loaders(device.replica().backend); });
+  world.together([&] { data = setup.make_loaders(replica.backend); });
   const int samples = data.train->count();
   if (world.max(samples) != -world.max(-samples))
     throw SharedError(bad_input("the ranks have different numbers of training samples."));
@@ -140,10 +124,7 @@ void train_in_world(World& world, ProgramConfig config, TimeLimit time_limit,
 
   // Only now, so that bad input leaves no folder behind.
   std::optional<RunFiles> files;
-  world.on_root([&] {
-    files.emplace(config);
-    if (!config.overwrite) refuse_files_in_the_way(files->folder->path(), setup);
-  });
+  world.on_root([&] { files.emplace(config); });
   RunFolder* folder = files ? files->folder.get() : nullptr;
   std::optional<Checkpoint> checkpoint =
       share_checkpoint(world, files ? std::move(files->file) : TensorFile());
@@ -151,7 +132,9 @@ void train_in_world(World& world, ProgramConfig config, TimeLimit time_limit,
     world.together(
         [&] { batch = require_same_run(checkpoint->metadata, config.checkpoint_metadata); });
   } else {
-    draw_first_weights(device.replica(), setup, config.seed);
+    Model& model = replica.model;
+    world.on_root([&] { model.load_state_dict(model.random_state_dict(config.seed)); });
+    broadcast(world, replica.backend, model);
   }
   config.checkpoint_metadata[kGlobalBatchKey] = std::to_string(batch);
 
@@ -171,9 +154,6 @@ void train_in_world(World& world, ProgramConfig config, TimeLimit time_limit,
     trainer.resume(std::move(*checkpoint));
   }
   trainer.train();
-  world.on_root([&] {
-    for (const auto& [name, text] : setup.files) folder->save(name, text);
-  });
 }
 
 }  // namespace

@@ -12,11 +12,6 @@ namespace ddp {
 struct TrainingSetup {
   std::shared_ptr<const Task> task;
   std::function<Loaders(Backend&)> make_loaders;
-
-  // Rank 0 calls it with the random weights of a new run, to replace some or all of them.
-  std::function<void(StateDict&)> set_first_weights{};
-
-  std::map<std::string, std::string> files{};  // by their names, to lie beside the final model
 };
 
 // The global batch is by default a micro-batch for each rank, and on a resume the checkpoint's.
