@@ -68,8 +68,9 @@ TEST_F(Reproducible, AResumeOnOtherRanksKeepsTheBitsOrWarns) {
   expect_same_bits(folder_ / "resumed", folder_ / "unbroken");
 
   const Words go_on = words("--resume auto --output-dir changed");
-  EXPECT_THAT(run(go_on + words("--max-steps 3 --reference")).err,
-              testing::ContainsRegex("the bits may differ.*this has.*plain loops"));
+  EXPECT_THAT(
+      run(go_on + words("--max-steps 3 --reference")).err,
+      testing::ContainsRegex("the bits may differ.*this has.*plain loops.*of ddp_mnist [0-9]"));
   EXPECT_THAT(run(go_on + words("--max-steps 4 --reference --batch_size 5")).err,
               testing::ContainsRegex("had --batch_size 12 .*this has --batch_size 5"));
 }

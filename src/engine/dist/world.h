@@ -29,7 +29,7 @@ class World final : public Peers {
   void at_finish(const char* library, std::function<void()> shut_down);
 
   // Ends the whole job for an error that the other ranks know nothing of, with no collective call.
-  // Returns only where there are none.
+  // Returns only where there are none. The message must be final.
   void fail(const Error& error);
 
   // From now on the caller answers a stop signal. Until then, one ends the job without saving.

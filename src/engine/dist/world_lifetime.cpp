@@ -173,7 +173,7 @@ void World::finish(Status status) {
 }
 
 void World::fail(const Error& error) {
-  if (watchdog_) watchdog_->fail(wording().apply(error));
+  if (watchdog_) watchdog_->fail(error);
 }
 
 }  // namespace ddp

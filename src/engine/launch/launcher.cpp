@@ -154,10 +154,11 @@ Launch under_scheduler(const Environment& environment) {
   }
   if (task->size == 0 && !task->serves_mpi) {
     // Tasks that are told no size are often meant to be separate runs.
-    return {.warnings = {fmt::format("this is one of several tasks ({}), and each trains a model "
-                                     "of its own. To train one, set "
-                                     "WORLD_SIZE, and MASTER_ADDR to the first task's host.",
-                                     task->evidence)}};
+    const std::string warning = fmt::format(
+        "this is one of several tasks ({}), and each trains a model of its own. To train one, set "
+        "WORLD_SIZE, and MASTER_ADDR to the first task's host.",
+        task->evidence);
+    return {.warnings = {warning}};
   }
   Launch launch{.launcher = task->scheduler, .rank = task->rank, .size = task->size};
   launch.kind = task->size > 1 && !task->first_host.empty() ? Launch::rendezvous : Launch::mpi;
