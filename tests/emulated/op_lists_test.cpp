@@ -147,6 +147,18 @@ TEST_F(OpLists, CountBytesFlopsAndMemoryAndWriteNothing) {
   EXPECT_FALSE(fs::exists(folder_ / "runs"));
 }
 
+TEST_F(OpLists, DownloadNothingAndLeaveARunsFolderAlone) {
+  listing("--device cpu --dataset mnist --data_dir nowhere --mirror file:///nowhere");
+  EXPECT_FALSE(fs::exists(folder_ / "nowhere"));
+
+  train("run", words("--device cpu --model mlp --epochs 1"));
+  const auto written = fs::last_write_time(folder_ / "run");
+  for (const std::string flags : {"--resume auto --output-dir run", "--load run"}) {
+    EXPECT_EQ(listing("--device cpu " + flags), listing("--device cpu --model mlp"));
+    EXPECT_TRUE(fs::last_write_time(folder_ / "run") == written) << flags;
+  }
+}
+
 TEST_F(OpLists, HaveTheCollectivesOfSeveralRanks) {
   const auto names = [&](const std::string& flags) {
     std::string all;

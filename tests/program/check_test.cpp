@@ -95,6 +95,18 @@ TEST_F(Check, PassesOnlyAJobThatCanStart) {
   }
 }
 
+TEST_F(Check, TellsThatTheDataIsAbsentWhereTheJobFailsEarlier) {
+  for (const std::string flag : {"--init", "--resume"}) {
+    const Outcome outcome = run(words("check --json --data_dir nowhere " + flag + " none.pt"));
+    EXPECT_EQ(outcome.status, 1) << outcome;
+    EXPECT_THAT(outcome.out, HasSubstr(R"("data":"absent")")) << flag;
+  }
+}
+
+TEST_F(Check, WarnsThatItListsNoOperations) {
+  EXPECT_THAT(run(words("check --print-ops")).err, HasSubstr("--print-ops has no effect in check"));
+}
+
 TEST_F(Check, StepsTheUsersModelAndWritesNothing) {
   write_members(folder_ / "photos", toy_photos("", 20));
   train("run", words("--data_dir photos --model cnn --image-size 8 --epochs 1"));

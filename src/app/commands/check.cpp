@@ -8,6 +8,7 @@
 #include "app/job/engine_config.h"
 #include "app/job/inputs.h"
 #include "app/job/node_data.h"
+#include "app/job/pretrained.h"
 #include "app/job/resolve.h"
 #include "engine/core/log.h"
 #include "engine/core/progress.h"
@@ -27,11 +28,7 @@ class Checker {
   Findings run(const Request& request, TimeLimit time_limit) {
     const Environment variables = nccl_settings(current_environment());
     const Descriptor nccl_log = catch_nccl_log(variables);
-    const bool starts = attempt([&] {
-      const Job job = resolve(world_, request);
-      may_be_text_ = job.is_of_text();
-      run_job(world_, job, time_limit);
-    });
+    const bool starts = try_job(request, time_limit);
     if (!attempt([&] { open_trial_device(settings_.device); })) open_trial_device("cpu");
     list_ranks(variables);
     check_data(starts);
@@ -65,6 +62,16 @@ class Checker {
       if (std::ranges::count(found_.failures, message) == 0) found_.failures.push_back(message);
       return false;
     }
+  }
+
+  bool try_job(const Request& request, TimeLimit time_limit) {
+    Job job(request);
+    const bool starts = attempt([&] {
+      resolve_in_place(world_, job);
+      run_job(world_, job, time_limit);
+    });
+    is_of_text_ = job.is_of_text();
+    return starts;
   }
 
   // For the tests of the devices and the network, whose step is the same for any job.
@@ -112,33 +119,27 @@ class Checker {
     }
   }
 
-  // Returns this node's state for RankFacts::data. If the job has started, it has read the data. If
-  // not, each node reads its own, to show whose is at fault, and then `print` is its fingerprint.
-  std::string look_at_data(bool has_started, std::string& print) const {
-    if (settings_.description.dataset == kSynthetic) return "readable";
-    if (may_be_text_) return has_started ? "readable" : "untried";
-    const DataSource source = data_source(settings_);
-    if (source.needs_download()) return "absent";
-    if (has_started) return "readable";
-    if (!can_read_by_flags()) return "untried";
-    print = fingerprint(source.load());
-    return "readable";
-  }
-
-  // Otherwise a model's file or a checkpoint says how the data is read.
-  bool can_read_by_flags() const {
-    return settings_.init.empty() && settings_.resume.empty() &&
-           settings_.recipe.teacher_model_file.empty() && settings_.aa != "noaug";
-  }
-
+  // If the job has started, it has read the data. If not, each node reads its own, to show whose is
+  // at fault.
   void check_data(bool has_started) {
-    // These stay where looking at the data fails.
-    std::string state = has_started ? "readable" : can_read_by_flags() ? "unreadable" : "untried";
+    // Otherwise a model's file or a checkpoint says how the data is read.
+    const bool reads = !has_started && !is_of_text_ && settings_.init.empty() &&
+                       settings_.resume.empty() && settings_.recipe.teacher_model_file.empty() &&
+                       settings_.aa != "noaug";
+    const bool is_made_up = !is_of_text_ && settings_.description.dataset == kSynthetic;
+    std::string state = has_started || is_made_up ? "readable" : reads ? "unreadable" : "untried";
     std::string print;
     const int reader = ranks_sharing(world_, identity_of_data(settings_))[0];
     attempt([&] {
       world_.together([&] {
-        if (reader == world_.rank()) state = look_at_data(has_started, print);
+        if (is_made_up || is_of_text_ || reader != world_.rank()) return;
+        const DataSource source = data_source(settings_);
+        if (source.needs_download()) {
+          state = "absent";
+        } else if (reads) {
+          print = fingerprint(source.load());
+          state = "readable";
+        }
       });
     });
     collect(&RankFacts::data, world_.gather(state)[reader]);
@@ -298,9 +299,7 @@ class Checker {
 
   World& world_;
   const Settings settings_;  // as given, since the job may not resolve
-  // Until the job is resolved, a model's file or a checkpoint may turn out to be of text.
-  bool may_be_text_ =
-      reads_text(settings_.description) || !settings_.init.empty() || !settings_.resume.empty();
+  bool is_of_text_ = false;  // a model's file or a checkpoint may say so
   std::optional<Device> device_;
   Findings found_;
 };
@@ -308,7 +307,9 @@ class Checker {
 }  // namespace
 
 void check_cluster(World& world, const Request& request, TimeLimit time_limit) {
-  Checker checker(world, given_settings(world, request));
+  Settings given = request;
+  world.together([&] { take_model_folder(given); });
+  Checker checker(world, std::move(given));
   Findings findings;
   try {
     findings = checker.run(request, time_limit);

@@ -34,7 +34,7 @@ void print_result(const std::string& text) {
 
 // `download` has nothing left to do, since resolving its job has fetched everything.
 void run_job(World& world, const Job& job, TimeLimit time_limit) try {
-  if (job.command == Command::train && job.print_ops) {
+  if (job.only_lists()) {
     Device device = open_device(world, job);
     const std::string listing = list_step(device);
     return world.on_root([&] { print_result(listing); });

@@ -6,6 +6,7 @@
 #include "app/job/loaders.h"
 #include "app/tasks/classification.h"
 #include "app/util/strings.h"
+#include "app/util/wording.h"
 #include "engine/train/evaluation.h"
 
 namespace ddp {
@@ -56,7 +57,7 @@ Prediction fill_blank(const Job& job, int index, const std::vector<float>& proba
 }  // namespace
 
 std::string predict(const Job& job) {
-  World alone({}, {}, nullptr);
+  World alone({}, {.wording = flag_wording()}, nullptr);
   Device device = open_device(alone, job);
   const Replica replica = device.replica();
   load_first_weights(job, replica);

@@ -42,7 +42,7 @@ StepConfig step_config(const Settings& settings) {
                     .micro_batch_size = recipe.batch_size,
                     .global_batch_size = recipe.global_batch_size,
                     .trains = settings.trains(),
-                    .only_lists = settings.print_ops && settings.command == Command::train,
+                    .only_lists = settings.only_lists(),
                     .update = update_rule_of(recipe),
                     .reference = settings.reference,
                     .reproducible = recipe.reproducible,

@@ -134,6 +134,7 @@ void add_those_that_need_another(IdleFlags& idle, const Job& job) {
 
 void add_those_of_a_run(IdleFlags& idle, const Job& job, int ranks) {
   const Recipe& recipe = job.recipe;
+  idle.add_if(job.is_trial(), {Flag::print_ops}, "in check");
   idle.add_if(ranks == 1, {Flag::no_sync, Flag::bucket_mb}, "on one rank");
   idle.add_if(ranks == 1, {Flag::shard_optimizer}, "on one rank, except on rounding");
   idle.add_if(job.is_given(Flag::global_batch_size) && recipe.batch_size > recipe.global_batch_size,

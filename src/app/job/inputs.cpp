@@ -45,7 +45,7 @@ ReadOptions read_options(const Settings& settings) {
 
 // Only one rank of a node looks, as a shared file system answers slowly.
 // One rank at a time downloads, and then all look again: those that share its folder are served.
-// A trial downloads nothing, and returns false if it would have to.
+// A job that writes nothing does not download, and returns false if it would have to.
 bool download_where_missing(World& world, const DataSource& source, const Settings& settings) {
   const bool looks = ranks_sharing(world, identity_of_data(settings))[0] == world.rank();
   for (int first_untried = 0;;) {
@@ -76,9 +76,9 @@ bool download_where_missing(World& world, const DataSource& source, const Settin
             "--data_dir, or add --dataset {1} to download that.",
             printable(settings.data_dir), settings.description.dataset);
       }
-      if (!settings.is_trial()) source.download();
+      if (!settings.writes_nothing()) source.download();
     });
-    if (settings.is_trial()) return false;
+    if (settings.writes_nothing()) return false;
     first_untried = lowest + 1;
   }
 }

@@ -97,18 +97,14 @@ void take_all_steps(World& world, Job& job) {
 
 Job resolve(World& world, const Request& request) {
   Job job(request);
-  try {
-    take_all_steps(world, job);
-  } catch (const std::exception&) {
-    rethrow_with_advice_on_memory(job);
-  }
+  resolve_in_place(world, job);
   return job;
 }
 
-Settings given_settings(World& world, const Request& request) {
-  Settings settings = request;
-  world.together([&] { take_model_folder(settings); });
-  return settings;
+void resolve_in_place(World& world, Job& job) try {
+  take_all_steps(world, job);
+} catch (const std::exception&) {
+  rethrow_with_advice_on_memory(job);
 }
 
 }  // namespace ddp

@@ -8,7 +8,7 @@ namespace ddp {
 // fail together. It may download, but it makes no file of a run.
 Job resolve(World& world, const Request& request);
 
-// The first step alone, which adds the config.json of a --model FOLDER to the request.
-Settings given_settings(World& world, const Request& request);
+// The same for `check`, which also reports on what a job that fails has found out so far.
+void resolve_in_place(World& world, Job& job);
 
 }  // namespace ddp

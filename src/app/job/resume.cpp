@@ -248,12 +248,16 @@ void RunStart::find(const Settings& settings) {
   const bool goes_on = automatic || (has_folder && is_this_jobs(settings.output_dir));
   if (goes_on || (has_folder && (identity_.is_restart() || !settings.resume.empty()))) {
     const fs::path path = has_folder ? fs::path(settings.output_dir) : folder_of_job();
-    if (std::error_code absent; !settings.writes_nothing() || fs::is_directory(path, absent))
-      folder_.emplace(path, LockOwner::this_process(/*patience=*/kGrace));
-  }
-  if (goes_on && folder_ && !checkpoints_in(folder_->path()).empty()) {
-    open_newest(folder_->path());
-    return folder_->adopt_run(path_);
+    std::error_code absent;
+    const bool exists = fs::is_directory(path, absent);
+    // The lock is a file, and taking it removes what a crash has left.
+    const bool locks = !settings.only_lists() && (exists || !settings.is_trial());
+    if (locks) folder_.emplace(path, LockOwner::this_process(/*patience=*/kGrace));
+    if (goes_on && exists && !checkpoints_in(path).empty()) {
+      open_newest(path);
+      if (folder_) folder_->adopt_run(path_);
+      return;
+    }
   }
   if (!automatic && !settings.resume.empty()) {
     refuse_folder_as_checkpoint(settings.resume);
@@ -367,7 +371,7 @@ void RunStart::restore(Trainer& trainer, const RunRecord& record) {
 
 OutputFolder* RunStart::folder(const Settings& settings) {
   if (std::error_code absent;
-      settings.writes_nothing() && !folder_ && !fs::is_directory(settings.output_dir, absent))
+      settings.is_trial() && !folder_ && !fs::is_directory(settings.output_dir, absent))
     return nullptr;
   const bool is_new_run = !folder_;
   if (is_new_run) folder_.emplace(settings.output_dir, LockOwner::this_process(/*patience=*/0));

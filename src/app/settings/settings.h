@@ -95,7 +95,8 @@ struct Settings {
 
   // `check` starts the run too, but ends it after one step and writes nothing.
   bool is_trial() const { return command == Command::check; }
-  bool writes_nothing() const { return is_trial() || print_ops; }
+  bool only_lists() const { return command == Command::train && print_ops; }
+  bool writes_nothing() const { return is_trial() || only_lists(); }
   bool trains() const { return command == Command::train || is_trial(); }
 };
 

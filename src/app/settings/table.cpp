@@ -7,6 +7,7 @@
 #include "app/data/catalogue.h"
 #include "app/data/synthetic.h"
 #include "app/models/models.h"
+#include "app/util/strings.h"
 #include "engine/core/files.h"
 #include "engine/core/text.h"
 #include "engine/launch/launcher.h"
@@ -195,7 +196,6 @@ std::vector<Setting> rows_of_table() {
 #define RECIPE(...) ROW(recipe, settings.recipe, __VA_ARGS__)
 #define RUN(...) ROW(run, settings, __VA_ARGS__)
 #include "app/settings/settings.inc"
-#include "app/util/strings.h"
 #undef ROW
 #undef GROUP
   return rows;
