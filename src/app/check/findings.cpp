@@ -2,7 +2,6 @@
 
 #include <nlohmann/json.hpp>
 
-#include "engine/core/error.h"
 #include "engine/core/log.h"
 
 namespace ddp {

@@ -94,7 +94,7 @@ std::vector<AllReduceSpeed> measure_all_reduce(World& world, Backend& backend,
       backend.upload(memory.get(), values.data(), bytes);
     });
     const auto time_all_reduce = [&](int repeats) {
-      world.max(0);  // a barrier
+      world.barrier();
       const Stopwatch stopwatch;
       communicator.watch([&] {
         for (int i = 0; i < repeats; ++i) communicator.start_all_reduce(memory.get(), count);

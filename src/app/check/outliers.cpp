@@ -69,7 +69,7 @@ std::vector<Outlier> find_slow_ranks(World& world, std::vector<double> seconds, 
     const bool is_suspect =
         std::ranges::count(suspects, std::vector{world.rank()}, &Outlier::ranks) > 0;
     double own = time_a_step();
-    world.max(0);  // a barrier
+    world.barrier();
     if (is_suspect) own = std::min(own, time_a_step());
     world.nap_while_waiting(true);
     seconds = world.gather(own);

@@ -7,7 +7,6 @@
 #include "app/data/synthetic.h"
 #include "app/job/engine_config.h"
 #include "app/job/inputs.h"
-#include "app/job/node_data.h"
 #include "app/job/pretrained.h"
 #include "app/job/resolve.h"
 #include "engine/core/log.h"

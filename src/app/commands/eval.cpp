@@ -2,8 +2,6 @@
 
 #include "app/commands/commands.h"
 #include "app/job/engine_config.h"
-#include "app/job/first_weights.h"
-#include "app/job/loaders.h"
 #include "engine/core/log.h"
 #include "engine/train/evaluation.h"
 

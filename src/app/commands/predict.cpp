@@ -2,8 +2,6 @@
 
 #include "app/commands/commands.h"
 #include "app/job/engine_config.h"
-#include "app/job/first_weights.h"
-#include "app/job/loaders.h"
 #include "app/tasks/classification.h"
 #include "app/util/strings.h"
 #include "app/util/wording.h"

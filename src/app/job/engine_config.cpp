@@ -6,19 +6,6 @@
 #include "engine/core/log.h"
 
 namespace ddp {
-namespace {
-
-Schedule schedule_of(const Recipe& recipe) {
-  Schedule schedule{.lr = recipe.lr,
-                    .min_lr = recipe.min_lr,
-                    .warmup_steps = recipe.warmup_steps,
-                    .decay_steps = recipe.lr_decay_iters};
-  if (recipe.schedule == "cosine") schedule.kind = Schedule::cosine;
-  if (recipe.schedule == "linear") schedule.kind = Schedule::linear;
-  return schedule;
-}
-
-}  // namespace
 
 UpdateRule update_rule_of(const Recipe& recipe) {
   UpdateRule rule{.momentum = static_cast<float>(recipe.momentum),
@@ -66,13 +53,18 @@ TrainConfig train_config(const Job& job, const RunRecord& record) {
                      .seed = recipe.seed,
                      .shuffles = !recipe.no_shuffle,
                      .drop_last = recipe.drop_last,
-                     .schedule = schedule_of(recipe),
+                     .schedule = {.lr = recipe.lr,
+                                  .min_lr = recipe.min_lr,
+                                  .warmup_steps = recipe.warmup_steps,
+                                  .decay_steps = recipe.lr_decay_iters},
                      .warmup_epochs = recipe.warmup_epochs,
                      .warmup_fraction = recipe.lr_warmup_fraction,
                      .checkpoint_every = job.checkpoint_every,
                      .log_every = job.log_every,
                      .model_metadata = model_file({}, job.description).metadata,
                      .checkpoint_metadata = metadata_of(record)};
+  if (recipe.schedule == "cosine") config.schedule.kind = Schedule::cosine;
+  if (recipe.schedule == "linear") config.schedule.kind = Schedule::linear;
   if (job.is_of_text()) {
     config.steps_per_epoch = job.eval_every != 0 ? job.eval_every : 1000;
   } else {

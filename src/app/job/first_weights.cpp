@@ -1,7 +1,6 @@
-#include "app/job/first_weights.h"
+#include "app/job/engine_config.h"
 
 #include "app/job/model_file.h"
-#include "app/job/stated_input.h"
 #include "app/model_files/bert_files.h"
 #include "app/tasks/parameters_of.h"
 #include "engine/core/log.h"
@@ -68,7 +67,7 @@ void load_from_file(const Job& job, Model& model) {
   if (trains_on_images) remark = fit_head(saved, job, fresh);
   load_weights(model, saved, job.description, job.weights_name);
   if (!remark.empty()) note("{}", remark);
-  if (trains_on_images) tell_input_taken(unstated_input(saved, job), job.description, job.init);
+  if (trains_on_images) tell_input_taken(saved, job, job.description, job.init);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-#include "app/job/idle_flags.h"
+#include "app/job/job.h"
 
 #include "app/data/hub.h"
 #include "app/data/synthetic.h"

@@ -1,11 +1,9 @@
 #include "app/data/bad_files.h"
 #include "app/data/figure.h"
-#include "app/data/hold_out.h"
 #include "app/job/defaults.h"
 #include "app/job/inputs.h"
 #include "app/job/model_file.h"
 #include "app/job/pretrained.h"
-#include "app/job/stated_input.h"
 #include "app/job/steps.h"
 #include "app/job/unseen_test_set.h"
 #include "app/tasks/parameters_of.h"
@@ -186,10 +184,9 @@ void take_deits_pipeline(Job& job) {
   description.input = {3, description.image_size[0], description.image_size[1]};
 }
 
-void take_input_of_teacher(World& world, Job& job) {
-  if (!job.teacher || job.first_weights->description) return;
-  job.teacher->lend_input(job);
-  if (job.aa != "noaug") world.together([&] { job.teacher->require_stated_input(job); });
+// It takes the world since the teacher calls that.
+void take_input_of_teacher(World& /*world*/, Job& job) {
+  if (job.teacher && !job.first_weights->description) job.teacher->lend_input(job);
 }
 
 void take_defaults_of_random_crops(Job& job) {

@@ -7,7 +7,6 @@
 #include <sstream>
 
 #include "app/data/synthetic.h"
-#include "app/job/node_data.h"
 #include "app/settings/table.h"
 #include "app/util/strings.h"
 #include "engine/core/log.h"

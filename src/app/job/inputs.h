@@ -28,4 +28,12 @@ std::string fingerprint(const Splits& data);
 // ever.
 void require_same_on_all_ranks(World& world, const std::string& lines);
 
+// The ranks of this node that give the same `source`, in order. All ranks call this together.
+std::vector<int> ranks_sharing(World& world, const std::string& source);
+
+// The ranks of a node that give the same `source` get one copy of the data: the first of them calls
+// `load`, and the others map its memory. All ranks call this together.
+Splits load_once_a_node(World& world, const std::string& source,
+                        const std::function<Splits()>& load);
+
 }  // namespace ddp

@@ -46,6 +46,10 @@ struct Job : Settings {
 // The recipe.toml that repeats the job's run.
 std::string recipe_text(const Job& job, int ranks);
 
+// No flag is ignored in silence: all commands take all flags, and rank 0 warns of those that do
+// nothing. The ranks and the device matter only to a run.
+void warn_of_idle_flags(const Job& job, int ranks = 1, bool is_on_gpu = false);
+
 // For a catch block. Where memory has run out, it names the flags that would help with this model.
 [[noreturn]] void rethrow_with_advice_on_memory(const Settings& settings);
 

@@ -1,4 +1,4 @@
-#include "app/job/loaders.h"
+#include "app/job/engine_config.h"
 
 #include "app/tasks/stream_loader.h"
 #include "app/tasks/text_loader.h"

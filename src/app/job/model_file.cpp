@@ -138,6 +138,14 @@ void take_our_names(SavedModel& saved, const Settings& settings, const std::stri
   throw bad_input("cannot load {}: {}{}", path, error.what(), is_sentence ? "" : ".");
 }
 
+// Those of --image-size, --mean and --std that neither the file nor the flags of `settings` give.
+std::vector<Flag> unstated_input(const SavedModel& saved, const Settings& settings) {
+  if (saved.description) return {};
+  std::vector flags{Flag::image_size, Flag::mean, Flag::std};
+  std::erase_if(flags, [&](Flag flag) { return settings.is_given(flag); });
+  return flags;
+}
+
 }  // namespace
 
 SavedModel open_model(World& world, Settings& settings, const std::string& path) {
@@ -274,6 +282,31 @@ void fit_to_data(ModelDescription& description, const Splits& data) {
                     flag, values.size(), count_of(input[0], "channel"));
   }
   drop_idle_settings(description);
+}
+
+void require_stated_input(const SavedModel& saved, const Settings& settings,
+                          const ModelDescription& model, const std::string& path, bool is_root) {
+  const std::vector<Flag> unstated = unstated_input(saved, settings);
+  if (unstated.empty()) return;
+  if (is_for_mnist(model) || settings.is_given(Flag::dataset)) {
+    if (is_root) tell_input_taken(saved, settings, model, path);
+    return;
+  }
+  throw bad_input(
+      "{} does not say how its images are prepared. Give the {} that it was trained with. Most "
+      "models of ImageNet take --image-size 224 --crop-pct 0.875 --mean 0.485,0.456,0.406 --std "
+      "0.229,0.224,0.225.",
+      printable(path), names_of(unstated));
+}
+
+void tell_input_taken(const SavedModel& saved, const Settings& settings,
+                      const ModelDescription& model, const std::string& path) {
+  if (unstated_input(saved, settings).empty()) return;
+  const Ints size = model.input.empty() ? model.image_size : Ints{model.input[1], model.input[2]};
+  note("{} does not say how its images are prepared, so it takes {} --mean {} --std {}",
+       printable(path),
+       size.empty() ? "their own size," : fmt::format("--image-size {}", fmt::join(size, "x")),
+       fmt::join(model.mean, ","), fmt::join(model.std, ","));
 }
 
 }  // namespace ddp

@@ -32,4 +32,14 @@ void load_weights(Model& model, SavedModel saved, const ModelDescription& descri
 // Takes from the data what the flags left open, and checks the rest against it.
 void fit_to_data(ModelDescription& description, const Splits& data);
 
+// Preprocessing belongs to a model, so what its file does not state is asked for. But linear, mlp,
+// cnn and the models of a --dataset are trained with this program's defaults so often that they may
+// take those, which rank 0 says.
+void require_stated_input(const SavedModel& saved, const Settings& settings,
+                          const ModelDescription& model, const std::string& path, bool is_root);
+
+// For --init, on rank 0: says what is taken where the file and the flags leave the input open.
+void tell_input_taken(const SavedModel& saved, const Settings& settings,
+                      const ModelDescription& model, const std::string& path);
+
 }  // namespace ddp

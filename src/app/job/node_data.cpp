@@ -1,4 +1,4 @@
-#include "app/job/node_data.h"
+#include "app/job/inputs.h"
 
 #include <sys/mman.h>
 

@@ -3,7 +3,6 @@
 // ones before it, and refuse what does not fit together.
 #include "app/job/resolve.h"
 
-#include "app/job/idle_flags.h"
 #include "app/job/pretrained.h"
 #include "app/job/steps.h"
 

@@ -8,7 +8,7 @@
 #include "app/models/models.h"
 #include "app/output/torch_file.h"
 #include "app/settings/table.h"
-#include "app/settings/toml.h"
+#include "app/settings/toml_syntax.h"
 #include "app/util/strings.h"
 #include "engine/core/log.h"
 
@@ -266,8 +266,13 @@ void RunStart::find(const Settings& settings) {
     open_newest(settings.load);
   }
   if (!folder_) return;
-  if (checkpoint_) return bring_into_folder(settings.overwrite);
-
+  if (checkpoint_) {
+    if (folder_has_the_run_of(*checkpoint_)) return folder_->adopt_run(path_);
+    if (settings.overwrite) return;
+    throw bad_input(
+        "{} holds another run than {}. Choose another --output-dir, or add --overwrite.",
+        folder_->path().string(), path_.string());
+  }
   if (folder_->holds_trained_model() && !settings.overwrite) {
     throw bad_input(
         "{} holds a trained model, but no checkpoint of this job. Choose another --output-dir, or "
@@ -279,16 +284,6 @@ void RunStart::find(const Settings& settings) {
 
 void RunStart::open_newest(const fs::path& folder) {
   open_newest_checkpoint(folder, [&](const fs::path& path) { open(path); });
-}
-
-void RunStart::bring_into_folder(bool may_overwrite) {
-  if (folder_has_the_run_of(*checkpoint_)) {
-    folder_->adopt_run(path_);
-  } else if (!may_overwrite) {
-    throw bad_input(
-        "{} holds another run than {}. Choose another --output-dir, or add --overwrite.",
-        folder_->path().string(), path_.string());
-  }
 }
 
 // Also true where nothing valid says otherwise: the named file may be a copy, brought for a repair.

@@ -52,7 +52,6 @@ class RunStart {
   void open(const fs::path& path);
   void open_newest(const fs::path& folder);  // that is valid
 
-  void bring_into_folder(bool may_overwrite);
   bool is_this_jobs(const fs::path& folder) const;
   bool folder_has_the_run_of(const SavedRun& named) const;
 

@@ -5,7 +5,6 @@
 #include "app/data/hold_out.h"
 #include "app/job/model_file.h"
 #include "app/job/pretrained.h"
-#include "app/job/stated_input.h"
 #include "app/model_files/lazy_tensors.h"
 #include "app/settings/table.h"
 #include "app/tasks/classification.h"
@@ -80,6 +79,10 @@ Teacher::Teacher(World& world, const Settings& student)
 }
 
 void Teacher::lend_input(Settings& student) const {
+  if (student.aa != "noaug") {
+    world_.together(
+        [&] { require_stated_input(saved_, student, description(), path_, world_.is_root()); });
+  }
   if (!saved_.description) return;
   const ModelDescription& own = *saved_.description;
   ModelDescription& to = student.description;
@@ -94,10 +97,6 @@ void Teacher::lend_input(Settings& student) const {
   if (own.crop_pct == 0) return;
   lend(Flag::crop_pct, &ModelDescription::crop_pct);
   lend(Flag::interpolation, &ModelDescription::interpolation);
-}
-
-void Teacher::require_stated_input(const Settings& student) const {
-  ddp::require_stated_input(saved_, student, description(), path_, world_.is_root());
 }
 
 bool Teacher::can_be_tested(const ModelDescription& student, const Splits& data) const {

@@ -11,11 +11,9 @@ class Teacher {
  public:
   Teacher(World& world, const Settings& student);
 
-  // For a new student: the teacher's kind of input, unless the flags give another.
+  // For a new student: the teacher's kind of input, unless the flags give another. Where its file
+  // leaves that open, the flags must say it.
   void lend_input(Settings& student) const;
-
-  // Refuses a teacher whose file leaves its input open, unless the student's flags say it.
-  void require_stated_input(const Settings& student) const;
 
   // Refuses a teacher of other classes. `order` is as match_classes() takes it.
   void fit_to(const ModelDescription& student, const Splits& data,

@@ -2,7 +2,7 @@
 
 #include "app/data/text/text_source.h"
 #include "app/data/text/vocabulary_checksum.h"
-#include "app/job/node_data.h"
+#include "app/job/inputs.h"
 #include "app/util/strings.h"
 #include "engine/core/log.h"
 #include "engine/dist/cores.h"

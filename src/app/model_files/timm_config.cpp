@@ -1,4 +1,4 @@
-#include "app/model_files/timm_config.h"
+#include "app/model_files/model_configs.h"
 
 #include <algorithm>
 #include <regex>
@@ -104,10 +104,11 @@ void add_timms_input(ImageConfig& model, const Json& config, const Json& args,
   // timm leaves input_size as it was when a model is built for another size.
   const bool is_rebuilt = args.contains("img_size") && !value_of(args, "dynamic_img_size", false);
   FlagValues& values = model.values;
-  values.insert({{Flag::image_size, is_rebuilt ? image_size_of("img_size", sides_of(args, "img_size"))
-                                             : image_size_of("input_size", {input[1], input[2]})},
-                 {Flag::crop_pct, real_of(config, "crop_pct", 0.875)},
-                 {Flag::interpolation, word_of(config, "interpolation", "bicubic")}});
+  values.insert(
+      {{Flag::image_size, is_rebuilt ? image_size_of("img_size", sides_of(args, "img_size"))
+                                     : image_size_of("input_size", {input[1], input[2]})},
+       {Flag::crop_pct, real_of(config, "crop_pct", 0.875)},
+       {Flag::interpolation, word_of(config, "interpolation", "bicubic")}});
   for (const Flag flag : {Flag::mean, Flag::std}) {
     const char* key = row_of(flag).name;
     if (typed.is_given(flag)) continue;

@@ -1,4 +1,4 @@
-#include "app/model_files/transformers_config.h"
+#include "app/model_files/model_configs.h"
 
 #include <cmath>
 
@@ -117,8 +117,9 @@ FlagValues sizes_of_transformer(const Json& config) {
     if (config.value(key, value) != value)
       throw bad_input("its {} is not {}, which alone is offered", key, value.dump());
   }
-  sizes.insert({{Flag::vocab_size, numbers_of(config, "vocab_size", 30522)},
-                {Flag::max_position_embeddings, numbers_of(config, "max_position_embeddings", 512)}});
+  sizes.insert(
+      {{Flag::vocab_size, numbers_of(config, "vocab_size", 30522)},
+       {Flag::max_position_embeddings, numbers_of(config, "max_position_embeddings", 512)}});
   return sizes;
 }
 
@@ -143,15 +144,14 @@ ImageConfig describe_vit(const Json& config, const Settings& typed) {
   } else {
     // With 0 the weights have no head, so any count will do.
     vit.values[Flag::classes] = value_of(config, "num_labels", 2) == 0
-                                  ? KeyValue{"num_labels", "1"}
-                                  : numbers_of(config, "num_labels", 2);
+                                    ? KeyValue{"num_labels", "1"}
+                                    : numbers_of(config, "num_labels", 2);
   }
   if (const char* key = dropout_in(config); key != nullptr && typed.trains())
     vit.warnings.push_back(
         fmt::format("its {} is not applied. For a ViT there is --drop-path", key));
   const Json problem = config.value("problem_type", Json());
-  if (!problem.is_null() && problem != "single_label_classification" &&
-      !typed.trains())
+  if (!problem.is_null() && problem != "single_label_classification" && !typed.trains())
     vit.warnings.emplace_back("its problem_type is not followed: each image gets one class");
   return vit;
 }

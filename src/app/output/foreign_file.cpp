@@ -1,4 +1,5 @@
-#include "app/output/foreign_file.h"
+// Recognises the files that people mistake for weights.
+#include "app/output/weights_file.h"
 
 #include <algorithm>
 

@@ -10,7 +10,7 @@
 #include <memory>
 
 #include "app/data/pickle.h"
-#include "app/output/foreign_file.h"
+#include "app/output/weights_file.h"
 #include "app/util/strings.h"
 #include "engine/core/error.h"
 #include "engine/core/stored_tensor.h"

@@ -3,7 +3,6 @@
 #include <regex>
 #include <set>
 
-#include "app/output/foreign_file.h"
 #include "app/output/torch_file.h"
 #include "app/util/strings.h"
 #include "app/util/text_file.h"

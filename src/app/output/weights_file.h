@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engine/core/error.h"
+#include "engine/core/files.h"
 #include "engine/core/safetensors.h"
 
 namespace ddp {
@@ -14,7 +15,13 @@ std::vector<std::string> shards_of(const fs::path& path);
 
 TensorFile read_weights(const fs::path& path);
 
-// For weights that hold one model under each of these prefixes. It continues "cannot load FILE: ".
+// These errors continue "cannot load FILE: ". This is for one model under each of the prefixes.
 Error several_copies(std::vector<std::string> prefixes);
+
+// For weights of another framework, where `what` is such as "a GGUF file".
+Error foreign_weights(std::string_view what);
+
+// Says what a file is that neither safetensors nor torch.save wrote, and how to convert it.
+Error foreign_file(const OpenFile& file, const fs::path& path);
 
 }  // namespace ddp

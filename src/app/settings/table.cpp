@@ -9,7 +9,6 @@
 #include "app/models/models.h"
 #include "app/util/strings.h"
 #include "engine/core/files.h"
-#include "engine/core/text.h"
 #include "engine/launch/launcher.h"
 
 namespace ddp {

@@ -1,9 +1,12 @@
-// The config.json of transformers' ViT and BERT, and a ViT's preprocessor_config.json.
+// A config.json of timm or of transformers' ViT and BERT, and a ViT's preprocessor_config.json.
 #pragma once
 
 #include "app/model_files/json_config.h"
 
 namespace ddp {
+
+// timm's config.json, which transformers also writes for a model of timm's.
+ImageConfig describe_timm(const Json& config, const Settings& typed);
 
 bool is_of_transformers(const Json& config);
 bool is_of_bert(const Json& config);
