@@ -45,7 +45,9 @@ struct alignas(16) Vector {
 };
 
 __device__ inline Vector& vector_at(float* first) { return *reinterpret_cast<Vector*>(first); }
-__device__ inline Vector vector_at(const float* first) { return *reinterpret_cast<const Vector*>(first); }
+__device__ inline Vector vector_at(const float* first) {
+  return *reinterpret_cast<const Vector*>(first);
+}
 
 struct alignas(8) Bf16Vector {
   uint16_t values[4];

@@ -7,6 +7,7 @@ namespace ddp::cuda {
 
 // The last layer, from its input through the loss to that input's gradient.
 struct Head {
+  using IsFusion = void;
   Linear forward;
   Loss loss;
   LinearBackward backward;

@@ -68,7 +68,8 @@ TEST(Step, AllocatesNothing) {
     for (const int threads : {1, 2}) {
       EXPECT_EQ(allocations_in_steps(settings, {.kind = UpdateRule::sgd}, threads), 0);
       EXPECT_EQ(
-          allocations_in_steps(settings, {.kind = UpdateRule::adamw, .max_norm = 0.1F}, threads), 0);
+          allocations_in_steps(settings, {.kind = UpdateRule::adamw, .max_norm = 0.1F}, threads),
+          0);
     }
   }
 }

@@ -229,6 +229,38 @@ TEST_P(Operations, LossAndScore) {
   for (const float spread : {3.0F, 500.0F}) check({8300, 1, 3}, {}, spread);
 }
 
+TEST_P(Operations, ALossOfOneRowASampleWeighsThemAndLeavesSomeOut) {
+  for (const bool weighs : {false, true}) {
+    expect_plain_results(5, [&](Fixture& fixture) -> Results {
+      const Tensor logits = fixture.tensor({3, 5});
+      const Loss loss{
+          .logits = logits,
+          .labels = {fixture.put<int32_t>({4, weighs ? 1 : -1, 0}), {3, 1}, Tensor::i32},
+          .total = fixture.tensor({1}),
+          .dlogits = fixture.like(logits),
+          .sample_weights = weighs ? fixture.tensor({3, 1}) : Tensor()};
+      fixture.backend.run(loss);
+      return {{"dlogits", fixture.get(loss.dlogits)}, {"loss", fixture.get(loss.total)}};
+    });
+  }
+}
+
+TEST_P(Operations, ALabelForEachTokenNeedsNoThirdDimension) {
+  Fixture fixture(*backend_);
+  const Tensor logits = fixture.tensor({2, 3, 4});
+  int32_t* labels = fixture.put<int32_t>({0, 1, 2, 3, 2, 1});
+  const auto gradient_with = [&](Tensor shaped) {
+    const Loss loss{.logits = logits,
+                    .labels = shaped,
+                    .total = fixture.tensor({1}),
+                    .dlogits = fixture.like(logits)};
+    backend_->run(loss);
+    return fixture.get(loss.dlogits);
+  };
+  EXPECT_EQ(gradient_with({labels, {2, 3}, Tensor::i32}),
+            gradient_with({labels, {2, 3, 1}, Tensor::i32}));
+}
+
 TEST_P(Operations, ScoreTakesTheFirstOfEqualLogits) {
   Fixture fixture(*backend_);
   Sums* scores = fixture.put<Sums>({{}});

@@ -39,8 +39,7 @@ class Flags : public ProgramTest {
     const std::string usual = result(run(job));
     for (const Setting& setting : all_flags()) {
       const std::string flag = setting.flag();
-      if (std::ranges::count(job + skipped + kOfTheMachine, flag) > 0 ||
-          setting.is_in(kRanksGroup))
+      if (std::ranges::count(job + skipped + kOfTheMachine, flag) > 0 || setting.is_in(kRanksGroup))
         continue;
       const Outcome outcome = run(job + Words{flag + "=" + other_value(setting)});
       const bool is_named = outcome.err.find(flag + " has no effect") != std::string::npos ||

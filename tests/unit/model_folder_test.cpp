@@ -179,8 +179,9 @@ TEST_F(ModelFolders, WhateverElseChangesTheIdsIsRefusedByName) {
       {"tokenizer.json", tokenizer_json(R"({"model": {"type": "BPE"}})"), "BPE"}};
   for (const auto& [file, text, cause] : cases) {
     EXPECT_THAT(refused(bert({{file, text}})), AllOf(HasSubstr(file), HasSubstr(cause)));
-    EXPECT_THAT(source_of(bert({{file, text}}), {{Flag::tokenizer_type, Origin::command_line}}).warnings,
-                ElementsAre(HasSubstr(cause)));
+    EXPECT_THAT(
+        source_of(bert({{file, text}}), {{Flag::tokenizer_type, Origin::command_line}}).warnings,
+        ElementsAre(HasSubstr(cause)));
   }
 }
 

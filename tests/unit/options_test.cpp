@@ -55,8 +55,8 @@ TEST(Options, DefaultsAreTheTutorials) {
 
 TEST(Options, TakeDashesUnderscoresAndAliases) {
   const Request request = parse_command_line({"--batch_size", "010", "--data-path=my_data", "--opt",
-                                         "adam", "--weight_decay=1e-2", "--hidden", "30, 20",
-                                         "--no_shuffle", "--lr", "-1", "--lr", ".5"});
+                                              "adam", "--weight_decay=1e-2", "--hidden", "30, 20",
+                                              "--no_shuffle", "--lr", "-1", "--lr", ".5"});
   EXPECT_EQ(request.recipe, (Recipe{.batch_size = 10,
                                     .no_shuffle = true,
                                     .optimizer = "adam",
@@ -103,8 +103,9 @@ TEST(Options, FlagsGoBeforeOrAfterTheCommand) {
 }
 
 TEST(Options, TakeTimmsPairsAsTwoWords) {
-  EXPECT_EQ(parse_command_line({"--scale", ".5", "1", "--ratio", "1,2", "--augment", "flip,rrc"}).recipe,
-            (Recipe{.augment = "rrc,flip", .scale = {0.5, 1}, .ratio = {1, 2}}));
+  EXPECT_EQ(
+      parse_command_line({"--scale", ".5", "1", "--ratio", "1,2", "--augment", "flip,rrc"}).recipe,
+      (Recipe{.augment = "rrc,flip", .scale = {0.5, 1}, .ratio = {1, 2}}));
 }
 
 TEST(Options, HelpAllAddsTheRareFlags) {
@@ -263,8 +264,9 @@ TEST(Config, AStringOfSeveralLinesIsLeftAsItIs) {
 TEST(Config, AnyPathComesBack) {
   for (const std::string path :
        {"/a\nb\x1b'\"\\", "/caf\u00e9", "/caf\xe9\xff\x80", "/\uf7e9", "/'''"}) {
-    EXPECT_EQ(parse_with_config(config_text(parse_command_line({"--data-dir", path}), {}, 1)).data_dir,
-              path);
+    EXPECT_EQ(
+        parse_with_config(config_text(parse_command_line({"--data-dir", path}), {}, 1)).data_dir,
+        path);
   }
 }
 
@@ -312,9 +314,9 @@ TEST(Config, WhatARunWritesGivesItsSettingsBack) {
                                      .model = "mlp",
                                      .hidden = {3, 2},
                                      .classes = 7};
-  Request typed =
-      parse_command_line({"--data-dir", "/it's \"#1\"", "--init", "a\\b", "--reference", "--threads",
-                     "3", "--log-every", "5", "--output-dir", "run", "--overwrite"});
+  Request typed = parse_command_line({"--data-dir", "/it's \"#1\"", "--init", "a\\b", "--reference",
+                                      "--threads", "3", "--log-every", "5", "--output-dir", "run",
+                                      "--overwrite"});
   for (const Recipe& recipe : {sgd, adam}) {
     typed.description = description;
     typed.recipe = recipe;

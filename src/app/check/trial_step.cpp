@@ -39,7 +39,9 @@ class Trial {
   ImageLoader data_;
   Optimizer optimizer_;
   std::shared_ptr<StepState> state_;
-  Step step_{replica_, std::make_unique<Reducer>(replica_.model, *communicator_, optimizer_), {.state = state_.get(), .largest_batch = kTrialBatch, .fuses = false}};
+  Step step_{replica_,
+             std::make_unique<Reducer>(replica_.model, *communicator_, optimizer_),
+             {.state = state_.get(), .largest_batch = kTrialBatch, .fuses = false}};
 };
 
 double largest_gap(const StateDict& a, const StateDict& b) {

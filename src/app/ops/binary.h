@@ -28,7 +28,9 @@ struct SignBackward {
   Gradient dmove;
   Tensor dx;
 
-  void declare(Signature& op) { op.reads(x, move, dy).writes(dmove, dx).takes(Signature::kAnyType); }
+  void declare(Signature& op) {
+    op.reads(x, move, dy).writes(dmove, dx).takes(Signature::kAnyType);
+  }
   template <class Loops>
   void run(Loops& on) const {
     on.columns(x, *this);
@@ -83,7 +85,8 @@ struct BinaryWeightBackward {
     const float mean = row_mean(w.cols(), lanes, [&](int c) { return w[r][c]; });
     const auto passed = [&](int c) { return fabsf(w[r][c] - mean) <= 1 ? dy[r][c] : 0; };
     const float mean_gradient = row_mean(w.cols(), lanes, passed);
-    for (int c = lanes.first; c < w.cols(); c += lanes.count) dw.put(r, c, passed(c) - mean_gradient);
+    for (int c = lanes.first; c < w.cols(); c += lanes.count)
+      dw.put(r, c, passed(c) - mean_gradient);
   }
 };
 
@@ -91,7 +94,9 @@ struct BinaryWeightBackward {
 struct Rprelu {
   Tensor x, move1, slope, move2, y;
 
-  void declare(Signature& op) { op.reads(x, move1, slope, move2).writes(y).takes(Signature::kAnyType); }
+  void declare(Signature& op) {
+    op.reads(x, move1, slope, move2).writes(y).takes(Signature::kAnyType);
+  }
   template <class Loops>
   void run(Loops& on) const {
     on.elements(y, *this);
@@ -109,7 +114,9 @@ struct RpreluBackward {
   Gradient dmove1, dslope;
   Tensor dx;
 
-  void declare(Signature& op) { op.reads(x, move1, slope, dy).writes(dmove1, dslope, dx).takes(Signature::kAnyType); }
+  void declare(Signature& op) {
+    op.reads(x, move1, slope, dy).writes(dmove1, dslope, dx).takes(Signature::kAnyType);
+  }
   template <class Loops>
   void run(Loops& on) const {
     on.columns(x, *this);
@@ -160,7 +167,9 @@ struct LayerScaleBackward {
   Gradient dalpha, dmove;
   Tensor dx;
 
-  void declare(Signature& op) { op.reads(x, alpha, dy).writes(dalpha, dmove, dx).takes(Signature::kAnyType); }
+  void declare(Signature& op) {
+    op.reads(x, alpha, dy).writes(dalpha, dmove, dx).takes(Signature::kAnyType);
+  }
   template <class Loops>
   void run(Loops& on) const {
     on.columns(x, *this);
@@ -249,8 +258,10 @@ struct BinaryAttention {
   Attention attention;
   Tensor clip;
 
-  void declare(Signature& op) { attention.declare(op);
-op.reads(clip); }
+  void declare(Signature& op) {
+    attention.declare(op);
+    op.reads(clip);
+  }
   template <class Loops>
   void run(Loops& on) const {
     attention.run(on, [&](const Softmax& softmax) { return BinarySoftmax{softmax, clip}; });
@@ -262,8 +273,10 @@ struct BinaryAttentionBackward {
   Tensor clip, parts;
   Gradient dclip;
 
-  void declare(Signature& op) { attention.declare(op);
-op.reads(clip).writes(parts, dclip); }
+  void declare(Signature& op) {
+    attention.declare(op);
+    op.reads(clip).writes(parts, dclip);
+  }
   template <class Loops>
   void run(Loops& on) const {
     attention.run(on, [&](const Softmax& softmax) { return BinarySoftmax{softmax, clip, parts}; });

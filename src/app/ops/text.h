@@ -14,7 +14,9 @@ struct GatherText {
   Tensor lengths, is_swapped;                 // (count, 1)
   Tensor weights;  // (count, 1): makes a mean over samples one over masked tokens. 1 in evaluation
 
-  void declare(Signature& op) { op.reads(batch).writes(ids, is_attended, segments, labels, lengths, is_swapped, weights); }
+  void declare(Signature& op) {
+    op.reads(batch).writes(ids, is_attended, segments, labels, lengths, is_swapped, weights);
+  }
   template <class Loops>
   void run(Loops& on) const {
     on.rows(ids.rows(), ids.cols(), *this);

@@ -36,7 +36,7 @@ Inputs Classification::inputs(Tape& tape) const {
   const Variable x{own.x, &tape};
   if (!recipe_.mixes()) return {{"pixel_values", x}, {"labels", {own.labels, &tape}}};
   const Gather partners = gather_augmented(tape, /*of_partners=*/true);
-  const Tensor mix = tape.like(tape.loss(), {DrawMix::kFields});
+  const Tensor mix = tape.for_all_samples({DrawMix::kFields});
   const Variable mixed = tape.like(x);
   const Variable targets = tape.input({tape.micro_batch_size, classes_});
   tape.run(DrawMix{.mixup = recipe_.mixup,

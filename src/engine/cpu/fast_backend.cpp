@@ -111,8 +111,7 @@ class FastBackend final : public PlainBackend {
                           backward->dbias;
     // The data set's rows have no padding, so they must end where a vector does.
     const bool has_kernel = gather.x.cols() % kRowAlignment == 0 && layer->weight.is_aligned() &&
-                            layer->y.cols() > 1 && layer->y.cols() <= kMaxClasses &&
-                            loss->criterion.kind == Criterion::cross_entropy;
+                            layer->y.cols() > 1 && layer->y.cols() <= kMaxClasses && suits(*loss);
     if (!is_chain || !has_kernel) return std::nullopt;
     return LinearClassifier{
         .gather = gather, .forward = *layer, .loss = *loss, .backward = *backward};
@@ -222,12 +221,14 @@ class FastBackend final : public PlainBackend {
 
   static bool suits(const Loss& op) {
     return op.criterion.kind == Criterion::cross_entropy && op.total && op.logits.rank == 2 &&
-           op.labels.type == Tensor::i32;
+           op.labels.type == Tensor::i32 && !op.sample_weights;
   }
   void tuned(const Loss& op) {
     const float scale = op.batch.scale * op.weight;
     const float smoothing = op.criterion.smoothing;
     const int32_t* labels = op.labels.as<int32_t>();
+    const auto is_left_out = [](int32_t label) { return label < 0; };
+    if (std::any_of(labels, labels + op.logits.count(), is_left_out)) return PlainBackend::run(op);
     op.finish({smoothing == 0
                    ? softmax_cross_entropy(op.logits, labels, scale, op.dlogits)
                    : smoothed_cross_entropy(smoothing, op.logits, labels, scale, op.dlogits)});

@@ -7,6 +7,7 @@ namespace ddp {
 
 // A whole model of one layer, straight from the data set's bytes. It does not write the gather's x.
 struct LinearClassifier {
+  using IsFusion = void;
   Gather gather;
   Linear forward;
   Loss loss;
@@ -23,6 +24,7 @@ struct LinearClassifier {
 // A Gather that also writes a copy of x for each further thread, or a layer that reads those.
 template <class Part>
 struct WithCopies {
+  using IsFusion = void;
   Part part;
   float* copies;
 

@@ -36,7 +36,10 @@ class FastTokenKernels final : public TokenKernels {
     with_scratch(kPacked, static_cast<double>(op.c.size()) * op.a.cols(), op.c.count(),
                  [&](float* packed, int begin, int end) HWY_ATTR {
                    for (int n = begin; n < end; ++n) {
-                     HWY_NAMESPACE::multiply({.a = {op.a.slice(n, 1), op.a.transposed}, .b = {op.b.slice(n, 1), op.b.transposed}, .c = op.c.slice(n, 1), .scale = op.scale},
+                     HWY_NAMESPACE::multiply({.a = {op.a.slice(n, 1), op.a.transposed},
+                                              .b = {op.b.slice(n, 1), op.b.transposed},
+                                              .c = op.c.slice(n, 1),
+                                              .scale = op.scale},
                                              packed);
                    }
                  });

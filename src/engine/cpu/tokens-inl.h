@@ -124,8 +124,8 @@ inline void normalise_rows(const LayerNorm op, Range rows) {
 }
 
 // Writes those rows of dx, and adds their terms to dbias and dweight.
-inline void normalise_rows_backward(const LayerNormBackward op, Range rows,
-                                    float* dbias, float* dweight) {
+inline void normalise_rows_backward(const LayerNormBackward op, Range rows, float* dbias,
+                                    float* dweight) {
   const Tensor& shortcut = op.shortcut;
   const int n = op.x.cols();
   for (int r = rows.begin; r < rows.end; ++r) {

@@ -182,6 +182,11 @@ inline Variable flatten(Variable x) {
 // Adds a term to the loss. Its gradient comes with it, and backward starts from there. With an
 // index below kMostLossTerms, the term is also logged by itself.
 inline void add_loss(Tape& tape, Loss loss, std::optional<int> logged_as = {}) {
+  const int labels = loss.labels.area() * loss.labels.cols();  // of a sample
+  const bool fits = loss.labels.type == Tensor::f32 ? have_one_shape(loss.labels, loss.logits)
+                                                    : labels == 1 || labels == loss.logits.area();
+  if (!fits)
+    throw failure("labels of {} do not fit logits of {}", loss.labels.shape, loss.logits.shape);
   loss.score = tape.new_score();
   if (!tape.training) return tape.run(loss);
   if (logged_as >= kMostLossTerms) throw failure("at most {} terms are logged", kMostLossTerms);

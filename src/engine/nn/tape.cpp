@@ -14,7 +14,8 @@ Variable Tape::untrained(const ParameterLayout::Parameter& wanted, ParameterLayo
                          const std::shared_ptr<float>& array) {
   const auto placed = layout.add(wanted, padded(wanted.at(nullptr)).stride);
   Variable& known = named_[{&layout, wanted.name}];
-  if (!known) known = {list_.make(placed.at(nullptr), {&array, placed.offset}), this};
+  if (!known)
+    known = {list_.make(placed.at(nullptr), {.array = &array, .offset = placed.offset}), this};
   return known;
 }
 

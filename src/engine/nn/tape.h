@@ -37,6 +37,9 @@ class Tape {
     return like(padded({x.data, shape, x.type}));
   }
   Variable like_with_cols(Tensor x, int cols);
+  Tensor for_all_samples(std::initializer_list<int> shape) {
+    return list_.make(padded({nullptr, shape}), {});
+  }
 
   // The whole loss, and so many logged terms behind it.
   Tensor loss(int terms = 0);

@@ -24,15 +24,15 @@ inline Variable patch_embedding(const std::string& name, Variable x, int out, in
       return x.height() == x.width() ? std::to_string(round(side))
                                      : fmt::format("{}x{}", round(x.height()), round(x.width()));
     };
-    throw bad_input("images of {}x{} do not divide into patches of {}.", x.height(), x.width(), size)
+    throw bad_input("images of {}x{} do not divide into patches of {}.", x.height(), x.width(),
+                    size)
         .with(advice::kImageSizes, text(down) + (text(down) == text(up) ? "" : " or " + text(up)));
   }
   Tape* tape = x.tape;
   const int in = size * size * x.cols();
   const Init init = Init::for_fan_in(in);
   const Tensor filters = tape->parameter({name + ".weight", {out, x.cols(), size, size}, init});
-  const Variable patches =
-      tape->like(x, {x.count(), x.area() / (size * size), in});
+  const Variable patches = tape->like(x, {x.count(), x.area() / (size * size), in});
   tape->record(Patches{.size = size, .images = x, .tokens = patches}, patches, [=](Tensor dy) {
     tape->run(Patches{.size = size, .images = tape->gradient(x), .tokens = dy, .backward = true});
   });
@@ -45,10 +45,12 @@ inline Variable prepend_token(const std::string& name, Variable x, Init init) {
   Tape* tape = x.tape;
   const Tensor token = tape->parameter({name, {1, 1, x.cols()}, init, /*decays=*/false});
   const Variable y = tape->like(x, {x.count(), x.area() + 1, x.cols()});
-  return tape->record(ShiftTokens{.offset = -1, .x = x, .filler = token, .y = y}, y, [=](Tensor dy) {
-    tape->run(SumSamples{dy, tape->weight_gradient(token)});
-    if (const Tensor dx = tape->gradient_if_needed(x)) tape->run(ShiftTokens{.offset = 1, .x = dy, .y = dx});
-  });
+  return tape->record(ShiftTokens{.offset = -1, .x = x, .filler = token, .y = y}, y,
+                      [=](Tensor dy) {
+                        tape->run(SumSamples{dy, tape->weight_gradient(token)});
+                        if (const Tensor dx = tape->gradient_if_needed(x))
+                          tape->run(ShiftTokens{.offset = 1, .x = dy, .y = dx});
+                      });
 }
 
 // tokens -> (count, cols)

@@ -91,7 +91,8 @@ struct Softmax {
       const float p = c < keys ? s[c] / sum : 0;
       const float kept = mask.kept(draw, c);
       scores.operand.set(r, c, p * kept);
-      if (gradient.fp32) gradient.operand.set(r, c, p * (kept * gradient.fp32[r][c] - mean_gradient));
+      if (gradient.fp32)
+        gradient.operand.set(r, c, p * (kept * gradient.fp32[r][c] - mean_gradient));
     }
   }
 };
@@ -104,7 +105,12 @@ struct Attention {
   Scores scores;
   Tensor y;  // (count, tokens, heads x head size)
 
-  void declare(Signature& op) { op.reads(mask.batch, mask.lengths, x.q, x.k, x.v).writes(scores.fp32, scores.operand, y).multiplies(2.0 * static_cast<double>(y.rows()) * y.area() * y.cols(), x.q, x.k, x.v, scores.operand, y); }
+  void declare(Signature& op) {
+    op.reads(mask.batch, mask.lengths, x.q, x.k, x.v)
+        .writes(scores.fp32, scores.operand, y)
+        .multiplies(2.0 * static_cast<double>(y.rows()) * y.area() * y.cols(), x.q, x.k, x.v,
+                    scores.operand, y);
+  }
   template <class Loops>
   void run(Loops& on) const {
     run(on, [](const Softmax& softmax) { return softmax; });
@@ -130,7 +136,12 @@ struct AttentionBackward {
   Tensor dy;
   Qkv dx;
 
-  void declare(Signature& op) { op.reads(mask.batch, mask.lengths, x.q, x.k, x.v, dy).writes(scores.fp32, scores.operand, gradient.fp32, gradient.operand, dx.q, dx.k, dx.v).multiplies(5.0 * static_cast<double>(dy.rows()) * dy.area() * dy.cols(), x.q, x.k, x.v, scores.operand, gradient.operand, dy, dx.q, dx.k, dx.v); }
+  void declare(Signature& op) {
+    op.reads(mask.batch, mask.lengths, x.q, x.k, x.v, dy)
+        .writes(scores.fp32, scores.operand, gradient.fp32, gradient.operand, dx.q, dx.k, dx.v)
+        .multiplies(5.0 * static_cast<double>(dy.rows()) * dy.area() * dy.cols(), x.q, x.k, x.v,
+                    scores.operand, gradient.operand, dy, dx.q, dx.k, dx.v);
+  }
   template <class Loops>
   void run(Loops& on) const {
     run(on, [](const Softmax& softmax) { return softmax; });

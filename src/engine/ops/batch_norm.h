@@ -35,7 +35,15 @@ struct BatchNorm : NormalisedChannels {
   bool relu = false;  // fused, after that
   MicroBatch batch{};
 
-  void declare(Signature& op) { op.reads(batch, x, weight, bias, shortcut).updates(running_mean, running_var, batches_tracked).writes(statistics, y).takes(Signature::kAnyType).in_place().includes(static_cast<bool>(shortcut), "Add").includes(relu, "Relu"); }
+  void declare(Signature& op) {
+    op.reads(batch, x, weight, bias, shortcut)
+        .updates(running_mean, running_var, batches_tracked)
+        .writes(statistics, y)
+        .takes(Signature::kAnyType)
+        .in_place()
+        .includes(static_cast<bool>(shortcut), "Add")
+        .includes(relu, "Relu");
+  }
   template <class Loops>
   void run(Loops& on) const {
     if (x.count() == 0) return;
@@ -83,7 +91,16 @@ struct BatchNormBackward : NormalisedChannels {
   Tensor relu_y{};
   bool training = true;  // else forward took the running statistics, which do not depend on x
 
-  void declare(Signature& op) { op.reads(x, weight, bias).reads_or_updates(static_cast<bool>(relu_y), dy).reads(relu_y).updates(statistics).writes(dweight, dbias, dx).takes(Signature::kAnyType).in_place().includes(relu || relu_y, "Relu"); }
+  void declare(Signature& op) {
+    op.reads(x, weight, bias)
+        .reads_or_updates(static_cast<bool>(relu_y), dy)
+        .reads(relu_y)
+        .updates(statistics)
+        .writes(dweight, dbias, dx)
+        .takes(Signature::kAnyType)
+        .in_place()
+        .includes(relu || relu_y, "Relu");
+  }
   template <class Loops>
   void run(Loops& on) const {
     on.columns(x, *this);
@@ -105,7 +122,8 @@ struct BatchNormBackward : NormalisedChannels {
   }
 
   DDP_ANYWHERE void element(int r, int c) const {
-    const float rest = dz(r, c) - statistics[kMeanDy][c] - statistics[kMeanDyX][c] * normalised(r, c);
+    const float rest =
+        dz(r, c) - statistics[kMeanDy][c] - statistics[kMeanDyX][c] * normalised(r, c);
     dx.set(r, c, weight[0][c] * statistics[kScale][c] * rest);
   }
 };

@@ -11,7 +11,12 @@ struct Conv {
   Tensor bias;    // (out), optional
   Tensor y;
 
-  void declare(Signature& op) { op.reads(x, weight, bias).writes(y).multiplies(static_cast<double>(y.rows()) * static_cast<double>(weight.size()), x, weight, y); }
+  void declare(Signature& op) {
+    op.reads(x, weight, bias)
+        .writes(y)
+        .multiplies(static_cast<double>(y.rows()) * static_cast<double>(weight.size()), x, weight,
+                    y);
+  }
   void run(HostLoops& on) const;
 };
 
@@ -21,8 +26,13 @@ struct ConvBackward {
   Gradient dweight, dbias;  // the second is optional, or both
   Tensor dx;                // optional
 
-  void declare(Signature& op) { const int products = (dx ? 1 : 0) + (dweight ? 1 : 0);
-op.reads(x, weight, dy).writes(dweight, dbias, dx).multiplies(products * static_cast<double>(dy.rows()) * static_cast<double>(weight.size()), x, weight, dy, dweight, dx); }
+  void declare(Signature& op) {
+    const int products = (dx ? 1 : 0) + (dweight ? 1 : 0);
+    op.reads(x, weight, dy)
+        .writes(dweight, dbias, dx)
+        .multiplies(products * static_cast<double>(dy.rows()) * static_cast<double>(weight.size()),
+                    x, weight, dy, dweight, dx);
+  }
   void run(HostLoops& on) const;
 };
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <new>
+#include <stdexcept>
 #include <type_traits>
 #include <typeinfo>
 
@@ -19,7 +20,7 @@ template <class Own>
 void run_on_gpu(const Own& op, cuda::GpuLoops& on);
 
 // Holds any operation that the engine does not list: a program's own, or a backend's fusion.
-// A fusion has no run(), since only the backend that made it will meet it.
+// A fusion says `using IsFusion = void`, and needs no run(): only its own backend will meet it.
 class CustomOp {
  public:
   template <class Own>
@@ -50,20 +51,29 @@ class CustomOp {
   };
 
   template <class Own, class = void>
-  struct HasPlainForm : std::false_type {};
+  struct PlainForm {
+    static void on_host(const void* op, HostLoops& on) {
+      run_on_host(*static_cast<const Own*>(op), on);
+    }
+    static void on_gpu(const void* op, cuda::GpuLoops& on) {
+      run_on_gpu(*static_cast<const Own*>(op), on);
+    }
+  };
   template <class Own>
-  struct HasPlainForm<Own, decltype(std::declval<Own>().run(std::declval<HostLoops&>()))>
-      : std::true_type {};
+  struct PlainForm<Own, typename Own::IsFusion> {
+    [[noreturn]] static void refuse() { throw std::logic_error("a fusion has no plain form"); }
+    static void on_host(const void* /*op*/, HostLoops& /*on*/) { refuse(); }
+    static void on_gpu(const void* /*op*/, cuda::GpuLoops& /*on*/) { refuse(); }
+  };
 
   template <class Own>
-  static constexpr Methods kMethods{
-      typeid(Own), [](void* own, Signature& op) { static_cast<Own*>(own)->declare(op); },
-      []([[maybe_unused]] const void* own, [[maybe_unused]] HostLoops& on) {
-        if constexpr (HasPlainForm<Own>::value) run_on_host(*static_cast<const Own*>(own), on);
-      },
-      []([[maybe_unused]] const void* own, [[maybe_unused]] cuda::GpuLoops& on) {
-        if constexpr (HasPlainForm<Own>::value) run_on_gpu(*static_cast<const Own*>(own), on);
-      }};
+  static void declare_as(void* own, Signature& op) {
+    static_cast<Own*>(own)->declare(op);
+  }
+
+  template <class Own>
+  static constexpr Methods kMethods{typeid(Own), declare_as<Own>, PlainForm<Own>::on_host,
+                                    PlainForm<Own>::on_gpu};
 
   const Methods* methods_;
   // A step copies each operation as it replays it, and must not allocate for that.

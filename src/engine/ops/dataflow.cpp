@@ -27,6 +27,7 @@ bool Dataflow::can_move(size_t index, size_t to) {
     const auto next = users.upper_bound(std::min(index, to));
     return next != users.end() && *next < std::max(index, to);
   };
+  if (any_between(barriers_) || barriers_.contains(index)) return false;
   Signature signature = ops_[index].signature();
   return std::ranges::none_of(signature, [&](const Signature::Argument& argument) {
     const Users& users = users_.at(argument.tensor->data);
@@ -69,6 +70,10 @@ void Dataflow::erase(size_t index) {
 }
 
 void Dataflow::enter(size_t index) {
+  const Op& op = ops_[index];
+  if (op.get_if<Collective>() || op.get_if<EndOfMicroBatch>() || op.get_if<Clip>() ||
+      op.get_if<Update>() || op.get_if<Advance>())
+    barriers_.insert(index);
   for (const Signature::Argument& argument : ops_[index].signature()) {
     Users& users = users_[argument.tensor->data];
     if (argument.access != Signature::kWrite) users.readers.insert(index);
@@ -77,6 +82,7 @@ void Dataflow::enter(size_t index) {
 }
 
 void Dataflow::leave(size_t index) {
+  barriers_.erase(index);
   for (const Signature::Argument& argument : ops_[index].signature()) {
     Users& users = users_.at(argument.tensor->data);
     users.readers.erase(index);

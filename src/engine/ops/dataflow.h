@@ -70,6 +70,8 @@ class Dataflow {
   Ops& ops_;
   std::vector<bool> is_gone_;
   std::map<void*, Users> users_;
+  // These see the parameters as whole arrays, and not as the tensors that the layers know.
+  std::multiset<size_t> barriers_;
 };
 
 }  // namespace ddp

@@ -26,7 +26,9 @@ struct ActivationBackward {
   Tensor dy, dx;
   Function function{};
 
-  void declare(Signature& op) { op.reads(saved, dy).writes(dx).takes(Signature::kAnyType).in_place(); }
+  void declare(Signature& op) {
+    op.reads(saved, dy).writes(dx).takes(Signature::kAnyType).in_place();
+  }
   template <class Loops>
   void run(Loops& on) const {
     on.elements(dx, *this);
@@ -111,33 +113,33 @@ struct DropoutMask {
 };
 
 // What a mask multiplies the columns of y's row r by.
-  class DropoutFactors {
-   public:
-    DDP_ANYWHERE DropoutFactors(const DropoutMask& mask, const Tensor& y, int r)
-        : random_(mask.seed, Purpose::dropout, mask.batch.state->step),
-          first_((mask.batch.sample(r / y.area()) << 32) + mask.first_unit),
-          row_start_(int64_t{r % y.area()} * y.cols()),
-          probability_(mask.probability),
-          scale_(1 / (1 - mask.probability)),
-          whole_samples_(mask.whole_samples),
-          of_sample_(of_unit(0)) {}
+class DropoutFactors {
+ public:
+  DDP_ANYWHERE DropoutFactors(const DropoutMask& mask, const Tensor& y, int r)
+      : random_(mask.seed, Purpose::dropout, mask.batch.state->step),
+        first_((mask.batch.sample(r / y.area()) << 32) + mask.first_unit),
+        row_start_(int64_t{r % y.area()} * y.cols()),
+        probability_(mask.probability),
+        scale_(1 / (1 - mask.probability)),
+        whole_samples_(mask.whole_samples),
+        of_sample_(of_unit(0)) {}
 
-    DDP_ANYWHERE float operator[](int c) const {
-      return whole_samples_ ? of_sample_ : of_unit(row_start_ + c);
-    }
+  DDP_ANYWHERE float operator[](int c) const {
+    return whole_samples_ ? of_sample_ : of_unit(row_start_ + c);
+  }
 
-   private:
-    // A product, since the processor could never predict a branch.
-    DDP_ANYWHERE float of_unit(int64_t unit) const {
-      return scale_ * static_cast<float>(random_.uniform(first_ + unit) >= probability_);
-    }
+ private:
+  // A product, since the processor could never predict a branch.
+  DDP_ANYWHERE float of_unit(int64_t unit) const {
+    return scale_ * static_cast<float>(random_.uniform(first_ + unit) >= probability_);
+  }
 
-    Random random_;
-    uint64_t first_;
-    int64_t row_start_;
-    float probability_, scale_;
-    bool whole_samples_;
-    float of_sample_;
+  Random random_;
+  uint64_t first_;
+  int64_t row_start_;
+  float probability_, scale_;
+  bool whole_samples_;
+  float of_sample_;
 };
 
 // Of activations in forward, and of their gradients in backward.

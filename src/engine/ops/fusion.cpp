@@ -164,8 +164,12 @@ void fuse_epilogues(Dataflow& flow) {
     if (!layer || !layer->epilogue.is_empty()) return;
     layer->epilogue.activation = Epilogue::gelu;
     layer->epilogue.gelu_form = gelu.function;
-    if (!flow.private_producer(gelu.x, index)) layer->epilogue.result = gelu.y;  // backward needs y
-    flow.fuse(*source, index, with_output(*layer, gelu.y));
+    if (flow.private_producer(gelu.x, index)) {
+      layer = with_output(*layer, gelu.y);
+    } else {
+      layer->epilogue.result = gelu.y;  // backward needs the GELU's input, which stays in y
+    }
+    flow.fuse(*source, index, *layer);
   });
 
   // The next two must follow the layer's output, and not a GELU's input that it keeps.

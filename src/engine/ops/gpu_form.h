@@ -1,11 +1,12 @@
 // Gives a program's own operations their GPU form, in a file that nvcc compiles.
 #pragma once
 
-#include "engine/core/error.h"
 #include "engine/ops/op.h"
 
 #if defined(__CUDACC__) || defined(DDP_EMULATED_CUDA)
 #include "cuda/loops.cuh"
+#else
+#include "engine/core/error.h"
 #endif
 
 namespace ddp {

@@ -25,11 +25,13 @@ struct Gather {
   MicroBatch batch{};
   ImageShape image;
   Augment augment{};
-  Tensor x;       // images; or flattened, (count, features)
-  Tensor labels;  // (count, 1)
+  Tensor x;                  // images; or flattened, (count, features)
+  Tensor labels;             // (count, 1)
   bool is_reversed = false;  // it takes the global batch from the last sample to the first
 
-  void declare(Signature& op) { op.reads(batch).writes(x, labels).includes(x.rank == 2, "Flatten"); }
+  void declare(Signature& op) {
+    op.reads(batch).writes(x, labels).includes(x.rank == 2, "Flatten");
+  }
   template <class Loops>
   void run(Loops& on) const {
     on.rows(x.count() * image.channels * image.height, image.width, *this);

@@ -12,7 +12,9 @@ struct LayerNorm {
   Tensor moments;  // (..., 2): each row's mean and 1 / std, for backward
   Tensor y;
 
-  void declare(Signature& op) { op.reads(x, weight, bias).writes(moments, y).takes(Signature::kAnyToFp32); }
+  void declare(Signature& op) {
+    op.reads(x, weight, bias).writes(moments, y).takes(Signature::kAnyToFp32);
+  }
   template <class Loops>
   void run(Loops& on) const {
     on.rows(x.rows(), x.cols(), *this);
@@ -41,7 +43,12 @@ struct LayerNormBackward {
   Tensor dx;
   Tensor shortcut{};  // fused: the gradient of another use of x, which is added to dx
 
-  void declare(Signature& op) { op.reads(x, weight, moments, dy, shortcut).writes(dweight, dbias, dx).takes(Signature::kAnyType).includes(static_cast<bool>(shortcut), "Add"); }
+  void declare(Signature& op) {
+    op.reads(x, weight, moments, dy, shortcut)
+        .writes(dweight, dbias, dx)
+        .takes(Signature::kAnyType)
+        .includes(static_cast<bool>(shortcut), "Add");
+  }
   template <class Loops>
   void run(Loops& on) const {
     on.columns(x, *this);

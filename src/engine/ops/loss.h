@@ -26,14 +26,16 @@ struct Loss {
   int score = 0;            // its index among an evaluation's scores
   Tensor sample_weights{};  // (count, 1), optional
 
-  void declare(Signature& op) { op.reads(batch, logits, labels, sample_weights).updates(total).writes(dlogits); }
+  void declare(Signature& op) {
+    op.reads(batch, logits, labels, sample_weights).updates(total).writes(dlogits);
+  }
   template <class Loops>
   void run(Loops& on) const {
     on.total(logits, *this);
   }
 
   DDP_ANYWHERE int label_of(int r) const {
-    return labels.as<int32_t>()[labels.area() == 1 ? r / logits.area() : r];
+    return labels.as<int32_t>()[labels.area() * labels.cols() == 1 ? r / logits.area() : r];
   }
   DDP_ANYWHERE float weight_of(int r) const {
     return sample_weights ? sample_weights[r / logits.area()][0] : 1;

@@ -49,13 +49,14 @@ class Op {
   Signature signature() &;
 
  private:
-  using Variant = AnyOf<InputOps, ElementwiseOps, LinearOps, ConvolutionOps, PoolingOps,
-                        BatchNormOps, TokenOps, AttentionOps, LayerNormOps, LossOps, UpdateOps,
-                        ReplicaOps>;
+  using Variant =
+      AnyOf<InputOps, ElementwiseOps, LinearOps, ConvolutionOps, PoolingOps, BatchNormOps, TokenOps,
+            AttentionOps, LayerNormOps, LossOps, UpdateOps, ReplicaOps>;
 
   template <class Own>
-  using HeldAs = std::conditional_t<std::is_constructible_v<Variant, std::in_place_type_t<Own>, Own>,
-                                    Own, CustomOp>;
+  using HeldAs =
+      std::conditional_t<std::is_constructible_v<Variant, std::in_place_type_t<Own>, Own>, Own,
+                         CustomOp>;
 
   Variant own_;
 };

@@ -37,7 +37,8 @@ class OpList {
 
   // Some whole blocks of one of the flat arrays.
   Tensor blocks(const std::shared_ptr<float>& array, size_t offset, size_t floats) {
-    const Tensor shape = matrix_at(nullptr, floats / kParameterBlock, kParameterBlock, kParameterBlock);
+    const Tensor shape =
+        matrix_at(nullptr, floats / kParameterBlock, kParameterBlock, kParameterBlock);
     return make(shape, {&array, offset});
   }
 

@@ -10,7 +10,9 @@ struct MaxPool {
   Tensor taps;        // of y's shape: each window's first largest, or -1 if a ReLU lets none pass
   bool relu = false;  // whether a ReLU before it is fused
 
-  void declare(Signature& op) { op.reads(x).writes(y, taps).takes(Signature::kAnyType).includes(relu, "Relu"); }
+  void declare(Signature& op) {
+    op.reads(x).writes(y, taps).takes(Signature::kAnyType).includes(relu, "Relu");
+  }
   template <class Loops>
   void run(Loops& on) const {
     on.elements(y, *this);

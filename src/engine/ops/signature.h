@@ -29,7 +29,8 @@ class Signature {
 
   Signature() = default;
 
-  // Such a one lists nothing, and only tells the optimiser that no tensor is of bf16.
+  // A signature that is made with this tag lists nothing. It only tells the compiler's optimiser
+  // that none of the tensors is of bf16.
   struct AssumeNoBf16 {};
   explicit Signature(AssumeNoBf16 /*tag*/) : only_assumes_(true) {}
 
@@ -64,7 +65,8 @@ class Signature {
     return *this;
   }
 
-  // Its last tensor may take the memory of another of that shape, whose last use this is.
+  // The tensor that it names last, its result, may take the memory of an input that nothing needs
+  // any more.
   Signature& in_place() {
     works_in_place = true;
     return *this;
@@ -97,11 +99,13 @@ class Signature {
   }
   void add(Access access, Tensor& tensor, Gradient* gradient = nullptr) {
     if (only_assumes_ && tensor.type == Tensor::bf16) __builtin_unreachable();
-    if (!only_assumes_ && tensor) arguments_.at(argument_count_++) = {&tensor, gradient, access, false};
+    if (!only_assumes_ && tensor)
+      arguments_.at(argument_count_++) = {&tensor, gradient, access, false};
   }
   void add(Access access, Gradient& gradient) { add(access, gradient, &gradient); }
   void add(Access /*access*/, MicroBatch& batch) {
- if (!only_assumes_) batches_.at(batch_count_++) = &batch; }
+    if (!only_assumes_) batches_.at(batch_count_++) = &batch;
+  }
 
   bool only_assumes_ = false;
   std::array<Argument, 32> arguments_;

@@ -12,7 +12,11 @@ struct Patches {
   Tensor tokens;          // (count, patches, size x size x channels)
   bool backward = false;  // from the tokens to the images
 
-  void declare(Signature& op) { op.reads(backward ? tokens : images).writes(backward ? images : tokens).takes(Signature::kAnyType); }
+  void declare(Signature& op) {
+    op.reads(backward ? tokens : images)
+        .writes(backward ? images : tokens)
+        .takes(Signature::kAnyType);
+  }
   template <class Loops>
   void run(Loops& on) const {
     on.rows(tokens.rows() * size, size * images.cols(), *this);
@@ -43,7 +47,9 @@ struct ShiftTokens {
   Tensor filler{};  // (cols), optional
   Tensor y;
 
-  void declare(Signature& op) { op.reads(x, filler).writes(y).takes(filler ? Signature::kAnyToFp32 : Signature::kAnyType); }
+  void declare(Signature& op) {
+    op.reads(x, filler).writes(y).takes(filler ? Signature::kAnyToFp32 : Signature::kAnyType);
+  }
   template <class Loops>
   void run(Loops& on) const {
     on.rows(y.rows(), y.cols(), *this);
@@ -63,7 +69,9 @@ struct ShiftTokens {
 struct AddPositions {
   Tensor x, table, y;
 
-  void declare(Signature& op) { op.reads(x, table).writes(y).takes(Signature::kAnyToFp32).in_place(); }
+  void declare(Signature& op) {
+    op.reads(x, table).writes(y).takes(Signature::kAnyToFp32).in_place();
+  }
   template <class Loops>
   void run(Loops& on) const {
     on.elements(y, *this);
@@ -162,6 +170,7 @@ struct SelectTokens {
   }
 };
 
-using TokenOps = std::tuple<Patches, ShiftTokens, AddPositions, SumSamples, Embedding, EmbeddingBackward, SelectTokens>;
+using TokenOps = std::tuple<Patches, ShiftTokens, AddPositions, SumSamples, Embedding,
+                            EmbeddingBackward, SelectTokens>;
 
 }  // namespace ddp

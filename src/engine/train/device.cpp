@@ -103,7 +103,7 @@ void require_memory_for(World& world, Backend& backend, const StepConfig& config
 }  // namespace
 
 Device::Device(World& world, StepConfig config, const Task& task, int largest_batch)
-    : world_(world), config_(std::move(config)) {
+    : world_(world), config_(std::move(config)), largest_batch_(largest_batch) {
   const std::optional<int> gpu = agree_on_gpu(world, config_.device);
   std::optional<ModelSummary> summary;
   world.together([&] { summary.emplace(task.as_forward()); });

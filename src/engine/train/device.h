@@ -15,6 +15,7 @@ class Device {
   Device(World& world, StepConfig config, const Task& task, int largest_batch);
 
   const StepConfig& config() const { return config_; }
+  int largest_batch() const { return largest_batch_; }
   bool is_gpu() const { return backend_->device() != "cpu"; }
 
   // The device and its threads, in words.
@@ -35,6 +36,7 @@ class Device {
 
   World& world_;
   StepConfig config_;
+  int largest_batch_;
   int threads_ = 1;
   std::shared_ptr<Backend> backend_;
   std::unique_ptr<CountingBackend> counting_;  // in its place, if the config only lists

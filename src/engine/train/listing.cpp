@@ -52,7 +52,7 @@ const char* form_text(const Backend& backend, const Op& op) {
 
 std::string list_step(Device& device) {
   const StepConfig& config = device.config();
-  const int global_batch_size = config.global_batch_size;
+  const int global_batch_size = device.largest_batch();
   const Replica replica = device.replica();
   const Optimizer optimizer(replica.backend, replica.model, config.update,
                             optimizer_shards(config, replica.world, replica.model));

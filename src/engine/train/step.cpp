@@ -40,7 +40,8 @@ Step::Step(Replica replica, std::unique_ptr<Reducer> reducer, const Plan& plan)
 // collectives that lie within it.
 void Step::find_phases() {
   const std::vector<size_t> offsets = final_offsets(list_.ops);
-  size_t unfinished = replica_.model.layout().size();
+  size_t unfinished = replica_.model.layout().size();  // gradients. With none, backward is over
+  // Whether the operations are still those that run for each of several micro-batches.
   bool repeats = std::ranges::any_of(list_.ops, &Op::get_if<EndOfMicroBatch>);
   for (size_t i = 0; i < list_.ops.size(); ++i) {
     const Op& op = list_.ops[i];
@@ -76,7 +77,7 @@ Step make_step(Replica replica, Communicator& communicator, const Optimizer& opt
   const int ranks = replica.world.size();
   // A fused update would leave the verifier no gradients, and averaging would spread one rank's
   // wrong weight to all, where no comparison could find it.
-  plan.fuses = config.verify_every == 0;
+  if (config.verify_every != 0) plan.fuses = false;
   const auto step_of = [&](std::unique_ptr<Reducer> reducer) {
     return Step(replica, std::move(reducer), plan);
   };
