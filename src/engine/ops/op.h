@@ -24,7 +24,9 @@ template <class... Families>
 using AnyOf = decltype(variant_of(std::tuple_cat(std::declval<Families>()...)));
 
 // One of the operations that backends have kernels for, or else any other as a CustomOp.
-class Op {
+// GCC does not see through the variant that a CustomOp's bytes hold other types. Without may_alias,
+// it would reorder the copies of an Op and the accesses to those.
+class [[gnu::may_alias]] Op {
  public:
   template <class Own, class = decltype(std::declval<Own>().declare(std::declval<Signature&>()))>
   Op(const Own& op) : own_(std::in_place_type<HeldAs<Own>>, op) {}
