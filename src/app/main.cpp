@@ -49,6 +49,7 @@ int run(const std::vector<std::string>& arguments) {
 }  // namespace
 }  // namespace ddp
 
+// NOLINTNEXTLINE(bugprone-exception-escape): only if the built-in tables were malformed
 int main(int argc, char** argv) {
   ddp::prepare_process();
   return ddp::run({argv + 1, argv + argc});

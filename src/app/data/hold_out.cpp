@@ -23,7 +23,7 @@ constexpr double kTestShare = 0.1;
 constexpr Scoring kTestScoring{UINT64_MAX, 0x9e3779b9};  // the golden ratio
 constexpr uint32_t kValidationStride = 0x6a09e667;       // the square root of two
 
-using Scores = std::vector<uint32_t>;  // in units of 2^-32
+using SampleScores = std::vector<uint32_t>;  // in units of 2^-32
 
 // A sample's path below its class's folder or its archive, without the suffix. So a sample keeps
 // its side when it is relabelled, converted or repacked.
@@ -62,9 +62,9 @@ uint32_t checksum_of_row(const Dataset& set, size_t i) {
   return crc32_of_bytes(pixels);
 }
 
-Scores scores_of(const Contents& contents, const SampleList& samples,
-                 Scoring scoring = kTestScoring) {
-  Scores scores(samples.set.count);
+SampleScores scores_of(const Contents& contents, const SampleList& samples,
+                       Scoring scoring = kTestScoring) {
+  SampleScores scores(samples.set.count);
   for (size_t i = 0; i < scores.size(); ++i) {
     scores[i] = samples.files.empty() ? score_of(checksum_of_row(samples.set, i), scoring)
                                       : score_of_name(sample_key(contents, samples, i), scoring);
@@ -94,7 +94,7 @@ std::vector<FileIdentity> identities_of(const std::vector<File>& files) {
 
 // Links to one file get one score. A symbolic link takes its target's, or that of the target's name
 // if the target is no sample. Hard links are held out only if each of their names would be.
-void join_links(const std::vector<File>& files, Scoring scoring, Scores& scores) {
+void join_links(const std::vector<File>& files, Scoring scoring, SampleScores& scores) {
   const std::vector<FileIdentity> identities = identities_of(files);
   std::map<std::vector<int64_t>, std::vector<size_t>> by_content;
   for (size_t i = 0; i < files.size(); ++i) {
@@ -112,7 +112,7 @@ void join_links(const std::vector<File>& files, Scoring scoring, Scores& scores)
 
 // Neither part is left empty: it gets the samples whose scores are nearest to it.
 Partition partition_by_score(const Contents& contents, double share, Scoring scoring) {
-  Scores scores = scores_of(contents, contents.train, scoring);
+  SampleScores scores = scores_of(contents, contents.train, scoring);
   join_links(contents.train.files, scoring, scores);
   const auto [lowest, highest] = std::ranges::minmax(scores);
   const double bound = std::min<double>(std::max(share * 0x1p32, lowest + 1.0), highest);
@@ -139,7 +139,7 @@ bool has_score(const Digests& digests, uint32_t score) {
 }
 
 // From each digest to its sample. A file that cannot be read is left out, and reported later.
-std::map<uint64_t, int32_t> digests_of(const SampleList& samples, const Scores& scores,
+std::map<uint64_t, int32_t> digests_of(const SampleList& samples, const SampleScores& scores,
                                        std::vector<int32_t> members) {
   const std::vector<File>& files = samples.files;
   if (!files.empty())
@@ -159,7 +159,7 @@ std::map<uint64_t, int32_t> digests_of(const SampleList& samples, const Scores& 
 std::map<uint64_t, int32_t> members_among(const Contents& contents, const SampleList& samples,
                                           std::vector<int32_t> members, const Digests& wanted) {
   if (wanted.empty() || members.empty()) return {};
-  const Scores scores = scores_of(contents, samples);
+  const SampleScores scores = scores_of(contents, samples);
   std::erase_if(members, [&](int32_t i) { return !has_score(wanted, scores[i]); });
   std::map<uint64_t, int32_t> found = digests_of(samples, scores, members);
   std::erase_if(found, [&](const auto& sample) { return !wanted.contains(sample.first); });
@@ -195,7 +195,7 @@ std::vector<std::string> links_to_training_set(const Contents& contents) {
 
 std::string digests_of_training_set(const Contents& contents, const std::vector<int32_t>& trained) {
   constexpr size_t kOfEachKind = 32;
-  const Scores scores = scores_of(contents, contents.train);
+  const SampleScores scores = scores_of(contents, contents.train);
   std::vector<int32_t> by_score = trained;
   std::ranges::stable_sort(by_score, {}, [&](int32_t i) { return scores[i]; });
   std::vector<int32_t> kept;

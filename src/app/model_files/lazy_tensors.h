@@ -13,7 +13,7 @@ inline LazyTensor tensor_of_values(std::vector<int64_t> shape, std::vector<float
 
 // Its values are blocks of `size` each, of which read(block, first, values) gives a part.
 template <class Read>
-LazyTensor tensor_of_blocks(std::vector<int64_t> shape, int64_t size, Read read) {
+LazyTensor tensor_of_blocks(std::vector<int64_t> shape, int64_t size, const Read& read) {
   return {std::move(shape), [=](int64_t first, std::span<float> values) {
             while (!values.empty()) {
               const auto part = values.first(std::min<size_t>(values.size(), size - first % size));

@@ -16,7 +16,7 @@ std::optional<fs::path> ModelFolder::find(const Texts& files) {
   for (const std::string& file : files) {
     // A link to nothing counts, so that reading it says what is wrong.
     std::error_code unreadable;
-    const fs::path path = fs::path(name_) / file;
+    fs::path path = fs::path(name_) / file;
     if (fs::exists(fs::symlink_status(path, unreadable))) return path;
   }
   return std::nullopt;

@@ -237,7 +237,9 @@ void fuse_sgd(OpList& step) {
     if (update != nullptr && !update->rule.is_plain_sgd()) return;
     if (update != nullptr) updates.push_back(i);
     // Before the update, gradients would be all-reduced or accumulated.
-    if (updates.empty() && (op.get_if<Collective>() || op.get_if<EndOfMicroBatch>())) return;
+    const bool is_boundary =
+        op.get_if<Collective>() != nullptr || op.get_if<EndOfMicroBatch>() != nullptr;
+    if (updates.empty() && is_boundary) return;
     for (const Signature::Argument& argument : flow[i].signature()) {
       if (argument.gradient == nullptr) continue;
       if (!can_apply(flow, i, *argument.tensor)) return;

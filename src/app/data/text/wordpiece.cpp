@@ -50,7 +50,7 @@ bool is_final_sigma(std::u32string_view word, size_t at) {
            !is_among(c, UTF8PROC_CATEGORY_LM, UTF8PROC_CATEGORY_LM) &&
            !is_among(c, UTF8PROC_CATEGORY_SK, UTF8PROC_CATEGORY_SK);
   };
-  const auto comes_to_a_letter = [&](auto from, auto end) {
+  const auto comes_to_a_letter = [&](auto from, const auto& end) {
     from = std::find_if(from, end, counts);
     return from != end && (is_among(*from, UTF8PROC_CATEGORY_LU, UTF8PROC_CATEGORY_LT) ||
                            *from == U'\u00aa' || *from == U'\u00ba');
