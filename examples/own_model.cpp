@@ -86,7 +86,7 @@ int main(int argc, char** argv) {
   ProgramConfig config;
   config.epochs = 1;
   config.schedule.lr = 0.1;  // of plain SGD, unless config.step.update says otherwise
-  config.wording = {{advice::kResume, "To go on, add --resume auto --output-dir {}"},
+  config.wording = {{advice::kResume, "To go on, repeat it with --resume auto --output-dir {}"},
                     {advice::kKeepEarlierRun, "Add --resume auto, or give another --output-dir."}};
 
   CLI::App app("Trains a small network on MNIST");

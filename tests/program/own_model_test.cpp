@@ -43,6 +43,9 @@ TEST_F(OwnModel, ResumesToTheUnbrokenRun) {
   train("named", words("--batch_size 5 --epochs 3 --resume " + first), mpiexec(2));
   expect_same_run("named", "whole");
 
+  EXPECT_THAT(run(words("--epochs 2 --resume auto --output-dir parts")).err,
+              HasSubstr("has done its 22 steps"));
+
   // One rank keeps the checkpoint's global batch.
   EXPECT_LT(largest_difference(train("alone", words("--epochs 3 --resume " + first)), whole), 1e-5);
 
@@ -62,6 +65,12 @@ TEST_F(OwnModel, KeepsAnEarlierRunAndResumesNoOther) {
               HasSubstr("another program"));
   write_dataset(folder_ / "data", {toy_dataset(90, 4, 8, 5, 1), toy_dataset(41, 4, 8, 5, 2)});
   EXPECT_THAT(refused("--resume auto --output-dir out"), HasSubstr("samples from 103 to 90"));
+  write_dataset(folder_ / "data", {toy_dataset(103, 4, 8, 5, 9), toy_dataset(41, 4, 8, 5, 2)});
+  EXPECT_THAT(refused("--resume auto --output-dir out"), HasSubstr("training set's checksum"));
+  EXPECT_THAT(refused("--resume out"), HasSubstr("is a folder"));
+  for (const char* name : {"out/checkpoint-1.safetensors", "out/checkpoint-2.safetensors"})
+    fs::remove(folder_ / name);
+  EXPECT_THAT(refused("--resume auto --output-dir out"), HasSubstr("but no checkpoint"));
   EXPECT_EQ(read_tensors(folder_ / "out/model.safetensors"), first);
 }
 

@@ -1,5 +1,7 @@
 #include "engine/train/image_loader.h"
 
+#include <libdeflate.h>
+
 #include "engine/core/error.h"
 #include "engine/train/sampler.h"
 
@@ -39,9 +41,13 @@ std::function<Loaders(Backend&)> image_loaders(const Images& train, const Images
     throw bad_input("the training images are of {}, but the test images of {}.", text(train.shape),
                     text(test.shape));
   }
+  const size_t count = train.count;
+  const uint32_t of_pixels = libdeflate_crc32(0, train.pixels.get(), count * bytes_of(train.shape));
+  const uint32_t crc = libdeflate_crc32(of_pixels, train.labels.get(), count * sizeof(int32_t));
   return [=](Backend& backend) {
     return Loaders{.train = std::make_unique<ImageLoader>(backend, train),
-                   .test = std::make_unique<ImageLoader>(backend, test)};
+                   .test = std::make_unique<ImageLoader>(backend, test),
+                   .checksum = fmt::format("{:08x}", crc)};
   };
 }
 

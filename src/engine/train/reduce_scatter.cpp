@@ -125,9 +125,10 @@ void ScatteringReducer::reduce(bool is_last) {
 }
 
 void ScatteringReducer::record_reduction(OpList& step) {
-  step.ops.emplace_back(collective(gathers_gradients_ ? "ReduceScatter+AllGather" : "ReduceScatter",
-                                   model_.gradients_in(step, {0, model_.layout().size()}),
-                                   [this](const MicroBatch& batch) { reduce(batch.is_last); }));
+  step.ops.emplace_back(
+      collective(gathers_gradients_ ? "ReduceScatter+AllGather" : "ReduceScatter",
+                 model_.gradients_in(step, {0, model_.layout().size()}).with_type(type_),
+                 [this](const MicroBatch& batch) { reduce(batch.is_last); }));
 }
 
 // To be reproducible, no rank may add up its own micro-batches first. So each is reduced by itself.

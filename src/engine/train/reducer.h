@@ -44,10 +44,12 @@ class Reducer {
 
   // Of the floats from `begin` to `end` in the gradient array. The loss lies behind the gradients.
   Collective start_all_reduce(OpList& step, size_t begin, size_t end) {
-    Collective start = collective(
-        "StartAllReduce", model_.gradients_in(step, {begin, end - begin}), [=, this](const auto&) {
-          communicator_.start_all_reduce(&model_.gradients_and_loss()[begin], end - begin);
-        });
+    const Tensor values = begin == model_.layout().size()
+                              ? model_.loss_in(step)
+                              : model_.gradients_in(step, {begin, end - begin});
+    Collective start = collective("StartAllReduce", values, [=, this](const auto&) {
+      communicator_.start_all_reduce(&model_.gradients_and_loss()[begin], end - begin);
+    });
     start.waits = false;
     return start;
   }

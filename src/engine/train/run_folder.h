@@ -30,7 +30,8 @@ class RunFolder {
  public:
   // An empty path means a new folder under runs/. An earlier run's files stay until this run has
   // something to put in their place. `setting` is what chose the path, for an error.
-  RunFolder(fs::path path, const LockOwner& owner, std::string_view setting = "the output setting");
+  RunFolder(fs::path path, const LockOwner& owner,
+            std::string_view setting = "this program's flags");
   virtual ~RunFolder() = default;
 
   fs::path path() const { return lock_.path(); }

@@ -57,6 +57,7 @@ class Loader {
 struct Loaders {
   std::unique_ptr<Loader> train;
   std::unique_ptr<Loader> test{}, validation{};  // optional
+  std::string checksum{};  // of the training samples, by which train_main() tells other data
 };
 
 }  // namespace ddp

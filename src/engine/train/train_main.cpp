@@ -53,15 +53,22 @@ struct RunFiles {
       folder->adopt_run(path);
       return;
     }
-    const bool is_taken =
-        is_automatic ? folder->holds_trained_model() : folder->holds_earlier_run();
-    if (is_taken && !config.overwrite)
+    if (config.overwrite) return;
+    if (is_automatic && folder->holds_trained_model()) {
+      throw bad_input("{} holds a trained model, but no checkpoint. Choose another output folder.",
+                      output.string());
+    }
+    if (!is_automatic && folder->holds_earlier_run())
       throw bad_input("{} already holds a run.", output.string()).with(advice::kKeepEarlierRun);
   }
 
   void open(const fs::path& candidate) {
+    if (fs::is_directory(candidate))
+      throw bad_input("{} is a folder. Resume from a checkpoint in it, or by auto.",
+                      candidate.string());
+    const OpenFile opened = open_file(candidate);
     try {
-      file = read_safetensors(open_file(candidate));
+      file = read_safetensors(opened);
       read_checkpoint(file);
     } catch (const Error& error) {
       throw bad_input("cannot resume from {}: {}.", candidate.string(), error.what());
@@ -116,11 +123,13 @@ void train_in_world(World& world, ProgramConfig config, TimeLimit time_limit,
   Loaders data;
   world.together([&] { data = setup.make_loaders(replica.backend); });
   const int samples = data.train->count();
-  if (world.max(samples) != -world.max(-samples))
-    throw SharedError(bad_input("the ranks have different numbers of training samples."));
+  const std::vector<std::string> sets = world.gather(fmt::format("{} {}", samples, data.checksum));
+  if (std::ranges::count(sets, sets[0]) != world.size())
+    throw SharedError(bad_input("the ranks have different training samples. Give all the same."));
   if (samples == 0) throw SharedError(bad_input("there is no sample to train on."));
   batch = std::min(batch, samples);
   config.checkpoint_metadata["number of samples"] = std::to_string(samples);
+  config.checkpoint_metadata["training set's checksum"] = data.checksum;
 
   // Only now, so that bad input leaves no folder behind.
   std::optional<RunFiles> files;
@@ -152,6 +161,9 @@ void train_in_world(World& world, ProgramConfig config, TimeLimit time_limit,
     if (files)
       note("resuming from {}: step {}", files->path.string(), checkpoint->progress.state.step);
     trainer.resume(std::move(*checkpoint));
+    if (files && trainer.run().steps_left() <= 0)
+      note("the run has done its {}; more epochs or steps would extend it",
+           count_of(trainer.run().step(), "step"));
   }
   trainer.train();
 }
