@@ -53,10 +53,11 @@ add_test_program(gpu_tests quick LINK gpu_backend_tests backend_tests ${gpu_libr
 add_test_program(allocation_tests quick SOURCES allocation_test.cpp LINK ddp_no_cuda)
 add_test_program(program_tests quick SOURCES program/*.cpp LINK ddp_no_cuda)
 add_test_program(system_tests system SOURCES system/*.cpp COST 50 LINK ddp_no_cuda)
-# A test that takes all cores would make another's time-outs fire.
+# The first two take all cores, and would make another's time-outs fire. The last measures links.
 file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/serial.cmake
   "set_tests_properties(LaunchCommand.SixtyFourRanksStartAndFinish
-    Scale.RanksStartWithFewRequestsAndNoneIsLost PROPERTIES RUN_SERIAL ON)")
+    Scale.RanksStartWithFewRequestsAndNoneIsLost
+    BadNode.CheckPassesAHealthyClusterAndNamesASlowRankOrLink PROPERTIES RUN_SERIAL ON)")
 set_property(DIRECTORY APPEND PROPERTY TEST_INCLUDE_FILES ${CMAKE_CURRENT_BINARY_DIR}/serial.cmake)
 add_library(faulty_mpi MODULE faulty_mpi.cpp)
 target_link_libraries(faulty_mpi PRIVATE MPI::MPI_CXX)
