@@ -121,8 +121,8 @@ TEST_F(RealProgram, WithoutAGpuTakesTheCpuAndSaysWhy) {
 TEST_F(Failure, OutOfMemoryNamesTheSizeAndTheFlag) {
   set_machine({"DDP_EMULATOR_MEGABYTES=50"});
   EXPECT_THAT(one_error({run({"--model", "mlp", "--hidden", "4000,4000"})}, 1),
-              AllOf(testing::ContainsRegex("out of GPU memory: 65\\.. MB"),
-                    HasSubstr("of 50.0 are free"), HasSubstr("--hidden")));
+              AllOf(HasSubstr("out of GPU memory: 64.6 MB"), HasSubstr("of 50.0 are free"),
+                    HasSubstr("--hidden")));
 }
 
 TEST_F(Failure, ATensorOf2To31ElementsIsRefusedWithTheFlag) {

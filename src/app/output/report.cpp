@@ -173,6 +173,7 @@ std::string charts(const std::string& lines, const char* unit, const std::vector
   std::string row;
   for (const Chart& chart : wanted) {
     std::vector<Curve> curves;
+    curves.reserve(chart.curves.size());
     for (const auto& [name, field] : chart.curves)
       curves.push_back(
           {.name = name, .colour = static_cast<int>(curves.size()), .points = points[field]});

@@ -229,6 +229,7 @@ class WeightsFinder {
     const auto numbers = [](const PickleValue& tuple) {
       if (tuple.items.size() > kDeepest) throw damaged();
       std::vector<int64_t> all;
+      all.reserve(tuple.items.size());
       for (const PickleValue* item : tuple.items) all.push_back(item->number);
       return all;
     };

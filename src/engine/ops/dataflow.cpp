@@ -70,9 +70,7 @@ void Dataflow::erase(size_t index) {
 }
 
 void Dataflow::enter(size_t index) {
-  const Op& op = ops_[index];
-  if (op.get_if<Collective>() || op.get_if<EndOfMicroBatch>() || op.get_if<Clip>() ||
-      op.get_if<Update>() || op.get_if<Advance>())
+  if (ops_[index].is_any_of<Collective, EndOfMicroBatch, Clip, Update, Advance>())
     barriers_.insert(index);
   for (const Signature::Argument& argument : ops_[index].signature()) {
     Users& users = users_[argument.tensor->data];

@@ -237,8 +237,7 @@ void fuse_sgd(OpList& step) {
     if (update != nullptr && !update->rule.is_plain_sgd()) return;
     if (update != nullptr) updates.push_back(i);
     // Before the update, gradients would be all-reduced or accumulated.
-    const bool is_boundary =
-        op.get_if<Collective>() != nullptr || op.get_if<EndOfMicroBatch>() != nullptr;
+    const bool is_boundary = op.is_any_of<Collective, EndOfMicroBatch>();
     if (updates.empty() && is_boundary) return;
     for (const Signature::Argument& argument : flow[i].signature()) {
       if (argument.gradient == nullptr) continue;

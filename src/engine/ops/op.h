@@ -48,6 +48,11 @@ class [[gnu::may_alias]] Op {
     }
   }
 
+  template <class... Each>
+  bool is_any_of() const {
+    return ((get_if<Each>() != nullptr) || ...);
+  }
+
   Signature signature() &;
 
  private:
