@@ -33,14 +33,16 @@ if(DDP_MPI OR (NOT DEFINED ENV{MPI_HOME} AND EXISTS /usr/bin/mpicxx.mpich
   set(MPIEXEC_EXECUTABLE /usr/bin/mpiexec.${flavour} CACHE FILEPATH "")
 endif()
 set(MPI_CXX_SKIP_MPICXX ON)
-if(NOT TARGET MPI::MPI_CXX AND (NOT DDP_MPI OR EXISTS ${MPI_CXX_COMPILER}))  # a parent may have its own
+if(TARGET MPI::MPI_CXX)  # a parent may have its own
+  set(MPI_CXX_FOUND ON)
+elseif(NOT DDP_MPI OR EXISTS ${MPI_CXX_COMPILER})
   find_package(MPI COMPONENTS CXX)
   if(MPI_CXX_FOUND)
     # Debian's wrapper passes on the flags that MPICH itself was built with.
     set_property(TARGET MPI::MPI_CXX PROPERTY INTERFACE_COMPILE_OPTIONS "")
   endif()
 endif()
-need(lib${flavour}-dev TARGET MPI::MPI_CXX)
+need(lib${flavour}-dev MPI_CXX_FOUND)  # FindMPI makes its target even where it finds nothing
 
 find_package(fmt QUIET)
 need(libfmt-dev fmt_FOUND)
