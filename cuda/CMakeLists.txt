@@ -18,9 +18,8 @@ list(REMOVE_ITEM host_code ${optional})
 set_source_files_properties(${kernels} minimal.cu ${optional} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 add_library(ddp_cuda OBJECT ${kernels} ${host_code})
 target_link_libraries(ddp_cuda PUBLIC ddp_cuda_headers CUDA::cudart_static ${CMAKE_DL_LIBS})
-# dense.cu is at its limit of registers, and spills a few for some GPUs. tests/gpu/registers holds it.
-set_source_files_properties(dense.cu PROPERTIES COMPILE_OPTIONS -Xptxas=--disable-warnings)
-set(for_nvcc -Xcompiler=-Wall,-Wextra -Xptxas=--warn-on-spills)
+# Tuned kernels are at their limit of registers, and may spill a few. tests/gpu/registers counts them.
+set(for_nvcc -Xcompiler=-Wall,-Wextra)
 if(DDP_WERROR)
   list(APPEND for_nvcc --Werror=all-warnings -Xcompiler=-Werror -Xptxas=--warning-as-error)
 endif()

@@ -72,12 +72,15 @@ class Autocast {
     list_.ops.insert(list_.ops.end(), afterwards.begin(), afterwards.end());
   }
 
-  // x in that type. It is cast once, however many read it.
+  // x in that type. It is cast once, however many read it, unless the model keeps a copy of it.
   Tensor converted(Tensor x, Tensor::Type type) {
     x.type = is_bf16_.count(x.data) > 0 ? Tensor::bf16 : Tensor::f32;
     if (x.type == type) return x;
     Tensor copy = x.with_type(type);
     void*& known = copies_[x.data];
+    if (const Storage& parameter = Storage::of(x);
+        known == nullptr && parameter.bf16_array != nullptr)
+      known = list_.make(copy, {parameter.bf16_array, parameter.offset}).data;
     const bool is_new = known == nullptr;
     if (is_new) known = list_.like(copy).data;
     copy.data = known;

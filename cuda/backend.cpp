@@ -3,16 +3,19 @@
 #include <nvtx3/nvToolsExt.h>
 #endif
 
+#include <algorithm>
 #include <climits>
 #include <list>
 #include <map>
 #include <set>
 #include <utility>
 
+#include "cuda/attention.h"
 #include "cuda/autocast.h"
 #include "cuda/dense.h"
 #include "cuda/head.h"
 #include "cuda/nccl_communicator.h"
+#include "cuda/operation_proof.h"
 #include "cuda/operations.h"
 #include "engine/core/error.h"
 #include "engine/ops/fusion.h"
@@ -26,6 +29,27 @@ constexpr int kStepsInAGraph = 16;
 
 constexpr const char* kDenseStep = "DenseStep";
 constexpr const char* kDenseEvaluation = "DenseEvaluation";
+
+// Batched attention keeps so many scores at most, and twice as many in backward.
+constexpr double kMostBatchedScores = 1 << 27;
+
+struct PendingProof {
+  std::string kernel;
+  std::function<std::string(Backend& gpu, Backend& host)> fault_on;
+};
+
+template <class Either>
+PendingProof pending(const char* kernel, const Either& proof) {
+  return {kernel, [proof](Backend& gpu, Backend& host) { return proof.fault_on(gpu, host); }};
+}
+
+bool has_backward(Ops& ops) {
+  return std::any_of(ops.begin(), ops.end(), [](Op& op) {
+    Signature signature = op.signature();
+    return std::any_of(signature.begin(), signature.end(),
+                       [](const auto& argument) { return argument.gradient != nullptr; });
+  });
+}
 
 struct Recording {
   std::function<void()> step;
@@ -64,15 +88,38 @@ class CudaBackend final : public GpuBackend {
         precision_(precision),
         fuse_(fuse),
         is_too_old_(gpu.major < 8),
-        operations_(stream_, precision, is_reproducible, *this),
+        size_{gpu.multiProcessorCount, gpu.sharedMemPerBlockOptin, is_reproducible},
+        operations_(stream_, precision, size_, *this),
         dense_(*this, gpu.multiProcessorCount) {
     // These compute in fp32, with an order of sums that depends on the GPU's size.
-    if (precision != Precision::fp32 || is_reproducible) avoided_ = {kDenseStep, kDenseEvaluation};
+    for (const char* kernel : {kDenseStep, kDenseEvaluation}) {
+      if (!fuse || precision != Precision::fp32 || is_reproducible) operations_.avoid(kernel);
+    }
+    for (const char* kernel : {kChainKernel, FusedAttention::kKernel, kMatmulKernel,
+                               kCrossEntropyKernel, kEmbeddingKernel, kUpdateKernel}) {
+      if (!fuse) operations_.avoid(kernel);
+    }
   }
 
   std::string device() const override { return "cuda"; }
   std::string details() const override { return details_; }
-  int row_stride(int cols) const override { return aligned(cols); }
+
+  // Products are fastest where an operand's rows start at multiples of 128 bytes.
+  int row_stride(int cols) const override {
+    const int multiple = precision_ == Precision::bf16 ? 64 : 32;
+    return (cols + multiple - 1) / multiple * multiple;
+  }
+
+  bool has_chains() const override { return operations_.uses(kChainKernel); }
+
+  AttentionForm attention_form(const Tensor& y, int heads) const override {
+    if (precision_ == Precision::bf16 && operations_.uses(FusedAttention::kKernel) &&
+        can_fuse_attention(y, heads, size_))
+      return AttentionForm::fused;
+    const double scores = static_cast<double>(y.rows()) * heads * y.area();
+    return fuse_ && scores <= kMostBatchedScores ? AttentionForm::batched
+                                                 : AttentionForm::head_by_head;
+  }
 
   Communicator& connect(Peers& peers) override {
     nccl_ = make_nccl_communicator(peers, stream_, make<float>());
@@ -128,7 +175,7 @@ class CudaBackend final : public GpuBackend {
   void close_range() override { nvtxRangePop(); }
 #endif
 
-  Form form_of(const Op& op) const override { return Operations::form_of(op); }
+  Form form_of(const Op& op) const override { return operations_.form_of(op); }
   void run(const Op& op) override {
     if (noted_ != nullptr) return noted_->push_back(op);
     operations_.run(op);
@@ -139,39 +186,71 @@ class CudaBackend final : public GpuBackend {
     if (precision_ == Precision::bf16) autocast(list);
     if (!fuse_) return;
     fuse_layers(list);
-    if (avoided_.count(kDenseEvaluation) == 0) {
+    if (operations_.uses(kDenseEvaluation)) {
       if (const std::optional<Proof> proof = dense_.fuse_evaluation(list))
-        proofs_[kDenseEvaluation] = *proof;
+        proofs_[kDenseEvaluation] = pending(kDenseEvaluation, *proof);
     }
     fuse_heads(list);
+    // A list that trains may yet become one dense kernel, so most of its proofs wait for its step.
+    // By then it would be too late to record it without a kernel.
+    const bool trains = has_backward(list.ops);
+    for (size_t i = 0; i < list.ops.size(); ++i) {
+      if (!trains || list.ops[i].signature().kernel != nullptr) plan_proof(list.ops, i);
+    }
   }
 
   void rewrite_step(OpList& step) override {
     proofs_.erase(kDenseStep);
-    const bool may_be_dense = fuse_ && avoided_.count(kDenseStep) == 0;
+    const bool may_be_dense = operations_.uses(kDenseStep);
     if (const std::optional<Proof> proof = may_be_dense ? dense_.fuse_step(step) : std::nullopt) {
-      proofs_[kDenseStep] = *proof;
+      proofs_[kDenseStep] = pending(kDenseStep, *proof);
       has_dense_steps_ = true;
       return;
     }
-    operations_.start_blas();  // so that a fault in it belongs to start-up, and not to a step
     if (fuse_) fuse_sgd(step);
+  }
+
+  void prepare_step(const OpList& step) override {
+    if (step.ops.front().is_any_of<DenseStep>()) return;
+    operations_.blas().start();  // so that a fault in it belongs to start-up, and not to a step
+    for (size_t i = 0; i < step.ops.size(); ++i) plan_proof(step.ops, i);
   }
 
   std::optional<KernelFault> prove_kernels(Backend& host) override {
     while (!proofs_.empty()) {
-      const auto [kernel, proof] = *proofs_.begin();
-      proofs_.erase(kernel);
-      if (is_too_old_) return KernelFault{kernel, ""};
-      const std::string fault = proof.fault_on(*this, host);
-      if (!fault.empty()) return KernelFault{kernel, fault};
+      const auto [subject, proof] = *proofs_.begin();
+      proofs_.erase(subject);
+      if (is_too_old_) return KernelFault{proof.kernel, ""};
+      try {
+        const std::string fault = proof.fault_on(*this, host);
+        if (!fault.empty()) return KernelFault{proof.kernel, fault};
+      } catch (const Error& error) {
+        if (error.advice == advice::kAfterKernelFault.plain)
+          throw;  // CUDA serves no more after that
+        return KernelFault{proof.kernel, error.what()};
+      }
+      proven_.insert(subject);
     }
     return std::nullopt;
   }
 
-  void avoid_kernel(const std::string& kernel) override { avoided_.insert(kernel); }
+  void avoid_kernel(const std::string& kernel) override {
+    operations_.avoid(kernel);
+    proofs_.clear();  // the lists are made again
+  }
 
  private:
+  // One for each kernel, and for each set of stages, types and widths that it gets.
+  void plan_proof(const Ops& ops, size_t index) {
+    const char* kernel = operations_.kernel_of(ops[index]);
+    if (kernel == nullptr) return;
+    const bool is_matmul = kernel == std::string_view(kMatmulKernel);
+    const std::string subject = is_matmul ? kernel : OperationProof::subject_of(ops[index]);
+    if (proven_.count(subject) + proofs_.count(subject) > 0) return;
+    proofs_[subject] = pending(
+        kernel, is_matmul ? OperationProof::of_products(precision_) : OperationProof(ops, index));
+  }
+
   // What `step` would queue.
   Ops operations_of(const std::function<void()>& step) {
     Ops ops;
@@ -203,7 +282,10 @@ class CudaBackend final : public GpuBackend {
     // Libraries load their kernels and open their connections at first use, which a capture may not
     // allow. So the first step runs eagerly. It is a real one, and leaves nothing to undo.
     if (!recording.one) {
+      operations_.blas().times_plans = !size_.is_reproducible && !has_stepped_;
+      has_stepped_ = true;
       step();
+      operations_.blas().times_plans = false;
       recording.one = stream_.capture(step);
       --steps;
     }
@@ -228,13 +310,15 @@ class CudaBackend final : public GpuBackend {
   Precision precision_;
   bool fuse_;
   bool is_too_old_;  // for the kernels that prove themselves
+  GpuSize size_;
   Stream stream_;
   Operations operations_;
   DenseFusion dense_;
   bool has_dense_steps_ = false;
-  std::set<std::string> avoided_;
-  std::map<std::string, Proof> proofs_;  // that are yet to run
-  Ops* noted_ = nullptr;                 // gets the operations in place of the GPU
+  bool has_stepped_ = false;
+  std::map<std::string, PendingProof> proofs_;  // by their subjects
+  std::set<std::string> proven_;
+  Ops* noted_ = nullptr;  // gets the operations in place of the GPU
   std::unique_ptr<NcclCommunicator> nccl_;
   std::list<Recording> recordings_;
 };

@@ -199,7 +199,8 @@ std::optional<Proof> DenseFusion::fuse_step(OpList& step) {
   while (const auto* collective = cursor.take<Collective>()) collectives.emplace_back(*collective);
   const auto* update = cursor.take<Update>();
   const auto* advance = cursor.take<Advance>();
-  if (update == nullptr || advance == nullptr || !cursor.is_at_end()) return std::nullopt;
+  if (update == nullptr || update->average || advance == nullptr || !cursor.is_at_end())
+    return std::nullopt;
 
   auto& [model, gather, loss] = *forward;
   const size_t floats = Storage::of(model.biases[model.stack.depth - 1]).end;

@@ -6,6 +6,11 @@
 #include "cuda/kernels.h"
 #include "cuda/launch.cuh"
 
+// An array stays in registers only if its function is inlined, and its loops are unrolled.
+#define DDP_DEVICE __device__ __forceinline__
+#define DDP_UNROLL _Pragma("unroll")
+#define DDP_ROLLED _Pragma("unroll 1")
+
 namespace ddp::cuda {
 
 // The 32 threads of a warp, its lanes, run together and can read each other's registers. When they
@@ -26,6 +31,12 @@ __device__ inline int row_step() { return gridDim.x * kWarps; }
 template <class... Arguments>
 void launch(Arguments... arguments) {
   check(try_launch(arguments...), "starting a kernel");
+}
+
+// The same, with the bytes of dynamic shared memory before the stream.
+template <class... Arguments>
+void launch_tuned(Arguments... arguments) {
+  check(try_launch_tuned(arguments...), "starting a kernel");
 }
 
 // Blocks for `count` items. A grid may not be empty, and a kernel loops over what `most` leaves.

@@ -3,9 +3,19 @@
 #pragma once
 
 #include "cuda/runtime.h"
-#include "engine/ops/loops.h"
+#include "engine/ops/chain.h"
 
 namespace ddp::cuda {
+
+// cuBLAS has so much, without which it may allocate within a step. Kernels borrow it in between.
+constexpr size_t kWorkspaceBytes = size_t{32} << 20;
+
+// What the tuned kernels' grids go by.
+struct GpuSize {
+  int multiprocessors = 0;
+  size_t shared_bytes = 0;       // that a block may have
+  bool is_reproducible = false;  // no order of a sum may then depend on the other two
+};
 
 // Device memory in which a block leaves something for another, or a kernel for the next.
 struct Scratch {
@@ -17,11 +27,18 @@ struct Scratch {
   alignas(16) float parts[kParts];
   Sums block_sums[kFullGrid];
   unsigned blocks_done[kFullGrid];  // zero between kernels
-  float alpha;                      // of the product that makes dweight: -lr for fused SGD, else 1
-  float beta;                       // 1 to accumulate, else 0
+  float alpha, beta;  // -lr and 1, for the product by which fused SGD moves the weights
+  Sums checksum;
 };
 
 void add(cudaStream_t stream, Tensor term, Tensor sum);
+
+// Adds up `parts`, which is (parameters, blocks, cols), into the parameters' gradients.
+void add_column_sums(cudaStream_t stream, const ChainParameters& parameters, const float* parts,
+                     unsigned blocks, unsigned cols);
+
+// Leaves in the scratch a hash of all its bits.
+void take_checksum(cudaStream_t stream, const Tensor& all, Scratch* scratch);
 
 // Does nothing. Returns the launch's status, which tells whether the build has code for the GPU.
 cudaError_t probe(cudaStream_t stream);

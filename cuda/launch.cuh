@@ -12,6 +12,25 @@ cudaError_t try_launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, cud
   return cudaGetLastError();
 }
 
+// For a kernel that proves itself before a job uses it: see proof.h.
+template <class... Parameters, class... Arguments>
+cudaError_t try_launch_tuned(void (*kernel)(Parameters...), dim3 grid, dim3 block, int shared_bytes,
+                             cudaStream_t stream, Arguments... arguments) {
+  if (shared_bytes == 0 || cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                                shared_bytes) == cudaSuccess) {
+    kernel<<<grid, block, shared_bytes, stream>>>(arguments...);
+  }
+  return cudaGetLastError();
+}
+
+// How many of its blocks a multiprocessor holds. An error is left for the launch to report.
+template <class Kernel>
+int resident_blocks(Kernel kernel, int threads) {
+  int blocks = 1;
+  cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, threads, 0);
+  return blocks;
+}
+
 // All its blocks are resident at once, so they can wait for each other.
 template <class Parameter>
 cudaError_t try_launch_cooperative(void (*kernel)(Parameter), dim3 grid, dim3 block,

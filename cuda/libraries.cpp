@@ -2,6 +2,7 @@
 // so the executable starts, and trains on the CPU, where NVIDIA's libraries are absent.
 #include "cuda/libraries.h"
 
+#include <cublasLt.h>
 #include <dlfcn.h>
 #include <link.h>
 #include <unistd.h>
@@ -105,6 +106,48 @@ CUBLAS(cublasStatus_t, cublasGemmEx,
         cublasComputeType_t arithmetic, cublasGemmAlgo_t algorithm),
        (handle, on_a, on_b, m, n, k, alpha, a, a_type, lda, b, b_type, ldb, beta, c, c_type, ldc,
         arithmetic, algorithm))
+
+// libcublas loads libcublasLt, and a search for a symbol goes on there.
+CUBLAS(cublasStatus_t, cublasLtMatrixLayoutCreate,
+       (cublasLtMatrixLayout_t* made, cudaDataType type, uint64_t rows, uint64_t cols, int64_t lead),
+       (made, type, rows, cols, lead))
+CUBLAS(cublasStatus_t, cublasLtMatrixLayoutDestroy, (cublasLtMatrixLayout_t own), (own))
+CUBLAS(cublasStatus_t, cublasLtMatmulDescCreate,
+       (cublasLtMatmulDesc_t* made, cublasComputeType_t arithmetic, cudaDataType_t scale_type),
+       (made, arithmetic, scale_type))
+CUBLAS(cublasStatus_t, cublasLtMatmulDescDestroy, (cublasLtMatmulDesc_t own), (own))
+CUBLAS(cublasStatus_t, cublasLtMatmulDescSetAttribute,
+       (cublasLtMatmulDesc_t own, cublasLtMatmulDescAttributes_t name, const void* value, size_t bytes),
+       (own, name, value, bytes))
+CUBLAS(cublasStatus_t, cublasLtMatmulPreferenceCreate, (cublasLtMatmulPreference_t* made), (made))
+CUBLAS(cublasStatus_t, cublasLtMatmulPreferenceDestroy, (cublasLtMatmulPreference_t own), (own))
+CUBLAS(cublasStatus_t, cublasLtMatmulPreferenceSetAttribute,
+       (cublasLtMatmulPreference_t own, cublasLtMatmulPreferenceAttributes_t name, const void* value,
+        size_t bytes),
+       (own, name, value, bytes))
+CUBLAS(cublasStatus_t, cublasLtMatmulAlgoGetHeuristic,
+       (cublasLtHandle_t handle, cublasLtMatmulDesc_t product, cublasLtMatrixLayout_t a,
+        cublasLtMatrixLayout_t b, cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
+        cublasLtMatmulPreference_t preference, int most, cublasLtMatmulHeuristicResult_t* answers,
+        int* count),
+       (handle, product, a, b, c, d, preference, most, answers, count))
+CUBLAS(cublasStatus_t, cublasLtMatmulAlgoCheck,
+       (cublasLtHandle_t handle, cublasLtMatmulDesc_t product, cublasLtMatrixLayout_t a,
+        cublasLtMatrixLayout_t b, cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
+        const cublasLtMatmulAlgo_t* algorithm, cublasLtMatmulHeuristicResult_t* needs),
+       (handle, product, a, b, c, d, algorithm, needs))
+CUBLAS(cublasStatus_t, cublasLtMatmulAlgoConfigGetAttribute,
+       (const cublasLtMatmulAlgo_t* algorithm, cublasLtMatmulAlgoConfigAttributes_t name, void* value,
+        size_t bytes, size_t* written),
+       (algorithm, name, value, bytes, written))
+CUBLAS(cublasStatus_t, cublasLtMatmul,
+       (cublasLtHandle_t handle, cublasLtMatmulDesc_t product, const void* alpha, const void* a,
+        cublasLtMatrixLayout_t a_layout, const void* b, cublasLtMatrixLayout_t b_layout,
+        const void* beta, const void* c, cublasLtMatrixLayout_t c_layout, void* d,
+        cublasLtMatrixLayout_t d_layout, const cublasLtMatmulAlgo_t* algorithm, void* workspace,
+        size_t bytes, cudaStream_t stream),
+       (handle, product, alpha, a, a_layout, b, b_layout, beta, c, c_layout, d, d_layout, algorithm,
+        workspace, bytes, stream))
 
 #ifdef DDP_CUDNN_DIR
 CUDNN(const char*, cudnnGetErrorString, (cudnnStatus_t status), (status))

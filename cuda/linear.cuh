@@ -12,7 +12,7 @@ struct LinearFinish : Linear {
 
   __device__ void vector(int r, int c) const {
     Vector z = load(y, r, c);
-    if (bias) z += vector_at(bias[0] + c);
+    if (bias) z += load(bias, 0, c);
     if (keeps_gelu_input()) store(y, r, c, z);
     for (int k = 0; k < 4; ++k) z[k] = epilogue.activated(z[k]);
     if (epilogue.drops()) {
@@ -27,17 +27,6 @@ struct LinearFinish : Linear {
 // Between the product that makes dx and the one that makes dweight.
 struct ThroughGelu : LinearBackward {
   __device__ void element(int r, int c) const { through_gelu(r, c); }
-
-  __device__ void vector(int r, int c) const {
-    Vector input = load(x, r, c);
-    Vector gradient = load(dx, r, c);
-    for (int k = 0; k < 4; ++k) {
-      gradient[k] = gelu.backward(input[k], gradient[k]);
-      input[k] = gelu.forward(input[k]);
-    }
-    store(dx, r, c, gradient);
-    store(x, r, c, input);
-  }
 };
 
 // Takes dy through the ReLU, and sums its columns.
@@ -63,10 +52,10 @@ struct BiasGradient {
   __device__ void finish(int c, Sums sums) const {
     if (!op.dbias || c >= op.dy.cols()) return;
     op.dbias.put(0, c, op.gradient_scale() * static_cast<float>(sums.first));
-    if (c > 0) return;
+    if (c > 0 || !op.fused_sgd) return;
     // cuBLAS reads these when it runs, so that the learning rate is not frozen into a graph.
     scratch->alpha = op.gradient_scale();
-    scratch->beta = op.dweight.accumulate ? 1 : 0;
+    scratch->beta = 1;
   }
 };
 

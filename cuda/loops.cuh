@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/blas.h"
+#include "cuda/chain.cuh"
 #include "cuda/column_sums.cuh"
 
 namespace ddp::cuda {
@@ -105,6 +106,12 @@ struct GpuLoops {
   cudaStream_t stream;
   Scratch* scratch;
   Blas* blas = nullptr;
+  GpuSize gpu{};
+
+  template <class Kind, bool kBackward>
+  void chain(const ChainPass<Kind, kBackward>& op) const {
+    run_chain<Kind::kNarrowest>(stream, gpu, blas->workspace(), op);
+  }
 
   void multiply(const BatchedMatmul& op) const {
     if (op.c.count() > 0) blas->multiply(op);

@@ -1,9 +1,13 @@
 #include "cuda/operations.h"
 
+#include "cuda/attention.h"
 #include "cuda/batch_norm.cuh"
+#include "cuda/cross_entropy.cuh"
 #include "cuda/dense.h"
+#include "cuda/embedding.cuh"
 #include "cuda/linear.cuh"
 #include "cuda/transformer.cuh"
+#include "cuda/update.cuh"
 #include "engine/ops/small_conv.h"
 
 namespace ddp::cuda {
@@ -23,14 +27,25 @@ bool is_tuned(const CustomOp& op) {
 }
 bool is_tuned(const Cast& op) { return op.y.is_aligned(); }
 bool is_tuned(const Add& op) { return op.y.is_aligned(); }
-bool is_tuned(const LayerNorm& op) { return op.x.is_aligned() && op.x.cols() % 4 == 0; }
-bool is_tuned(const LayerNormBackward& op) { return op.x.is_aligned() && op.x.cols() % 4 == 0; }
 bool is_tuned(const BatchNorm& op) { return op.x.is_packed() && op.x.count() > 0; }
 bool is_tuned(const BatchNormBackward& op) { return op.x.is_packed(); }
+
+// The kernel that run_tuned() has for it, if any.
+template <class Other>
+std::nullptr_t kernel_for(const Other& /*op*/) {
+  return nullptr;
+}
+const char* kernel_for(const SumSquares& /*op*/) { return kUpdateKernel; }
+const char* kernel_for(const Update& /*op*/) { return kUpdateKernel; }
+const char* kernel_for(const Loss& op) { return suits_tuned(op) ? kCrossEntropyKernel : nullptr; }
+const char* kernel_for(const EmbeddingBackward& op) {
+  return suits_tuned(op) ? kEmbeddingKernel : nullptr;
+}
 
 }  // namespace
 
 struct Operations::Forms {
+  const Operations& owner;
   const Stream& stream;
   Blas& blas;
   Convolver* convolver;
@@ -38,6 +53,10 @@ struct Operations::Forms {
 
   template <class Other>
   void run(const Other& op) {
+    if constexpr (!std::is_null_pointer_v<decltype(kernel_for(op))>) {
+      const char* kernel = kernel_for(op);
+      if (kernel != nullptr && owner.uses(kernel)) return run_tuned(on, op);
+    }
     op.run(on);
   }
 
@@ -45,6 +64,10 @@ struct Operations::Forms {
   void run(const Add& op) { elementwise(op.y, VectorisedAdd{op}); }
 
   void run(const Linear& op) {
+    const bool adds_only_bias = op.bias && op.epilogue.is_empty() && op.bias.type == op.y.type;
+    if (adds_only_bias && op.x.rows() > 0 &&
+        blas.try_planned({{op.x}, transposed(op.weight), op.y, /*keeps=*/false, op.bias}))
+      return;
     multiply(op);
     finish(op);
   }
@@ -54,23 +77,13 @@ struct Operations::Forms {
     multiply(op);
   }
 
-  // Its products go to cuBLAS, one head of all samples at a time. So only one head's scores are in
-  // memory at once, and backward works them out again.
-  void run(const Attention& op) { op.run(on, vectorised); }
-  void run(const AttentionBackward& op) { op.run(on, vectorised); }
+  void run(const Attention& op) {
+    op.fused.log_sums ? run_fused(on.stream, op) : op.run(on, vectorised);
+  }
+  void run(const AttentionBackward& op) {
+    op.fused.log_sums ? run_fused(on.stream, on.gpu, op) : op.run(on, vectorised);
+  }
   static VectorisedSoftmax vectorised(const Softmax& softmax) { return {softmax}; }
-
-  void run(const LayerNorm& op) {
-    if (!is_tuned(op)) return op.run(on);
-    on.rows(op.x.rows(), op.x.cols(), VectorisedLayerNorm{op});
-  }
-
-  void run(const LayerNormBackward& op) {
-    if (!is_tuned(op)) return op.run(on);
-    const VectorisedLayerNormBackward tuned{op};
-    sum_columns(on.stream, op.x, tuned, on.scratch);
-    on.rows(op.x.rows(), op.x.cols(), tuned);
-  }
 
   void run(const CustomOp& op) {
     if (const auto* step = op.get_if<DenseStep>()) return run_dense(stream, *step);
@@ -159,8 +172,8 @@ struct Operations::Forms {
       return;
     }
     if (op.dx) blas.multiply({op.dy}, {op.weight}, /*keep=*/false, op.dx);
-    if (op.has_gelu) elementwise(op.x, ThroughGelu{op});
-    if (op.dbias) {
+    if (op.has_gelu) on.elements(op.x, ThroughGelu{op});
+    if (op.fused_sgd) {
       blas.multiply(&on.scratch->alpha, transposed(op.dy), {op.x}, &on.scratch->beta, op.dweight);
     } else if (op.dweight) {
       blas.multiply(transposed(op.dy), {op.x}, op.dweight.accumulate, op.dweight);
@@ -173,16 +186,31 @@ struct Operations::Forms {
 void Operations::prepare(const Ops& ops) {
   for (const Op& op : ops) {
     if (!convolver_ && op.get_if<Conv>() != nullptr)
-      convolver_ = make_convolver(stream_, precision_, is_reproducible_);
+      convolver_ = make_convolver(stream_, precision_, gpu_.is_reproducible);
   }
 }
 
-Form Operations::form_of(const Op& op) {
-  return op.visit([](const auto& own) { return is_tuned(own); }) ? Form::tuned : Form::plain;
+void Operations::avoid(const std::string& kernel) {
+  avoided_.insert(kernel);
+  blas_.uses_plans = uses(kMatmulKernel);
+  stream_.zero(scratch_.get(), sizeof(Scratch));  // a kernel that went wrong may have left a count
+}
+
+const char* Operations::kernel_of(Op op) const {
+  const char* kernel = op.visit([](const auto& own) -> const char* { return kernel_for(own); });
+  if (op.is_any_of<Linear, LinearBackward, Head, Conv>()) kernel = kMatmulKernel;
+  if (kernel == nullptr) kernel = op.signature().kernel;
+  return kernel != nullptr && uses(kernel) ? kernel : nullptr;
+}
+
+Form Operations::form_of(const Op& op) const {
+  const bool has_own_form = op.visit([](const auto& own) { return is_tuned(own); });
+  return has_own_form || kernel_of(op) != nullptr ? Form::tuned : Form::plain;
 }
 
 void Operations::run(const Op& op) {
-  Forms forms{stream_, blas_, convolver_.get(), {stream_.get(), scratch_.get(), &blas_}};
+  Forms forms{
+      *this, stream_, blas_, convolver_.get(), {stream_.get(), scratch_.get(), &blas_, gpu_}};
   op.visit([&](const auto& own) { forms.run(own); });
 }
 

@@ -1,27 +1,40 @@
 #pragma once
 
+#include <set>
+
 #include "cuda/blas.h"
 #include "cuda/convolver.h"
-#include "cuda/kernels.h"
 
 namespace ddp::cuda {
+
+// Beside those that an operation's signature names, these kernels must prove themselves.
+constexpr const char* kMatmulKernel = "cuBLASLt";
+constexpr const char* kCrossEntropyKernel = "CrossEntropy";
+constexpr const char* kEmbeddingKernel = "Embedding";
+constexpr const char* kUpdateKernel = "Update";
 
 // Queues operations: by cuBLAS, cuDNN or a tuned kernel where there is one, and else in plain form.
 class Operations {
  public:
-  Operations(const Stream& stream, Precision precision, bool is_reproducible, Backend& memory)
+  Operations(const Stream& stream, Precision precision, GpuSize gpu, Backend& memory)
       : stream_(stream),
         precision_(precision),
-        is_reproducible_(is_reproducible),
+        gpu_(gpu),
         scratch_(memory.make<Scratch>()),
-        blas_(stream, precision) {}
+        blas_(stream, precision, scratch_.get(), memory) {}
 
   // Throws, with the fix, if a library that they need is missing.
   void prepare(const Ops& ops);
 
-  void start_blas() { blas_.start(); }
+  Blas& blas() { return blas_; }
 
-  static Form form_of(const Op& op);
+  void avoid(const std::string& kernel);
+  bool uses(std::string_view kernel) const { return avoided_.count(kernel) == 0; }
+
+  // The one that must prove itself for the operation, if any.
+  const char* kernel_of(Op op) const;
+
+  Form form_of(const Op& op) const;
   void run(const Op& op);
 
  private:
@@ -29,10 +42,11 @@ class Operations {
 
   const Stream& stream_;
   Precision precision_;
-  bool is_reproducible_;
+  GpuSize gpu_;
   std::shared_ptr<Scratch> scratch_;
   Blas blas_;
   std::unique_ptr<Convolver> convolver_;
+  std::set<std::string, std::less<>> avoided_;
 };
 
 }  // namespace ddp::cuda

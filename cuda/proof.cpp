@@ -3,7 +3,6 @@
 #include <cmath>
 #include <map>
 
-#include "engine/core/error.h"
 #include "engine/core/random.h"
 
 namespace ddp::cuda {
@@ -135,21 +134,20 @@ class SeededProblem {
   MicroBatch batch_;
 };
 
-// The error is held against the distance that the plain form has moved the values. Rounding stays
-// far below these shares.
-bool agree(const std::vector<float>& tuned, const std::vector<float>& plain, const float* start) {
+}  // namespace
+
+bool agree(const std::vector<float>& tuned, const std::vector<float>& plain, const float* start,
+           double tolerance) {
   double error = 0;
   double allowed = 0;
   for (size_t i = 0; i < plain.size(); ++i) {
     error += std::abs(tuned[i] - plain[i]);
-    allowed += 1e-3 * std::abs(plain[i] - start[i]) + 1e-6 * std::abs(start[i]);
+    allowed += tolerance * std::abs(plain[i] - start[i]) + 1e-6 * std::abs(start[i]);
   }
   return error <= allowed;
 }
 
-}  // namespace
-
-std::string Proof::fault_on(Backend& gpu, Backend& host) const try {
+std::string Proof::fault_on(Backend& gpu, Backend& host) const {
   Arrays start = seeded_arrays(plain);
   const Gather& gather = *plain.front().get_if<Gather>();
   SeededProblem on_gpu(gpu, start, gather, classes);
@@ -166,10 +164,7 @@ std::string Proof::fault_on(Backend& gpu, Backend& host) const try {
     is_right &= agree(on_gpu.values_of(tensor), on_host.values_of(tensor),
                       within(start[array_of(tensor)].data(), tensor)[0]);
   }
-  return is_right ? "" : "its results are not those of the host.";
-} catch (const Error& error) {
-  if (error.advice == advice::kAfterKernelFault.plain) throw;  // CUDA serves no more after that
-  return error.what();
+  return is_right ? "" : kWrongResults;
 }
 
 }  // namespace ddp::cuda

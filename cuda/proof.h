@@ -7,6 +7,14 @@
 
 namespace ddp::cuda {
 
+constexpr double kFp32Tolerance = 1e-3;
+constexpr const char* kWrongResults = "its results are not those of the host.";
+
+// Whether the error is within that share of the distance that the plain form has moved the values
+// from `start`. Rounding stays far below it.
+bool agree(const std::vector<float>& tuned, const std::vector<float>& plain, const float* start,
+           double tolerance = kFp32Tolerance);
+
 // Two recorded lists that do the same work. The plain one starts with a Gather, and runs on the
 // host.
 struct Proof {

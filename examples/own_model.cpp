@@ -9,35 +9,20 @@
 
 using namespace ddp;
 
-// An operation is a struct of tensors. It declares what it reads and writes, and names a loop over
-// its arithmetic, which is compiled for both the CPU and the GPU. This one is y = x * sigmoid(x).
+// An operation on each element, here y = x * sigmoid(x), is just its arithmetic. That is compiled
+// for both the CPU and the GPU, where it also takes in the bias before it.
 struct Silu {
-  Tensor x, y;
+  DDP_ANYWHERE static float forward(float x) { return x / (1 + expf(-x)); }
 
-  void declare(Signature& op) { op.reads(x).writes(y); }
-  void run(auto& on) const { on.elements(y, *this); }
-  DDP_ANYWHERE void element(int r, int c) const { y[r][c] = x[r][c] / (1 + expf(-x[r][c])); }
-};
-
-// Its backward turns the gradient of y into that of x.
-struct SiluBackward {
-  Tensor x, dy, dx;
-
-  void declare(Signature& op) { op.reads(x, dy).writes(dx); }
-  void run(auto& on) const { on.elements(dx, *this); }
-  DDP_ANYWHERE void element(int r, int c) const {
-    const float sigmoid = 1 / (1 + expf(-x[r][c]));
-    dx[r][c] = dy[r][c] * sigmoid * (1 + x[r][c] * (1 - sigmoid));
+  // Turns the gradient of y into that of x.
+  DDP_ANYWHERE static float backward(float x, float dy) {
+    const float sigmoid = 1 / (1 + expf(-x));
+    return dy * sigmoid * (1 + x * (1 - sigmoid));
   }
 };
 
-// A layer computes nothing. It records both on the tape, once, and every step replays them.
-Variable silu(Variable x) {
-  const Variable y = x.tape->like(x);
-  return x.tape->record(Silu{x, y}, y, [=](Tensor dy) {
-    x.tape->run(SiluBackward{.x = x, .dy = dy, .dx = x.tape->gradient(x)});
-  });
-}
+// A layer computes nothing. It records its operation on the tape, once, and every step replays it.
+Variable silu(Variable x) { return activate(x, Silu()); }
 
 constexpr int kClasses = 10;
 

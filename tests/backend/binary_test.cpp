@@ -20,15 +20,15 @@ TEST_P(Binary, SignHasATentForItsSlope) {
   const Tensor x = fixture.holding({2, 3}, {-2, 0.25F, -0.5F, 0.25F, -0.5F, 1});
   const Tensor move = fixture.holding({3}, {0, 0, 0.5F});
   const Tensor y = fixture.like(x);
-  backend_->run(Sign{x, move, y});
+  backend_->run(Activation<Sign>{x, y, {}, {move}});
   expect_row(fixture, y, 0, {-1, 1, 0});
   expect_row(fixture, y, 1, {1, -1, 1});
-  const SignBackward backward{
-      x, move, fixture.holding(x, {1, 2, 3, 4, 5, 6}), {fixture.like(move)}, y};
+  const ActivationBackward<Sign> backward{
+      x, fixture.holding(x, {1, 2, 3, 4, 5, 6}), y, {}, {move}, {{fixture.like(move)}}};
   backend_->run(backward);
   expect_row(fixture, y, 0, {0, 3, 6});
   expect_row(fixture, y, 1, {6, 5, 0});
-  expect_row(fixture, backward.dmove, 0, {6, 8, 6});
+  expect_row(fixture, backward.gradients[0], 0, {6, 8, 6});
 }
 
 TEST_P(Binary, AWeightIsCentredForItsSignAlone) {
@@ -60,7 +60,7 @@ TEST_P(Binary, AttentionRoundsToItsClipAndLearnsIt) {
   const BinaryAttentionBackward backward{
       {1, {}, x, {scores, scores}, {gradient, gradient}, column({1, 0, 0}), dx},
       clip,
-      fixture.like(y),
+      fixture.tensor({1, 1, 1, 3}),
       {fixture.like(clip)}};
   backend_->run(backward);
   expect_row(fixture, backward.dclip, 0, {-0.25F * 1 + 0.25F * 2 + 4});
@@ -81,15 +81,19 @@ TEST_P(Binary, TheOperationsOnColumnsMatchTheirPlainForms) {
     const Tensor narrow = fixture.tensor({2, 9, 10});
     const Gradient dmove{fixture.like(move)};
     const Gradient dslope{fixture.like(move)};
+    const Gradient dlast{fixture.like(move)};
     Results results;
     for (const Op& op :
-         Ops{Sign{x, move, y}, SignBackward{x, move, dy, dmove, y}, Rprelu{x, move, slope, move, y},
-             RpreluBackward{x, move, slope, dy, dmove, dslope, y}, ShiftBackward{dy, dmove},
-             LayerScale{x, slope, move, y}, LayerScaleBackward{x, slope, dy, dslope, dmove, y},
+         Ops{Activation<Sign>{x, y, {}, {move}},
+             ActivationBackward<Sign>{x, dy, y, {}, {move}, {dmove}},
+             Activation<Rprelu>{x, y, {}, {move, slope, move}},
+             ActivationBackward<Rprelu>{x, dy, y, {}, {move, slope, move}, {dmove, dslope, dlast}},
+             Activation<LayerScale>{x, y, {}, {slope, move}},
+             ActivationBackward<LayerScale>{x, dy, y, {}, {slope, move}, {dslope, dmove}},
              Regroup{/*are_adjacent=*/true, 0.25F, x, narrow},
              Regroup{/*are_adjacent=*/false, 1, narrow, y}}) {
       fixture.run(op, kNowhere);
-      for (const Tensor& result : std::array<Tensor, 4>{y, narrow, dmove, dslope})
+      for (const Tensor& result : std::array<Tensor, 5>{y, narrow, dmove, dslope, dlast})
         results[fmt::format("{} {}", name_of(op), results.size())] = fixture.get(result);
     }
     return results;
@@ -108,7 +112,7 @@ TEST_P(Binary, AttentionMatchesItsPlainForm) {
     const BinaryAttentionBackward backward{
         {2, {}, x, {scores, scores}, {gradient, gradient}, tokens(), dx},
         forward.clip,
-        fixture.tensor({2, 9, 2}),
+        fixture.tensor({2, 1, 2, 9}),
         {fixture.like(forward.clip)}};
     fixture.run(forward, kNowhere);
     fixture.run(backward, kNowhere);

@@ -101,7 +101,8 @@ TEST_P(Rewrite, FollowsProducersAndConsumersWhateverLiesBetween) {
   const Model model(*backend_, forward_of({1, 2, 2}, layers), 1);
   std::multiset<std::string> names;
   for (const Op& op : model.training_list().ops) names.insert(name_of(op));
-  EXPECT_EQ(names.count("Linear+Dropout+Add"), Fixture(*backend_).is_among(kOnBoth));
+  EXPECT_EQ(names.count("Linear+Dropout+Add"), Fixture(*backend_).is_among(kOnCpu));
+  EXPECT_EQ(names.count("Chain<Residual>+Bias+Dropout+Add"), Fixture(*backend_).is_among(kOnGpu));
   expect_right_gradients({1, 2, 2}, layers);
 }
 

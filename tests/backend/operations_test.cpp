@@ -187,18 +187,24 @@ TEST_P(Operations, DropoutTakesASamplesRowsAsOne) {
   EXPECT_EQ(fixture.get(rows), fixture.get(flat));
 }
 
-TEST_P(Operations, ClipScalesOnlyANormAboveTheLimit) {
+TEST_P(Operations, TheUpdateClipsOnlyANormAboveTheLimit) {
   // The last has more gradients than a GPU's grid takes at once.
-  for (const auto& [blocks, limit] : {std::pair(1, 0.5F), {75, 0.5F}, {75, 99}, {16500, 99}}) {
+  for (const auto& [blocks, limit] : {std::pair(1, 0.5F), {75, 0.5F}, {75, 99}, {17000, 99}}) {
     Fixture fixture(*backend_);
     const Tensor gradients = random_blocks(fixture, blocks);
     std::vector<float> expected = fixture.get(gradients);
     double squares = 0;
     for (const double g : expected) squares += g * g;
     const double factor = std::min(1.0, limit / (std::sqrt(squares) + 1e-6));
-    for (float& g : expected) g = static_cast<float>(g * factor);
-    fixture.run(Clip{limit, gradients, fixture.tensor({1})}, kOnCpu);
-    EXPECT_LE(largest_difference(fixture.get(gradients), expected), 4 * FLT_EPSILON * factor)
+    for (float& g : expected) g = static_cast<float>(-g * factor);
+    const Update update{.rule = {.max_norm = limit},
+                        .state = fixture.put(std::vector{StepState{.lr = 1}}),
+                        .weights = fixture.like(gradients, 0),
+                        .gradients = gradients,
+                        .squared_norm = fixture.tensor({1})};
+    fixture.run(SumSquares{gradients, update.squared_norm}, kOnBoth);
+    fixture.run(update, kOnBoth);
+    EXPECT_LE(largest_difference(fixture.get(update.weights), expected), 4 * FLT_EPSILON * factor)
         << blocks;
   }
 }
@@ -415,16 +421,23 @@ TEST_P(Operations, Update) {
         const Tensor weights = random_blocks(fixture, blocks);
         const Tensor first = fixture.like(weights, /*bound=*/0);
         const Tensor second = fixture.like(weights, /*bound=*/0);
+        const Tensor average = fixture.like(weights);
         std::vector<uint8_t> exempt(blocks);
         for (int i = 1; i < blocks; i += 3) exempt[i] = 1;
         for (int64_t step = 0; step < 3; ++step) {
-          fixture.run(
-              Update{rule, fixture.put<StepState>({{.step = step, .lr = 0.001F}}), weights,
-                     fixture.like(weights), first, second,
-                     step == 0 ? Tensor() : Tensor(fixture.put(exempt), {blocks}, Tensor::u8)},
-              kOnCpu);
+          Update update{rule,
+                        fixture.put<StepState>({{.step = step, .lr = 0.001F}}),
+                        weights,
+                        fixture.like(weights),
+                        first,
+                        second,
+                        step == 0 ? Tensor() : Tensor(fixture.put(exempt), {blocks}, Tensor::u8)};
+          if (step == 2) update.average = average;
+          update.average_rate = 0.25F;
+          fixture.run(update, kOnBoth);
         }
         return {{"weights", fixture.get(weights)},
+                {"average", fixture.get(average)},
                 {"m", fixture.get(first)},
                 {"v", fixture.get(second)}};
       });

@@ -29,7 +29,8 @@ TEST_P(TextOperations, AnEmbeddingsGradientIsTheSumOverItsTokens) {
           accumulate ? fixture.get(dtable) : std::vector<float>(dtable.size());
       const Tensor tokens = integers(fixture, {2, 3}, ids);
       fixture.run(Embedding{table, tokens, y}, kNowhere);
-      fixture.run(EmbeddingBackward{tokens, dy, {dtable, accumulate}, padding_id}, kNowhere);
+      fixture.run(EmbeddingBackward{tokens, dy, {dtable, accumulate}, padding_id},
+                  only_if(rows > 2, kOnGpu));
       for (int r = 0; r < 6; ++r) {
         EXPECT_EQ(fixture.get(y[r], 150), fixture.get(table[ids[r]], 150));
         for (int at = ids[r] * table.stride;
@@ -41,21 +42,64 @@ TEST_P(TextOperations, AnEmbeddingsGradientIsTheSumOverItsTokens) {
   }
 }
 
-TEST_P(TextOperations, MaskedTokensGoToSlotsAndBack) {
+// A GPU adds up an id's tokens in pieces of 32, and sorts 8,192 at a time.
+TEST_P(TextOperations, AnEmbeddingsGradientWhereSomeIdsAreFrequent) {
+  for (const int tokens : {400, 8300}) {
+    std::vector<int32_t> ids(tokens);
+    for (int t = 0; t < tokens; ++t)
+      ids[t] = t % 2 == 0     ? 5
+               : t < 66       ? 2
+               : t < 130      ? 1
+               : t % 9 == 0   ? 3
+               : tokens > 400 ? 0
+                              : t % 40;
+    expect_plain_results(tokens, [&](Fixture& fixture) -> Results {
+      const Gradient dtable{fixture.tensor({40, 12}), /*accumulate=*/true};
+      fixture.run(EmbeddingBackward{integers(fixture, {1, tokens}, ids),
+                                    fixture.tensor({1, tokens, 12}), dtable, /*padding_id=*/0},
+                  kOnGpu);
+      return {{"dtable", fixture.get(dtable)}};
+    });
+  }
+}
+
+TEST_P(TextOperations, TheLossOverManyClassesWithSmoothingOrSoftLabels) {
+  // The last takes a GPU's block two rounds of loads.
+  for (const auto& [classes, is_soft] : {std::pair(259, false), {1001, true}, {33001, false}}) {
+    expect_plain_results(
+        classes, [&, classes = classes, is_soft = is_soft](Fixture& fixture) -> Results {
+          const Tensor logits = fixture.tensor({2, classes}, 9);
+          const SoftLabels soft{fixture.like(logits, 4), fixture.like(logits)};
+          fixture.run(soft, kNowhere);
+          const Loss loss{
+              .batch = fixture.batch(2),
+              .criterion = {.smoothing = 0.1F},
+              .weight = 8,
+              .logits = logits,
+              .labels = is_soft ? soft.labels : integers(fixture, {2, 1}, {classes - 1, 7}),
+              .total = fixture.tensor({1}),
+              .dlogits = fixture.like(logits)};
+          fixture.run(loss, is_soft ? kOnGpu : kOnBoth);
+          return {{"total", fixture.get(loss.total)}, {"dlogits", fixture.get(loss.dlogits)}};
+        });
+  }
+}
+
+TEST_P(TextOperations, TheFirstAndTheMaskedTokensGoToSlotsAndBack) {
   Fixture fixture(*backend_);
   const ListMasked list{integers(fixture, {2, 4}, {-100, 7, -100, 0, -100, -100, 5, -100}),
                         integers(fixture, {2, 4}, std::vector(8, 9)),
-                        integers(fixture, {2, 2}, std::vector(4, 9)),
+                        integers(fixture, {2, 3}, std::vector(6, 9)),
                         integers(fixture, {2, 2, 1}, std::vector(4, 9))};
   fixture.run(list, kNowhere);
   EXPECT_THAT(fixture.get(list.slot_labels.as<int32_t>(), 4), testing::ElementsAre(7, 0, 5, -1));
   const Tensor x = fixture.holding({2, 4, 1}, {1, 2, 3, 4, 5, 6, 7, 8});
-  const Tensor slots = fixture.tensor({2, 2, 1});
+  const Tensor slots = fixture.tensor({2, 3, 1});
   const Tensor back = fixture.like(x);
   fixture.run(SelectTokens{x, list.token_of, slots}, kNowhere);
   fixture.run(SelectTokens{slots, list.slot_of, back}, kNowhere);
-  EXPECT_EQ(fixture.get(slots), fixture.get(fixture.holding(slots, {2, 4, 7, 0})));
-  EXPECT_EQ(fixture.get(back), fixture.get(fixture.holding(back, {0, 2, 0, 4, 0, 0, 7, 0})));
+  EXPECT_EQ(fixture.get(slots), fixture.get(fixture.holding(slots, {1, 2, 4, 5, 7, 0})));
+  EXPECT_EQ(fixture.get(back), fixture.get(fixture.holding(back, {1, 2, 0, 4, 5, 0, 7, 0})));
 }
 
 TEST_P(TextOperations, TheLossWeighsSamplesAndLeavesOutRowsWithoutALabel) {
@@ -70,7 +114,8 @@ TEST_P(TextOperations, TheLossWeighsSamplesAndLeavesOutRowsWithoutALabel) {
                 fixture.tensor({2}, 0),
                 fixture.like(logits)};
       loss.sample_weights = fixture.holding({2, 1}, {0.25F, 2});
-      fixture.run(loss, kOnCpu);
+      const Tuned where = classes > 256 ? kOnBoth : kOnCpu;
+      fixture.run(loss, where);
       EXPECT_THAT(fixture.get(loss.dlogits[1], classes), testing::Each(0));
       Results results{{"total", fixture.get(loss.total)}, {"dlogits", fixture.get(loss.dlogits)}};
       EXPECT_EQ(results["total"][0], results["total"][1]);
@@ -80,7 +125,7 @@ TEST_P(TextOperations, TheLossWeighsSamplesAndLeavesOutRowsWithoutALabel) {
       fixture.backend.upload(logits[3] + 2, &high, sizeof high);
       loss.total = loss.dlogits = {};
       loss.batch.scores = fixture.put(std::vector<Sums>(2));
-      fixture.run(loss, kOnCpu);
+      fixture.run(loss, where);
       fixture.run(CountLabels{loss.batch, 1, loss.labels}, kNowhere);
       const std::vector<Sums> scores = fixture.get(loss.batch.scores, 2);
       EXPECT_GE(scores[0].second, 0.5);

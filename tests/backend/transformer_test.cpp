@@ -29,6 +29,21 @@ TEST_P(Transformer, AttentionIsThatOfPyTorch) {
   }
 }
 
+TEST_P(Transformer, ACausalMaskHidesLaterTokens) {
+  Fixture fixture(*backend_);
+  // With equal scores, each token gets the mean of the values so far.
+  const Tensor zeros = fixture.tensor({1, 3, 1}, 0);
+  const Tensor scores = fixture.tensor({1, 3, 3});
+  const Tensor y = fixture.like(zeros);
+  fixture.run(Attention{1,
+                        {.is_causal = true},
+                        {zeros, zeros, fixture.holding(y, {1, 3, 8})},
+                        {scores, scores},
+                        y},
+              kOnBoth);
+  EXPECT_LE(largest_difference(fixture.get(y), fixture.get(fixture.holding(y, {1, 2, 4}))), 1e-6);
+}
+
 TEST_P(Transformer, AttentionInTilesWithPaddingAndDropout) {
   // The third has several tiles of queries.
   for (const AttentionShape shape :
@@ -50,6 +65,7 @@ TEST_P(Transformer, AttentionInTilesWithPaddingAndDropout) {
           const Tensor lengths(fixture.put<int32_t>({tokens - 3, 1, tokens}), {count, 1},
                                Tensor::i32);
           mask = {fixture.batch(count), lengths, /*dropout=*/0.25F, /*seed=*/7, /*first_unit=*/11};
+          mask.is_causal = heads != 2;
         }
         const Tensor scores = fixture.tensor({count, tokens, tokens});
         const Tensor gradient = fixture.like(scores);
@@ -177,9 +193,8 @@ TEST_P(Transformer, LayerNormBesideAShortcut) {
                                        {fixture.like(weight)},
                                        fixture.like(x),
                                        /*shortcut=*/fixture.like(x)};
-      const Tuned where = cols % 4 == 0 ? kOnBoth : kOnCpu;
-      fixture.run(forward, where);
-      fixture.run(backward, where);
+      fixture.run(forward, kOnCpu);
+      fixture.run(backward, kOnCpu);
       return Results{{"y", fixture.get(forward.y)},
                      {"dx", fixture.get(backward.dx)},
                      {"dweight", fixture.get(backward.dweight)},
@@ -220,6 +235,31 @@ TEST_P(Transformer, ABlockOnPatchesWithAClassToken) {
     x = prepend_token("token", patch_embedding("patches", linear("first", x, 3), 8, 2), {});
     x = add_positions(x, x.tape->parameter({"positions", {x.area() + 2, x.cols()}}));
     add_loss(linear("head", first_token(small_block(x)), 3), labels);
+  });
+}
+
+// On a GPU these are chains, which have a kernel for each range of widths.
+TEST_P(Transformer, ResidualBranchesWithTheNormBeforeOrAfter) {
+  for (const auto& [width, norm_first] :
+       {std::pair(24, true), {24, false}, {520, true}, {1032, false}, {2056, true}}) {
+    SCOPED_TRACE(width);
+    expect_right_gradients({1, 2, 2}, [width = width, norm_first = norm_first](Variable x,
+                                                                               Tensor labels) {
+      x = layer_norm("norm0", patch_embedding("patches", x, width, 1));
+      for (const std::string name : {"1", "2"}) {
+        const Variable y = linear("down" + name, norm_first ? layer_norm("norm" + name, x) : x, 2);
+        const Variable branch = linear("up" + name, y, width);
+        x = x + (name == "1" ? dropout(branch, 0.3) : drop_path(branch, 0.3));
+        if (!norm_first) x = layer_norm("norm" + name, x);
+      }
+      add_loss(linear("head", first_token(x), 3), labels);
+    });
+  }
+}
+
+TEST_P(Transformer, AGeluOnRowsThatAGpuTakesInPieces) {
+  expect_right_gradients({1, 2, 2}, [](Variable x, Tensor labels) {
+    add_loss(linear("head", gelu(linear("wide", flatten(x), 4104)), 3), labels);
   });
 }
 

@@ -7,7 +7,7 @@ set(checked -fsanitize=thread,alignment -fno-strict-aliasing -Wno-unknown-pragma
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 file(GLOB host_code CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/cuda/*.cpp)
-list(FILTER host_code EXCLUDE REGEX "/(libraries|no_cuda|no_nccl)\\.cpp$")
+list(FILTER host_code EXCLUDE REGEX "/(libraries|matmul_plan|no_cuda|no_nccl)\\.cpp$")
 if(DDP_CUDNN_INCLUDE_DIR)
   list(FILTER host_code EXCLUDE REGEX "/no_cudnn\\.cpp$")
 else()
@@ -24,7 +24,7 @@ set_source_files_properties(fiber.cpp PROPERTIES COMPILE_OPTIONS -Wp,-U_FORTIFY_
 
 file(GLOB kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/cuda/*.cu)
 list(FILTER kernels EXCLUDE REGEX "/minimal\\.cu$")
-add_library(ddp_emulated_cuda OBJECT ${kernels} ${host_code})
+add_library(ddp_emulated_cuda OBJECT ${kernels} ${host_code} cuda/matmul_plan.cpp)
 file(GLOB cudnn_code ${PROJECT_SOURCE_DIR}/cuda/*cudnn*.cpp)
 set_source_files_properties(${cudnn_code} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # This folder comes first, so that its cuda/launch.cuh hides the real one.

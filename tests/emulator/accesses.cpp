@@ -38,10 +38,10 @@ bool races(const Use& earlier, const Use& now) {
 }
 
 // Shared memory is watched by words, so two threads may not share one.
-void use_word(const Running& now, LatestUses& word, bool write) {
+void use_word(const Running& now, LatestUses& word, bool write, bool must_be_written) {
   if (races(word.write, now.use) || (write && races(word.read, now.use)))
     fault("two threads use the same shared memory with no barrier between them");
-  if (!write && word.write.phase < now.first_phase)
+  if (must_be_written && word.write.phase < now.first_phase)
     fault("a block reads shared memory that it has not written");
   Use& latest = write ? word.write : word.read;
   if (!races(latest, now.use)) {
@@ -51,12 +51,13 @@ void use_word(const Running& now, LatestUses& word, bool write) {
   }
 }
 
-void use_shared(const Running& now, LatestUses* uses, size_t offset, size_t bytes, bool write) {
+void use_shared(const Running& now, LatestUses* uses, size_t offset, size_t bytes, bool write,
+                bool must_be_written) {
   for (LatestUses& word : std::span(uses + offset / 4, (bytes + 3) / 4)) {
     // Most reads are of a word that several warps have read in this phase already.
     const bool is_known =
         !write && word.read.phase == now.use.phase && word.read.warp == Use::kSeveral;
-    if (!is_known) use_word(now, word, write);
+    if (!is_known) use_word(now, word, write, must_be_written);
   }
 }
 
@@ -69,20 +70,28 @@ bool holds(std::span<const std::byte> range, const void* first, size_t bytes = 1
   return offset < range.size() && bytes <= range.size() - offset;
 }
 
+}  // namespace
+
 void check_access(const void* first, size_t bytes, bool write) {
   const Running* now = running;
   if (now == nullptr || holds(now->stack, first) || holds(now->parameters, first)) return;
   if (holds(now->dynamic_shared, first, bytes)) {
-    use_shared(*now, now->dynamic_uses, offset_in(now->dynamic_shared, first), bytes, write);
+    use_shared(*now, now->dynamic_uses, offset_in(now->dynamic_shared, first), bytes, write,
+               !write);
   } else if (holds(static_shared, first, bytes)) {
     if (now->config.is_cooperative) fault("a cooperative kernel's shared memory must be dynamic");
-    use_shared(*now, static_uses.data(), offset_in(static_shared, first), bytes, write);
+    use_shared(*now, static_uses.data(), offset_in(static_shared, first), bytes, write, !write);
   } else {
     touch(first, bytes);
   }
 }
 
-}  // namespace
+void check_matrix_row(const void* first, size_t bytes) {
+  const Running& now = *running;
+  if (!holds(now.dynamic_shared, first, bytes)) fault("a matrix is not in dynamic shared memory");
+  use_shared(now, now.dynamic_uses, offset_in(now.dynamic_shared, first), bytes, /*write=*/false,
+             /*must_be_written=*/false);
+}
 
 #define CHECK_ACCESSES_OF(bytes)                                                               \
   [[gnu::flatten]] void __tsan_read##bytes(void* first) { check_access(first, bytes, false); } \

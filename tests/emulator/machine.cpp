@@ -55,6 +55,11 @@ int capability() { return setting("DDP_EMULATOR_CAPABILITY", 80); }
 
 int multiprocessors() { return setting("DDP_EMULATOR_SMS", 4); }
 
+size_t most_shared_bytes() {
+  const int own = capability();
+  return (own < 80 ? 64 : own == 80 ? 163 : own == 90 || own == 100 ? 227 : 99) * size_t{1024};
+}
+
 size_t memory_bytes() { return setting("DDP_EMULATOR_MEGABYTES", 1400) * size_t{1'000'000}; }
 
 bool has_defect(std::string_view name) {
@@ -131,6 +136,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* gpu, int ordinal) {
   gpu->major = capability() / 10;
   gpu->minor = capability() % 10;
   gpu->multiProcessorCount = multiprocessors();
+  gpu->sharedMemPerBlockOptin = most_shared_bytes();
   return cudaSuccess;
 }
 

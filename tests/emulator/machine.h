@@ -9,7 +9,8 @@
 //   DDP_EMULATOR_TRACE       a file name; with the GPU's number added, it gets a line for each call
 //   DDP_EMULATOR_DEFECT      no-driver, stub, old-driver, wrong-architecture, few-registers,
 //                            wrong-product, wrong-tuned-kernels, no-cooperative-launch, trap,
-//                            nccl-error, wrong-all-reduce, endless-all-reduce or endless-finalize
+//                            no-matmul-algorithms, nccl-error, wrong-all-reduce, endless-all-reduce
+//                            or endless-finalize
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -23,6 +24,7 @@ namespace ddp::emulator {
 
 int capability();
 int multiprocessors();
+size_t most_shared_bytes();  // of a block
 size_t memory_bytes();
 bool has_defect(std::string_view name);
 

@@ -17,11 +17,10 @@ namespace ddp::emulator {
 namespace {
 
 constexpr int kMostThreads = 1024;
-constexpr size_t kMostSharedBytes = 99 << 10;  // what every GPU from Ampere on can grant
 
 // Where a thread has stopped.
 struct Stop {
-  enum Kind { none, end, barrier, warp_barrier, shuffle, spin };
+  enum Kind { none, end, barrier, warp_barrier, shuffle, meeting, spin };
   Kind kind = none;
   int line = 0;
   bool operator==(const Stop&) const = default;
@@ -32,8 +31,10 @@ void run_kernels();
 struct Thread {
   Stop stop;
   uint3 index{};
-  uint64_t offered = 0;  // to a shuffle
-  uint64_t shown = 0;    // the same, but kept while the lanes that run first offer their next
+  uint64_t offered = 0;     // to a shuffle
+  uint64_t shown = 0;       // the same, but kept while the lanes that run first offer their next
+  void* brought = nullptr;  // to a meeting
+  std::vector<AsyncCopy> copies;
   Fiber fiber{run_kernels};
 };
 
@@ -54,6 +55,7 @@ Thread* warp_now = nullptr;
 uint32_t phases = 0;
 bool has_progressed = false;
 bool spoils_shuffles = false;
+WarpWork meeting_work = nullptr;
 
 void stop_at(Stop stop) {
   has_progressed |= stop.kind != Stop::spin;
@@ -64,6 +66,7 @@ void stop_at(Stop stop) {
 void run_kernels() {
   while (true) {
     kernel(now.parameters.data());
+    pending_copies().clear();
     stop_at({Stop::end, 0});
   }
 }
@@ -107,9 +110,14 @@ void run_warp(std::span<Thread> lanes, uint16_t& warp_phase) {
     }
     if (std::ranges::any_of(lanes, is_spinning)) return;
     const Stop::Kind kind = common_stop(lanes).kind;
-    if (kind != Stop::shuffle && kind != Stop::warp_barrier) return;
+    if (kind == Stop::end || kind == Stop::barrier) return;
     if (lanes.size() < kWarpSize) fault("a shuffle names lanes that the block does not have");
     if (kind == Stop::warp_barrier) ++warp_phase;
+    if (kind == Stop::meeting) {
+      std::array<void*, kWarpSize> brought;
+      std::ranges::transform(lanes, brought.begin(), &Thread::brought);
+      meeting_work(brought);
+    }
     for (Thread& thread : lanes) {
       thread.shown = thread.offered;
       thread.stop = {};
@@ -133,6 +141,7 @@ void start_block(Block& block, int number) {
   for (unsigned i = 0; i < volume(config.block); ++i)
     block.threads[i].index = index_in(config.block, i);
   block.shared.resize((config.shared_bytes + 15) / 16);
+  std::ranges::fill(std::as_writable_bytes(std::span(block.shared)), std::byte{0xff});  // NaNs
   block.uses.resize(4 * block.shared.size());
   start_phase(block);
   block.first_phase = block.phase;
@@ -183,7 +192,9 @@ void run_together(std::span<const int> numbers) {
 void run_grid() {
   open_memory();
   running = &now;
-  const std::vector<int> numbers = in_any_order(volume(now.config.grid));
+  std::vector<int> numbers = in_any_order(volume(now.config.grid));
+  if (now.config.is_tuned && has_defect("wrong-tuned-kernels"))
+    std::erase_if(numbers, [](int number) { return number % 2 == 0; });
   const size_t at_once = now.config.is_cooperative ? numbers.size() : 1;
   for (size_t first = 0; first < numbers.size(); first += at_once)
     run_together(std::span(numbers).subspan(first, at_once));
@@ -194,10 +205,10 @@ void run_grid() {
 
 cudaError_t launch(const LaunchConfig& config, cudaStream_t stream, void (*body)(const void*),
                    std::span<const std::byte> parameters) {
-  const auto [grid, block, shared_bytes, is_cooperative] = config;
+  const auto [grid, block, shared_bytes, is_cooperative, is_tuned] = config;
   if (volume(grid) == 0 || grid.x > INT_MAX || grid.y > 65535 || grid.z > 65535 ||
       volume(block) == 0 || volume(block) > kMostThreads || block.z > 64 ||
-      shared_bytes > kMostSharedBytes) {
+      shared_bytes > most_shared_bytes()) {
     return cudaErrorInvalidConfiguration;
   }
   const size_t resident_blocks = has_defect("no-cooperative-launch") ? 0 : multiprocessors();
@@ -209,7 +220,7 @@ cudaError_t launch(const LaunchConfig& config, cudaStream_t stream, void (*body)
     kernel = body;
     now.config = config;
     now.parameters = frozen;
-    // The kernels that prove themselves are the cooperative ones.
+    // A cooperative kernel would wait for ever for blocks that are left out.
     spoils_shuffles = config.is_cooperative && has_defect("wrong-tuned-kernels");
     run_grid();
     return true;
@@ -217,6 +228,7 @@ cudaError_t launch(const LaunchConfig& config, cudaStream_t stream, void (*body)
 }
 
 uint3 thread_index() { return now.thread_index; }
+int own_lane() { return now.use.lane; }
 uint3 block_index() { return now.block_index; }
 dim3 block_size() { return now.config.block; }
 dim3 grid_size() { return now.config.grid; }
@@ -225,12 +237,26 @@ void* dynamic_shared_memory() { return now.dynamic_shared.data(); }
 void barrier(int line) { stop_at({Stop::barrier, line}); }
 void warp_barrier(int line) { stop_at({Stop::warp_barrier, line}); }
 
-uint64_t shuffle_xor(unsigned lanes, uint64_t value, int bits, int line) {
+uint64_t shuffle(unsigned lanes, uint64_t value, int source_lane, int line) {
   if (lanes != 0xffffffff) fault("only shuffles among all 32 lanes are emulated");
   warp_now[now.use.lane].offered = value;
   stop_at({Stop::shuffle, line});
-  return spoils_shuffles ? value : warp_now[now.use.lane ^ (bits % kWarpSize)].shown;
+  return spoils_shuffles ? value : warp_now[source_lane % kWarpSize].shown;
 }
+
+bool any(unsigned lanes, bool is_true, int line) {
+  shuffle(lanes, is_true ? 1 : 0, 0, line);
+  return std::any_of(warp_now, warp_now + kWarpSize,
+                     [](const Thread& lane) { return lane.shown != 0; });
+}
+
+void meet_in_warp(void* own, WarpWork work, int line) {
+  warp_now[now.use.lane].brought = own;
+  meeting_work = work;
+  stop_at({Stop::meeting, line});
+}
+
+std::vector<AsyncCopy>& pending_copies() { return warp_now[now.use.lane].copies; }
 
 void spin(bool is_first_look, int line) {
   has_progressed |= is_first_look;

@@ -7,6 +7,7 @@
 
 #include <cstdint>
 #include <span>
+#include <vector>
 
 namespace ddp::emulator {
 
@@ -17,6 +18,7 @@ struct LaunchConfig {
   dim3 block;
   size_t shared_bytes = 0;  // dynamic
   bool is_cooperative = false;
+  bool is_tuned = false;  // it proves itself, as a cooperative one does too
 };
 
 // When and by whom a word of shared memory was last read, or written.
@@ -53,6 +55,7 @@ cudaError_t launch(const LaunchConfig& config, cudaStream_t stream, void (*body)
 
 // For kernels.
 uint3 thread_index();
+int own_lane();
 uint3 block_index();
 dim3 block_size();
 dim3 grid_size();
@@ -61,7 +64,25 @@ void* dynamic_shared_memory();
 // `line` tells one call in the source from another.
 void barrier(int line);
 void warp_barrier(int line);
-uint64_t shuffle_xor(unsigned lanes, uint64_t value, int bits, int line);
+uint64_t shuffle(unsigned lanes, uint64_t value, int source_lane, int line);
+bool any(unsigned lanes, bool is_true, int line);
+
+// Waits for the whole warp. Then `work` is called once, with what each lane has brought.
+using WarpWork = void (*)(std::span<void* const>);
+void meet_in_warp(void* own, WarpWork work, int line);
+
+struct AsyncCopy {
+  void* to;
+  const void* from;  // null for zeros
+};
+std::vector<AsyncCopy>& pending_copies();  // this thread's
+
+// Faults on a race in shared memory, on a read of what is not yet written there, and on an address
+// that is not the GPU's.
+void check_access(const void* first, size_t bytes, bool write);
+
+// The same for a read of a matrix, of which a part may be unwritten. That part holds NaNs.
+void check_matrix_row(const void* first, size_t bytes);
 
 // Lets others run, between two looks at what this thread waits for.
 void spin(bool is_first_look, int line);

@@ -66,9 +66,11 @@ class MixedPrecision : public testing::Test {
     }
   }
 
+  using Gradients = std::map<std::string, std::vector<float>>;
+
   // Of two micro-batches.
-  static std::vector<float> gradients(Precision precision, bool fuse, ImageShape image,
-                                      const Forward& forward) {
+  static Gradients gradients(Precision precision, bool fuse, ImageShape image,
+                             const Forward& forward) {
     const auto backend = make_gpu_backend(0, precision, fuse);
     Model model(*backend, forward, 6);
     model.load_state_dict(model.random_state_dict(/*seed=*/1));
@@ -78,26 +80,23 @@ class MixedPrecision : public testing::Test {
       batch.is_first = is_first;
       model.backpropagate(batch);
     }
-    return fixture.get(model.gradients_and_loss().data(), model.layout().size());
+    Gradients all;
+    for (const auto& parameter : model.layout().parameters()) {
+      const Tensor own = parameter.at(&model.gradients_and_loss()[parameter.offset]);
+      for (int r = 0; r < own.rows(); ++r)
+        std::ranges::copy(fixture.get(own[r], own.cols()), std::back_inserter(all[parameter.name]));
+    }
+    return all;
   }
 
-  // A bf16 has 8 bits, and some ReLUs tip over. A wrong type anywhere would give noise.
-  static void expect_close_to_fp32(ImageShape image,
-                                   const std::function<void(Variable, Tensor)>& layers,
-                                   double share) {
-    const Forward forward = forward_of(image, layers);
-    const std::vector<float> exact = gradients(Precision::fp32, true, image, forward);
-    for (const bool fuse : {true, false}) {
-      const std::vector<float> mixed = gradients(Precision::bf16, fuse, image, forward);
-      double error = 0;
-      double size = 0;
-      for (size_t i = 0; i < exact.size(); ++i) {
-        error += std::pow(mixed[i] - exact[i], 2);
-        size += std::pow(exact[i], 2);
-      }
-      EXPECT_THAT(std::sqrt(error / size), testing::AllOf(testing::Gt(1e-3), testing::Lt(share)))
-          << "fused: " << fuse;
+  static double relative_error(const std::vector<float>& values, const std::vector<float>& exact) {
+    double error = 0;
+    double size = 0;
+    for (size_t i = 0; i < exact.size(); ++i) {
+      error += std::pow(values[i] - exact[i], 2);
+      size += std::pow(exact[i], 2);
     }
+    return std::sqrt(error / size);
   }
 
   static double share_of_memory(const std::string& name, const Ints& input) {
@@ -140,51 +139,67 @@ TEST_F(MixedPrecision, RoundsToTheNearestAndTiesToEven) {
   EXPECT_THAT(fixture.get(y[0], 2), testing::ElementsAre(256, 260));
 }
 
-TEST_F(MixedPrecision, ATransformersGradientsAreCloseToThoseInFp32) {
-  for (const int width : {16, 6}) {
-    expect_close_to_fp32(
-        {1, 6, 4},
-        [&](Variable x, Tensor labels) {
-          x = prepend_token("token", patch_embedding("patches", x, width, 2), {Init::normal, 1});
-          x = add_positions(x,
-                            x.tape->parameter({"positions", {x.area(), width}, {Init::normal, 1}}));
-          const Variable y =
-              attention({linear("qkv", layer_norm("norm1", x), 3 * width)}, 2, {}, 0.1);
-          x = x + drop_path(linear("proj", y, width), 0.2);
-          x = x + linear("fc2", gelu(linear("fc1", layer_norm("norm2", x), 20)), width);
-          add_loss(linear("head", layer_norm("norm", first_token(x)), 3), labels);
-        },
-        0.02);
+// Attention is fused at the first width. The last has no chains either.
+TEST_F(MixedPrecision, EachOfATransformersGradientsIsCloseToThatInFp32) {
+  for (const int width : {64, 16, 6}) {
+    const Forward forward = forward_of({1, 6, 4}, [&](Variable x, Tensor labels) {
+      x = prepend_token("token", patch_embedding("patches", x, width, 2), {Init::normal, 1});
+      x = add_positions(x, x.tape->parameter({"positions", {x.area(), width}, {Init::normal, 1}}));
+      const Variable y = attention({linear("qkv", layer_norm("norm1", x), 3 * width)}, 2, {}, 0.1);
+      x = x + drop_path(linear("proj", y, width), 0.2);
+      x = x + linear("fc2", gelu(linear("fc1", layer_norm("norm2", x), 24)), width);
+      add_loss(linear("head", layer_norm("norm", first_token(x)), 3), labels);
+    });
+    const Gradients exact = gradients(Precision::fp32, true, {1, 6, 4}, forward);
+    for (const bool fuse : {true, false}) {
+      for (const auto& [name, mixed] : gradients(Precision::bf16, fuse, {1, 6, 4}, forward)) {
+        EXPECT_THAT(relative_error(mixed, exact.at(name)),
+                    testing::AllOf(testing::Gt(1e-5), testing::Lt(2e-2)))
+            << name << ", width " << width << ", fused: " << fuse;
+      }
+    }
   }
 }
 
+// A bf16 has 8 bits, and some ReLUs tip over. A wrong type anywhere would give noise.
 TEST_F(MixedPrecision, AConvolutionalNetsGradientsAreCloseToThoseInFp32) {
-  expect_close_to_fp32(
-      {3, 4, 4},
-      [](Variable x, Tensor labels) {
-        x = max_pool2d(relu(conv2d("stem", x, 16, {3, 1, 1})), {2, 2});
-        x = relu(batch_norm("bn", conv2d("conv", x, 16, {3, 1, 1}, false)) + x);
-        const Variable pixel = conv2d("small", x, 8, {3, 2, 1});
-        x = linear("a", dropout(flatten(x), 0.1), 8) + global_average_pool(pixel);
-        add_loss(linear("b", relu(linear("c", x, 9)), 3), labels);
-      },
-      0.1);
+  const Forward forward = forward_of({3, 4, 4}, [](Variable x, Tensor labels) {
+    x = max_pool2d(relu(conv2d("stem", x, 16, {3, 1, 1})), {2, 2});
+    x = relu(batch_norm("bn", conv2d("conv", x, 16, {3, 1, 1}, false)) + x);
+    const Variable pixel = conv2d("small", x, 8, {3, 2, 1});
+    x = linear("a", dropout(flatten(x), 0.1), 8) + global_average_pool(pixel);
+    add_loss(linear("b", relu(linear("c", x, 9)), 3), labels);
+  });
+  const auto all_in = [&](Precision precision, bool fuse) {
+    std::vector<float> all;
+    for (const auto& [name, own] : gradients(precision, fuse, {3, 4, 4}, forward))
+      all.insert(all.end(), own.begin(), own.end());
+    return all;
+  };
+  const std::vector<float> exact = all_in(Precision::fp32, true);
+  for (const bool fuse : {true, false}) {
+    EXPECT_THAT(relative_error(all_in(Precision::bf16, fuse), exact),
+                testing::AllOf(testing::Gt(1e-3), testing::Lt(0.1)))
+        << "fused: " << fuse;
+  }
 }
 
-TEST_F(MixedPrecision, LeavesNoGeluOrSumOfItsOwnAndFewCasts) {
+TEST_F(MixedPrecision, LeavesNoGeluOfItsOwnAndFewSumsOrCasts) {
   const auto layers = [](Variable x, Tensor labels) {
     x = prepend_token("token", patch_embedding("patches", x, 8, 2), {});
-    x = x + linear("fc2", gelu(linear("fc1", layer_norm("norm", x), 10)), x.cols());
+    for (const std::string block : {"1.", "2."})
+      x = x + linear(block + "fc2", gelu(linear(block + "fc1", layer_norm(block + "norm", x), 10)),
+                     x.cols());
     add_loss(first_token(x), labels);
   };
   const auto backend = make_gpu_backend(0, Precision::bf16, /*fuse=*/true);
   const Model model(*backend, forward_of({1, 4, 4}, layers), 2);
   std::multiset<std::string> names;
   for (const Op& op : model.training_list().ops) names.insert(name_of(op));
-  for (const char* name : {"Add", "Activation<Gelu>", "ActivationBackward<Gelu>"})
+  for (const char* name : {"Activation<Gelu>", "ActivationBackward<Gelu>"})
     EXPECT_EQ(names.count(name), 0) << name;
-  EXPECT_EQ(names.count("Cast"), 4)
-      << "of three weights, and of a gradient that leaves the fp32 stream";
+  EXPECT_EQ(names.count("Add"), 1) << "of the gradients of the first block's input";
+  EXPECT_EQ(names.count("Cast"), 1) << "of a gradient that leaves the fp32 stream";
 }
 
 // A transformer's residual stream stays in fp32, and so does a first layer's result.

@@ -104,7 +104,7 @@ Backend* BackendTest::in_bf16() {
 
 void BackendTest::expect_plain_results(int terms, const std::function<Results(Fixture&)>& work) {
   auto plain = std::make_unique<PlainLike>(*backend_);
-  if (Backend* gpu = in_bf16()) plain = std::make_unique<PlainBesideBf16>(*gpu, terms);
+  if (Backend* gpu = in_bf16()) plain = std::make_unique<PlainBesideBf16>(*backend_, *gpu, terms);
   Fixture reference(*plain);
   Fixture tested(*backend_);
   const Results actual = work(tested);

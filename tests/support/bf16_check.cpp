@@ -1,7 +1,5 @@
 #include "support/bf16_check.h"
 
-#include "app/ops/binary.h"
-
 namespace ddp {
 namespace {
 
@@ -41,20 +39,12 @@ double largest_in(const Tensor& tensor) {
 }
 
 // Whether each form of the operation may leave there what it likes.
-bool is_scratch(const Op& op, const Tensor* tensor) {
+bool is_scratch(const Op& op, const Argument& argument) {
+  const Tensor* tensor = argument.tensor;
   if (const auto* layer = op.get_if<Linear>())
     return tensor == &layer->y && layer->epilogue.result && !layer->keeps_gelu_input();
   if (const auto* layer = op.get_if<LinearBackward>()) return tensor == &layer->dy && layer->relu_y;
-
-  const auto is_in = [&](const Scores& scores) {
-    return tensor == &scores.fp32 || tensor == &scores.operand;
-  };
-  const auto* forward = op.get_if<Attention>();
-  const auto* backward = op.get_if<AttentionBackward>();
-  if (const auto* binary = op.get_if<BinaryAttention>()) forward = &binary->attention;
-  if (const auto* binary = op.get_if<BinaryAttentionBackward>()) backward = &binary->attention;
-  if (forward != nullptr) return is_in(forward->scores);
-  return backward != nullptr && (is_in(backward->scores) || is_in(backward->gradient));
+  return argument.is_scratch;
 }
 
 // Around a matrix product, values are also rounded on their way to a result: the product before its
@@ -91,8 +81,11 @@ class Bf16Comparison {
         expected_[i].gradient->accumulate = actual_[i].gradient->accumulate = false;
       if (given[i].tensor->rank > 1) samples = std::max(samples, given[i].tensor->count());
     }
-    plain_.signature().bind(host_.batch(samples));
-    tested_.signature().bind(device_.batch(samples));
+    for (const auto& [own, fixture] : {std::pair(&plain_, &host_), {&tested_, &device_}}) {
+      MicroBatch batch = fixture->batch(samples);
+      batch.scores = fixture->put(std::vector<Sums>(2 * kMostLossTerms));
+      own->signature().bind(batch);
+    }
     loops_.run(plain_);
     gpu.run(tested_);
   }
@@ -102,17 +95,24 @@ class Bf16Comparison {
     for (size_t i = 0; i < actual_.size(); ++i) {
       const Tensor* tensor = expected_[i].tensor;
       const bool is_overwritten = expected_[i].access == Signature::kRead && is_written(*tensor);
-      if (is_overwritten || is_scratch(plain_, tensor)) continue;
+      if (is_overwritten || is_scratch(plain_, expected_[i])) continue;
       const std::string faults = faults_in(*actual_[i].tensor, expected_[i], terms);
       if (!faults.empty()) ADD_FAILURE() << description() << "\nargument " << i << ": " << faults;
     }
   }
 
+  // Scratch memory gets the GPU's values, since that is where a kernel leaves notes for its
+  // backward.
   void store_plain_results(Op op) const {
-    for (size_t i = 0; const Argument& argument : op.signature()) {
-      const Tensor* result = expected_[i++].tensor;
-      if (argument.access != Signature::kRead && !is_scratch(plain_, result))
-        convert(*result, *argument.tensor);
+    const std::vector<Argument> given = arguments_of(op);
+    for (size_t i = 0; i < given.size(); ++i) {
+      const Tensor& result = *given[i].tensor;
+      if (given[i].access == Signature::kRead || result.size() == 0) continue;
+      if (is_scratch(plain_, expected_[i])) {
+        device_.backend.download(result.data, actual_[i].tensor->data, result.bytes());
+      } else {
+        convert(*expected_[i].tensor, result);
+      }
     }
   }
 
@@ -214,6 +214,8 @@ bool takes_either_type(Op& op, const Argument& argument) {
   return op.signature().types != Signature::kFp32 && op.visit([&](const auto& own) {
     if constexpr (requires { own.statistics; }) return tensor != &own.statistics;
     if constexpr (requires { own.moments; }) return tensor != &own.moments;
+    if constexpr (requires { own.sample_weights; })
+      return tensor == &own.logits || tensor == &own.dlogits;
     if constexpr (requires { own.table; }) return tensor != &own.table;
     return true;
   });

@@ -10,7 +10,8 @@ namespace ddp {
 // checked on `gpu`, in the types that mixed precision can give it.
 class PlainBesideBf16 : public PlainLike {
  public:
-  PlainBesideBf16(Backend& gpu, int terms) : PlainLike(gpu), gpu_(gpu), terms_(terms) {}
+  PlainBesideBf16(const Backend& in_fp32, Backend& gpu, int terms)
+      : PlainLike(in_fp32), gpu_(gpu), terms_(terms) {}
   void run(const Op& op) override;
 
  private:
@@ -23,6 +24,10 @@ class PlainBesideBf16 : public PlainLike {
 class PlainInBf16 : public PlainLike {
  public:
   PlainInBf16(Backend& gpu, int terms) : PlainLike(gpu), gpu_(gpu), terms_(terms) {}
+  bool has_chains() const override { return gpu_.has_chains(); }
+  AttentionForm attention_form(const Tensor& y, int heads) const override {
+    return gpu_.attention_form(y, heads);
+  }
   void rewrite(OpList& list) override { gpu_.rewrite(list); }
   void run(const Op& op) override;
 

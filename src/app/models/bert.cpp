@@ -15,23 +15,31 @@ struct Bert {
   }
 
   // The end of a branch. Megatron starts it smaller, the more branches there are.
-  Variable add_output(const std::string& name, Variable x, Variable branch) const {
+  Variable add_output(const std::string& name, Variable x, Variable branch,
+                      const TokenSelection* selection) const {
     const float std = norm_first ? kInitStd / std::sqrt(2.0F * model.num_layers) : kInitStd;
-    x = x + dropout(dense(name + ".dense", branch, x.cols(), std), recipe.hidden_dropout);
+    const Variable y = dense(name + ".dense", branch, x.cols(), std);
+    x = x + (selection != nullptr ? dropout(y, recipe.hidden_dropout, *selection)
+                                  : dropout(y, recipe.hidden_dropout));
     return norm_first ? x : norm(name + ".LayerNorm", x);
   }
 
-  Variable block(const std::string& name, Variable x, Tensor lengths) const {
+  // With a selection, only its tokens go on after attention.
+  Variable block(const std::string& name, Variable x, Tensor lengths,
+                 const TokenSelection* selection) const {
+    const std::string self = name + ".attention.self.";
     Variable y = norm_first ? norm(name + ".attention.ln", x) : x;
-    y = attention({dense(name + ".attention.self.query", y, x.cols()),
-                   dense(name + ".attention.self.key", y, x.cols()),
-                   dense(name + ".attention.self.value", y, x.cols())},
+    y = attention(dense_together({self + "query", self + "key", self + "value"}, y, x.cols()),
                   model.num_attention_heads, lengths, recipe.attention_dropout);
-    x = add_output(name + ".attention.output", x, y);
+    if (selection != nullptr) {
+      x = select_tokens(x, *selection);
+      y = select_tokens(y, *selection);
+    }
+    x = add_output(name + ".attention.output", x, y, selection);
 
     y = norm_first ? norm(name + ".ln", x) : x;
     y = activation(dense(name + ".intermediate.dense", y, model.ffn_hidden_size), model.hidden_act);
-    return add_output(name + ".output", x, y);
+    return add_output(name + ".output", x, y, selection);
   }
 
   TextLogits forward(const TextInputs& text) const {
@@ -47,12 +55,14 @@ struct Bert {
     x = add_positions(x, table("position", model.max_position_embeddings));
     x = x + embedding(text.segments, table("token_type", 2));
     x = dropout(norm_first ? x : norm("bert.embeddings.LayerNorm", x), recipe.hidden_dropout);
-    for (int i = 0; i < model.num_layers; ++i)
-      x = block(fmt::format("bert.encoder.layer.{}", i), x, text.lengths);
+    for (int i = 0; i < model.num_layers; ++i) {
+      x = block(fmt::format("bert.encoder.layer.{}", i), x, text.lengths,
+                i == model.num_layers - 1 ? &text.scored : nullptr);
+    }
     if (norm_first) x = norm("bert.encoder.ln", x);
 
     const Variable pooled = tanh(dense("bert.pooler.dense", first_token(x), width));
-    Variable y = dense("cls.predictions.transform.dense", select_tokens(x, text.masked), width);
+    Variable y = dense("cls.predictions.transform.dense", without_first_token(x), width);
     y = norm("cls.predictions.transform.LayerNorm", activation(y, model.hidden_act));
     return {linear(y, words, tape.parameter({"cls.predictions.bias", {model.vocab_size}})),
             dense("cls.seq_relationship", pooled, 2)};

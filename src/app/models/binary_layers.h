@@ -1,10 +1,39 @@
 // The layers of a binarised transformer.
 #pragma once
 
-#include "app/ops/binary.h"
+#include "app/ops/binary_chains.h"
 #include "engine/nn/transformer.h"
 
 namespace ddp {
+
+// A sum whose other term is a narrow tensor, repeated for it alone.
+inline void fit(ChainFinder& finder, AddRepeated& stage) {
+  Regroup repeat{};
+  const auto add = finder.take<Add>([&](const Add& sum) {
+    const Tensor other = sum.a.data == finder.value.data ? sum.b : sum.a;
+    repeat = finder.flow.get_if<Regroup>(finder.flow.private_producer(other, SIZE_MAX))
+                 .value_or(Regroup());
+    return repeat.x && !repeat.are_adjacent && repeat.y.cols() == kWidening * repeat.x.cols() &&
+           repeat.x.cols() % kChainColumnMultiple == 0;
+  });
+  if (!add) return;
+  finder.take_producer_of(repeat.y);
+  stage.terms[0] = repeat.x;
+  finder.advance_to(add->y);
+}
+
+inline void fit(ChainFinder& finder, OutputMeans& stage) {
+  const auto means = finder.take<Regroup>(
+      [](const Regroup& op) { return op.are_adjacent && op.x.cols() == kWidening * op.y.cols(); });
+  if (means) stage.y = means->y;
+}
+
+inline void offer_binary_chains(Tape& tape) {
+  for (const Tape::FindChain kind :
+       {find_chain<BinaryDense<1>>, find_chain<BinaryDense<3>>, find_chain<BinaryWidening>,
+        find_chain<BinaryAttentionEnd>, find_chain<BinaryLayerEnd>})
+    tape.offer_chain(kind);
+}
 
 inline Tensor per_column(const std::string& name, Variable x, float first = 0) {
   return x.tape->parameter({name, {x.cols()}, {Init::constant, first}});
@@ -12,16 +41,7 @@ inline Tensor per_column(const std::string& name, Variable x, float first = 0) {
 
 // The sign of x plus a learned shift.
 inline Variable sign(const std::string& move_name, Variable x) {
-  Tape* tape = x.tape;
-  const Tensor move = per_column(move_name, x);
-  const Variable y = tape->like(x);
-  return tape->record(Sign{x, move, y}, y, [=](Tensor dy) {
-    tape->run(SignBackward{.x = x,
-                           .move = move,
-                           .dy = dy,
-                           .dmove = tape->weight_gradient(move),
-                           .dx = tape->gradient(x)});
-  });
+  return activate(x, Sign(), per_column(move_name, x));
 }
 
 inline Variable binary_linear(const std::string& name, Variable x, int out, bool has_bias) {
@@ -36,38 +56,14 @@ inline Variable binary_linear(const std::string& name, Variable x, int out, bool
 }
 
 inline Variable rprelu(const std::string& name, Variable x) {
-  Tape* tape = x.tape;
-  const Rprelu op{.x = x,
-                  .move1 = per_column(name + ".move1", x),
-                  .slope = per_column(name + ".prelu.weight", x, 0.25F),
-                  .move2 = per_column(name + ".move2", x),
-                  .y = tape->like(x)};
-  return tape->record(op, {op.y, tape}, [=](Tensor dy) {
-    tape->run(ShiftBackward{dy, tape->weight_gradient(op.move2)});
-    tape->run(RpreluBackward{.x = x,
-                             .move1 = op.move1,
-                             .slope = op.slope,
-                             .dy = dy,
-                             .dmove1 = tape->weight_gradient(op.move1),
-                             .dslope = tape->weight_gradient(op.slope),
-                             .dx = tape->gradient(x)});
-  });
+  const Tensor move1 = per_column(name + ".move1", x);
+  const Tensor slope = per_column(name + ".prelu.weight", x, 0.25F);
+  return activate(x, Rprelu(), move1, slope, per_column(name + ".move2", x));
 }
 
 inline Variable layer_scale(const std::string& name, Variable x) {
-  Tape* tape = x.tape;
-  const LayerScale op{.x = x,
-                      .alpha = per_column(name + ".alpha", x, 0.1F),
-                      .move = per_column(name + ".move", x),
-                      .y = tape->like(x)};
-  return tape->record(op, {op.y, tape}, [=](Tensor dy) {
-    tape->run(LayerScaleBackward{.x = x,
-                                 .alpha = op.alpha,
-                                 .dy = dy,
-                                 .dalpha = tape->weight_gradient(op.alpha),
-                                 .dmove = tape->weight_gradient(op.move),
-                                 .dx = tape->gradient(x)});
-  });
+  const Tensor alpha = per_column(name + ".alpha", x, 0.1F);
+  return activate(x, LayerScale(), alpha, per_column(name + ".move", x));
 }
 
 // Widens x by repeating it, or narrows it by the means of neighbouring columns.
@@ -87,13 +83,16 @@ inline Variable binary_attention(const std::string& clip_name, const std::vector
                                  int heads) {
   Tape* tape = qkv[0].tape;
   const Tensor clip = tape->parameter({clip_name, {}, {Init::constant, 0.005F}});
-  const AttentionLayer layer(qkv, heads);
-  return tape->record(BinaryAttention{layer.forward, clip}, layer.y, [=](Tensor dy) {
-    const Tensor parts = tape->like_with_cols(dy, heads);
-    tape->run(BinaryAttentionBackward{.attention = layer.backward(dy),
-                                      .clip = clip,
-                                      .parts = parts,
-                                      .dclip = tape->weight_gradient(clip)});
+  const AttentionLayer layer(qkv, heads, {}, /*is_variant=*/true);
+  const Variable y = layer.y;
+  const Tensor unrounded = layer.form == AttentionForm::fused ? tape->like(y) : Variable();
+  return tape->record(BinaryAttention{layer.forward, clip, unrounded}, y, [=](Tensor dy) {
+    BinaryAttentionBackward backward{.attention = layer.backward(dy),
+                                     .clip = clip,
+                                     .parts = tape->like(y, {y.count(), 1, heads, y.area()}),
+                                     .dclip = tape->weight_gradient(clip)};
+    backward.attention.y = unrounded;
+    tape->run(backward);
   });
 }
 

@@ -59,6 +59,7 @@ Variable binary_vit(Variable x, const ModelDescription& model, const Recipe& rec
         "multiple of {}.",
         4 * width, width);
   }
+  offer_binary_chains(*x.tape);
   x = patch_embedding("vit.embeddings.patch_embeddings.projection", x, width,
                       given_or(model.patch_size, 16));
   x = add_positions(x, x.tape->parameter({"vit.embeddings.position_embeddings",

@@ -12,7 +12,7 @@ struct TextInputs {
   Variable ids, segments;  // (count, tokens)
   Tensor lengths;          // (count, 1)
   int padding_id;
-  TokenSelection masked;
+  TokenSelection scored;  // those that reach a loss: the first, and then the masked ones
 };
 
 struct TextLogits {

@@ -8,11 +8,17 @@ Variable norm(const std::string& name, Variable x, const ModelDescription& model
   return layer_norm(name, x, static_cast<float>(given_or(model.layer_norm_eps, 1e-6)));
 }
 
-Variable block(const std::string& name, Variable x, const ModelDescription& model, double drop) {
+// Only the class token reaches the head, so after the last attention only that goes on.
+Variable block(const std::string& name, Variable x, const ModelDescription& model, double drop,
+               bool is_last) {
   const int width = x.cols();
   Variable y = norm(name + ".norm1", x, model);
   y = dense(name + ".attn.qkv", y, 3 * width, kInitStd, !model.no_qkv_bias);
   y = attention({y}, given_or(model.num_attention_heads, 12));
+  if (is_last) {
+    x = first_token(x);
+    y = first_token(y);
+  }
   x = x + drop_path(dense(name + ".attn.proj", y, width), drop);
 
   y = norm(name + ".norm2", x, model);
@@ -30,9 +36,10 @@ Variable vit(Variable x, const ModelDescription& model, const Recipe& recipe) {
              {"pos_embed", {1, x.area(), x.cols()}, {Init::normal, kInitStd}, /*decays=*/false}));
   const int depth = given_or(model.num_layers, 12);
   for (int i = 0; i < depth; ++i) {
-    x = block(fmt::format("blocks.{}", i), x, model, recipe.drop_path * i / std::max(depth - 1, 1));
+    x = block(fmt::format("blocks.{}", i), x, model, recipe.drop_path * i / std::max(depth - 1, 1),
+              /*is_last=*/i == depth - 1);
   }
-  return dense("head", norm("norm", first_token(x), model), model.classes);
+  return dense("head", norm("norm", x, model), model.classes);
 }
 
 }  // namespace

@@ -3,14 +3,18 @@
 #pragma once
 
 #include "app/ops/augment.h"
-#include "app/ops/binary.h"
+#include "app/ops/binary_chains.h"
 #include "app/ops/text.h"
 
 // clang-format off
+#define DDP_CHAIN(X, Kind) X(Chain<Kind>) X(ChainBackward<Kind>)
+#define DDP_FUNCTION(X, Function) \
+  X(Activation<Function>) X(ActivationBackward<Function>) DDP_CHAIN(X, Pointwise<Function>)
 #define DDP_FOR_EACH_OWN_OP(X) \
   X(Erase) X(DrawMix) X(MixImages) X(MixLabels) \
-  X(Sign) X(SignBackward) X(BinaryWeight) X(BinaryWeightBackward) X(Rprelu) X(RpreluBackward) \
-  X(ShiftBackward) X(LayerScale) X(LayerScaleBackward) X(Regroup) \
-  X(BinaryAttention) X(BinaryAttentionBackward) \
+  DDP_FUNCTION(X, Sign) DDP_FUNCTION(X, Rprelu) DDP_FUNCTION(X, LayerScale) \
+  X(BinaryWeight) X(BinaryWeightBackward) X(Regroup) X(BinaryAttention) X(BinaryAttentionBackward) \
+  DDP_CHAIN(X, BinaryDense<1>) DDP_CHAIN(X, BinaryDense<3>) DDP_CHAIN(X, BinaryWidening) \
+  DDP_CHAIN(X, BinaryAttentionEnd) DDP_CHAIN(X, BinaryLayerEnd) \
   X(GatherText) X(ListMasked) X(CountLabels)
 // clang-format on

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "engine/ops/attention.h"
+#include "engine/ops/layer_norm.h"
 
 namespace ddp {
 
@@ -13,48 +14,52 @@ DDP_ANYWHERE inline float sign_of(float x) {
 
 // y = sign(x + move)
 struct Sign {
-  Tensor x, move, y;
+  static constexpr int kParameters = 1;
 
-  void declare(Signature& op) { op.reads(x, move).writes(y).takes(Signature::kAnyType); }
-  template <class Loops>
-  void run(Loops& on) const {
-    on.elements(y, *this);
+  DDP_INLINE static float forward(float x, const float* move) { return sign_of(x + *move); }
+  DDP_INLINE static float backward(float x, float dy, const float* move, float* dmove) {
+    *dmove = dy * rectified(2 - 2 * fabsf(x + *move));
+    return *dmove;
   }
-  DDP_ANYWHERE void element(int r, int c) const { y.set(r, c, sign_of(x.at(r, c) + move[0][c])); }
 };
 
-struct SignBackward {
-  Tensor x, move, dy;
-  Gradient dmove;
-  Tensor dx;
+// y = PReLU(x - move1) + move2
+struct Rprelu {
+  enum { kMove1, kSlope, kMove2, kParameters };
 
-  void declare(Signature& op) {
-    op.reads(x, move, dy).writes(dmove, dx).takes(Signature::kAnyType);
+  DDP_INLINE static float forward(float x, const float* p) {
+    const float z = x - p[kMove1];
+    const float below = p[kSlope];
+    return z * (z > 0 ? 1 : below) + p[kMove2];
   }
-  template <class Loops>
-  void run(Loops& on) const {
-    on.columns(x, *this);
+  DDP_INLINE static float backward(float x, float dy, const float* p, float* dp) {
+    const float z = x - p[kMove1];
+    const float below = p[kSlope];
+    const float dx = dy * (z > 0 ? 1 : below);
+    dp[kMove1] = -dx;
+    dp[kSlope] = dy * -rectified(-z);
+    dp[kMove2] = dy;
+    return dx;
   }
-  DDP_ANYWHERE Terms terms(int r, int c) const {
-    const float gradient = dy.at(r, c) * rectified(2 - 2 * fabsf(x.at(r, c) + move[0][c]));
-    dx.set(r, c, gradient);
-    return {gradient};
-  }
-  DDP_ANYWHERE void finish(int c, Sums sums) const { dmove.put(0, c, sums.first); }
 };
 
-template <class Lanes, class Term>
-DDP_ANYWHERE float row_mean(int cols, Lanes lanes, const Term& term) {
-  float sum = 0;
-  for (int c = lanes.first; c < cols; c += lanes.count) sum += term(c);
-  return lanes.sum(sum) / cols;
-}
+// y = alpha x + move
+struct LayerScale {
+  enum { kAlpha, kMove, kParameters };
+
+  DDP_INLINE static float forward(float x, const float* p) { return x * p[kAlpha] + p[kMove]; }
+  DDP_INLINE static float backward(float x, float dy, const float* p, float* dp) {
+    dp[kAlpha] = dy * x;
+    dp[kMove] = dy;
+    return dy * p[kAlpha];
+  }
+};
 
 // For each row, y = mean |w| sign(w - mean w).
 struct BinaryWeight {
   Tensor w, y;
 
-  void declare(Signature& op) { op.reads(w).writes(y); }
+  void declare(Signature& op) { op.reads(w).writes(y).takes(Signature::kAnyToFp32); }
   template <class Loops>
   void run(Loops& on) const {
     on.rows(w.rows(), w.cols(), *this);
@@ -62,10 +67,11 @@ struct BinaryWeight {
 
   template <class Lanes>
   DDP_ANYWHERE void row(int r, Lanes lanes) const {
-    const float mean = row_mean(w.cols(), lanes, [&](int c) { return w[r][c]; });
-    const float scale = row_mean(w.cols(), lanes, [&](int c) { return fabsf(w[r][c]); });
+    const PlainRow<Lanes> whole{lanes, w.cols()};
+    const float mean = whole.mean([&](int c) { return w[r][c]; });
+    const float scale = whole.mean([&](int c) { return fabsf(w[r][c]); });
     for (int c = lanes.first; c < w.cols(); c += lanes.count)
-      y[r][c] = scale * sign_of(w[r][c] - mean);
+      y.set(r, c, scale * sign_of(w[r][c] - mean));
   }
 };
 
@@ -82,105 +88,12 @@ struct BinaryWeightBackward {
 
   template <class Lanes>
   DDP_ANYWHERE void row(int r, Lanes lanes) const {
-    const float mean = row_mean(w.cols(), lanes, [&](int c) { return w[r][c]; });
+    const PlainRow<Lanes> whole{lanes, w.cols()};
+    const float mean = whole.mean([&](int c) { return w[r][c]; });
     const auto passed = [&](int c) { return fabsf(w[r][c] - mean) <= 1 ? dy[r][c] : 0; };
-    const float mean_gradient = row_mean(w.cols(), lanes, passed);
+    const float mean_gradient = whole.mean(passed);
     for (int c = lanes.first; c < w.cols(); c += lanes.count)
       dw.put(r, c, passed(c) - mean_gradient);
-  }
-};
-
-// y = PReLU(x - move1) + move2
-struct Rprelu {
-  Tensor x, move1, slope, move2, y;
-
-  void declare(Signature& op) {
-    op.reads(x, move1, slope, move2).writes(y).takes(Signature::kAnyType);
-  }
-  template <class Loops>
-  void run(Loops& on) const {
-    on.elements(y, *this);
-  }
-  DDP_ANYWHERE void element(int r, int c) const {
-    const float z = x.at(r, c) - move1[0][c];
-    const float below = slope[0][c];
-    y.set(r, c, z * (z > 0 ? 1 : below) + move2[0][c]);
-  }
-};
-
-// move2's gradient is a ShiftBackward's.
-struct RpreluBackward {
-  Tensor x, move1, slope, dy;
-  Gradient dmove1, dslope;
-  Tensor dx;
-
-  void declare(Signature& op) {
-    op.reads(x, move1, slope, dy).writes(dmove1, dslope, dx).takes(Signature::kAnyType);
-  }
-  template <class Loops>
-  void run(Loops& on) const {
-    on.columns(x, *this);
-  }
-  DDP_ANYWHERE Terms terms(int r, int c) const {
-    const float z = x.at(r, c) - move1[0][c];
-    const float below = slope[0][c];
-    const float gradient = dy.at(r, c) * (z > 0 ? 1 : below);
-    dx.set(r, c, gradient);
-    return {-gradient, dy.at(r, c) * -rectified(-z)};
-  }
-  DDP_ANYWHERE void finish(int c, Sums sums) const {
-    dmove1.put(0, c, sums.first);
-    dslope.put(0, c, sums.second);
-  }
-};
-
-// The gradient of a vector that is added to every row.
-struct ShiftBackward {
-  Tensor dy;
-  Gradient dmove;
-
-  void declare(Signature& op) { op.reads(dy).writes(dmove).takes(Signature::kAnyType); }
-  template <class Loops>
-  void run(Loops& on) const {
-    on.columns(dy, *this);
-  }
-  DDP_ANYWHERE Terms terms(int r, int c) const { return {dy.at(r, c)}; }
-  DDP_ANYWHERE void finish(int c, Sums sums) const { dmove.put(0, c, sums.first); }
-};
-
-// y = alpha x + move
-struct LayerScale {
-  Tensor x, alpha, move, y;
-
-  void declare(Signature& op) { op.reads(x, alpha, move).writes(y).takes(Signature::kAnyType); }
-  template <class Loops>
-  void run(Loops& on) const {
-    on.elements(y, *this);
-  }
-  DDP_ANYWHERE void element(int r, int c) const {
-    y.set(r, c, x.at(r, c) * alpha[0][c] + move[0][c]);
-  }
-};
-
-struct LayerScaleBackward {
-  Tensor x, alpha, dy;
-  Gradient dalpha, dmove;
-  Tensor dx;
-
-  void declare(Signature& op) {
-    op.reads(x, alpha, dy).writes(dalpha, dmove, dx).takes(Signature::kAnyType);
-  }
-  template <class Loops>
-  void run(Loops& on) const {
-    on.columns(x, *this);
-  }
-  DDP_ANYWHERE Terms terms(int r, int c) const {
-    dx.set(r, c, dy.at(r, c) * alpha[0][c]);
-    return {dy.at(r, c) * x.at(r, c), dy.at(r, c)};
-  }
-  DDP_ANYWHERE void finish(int c, Sums sums) const {
-    dalpha.put(0, c, sums.first);
-    dmove.put(0, c, sums.second);
   }
 };
 
@@ -221,7 +134,7 @@ struct Regroup {
 // In the softmax's place: each probability becomes `clip` or 0, whichever is nearer.
 struct BinarySoftmax : Softmax {
   Tensor clip;     // (1)
-  Tensor dclip{};  // in backward, (count, tokens, heads): each row's part of its gradient
+  Tensor dclip{};  // in backward, (count, 1, heads, tokens): each row's part of its gradient
 
   template <class Lanes>
   DDP_ANYWHERE void row(int r, Lanes lanes) const {
@@ -251,7 +164,7 @@ struct BinarySoftmax : Softmax {
     }
     to_clip = lanes.sum(to_clip);
     mean_gradient = lanes.sum(mean_gradient);
-    if (lanes.first == 0) dclip[r][head] = to_clip;
+    if (lanes.first == 0) dclip.pixel(sample_of(r), 0, 0)[unit_of(r)] = to_clip;
     for (int c = lanes.first; c < tokens; c += lanes.count)
       gradient.operand.set(r, c, p[c] * (g[c] - mean_gradient));
   }
@@ -260,10 +173,12 @@ struct BinarySoftmax : Softmax {
 struct BinaryAttention {
   Attention attention;
   Tensor clip;
+  // For the fused backward, in y's place: what the probabilities up to `clip` make of v, unrounded.
+  Tensor unrounded{};
 
   void declare(Signature& op) {
     attention.declare(op);
-    op.reads(clip);
+    op.reads(clip).writes(unrounded).as_scratch(unrounded).multiplies(0, unrounded);
   }
   template <class Loops>
   void run(Loops& on) const {
@@ -273,12 +188,13 @@ struct BinaryAttention {
 
 struct BinaryAttentionBackward {
   AttentionBackward attention;
-  Tensor clip, parts;
+  Tensor clip;
+  Tensor parts;  // of dclip: (count, 1, heads, tokens), of which the fused kernel fills one a head
   Gradient dclip;
 
   void declare(Signature& op) {
     attention.declare(op);
-    op.reads(clip).writes(parts, dclip);
+    op.reads(clip).writes(parts, dclip).as_scratch(parts);
   }
   template <class Loops>
   void run(Loops& on) const {

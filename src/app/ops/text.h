@@ -41,12 +41,13 @@ struct GatherText {
   }
 };
 
-// Gives each token that has a label one of a fixed number of slots. -1 stands for none.
+// Gives the first token, which is never masked, and each token that has a label one of a fixed
+// number of slots. -1 stands for none.
 struct ListMasked {
   Tensor labels;       // (count, tokens)
   Tensor slot_of;      // (count, tokens)
-  Tensor token_of;     // (count, slots)
-  Tensor slot_labels;  // (count, slots, 1)
+  Tensor token_of;     // (count, 1 + slots)
+  Tensor slot_labels;  // (count, slots, 1), without the first token
 
   void declare(Signature& op) { op.reads(labels).writes(slot_of, token_of, slot_labels); }
   template <class Loops>
@@ -60,13 +61,14 @@ struct ListMasked {
     const int slots = token_of.cols();
     const auto fill = [&](int slot, int token, int label) {
       token_of.as<int32_t>()[n * slots + slot] = token;
-      slot_labels.as<int32_t>()[n * slots + slot] = label;
+      if (slot > 0) slot_labels.as<int32_t>()[n * (slots - 1) + slot - 1] = label;
     };
     int slot = 0;
     for (int t = 0; t < labels.cols(); ++t) {
       const int label = labels.as<int32_t>()[n * labels.cols() + t];
-      slot_of.as<int32_t>()[n * labels.cols() + t] = label < 0 ? -1 : slot;
-      if (label < 0) continue;
+      const bool has_slot = t == 0 || label >= 0;
+      slot_of.as<int32_t>()[n * labels.cols() + t] = has_slot ? slot : -1;
+      if (!has_slot) continue;
       fill(slot, t, label);
       ++slot;
     }

@@ -39,7 +39,7 @@ class MaskedLanguage final : public Task {
     const int slots = std::max(most_masked(recipe_.mask_prob, description_.seq_length - 3), 1);
     const ListMasked masked{.labels = batch.labels,
                             .slot_of = tape.like(batch.labels),
-                            .token_of = tape.like(batch.labels, {count, slots}),
+                            .token_of = tape.like(batch.labels, {count, 1 + slots}),
                             .slot_labels = tape.like(batch.labels, {count, slots, 1})};
     tape.run(masked);
 
@@ -47,7 +47,7 @@ class MaskedLanguage final : public Task {
                           .segments = {batch.segments, &tape},
                           .lengths = batch.lengths,
                           .padding_id = padding_id_,
-                          .masked = {masked.slot_of, masked.token_of}};
+                          .scored = {masked.slot_of, masked.token_of}};
     const TextLogits logits =
         architecture_of(description_).forward_text(text, description_, recipe_);
     add_loss(

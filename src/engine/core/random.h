@@ -33,7 +33,7 @@ class Random {
 
   // In [0, 1).
   DDP_ANYWHERE float uniform(uint64_t n) const {
-    return static_cast<float>(bits(n) >> 40) * 0x1p-24F;
+    return static_cast<float>(static_cast<int32_t>(bits(n) >> 40)) * 0x1p-24F;
   }
 
   // In [0, bound). From 63 bits, the remainder's bias is at most 2^-32.

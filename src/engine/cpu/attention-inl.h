@@ -34,7 +34,7 @@ class HeadAttention {
     for_each_tile_of_queries([&](Range queries) HWY_ATTR {
       const Tensor p = scores(0, rows_of(x_.q, queries), x_.k, scale());
       for (int r = 0; r < queries.size(); ++r) {
-        const float sum = exponentiate(p[r]);
+        const float sum = exponentiate(p[r], queries.begin + r);
         rescale(p[r], 1 / sum);
         drop(p[r], queries.begin + r);
       }
@@ -51,7 +51,7 @@ class HeadAttention {
       const Tensor ds = scores(1, dy, x_.v, 1);
       for (int r = 0; r < queries.size(); ++r) {
         drop(ds[r], queries.begin + r);
-        softmax_backward(p[r], ds[r]);
+        softmax_backward(p[r], ds[r], queries.begin + r);
         drop(p[r], queries.begin + r);
       }
       const bool keep = queries.begin > 0;
@@ -98,9 +98,11 @@ class HeadAttention {
     return c;
   }
 
-  // Replaces each score s by exp(s - the largest), and returns the sum of those.
-  float exponentiate(float* s) const {
-    const int keys = keys_.end;
+  // Replaces each score s that the query sees by exp(s - the largest), and the others by zeros.
+  // Returns their sum.
+  float exponentiate(float* s, int query) const {
+    const int keys = mask_.seen(keys_.end, query + 1);
+    std::fill(s + vectors_in(keys) * kLanes, s + vectors_in(keys_.end) * kLanes, 0.0F);
     std::fill(s + keys, s + vectors_in(keys) * kLanes, s[0]);
     Vec largest = splat(s[0]);
     for (int c = 0; c < keys; c += kLanes) largest = hn::Max(largest, load(s + c));
@@ -120,9 +122,9 @@ class HeadAttention {
   }
 
   // Scores become probabilities, and the gradient of those becomes that of the scores.
-  void softmax_backward(float* p, float* gradient) const {
+  void softmax_backward(float* p, float* gradient, int query) const {
     const int keys = keys_.end;
-    const float factor = 1 / exponentiate(p);
+    const float factor = 1 / exponentiate(p, query);
     Vec expected_gradient = splat(0);
     for (int c = 0; c < keys; c += kLanes)
       expected_gradient = hn::MulAdd(load(p + c), load(gradient + c), expected_gradient);

@@ -122,21 +122,32 @@ inline void average_rows(Tensor m, int begin, int end) {
   }
 }
 
+// An average has the same bits whether it moves in the update or by itself.
+HWY_INLINE void move_average(float* average, Vec values, float rate) {
+  store(hn::MulAdd(splat(rate), hn::Sub(values, load(average)), load(average)), average);
+}
+
+HWY_INLINE void store_weights(const Update& op, int r, int c, Vec weights) {
+  store(weights, op.weights[r] + c);
+  if (op.average) move_average(op.average[r] + c, weights, op.average_rate);
+}
+
 // Both take the blocks [begin, end) of the arrays.
 inline void sgd_update(Update op, int begin, int end) {
   const UpdateRule& rule = op.rule;
   const Vec lr = splat(op.state->lr);
+  const Vec clip = splat(op.clip_factor());
   for (int r = begin; r < end; ++r) {
     const Vec decay = splat(op.decay(r));
     for (int c = 0; c < kParameterBlock; c += kLanes) {
       const Vec w = load(op.weights[r] + c);
-      Vec g = hn::MulAdd(decay, w, load(op.gradients[r] + c));
+      Vec g = hn::MulAdd(decay, w, hn::Mul(clip, load(op.gradients[r] + c)));
       if (rule.momentum != 0) {
         const Vec m = flush_tiny(hn::MulAdd(splat(rule.momentum), load(op.first_moment[r] + c), g));
         store(m, op.first_moment[r] + c);
         g = rule.nesterov ? hn::MulAdd(splat(rule.momentum), m, g) : m;
       }
-      store(flush_tiny(hn::NegMulAdd(lr, g, w)), op.weights[r] + c);
+      store_weights(op, r, c, flush_tiny(hn::NegMulAdd(lr, g, w)));
     }
   }
 }
@@ -145,6 +156,7 @@ inline void adam_update(Update op, int begin, int end) {
   const UpdateRule& rule = op.rule;
   const StepState state = *op.state;
   const auto splat_double = [](double value) HWY_ATTR { return splat(static_cast<float>(value)); };
+  const Vec clip = splat(op.clip_factor());
   const bool decoupled = rule.kind == UpdateRule::adamw;
   const Vec step_size = splat_double(state.lr / (1 - std::pow(rule.beta1, state.step + 1)));
   const Vec unbias = splat_double(1 / std::sqrt(1 - std::pow(rule.beta2, state.step + 1)));
@@ -153,7 +165,7 @@ inline void adam_update(Update op, int begin, int end) {
     const Vec decay = splat(decoupled ? 0 : op.decay(r));
     for (int c = 0; c < kParameterBlock; c += kLanes) {
       const Vec w = hn::Mul(load(op.weights[r] + c), shrink);
-      const Vec g = hn::MulAdd(decay, w, load(op.gradients[r] + c));
+      const Vec g = hn::MulAdd(decay, w, hn::Mul(clip, load(op.gradients[r] + c)));
       const Vec m = flush_tiny(hn::MulAdd(splat_double(rule.beta1), load(op.first_moment[r] + c),
                                           hn::Mul(splat_double(1 - rule.beta1), g)));
       const Vec v = flush_tiny(hn::MulAdd(splat_double(rule.beta2), load(op.second_moment[r] + c),
@@ -161,7 +173,7 @@ inline void adam_update(Update op, int begin, int end) {
       const Vec direction = hn::Div(m, hn::MulAdd(hn::Sqrt(v), unbias, splat(rule.eps)));
       store(m, op.first_moment[r] + c);
       store(v, op.second_moment[r] + c);
-      store(flush_tiny(hn::NegMulAdd(step_size, direction, w)), op.weights[r] + c);
+      store_weights(op, r, c, flush_tiny(hn::NegMulAdd(step_size, direction, w)));
     }
   }
 }

@@ -63,10 +63,13 @@ class FastBackend final : public PlainBackend {
 
   void multiply(const BatchedMatmul& op) override { tokens_->multiply_each(op); }
 
+  AttentionForm attention_form(const Tensor& /*y*/, int /*heads*/) const override {
+    return AttentionForm::tiled;
+  }
+
   void rewrite(OpList& list) override {
     fuse_layers(list);
     Ops& ops = list.ops;
-    for (Op& op : ops) drop_scores(op);
     const Gather* gather = ops.empty() ? nullptr : ops[0].get_if<Gather>();
     if (gather == nullptr || !suits(*gather)) return;
     if (const std::optional<LinearClassifier> whole = as_classifier(ops)) {
@@ -85,19 +88,6 @@ class FastBackend final : public PlainBackend {
   }
   template <class Other>
   void tuned(const Other& /*op*/) {}
-
-  // Attention's kernels keep the scores in tiles of their own.
-  static void drop_scores(Op& op) {
-    if (const auto* forward = op.get_if<Attention>()) {
-      Attention tiled = *forward;
-      tiled.scores = {};
-      op = tiled;
-    } else if (const auto* backward = op.get_if<AttentionBackward>()) {
-      AttentionBackward tiled = *backward;
-      tiled.scores = tiled.gradient = {};
-      op = tiled;
-    }
-  }
 
   static std::optional<LinearClassifier> as_classifier(const Ops& ops) {
     if (ops.size() != 4) return std::nullopt;
@@ -250,17 +240,15 @@ class FastBackend final : public PlainBackend {
                        });
   }
 
-  static bool suits(const Clip& /*op*/) { return true; }
+  static bool suits(const SumSquares& /*op*/) { return true; }
   // As many sums as the widest vector has lanes keep the order the same on every processor.
-  void tuned(const Clip& op) {
+  void tuned(const SumSquares& op) {
     const std::span all(op.gradients[0], op.gradients.size());
     std::array<double, kRowAlignment> sums{};
     for (size_t i = 0; i < all.size(); i += sums.size()) {
       for (size_t j = 0; j < sums.size(); ++j) sums[j] += double{all[i + j]} * all[i + j];
     }
     op.finish({std::accumulate(sums.begin(), sums.end(), 0.0)});
-    const float factor = op.factor[0][0];
-    for (float& gradient : all.first(factor >= 1 ? 0 : all.size())) gradient *= factor;
   }
 
   static bool suits(const Update& /*op*/) { return true; }
@@ -268,6 +256,12 @@ class FastBackend final : public PlainBackend {
     const auto kernel = op.rule.kind == UpdateRule::sgd ? sgd_update : adam_update;
     pool_.parallel_for(work(op.weights) / 3, op.weights.rows(),
                        [&](int begin, int end) { kernel(op, begin, end); });
+  }
+
+  static bool suits(const MoveAverage& op) { return op.average.is_packed(); }
+  static void tuned(const MoveAverage& op) {
+    for (ptrdiff_t i = 0; i < op.average.size(); i += kLanes)
+      move_average(op.average[0] + i, load(op.values[0] + i), op.rate);
   }
 
   float* scratch(size_t floats) { return scratch_.at_least(floats, *this); }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "engine/cpu/host_chain.h"
 #include "engine/cpu/plain_backend.h"
 
 namespace ddp {
@@ -55,6 +56,17 @@ class HostLoops {
 
   void multiply(const BatchedMatmul& op) { backend_.multiply(op); }
 
+  template <class Pass>
+  void chain(const Pass& op) {
+    run_chain_on_host(op);
+  }
+
+  // Memory for as long as the operation runs, where it was recorded for a kernel that needs none.
+  Tensor temporary(Tensor shape) {
+    shape.data = temporaries_.emplace_back(backend_.allocate(shape.bytes())).get();
+    return shape;
+  }
+
  private:
   static void add(Terms terms, double& first, double& second) {
     first += terms.first;
@@ -79,6 +91,7 @@ class HostLoops {
 
   PlainBackend& backend_;
   ThreadPool& pool_;
+  std::vector<std::shared_ptr<void>> temporaries_;
 };
 
 template <class Own>

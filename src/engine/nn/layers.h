@@ -3,7 +3,7 @@
 #pragma once
 
 #include "engine/core/error.h"
-#include "engine/nn/tape.h"
+#include "engine/nn/chains.h"
 
 namespace ddp {
 
@@ -12,10 +12,11 @@ inline Variable linear(Variable x, Tensor weight, Tensor bias) {
   Tape* tape = x.tape;
   const Variable y = tape->like_with_cols(x, static_cast<int>(weight.rows()));
   return tape->record(Linear{.x = x, .weight = weight, .bias = bias, .y = y}, y, [=](Tensor dy) {
-    const auto [dweight, dbias] = tape->weight_gradients(weight, bias);
+    const Tensor own_bias = tape->has_chained_bias(y) ? Tensor() : bias;
+    const auto [dweight, dbias] = tape->weight_gradients(weight, own_bias);
     tape->run(LinearBackward{.x = x,
                              .weight = weight,
-                             .bias = bias,
+                             .bias = own_bias,
                              .dy = dy,
                              .dweight = dweight,
                              .dbias = dbias,
@@ -89,6 +90,7 @@ inline Variable batch_norm(const std::string& name, Variable x, float first_weig
 
 inline Variable layer_norm(const std::string& name, Variable x, float eps = 1e-5F) {
   Tape* tape = x.tape;
+  tape->offer_chain(find_chain<Residual>);
   const LayerNorm forward{
       .x = x,
       .weight = tape->parameter({name + ".weight", {x.cols()}, {Init::constant, 1}}),
@@ -107,22 +109,29 @@ inline Variable layer_norm(const std::string& name, Variable x, float eps = 1e-5
   });
 }
 
-// Where the function's backward can work from y, x need not be kept.
-template <class Function>
-Variable activate(Variable x, Function function, bool backward_takes_y) {
-  const Variable y = x.tape->like(x);
-  return x.tape->record(Activation<Function>{x, y, function}, y, [=](Tensor dy) {
-    x.tape->run(ActivationBackward<Function>{.saved = backward_takes_y ? y : x,
-                                             .dy = dy,
-                                             .dx = x.tape->gradient(x),
-                                             .function = function});
+// A function of each element, as ops/elementwise.h describes it, with its parameters.
+template <class Function, class... Parameters>
+Variable activate(Variable x, Function function, Parameters... parameters) {
+  static_assert(sizeof...(parameters) == kParametersOf<Function>);
+  Tape* tape = x.tape;
+  // A ReLU is better left to the layers beside it.
+  if constexpr (!std::is_same_v<Function, Relu>) tape->offer_chain(find_chain<Pointwise<Function>>);
+  const Variable y = tape->like(x);
+  return tape->record(Activation<Function>{x, y, function, {parameters...}}, y, [=](Tensor dy) {
+    tape->run(ActivationBackward<Function>{.saved = kTakesY<Function> ? y : x,
+                                           .dy = dy,
+                                           .dx = tape->gradient(x),
+                                           .function = function,
+                                           .parameters = {parameters...},
+                                           .gradients = {tape->weight_gradient(parameters)...}});
   });
 }
 
-inline Variable relu(Variable x) { return activate(x, Relu(), /*backward_takes_y=*/true); }
-inline Variable tanh(Variable x) { return activate(x, Tanh(), /*backward_takes_y=*/true); }
+inline Variable relu(Variable x) { return activate(x, Relu()); }
+inline Variable tanh(Variable x) { return activate(x, Tanh()); }
 inline Variable gelu(Variable x, Gelu form = {}) {
-  return activate(x, form, /*backward_takes_y=*/false);
+  x.tape->offer_chain(find_chain<Pointwise<FastGelu>>);  // first, so that it wins where both fit
+  return activate(x, form);
 }
 
 inline Variable operator+(Variable a, Variable b) {
@@ -135,23 +144,27 @@ inline Variable operator+(Variable a, Variable b) {
   });
 }
 
-inline Variable dropout(Variable x, double probability, bool whole_samples = false) {
+// The mask takes so many of a sample's units.
+inline Variable masked(Variable x, DropoutMask mask, int64_t units) {
   Tape* tape = x.tape;
-  if (!tape->training || probability == 0) return x;
+  if (!tape->training || mask.probability == 0) return x;
+  if (x.rank == 3) tape->offer_chain(find_chain<Residual>);
+  mask.seed = tape->seed;
+  mask.first_unit = tape->dropout_units;
+  tape->dropout_units += units;
   const Variable y = tape->like(x);
-  const DropoutMask mask{.probability = static_cast<float>(probability),
-                         .seed = tape->seed,
-                         .first_unit = tape->dropout_units,
-                         .whole_samples = whole_samples};
-  tape->dropout_units += whole_samples ? 1 : int64_t{x.area()} * x.cols();
   return tape->record(Dropout{mask, x, y}, y, [=](Tensor dy) {
     tape->run(Dropout{mask, dy, tape->gradient(x)});
   });
 }
 
+inline Variable dropout(Variable x, double probability) {
+  return masked(x, {.probability = static_cast<float>(probability)}, int64_t{x.area()} * x.cols());
+}
+
 // Stochastic depth: leaves a residual branch out for some of the samples.
 inline Variable drop_path(Variable x, double probability) {
-  return dropout(x, probability, /*whole_samples=*/true);
+  return masked(x, {.probability = static_cast<float>(probability), .whole_samples = true}, 1);
 }
 
 inline Variable max_pool2d(Variable x, Window window) {
@@ -191,7 +204,7 @@ inline void add_loss(Tape& tape, Loss loss, std::optional<int> logged_as = {}) {
   if (!tape.training) return tape.run(loss);
   if (logged_as >= kMostLossTerms) throw failure("at most {} terms are logged", kMostLossTerms);
   loss.total = tape.loss(logged_as ? *logged_as + 1 : 0);
-  loss.dlogits = tape.like(loss.logits);
+  loss.dlogits = tape.new_gradient_of(loss.logits);
   tape.run(loss);
   tape.add_gradient(loss.logits, loss.dlogits);
 }

@@ -1,6 +1,7 @@
 #include "engine/nn/model.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace ddp {
 
@@ -30,6 +31,7 @@ bool ModelSummary::is_dense() const {
 Model::Model(Backend& backend, const Forward& forward, int micro_batch_size,
              std::optional<double> ema_decay)
     : backend_(backend), ema_decay_(ema_decay), micro_batch_size_(micro_batch_size) {
+  arrays_.may_have_bf16_copies = true;
   Tape training(arrays_, micro_batch_size, /*training=*/true, &backend);
   forward(training);
   Tape evaluation(evaluated_, micro_batch_size, /*training=*/false, &backend);
@@ -56,6 +58,32 @@ Model::Model(Backend& backend, const Forward& forward, int micro_batch_size,
   arrays_.constants = make(arrays_.constant_layout);
   average_.weights = make(average_.layout);
   average_.buffers = make(average_.buffer_layout);
+
+  std::set<const std::shared_ptr<float>*> used_arrays;
+  for (OpList* list : {&training_, &evaluation_}) {
+    for (Op& op : list->ops) {
+      for (const Signature::Argument& argument : op.signature())
+        used_arrays.insert(Storage::of(*argument.tensor).array);
+    }
+  }
+  for (const auto& [copy, original, floats] : bf16_copies()) {
+    if (used_arrays.contains(&copy)) copy = backend.make<float>(floats / 2);
+  }
+  has_bf16_weights_ = used_arrays.contains(&arrays_.bf16_weights);
+}
+
+std::array<Model::Bf16Copy, 3> Model::bf16_copies() {
+  return {{{arrays_.bf16_weights, arrays_.weights, layout().size()},
+           {arrays_.bf16_frozen, arrays_.frozen, frozen_layout().size()},
+           {arrays_.bf16_constants, arrays_.constants, arrays_.constant_layout.size()}}};
+}
+
+void Model::refresh_bf16_copies() {
+  for (const auto& [copy, original, floats] : bf16_copies()) {
+    if (!copy) continue;
+    backend_.run(CopyBlocks{blocks_of(original.get(), floats),
+                            blocks_of(copy.get(), floats).with_type(Tensor::bf16)});
+  }
 }
 
 void Model::backpropagate(const MicroBatch& batch) {
@@ -71,6 +99,11 @@ Tensor Model::weights_in(OpList& step, Shard part) const {
   return step.blocks(arrays_.weights, part.offset, part.floats);
 }
 
+Tensor Model::bf16_weights_in(OpList& step, Shard part) const {
+  if (!has_bf16_weights_) return {};
+  return step.blocks(arrays_.bf16_weights, part.offset, part.floats).with_type(Tensor::bf16);
+}
+
 Tensor Model::gradients_in(OpList& step, Shard part) const {
   return step.blocks(arrays_.gradients, part.offset, part.floats);
 }
@@ -81,13 +114,23 @@ Tensor Model::loss_in(OpList& step) const {
 }
 
 void Model::record_moving_average(OpList& step) const {
+  const auto rate = static_cast<float>(1 - ema_decay_.value_or(0));
   const auto move = [&](const auto& values, const auto& average, size_t floats) {
     if (floats == 0) return;
-    step.ops.emplace_back(MoveAverage{.rate = static_cast<float>(1 - ema_decay_.value_or(0)),
+    step.ops.emplace_back(MoveAverage{.rate = rate,
                                       .values = step.blocks(values, 0, floats),
                                       .average = step.blocks(average, 0, floats)});
   };
-  move(arrays_.weights, average_.weights, average_.layout.size());
+  // An update that has just had all the weights in hand moves their average in the same pass.
+  const Update* last = step.ops.back().get_if<Update>();
+  if (ema_decay_ && last != nullptr && std::cmp_equal(last->weights.size(), layout().size())) {
+    Update update = *last;
+    update.average = step.blocks(average_.weights, 0, layout().size());
+    update.average_rate = rate;
+    step.ops.back() = update;
+  } else {
+    move(arrays_.weights, average_.weights, average_.layout.size());
+  }
   move(arrays_.buffers, average_.buffers, average_.buffer_layout.size());
 }
 
@@ -124,11 +167,13 @@ StateDict Model::average_state_dict() const {
 
 void Model::load_constants(const StateDict& tensors) {
   arrays_.constant_layout.import_tensors(backend_, tensors, arrays_.constants.get());
+  refresh_bf16_copies();
 }
 
 void Model::load_state_dict(const StateDict& tensors, const StateDict& average) {
   arrays_.import_tensors(backend_, tensors);
   if (ema_decay_) average_.import_tensors(backend_, average.empty() ? tensors : average);
+  refresh_bf16_copies();
 }
 
 }  // namespace ddp

@@ -52,7 +52,11 @@ class Model {
   Tensor weights_in(OpList& step, Shard part) const;
   Tensor gradients_in(OpList& step, Shard part) const;
   Tensor loss_in(OpList& step) const;
+  Tensor bf16_weights_in(OpList& step, Shard part) const;  // absent if it keeps no such copy
   void record_moving_average(OpList& step) const;
+
+  // Whoever writes parameters outside a step calls this afterwards. Loading does so by itself.
+  void refresh_bf16_copies();
 
   const ParameterLayout& layout() const { return arrays_.layout; }
   int micro_batch_size() const { return micro_batch_size_; }
@@ -97,6 +101,13 @@ class Model {
   void load_constants(const StateDict& tensors);
 
  private:
+  struct Bf16Copy {
+    std::shared_ptr<float>& copy;
+    const std::shared_ptr<float>& original;
+    size_t floats;
+  };
+  std::array<Bf16Copy, 3> bf16_copies();
+
   Backend& backend_;
   std::optional<double> ema_decay_;
   ModelArrays arrays_;
@@ -108,6 +119,7 @@ class Model {
   OpList evaluation_;
   Tensor output_;  // of the evaluation
   int scores_ = 0;
+  bool has_bf16_weights_ = false;
 };
 
 }  // namespace ddp

@@ -12,7 +12,7 @@ Optimizer::Optimizer(Backend& backend, const Model& model, UpdateRule rule,
       model_(model),
       rule_(rule),
       shards_(std::move(shards)),
-      clip_factor_(backend.make<float>()) {
+      squared_norm_(backend.make<float>()) {
   if (shards_.empty()) shards_ = {{0, model.layout().size()}};
   size_t floats = 0;
   for (const Shard shard : shards_) floats += shard.floats;
@@ -32,22 +32,23 @@ Tensor Optimizer::gradients_of(Shard shard) const {
   return blocks_of(model_.gradients_and_loss().data() + shard.offset, shard.floats);
 }
 
-Clip Optimizer::clip_of(OpList& step, Shard shard) const {
-  return {.max_norm = rule_.max_norm,
-          .gradients = model_.gradients_in(step, shard),
-          .factor = step.make({nullptr, {1}}, {.array = &clip_factor_})};
+Tensor Optimizer::squared_norm_in(OpList& step) const {
+  return step.make({nullptr, {1}}, {.array = &squared_norm_});
 }
 
 void Optimizer::record_clipping(OpList& step) const {
-  if (clips()) step.ops.emplace_back(clip_of(step, {0, model_.layout().size()}));
+  if (!clips()) return;
+  step.ops.emplace_back(
+      SumSquares{model_.gradients_in(step, {0, model_.layout().size()}), squared_norm_in(step)});
 }
 
 void Optimizer::record_clipping_of_shards(OpList& step, const Collective& all_reduce) const {
   if (!clips()) return;
-  for (size_t i = 0; i < shards_.size(); ++i)
-    step.ops.emplace_back(SumSquares{clip_of(step, shards_[i]), /*accumulate=*/i > 0});
+  for (size_t i = 0; i < shards_.size(); ++i) {
+    step.ops.emplace_back(SumSquares{model_.gradients_in(step, shards_[i]), squared_norm_in(step),
+                                     /*accumulate=*/i > 0});
+  }
   step.ops.emplace_back(all_reduce);
-  for (const Shard shard : shards_) step.ops.emplace_back(ClipBySquares{clip_of(step, shard)});
 }
 
 void Optimizer::record_update(OpList& step) const {
@@ -62,6 +63,8 @@ void Optimizer::record_update(OpList& step) const {
       update.exempt = step.make({nullptr, {update.weights.count()}, Tensor::u8},
                                 {.array = &exempt_, .offset = shard.offset / kParameterBlock});
     }
+    if (clips()) update.squared_norm = squared_norm_in(step);
+    update.bf16_weights = model_.bf16_weights_in(step, shard);
     step.ops.emplace_back(update);
     done += shard.floats;
   }

@@ -9,14 +9,14 @@ class Optimizer {
  public:
   Optimizer(Backend& backend, const Model& model, UpdateRule rule, std::vector<Shard> shards = {});
 
-  // Each adds its operations to a step. Clipping adds none unless the rule asks for it.
+  // Each adds its operations to a step. Clipping finds the norm that the update then scales the
+  // gradients by, if the rule asks for it.
   void record_clipping(OpList& step) const;
   void record_update(OpList& step) const;
 
-  // Clipping where only its shards have their gradients. `all_reduce` is of the one float of
-  // scratch.
+  // Clipping where only its shards have their gradients. `all_reduce` is of squared_norm().
   void record_clipping_of_shards(OpList& step, const Collective& all_reduce) const;
-  float* clip_scratch() const { return clip_factor_.get(); }
+  float* squared_norm() const { return squared_norm_.get(); }
 
   bool clips() const { return rule_.max_norm != 0; }
 
@@ -38,13 +38,13 @@ class Optimizer {
   std::map<std::string, float*> moments() const;
 
  private:
-  Clip clip_of(OpList& step, Shard shard) const;
+  Tensor squared_norm_in(OpList& step) const;
 
   Backend& backend_;
   const Model& model_;
   UpdateRule rule_;
   std::vector<Shard> shards_;
-  std::shared_ptr<float> clip_factor_;
+  std::shared_ptr<float> squared_norm_;
   std::shared_ptr<float> first_moment_;
   std::shared_ptr<float> second_moment_;
   std::shared_ptr<float> exempt_;  // from decay: see Update

@@ -82,19 +82,33 @@ Tensor Parameter::at(void* data) const {
   return stride != 0 ? rows.with_stride(stride) : rows;
 }
 
-Parameter ParameterLayout::add(Parameter parameter, int stride) {
-  const auto [index, is_new] = indices_.emplace(parameter.name, parameters_.size());
-  if (!is_new) {
-    const Parameter& known = parameters_[index->second];
-    if (known.shape == parameter.shape) return known;
-    throw failure("the model has {} with two shapes", parameter.name);
+Parameter ParameterLayout::stacked(const std::vector<Parameter>& parts) {
+  Parameter whole = parts.front();
+  if (parts.size() > 1) whole.shape[0] *= std::ssize(parts);
+  return whole;
+}
+
+Parameter ParameterLayout::add(std::vector<Parameter> parts, int stride) {
+  const auto known = indices_.find(parts.front().name);
+  Parameter whole = stacked(parts);
+  whole.stride = stride;
+  whole.offset = known != indices_.end() ? parameters_[known->second].offset : size_;
+  const size_t blocks = (whole.at(nullptr).size() + kParameterBlock - 1) / kParameterBlock;
+  whole.end = whole.offset + blocks * kParameterBlock;
+
+  for (size_t offset = whole.offset; Parameter & part : parts) {
+    const bool is_part_of_a_row = parts.size() > 1 && part.shape.size() == 1;
+    part.stride = is_part_of_a_row ? static_cast<int>(part.shape[0]) : stride;
+    part.offset = offset;
+    offset += part.at(nullptr).size();
+    part.end = &part == &parts.back() ? whole.end : offset;
+    const auto [index, is_new] = indices_.emplace(part.name, parameters_.size());
+    const Parameter& placed = is_new ? parameters_.emplace_back(part) : parameters_[index->second];
+    if (placed.shape != part.shape || placed.offset != part.offset || placed.end != part.end)
+      throw failure("the model has {} with two shapes", part.name);
   }
-  parameter.stride = stride;
-  const size_t blocks = (parameter.at(nullptr).size() + kParameterBlock - 1) / kParameterBlock;
-  parameter.offset = size_;
-  size_ += blocks * kParameterBlock;
-  parameter.end = size_;
-  return parameters_.emplace_back(std::move(parameter));
+  size_ = std::max(size_, whole.end);
+  return whole;
 }
 
 int64_t ParameterLayout::parameter_count() const {

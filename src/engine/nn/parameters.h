@@ -35,8 +35,12 @@ class ParameterLayout {
     Tensor at(void* data) const;
   };
 
+  // Those of one shape, joined along their first dimension.
+  static Parameter stacked(const std::vector<Parameter>& parts);
+
   // Returns it with its place. A name that is known gets the place that it has, which ties weights.
-  Parameter add(Parameter parameter, int stride);
+  // Several of one shape lie with no gap between them, and are returned stacked.
+  Parameter add(std::vector<Parameter> parts, int stride);
   const std::vector<Parameter>& parameters() const { return parameters_; }
 
   // In floats, padding included.
@@ -77,6 +81,11 @@ struct ModelArrays {
   // Another model's tensors, such as a teacher's. They are no part of this one, and never saved.
   ParameterLayout constant_layout;
   std::shared_ptr<float> constants;
+
+  // Under mixed precision, products read these copies, so that no step has to cast a weight. Each
+  // is allocated if a list reads it.
+  bool may_have_bf16_copies = false;
+  std::shared_ptr<float> bf16_weights, bf16_frozen, bf16_constants;
 
   // These take the weights, the buffers and the frozen parameters.
   StateDict export_tensors(Backend& backend) const;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/nn/chains.h"
+
 namespace ddp {
 
 Tensor Tape::padded(Tensor shape) const {
@@ -10,37 +12,46 @@ Tensor Tape::padded(Tensor shape) const {
   return shape.with_stride(pads ? backend_->row_stride(shape.cols()) : shape.cols());
 }
 
-Variable Tape::untrained(const ParameterLayout::Parameter& wanted, ParameterLayout& layout,
-                         const std::shared_ptr<float>& array) {
-  const auto placed = layout.add(wanted, padded(wanted.at(nullptr)).stride);
-  Variable& known = named_[{&layout, wanted.name}];
-  if (!known)
-    known = {list_.make(placed.at(nullptr), {.array = &array, .offset = placed.offset}), this};
+Variable Tape::place(const std::vector<ParameterLayout::Parameter>& parts, ParameterLayout& layout,
+                     const std::shared_ptr<float>& array,
+                     const std::shared_ptr<float>* bf16_array) {
+  const auto placed = layout.add(parts, padded(ParameterLayout::stacked(parts).at(nullptr)).stride);
+  Variable& known = named_[{&layout, placed.name}];
+  if (known) return known;
+  const Storage storage{.array = &array,
+                        .offset = placed.offset,
+                        .end = &layout == &arrays_.layout ? placed.end : 0,
+                        .bf16_array = arrays_.may_have_bf16_copies ? bf16_array : nullptr};
+  known = {list_.make(placed.at(nullptr), storage), this};
   return known;
 }
 
-Variable Tape::parameter(ParameterLayout::Parameter wanted) {
-  if (is_another_model_) return untrained(wanted, arrays_.constant_layout, arrays_.constants);
-  wanted.number = static_cast<int>(parameter_names_.size());
-  parameter_names_.insert(wanted.name);
-  if (is_frozen(wanted.name)) return untrained(wanted, arrays_.frozen_layout, arrays_.frozen);
+int Tape::number_of(const std::string& name) {
+  if (is_another_model_) return 0;
+  return parameter_numbers_.emplace(name, parameter_numbers_.size()).first->second;
+}
 
-  const auto placed = arrays_.layout.add(wanted, padded(wanted.at(nullptr)).stride);
-  Variable& weight = named_[{&arrays_.layout, wanted.name}];
-  if (weight) return weight;
-  Storage storage{.array = &arrays_.weights, .offset = placed.offset, .end = placed.end};
-  weight = {list_.make(placed.at(nullptr), storage), this};
-  if (!training) return weight;
-  storage.array = &arrays_.gradients;
-  storage.gradient_of = &Storage::of(weight);
-  gradients_[weight.data] = list_.make(weight, storage);
+Variable Tape::parameters(std::vector<ParameterLayout::Parameter> parts) {
+  for (ParameterLayout::Parameter& part : parts) part.number = number_of(part.name);
+  if (is_another_model_)
+    return place(parts, arrays_.constant_layout, arrays_.constants, &arrays_.bf16_constants);
+  if (is_frozen(parts.front().name))
+    return place(parts, arrays_.frozen_layout, arrays_.frozen, &arrays_.bf16_frozen);
+
+  const Variable weight = place(parts, arrays_.layout, arrays_.weights, &arrays_.bf16_weights);
+  if (!training || needs_gradient(weight)) return weight;
+  Storage& storage = Storage::of(weight);
+  gradients_[weight.data] = {list_.make(weight, {.array = &arrays_.gradients,
+                                                 .offset = storage.offset,
+                                                 .end = storage.end,
+                                                 .gradient_of = &storage})};
   need_gradients_.insert(weight.data);
   return weight;
 }
 
-Tensor Tape::buffer(ParameterLayout::Parameter wanted) {
-  return is_another_model_ ? parameter(std::move(wanted))
-                           : untrained(wanted, arrays_.buffer_layout, arrays_.buffers);
+Tensor Tape::buffer(const ParameterLayout::Parameter& wanted) {
+  return is_another_model_ ? parameter(wanted)
+                           : place({wanted}, arrays_.buffer_layout, arrays_.buffers, nullptr);
 }
 
 Variable Tape::without_training(const std::function<Variable()>& forward) {
@@ -80,9 +91,15 @@ void Tape::run(Op op) {
 }
 
 Variable Tape::record(const Op& forward, Variable y, std::function<void(Tensor)> backward) {
+  backwards_[list_.ops.size()] = [this, y, backward = std::move(backward)] {
+    if (const auto dy = gradients_.find(y.data); dy != gradients_.end()) backward(dy->second[0]);
+  };
   run(forward);
-  layers_.emplace_back(y, std::move(backward));
   return y;
+}
+
+void Tape::offer_chain(FindChain kind) {
+  if (std::ranges::count(kinds_of_chains_, kind) == 0) kinds_of_chains_.push_back(kind);
 }
 
 Tensor Tape::new_gradient_of(Tensor x) {
@@ -99,7 +116,7 @@ Gradient Tape::weight_gradient(Tensor weight) {
   if (!weight) return {};
   if (!is_trained(weight)) return {gradient(weight)};  // it is computed, or frozen
   Gradient place{weight};                              // which may be another view of the parameter
-  place.data = gradients_.at(weight.data).data;
+  place.data = gradients_.at(weight.data)[0].data;
   place.accumulate = written_gradients_.contains(weight.data);
   written_gradients_.insert(weight.data);
   return place;
@@ -115,19 +132,19 @@ std::pair<Gradient, Gradient> Tape::weight_gradients(Tensor weight, Tensor bias)
 void Tape::add_gradient(Tensor x, Tensor dx) {
   if (!needs_gradient(x)) return;
   if (is_trained(x)) return run(Accumulate{.term = dx, .to = weight_gradient(x)});
-  const auto [sum, is_first] = gradients_.emplace(x.data, dx);
-  if (is_first) return;
-  const Add add{.a = sum->second, .b = dx, .y = new_gradient_of(x)};
+  std::vector<Tensor>& terms = gradients_[x.data];
+  if (terms.size() < std::max<size_t>(most_terms_[x.data], 1)) return terms.push_back(dx);
+  const Add add{.a = terms.back(), .b = dx, .y = new_gradient_of(x)};
   run(add);
-  sum->second = add.y;
+  terms.back() = add.y;
 }
 
 OpList Tape::finish() {
   Storage::of(loss_).offset = arrays_.layout.size();
   Storage::of(loss_).end = arrays_.layout.size() + arrays_.loss_floats;
-  for (; !layers_.empty(); layers_.pop_back()) {
-    const auto& [y, backward] = layers_.back();
-    if (const auto dy = gradients_.find(y.data); dy != gradients_.end()) backward(dy->second);
+  if (backend_ != nullptr && backend_->has_chains()) ChainFinder::fuse_chains(*this);
+  for (auto layer = backwards_.rbegin(); layer != backwards_.rend(); ++layer) {
+    layer->second();
     for (const auto& [x, dx] : to_add_) add_gradient(x, dx);
     to_add_.clear();
   }

@@ -9,6 +9,7 @@
 namespace ddp {
 
 class Tape;
+class ChainFinder;
 
 struct Variable : Tensor {
   Tape* tape = nullptr;
@@ -26,8 +27,13 @@ class Tape {
   Tape& operator=(const Tape&) = delete;
 
   // Under PyTorch's name and shape. With that it is initialised, all-reduced, updated and saved.
-  Variable parameter(ParameterLayout::Parameter wanted);
-  Tensor buffer(ParameterLayout::Parameter wanted);
+  Variable parameter(const ParameterLayout::Parameter& wanted) { return parameters({wanted}); }
+  // Several of one shape as one tensor, stacked along their first dimension. They keep their names,
+  // and are all frozen if the first is.
+  Variable parameters(std::vector<ParameterLayout::Parameter> parts);
+  // It keys a parameter's first weights. Names are numbered in the order of their first mention.
+  int number_of(const std::string& name);
+  Tensor buffer(const ParameterLayout::Parameter& wanted);
 
   // New tensors. An input's first extent is the micro-batch's size, and so is that of a tensor like
   // it. They are recorded in fp32, and under mixed precision the backend changes that.
@@ -61,7 +67,20 @@ class Tape {
   Gradient weight_gradient(Tensor weight);
   // Those of a matrix product, which is worth leaving out: absent if both are frozen.
   std::pair<Gradient, Gradient> weight_gradients(Tensor weight, Tensor bias);
+  // A gradient of x that is counted only once it is given to add_gradient().
+  Tensor new_gradient_of(Tensor x);
   void add_gradient(Tensor x, Tensor dx);
+  bool needs_gradient(Tensor x) const { return x && need_gradients_.contains(x.data); }
+
+  // Names a kind of chain that may serve the model, by its find_chain().
+  using FindChain = void (*)(ChainFinder&);
+  void offer_chain(FindChain kind);
+  // Whether a chain has taken over the bias of the linear layer that writes y.
+  bool has_chained_bias(Tensor y) const { return chained_biases_.contains(y.data); }
+
+  AttentionForm attention_form(const Tensor& y, int heads) const {
+    return backend_ != nullptr ? backend_->attention_form(y, heads) : AttentionForm::head_by_head;
+  }
 
   // Returns the forward operations, and then those of backward.
   OpList finish();
@@ -74,28 +93,33 @@ class Tape {
   int scores = 0;             // that an evaluation adds up
 
  private:
+  friend class ChainFinder;
+
   Tensor padded(Tensor shape) const;
-  Variable untrained(const ParameterLayout::Parameter& wanted, ParameterLayout& layout,
-                     const std::shared_ptr<float>& array);
-  Tensor new_gradient_of(Tensor x);
-  bool needs_gradient(Tensor x) const { return x && need_gradients_.contains(x.data); }
+  Variable place(const std::vector<ParameterLayout::Parameter>& parts, ParameterLayout& layout,
+                 const std::shared_ptr<float>& array, const std::shared_ptr<float>* bf16_array);
   bool is_trained(Tensor x) const { return Storage::of(x).array == &arrays_.weights; }
 
   ModelArrays& arrays_;
   const Backend* backend_;
   OpList list_;
   Tensor loss_ = list_.make({nullptr, {1}}, {.array = &arrays_.gradients});
-  std::set<std::string> parameter_names_;
+  std::map<std::string, int> parameter_numbers_;
   std::map<std::pair<const ParameterLayout*, std::string>, Variable> named_;
   bool is_another_model_ = false;
 
   // By a tensor's `data`.
   std::set<void*> need_gradients_;
   std::set<void*> written_gradients_;  // of parameters
-  std::map<void*, Tensor> gradients_;  // a parameter's place, or an activation's sum so far
+  std::set<void*> chained_biases_;
+  // A parameter's place, or the terms of an activation's gradient so far. Those are added up into
+  // one, or into as many as the chain that writes the activation can take.
+  std::map<void*, std::vector<Tensor>> gradients_;
+  std::map<void*, size_t> most_terms_;
 
-  std::vector<std::pair<Tensor, std::function<void(Tensor)>>> layers_;
-  std::vector<std::pair<Tensor, Tensor>> to_add_;  // once the layer's backward has written them
+  std::vector<FindChain> kinds_of_chains_;
+  std::map<size_t, std::function<void()>> backwards_;  // by the index of each layer's forward
+  std::vector<std::pair<Tensor, Tensor>> to_add_;      // once the layer's backward has written them
 };
 
 }  // namespace ddp

@@ -14,6 +14,28 @@ inline Variable dense(const std::string& name, Variable x, int out, float std = 
   return linear(x, weight, has_bias ? x.tape->parameter({name + ".bias", {out}}) : Variable());
 }
 
+// Several such layers on the same input, as one product that has their outputs side by side. If
+// only some of them are frozen, each has a product of its own.
+inline std::vector<Variable> dense_together(const std::vector<std::string>& names, Variable x,
+                                            int out) {
+  Tape* tape = x.tape;
+  std::vector<ParameterLayout::Parameter> weights, biases;
+  std::set<std::pair<bool, bool>> frozen;
+  for (const std::string& name : names) {
+    weights.push_back({name + ".weight", {out, x.cols()}, {Init::normal, kInitStd}});
+    biases.push_back({name + ".bias", {out}});
+    for (const auto* parts : {&weights, &biases}) tape->number_of(parts->back().name);
+    frozen.emplace(tape->is_frozen(weights.back().name), tape->is_frozen(biases.back().name));
+  }
+  if (frozen.size() == 1) {
+    const Tensor weight = tape->parameters(weights);
+    return {linear(x, weight, tape->parameters(biases))};
+  }
+  std::vector<Variable> outputs(names.size());
+  std::ranges::transform(names, outputs.begin(), [&](auto& name) { return dense(name, x, out); });
+  return outputs;
+}
+
 // Conv2d with a stride of its size, as a linear layer on the patches. images -> tokens
 inline Variable patch_embedding(const std::string& name, Variable x, int out, int size) {
   for (const int side : {x.height(), x.width()}) {
@@ -53,12 +75,20 @@ inline Variable prepend_token(const std::string& name, Variable x, Init init) {
                       });
 }
 
+// Fills y with each sample's tokens from that one on.
+inline Variable tokens_from(int first, Variable x, Variable y) {
+  return x.tape->record(ShiftTokens{.offset = first, .x = x, .y = y}, y, [=](Tensor dy) {
+    x.tape->run(ShiftTokens{.offset = -first, .x = dy, .y = x.tape->gradient(x)});
+  });
+}
+
 // tokens -> (count, cols)
 inline Variable first_token(Variable x) {
-  const Variable y = x.tape->like(x, {x.count(), x.cols()});
-  return x.tape->record(ShiftTokens{.x = x, .y = y}, y, [=](Tensor dy) {
-    x.tape->run(ShiftTokens{.x = dy, .y = x.tape->gradient(x)});
-  });
+  return tokens_from(0, x, x.tape->like(x, {x.count(), x.cols()}));
+}
+
+inline Variable without_first_token(Variable x) {
+  return tokens_from(1, x, x.tape->like(x, {x.count(), x.area() - 1, x.cols()}));
 }
 
 // `table` has a row for each token, or more.
@@ -96,11 +126,22 @@ inline Variable select_tokens(Variable x, TokenSelection selection) {
   });
 }
 
+// For tokens that were selected: each gets the mask that it would have had among all of them.
+inline Variable dropout(Variable x, double probability, TokenSelection selection) {
+  return masked(x, {.probability = static_cast<float>(probability), .token_of = selection.token_of},
+                int64_t{selection.slot_of.cols()} * x.cols());
+}
+
 // Makes attention's tensors. `x` is q, k and v, or one tensor that has them side by side.
 class AttentionLayer {
  public:
-  AttentionLayer(std::vector<Variable> x, int heads, AttentionMask mask = {})
-      : tape_(x[0].tape), x_(std::move(x)), cols_(x_[0].cols() / (x_.size() == 1 ? 3 : 1)) {
+  // A variant of attention has no tiled kernel.
+  AttentionLayer(std::vector<Variable> x, int heads, AttentionMask mask = {},
+                 bool is_variant = false)
+      : tape_(x[0].tape),
+        x_(std::move(x)),
+        cols_(x_[0].cols() / (x_.size() == 1 ? 3 : 1)),
+        heads_(heads) {
     if (cols_ % heads != 0) {
       int fewer = heads;
       while (cols_ % fewer != 0) --fewer;
@@ -108,46 +149,76 @@ class AttentionLayer {
           .with(advice::kHeadsOrWidth, fewer, std::max((cols_ + heads / 2) / heads, 1) * heads);
     }
     y = tape_->like_with_cols(x_[0], cols_);
-    forward = {.heads = heads, .mask = mask, .x = qkv(std::identity()), .scores = scores(), .y = y};
+    form = tape_->attention_form(y, heads);
+    if (is_variant && form == AttentionForm::tiled) form = AttentionForm::head_by_head;
+    forward = {.heads = heads,
+               .mask = mask,
+               .x = qkv(std::identity()),
+               .scores = scores(),
+               .y = y,
+               .stacked = stacked(4)};
+    if (form != AttentionForm::fused) return;
+    forward.fused.log_sums = tape_->like(y, {y.count(), 1, heads, padded()});
+    if (mask.dropout != 0)
+      forward.fused.dropped =
+          tape_->like(y.with_type(Tensor::i32), {y.count(), heads, padded(), padded() / 32});
   }
 
   AttentionBackward backward(Tensor dy) const {
-    return {.heads = forward.heads,
-            .mask = forward.mask,
-            .x = forward.x,
-            .scores = scores(),
-            .gradient = scores(),
-            .dy = dy,
-            .dx = qkv([&](Tensor of) { return tape_->gradient(of); })};
+    AttentionBackward op{.heads = heads_,
+                         .mask = forward.mask,
+                         .x = forward.x,
+                         .scores = scores(),
+                         .gradient = scores(),
+                         .dy = dy,
+                         .dx = qkv([&](Tensor of) { return tape_->gradient(of); }),
+                         .stacked = stacked(7),
+                         .fused = forward.fused};
+    if (form != AttentionForm::fused) return op;
+    op.y = y;
+    if (padded() > FusedAttention::kTile)
+      op.partial_dq = tape_->like(y, {y.count(), heads_, padded(), cols_ / heads_});
+    return op;
   }
 
   Variable y;
+  AttentionForm form;
   Attention forward{};
 
  private:
+  int padded() const { return FusedAttention::padded(y.area()); }
+
   Qkv qkv(const std::function<Tensor(Tensor)>& tensor_for) const {
     const Tensor q = tensor_for(x_[0]);
     return x_.size() == 1 ? Qkv{q, q, q, cols_} : Qkv{q, tensor_for(x_[1]), tensor_for(x_[2])};
   }
 
   Scores scores() const {
-    const Tensor fp32 = tape_->like_with_cols(y, y.area());
+    if (form == AttentionForm::tiled || form == AttentionForm::fused) return {};
+    const int at_once = form == AttentionForm::batched ? heads_ : 1;
+    const Tensor fp32 = tape_->like(y, {y.count(), at_once * y.area(), y.area()});
     return {fp32, tape_->like(fp32)};
+  }
+
+  Tensor stacked(int parts) const {
+    if (form != AttentionForm::batched) return {};
+    return tape_->like(y, {y.count(), parts * heads_ * y.area(), cols_ / heads_});
   }
 
   Tape* tape_;
   std::vector<Variable> x_;
-  int cols_;
+  int cols_, heads_;
 };
 
 // Only each sample's first `lengths` tokens are attended to, if that is given.
 inline Variable attention(const std::vector<Variable>& x, int heads, Tensor lengths = {},
-                          double dropout = 0) {
+                          double dropout = 0, bool is_causal = false) {
   Tape* tape = x[0].tape;
   const AttentionMask mask{.lengths = lengths,
                            .dropout = tape->training ? static_cast<float>(dropout) : 0,
                            .seed = tape->seed,
-                           .first_unit = tape->dropout_units};
+                           .first_unit = tape->dropout_units,
+                           .is_causal = is_causal};
   if (mask.dropout != 0) tape->dropout_units += int64_t{heads} * x[0].area();
   const AttentionLayer layer(x, heads, mask);
   return tape->record(layer.forward, layer.y, [=](Tensor dy) { tape->run(layer.backward(dy)); });

@@ -41,12 +41,21 @@ class Backend {
   // The elements from one row to the next, in a tensor of so many columns that takes padding.
   virtual int row_stride(int cols) const = 0;
 
+  // What it has kernels for, where that decides how layers are recorded.
+  virtual bool has_chains() const { return false; }
+  virtual AttentionForm attention_form(const Tensor& /*y*/, int /*heads*/) const {
+    return AttentionForm::head_by_head;
+  }
+
   // Once for each recorded list, before its tensors get memory. It places the casts of mixed
   // precision, and fuses what it has kernels for.
   virtual void rewrite(OpList& /*list*/) {}
 
   // The same for a whole step, with its collectives and its update. It may add no activation.
   virtual void rewrite_step(OpList& /*step*/) {}
+
+  // For each step's list as it will run, whether it was rewritten or not.
+  virtual void prepare_step(const OpList& /*step*/) {}
 
   // Tries the kernels that the latest lists rely on, each beside the host's plain loops, until one
   // fails.

@@ -63,8 +63,11 @@ struct MicroBatch {
     return int64_t{state->position} + first + int64_t{n} * stride;
   }
   // The number that keys its randomness. Without an order, that is its index in the global batch.
-  DDP_ANYWHERE int64_t sample(int n) const {
-    return samples.order != nullptr ? samples.order[position(n)] : first + n * stride;
+  DDP_ANYWHERE int64_t sample(int n) const { return sample_after(state->position, n); }
+  // The same, for a kernel that has read the state's position once.
+  DDP_ANYWHERE int32_t sample_after(int32_t done, int n) const {
+    const int index = first + n * stride;
+    return samples.order != nullptr ? samples.order[done + index] : index;
   }
   DDP_ANYWHERE const uint8_t* input(int n) const { return samples.input_at(position(n)); }
   DDP_ANYWHERE int32_t label(int n) const { return samples.labels[sample(n)]; }

@@ -77,7 +77,7 @@ class CustomOp {
 
   const Methods* methods_;
   // A step copies each operation as it replays it, and must not allocate for that.
-  alignas(8) unsigned char bytes_[1344];
+  alignas(8) unsigned char bytes_[2560];
 };
 
 }  // namespace ddp

@@ -70,7 +70,7 @@ void Dataflow::erase(size_t index) {
 }
 
 void Dataflow::enter(size_t index) {
-  if (ops_[index].is_any_of<Collective, EndOfMicroBatch, Clip, Update, Advance>())
+  if (ops_[index].is_any_of<Collective, EndOfMicroBatch, SumSquares, Update, Advance>())
     barriers_.insert(index);
   for (const Signature::Argument& argument : ops_[index].signature()) {
     Users& users = users_[argument.tensor->data];

@@ -46,6 +46,10 @@ class Dataflow {
     return users_.at(tensor.data).readers;
   }
 
+  const std::multiset<size_t>& writers(const Tensor& tensor) const {
+    return users_.at(tensor.data).writers;
+  }
+
   // Whether the operation could run at that index instead, with the same results.
   bool can_move(size_t index, size_t to);
 

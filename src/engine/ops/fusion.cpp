@@ -42,14 +42,25 @@ void fuse_sums(Dataflow& flow, const Join& join) {
   });
 }
 
-// An operation that can write either type writes the one that its only reader wants.
+// An operation that can write either type writes the one that its only reader wants, or else both
+// if it can.
 void fuse_casts(Dataflow& flow) {
   flow.for_each<Cast>([&](const Cast& cast, size_t index) {
-    const std::optional<size_t> source = flow.private_producer(cast.x, index);
-    if (!source || !Storage::of(cast.x).per_sample) return;
-    if (flow[*source].signature().types == Signature::kFp32) return;
-    flow.erase(index);
-    flow.substitute(cast.x, cast.y);
+    const std::optional<size_t> source = flow.producer(cast.x, index);
+    if (!source) return;
+    Op producer = flow[*source];
+    Signature signature = producer.signature();
+    if (signature.types == Signature::kFp32) return;
+    if (flow.private_producer(cast.x, index)) {
+      flow.erase(index);
+      return flow.substitute(cast.x, cast.y);
+    }
+    for (const Signature::Argument& result : signature) {
+      if (!is_same(*result.tensor, cast.x) || result.copy == nullptr || *result.copy) continue;
+      *result.copy = cast.y;
+      flow.erase(index);
+      return flow.replace(*source, producer);
+    }
   });
 }
 
@@ -234,7 +245,7 @@ void fuse_sgd(OpList& step) {
   for (size_t i = 0; i < step.ops.size(); ++i) {
     const Op& op = flow[i];
     const auto* update = op.get_if<Update>();
-    if (update != nullptr && !update->rule.is_plain_sgd()) return;
+    if (update != nullptr && (!update->rule.is_plain_sgd() || update->bf16_weights)) return;
     if (update != nullptr) updates.push_back(i);
     // Before the update, gradients would be all-reduced or accumulated.
     const bool is_boundary = op.is_any_of<Collective, EndOfMicroBatch>();
@@ -247,7 +258,11 @@ void fuse_sgd(OpList& step) {
   }
   if (updates.size() != 1) return;
 
-  flow.erase(updates[0]);
+  if (const Update update = *flow.get_if<Update>(updates[0]); update.average) {
+    flow.replace(updates[0], MoveAverage{update.average_rate, update.weights, update.average});
+  } else {
+    flow.erase(updates[0]);
+  }
   for (const size_t index : layers) {
     Op op = flow[index];
     Signature signature = op.signature();

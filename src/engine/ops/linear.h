@@ -32,9 +32,10 @@ struct Linear {
   Epilogue epilogue{};
 
   void declare(Signature& op) {
-    op.reads(x, weight, bias, epilogue.residual, epilogue.dropout.batch)
+    epilogue.dropout.declare(op);
+    op.reads(x, weight, bias, epilogue.residual)
         .writes(y, epilogue.result)
-        .multiplies(static_cast<double>(y.rows()) * y.cols() * x.cols(), x, weight, y)
+        .multiplies(static_cast<double>(y.rows()) * y.cols() * x.cols(), x, weight, bias, y)
         .includes(epilogue.activation == Epilogue::relu, "Relu")
         .includes(epilogue.activation == Epilogue::gelu, "Gelu")
         .includes(epilogue.drops(), "Dropout")
@@ -49,7 +50,7 @@ struct Linear {
 
   // The bias and the epilogue, for one element of the product.
   DDP_ANYWHERE void finish(int r, int c, float product) const {
-    float z = bias ? product + bias[0][c] : product;
+    float z = bias ? product + bias.at(0, c) : product;
     if (keeps_gelu_input()) y.set(r, c, z);
     z = epilogue.activated(z);
     if (epilogue.drops()) z *= DropoutFactors(epilogue.dropout, y, r)[c];

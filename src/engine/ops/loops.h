@@ -9,6 +9,7 @@
 //   on.columns(t, op)         op.finish(c, sums) gets the sum of op.terms(r, c) down each column.
 //                             It asks for each element once, so terms() may also write there.
 //   on.multiply(matmul)       a matrix product for each sample.
+//   on.chain(op)              the stages of a chain: see chain.h.
 //
 // Linear layers and convolutions have a plain form for the host alone: a GPU's libraries do them.
 #pragma once

@@ -27,7 +27,10 @@ struct Loss {
   Tensor sample_weights{};  // (count, 1), optional
 
   void declare(Signature& op) {
-    op.reads(batch, logits, labels, sample_weights).updates(total).writes(dlogits);
+    op.reads(batch, logits, labels, sample_weights)
+        .updates(total)
+        .writes(dlogits)
+        .takes(Signature::kAnyType);
   }
   template <class Loops>
   void run(Loops& on) const {
@@ -41,15 +44,24 @@ struct Loss {
     return sample_weights ? sample_weights[r / logits.area()][0] : 1;
   }
 
+  DDP_ANYWHERE float smoothed(bool is_label) const {
+    return criterion.smoothing / logits.cols() + (is_label ? 1 - criterion.smoothing : 0);
+  }
+
+  // Class c's probability in a row that has that label, which is -1 where the labels are soft.
+  DDP_ANYWHERE float target_of(int r, int c, int label) const {
+    return labels.type == Tensor::f32 ? labels[r][c] : smoothed(c == label);
+  }
+
   // Returns the part of the loss that lies in this lane's columns, and whether the answer is right.
   template <class Lanes>
   DDP_ANYWHERE Sums row(int r, Lanes lanes) const {
-    const float* z = logits[r];
+    const auto z = [&](int c) { return logits.at(r, c); };
     const int classes = logits.cols();
     const bool is_soft = labels.type == Tensor::f32;
     const int label = is_soft ? -1 : label_of(r);
     if (!is_soft && label < 0) {
-      for (int c = lanes.first; dlogits && c < classes; c += lanes.count) dlogits[r][c] = 0;
+      for (int c = lanes.first; dlogits && c < classes; c += lanes.count) dlogits.set(r, c, 0);
       return {};
     }
     const bool mse = criterion.kind == Criterion::mse;
@@ -58,26 +70,24 @@ struct Loss {
     float own_largest = -INFINITY;
     int answer = 0;  // the first of the largest, as PyTorch's argmax has it
     for (int c = lanes.first; c < classes; c += lanes.count) {
-      answer = z[c] > own_largest ? c : answer;
-      own_largest = z[c] > own_largest ? z[c] : own_largest;
+      answer = z(c) > own_largest ? c : answer;
+      own_largest = z(c) > own_largest ? z(c) : own_largest;
     }
     const float largest = lanes.max(own_largest);
     const bool is_right = lanes.max(own_largest == largest ? -answer : -INFINITY) == -label;
     float sum = 0;
-    for (int c = lanes.first; !mse && c < classes; c += lanes.count) sum += expf(z[c] - largest);
+    for (int c = lanes.first; !mse && c < classes; c += lanes.count) sum += expf(z(c) - largest);
     sum = lanes.sum(sum);
 
     const float log_sum = mse ? 0 : logf(sum);
-    const float spread = criterion.smoothing / classes;
     float loss = 0;
     for (int c = lanes.first; c < classes; c += lanes.count) {
-      const float target =
-          is_soft ? labels[r][c] : spread + (c == label ? 1 - criterion.smoothing : 0);
-      const float error = z[c] - target;
-      loss += mse ? error * error / classes : target * (largest - z[c] + log_sum);
+      const float target = target_of(r, c, label);
+      const float error = z(c) - target;
+      loss += mse ? error * error / classes : target * (largest - z(c) + log_sum);
       if (!dlogits) continue;
-      const float gradient = mse ? 2 * error / classes : expf(z[c] - largest) / sum - target;
-      dlogits[r][c] = batch.scale * weight * weight_of(r) * gradient;
+      const float gradient = mse ? 2 * error / classes : expf(z(c) - largest) / sum - target;
+      dlogits.set(r, c, batch.scale * weight * weight_of(r) * gradient);
     }
     return {weight_of(r) * loss, is_right && lanes.first == 0 ? 1.0 : 0.0};
   }
@@ -123,7 +133,7 @@ struct TopK {
 struct SoftLabels {
   Tensor logits, labels;
 
-  void declare(Signature& op) { op.reads(logits).writes(labels); }
+  void declare(Signature& op) { op.reads(logits).writes(labels).takes(Signature::kAnyToFp32); }
   template <class Loops>
   void run(Loops& on) const {
     on.rows(logits.rows(), logits.cols(), *this);
@@ -131,17 +141,15 @@ struct SoftLabels {
 
   template <class Lanes>
   DDP_ANYWHERE void row(int r, Lanes lanes) const {
-    const float* z = logits[r];
     float largest = -INFINITY;
-    for (int c = lanes.first; c < logits.cols(); c += lanes.count) largest = fmaxf(largest, z[c]);
+    for (int c = lanes.first; c < logits.cols(); c += lanes.count)
+      largest = fmaxf(largest, logits.at(r, c));
     largest = lanes.max(largest);
     float sum = 0;
-    for (int c = lanes.first; c < logits.cols(); c += lanes.count) {
-      labels[r][c] = expf(z[c] - largest);
-      sum += labels[r][c];
-    }
+    const auto power = [&](int c) { return expf(logits.at(r, c) - largest); };
+    for (int c = lanes.first; c < logits.cols(); c += lanes.count) sum += power(c);
     sum = lanes.sum(sum);
-    for (int c = lanes.first; c < logits.cols(); c += lanes.count) labels[r][c] /= sum;
+    for (int c = lanes.first; c < logits.cols(); c += lanes.count) labels.set(r, c, power(c) / sum);
   }
 };
 

@@ -6,21 +6,18 @@
 #include <memory>
 
 namespace ddp {
-namespace {
 
-// Without namespaces.
 std::string name_of_type(const std::type_info& type) {
   const std::unique_ptr<char, decltype(&std::free)> demangled(
       abi::__cxa_demangle(type.name(), nullptr, nullptr, nullptr), std::free);
   std::string name = demangled.get();
   for (size_t end = 0; (end = name.rfind("::")) != std::string::npos;) {
-    const size_t start = name.find_last_of("<,", end) + 1;
+    const size_t start = name.find_last_of("<, ", end) + 1;
     name.erase(start, end + 2 - start);
   }
+  std::erase(name, ' ');
   return name;
 }
-
-}  // namespace
 
 Signature Op::signature() & {
   Signature signature;

@@ -14,6 +14,7 @@
 #include "engine/ops/loss.h"
 #include "engine/ops/pooling.h"
 #include "engine/ops/replicas.h"
+#include "engine/ops/stages.h"
 #include "engine/ops/tokens.h"
 
 namespace ddp {
@@ -66,7 +67,7 @@ class [[gnu::may_alias]] Op {
  private:
   using Listed =
       AnyOf<InputOps, ElementwiseOps, LinearOps, ConvolutionOps, PoolingOps, BatchNormOps, TokenOps,
-            AttentionOps, LayerNormOps, LossOps, UpdateOps, ReplicaOps>;
+            AttentionOps, LayerNormOps, ChainOps, LossOps, UpdateOps, ReplicaOps>;
 
   template <class Own>
   using HeldAs = Listed::HeldAs<Own>;

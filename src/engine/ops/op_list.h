@@ -16,6 +16,7 @@ struct Storage {
   bool per_sample = false;  // its first dimension is the micro-batch
   bool is_output = false;   // someone reads it after the last operation
   Storage* gradient_of = nullptr;
+  const std::shared_ptr<float>* bf16_array = nullptr;  // of a parameter: a copy of `array`, rounded
 
   static Storage& of(const Tensor& tensor) { return *tensor.as<Storage>(); }
 };

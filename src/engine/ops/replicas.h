@@ -84,36 +84,6 @@ struct AddParts {
   }
 };
 
-// Clip in two halves, for a rank that has only some of the gradients. Between them, the ranks
-// all-reduce `factor`, which here holds the sum of the squares.
-struct SumSquares : Clip {
-  bool accumulate = false;
-
-  void declare(Signature& op) { op.reads(gradients).updates(factor); }
-  template <class Loops>
-  void run(Loops& on) const {
-    on.total(gradients, *this);
-  }
-  DDP_ANYWHERE void finish(Sums squares) const {
-    factor[0][0] = static_cast<float>(squares.first + (accumulate ? factor[0][0] : 0));
-  }
-};
-
-struct ClipBySquares : Clip {
-  void declare(Signature& op) { op.reads(factor).updates(gradients); }
-  template <class Loops>
-  void run(Loops& on) const {
-    on.rows(gradients.rows(), gradients.cols(), *this);
-  }
-
-  template <class Lanes>
-  DDP_ANYWHERE void row(int r, Lanes lanes) const {
-    const float scale = max_norm / (sqrtf(factor[0][0]) + 1e-6F);
-    for (int c = lanes.first; !(scale >= 1) && c < gradients.cols(); c += lanes.count)
-      gradients[r][c] *= scale;
-  }
-};
-
 // Adds a checksum of the values' bits to `sums`. No change of one value leaves it as it is. Its
 // terms are whole numbers, whose sum has no rounding, so every device gets the same.
 struct Checksum {
@@ -169,7 +139,6 @@ struct EndOfMicroBatch {
   void run(Loops& /*on*/) const {}
 };
 
-using ReplicaOps = std::tuple<Collective, EndOfMicroBatch, CopyBlocks, AddParts, SumSquares,
-                              ClipBySquares, Checksum>;
+using ReplicaOps = std::tuple<Collective, EndOfMicroBatch, CopyBlocks, AddParts, Checksum>;
 
 }  // namespace ddp

@@ -1,10 +1,21 @@
 #pragma once
 
 #include <array>
+#include <string>
+#include <typeinfo>
 
 #include "engine/ops/batch.h"
 
 namespace ddp {
+
+// Without namespaces and spaces.
+std::string name_of_type(const std::type_info& type);
+
+template <class Type>
+const char* type_name() {
+  static const std::string name = name_of_type(typeid(Type));
+  return name.c_str();
+}
 
 // What an operation reads and writes. From it the tape finds which tensors need gradients, fusion
 // finds producers and consumers, and a replay gives each tensor its memory. It points into the
@@ -18,6 +29,8 @@ class Signature {
     Gradient* gradient;  // the same, if it is a parameter's gradient
     Access access;
     bool is_operand;
+    bool is_scratch;
+    Tensor* copy;  // of a result: where the operation can write it once more, in the other type
   };
 
   // Under mixed precision: what becomes of the activations that are no operands.
@@ -60,6 +73,19 @@ class Signature {
     return *this;
   }
 
+  // Marks those of its tensors in which each of its forms may leave what it likes.
+  template <class... Each>
+  Signature& as_scratch(const Each&... tensors) {
+    for (Argument& argument : *this) argument.is_scratch |= ((argument.tensor == &tensors) || ...);
+    return *this;
+  }
+
+  // Writes `result`, and also `copy` once fusion has put a cast of the result there.
+  Signature& writes_with_copy(Tensor& result, Tensor& copy) {
+    if (result) writes(result).end()[-1].copy = &copy;
+    return writes(copy);
+  }
+
   // For an operation that reads and writes its activations by Tensor::at() and Tensor::set().
   Signature& takes(Types accepted) {
     types = accepted;
@@ -88,7 +114,8 @@ class Signature {
   }
 
   double multiply_adds = 0;
-  std::array<const char*, 4> fused_stages{};
+  std::array<const char*, 12> fused_stages{};
+  const char* kernel = nullptr;  // that it was recorded for, and that must prove itself
   Types types = kFp32;
   bool works_in_place = false;
   bool* fused_sgd = nullptr;  // of an operation that can apply its gradients: see fuse_sgd()
@@ -102,7 +129,7 @@ class Signature {
   void add(Access access, Tensor& tensor, Gradient* gradient = nullptr) {
     if (only_assumes_ && tensor.type == Tensor::bf16) __builtin_unreachable();
     if (!only_assumes_ && tensor)
-      arguments_.at(argument_count_++) = {&tensor, gradient, access, false};
+      arguments_.at(argument_count_++) = {&tensor, gradient, access, false, false, nullptr};
   }
   void add(Access access, Gradient& gradient) { add(access, gradient, &gradient); }
   void add(Access /*access*/, MicroBatch& batch) {
@@ -113,7 +140,7 @@ class Signature {
   }
 
   bool only_assumes_ = false;
-  std::array<Argument, 32> arguments_;
+  std::array<Argument, 64> arguments_;
   std::array<MicroBatch*, 4> batches_;
   std::array<StepState**, 2> states_;
   int argument_count_ = 0;

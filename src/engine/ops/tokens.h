@@ -120,11 +120,13 @@ struct EmbeddingBackward {
   Gradient dtable;
   int padding_id;  // whose row gets none, or -1
 
+  // With a table of two rows, two workers would do it all.
+  bool sums_columns() const { return dtable.rows() == 2 && padding_id < 0; }
+
   void declare(Signature& op) { op.reads(ids, dy).writes(dtable); }
   template <class Loops>
   void run(Loops& on) const {
-    // With a table of two rows, two workers would do it all.
-    if (dtable.rows() == 2 && padding_id < 0) return on.columns(dy, *this);
+    if (sums_columns()) return on.columns(dy, *this);
     if (!dtable.accumulate) on.elements(dtable, *this);
     on.rows(kRemainders * ((dy.cols() + kColumns - 1) / kColumns), static_cast<int>(dy.rows()),
             *this);

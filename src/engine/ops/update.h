@@ -47,47 +47,60 @@ struct UpdateRule {
   }
 };
 
-// As clip_grad_norm_. Each rank works the norm out for itself, and replicas stay equal only if all
-// get the same bits. Exact squares in a fixed order give them on any processor.
-struct Clip {
-  float max_norm;
+// The square of the gradients' norm, for clipping. Each rank works it out for itself, and replicas
+// stay equal only if all get the same bits. Exact squares in a fixed order give them anywhere.
+struct SumSquares {
   Tensor gradients;
-  Tensor factor;  // (1): scratch
+  Tensor sum;  // (1)
+  bool accumulate = false;
 
-  void declare(Signature& op) { op.updates(gradients).writes(factor); }
+  void declare(Signature& op) { op.reads(gradients).updates(sum); }
   template <class Loops>
   void run(Loops& on) const {
     on.total(gradients, *this);
-    on.elements(gradients, *this);
   }
 
   template <class Lanes>
   DDP_ANYWHERE Sums row(int r, Lanes lanes) const {
-    double sum = 0;
+    double squares = 0;
     for (int c = lanes.first; c < gradients.cols(); c += lanes.count) {
-      sum += double{gradients[r][c]} * gradients[r][c];
+      squares += double{gradients[r][c]} * gradients[r][c];
     }
-    return {sum};
+    return {squares};
   }
   DDP_ANYWHERE void finish(Sums squares) const {
-    factor[0][0] = max_norm / (static_cast<float>(sqrt(squares.first)) + 1e-6F);
-  }
-  DDP_ANYWHERE void element(int r, int c) const {
-    if (!(factor[0][0] >= 1)) gradients[r][c] *= factor[0][0];
+    sum[0][0] = static_cast<float>(squares.first + (accumulate ? sum[0][0] : 0));
   }
 };
 
-// One optimizer step, in PyTorch's arithmetic. The learning rate and the step come from backend
-// memory: a graph replays its kernels with the arguments that they were captured with.
+DDP_ANYWHERE inline float moved_average(float average, float value, float rate) {
+  return average + rate * (value - average);
+}
+
+// One optimizer step, in PyTorch's arithmetic, with all else that goes over every weight. The
+// learning rate and the step come from backend memory: a graph replays its kernels with the
+// arguments that they were captured with.
 struct Update {
   UpdateRule rule;
   StepState* state{};
   Tensor weights, gradients;
   Tensor first_moment{}, second_moment{};  // where the rule keeps them
-  Tensor exempt{};                         // optional: a byte a block, 1 where there is no decay
+
+  // These are optional.
+  Tensor exempt{};  // a byte a block, 1 where there is no decay
+  Tensor
+      squared_norm{};  // (1), of all gradients: they are taken as clip_grad_norm_ would leave them
+  Tensor bf16_weights{};  // gets the new weights, rounded
+  Tensor average{};       // moves towards them, as in MoveAverage
+  float average_rate = 0;
 
   void declare(Signature& op) {
-    op.reads(state, gradients, exempt).updates(weights, first_moment, second_moment);
+    op.reads(state, gradients, exempt, squared_norm)
+        .updates(weights, first_moment, second_moment, average)
+        .writes(bf16_weights)
+        .includes(static_cast<bool>(squared_norm), "Clip")
+        .includes(static_cast<bool>(average), "MoveAverage")
+        .includes(static_cast<bool>(bf16_weights), "Cast");
   }
   template <class Loops>
   void run(Loops& on) const {
@@ -98,27 +111,50 @@ struct Update {
     return exempt && exempt.as<uint8_t>()[r] != 0 ? 0 : rule.weight_decay;
   }
 
+  // A NaN stays one.
+  DDP_ANYWHERE float clip_factor() const {
+    const float factor = squared_norm ? rule.max_norm / (sqrtf(squared_norm[0][0]) + 1e-6F) : 1;
+    return factor >= 1 ? 1 : factor;
+  }
+
+  // What is the same for all weights of a block.
+  struct Factors {
+    float clip, keep, decay, step_size, unbias;
+  };
+  DDP_ANYWHERE Factors factors_of(int r) const {
+    const bool is_decoupled = rule.kind == UpdateRule::adamw;
+    return {clip_factor(), is_decoupled ? 1 - state->lr * decay(r) : 1, is_decoupled ? 0 : decay(r),
+            rule.step_size(state->lr, state->step), rule.unbias(state->step)};
+  }
+
+  // Returns the new weight, and moves the moments that the rule keeps.
+  DDP_ANYWHERE float stepped(const Factors& by, float weight, float gradient, float& first,
+                             float& second) const {
+    const float w = weight * by.keep;
+    float g = gradient * by.clip + by.decay * w;
+    if (rule.kind != UpdateRule::sgd) {
+      first += static_cast<float>(1 - rule.beta1) * (g - first);
+      second += static_cast<float>(1 - rule.beta2) * (g * g - second);
+      g = first / (sqrtf(second) * by.unbias + rule.eps);
+    } else if (rule.momentum != 0) {
+      first = rule.momentum * first + g;
+      g = rule.nesterov ? g + rule.momentum * first : first;
+    }
+    return w - by.step_size * g;
+  }
+
   template <class Lanes>
   DDP_ANYWHERE void row(int r, Lanes lanes) const {
-    const bool adam = rule.kind != UpdateRule::sgd;
-    const bool decoupled = rule.kind == UpdateRule::adamw;
-    const float step_size = rule.step_size(state->lr, state->step);
-    const float unbias = rule.unbias(state->step);
+    const Factors factors = factors_of(r);
     for (int c = lanes.first; c < weights.cols(); c += lanes.count) {
-      const float w = weights[r][c] * (decoupled ? 1 - state->lr * decay(r) : 1);
-      float g = gradients[r][c] + (decoupled ? 0 : decay(r) * w);
-      if (adam) {
-        float& mean = first_moment[r][c];
-        float& square = second_moment[r][c];
-        mean += static_cast<float>(1 - rule.beta1) * (g - mean);
-        square += static_cast<float>(1 - rule.beta2) * (g * g - square);
-        g = mean / (sqrtf(square) * unbias + rule.eps);
-      } else if (rule.momentum != 0) {
-        const float velocity = rule.momentum * first_moment[r][c] + g;
-        first_moment[r][c] = velocity;
-        g = rule.nesterov ? g + rule.momentum * velocity : velocity;
-      }
-      weights[r][c] = w - step_size * g;
+      float first = first_moment ? first_moment[r][c] : 0;
+      float second = second_moment ? second_moment[r][c] : 0;
+      const float weight = stepped(factors, weights[r][c], gradients[r][c], first, second);
+      weights[r][c] = weight;
+      if (first_moment) first_moment[r][c] = first;
+      if (second_moment) second_moment[r][c] = second;
+      if (bf16_weights) bf16_weights.set(r, c, weight);
+      if (average) average[r][c] = moved_average(average[r][c], weight, average_rate);
     }
   }
 };
@@ -154,7 +190,7 @@ struct MoveAverage {
     on.elements(average, *this);
   }
   DDP_ANYWHERE void element(int r, int c) const {
-    average[r][c] += rate * (values[r][c] - average[r][c]);
+    average[r][c] = moved_average(average[r][c], values[r][c], rate);
   }
 };
 
@@ -186,6 +222,6 @@ struct Advance {
   }
 };
 
-using UpdateOps = std::tuple<Clip, Update, MoveAverage, Advance>;
+using UpdateOps = std::tuple<SumSquares, Update, MoveAverage, Advance>;
 
 }  // namespace ddp

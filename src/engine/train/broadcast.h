@@ -19,6 +19,7 @@ inline void broadcast(World& world, Backend& backend, std::span<float> array) {
 // Its parameters and buffers, as DDP does when it starts.
 inline void broadcast(World& world, Backend& backend, Model& model) {
   for (const std::span<float> array : model.arrays()) broadcast(world, backend, array);
+  model.refresh_bf16_copies();
 }
 
 }  // namespace ddp

@@ -13,8 +13,13 @@ class CountingBackend final : public Backend {
   std::string device() const override { return real_.device(); }
   std::string details() const override { return real_.details(); }
   int row_stride(int cols) const override { return real_.row_stride(cols); }
+  bool has_chains() const override { return real_.has_chains(); }
+  AttentionForm attention_form(const Tensor& y, int heads) const override {
+    return real_.attention_form(y, heads);
+  }
   void rewrite(OpList& list) override { real_.rewrite(list); }
   void rewrite_step(OpList& step) override { real_.rewrite_step(step); }
+  void prepare_step(const OpList& step) override { real_.prepare_step(step); }
   std::optional<KernelFault> prove_kernels(Backend& host) override {
     return real_.prove_kernels(host);
   }

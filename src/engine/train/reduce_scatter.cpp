@@ -145,7 +145,7 @@ void ScatteringReducer::record_update(OpList& step) {
     optimizer_.record_clipping(step);
   } else {
     optimizer_.record_clipping_of_shards(step, collective("AllReduce", {}, [this](const auto&) {
-                                           communicator_.start_all_reduce(optimizer_.clip_scratch(),
+                                           communicator_.start_all_reduce(optimizer_.squared_norm(),
                                                                           1);
                                            communicator_.finish_all_reduces();
                                          }));
@@ -157,6 +157,8 @@ void ScatteringReducer::record_update(OpList& step) {
     all_gather(communicator_, model_.weights(), std::span(chunks_).first(chunks_.size() - 1),
                replica_.world.rank());
   }));
+  if (const Tensor copy = model_.bf16_weights_in(step, {0, model_.layout().size()}))
+    step.ops.emplace_back(CopyBlocks{weights, copy});
 }
 
 }  // namespace ddp

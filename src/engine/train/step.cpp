@@ -32,6 +32,7 @@ Step::Step(Replica replica, std::unique_ptr<Reducer> reducer, const Plan& plan)
   list_.ops.emplace_back(Advance{.schedule = plan.schedule, .loss = model.loss_in(list_)});
 
   if (plan.fuses) replica.backend.rewrite_step(list_);
+  replica.backend.prepare_step(list_);
   find_phases();
 }
 

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "cuda/launch.cuh"
+#include "emulator/tensor_cores.h"
+#include "engine/core/half.h"
 
 namespace ddp::cuda {
 
@@ -21,5 +23,35 @@ void wait_until(const IsOver& is_over, int line = __builtin_LINE()) {
 
 inline float fast_sqrt(float x) { return sqrtf(x); }
 inline float fast_divide(float a, float b) { return a / b; }
+inline float fast_log2(float x) { return log2f(x); }
+
+inline void prefetch(const void* /*address*/) {}
+
+inline void store_words(void* to, const uint32_t (&words)[4], bool is_real) {
+  if (is_real) *static_cast<uint4*>(to) = {words[0], words[1], words[2], words[3]};
+}
+
+inline uint32_t pack_bf16(float first, float second) {
+  return to_bf16(first) | uint32_t{to_bf16(second)} << 16;
+}
+
+inline bool has_bf16_instructions() { return emulator::capability() >= 80; }
+
+using emulator::await_copies;
+using emulator::copy_async;
+
+inline void load_matrices(uint32_t (&words)[4], const uint16_t* row, int line = __builtin_LINE()) {
+  emulator::load_matrices(words, row, /*is_transposed=*/false, line);
+}
+
+inline void load_transposed_matrices(uint32_t (&words)[4], const uint16_t* row,
+                                     int line = __builtin_LINE()) {
+  emulator::load_matrices(words, row, /*is_transposed=*/true, line);
+}
+
+inline void mma(float* c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1,
+                int line = __builtin_LINE()) {
+  emulator::mma(c, a, b0, b1, line);
+}
 
 }  // namespace ddp::cuda
