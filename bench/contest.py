@@ -298,11 +298,26 @@ GPU_TARGETS: list[Target | H100Limit] = [
     *(Target(name, "ours", f"pytorch graph {INDUCTOR}", 1.3) for name in ("cnn", "resnet18")),
     Target("resnet50", "ours", f"pytorch graph {INDUCTOR}", 1.1),
     *(
-        Target(name, "ours", INDUCTOR, 1, precision="bf16")
-        for name in (*VITS, "deit_job", "bert_base", "bert_large")
+        Target(name, "ours", INDUCTOR, least, precision="bf16")
+        for name, least in {
+            "deit_tiny": 1,
+            "deit_small": 1.35,
+            "vit_base": 1.25,
+            "deit_job": 1.9,
+            "bert_base": 1.15,
+            "bert_large": 1.15,
+        }.items()
     ),
     LOADER_TARGET,
 ]
+# What the tensors of a step in bf16 took before attention was fused. They may take a tenth more.
+GPU_GIGABYTES = {
+    "deit_small": 5.07,
+    "vit_base": 10.72,
+    "deit_job": 8.93,
+    "bert_base": 5.31,
+    "bert_large": 14.32,
+}
 
 
 def ratio_targets(on_gpu: bool, precision: str) -> list[Target]:

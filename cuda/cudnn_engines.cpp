@@ -37,7 +37,7 @@ constexpr Direction kDirections[]{
      CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA,
      CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA}};
 
-Descriptor describe_tensor(const Convolution& convolution, Operand operand) {
+Descriptor describe_tensor(const Convolution& convolution, ConvolutionTensor operand) {
   const auto [n, c, h, w] = convolution.shape(operand);
   return Descriptor(CUDNN_BACKEND_TENSOR_DESCRIPTOR)
       .set(CUDNN_ATTR_TENSOR_DATA_TYPE, CUDNN_TYPE_DATA_TYPE,
@@ -64,7 +64,7 @@ Descriptor describe_window(Window window) {
 Descriptor describe_graph(const Convolution& convolution, cudnnHandle_t handle) {
   const Direction& direction = kDirections[convolution.output];
   Descriptor operation(direction.kind);
-  for (const Operand operand : {kX, kFilters, kY}) {
+  for (const ConvolutionTensor operand : {kX, kFilters, kY}) {
     operation.set(direction.operands[operand], describe_tensor(convolution, operand));
   }
   operation.set(direction.window, describe_window(convolution.window))
@@ -152,13 +152,13 @@ std::vector<Descriptor> Descriptor::read(Name name, cudnnBackendDescriptorType_t
   return all;
 }
 
-std::array<int64_t, 4> Convolution::shape(Operand operand) const {
+std::array<int64_t, 4> Convolution::shape(ConvolutionTensor operand) const {
   if (operand == kFilters) return {y.cols(), x.cols(), window.size, window.size};
   const Tensor& images = operand == kX ? x : y;
   return {images.count(), images.cols(), images.height(), images.width()};
 }
 
-size_t Convolution::size(Operand operand) const {
+size_t Convolution::size(ConvolutionTensor operand) const {
   const auto [n, c, h, w] = shape(operand);
   return n * c * h * w;
 }

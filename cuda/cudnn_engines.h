@@ -45,19 +45,19 @@ class Descriptor {
 
 // Each of a convolution's three directions computes one of these arrays from the other two. They
 // are also the tensors' ids.
-enum Operand { kX, kFilters, kY };
+enum ConvolutionTensor { kX, kFilters, kY };
 
 // Channels last, as are the filters.
 struct Convolution {
-  Operand output;
+  ConvolutionTensor output;
   Window window;
   Tensor x;
   Tensor y;
   Precision precision;
 
-  bool is_bf16() const { return x.type == Tensor::bf16; }  // and so are the other two
-  std::array<int64_t, 4> shape(Operand operand) const;     // n, c, h, w
-  size_t size(Operand operand) const;
+  bool is_bf16() const { return x.type == Tensor::bf16; }         // and so are the other two
+  std::array<int64_t, 4> shape(ConvolutionTensor operand) const;  // n, c, h, w
+  size_t size(ConvolutionTensor operand) const;
 };
 
 struct Engine {

@@ -40,6 +40,15 @@ void race_of_warps(unsigned* arrivals) {
   *arrivals = own[threadIdx.x ^ 32];
 }
 
+// A copy arrives only when its own thread waits for it.
+void copy_not_awaited(unsigned* arrivals) {
+  auto& own = dynamic_shared_memory<unsigned[64]>();
+  if (threadIdx.x == 0) copy_async(own, arrivals, /*is_real=*/false);
+  __syncthreads();
+  *arrivals = own[0];
+  if (threadIdx.x == 0) await_copies();
+}
+
 void overrun(unsigned* /*arrivals*/) { (&dynamic_shared_memory<unsigned>())[threadIdx.x + 1] = 0; }
 
 }  // namespace
@@ -50,6 +59,7 @@ int main(int /*argc*/, char** argv) {
                                                            {"not-cooperative", wait_for_all_blocks},
                                                            {"absent-block", absent_block},
                                                            {"race-of-warps", race_of_warps},
+                                                           {"copy-not-awaited", copy_not_awaited},
                                                            {"overrun", overrun}};
   unsigned* arrivals = nullptr;
   cudaMalloc(&arrivals, sizeof *arrivals);

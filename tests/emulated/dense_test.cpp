@@ -136,6 +136,7 @@ TEST_F(Emulator, RunsAGridBarrierAndReportsItsFaults) {
   for (const auto& [kernel, fault] : {std::pair("absent-block", "can never end"),
                                       {"not-cooperative", "can never end"},
                                       {"race-of-warps", "no barrier between them"},
+                                      {"copy-not-awaited", "no barrier between them"},
                                       {"overrun", "illegal address"}}) {
     EXPECT_THAT(run({kernel}).err, HasSubstr(fault)) << kernel;
   }

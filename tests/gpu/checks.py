@@ -52,6 +52,7 @@ DENSE_RECIPES = [
     " --label-smoothing 0.1 --schedule cosine --warmup-steps 3",
 ]
 VIT = "--model vit --num-layers 2 --hidden-size 16 --num-attention-heads 2 --patch-size 4"
+FUSED = "--hidden-size 64"  # with heads of 32, which fused attention takes
 # On 21 images. The third step is short, and each of the others accumulates.
 FOUR_STEPS = "--max-steps 4 --batch_size 4 --global-batch-size 8"
 FOUR_STEPS += " --lr 0.05 --momentum 0.9 --weight-decay 0.01"
@@ -287,6 +288,43 @@ def convolutions(host: Host) -> Lines:
         yield compared("the same run again", host.train(flags, *more).weights, graph, 0)
 
 
+def first_gradients(host: Host, flags: str, files: list[object]) -> tuple[Weights, float]:
+    """And the loss. After one step of SGD, the momentum is the gradient."""
+    one_step = "--max-steps 1 --momentum 0.9 --weight-decay 0 --clip-grad 0"
+    run = host.train(f"{flags} {one_step}", *files)
+    gradients = {}
+    for name, tensor in load_file(run.folder / "checkpoint-1.safetensors").items():
+        own = name.removeprefix("optimizer.momentum_buffer.")
+        if own != name and ".qkv." in own:
+            for part, third in zip(("query", "key", "value"), np.split(tensor, 3), strict=True):
+                gradients[own.replace("qkv", part)] = third
+        elif own != name:
+            gradients[own] = tensor
+    return gradients, run.epochs[-1]["train_loss"]
+
+
+def gradients_in_bf16(host: Host, model: str, flags: str, files: list[object]) -> Lines:
+    """Each tensor by itself, so that a small one cannot hide among the large ones."""
+    exact, exact_loss = first_gradients(host, f"{flags} --device cpu", files)
+    mixed, mixed_loss = first_gradients(host, f"{flags} --precision bf16", files)
+    errors: dict[str, dict[str, float]] = {"q and k": {}, "the others": {}}
+    for name, gradient in exact.items():
+        # The gradient of k's bias is zero but for rounding, so it is held against that of q's.
+        size = np.linalg.norm(exact[name.replace("key.bias", "query.bias")])
+        kind = "q and k" if ".query." in name or ".key." in name else "the others"
+        errors[kind][name] = float(np.linalg.norm(mixed[name] - gradient) / size)
+    for kind, most in {"q and k": 8e-2, "the others": 2e-2}.items():
+        worst = max(errors[kind], key=errors[kind].__getitem__)
+        line = f"{model} in bf16, {kind}: the worst gradient is {worst}'s"
+        holds = all(error <= most for error in errors[kind].values())
+        error = errors[kind][worst]
+        yield judged(holds and error > 1e-4, f"{line}, off by {error:.1e} (1e-4 to {most:g})")
+    error = abs(mixed_loss / exact_loss - 1)
+    yield judged(error <= 3e-4, f"its loss is off by {error:.1e} (at most 3e-4)")
+    again, _ = first_gradients(host, f"{flags} --precision bf16", files)
+    yield compared("the same run again", again, mixed, 0, "gradients")
+
+
 def transformer(host: Host) -> Lines:
     files = ["--data_dir", write_bands(host.new_folder(), side=12, count=21)]
     flags = f"{VIT} {FOUR_STEPS} --drop-path 0.2"
@@ -296,12 +334,13 @@ def transformer(host: Host) -> Lines:
     yield compared("the same run again", host.train(flags, *files).weights, graph, 0)
     plain = host.train(f"{flags} --reference", *files).weights
     yield compared("the same with `--reference`", plain, cpu)
+    yield from gradients_in_bf16(host, "vit", f"{flags} {FUSED} --global-batch-size 21", files)
 
 
 def bert(host: Host) -> Lines:
     folder, chance = host.new_folder(), np.random.default_rng(0)
     folder.mkdir(exist_ok=True)
-    words = [f"w{i}" for i in range(200)]
+    words = [f"w{i}" for i in range(300)]
     (folder / "vocab.txt").write_text("\n".join(["[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]", *words]))
     lines = (" ".join(chance.choice(words, chance.integers(0, 9))) for _ in range(200))
     (folder / "text.txt").write_text("\n".join(lines))
@@ -312,10 +351,9 @@ def bert(host: Host) -> Lines:
     graph = host.train(flags, *files).weights
     yield compared("megatron-bert, against the CPU", graph, cpu)
     yield compared("the same run again", host.train(flags, *files).weights, graph, 0)
-    mixed = host.train(f"{flags} --fp16", *files).weights
-    start = host.train(f"{flags} --device cpu --lr 0", *files).weights
-    share = distance(mixed, cpu) / distance(cpu, start)
-    yield judged(1e-4 < share < 0.3, f"bf16 is off by {share:.2%} of the change (0.01% to 30%)")
+    for model in ("bert", "megatron-bert"):
+        wider = f"{flags} --model {model} {FUSED} --global-batch-size 16"
+        yield from gradients_in_bf16(host, model, wider, files)
 
 
 def distance(one: Weights, other: Weights) -> float:
@@ -327,7 +365,7 @@ def distance(one: Weights, other: Weights) -> float:
 def mixed_precision(host: Host) -> Lines:
     """The steps move few weights by 0.02, so the error is also held against how far they went."""
     small = write_bands(host.new_folder(), side=12, count=21)
-    recipes = {"vit": f"{VIT} {FOUR_STEPS}", "cnn": f"--model cnn {FOUR_STEPS}"}
+    recipes = {"cnn": f"--model cnn {FOUR_STEPS}"}
     if not host.rehearsal:  # it takes the emulator too long
         # Batch norm magnifies rounding: PyTorch's autocast is 14% off here, and 50% on 4 images.
         recipes["resnet18"] = "--model resnet18 --max-steps 1"

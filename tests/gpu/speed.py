@@ -4,6 +4,7 @@ PyTorch takes a minute or more to compile each, so all compile side by side and 
 that, only one program works at a time.
 """
 
+import re
 import sys
 import time
 from collections import defaultdict
@@ -18,6 +19,7 @@ from kernels import by_kernel
 # isort: split
 from contest import (
     DENSE,
+    GPU_GIGABYTES,
     GPU_TARGETS,
     Contestant,
     H100Limit,
@@ -168,6 +170,14 @@ class Contest:
                 else:
                     yield f"SKIPPED: Only an H100 is held to this: {line}"
 
+    def memory(self, host: Host) -> str:
+        listing = host.run(*self.command(host, "ours", host.new_folder()), "--print-ops")
+        gigabytes = int(re.findall(r"memory: (\d+) bytes", listing)[-1]) / 1e9
+        most = 1.1 * GPU_GIGABYTES[self.name]
+        return judged(
+            gigabytes <= most, f"its tensors take {gigabytes:.2f} GB (at most {most:.2f})"
+        )
+
     def __call__(self, host: Host) -> Lines:
         workload = self.workload(host)
         is_dense = self.name in DENSE
@@ -191,6 +201,8 @@ class Contest:
         elif is_dense:
             yield f"SKIPPED: {sys.executable} lacks optax, or a JAX that sees a GPU."
         yield from self.verdicts(host)
+        if self.name in GPU_GIGABYTES:
+            yield self.memory(host)
         output = host.new_folder()
         yield by_kernel(host, self.command(host, "ours", output), output, in_bursts=is_dense)
 

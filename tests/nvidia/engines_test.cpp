@@ -106,7 +106,7 @@ void expect_engines(const Gpu& gpu) {
       convolution.x.shape[0] = convolution.y.shape[0] = batch;
       // The backend refuses such a batch.
       if (std::max(convolution.size(cuda::kX), convolution.size(cuda::kY)) > INT_MAX) continue;
-      for (const cuda::Operand made : {cuda::kX, cuda::kFilters, cuda::kY}) {
+      for (const cuda::ConvolutionTensor made : {cuda::kX, cuda::kFilters, cuda::kY}) {
         for (const Precision precision : {Precision::fp32, Precision::tf32, Precision::bf16}) {
           SCOPED_TRACE(fmt::format("{}, batch {}, operand {}, precision {}", name, batch,
                                    static_cast<int>(made), static_cast<int>(precision)));

@@ -1,5 +1,6 @@
 // cuda/libraries.cpp against NVIDIA's real libraries, with the calls that need no GPU. A library
 // loads once, so each test needs a process of its own, as ctest gives it.
+#include <cublasLt.h>
 #include <cublas_v2.h>
 #include <dlfcn.h>
 #ifdef DDP_CUDNN_DIR
@@ -9,6 +10,7 @@
 
 #include "cuda/convolver.h"
 #include "cuda/libraries.h"
+#include "cuda/matmul_plan.h"
 #include "cuda/nccl_communicator.h"
 #include "support/process.h"
 
@@ -41,6 +43,30 @@ TEST(Loader, FindsCublasAtFirstUse) {
                    nullptr, CUDA_R_32F, 1, nullptr, nullptr, CUDA_R_32F, 1, CUBLAS_COMPUTE_32F,
                    CUBLAS_GEMM_DEFAULT)};
   EXPECT_THAT(without_a_handle, testing::Each(CUBLAS_STATUS_NOT_INITIALIZED));
+}
+
+// The library checks each attribute's size. Without a handle its heuristic offers nothing.
+TEST(Loader, FindsCublasLtWhichTakesOurDescriptions) {
+  for (const Tensor::Type type : {Tensor::f32, Tensor::bf16}) {
+    const cuda::Matmul product{.a = {Tensor(nullptr, {96, 128}, type)},
+                               .b = transposed(Tensor(nullptr, {64, 128}, type)),
+                               .c = {nullptr, {96, 64}, type},
+                               .bias = {nullptr, {64}, type}};
+    EXPECT_THAT(cuda::plan_matmul(nullptr, nullptr, nullptr, product, CUBLAS_COMPUTE_32F),
+                testing::IsEmpty());
+  }
+  const cublasLtMatmulAlgo_t algorithm{};
+  cublasLtMatmulHeuristicResult_t needs;
+  int32_t splits = -1;
+  EXPECT_EQ(cublasLtMatmulAlgoConfigGetAttribute(&algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM,
+                                                 &splits, sizeof splits, nullptr),
+            CUBLAS_STATUS_SUCCESS);
+  const std::vector without_a_handle{
+      cublasLtMatmulAlgoCheck(nullptr, nullptr, nullptr, nullptr, nullptr, nullptr, &algorithm,
+                              &needs),
+      cublasLtMatmul(nullptr, nullptr, nullptr, nullptr, nullptr, nullptr, nullptr, nullptr,
+                     nullptr, nullptr, nullptr, nullptr, &algorithm, nullptr, 0, nullptr)};
+  EXPECT_THAT(without_a_handle, testing::Each(testing::Ne(CUBLAS_STATUS_SUCCESS)));
 }
 
 #ifdef DDP_CUDNN_DIR
