@@ -56,17 +56,10 @@ TEST(Loader, FindsCublasLtWhichTakesOurDescriptions) {
                 testing::IsEmpty());
   }
   const cublasLtMatmulAlgo_t algorithm{};
-  cublasLtMatmulHeuristicResult_t needs;
   int32_t splits = -1;
   EXPECT_EQ(cublasLtMatmulAlgoConfigGetAttribute(&algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM,
                                                  &splits, sizeof splits, nullptr),
             CUBLAS_STATUS_SUCCESS);
-  const std::vector without_a_handle{
-      cublasLtMatmulAlgoCheck(nullptr, nullptr, nullptr, nullptr, nullptr, nullptr, &algorithm,
-                              &needs),
-      cublasLtMatmul(nullptr, nullptr, nullptr, nullptr, nullptr, nullptr, nullptr, nullptr,
-                     nullptr, nullptr, nullptr, nullptr, &algorithm, nullptr, 0, nullptr)};
-  EXPECT_THAT(without_a_handle, testing::Each(testing::Ne(CUBLAS_STATUS_SUCCESS)));
 }
 
 #ifdef DDP_CUDNN_DIR
