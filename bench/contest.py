@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
-from harness import Result, output_of, peer, write_corpus, write_noise
+from harness import Result, output_of, peer, write_corpus, write_noise, write_tokens
 
 
 @dataclass
@@ -83,7 +83,8 @@ class Workload:
     hidden: tuple[int, ...] = ()
     epochs: int = 3
     entrants: str = "ours jax pytorch compiled graph compiled-graph"
-    files: str = ""  # what is made up in MNIST's place: cifar10, imagenet, photos or text
+    files: str = ""  # what is made up in MNIST's place: cifar10, imagenet, photos, tokens,
+    # text or short-text
     images: int = 0  # and how many
     cpu_only: bool = False
     peer: str = "pytorch"  # the script that trains it in PyTorch
@@ -101,8 +102,11 @@ class Workload:
 
     def make_up(self, folder: Path, rehearsal: bool, images: int | None = None) -> None:
         count = images or (8 if rehearsal else self.images)
-        if self.files == "text":
-            write_corpus(folder, self.images, self.tokens, 100 if rehearsal else VOCABULARY)
+        if self.files.endswith("text"):
+            vocabulary = 100 if rehearsal else VOCABULARY
+            write_corpus(folder, self.images, self.tokens, vocabulary, self.files == "short-text")
+        elif self.files == "tokens":
+            write_tokens(folder, self.images * self.tokens + 1, TINY_GPT2 if rehearsal else GPT2)
         elif self.files == "photos":
             # In a process of its own, or its memory would count as the contestants'.
             script = Path(__file__).with_name("make_photos.py")
@@ -115,9 +119,18 @@ class Workload:
         flags = f"{self.teacher} --max-steps 1 --batch_size 2 --device cpu".split()
         return [program, *flags, "--data_dir", str(files), "--output-dir", f"{files}-teacher"]
 
+    def gpt2_command(self, ddp_mnist: str, files: Path) -> list[str]:
+        """The example lies beside that program."""
+        folder, _, name = ddp_mnist.rpartition("ddp_mnist")
+        flags = f"{self.more_flags} --max-steps {self.epochs * self.images // self.batch}".split()
+        inputs = ["--tokens", str(files / "tokens.bin"), "--config", str(files / "config.json")]
+        return [f"{folder}ddp_gpt2{name}", *flags, *inputs]
+
     def command(self, contestant: Contestant, files: Path) -> list[str]:
         words = [*contestant.command, *self.flags(), "--data_dir", str(files)]
-        if self.files == "text":
+        if self.files == "tokens" and not contestant.needs:
+            return self.gpt2_command(contestant.command[0], files)
+        if self.files.endswith("text"):
             words += ["--vocab-file", str(files / "vocab.txt")]
         if self.teacher:
             words += ["--teacher-model-file", f"{files}-teacher/model.safetensors"]
@@ -150,8 +163,11 @@ PYTORCH_THREADS = "pytorch-threads inductor-threads"
 RESNET = "--dataset cifar10 --optimizer adam --lr 1e-4 --batch_size 1024"
 CHANNELS_FIRST = "pytorch-first inductor-first"
 TIMM = "timm timm-bytes"
+OF_TEXT = ("bert", "bert_short", "gpt2")  # which `make bench` runs unasked
 VITS = ("deit_tiny", "deit_small", "vit_base")
 TOKENS, VOCABULARY = 128, 30522
+GPT2 = {"vocab_size": 50257, "n_positions": 1024, "n_embd": 768, "n_layer": 12, "n_head": 12}
+TINY_GPT2 = {"vocab_size": 100, "n_positions": 16, "n_embd": 32, "n_layer": 1, "n_head": 1}
 
 
 def sizes(layers: int, width: int) -> str:
@@ -208,6 +224,20 @@ def larger(on_gpu: bool, rehearsal: bool = False) -> dict[str, Workload]:
             tokens=tokens,
         )
 
+    def gpt2() -> Workload:
+        tokens, batch, steps = (
+            (16, 1, 2) if rehearsal else (1024, 16, 16) if on_gpu else (256, 4, 1)
+        )
+        return Workload(
+            "gpt2",
+            f"--seq-length {tokens} --batch_size {batch}",
+            entrants=entrants,
+            files="tokens",
+            images=batch * steps,
+            peer="gpt2",
+            tokens=tokens,
+        )
+
     return {
         "cnn": Workload("cnn", "--optimizer adamw", entrants=entrants),
         "resnet18": Workload(
@@ -222,6 +252,12 @@ def larger(on_gpu: bool, rehearsal: bool = False) -> dict[str, Workload]:
         "bert": bert("bert", 4, 256),
         "bert_base": bert("bert", 12, 768),
         "bert_large": bert("megatron-bert", 24, 1024, tokens=512),
+        # Half of these samples is padding, on which the peer computes.
+        "bert_short": replace(bert("bert", 4, 256), files="short-text"),
+        "bert_large_short": replace(
+            bert("megatron-bert", 24, 1024, tokens=512), files="short-text"
+        ),
+        "gpt2": gpt2(),
         # Ours also normalises the images and trains on them, which timm is spared.
         "loader": Workload(
             "linear",
@@ -284,6 +320,7 @@ CPU_TARGETS = [
     Target("resnet50", "threads", f"{PYTORCH_THREADS} {CHANNELS_FIRST}", 1.25, most_memory=1),
     Target("deit_tiny", "threads", PYTORCH_THREADS, 1.3, most_memory=0.7),
     Target("bert", "threads", PYTORCH_THREADS, 1.3),
+    Target("gpt2", "threads", PYTORCH_THREADS, 1.3),
     LOADER_TARGET,
 ]
 GRAPHS = f"graph compiled-graph {INDUCTOR}"
@@ -306,6 +343,8 @@ GPU_TARGETS: list[Target | H100Limit] = [
             "deit_job": 1.9,
             "bert_base": 1.15,
             "bert_large": 1.15,
+            "bert_large_short": 1.9,
+            "gpt2": 1,
         }.items()
     ),
     LOADER_TARGET,

@@ -141,20 +141,41 @@ def write_noise(folder: Path, dataset: str, count: int) -> None:
             file.writelines(random.randbytes(math.prod(shape)) for _ in range(size))
 
 
-def write_corpus(folder: Path, count: int, tokens: int, vocabulary: int) -> None:
-    """Random words in Megatron's files. Each document is two sentences that fill one sample."""
+def write_corpus(
+    folder: Path, count: int, tokens: int, vocabulary: int, half_padding: bool = False
+) -> None:
+    """Random words in Megatron's files. Each document is two sentences that make one sample.
+
+    They fill it, or with `half_padding` a quarter to three quarters of it.
+    """
     folder.mkdir()
     special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
     words = range(len(special), vocabulary)
     (folder / "vocab.txt").write_text("\n".join([*special, *(f"w{i}" for i in words)]))
+    halves = [
+        random.randint(tokens // 8, 3 * tokens // 8 - 3) if half_padding else tokens // 2
+        for _ in range(count)
+    ]
+    lengths = [half for half in halves for _ in range(2)]
     with (folder / "corpus.bin").open("wb") as file:
-        for _ in range(count):
-            file.write(struct.pack(f"<{tokens}H", *random.choices(words, k=tokens)))
+        for length in lengths:
+            file.write(struct.pack(f"<{length}H", *random.choices(words, k=length)))
     sentences = 2 * count
     header = struct.pack("<9sQBQQ", b"MMIDIDX", 1, 8, sentences, count + 1)
-    starts = [*range(0, sentences * tokens, tokens), *range(0, sentences + 1, 2)]
-    arrays = struct.pack(f"<{sentences}i{len(starts)}q", *[tokens // 2] * sentences, *starts)
+    starts = [
+        *itertools.accumulate((2 * each for each in lengths[:-1]), initial=0),
+        *range(0, sentences + 1, 2),
+    ]
+    arrays = struct.pack(f"<{sentences}i{len(starts)}q", *lengths, *starts)
     (folder / "corpus.idx").write_bytes(header + arrays)
+
+
+def write_tokens(folder: Path, count: int, config: dict[str, int]) -> None:
+    """Random ids for GPT-2, with the config.json of a model that has no weights yet."""
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    ids = random.choices(range(config["vocab_size"]), k=count)
+    (folder / "tokens.bin").write_bytes(struct.pack(f"<{count}H", *ids))
 
 
 def table_lines(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:

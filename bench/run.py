@@ -104,7 +104,7 @@ def compete(
         return ["taskset", "--cpu-list", ",".join(map(str, cores[:devices]))]
 
     def flags_for(command: list[str]) -> list[str]:
-        device = "cpu" if args.rehearse and args.program not in command else args.device
+        device = "cpu" if args.rehearse and command[0] == sys.executable else args.device
         return ["--device", device, "--precision", args.precision]
 
     probe = [sys.executable, str(Path(__file__).with_name("gpu_peak.py"))]
@@ -201,7 +201,7 @@ def main() -> None:
     known = contest.DENSE | contest.larger(on_gpu, args.rehearse)
     if args.epochs:
         known = {name: replace(load, epochs=args.epochs) for name, load in known.items()}
-    workloads = {name: known[name] for name in args.workloads or [*contest.DENSE, "bert"]}
+    workloads = {name: known[name] for name in args.workloads or [*contest.DENSE, *contest.OF_TEXT]}
     wanted = {key for load in workloads.values() for key in load.entrants.split()}
     entries = contest.contestants(args.program, args.mpiexec, on_gpu, args.rehearse)
     entries = {key: entries[key] for key in entries if key in wanted and key in args.contestants}
@@ -215,6 +215,8 @@ def main() -> None:
             del workloads[name]
     results, peak = compete(args, workloads, entries, data)
 
+    if any(load.files == "short-text" for load in workloads.values()):
+        print("In the workloads named short, half of each sample is padding. The peer pads.\n")
     rows = []
     for name, runs in results.items():
         for key, run in runs.items():

@@ -25,7 +25,7 @@ struct AttentionJob {
   template <class Either>
   AttentionJob(const Either& op, const Tensor& result)
       : heads(op.heads),
-        tokens(op.x.q.area()),
+        tokens(op.mask.tokens_of(result)),
         mask(op.mask),
         threshold(op.mask.threshold()),
         y(result),
@@ -47,7 +47,7 @@ struct AttentionJob {
            key / kTile * 128;
   }
 
-  int heads, tokens;
+  int heads, tokens;  // the most that a sample has
   AttentionMask mask;
   uint32_t threshold;
   Bf16Rows q, k, v, y;
@@ -114,11 +114,11 @@ struct RunningSoftmax {
   }
 
   // Leaves the logarithms of the sums in memory and in `shift`, and in `sum` what scales y.
-  DDP_DEVICE void finish(const AttentionJob& job, int64_t index, int keys) {
+  DDP_DEVICE void finish(const AttentionJob& job, int64_t index, int rows, int keys) {
     DDP_UNROLL for (int r = 0; r < 2; ++r) {
       const int row = query + 8 * r;
       sum[r] = sum_over_quad(sum[r]);
-      shift[r] = row < job.tokens && keys != 0 ? shift[r] + fast_log2(sum[r]) : 0;
+      shift[r] = row < rows && keys != 0 ? shift[r] + fast_log2(sum[r]) : 0;
       if (pair() == 0 && row < job.padded()) job.log_sums[index * job.padded() + row] = shift[r];
       sum[r] = keys != 0 ? fast_divide(1, sum[r] * (1 - job.mask.dropout)) : 0;
     }
@@ -141,10 +141,11 @@ struct KeyRange {
 // Calls start() once the queries have arrived. Then calls step(is_masked, k, v, key) for every 32
 // keys, while it fetches the next tile. The grid is (blocks of queries, heads, samples).
 template <int kSize, class Start, class Step>
-DDP_DEVICE void sweep_keys(const AttentionJob& job, KeyRange end, Start start, Step step) {
+DDP_DEVICE void sweep_keys(const AttentionJob& job, int64_t origin, KeyRange end, Start start,
+                           Step step) {
   auto& shared = dynamic_shared_memory<ForwardMemory<kSize>>();
   const auto fetch = [&](int key) {
-    const int64_t row = int64_t{blockIdx.z} * job.tokens + key;
+    const int64_t row = origin + key;
     const int col = blockIdx.y * kSize;
     copy_rows<kTile, kForwardThreads>(shared.k[key / kTile % 2], job.k.from(row, col),
                                       end.real - key);
@@ -196,9 +197,11 @@ __global__ void __launch_bounds__(kForwardThreads, 3) attention_kernel(Attention
   const int first = (job.mask.is_causal ? gridDim.x - 1 - blockIdx.x : blockIdx.x) * kTile * kStack;
   const int own = first + uniform_warp() * 16 * kStack;
   const int keys = job.mask.keys(sample, job.tokens);
-  const int64_t origin = int64_t{sample} * job.tokens;
+  const int64_t origin = job.mask.first_row(sample, job.tokens);
+  const int tokens = job.mask.rows(sample, job.tokens);
+  if (first >= tokens) return;
   copy_rows<kTile * kStack, kForwardThreads>(shared.q, job.q.from(origin + first, head * kSize),
-                                             job.tokens - first);
+                                             tokens - first);
   RunningSoftmax<kSize, kDrops> rows[kStack];
   DDP_UNROLL for (int m = 0; m < kStack; ++m) rows[m].start(job, sample, head, own + 16 * m);
   auto* dropped = reinterpret_cast<uint16_t*>(job.dropped_at(index, own, 0) + own % kTile * 2 +
@@ -225,15 +228,15 @@ __global__ void __launch_bounds__(kForwardThreads, 3) attention_kernel(Attention
     add_values(y, s, v);
   };
   const KeyRange end{keys, job.mask.seen(keys, first + kTile * kStack),
-                     own < job.tokens ? job.mask.seen(keys, own + 16 * kStack) : 0,
+                     own < tokens ? job.mask.seen(keys, own + 16 * kStack) : 0,
                      job.mask.seen(keys, own + 1)};
   sweep_keys<kSize>(
-      job, end, [&] { load_operands(q, shared.q + own - first); }, step);
+      job, origin, end, [&] { load_operands(q, shared.q + own - first); }, step);
 
   DDP_UNROLL for (int m = 0; m < kStack; ++m) {
     const int row = own + 16 * m;
-    rows[m].finish(job, index, keys);
-    store_rows(job.y.from(origin + row, head * kSize), job.tokens - row, y[m], rows[m].sum[0],
+    rows[m].finish(job, index, tokens, keys);
+    store_rows(job.y.from(origin + row, head * kSize), tokens - row, y[m], rows[m].sum[0],
                rows[m].sum[1]);
   }
 }
@@ -251,7 +254,8 @@ template <int kSize, class Kernel, class... Arguments>
 void launch_forward(cudaStream_t stream, Kernel kernel, const Attention& op,
                     Arguments... arguments) {
   if (op.y.count() == 0) return;
-  const dim3 grid(blocks_for(op.y.area(), kTile * kStackFor<kSize>), op.heads, op.y.count());
+  const dim3 grid(blocks_for(op.mask.tokens_of(op.y), kTile * kStackFor<kSize>), op.heads,
+                  op.mask.count_of(op.y));
   launch_tuned(kernel, grid, kForwardThreads, sizeof(ForwardMemory<kSize>), stream,
                AttentionJob(op, op.y), arguments...);
 }

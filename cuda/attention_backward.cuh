@@ -67,7 +67,13 @@ class BackwardPass {
 
   DDP_DEVICE BackwardPass(const AttentionBackwardJob& job, Rule& rule, int warp, int keys,
                           int first)
-      : job_(job), rule_(rule), warp_(warp), keys_(keys), first_(first) {}
+      : job_(job),
+        rule_(rule),
+        warp_(warp),
+        keys_(keys),
+        first_(first),
+        origin_(job.mask.first_row(blockIdx.y, job.tokens)),
+        rows_(job.mask.rows(blockIdx.y, job.tokens)) {}
 
   DDP_DEVICE void run() {
     __syncthreads();
@@ -90,8 +96,8 @@ class BackwardPass {
  private:
   DDP_DEVICE static Memory& shared() { return dynamic_shared_memory<Memory>(); }
   DDP_DEVICE int64_t index() const { return blockIdx.y * job_.heads + blockIdx.x; }
-  DDP_DEVICE Bf16Rows at(Bf16Rows all, int token, int sample = blockIdx.y) const {
-    return all.from(int64_t{sample} * job_.tokens + token, blockIdx.x * kSize);
+  DDP_DEVICE Bf16Rows at(Bf16Rows all, int token) const {
+    return all.from(origin_ + token, blockIdx.x * kSize);
   }
 
   // The warp's first key: within the pass, and within the sample.
@@ -104,16 +110,16 @@ class BackwardPass {
     return (job_.mask.is_causal ? first_ : 0) + kTile * tile;
   }
   DDP_DEVICE int tiles() const {
-    return first_ < max(keys_, 1) ? (job_.padded() - query_of(0)) / kTile : 0;
+    return first_ < max(keys_, 1) ? (rows_ + kTile - 1 - query_of(0)) / kTile : 0;
   }
 
   DDP_DEVICE void fetch_queries(int tile) const {
     const int query = query_of(tile);
     const int row = query + share();
     const int stage = tile % 2;
-    copy_rows<16, kLanes>(shared().q[stage] + share(), at(job_.q, row), job_.tokens - row);
-    copy_rows<16, kLanes>(shared().dy[stage] + share(), at(job_.dy, row), job_.tokens - row);
-    copy_rows<16, kLanes>(shared().y + share(), at(job_.y, row), job_.tokens - row);
+    copy_rows<16, kLanes>(shared().q[stage] + share(), at(job_.q, row), rows_ - row);
+    copy_rows<16, kLanes>(shared().dy[stage] + share(), at(job_.dy, row), rows_ - row);
+    copy_rows<16, kLanes>(shared().y + share(), at(job_.y, row), rows_ - row);
     const int i = threadIdx.x % 128 * 4;
     if (i < kTile) {
       copy_async(shared().log_sums[stage] + i, job_.log_sums + index() * job_.padded() + query + i,
@@ -145,15 +151,19 @@ class BackwardPass {
     if (tile == max(tiles() - 2, 0)) prefetch_next_pass();
   }
 
-  // Nothing overlaps the start of a pass. After the last comes the block that takes this one's
-  // place.
+  // A pass starts by waiting for memory, so its rows are prefetched. After the last pass, that is
+  // done for the block that runs here next.
   DDP_DEVICE void prefetch_next_pass() const {
     const bool is_last = first_ + kKeys >= keys_;
     const unsigned sample = blockIdx.y + (is_last ? job_.samples_in_wave : 0);
     const int from = is_last ? 0 : first_ + kKeys;
-    const int rows = sample < gridDim.y ? min(kKeys, job_.tokens - from) : 0;
+    if (sample >= gridDim.y) return;
+    const int rows = min(kKeys, job_.mask.rows(sample, job_.tokens) - from);
+    const int origin = job_.mask.first_row(sample, job_.tokens) + from;
     for (int r = threadIdx.x % 128; r < rows; r += 128) {
-      const auto prefetch_row = [&](Bf16Rows all) { prefetch(at(all, from + r, sample).data); };
+      const auto prefetch_row = [&](Bf16Rows all) {
+        prefetch(all.from(origin + r, blockIdx.x * kSize).data);
+      };
       prefetch_row(job_.k);
       prefetch_row(job_.v);
       if (!is_last || r >= kTile) continue;
@@ -166,7 +176,7 @@ class BackwardPass {
   // In steps of 32, or of 16 at the end and where the causal mask cuts through.
   DDP_DEVICE void take_queries(int tile) {
     const int query = query_of(tile);
-    const int end = min(kTile, job_.tokens - query);
+    const int end = min(kTile, rows_ - query);
     const bool is_causal = job_.mask.is_causal;
     DDP_ROLLED for (int at = is_causal ? max(0, own() / 32 * 32 - query) : 0; at < end;) {
       const bool is_edge = at + 16 >= end || (is_causal && query + at < own() + kWarpKeys);
@@ -238,7 +248,7 @@ class BackwardPass {
   DDP_DEVICE void add_to_dq(int query) const {
     const int row = query + warp_ % 2 * 32;
     const int seen = job_.mask.seen(keys_, row + 32) - first_;
-    if (row >= job_.tokens) return;
+    if (row >= rows_) return;
     DDP_ROLLED for (int col = warp_ / 2 * 32; col < kSize; col += 64) {
       float4* partial =
           job_.partial_dq + (index() * job_.padded() + row) * (kSize / 4) + col * 8 + lane();
@@ -267,8 +277,7 @@ class BackwardPass {
       }
       const float gain = kScoreScale<kSize> * rule_.score_gain;
       DDP_UNROLL for (int r = 0; r < 32; r += 16) {
-        store_rows(at(job_.dq, row + r).from(0, col), job_.tokens - row - r, dq[r / 16], gain,
-                   gain);
+        store_rows(at(job_.dq, row + r).from(0, col), rows_ - row - r, dq[r / 16], gain, gain);
       }
     }
   }
@@ -282,14 +291,15 @@ class BackwardPass {
         }
       }
       const float gain = kScoreScale<kSize> * rule_.score_gain;
-      store_rows(at(job_.dk, key), job_.tokens - key, dk_[m], gain, gain);
-      store_rows(at(job_.dv, key), job_.tokens - key, dv_[m], rule_.value_gain, rule_.value_gain);
+      store_rows(at(job_.dk, key), rows_ - key, dk_[m], gain, gain);
+      store_rows(at(job_.dv, key), rows_ - key, dv_[m], rule_.value_gain, rule_.value_gain);
     }
   }
 
   const AttentionBackwardJob& job_;
   Rule& rule_;
   const int warp_, keys_, first_;
+  const int origin_, rows_;  // of the sample
   float dk_[kStack][kSize / 2] = {};
   float dv_[kStack][kSize / 2] = {};
 };
@@ -302,7 +312,7 @@ __global__ void __launch_bounds__(kLanes* kBlockWarps, 8 / kBlockWarps)
   const int keys = job.mask.keys(blockIdx.y, job.tokens);
   const int warp = uniform_warp();
   rule.start();
-  for (int first = 0; first < job.tokens; first += Pass::kKeys)
+  for (int first = 0; first < job.mask.rows(blockIdx.y, job.tokens); first += Pass::kKeys)
     Pass(job, rule, warp, keys, first).run();
   rule.finish(blockIdx.y * job.heads + blockIdx.x,
               dynamic_shared_memory<typename Pass::Memory>().means);
@@ -323,7 +333,8 @@ void launch_backward(cudaStream_t stream, GpuSize gpu, const AttentionBackward& 
   AttentionBackwardJob job(op);
   job.samples_in_wave = blocks_for(gpu.multiprocessors * 8 / kBlockWarps, op.heads);
   launch_tuned(attention_backward_kernel<kSize, kStack, kBlockWarps, Rule>,
-               dim3(op.heads, op.dy.count()), kLanes * kBlockWarps, kBytes, stream, job, rule);
+               dim3(op.heads, op.mask.count_of(op.dy)), kLanes * kBlockWarps, kBytes, stream, job,
+               rule);
 }
 
 }  // namespace ddp::cuda

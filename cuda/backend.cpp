@@ -110,6 +110,8 @@ class CudaBackend final : public GpuBackend {
     return (cols + multiple - 1) / multiple * multiple;
   }
 
+  int row_multiple() const override { return 512; }
+
   bool has_chains() const override { return operations_.uses(kChainKernel); }
 
   AttentionForm attention_form(const Tensor& y, int heads) const override {
@@ -282,8 +284,7 @@ class CudaBackend final : public GpuBackend {
     // Libraries load their kernels and open their connections at first use, which a capture may not
     // allow. So the first step runs eagerly. It is a real one, and leaves nothing to undo.
     if (!recording.one) {
-      operations_.blas().times_plans = !size_.is_reproducible && !has_stepped_;
-      has_stepped_ = true;
+      operations_.blas().times_plans = !size_.is_reproducible;
       step();
       operations_.blas().times_plans = false;
       recording.one = stream_.capture(step);
@@ -315,7 +316,6 @@ class CudaBackend final : public GpuBackend {
   Operations operations_;
   DenseFusion dense_;
   bool has_dense_steps_ = false;
-  bool has_stepped_ = false;
   std::map<std::string, PendingProof> proofs_;  // by their subjects
   std::set<std::string> proven_;
   Ops* noted_ = nullptr;  // gets the operations in place of the GPU

@@ -25,8 +25,8 @@ struct GpuLane {
   bool is_live;
   int32_t position;
   int64_t step;
-  float values[kCount][Pass::kParameters];
-  float sums[kCount][Pass::kParameters];
+  float values[kCount][Pass::kParameterRoom];
+  float sums[kCount][Pass::kParameterRoom];
   bool only_prefetches;  // the compiler knows it wherever it is tested
   int half;  // of shared memory. The two are used in turn, so that an exchange takes one barrier
 
@@ -182,7 +182,7 @@ void run_chain(cudaStream_t stream, GpuSize gpu, void* workspace,
                                        : gpu.multiprocessors * resident_blocks(kernel, threads);
   // More blocks even out the multiprocessors' loads, but each has to read or write its columns.
   const int waves = kBackward || Lane::kPrefetches ? 1 : 3;
-  const size_t room = kWorkspaceBytes / sizeof(float) / Pass::kParameters / op.cols;
+  const size_t room = kWorkspaceBytes / sizeof(float) / Pass::kParameterRoom / op.cols;
   const unsigned blocks =
       blocks_for(job.rows, 1, std::min<size_t>(blocks_for(waves * wave, pieces), room));
   launch_tuned(kernel, dim3(blocks, pieces), threads, 0, stream, op, job);

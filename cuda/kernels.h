@@ -14,7 +14,7 @@ constexpr size_t kWorkspaceBytes = size_t{32} << 20;
 struct GpuSize {
   int multiprocessors = 0;
   size_t shared_bytes = 0;       // that a block may have
-  bool is_reproducible = false;  // no order of a sum may then depend on the other two
+  bool is_reproducible = false;  // no order of a sum may then depend on the multiprocessors
 };
 
 // Device memory in which a block leaves something for another, or a kernel for the next.

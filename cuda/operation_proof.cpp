@@ -30,6 +30,15 @@ size_t source_of_scratch(const Ops& ops, size_t index) {
   return index;
 }
 
+template <class Direction>
+void shorten_samples(Op& op, int tokens) {
+  if (const auto* attention = op.get_if<Direction>()) {
+    Direction shorter = *attention;
+    shorter.mask.longest = tokens;
+    op = shorter;
+  }
+}
+
 // The first values of a tensor. Only operands are centred on zero, so that few sums cancel.
 float seeded_value(const Signature::Argument& argument, float uniform, int largest_integer) {
   const Tensor& tensor = *argument.tensor;
@@ -61,6 +70,10 @@ SeededTensors seeded_tensors(Ops ops, int largest_integer) {
       }
     }
   }
+  // The second packed sample starts where a first of full length would end.
+  const auto* attention = ops.front().get_if<Attention>();
+  if (attention != nullptr && attention->mask.offsets)
+    tensors[attention->mask.offsets.data] = {0, static_cast<float>(attention->mask.longest)};
   return tensors;
 }
 
@@ -68,9 +81,7 @@ SeededTensors seeded_tensors(Ops ops, int largest_integer) {
 class SeededRun {
  public:
   SeededRun(Backend& backend, Ops ops, const SeededTensors& start)
-      : backend_(backend),
-        state_(backend.make<StepState>()),
-        scores_(backend.make<Sums>(kMostLossTerms)) {
+      : backend_(backend), state_(backend.make<StepState>()), scores_(backend.make<Sums>()) {
     const StepState state{.step = 3, .lr = Proof::kRate};
     backend.upload(state_.get(), &state, sizeof state);
     const MicroBatch batch{.state = state_.get(), .size = kProofSamples, .scores = scores_.get()};
@@ -94,12 +105,7 @@ class SeededRun {
   }
 
   // Of an evaluation.
-  float loss() const {
-    double sum = 0;
-    for (int term = 0; term < kMostLossTerms; ++term)
-      sum += backend_.read(scores_.get() + term).first;
-    return static_cast<float>(sum);
-  }
+  float loss() const { return static_cast<float>(backend_.read(scores_.get()).first); }
 
  private:
   Tensor in_own_type(const Tensor& tensor) const {
@@ -141,16 +147,24 @@ OperationProof::OperationProof(const Ops& ops, size_t index) {
   int tokens = kProofTokens;
   for (const Signature::Argument& argument : subject.signature()) {
     const Tensor& tensor = *argument.tensor;
+    const int packed = Storage::of(tensor).packed.most;
     if (tensor.rank == 3 && !argument.is_scratch)
-      tokens = std::min({tokens, tensor.area(), std::max(kProofFloats / tensor.cols(), 1)});
+      tokens = std::min({tokens, packed != 0 ? packed : tensor.area(),
+                         std::max(kProofFloats / tensor.cols(), 1)});
   }
   std::map<const void*, void*> renamed;
   for (Op& op : list_.ops) {
+    shorten_samples<Attention>(op, tokens);
+    shorten_samples<AttentionBackward>(op, tokens);
     for (const Signature::Argument& argument : op.signature()) {
       Tensor& tensor = *argument.tensor;
       const bool is_per_sample = Storage::of(tensor).per_sample;
       tensor.shape[0] = is_per_sample ? kProofSamples : std::min(tensor.count(), kProofRows);
-      if (tensor.rank == 3 && !argument.is_scratch) tensor.shape[2] = tokens;
+      if (Storage::of(tensor).packed.most != 0) {
+        tensor.shape[0] *= tokens;
+      } else if (tensor.rank == 3 && !argument.is_scratch) {
+        tensor.shape[2] = tokens;
+      }
       if (argument.gradient != nullptr) argument.gradient->accumulate = false;
       void*& name = renamed[tensor.data];
       if (name == nullptr) name = list_.make(tensor, {}).data;
@@ -159,7 +173,12 @@ OperationProof::OperationProof(const Ops& ops, size_t index) {
   }
 
   largest_integer_ = tokens;
-  if (const auto* loss = subject.get_if<Loss>()) largest_integer_ = loss->logits.cols() - 1;
+  if (const auto* recorded = subject.get_if<Loss>()) {
+    Loss loss = *recorded;
+    loss.score = 0;
+    subject = loss;
+    largest_integer_ = loss.logits.cols() - 1;
+  }
   if (const auto* table = subject.get_if<EmbeddingBackward>())
     largest_integer_ = table->dtable.count() - 1;
 }
@@ -192,6 +211,8 @@ std::string OperationProof::subject_of(Op op) {
     const Tensor& tensor = *argument.tensor;
     if (tensor.type <= Tensor::bf16)
       subject += fmt::format(" {}x{}", tensor.element_bytes(), tensor.cols());
+    if (argument.is_scratch)
+      subject += fmt::format("x{}", tensor.area());  // which counts the heads
   }
   return subject;
 }

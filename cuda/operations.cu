@@ -78,10 +78,14 @@ struct Operations::Forms {
   }
 
   void run(const Attention& op) {
-    op.fused.log_sums ? run_fused(on.stream, op) : op.run(on, vectorised);
+    if (!op.fused.log_sums) return op.run(on, vectorised);
+    run_fused(on.stream, op);
+    op.surplus().run(on);
   }
   void run(const AttentionBackward& op) {
-    op.fused.log_sums ? run_fused(on.stream, on.gpu, op) : op.run(on, vectorised);
+    if (!op.fused.log_sums) return op.run(on, vectorised);
+    run_fused(on.stream, on.gpu, op);
+    op.surplus().run(on);
   }
   static VectorisedSoftmax vectorised(const Softmax& softmax) { return {softmax}; }
 

@@ -71,7 +71,7 @@ target_compile_definitions(program_tests PRIVATE DDP_FAULTY_MATH="$<TARGET_FILE:
 target_compile_definitions(program_tests PRIVATE DDP_OWN_MODEL="$<TARGET_FILE:ddp_own_model>")
 add_dependencies(program_tests ddp_mnist ddp_own_model faulty_math faulty_mpi slow_files)
 target_compile_definitions(system_tests PRIVATE DDP_FAULTY_MATH="$<TARGET_FILE:faulty_math>")
-add_dependencies(system_tests ddp_mnist ddp_mnist_installed faulty_math fma_peak)
+add_dependencies(system_tests ddp_gpt2 ddp_mnist ddp_mnist_installed faulty_math fma_peak)
 
 # The product once more, on Debian's Open MPI. The linker takes these copies of the files that
 # include mpi.h before the archive's. The glob notices when Open MPI is installed later.
@@ -114,7 +114,7 @@ if(TARGET ddp::emulated_engine)
   target_compile_definitions(system_tests PRIVATE
     DDP_EMULATED_MINIMAL="$<TARGET_FILE:ddp_minimal_emulated>" DDP_NVCC="${DDP_NVCC}"
     DDP_MPICXX="${MPI_CXX_COMPILER}")
-  add_dependencies(system_tests ddp_minimal_emulated ddp_mnist_emulated emulated_operations)
+  add_dependencies(system_tests ddp_gpt2_emulated ddp_minimal_emulated ddp_mnist_emulated emulated_operations)
   add_executable(faulty_kernels faulty_kernels.cpp)
   target_link_libraries(faulty_kernels PRIVATE ddp_as_emulated_kernels)
   target_compile_definitions(emulated_tests PRIVATE DDP_FAULTY_KERNELS="$<TARGET_FILE:faulty_kernels>")

@@ -1,4 +1,7 @@
 // faulty_kernels NAME: launches a kernel with that fault, which the emulator must report.
+#include <mpi.h>
+#include <nccl.h>
+
 #include <map>
 #include <string>
 
@@ -51,6 +54,29 @@ void copy_not_awaited(unsigned* arrivals) {
 
 void overrun(unsigned* /*arrivals*/) { (&dynamic_shared_memory<unsigned>())[threadIdx.x + 1] = 0; }
 
+// Both ranks capture two all-reduces alike, and then each replays another.
+int replay_other_captures(float* values) {
+  int rank = 0;
+  MPI_Init(nullptr, nullptr);
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  setenv("NCCL_HOSTID", std::to_string(rank).c_str(), 1);
+  ncclComm_t comm = nullptr;
+  ncclCommInitRank(&comm, 2, {}, rank);
+  cudaStream_t stream = nullptr;
+  cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking);
+  cudaGraphExec_t graphs[2];
+  for (cudaGraphExec_t& executable : graphs) {
+    cudaGraph_t graph = nullptr;
+    cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal);
+    ncclAllReduce(values, values, 1, ncclFloat, ncclSum, comm, stream);
+    cudaStreamEndCapture(stream, &graph);
+    cudaGraphInstantiateWithFlags(&executable, graph, 0);
+  }
+  cudaGraphLaunch(graphs[rank], stream);
+  cudaStreamSynchronize(stream);
+  return MPI_Finalize();
+}
+
 }  // namespace
 
 int main(int /*argc*/, char** argv) {
@@ -64,6 +90,7 @@ int main(int /*argc*/, char** argv) {
   unsigned* arrivals = nullptr;
   cudaMalloc(&arrivals, sizeof *arrivals);
   cudaMemset(arrivals, 0, sizeof *arrivals);
+  if (name == "other-captures") return replay_other_captures(reinterpret_cast<float*>(arrivals));
   const cudaError_t status = name == "not-cooperative"
                                  ? try_launch(kernels.at(name), 3, 64, nullptr, arrivals)
                                  : try_launch_cooperative(kernels.at(name), 3, 64,

@@ -8,4 +8,5 @@
 #include "engine/ops/gpu_form.h"
 #include "engine/train/classification_task.h"
 #include "engine/train/image_loader.h"
+#include "engine/train/token_loader.h"
 #include "engine/train/train_main.h"

@@ -85,21 +85,45 @@ TEST_P(TextOperations, TheLossOverManyClassesWithSmoothingOrSoftLabels) {
   }
 }
 
-TEST_P(TextOperations, TheFirstAndTheMaskedTokensGoToSlotsAndBack) {
+TEST_P(TextOperations, TokensArePackedAndTheFirstAndTheMaskedOnesSelected) {
+  using testing::ElementsAre;
   Fixture fixture(*backend_);
-  const ListMasked list{integers(fixture, {2, 4}, {-100, 7, -100, 0, -100, -100, 5, -100}),
-                        integers(fixture, {2, 4}, std::vector(8, 9)),
-                        integers(fixture, {2, 3}, std::vector(6, 9)),
-                        integers(fixture, {2, 2, 1}, std::vector(4, 9))};
+  const auto column = [&](int rows) { return integers(fixture, {rows, 1}, std::vector(rows, 9)); };
+  // Two samples of at most four tokens, in six rows.
+  const PackTokens packing{4, integers(fixture, {2, 1}, {2, 3}), column(2), column(6), column(6)};
+  fixture.run(packing, kNowhere);
+  EXPECT_THAT(fixture.get(packing.offsets), ElementsAre(0, 2));
+  EXPECT_THAT(fixture.get(packing.origins), ElementsAre(0, 1, 4, 5, 6, -1));
+  EXPECT_THAT(fixture.get(packing.positions), ElementsAre(0, 1, 0, 1, 2, 0));
+  const PackIds ids{integers(fixture, {2, 4}, {1, 2, 3, 4, 5, 6, 7, 8}), packing.origins,
+                    column(6)};
+  fixture.run(ids, kNowhere);
+  EXPECT_THAT(fixture.get(ids.packed), ElementsAre(1, 2, 5, 6, 7, 0));
+
+  const std::vector<int32_t> records{
+      2, 0, 0, 1, 4, /*ids*/ 0, 0, 0, 0, /*labels*/ -100, 7,    -100, -100,
+      3, 0, 0, 1, 4, /*ids*/ 0, 0, 0, 0, /*labels*/ -100, -100, 0,    -100};
+  const MicroBatch batch{.samples = {.inputs = reinterpret_cast<uint8_t*>(fixture.put(records)),
+                                     .slots = fixture.put<int32_t>({0, 1}),
+                                     .features = 13 * sizeof(int32_t)},
+                         .state = fixture.put(std::vector{StepState()}),
+                         .size = 2,
+                         .global_size = 2};
+  const ListMasked list{batch,     4,         packing.offsets, column(6),
+                        column(5), column(5), column(3),       fixture.tensor({3, 1})};
   fixture.run(list, kNowhere);
-  EXPECT_THAT(fixture.get(list.slot_labels.as<int32_t>(), 4), testing::ElementsAre(7, 0, 5, -1));
-  const Tensor x = fixture.holding({2, 4, 1}, {1, 2, 3, 4, 5, 6, 7, 8});
-  const Tensor slots = fixture.tensor({2, 3, 1});
-  const Tensor back = fixture.like(x);
-  fixture.run(SelectTokens{x, list.token_of, slots}, kNowhere);
-  fixture.run(SelectTokens{slots, list.slot_of, back}, kNowhere);
-  EXPECT_EQ(fixture.get(slots), fixture.get(fixture.holding(slots, {1, 2, 4, 5, 7, 0})));
-  EXPECT_EQ(fixture.get(back), fixture.get(fixture.holding(back, {1, 2, 0, 4, 5, 0, 7, 0})));
+  EXPECT_THAT(fixture.get(list.origins), ElementsAre(0, 4, 1, 6, -1));
+  EXPECT_THAT(fixture.get(list.labels), ElementsAre(7, 0, -1));
+  EXPECT_THAT(fixture.get(list.weights[1], 1), ElementsAre(0.5));
+
+  const Tensor x = fixture.holding({6, 1, 1}, {1, 2, 3, 4, 5, 6});
+  const Tensor selected = fixture.tensor({5, 1, 1});
+  const Tensor masked = fixture.tensor({3, 1, 1});
+  fixture.run(SelectRows{x, list.row_of, selected}, kNowhere);
+  fixture.run(CopyRows{/*are_last=*/true, selected, masked}, kNowhere);
+  fixture.run(SelectRows{selected, list.slot_of, x}, kNowhere);
+  EXPECT_EQ(fixture.get(masked), fixture.get(fixture.holding(masked, {2, 5, 0})));
+  EXPECT_EQ(fixture.get(x), fixture.get(fixture.holding(x, {1, 2, 3, 0, 5, 0})));
 }
 
 TEST_P(TextOperations, TheLossWeighsSamplesAndLeavesOutRowsWithoutALabel) {

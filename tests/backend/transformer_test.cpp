@@ -209,11 +209,11 @@ TEST_P(Transformer, TokensAreMadeMovedAndSummed) {
     const Tensor tokens = fixture.tensor({3, 6, 40});
     const Tensor longer = fixture.tensor({3, 7, 40});
     const Tensor table = fixture.tensor({7, 40});
-    const Tensor index(fixture.put<int32_t>({6, -1, 0, 1, 1, 2}), {3, 2}, Tensor::i32);
+    const Tensor index(fixture.put<int32_t>({6, -1, 7, 8, 15, 16}), {3, 2}, Tensor::i32);
     const Tensor selected = fixture.tensor({3, 2, 40});
     for (const Op& op :
          Ops{Patches{2, images, tokens}, ShiftTokens{-1, tokens, fixture.tensor({40}), longer},
-             AddPositions{longer, table, longer}, SelectTokens{longer, index, selected},
+             AddPositions{longer, table, longer}, SelectRows{longer, index, selected},
              SumSamples{longer, {table}}, ShiftTokens{1, longer, {}, tokens},
              Patches{2, images, tokens, /*backward=*/true}}) {
       fixture.run(op, kNowhere);

@@ -142,5 +142,10 @@ TEST_F(Emulator, RunsAGridBarrierAndReportsItsFaults) {
   }
 }
 
+TEST_F(Emulator, FailsRanksThatReplayGraphsOfDifferentCaptures) {
+  program_ = {"env", "-u", "CUDA_VISIBLE_DEVICES", DDP_FAULTY_KERNELS};
+  EXPECT_THAT(run({"other-captures"}, mpiexec(2)).err, HasSubstr("not from the same capture"));
+}
+
 }  // namespace
 }  // namespace ddp

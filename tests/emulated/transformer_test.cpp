@@ -39,6 +39,19 @@ TEST_F(Transformers, AFurtherLayerTakesFewLaunches) {
   }
 }
 
+// The micro-batches have up to 1,152 rows, and their tokens vary from step to step.
+TEST_F(Transformers, PackedStepsHaveAGraphForEachCountOfRows) {
+  write_file(folder_ / "text.txt", toy_text(400));
+  const Words flags =
+      bert_ +
+      words(
+          "--num-layers 1 --hidden-size 8 --seq-length 48 --batch_size 24 --global-batch-size 95 "
+          "--short-seq-prob 0.5 --optimizer sgd --lr 0.05 --max-steps 6");
+  expect_cpu_results(flags, {{2, {}}});
+  EXPECT_EQ(occurrences(trace(0), "graph"), 2);
+  EXPECT_EQ(occurrences(trace(0), "replay"), 4);
+}
+
 TEST_F(Transformers, InFp32TheLaunchesDoNotGrowWithTheHeads) {
   EXPECT_EQ(graph_of(vit_ + words("--num-attention-heads 8"), 1), graph_of(vit_, 1));
 }

@@ -62,7 +62,7 @@ class AllReduce {
         from_(from),
         to_(to),
         count_(count),
-        calls_{count, -count, capturing() ? 1 : 0, capturing() ? -1 : 0} {}
+        calls_{count, -count, capture_number(), -capture_number()} {}
 
   bool operator()() {
     if (stage_ == queued) compare();
@@ -90,7 +90,7 @@ class AllReduce {
 
   void add() {
     if (calls_[0] != -calls_[1]) fault("the ranks' all-reduces differ in count");
-    if (calls_[2] != -calls_[3]) fault("an all-reduce is in a graph on some ranks only");
+    if (calls_[2] != -calls_[3]) fault("the ranks' all-reduces are not from the same capture");
     touch(from_, bytes());
     values_.resize(count_);
     std::memcpy(values_.data(), from_, bytes());
@@ -135,19 +135,20 @@ struct TransferGroup {
     const auto bytes = static_cast<int>(each.bytes);
     each.staged.resize(each.bytes);
     if (!each.is_send)
-      return void(
-          MPI_Irecv(each.staged.data(), bytes, MPI_BYTE, each.peer, 0, *peers, &each.request));
+      return void(MPI_Irecv(each.staged.data(), bytes, MPI_BYTE, each.peer, MPI_ANY_TAG, *peers,
+                            &each.request));
     touch(each.data, each.bytes);
     std::memcpy(each.staged.data(), each.data, each.bytes);
-    MPI_Isend(each.staged.data(), bytes, MPI_BYTE, each.peer, 0, *peers, &each.request);
+    MPI_Isend(each.staged.data(), bytes, MPI_BYTE, each.peer, capture, *peers, &each.request);
   }
 
-  static bool is_done(Transfer& each) {
+  bool is_done(Transfer& each) const {
     int flag = 0;
     MPI_Status status;
     if (MPI_Test(&each.request, &flag, &status) != MPI_SUCCESS)
       fault("a send is longer than its receive");
     if (flag == 0 || each.is_send) return flag != 0;
+    if (status.MPI_TAG != capture) fault("a send and its receive are not from the same capture");
     MPI_Get_count(&status, MPI_BYTE, &flag);
     if (flag != static_cast<int>(each.bytes)) fault("a send is shorter than its receive");
     touch(each.data, each.bytes);
@@ -160,6 +161,7 @@ struct TransferGroup {
   ncclComm_t comm = nullptr;
   cudaStream_t stream = nullptr;
   bool has_begun = false;
+  int capture = capture_number();
 };
 
 std::optional<TransferGroup> open_group;

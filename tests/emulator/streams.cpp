@@ -140,6 +140,8 @@ void finish_all_work() { finish(queued); }
 
 bool capturing() { return capture != nullptr; }
 
+int capture_number() { return capture ? capture->number : 0; }
+
 cudaError_t spoil_capture(cudaError_t error) {
   capture->spoiled = true;
   return error;

@@ -21,6 +21,9 @@ void finish_all_work();
 // Whether any stream is being captured.
 bool capturing();
 
+// Counts this process's captures from 1, and is 0 outside them.
+int capture_number();
+
 // Makes the capture end in failure, as a forbidden call does. Returns `error`.
 cudaError_t spoil_capture(cudaError_t error);
 

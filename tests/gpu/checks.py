@@ -116,6 +116,10 @@ def build(host: Host, program: Path) -> Lines:
     yield str(program)
 
 
+def build_gpt2(host: Host) -> Lines:
+    return build(host, host.program.with_name(host.program.name.replace("mnist", "gpt2")))
+
+
 def machine(host: Host) -> Lines:
     version = host.run(host.program, "--version")
     yield from version.splitlines()
@@ -563,12 +567,13 @@ PREPARATIONS = {
     "pytorch": Check(speed.pytorch, "machine", 60),
     "peers": Check(speed.compile_peers, "pytorch data"),
     "build-tests": Check(lambda host: build(host, host.operations), "machine"),
+    "build-gpt2": Check(build_gpt2, "machine"),
     "build-minimal": Check(lambda host: build(host, host.minimal), "nccl"),
 }
 
 
-def speed_check(workload: str, precision: str) -> Check:
-    return Check(speed.Contest(workload, precision), "peers", 300)
+def speed_check(workload: str, precision: str, needs: str = "peers") -> Check:
+    return Check(speed.Contest(workload, precision), needs, 300)
 
 
 CHECKS = {
@@ -602,5 +607,7 @@ CHECKS = {
     "speed-deit-job": speed_check("deit_job", "bf16"),
     "speed-bert-base": speed_check("bert_base", "bf16"),
     "speed-bert-large": speed_check("bert_large", "bf16"),
+    "speed-bert-large-short": speed_check("bert_large_short", "bf16"),
+    "speed-gpt2": speed_check("gpt2", "bf16", needs="peers build-gpt2"),
     "racecheck": Check(racecheck, "build-tests", 480),
 }

@@ -80,7 +80,8 @@ def by_kernel(host: Host, command: Words, output: Path, in_bursts: bool) -> str:
     trace, metrics = host.new_folder() / "trace.tsv", output / "metrics.jsonl"
     trace.touch()
     injection = ["env", f"CUDA_INJECTION64_PATH={library}", f"KERNEL_TRACE={trace}"]
-    with host.started([*injection, *command, "--epochs", 999]) as process:
+    endless = ["--max-steps", 10**6] if "--max-steps" in command else ["--epochs", 999]
+    with host.started([*injection, *command, *endless]) as process:
         while not metrics.exists() or metrics.read_text().count("\n") < 2:
             if process.poll() is not None:
                 raise Failed(f"The traced run ended with status {process.poll()}.")

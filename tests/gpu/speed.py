@@ -210,7 +210,8 @@ class Contest:
         """Of the table in docs/performance.md."""
         steps = {key: readable(self.step(key)) for key in self.results}
         return [
-            f"`{self.name}`, batch {self.workload(host).batch}, {self.precision}",
+            f"`{self.name}`, batch {self.workload(host).batch}, {self.precision}"
+            + ", half padding, on which PyTorch computes" * self.name.endswith("_short"),
             steps["ours"],
             steps.get(EAGER, ""),
             steps[BEST] + (f" (JAX {steps['jax']})" if "jax" in steps else ""),

@@ -121,6 +121,29 @@ TEST_F(TransformerKernels, FusedAttentionWithEveryMask) {
   }
 }
 
+TEST_F(TransformerKernels, FusedAttentionOnPackedRows) {
+  for (const int size : {32, 64, 128}) {
+    PlainInBf16 checked(*gpu_, 150);
+    Fixture host(checked);
+    const AttentionMask mask{.lengths = {host.put<int32_t>({131, 3, 70}), {3, 1}, Tensor::i32},
+                             .dropout = 0.25F,
+                             .is_causal = size == 32,
+                             .offsets = {host.put<int32_t>({0, 131, 134}), {3, 1}, Tensor::i32},
+                             .longest = 150};
+    auto [forward, backward] = fused_attention(host, {3, 150, 1, size}, mask, /*bound=*/2);
+    for (Op op : Ops{forward, backward}) {
+      for (const Signature::Argument& argument : op.signature()) {
+        Tensor& tensor = *argument.tensor;
+        // Six rows are surplus.
+        if (tensor.rank == 3)
+          tensor =
+              Tensor(tensor.data, {210, 1, tensor.cols()}, tensor.type).with_stride(tensor.stride);
+      }
+      checked.run(op);
+    }
+  }
+}
+
 // The running softmax has to raise its shift on the way.
 TEST_F(TransformerKernels, FusedAttentionWithScoresThatOverflowAPower) {
   PlainInBf16 checked(*gpu_, 100);

@@ -66,7 +66,8 @@ void ProgramTest::expect_same_run(const std::string& output, const std::string& 
   const auto untimed = [this](const std::string& run) {
     auto epochs = metrics(run);
     for (auto& epoch : epochs)
-      epoch["train_seconds"] = epoch["data_wait_seconds"] = epoch["samples_per_second"] = 0;
+      epoch["train_seconds"] = epoch["data_wait_seconds"] = epoch["samples_per_second"] =
+          epoch["tokens_per_second"] = 0;
     return epochs;
   };
   EXPECT_EQ(untimed(output), untimed(unbroken));

@@ -43,8 +43,8 @@ inline void expect_same_bits(const fs::path& run, const fs::path& other) {
                               read_file(folder / "steps.jsonl"));
     for (std::string line; std::getline(stream, line);) {
       lines.push_back(nlohmann::json::parse(line));
-      for (const char* field :
-           {"world_size", "train_seconds", "samples_per_second", "data_wait_seconds"})
+      for (const char* field : {"world_size", "train_seconds", "samples_per_second",
+                                "tokens_per_second", "data_wait_seconds"})
         lines.back().erase(field);
     }
     return lines;

@@ -126,14 +126,14 @@ TEST_F(Rehearsal, GpuCheckPassesOnOneGpuAndCountsNoSkipAsAPass) {
   const Outcome outcome = gpu_check(
       "--only operations training main-job dense-kernel cublas-loading convolutions transformer "
       "bert mixed-precision ranks minimal stop check accuracy memcheck speed-linear speed-cnn "
-      "speed-deit-tiny speed-deit-job speed-bert-base speed-bert-large",
+      "speed-deit-tiny speed-deit-job speed-bert-large-short speed-gpt2",
       {"GTEST_FILTER=Gpu.*"});
   EXPECT_EQ(outcome.status, 0) << outcome;
   EXPECT_THAT(outcome.out, testing::StartsWith("# A rehearsal in emulation, not a GPU run"));
   EXPECT_THAT(outcome.out, HasSubstr("2 ranks that share a GPU"));
   EXPECT_THAT(outcome.out,
               HasSubstr("- skipped: cublas-loading, memcheck, speed-linear, speed-cnn, "
-                        "speed-deit-tiny, speed-deit-job, speed-bert-base, speed-bert-large\n"));
+                        "speed-deit-tiny, speed-deit-job, speed-bert-large-short, speed-gpt2\n"));
   EXPECT_THAT(outcome.out, HasSubstr("13 passed, 0 failed, 8 skipped, 0 not run (in emulation"));
 
   EXPECT_EQ(occurrences(outcome.out, ": ready after"), 6);
@@ -141,7 +141,7 @@ TEST_F(Rehearsal, GpuCheckPassesOnOneGpuAndCountsNoSkipAsAPass) {
   EXPECT_THAT(outcome.out, testing::Not(HasSubstr("CUDA graph")));
   const std::string table = outcome.out.substr(outcome.out.find("\n## Speed\n"));
   EXPECT_THAT(table, testing::ContainsRegex(R"(\| `linear`, batch 64, fp32 \|[^`]*\(JAX )"));
-  for (const char* name : {"cnn", "deit_tiny", "deit_job", "bert_base", "bert_large"})
+  for (const char* name : {"cnn", "deit_tiny", "deit_job", "bert_large_short", "gpt2"})
     EXPECT_THAT(table, HasSubstr(fmt::format("\n| `{}`, batch ", name)));
 }
 

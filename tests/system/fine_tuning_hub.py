@@ -14,6 +14,7 @@ from fine_tuning_support import ours, random_crops, run_named
 BY_US, BY_PYTHON = "timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"
 DEIT = "timm/deit_tiny_patch16_224.fb_in1k"
 BERT = "google-bert/bert-base-uncased"
+GPT2 = "distilbert/distilgpt2"
 
 
 def skip_without_hub(model):
@@ -41,13 +42,17 @@ def fetch_bert():
     fetch_by_us(BERT)
 
 
-def fetch_by_python():
+def fetch_by_python(model=BY_PYTHON, more_files=()):
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    for file in ["config.json", "model.safetensors"]:
-        if not isinstance(try_to_load_from_cache(BY_PYTHON, file), str):
-            skip_without_hub(BY_PYTHON)
-            hf_hub_download(BY_PYTHON, file)
+    for file in ["config.json", "model.safetensors", *more_files]:
+        if not isinstance(try_to_load_from_cache(model, file), str):
+            skip_without_hub(model)
+            hf_hub_download(model, file)
+
+
+def fetch_gpt2():
+    fetch_by_python(GPT2, ["vocab.json", "merges.txt"])
 
 
 def write_three_classes():

@@ -46,12 +46,13 @@ StreamPlan stream_plan(const Replica& replica, const Settings& settings) {
 // With a `global_batch_size`, it is for training.
 std::unique_ptr<Loader> text_loader(const Replica& replica, const Job& job,
                                     const std::function<TextSample(int64_t)>& sample, int count,
-                                    int global_batch_size = 0) {
+                                    int global_batch_size = 0,
+                                    const std::shared_ptr<Dealer>& dealer = {}) {
   StreamPlan plan = stream_plan(replica, job);
   if (global_batch_size != 0) plan.global_batch_size = global_batch_size;
   std::unique_ptr<Loader> loader;
   replica.world.together([&] {
-    loader = std::make_unique<TextLoader>(replica.world, replica.backend, sample, count,
+    loader = std::make_unique<TextLoader>(replica, sample, dealer, count,
                                           job.description.seq_length, job.tokenizer->pad, plan);
   });
   return loader;
@@ -59,6 +60,17 @@ std::unique_ptr<Loader> text_loader(const Replica& replica, const Job& job,
 
 auto samples_of(const Job& job, TextData::Part part) {
   return [&all = job.corpus->samples(part)](int64_t i) { return all[i]; };
+}
+
+// Null in a reproducible run, whose micro-batches must not depend on the ranks.
+std::shared_ptr<Dealer> dealer_for(const Replica& replica, const Job& job) {
+  if (replica.is_reproducible) return nullptr;
+  const Deal deal{.global_batch_size = job.recipe.global_batch_size,
+                  .rank = replica.world.rank(),
+                  .ranks = replica.world.size(),
+                  .micro_batch_size = replica.model.micro_batch_size()};
+  return std::make_shared<Dealer>(
+      deal, [&all = job.corpus->samples(TextData::train)](int64_t i) { return all.length_at(i); });
 }
 
 // The part repeats if it has fewer samples than are to be scored. Null if there are none.
@@ -84,7 +96,7 @@ Loaders make_loaders(const Replica& replica, const Job& job) {
   const Recipe& recipe = job.recipe;
   if (job.corpus) {
     return {text_loader(replica, job, samples_of(job, TextData::train), TextLoader::kEndless,
-                        recipe.global_batch_size),
+                        recipe.global_batch_size, dealer_for(replica, job)),
             loader_to_score(replica, job, TextData::validation)};
   }
   Backend& backend = replica.backend;

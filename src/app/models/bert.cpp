@@ -16,30 +16,29 @@ struct Bert {
 
   // The end of a branch. Megatron starts it smaller, the more branches there are.
   Variable add_output(const std::string& name, Variable x, Variable branch,
-                      const TokenSelection* selection) const {
+                      const RowOrigins& rows) const {
     const float std = norm_first ? kInitStd / std::sqrt(2.0F * model.num_layers) : kInitStd;
-    const Variable y = dense(name + ".dense", branch, x.cols(), std);
-    x = x + (selection != nullptr ? dropout(y, recipe.hidden_dropout, *selection)
-                                  : dropout(y, recipe.hidden_dropout));
+    x = x + dropout(dense(name + ".dense", branch, x.cols(), std), recipe.hidden_dropout, rows);
     return norm_first ? x : norm(name + ".LayerNorm", x);
   }
 
-  // With a selection, only its tokens go on after attention.
-  Variable block(const std::string& name, Variable x, Tensor lengths,
-                 const TokenSelection* selection) const {
+  // After the last attention, only the rows that reach a loss go on.
+  Variable block(const std::string& name, Variable x, const TextInputs& text, bool is_last) const {
     const std::string self = name + ".attention.self.";
     Variable y = norm_first ? norm(name + ".attention.ln", x) : x;
     y = attention(dense_together({self + "query", self + "key", self + "value"}, y, x.cols()),
-                  model.num_attention_heads, lengths, recipe.attention_dropout);
-    if (selection != nullptr) {
-      x = select_tokens(x, *selection);
-      y = select_tokens(y, *selection);
+                  model.num_attention_heads, mask_of(text.packing), recipe.attention_dropout);
+    RowOrigins rows = text.packing;
+    if (is_last) {
+      x = select_rows(x, text.scored);
+      y = select_rows(y, text.scored);
+      rows = text.scored;
     }
-    x = add_output(name + ".attention.output", x, y, selection);
+    x = add_output(name + ".attention.output", x, y, rows);
 
     y = norm_first ? norm(name + ".ln", x) : x;
     y = activation(dense(name + ".intermediate.dense", y, model.ffn_hidden_size), model.hidden_act);
-    return add_output(name + ".output", x, y, selection);
+    return add_output(name + ".output", x, y, rows);
   }
 
   TextLogits forward(const TextInputs& text) const {
@@ -52,17 +51,21 @@ struct Bert {
     };
     const Tensor words = table("word", model.vocab_size);
     Variable x = embedding(text.ids, words, text.padding_id);
-    x = add_positions(x, table("position", model.max_position_embeddings));
+    x = x + embedding(text.packing.positions, table("position", model.max_position_embeddings));
     x = x + embedding(text.segments, table("token_type", 2));
-    x = dropout(norm_first ? x : norm("bert.embeddings.LayerNorm", x), recipe.hidden_dropout);
+    x = dropout(norm_first ? x : norm("bert.embeddings.LayerNorm", x), recipe.hidden_dropout,
+                text.packing);
     for (int i = 0; i < model.num_layers; ++i) {
-      x = block(fmt::format("bert.encoder.layer.{}", i), x, text.lengths,
-                i == model.num_layers - 1 ? &text.scored : nullptr);
+      x = block(fmt::format("bert.encoder.layer.{}", i), x, text,
+                /*is_last=*/i == model.num_layers - 1);
     }
     if (norm_first) x = norm("bert.encoder.ln", x);
 
-    const Variable pooled = tanh(dense("bert.pooler.dense", first_token(x), width));
-    Variable y = dense("cls.predictions.transform.dense", without_first_token(x), width);
+    const Variable first =
+        end_rows(/*are_last=*/false, x, tape.input({tape.micro_batch_size, width}));
+    const Variable pooled = tanh(dense("bert.pooler.dense", first, width));
+    Variable y = tape.like(text.masked.with_type(Tensor::f32), {text.masked.count(), 1, width});
+    y = dense("cls.predictions.transform.dense", end_rows(/*are_last=*/true, x, y), width);
     y = norm("cls.predictions.transform.LayerNorm", activation(y, model.hidden_act));
     return {linear(y, words, tape.parameter({"cls.predictions.bias", {model.vocab_size}})),
             dense("cls.seq_relationship", pooled, 2)};

@@ -9,14 +9,15 @@
 namespace ddp {
 
 struct TextInputs {
-  Variable ids, segments;  // (count, tokens)
-  Tensor lengths;          // (count, 1)
+  Variable ids, segments;  // packed
+  Packing packing;
   int padding_id;
-  TokenSelection scored;  // those that reach a loss: the first, and then the masked ones
+  RowSelection scored;  // the rows that reach a loss: each sample's first, and then the masked ones
+  Tensor masked;        // any tensor with a row for each of the latter
 };
 
 struct TextLogits {
-  Variable tokens;  // (count, slots, vocabulary)
+  Variable tokens;  // (masked rows, 1, vocabulary)
   Variable order;   // (count, 2): whether the halves are in their order, or swapped
 };
 

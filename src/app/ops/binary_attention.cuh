@@ -80,8 +80,9 @@ __global__ void __launch_bounds__(kForwardThreads, 2)
     }
   };
   sweep_keys<kSize>(
-      job, end, [&] { load_operands(q, shared.q + own - first); }, add_up);
-  DDP_UNROLL for (int m = 0; m < kStack; ++m) rows[m].finish(job, sample * job.heads + head, keys);
+      job, origin, end, [&] { load_operands(q, shared.q + own - first); }, add_up);
+  DDP_UNROLL for (int m = 0; m < kStack; ++m) rows[m].finish(job, sample * job.heads + head, keys,
+                                                             keys);
   __syncthreads();
 
   float y[2 * kStack][kSize / 2] = {};  // y's rows, and then the unrounded ones
@@ -100,7 +101,7 @@ __global__ void __launch_bounds__(kForwardThreads, 2)
     add_values(y, weights, v);
   };
   sweep_keys<kSize>(
-      job, end, [] {}, attend);
+      job, origin, end, [] {}, attend);
   DDP_UNROLL for (int m = 0; m < kStack; ++m) {
     const int row = own + 16 * m;
     store_rows(job.y.from(origin + row, head * kSize), keys - row, y[m], rule.value_gain,

@@ -7,15 +7,18 @@ namespace ddp {
 
 // Unpacks the micro-batch's samples. Each is these numbers, its padded ids, and as many labels.
 struct GatherText {
-  enum Field { kLength, kFirstSegment, kIsSwapped, kMaskedInGlobalBatch, kFields };
+  enum Field { kLength, kFirstSegment, kIsSwapped, kMasked, kMaskedInGlobalBatch, kFields };
 
   MicroBatch batch{};
   Tensor ids, is_attended, segments, labels;  // (count, tokens)
   Tensor lengths, is_swapped;                 // (count, 1)
-  Tensor weights;  // (count, 1): makes a mean over samples one over masked tokens. 1 in evaluation
+
+  DDP_ANYWHERE static const int32_t* sample_at(const MicroBatch& batch, int n) {
+    return reinterpret_cast<const int32_t*>(batch.input(n));
+  }
 
   void declare(Signature& op) {
-    op.reads(batch).writes(ids, is_attended, segments, labels, lengths, is_swapped, weights);
+    op.reads(batch).writes(ids, is_attended, segments, labels, lengths, is_swapped);
   }
   template <class Loops>
   void run(Loops& on) const {
@@ -25,7 +28,7 @@ struct GatherText {
   template <class Lanes>
   DDP_ANYWHERE void row(int n, Lanes lanes) const {
     const int tokens = ids.cols();
-    const auto* sample = reinterpret_cast<const int32_t*>(batch.input(n));
+    const int32_t* sample = sample_at(batch, n);
     for (int t = lanes.first; t < tokens; t += lanes.count) {
       ids.as<int32_t>()[n * tokens + t] = sample[kFields + t];
       labels.as<int32_t>()[n * tokens + t] = sample[kFields + tokens + t];
@@ -36,43 +39,60 @@ struct GatherText {
     if (lanes.first != 0) return;
     lengths.as<int32_t>()[n] = sample[kLength];
     is_swapped.as<int32_t>()[n] = sample[kIsSwapped];
-    const int masked = sample[kMaskedInGlobalBatch];
-    weights[n][0] = masked == 0 ? 1 : static_cast<float>(batch.global_size) / masked;
   }
 };
 
-// Gives the first token, which is never masked, and each token that has a label one of a fixed
-// number of slots. -1 stands for none.
+// Selects the packed rows that reach a loss: first each sample's first token, which is never
+// masked, and then the masked ones. nn/packing.h says what the maps are.
 struct ListMasked {
-  Tensor labels;       // (count, tokens)
-  Tensor slot_of;      // (count, tokens)
-  Tensor token_of;     // (count, 1 + slots)
-  Tensor slot_labels;  // (count, slots, 1), without the first token
+  MicroBatch batch{};
+  int tokens;
+  Tensor offsets;
+  Tensor slot_of;
+  Tensor row_of, origins;
+  Tensor labels;   // of the masked ones, and -1 in surplus rows
+  Tensor weights;  // of the same: they make a mean over samples one over masked tokens. 1 in
+                   // evaluation
 
-  void declare(Signature& op) { op.reads(labels).writes(slot_of, token_of, slot_labels); }
+  void declare(Signature& op) {
+    op.reads(batch, offsets).writes(slot_of, row_of, origins, labels, weights);
+  }
   template <class Loops>
   void run(Loops& on) const {
-    on.rows(labels.rows(), labels.cols(), *this);
+    on.elements(slot_of.rows() > row_of.rows() ? slot_of : row_of, *this);
+    on.rows(offsets.rows(), tokens, *this);
+  }
+
+  DDP_ANYWHERE void element(int r, int /*c*/) const {
+    if (r < slot_of.rows()) slot_of.as<int32_t>()[r] = -1;
+    if (r < row_of.rows()) row_of.as<int32_t>()[r] = origins.as<int32_t>()[r] = -1;
+    if (r >= labels.rows()) return;
+    labels.as<int32_t>()[r] = -1;
+    const int masked = GatherText::sample_at(batch, 0)[GatherText::kMaskedInGlobalBatch];
+    weights[r][0] = masked == 0 ? 1 : static_cast<float>(batch.global_size) / masked;
   }
 
   template <class Lanes>
   DDP_ANYWHERE void row(int n, Lanes lanes) const {
     if (lanes.first != 0) return;
-    const int slots = token_of.cols();
-    const auto fill = [&](int slot, int token, int label) {
-      token_of.as<int32_t>()[n * slots + slot] = token;
-      if (slot > 0) slot_labels.as<int32_t>()[n * (slots - 1) + slot - 1] = label;
+    const auto select = [&](int token, int slot) {
+      const int row = offsets.as<int32_t>()[n] + token;
+      slot_of.as<int32_t>()[row] = slot;
+      row_of.as<int32_t>()[slot] = row;
+      origins.as<int32_t>()[slot] = n * tokens + token;
     };
-    int slot = 0;
-    for (int t = 0; t < labels.cols(); ++t) {
-      const int label = labels.as<int32_t>()[n * labels.cols() + t];
-      const bool has_slot = t == 0 || label >= 0;
-      slot_of.as<int32_t>()[n * labels.cols() + t] = has_slot ? slot : -1;
-      if (!has_slot) continue;
-      fill(slot, t, label);
-      ++slot;
+    select(0, n);
+    int masked = 0;
+    for (int before = 0; before < n; ++before)
+      masked += GatherText::sample_at(batch, before)[GatherText::kMasked];
+    const int32_t* sample = GatherText::sample_at(batch, n);
+    for (int t = 1; t < sample[GatherText::kLength]; ++t) {
+      const int label = sample[GatherText::kFields + tokens + t];
+      if (label < 0) continue;
+      select(t, offsets.count() + masked);
+      labels.as<int32_t>()[masked] = label;
+      ++masked;
     }
-    for (; slot < slots; ++slot) fill(slot, -1, -1);
   }
 };
 

@@ -118,12 +118,15 @@ std::string terms_text(const LossTerms& terms) {
 
 std::string epoch_line(const EpochMetrics& metrics) {
   if (!metrics.terms.empty()) {
-    return fmt::format("Step {}, Loss: {:.4f}{}{}, {:.1f} samples/s", metrics.step,
+    return fmt::format("Step {}, Loss: {:.4f}{}{}, {:.1f} samples/s{}", metrics.step,
                        metrics.train_loss, terms_text(metrics.terms),
                        std::isnan(metrics.test_accuracy)
                            ? ""
                            : fmt::format(", Test accuracy: {:.4f}", metrics.test_accuracy),
-                       metrics.samples_per_second);
+                       metrics.samples_per_second,
+                       metrics.tokens_per_second
+                           ? fmt::format(", {:.0f} tokens/s", *metrics.tokens_per_second)
+                           : "");
   }
   const auto& validation = metrics.validation;
   return fmt::format(

@@ -35,27 +35,34 @@ class MaskedLanguage final : public Task {
     tape.seed = recipe_.seed;
     tape.is_frozen = frozen_by(recipe_, description_);
     const GatherText batch = gather(tape);
-    const int count = tape.micro_batch_size;
-    const int slots = std::max(most_masked(recipe_.mask_prob, description_.seq_length - 3), 1);
-    const ListMasked masked{.labels = batch.labels,
-                            .slot_of = tape.like(batch.labels),
-                            .token_of = tape.like(batch.labels, {count, 1 + slots}),
-                            .slot_labels = tape.like(batch.labels, {count, slots, 1})};
+    const int tokens = description_.seq_length;
+    const Packing packing = pack(tape, batch.lengths, tokens);
+    // Each sample's share of masked tokens is rounded, and is at least one.
+    const int most = std::max(most_masked(recipe_.mask_prob, tokens - 3), 1);
+    const Tensor labels =
+        tape.packed_integers({.most = most, .share = recipe_.mask_prob, .more = 1});
+    const Tensor scored =
+        tape.packed_integers({.most = most + 1, .share = recipe_.mask_prob, .more = 2});
+    const ListMasked masked{.tokens = tokens,
+                            .offsets = packing.offsets,
+                            .slot_of = tape.like(packing.origins),
+                            .row_of = scored,
+                            .origins = tape.like(scored),
+                            .labels = labels,
+                            .weights = tape.like(labels.with_type(Tensor::f32))};
     tape.run(masked);
 
-    const TextInputs text{.ids = {batch.ids, &tape},
-                          .segments = {batch.segments, &tape},
-                          .lengths = batch.lengths,
+    const TextInputs text{.ids = packed_ids(batch.ids, packing),
+                          .segments = packed_ids(batch.segments, packing),
+                          .packing = packing,
                           .padding_id = padding_id_,
-                          .scored = {masked.slot_of, masked.token_of}};
+                          .scored = {{masked.origins, tokens}, masked.row_of, masked.slot_of},
+                          .masked = labels};
     const TextLogits logits =
         architecture_of(description_).forward_text(text, description_, recipe_);
-    add_loss(
-        tape,
-        {.logits = logits.tokens, .labels = masked.slot_labels, .sample_weights = batch.weights});
+    add_loss(tape, {.logits = logits.tokens, .labels = labels, .sample_weights = masked.weights});
     add_loss(tape, {.logits = logits.order, .labels = batch.is_swapped}, /*logged_as=*/0);
-    if (!tape.training)
-      tape.run(CountLabels{.score = tape.new_score(), .labels = masked.slot_labels});
+    if (!tape.training) tape.run(CountLabels{.score = tape.new_score(), .labels = labels});
     return logits.tokens;
   }
 
@@ -83,8 +90,7 @@ class MaskedLanguage final : public Task {
                            .segments = integers(tokens),
                            .labels = integers(tokens),
                            .lengths = integers(1),
-                           .is_swapped = integers(1),
-                           .weights = tape.input({tape.micro_batch_size, 1})};
+                           .is_swapped = integers(1)};
     tape.run(batch);
     return batch;
   }

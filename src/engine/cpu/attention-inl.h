@@ -25,7 +25,9 @@ class HeadAttention {
         sample_(number / heads),
         head_(number % heads),
         size_(cols / heads),
-        tokens_(x.q.area()),
+        tokens_(mask.tokens_of(x.q)),
+        rows_{mask.first_row(sample_, tokens_),
+              mask.first_row(sample_, tokens_) + mask.rows(sample_, tokens_)},
         keys_{0, mask.keys(sample_, tokens_)},
         x_(of_head(x)),
         packed_(memory) {}
@@ -66,7 +68,7 @@ class HeadAttention {
                 .keep = keep},
                packed_);
     });
-    for (int r = keys_.end; r < tokens_; ++r) {
+    for (int r = keys_.end; r < rows_.size(); ++r) {
       for (const Tensor& gradient : {dx.k, dx.v}) std::fill_n(gradient[r], size_, 0.0F);
     }
   }
@@ -74,18 +76,18 @@ class HeadAttention {
  private:
   float scale() const { return 1 / std::sqrt(static_cast<float>(size_)); }
   Tensor of_head(const Tensor& all) const {
-    return all.slice(sample_, 1).columns(head_ * size_, size_);
+    return rows_of(all, rows_).columns(head_ * size_, size_);
   }
   Qkv of_head(const Qkv& all) const {
     const Qkv head = all.head(head_, size_);
-    return {head.q.slice(sample_, 1), head.k.slice(sample_, 1), head.v.slice(sample_, 1)};
+    return {rows_of(head.q, rows_), rows_of(head.k, rows_), rows_of(head.v, rows_)};
   }
 
   template <class Visit>
   void for_each_tile_of_queries(const Visit& visit) const {
     const int step = queries_in_a_tile(tokens_);
-    for (int first = 0; first < tokens_; first += step)
-      visit(Range{first, std::min(first + step, tokens_)});
+    for (int first = 0; first < rows_.size(); first += step)
+      visit(Range{first, std::min(first + step, rows_.size())});
   }
 
   // Fills that tile with scale a b^T, and zeros to the end of its last vector.
@@ -147,7 +149,7 @@ class HeadAttention {
 
   const AttentionMask& mask_;
   int sample_, head_, size_, tokens_;
-  Range keys_;
+  Range rows_, keys_;
   Qkv x_;
   float* packed_;
 };

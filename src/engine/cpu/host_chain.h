@@ -29,8 +29,8 @@ struct HostLane {
   int count, cols, col, row, area;
   int32_t position;
   int64_t step;
-  float values[kWidestChain][Pass::kParameters];
-  float sums[kWidestChain][Pass::kParameters];
+  float values[kWidestChain][Pass::kParameterRoom];
+  float sums[kWidestChain][Pass::kParameterRoom];
 
   template <class T>
   DDP_ANYWHERE static T read(const T* address) {

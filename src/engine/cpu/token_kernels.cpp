@@ -159,11 +159,19 @@ class FastTokenKernels final : public TokenKernels {
 
   template <class Direction, class Visit>
   void each_head(const Direction& op, const Tensor& y, const Visit& visit) {
-    with_scratch(kPacked + floats_for_attention(y.area()), 2.0 * y.size() * y.area(),
-                 y.count() * op.heads, [&](float* memory, int begin, int end) {
+    const int tokens = op.mask.tokens_of(y);
+    const int count = op.mask.count_of(y);
+    // Packed samples come longest first, so a thread takes the same heads of all samples.
+    const auto number_of = [&](int i) {
+      return op.mask.offsets ? i % count * op.heads + i / count : i;
+    };
+    with_scratch(kPacked + floats_for_attention(tokens), 2.0 * y.size() * tokens, count * op.heads,
+                 [&](float* memory, int begin, int end) {
                    for (int i = begin; i < end; ++i)
-                     visit(HeadAttention(op.heads, op.mask, op.x, y.cols(), i, memory));
+                     visit(HeadAttention(op.heads, op.mask, op.x, y.cols(), number_of(i), memory));
                  });
+    const ClearSurplus surplus = op.surplus();
+    for (int r = 0; op.mask.offsets && r < y.rows(); ++r) surplus.row(r, OneLane());
   }
 
   // Threads share c's rows, and then each packs all of b. So where it is wide, they share its

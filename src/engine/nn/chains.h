@@ -32,7 +32,7 @@ class ChainFinder {
     return take<Own>([&](const Own& op) { return op.x.data == value.data; });
   }
 
-  // Also takes the operation that writes that tensor, which one taken before alone reads.
+  // Also takes the operation that writes that tensor, whose only reader is already in the chain.
   void take_producer_of(const Tensor& tensor) { members_.push_back(*flow.writers(tensor).begin()); }
 
   // The bias of the linear layer that writes the input for this chain alone, if there is one.
@@ -44,7 +44,8 @@ class ChainFinder {
   // saved for backward, *saved gets it too.
   void offer_output(Tensor* y, size_t gradient_terms, Tensor* saved);
 
-  // Keeps the stages as the best so far, if they can take their operations' place and do most.
+  // Keeps the stages as the best so far, if they can take their operations' place and cover more of
+  // them.
   template <class Kind>
   void propose(Kind& stages);
 

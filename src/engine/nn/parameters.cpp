@@ -58,6 +58,21 @@ void import_rows(Backend& backend, const Extents& extents, const LazyTensor& fro
   }
 }
 
+// Each of its pieces needs all of the matrix, which is therefore kept from the first to the last.
+LazyTensor transposed(const LazyTensor& matrix) {
+  const int64_t rows = matrix.shape[0];
+  const int64_t cols = matrix.shape[1];
+  const auto kept = std::make_shared<std::vector<float>>();
+  return {{cols, rows}, [=](int64_t first, std::span<float> values) {
+            if (first == 0 || kept->empty()) *kept = matrix.values();
+            for (int64_t i = first; float& value : values) {
+              value = (*kept)[i % rows * cols + i / rows];
+              ++i;
+            }
+            if (first + std::ssize(values) == rows * cols) *kept = std::vector<float>();
+          }};
+}
+
 Tensor unpadded(void* data, const std::vector<int64_t>& shape) {
   const auto extent = [&](size_t i) { return static_cast<int>(shape[i]); };
   if (shape.size() == 4) return {data, {extent(0), extent(2), extent(3), extent(1)}};
@@ -78,7 +93,7 @@ float draw(Init init, const Random& random, uint64_t i) {
 }  // namespace
 
 Tensor Parameter::at(void* data) const {
-  const Tensor rows = unpadded(data, shape);
+  const Tensor rows = unpadded(data, is_transposed ? std::vector{shape[1], shape[0]} : shape);
   return stride != 0 ? rows.with_stride(stride) : rows;
 }
 
@@ -133,11 +148,12 @@ StateDict ParameterLayout::random_tensors(uint64_t seed) const {
 StateDict ParameterLayout::export_tensors(Backend& backend, const float* array) const {
   StateDict tensors;
   for (const Parameter& parameter : parameters_) {
-    tensors[parameter.name] = {
-        parameter.shape,
-        std::bind_front(export_rows, std::ref(backend), Extents(parameter.at(nullptr)),
-                        array + parameter.offset),
-        parameter.init.kind == Init::count};
+    LazyTensor stored{parameter.shape,
+                      std::bind_front(export_rows, std::ref(backend),
+                                      Extents(parameter.at(nullptr)), array + parameter.offset),
+                      parameter.init.kind == Init::count};
+    if (parameter.is_transposed) std::ranges::reverse(stored.shape);
+    tensors[parameter.name] = parameter.is_transposed ? transposed(stored) : stored;
   }
   return tensors;
 }
@@ -157,7 +173,8 @@ void ParameterLayout::import_tensors(Backend& backend, const StateDict& tensors,
       throw bad_input("its {} has shape {} where the model's has {}", parameter.name, tensor.shape,
                       parameter.shape);
     }
-    import_rows(backend, Extents(parameter.at(nullptr)), tensor, array + parameter.offset);
+    import_rows(backend, Extents(parameter.at(nullptr)),
+                parameter.is_transposed ? transposed(tensor) : tensor, array + parameter.offset);
   }
   for (const auto& tensor : tensors) {
     if (!indices_.contains(tensor.first)) {

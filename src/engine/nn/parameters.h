@@ -26,6 +26,7 @@ class ParameterLayout {
     std::vector<int64_t> shape;  // PyTorch's
     Init init{};
     bool decays = shape.size() > 1;  // unless the update rule decays all
+    bool is_transposed = false;      // a matrix whose rows here are PyTorch's columns
     int number = 0;                  // its index among the model's, which keys its first weights
     size_t offset = 0;
     size_t end = 0;

@@ -68,6 +68,11 @@ Variable Tape::input(std::initializer_list<int> shape, Tensor::Type type) {
   return {list_.make(padded({nullptr, shape, type}), {.per_sample = true}), this};
 }
 
+Variable Tape::packed_integers(PackedRows rows) {
+  const Tensor shape(nullptr, {micro_batch_size * rows.most, 1}, Tensor::i32);
+  return {list_.make(shape, {.per_sample = true, .packed = rows}), this};
+}
+
 Variable Tape::like_with_cols(Tensor x, int cols) {
   x.shape[3] = cols;
   return like(padded(x));

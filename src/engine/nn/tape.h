@@ -38,6 +38,7 @@ class Tape {
   // New tensors. An input's first extent is the micro-batch's size, and so is that of a tensor like
   // it. They are recorded in fp32, and under mixed precision the backend changes that.
   Variable input(std::initializer_list<int> shape, Tensor::Type type = Tensor::f32);
+  Variable packed_integers(PackedRows rows);  // (rows, 1)
   Variable like(Tensor x) { return {list_.like(x), this}; }
   Variable like(Tensor x, std::initializer_list<int> shape) {
     return like(padded({x.data, shape, x.type}));

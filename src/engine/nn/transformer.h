@@ -1,7 +1,7 @@
 // The layers of transformers, on tokens: (count, tokens, cols).
 #pragma once
 
-#include "engine/nn/layers.h"
+#include "engine/nn/packing.h"
 
 namespace ddp {
 
@@ -75,20 +75,12 @@ inline Variable prepend_token(const std::string& name, Variable x, Init init) {
                       });
 }
 
-// Fills y with each sample's tokens from that one on.
-inline Variable tokens_from(int first, Variable x, Variable y) {
-  return x.tape->record(ShiftTokens{.offset = first, .x = x, .y = y}, y, [=](Tensor dy) {
-    x.tape->run(ShiftTokens{.offset = -first, .x = dy, .y = x.tape->gradient(x)});
-  });
-}
-
 // tokens -> (count, cols)
 inline Variable first_token(Variable x) {
-  return tokens_from(0, x, x.tape->like(x, {x.count(), x.cols()}));
-}
-
-inline Variable without_first_token(Variable x) {
-  return tokens_from(1, x, x.tape->like(x, {x.count(), x.area() - 1, x.cols()}));
+  const Variable y = x.tape->like(x, {x.count(), x.cols()});
+  return x.tape->record(ShiftTokens{.x = x, .y = y}, y, [=](Tensor dy) {
+    x.tape->run(ShiftTokens{.x = dy, .y = x.tape->gradient(x)});
+  });
 }
 
 // `table` has a row for each token, or more.
@@ -112,26 +104,6 @@ inline Variable embedding(Variable ids, Tensor table, int padding_id = -1) {
   });
 }
 
-// Some of each sample's tokens, in a fixed number of slots. In both maps, -1 stands for none.
-struct TokenSelection {
-  Tensor slot_of;   // (count, tokens)
-  Tensor token_of;  // (count, slots)
-};
-
-// tokens -> (count, slots, cols)
-inline Variable select_tokens(Variable x, TokenSelection selection) {
-  const Variable y = x.tape->like(x, {x.count(), selection.token_of.cols(), x.cols()});
-  return x.tape->record(SelectTokens{x, selection.token_of, y}, y, [=](Tensor dy) {
-    x.tape->run(SelectTokens{dy, selection.slot_of, x.tape->gradient(x)});
-  });
-}
-
-// For tokens that were selected: each gets the mask that it would have had among all of them.
-inline Variable dropout(Variable x, double probability, TokenSelection selection) {
-  return masked(x, {.probability = static_cast<float>(probability), .token_of = selection.token_of},
-                int64_t{selection.slot_of.cols()} * x.cols());
-}
-
 // Makes attention's tensors. `x` is q, k and v, or one tensor that has them side by side.
 class AttentionLayer {
  public:
@@ -141,7 +113,8 @@ class AttentionLayer {
       : tape_(x[0].tape),
         x_(std::move(x)),
         cols_(x_[0].cols() / (x_.size() == 1 ? 3 : 1)),
-        heads_(heads) {
+        heads_(heads),
+        is_packed_(mask.offsets) {
     if (cols_ % heads != 0) {
       int fewer = heads;
       while (cols_ % fewer != 0) --fewer;
@@ -149,7 +122,9 @@ class AttentionLayer {
           .with(advice::kHeadsOrWidth, fewer, std::max((cols_ + heads / 2) / heads, 1) * heads);
     }
     y = tape_->like_with_cols(x_[0], cols_);
-    form = tape_->attention_form(y, heads);
+    tokens_ = mask.tokens_of(y);
+    samples_ = mask.offsets ? mask.offsets : y;
+    form = tape_->attention_form({nullptr, {samples_.count(), tokens_, cols_}}, heads);
     if (is_variant && form == AttentionForm::tiled) form = AttentionForm::head_by_head;
     forward = {.heads = heads,
                .mask = mask,
@@ -158,10 +133,10 @@ class AttentionLayer {
                .y = y,
                .stacked = stacked(4)};
     if (form != AttentionForm::fused) return;
-    forward.fused.log_sums = tape_->like(y, {y.count(), 1, heads, padded()});
+    forward.fused.log_sums = scratch({samples_.count(), 1, heads, padded()});
     if (mask.dropout != 0)
       forward.fused.dropped =
-          tape_->like(y.with_type(Tensor::i32), {y.count(), heads, padded(), padded() / 32});
+          scratch({samples_.count(), heads, padded(), padded() / 32}, Tensor::i32);
   }
 
   AttentionBackward backward(Tensor dy) const {
@@ -177,7 +152,7 @@ class AttentionLayer {
     if (form != AttentionForm::fused) return op;
     op.y = y;
     if (padded() > FusedAttention::kTile)
-      op.partial_dq = tape_->like(y, {y.count(), heads_, padded(), cols_ / heads_});
+      op.partial_dq = scratch({samples_.count(), heads_, padded(), cols_ / heads_});
     return op;
   }
 
@@ -186,7 +161,15 @@ class AttentionLayer {
   Attention forward{};
 
  private:
-  int padded() const { return FusedAttention::padded(y.area()); }
+  int padded() const { return FusedAttention::padded(tokens_); }
+  int heads_at_once() const { return form == AttentionForm::batched ? heads_ : 1; }
+  bool is_one_kernel() const {
+    return form == AttentionForm::tiled || form == AttentionForm::fused;
+  }
+
+  Tensor scratch(std::initializer_list<int> shape, Tensor::Type type = Tensor::f32) const {
+    return tape_->like(samples_.with_type(type), shape);
+  }
 
   Qkv qkv(const std::function<Tensor(Tensor)>& tensor_for) const {
     const Tensor q = tensor_for(x_[0]);
@@ -194,34 +177,39 @@ class AttentionLayer {
   }
 
   Scores scores() const {
-    if (form == AttentionForm::tiled || form == AttentionForm::fused) return {};
-    const int at_once = form == AttentionForm::batched ? heads_ : 1;
-    const Tensor fp32 = tape_->like(y, {y.count(), at_once * y.area(), y.area()});
+    if (is_one_kernel()) return {};
+    const Tensor fp32 = scratch({samples_.count(), heads_at_once() * tokens_, tokens_});
     return {fp32, tape_->like(fp32)};
   }
 
   Tensor stacked(int parts) const {
-    if (form != AttentionForm::batched) return {};
-    return tape_->like(y, {y.count(), parts * heads_ * y.area(), cols_ / heads_});
+    if (is_one_kernel() || (heads_at_once() == 1 && !is_packed_)) return {};
+    return scratch({samples_.count(), parts * heads_at_once() * tokens_, cols_ / heads_at_once()});
   }
 
   Tape* tape_;
   std::vector<Variable> x_;
   int cols_, heads_;
+  bool is_packed_;
+  int tokens_ = 0;
+  Tensor samples_;  // any tensor whose first dimension is the samples
 };
 
-// Only each sample's first `lengths` tokens are attended to, if that is given.
-inline Variable attention(const std::vector<Variable>& x, int heads, Tensor lengths = {},
-                          double dropout = 0, bool is_causal = false) {
+// The mask says which keys a query sees: {.is_causal = true}, {.lengths = ...} or mask_of(packing).
+inline Variable attention(const std::vector<Variable>& x, int heads, AttentionMask mask = {},
+                          double dropout = 0) {
   Tape* tape = x[0].tape;
-  const AttentionMask mask{.lengths = lengths,
-                           .dropout = tape->training ? static_cast<float>(dropout) : 0,
-                           .seed = tape->seed,
-                           .first_unit = tape->dropout_units,
-                           .is_causal = is_causal};
-  if (mask.dropout != 0) tape->dropout_units += int64_t{heads} * x[0].area();
+  mask.dropout = tape->training ? static_cast<float>(dropout) : 0;
+  mask.seed = tape->seed;
+  mask.first_unit = tape->dropout_units;
+  if (mask.dropout != 0) tape->dropout_units += int64_t{heads} * mask.tokens_of(x[0]);
   const AttentionLayer layer(x, heads, mask);
   return tape->record(layer.forward, layer.y, [=](Tensor dy) { tape->run(layer.backward(dy)); });
+}
+
+// Each token of packed tensors attends to those of its own sample.
+inline AttentionMask mask_of(const Packing& packing) {
+  return {.lengths = packing.lengths, .offsets = packing.offsets, .longest = packing.tokens};
 }
 
 }  // namespace ddp

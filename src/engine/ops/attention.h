@@ -27,6 +27,26 @@ struct AttentionMask {
   uint64_t seed = 0;
   int64_t first_unit = 0;  // see DropoutMask. Here a unit is a query of a head
   bool is_causal = false;  // no query sees a later token
+  Tensor offsets{};        // (count, 1), if the tokens are packed: see packing.h. It needs lengths
+  int longest = 0;         // and the most tokens that a sample has
+
+  void declare(Signature& op) {
+    op.reads(batch, lengths, offsets)
+        .includes(dropout != 0, "Dropout")
+        .includes(is_causal, "Causal");
+  }
+
+  // The samples of y, and the tokens that each would have with padding.
+  int count_of(const Tensor& y) const { return offsets ? offsets.count() : y.count(); }
+  int tokens_of(const Tensor& y) const { return offsets ? longest : y.area(); }
+
+  // A sample's first row, and how many it has.
+  DDP_ANYWHERE int first_row(int n, int tokens) const {
+    return offsets ? offsets.as<int32_t>()[n] : n * tokens;
+  }
+  DDP_ANYWHERE int rows(int n, int tokens) const {
+    return offsets ? lengths.as<int32_t>()[n] : tokens;
+  }
 
   DDP_ANYWHERE int keys(int n, int tokens) const {
     return lengths ? lengths.as<int32_t>()[n] : tokens;
@@ -138,9 +158,32 @@ struct FusedAttention {
   }
 };
 
-// Up to four tensors of (count, tokens, heads x size), and a copy of each in which every head is a
-// sample. A library's batched product wants its matrices evenly spaced.
+// Zeroes the rows behind the last packed sample, which attention does not write.
+struct ClearSurplus {
+  AttentionMask mask;
+  Qkv results;  // k and v are optional
+
+  template <class Loops>
+  void run(Loops& on) const {
+    if (mask.offsets) on.rows(results.q.rows(), 1, *this);
+  }
+
+  template <class Lanes>
+  DDP_ANYWHERE void row(int r, Lanes lanes) const {
+    const int last = mask.offsets.count() - 1;
+    if (r < mask.first_row(last, 0) + mask.rows(last, 0)) return;
+    for (int c = lanes.first; c < results.q.cols(); c += lanes.count) {
+      results.q.set(r, c, 0);
+      if (results.k) results.k.set(r, c, 0);
+      if (results.v) results.v.set(r, c, 0);
+    }
+  }
+};
+
+// Up to four of attention's tensors, and a padded copy of each in which every one of so many heads
+// is a sample. A library's batched product wants its matrices evenly spaced.
 struct Restack {
+  AttentionMask mask;
   int heads;
   bool to_stacked;
   int count;
@@ -148,18 +191,20 @@ struct Restack {
 
   template <class Loops>
   void run(Loops& on) const {
-    on.rows(sides[0].rows(), count * sides[0].cols(), *this);
+    on.rows(stacked[0].rows() / heads, count * sides[0].cols(), *this);
   }
 
   template <class Lanes>
   DDP_ANYWHERE void row(int r, Lanes lanes) const {
-    const int tokens = sides[0].area();
+    const int tokens = stacked[0].area();
     const int size = stacked[0].cols();
+    const int side_row = mask.first_row(r / tokens, tokens) + r % tokens;
+    const bool is_real = r % tokens < mask.rows(r / tokens, tokens);
     for (int c = lanes.first; c < heads * size; c += lanes.count) {
       const int line = (r / tokens * heads + c / size) * tokens + r % tokens;
       const auto copy = [&](const Tensor& side, const Tensor& stack) {
-        if (to_stacked) stack.set(line, c % size, side.at(r, c));
-        if (!to_stacked) side.set(r, c, stack.at(line, c % size));
+        if (to_stacked) stack.set(line, c % size, is_real ? side.at(side_row, c) : 0);
+        if (!to_stacked && is_real) side.set(side_row, c, stack.at(line, c % size));
       };
       copy(sides[0], stacked[0]);
       if (count > 1) copy(sides[1], stacked[1]);
@@ -175,15 +220,21 @@ inline Tensor heads_as_samples(Tensor all, int heads, int tokens, int part = 0) 
   return all.slice(part * all.count() * heads, all.count() * heads);
 }
 
-// The host runs an operation that was recorded without scores only to check a kernel against it.
+// The host runs an operation that was recorded without this scratch only to check a kernel against
+// it.
 template <class Loops>
-Scores scores_or_temporary([[maybe_unused]] Loops& on, Scores scores,
-                           [[maybe_unused]] const Tensor& y) {
+Tensor scratch_or_temporary([[maybe_unused]] Loops& on, const Tensor& scratch,
+                            [[maybe_unused]] std::initializer_list<int> shape) {
   if constexpr (std::is_same_v<Loops, HostLoops>) {
-    if (!scores.fp32)
-      scores.fp32 = scores.operand = on.temporary({nullptr, {y.count(), y.area(), y.area()}});
+    if (!scratch) return on.temporary({nullptr, shape});
   }
-  return scores;
+  return scratch;
+}
+
+template <class Loops>
+Scores scores_or_temporary(Loops& on, const Scores& scores, int count, int tokens) {
+  const Tensor fp32 = scratch_or_temporary(on, scores.fp32, {count, tokens, tokens});
+  return {fp32, scores.fp32 ? scores.operand : fp32};
 }
 
 // A variant of attention runs these two with replace(softmax), which gives its own row operation.
@@ -193,15 +244,16 @@ struct Attention {
   Qkv x;
   Scores scores;
   Tensor y;          // (count, tokens, heads x head size)
-  Tensor stacked{};  // if the heads are batched: (count, 4 x heads x tokens, head size)
+  Tensor stacked{};  // if heads are batched or tokens packed: four parts, see Restack
   FusedAttention fused{};
 
   void declare(Signature& op) {
-    op.reads(mask.batch, mask.lengths, x.q, x.k, x.v)
+    mask.declare(op);
+    op.reads(x.q, x.k, x.v)
         .writes(scores.fp32, scores.operand, stacked, y)
         .as_scratch(scores.fp32, scores.operand, stacked)
-        .multiplies(2.0 * static_cast<double>(y.rows()) * y.area() * y.cols(), x.q, x.k, x.v,
-                    scores.operand, stacked, y);
+        .multiplies(2.0 * static_cast<double>(y.rows()) * mask.tokens_of(y) * y.cols(), x.q, x.k,
+                    x.v, scores.operand, stacked, y);
     fused.declare(op, /*is_backward=*/false);
   }
   template <class Loops>
@@ -212,24 +264,37 @@ struct Attention {
   template <class Loops, class Replace>
   void run(Loops& on, const Replace& replace) const {
     const int size = y.cols() / heads;
-    const int tokens = y.area();
-    const Scores own = scores_or_temporary(on, scores, y);
-    const auto attend = [&](const Qkv& of, const Tensor& result, int first_head, int at_once) {
-      on.multiply(
-          {{of.q}, transposed(of.k), heads_as_samples(own.fp32, at_once, tokens), 1 / sqrtf(size)});
-      on.rows(own.fp32.rows(), tokens, replace(Softmax{mask, first_head, own}));
-      on.multiply({{heads_as_samples(own.operand, at_once, tokens)}, {of.v}, result});
+    const int count = mask.count_of(y);
+    const int tokens = mask.tokens_of(y);
+    const Scores own = scores_or_temporary(on, scores, count, tokens);
+    const int at_once = own.fp32.area() / tokens;
+    const auto attend = [&](const Qkv& all, const Tensor& result) {
+      for (int h = 0; h < heads; h += at_once) {
+        const Qkv of = all.head(h, size);
+        on.multiply({{of.q},
+                     transposed(of.k),
+                     heads_as_samples(own.fp32, at_once, tokens),
+                     1 / sqrtf(size)});
+        on.rows(own.fp32.rows(), tokens, replace(Softmax{mask, h, own}));
+        on.multiply({{heads_as_samples(own.operand, at_once, tokens)},
+                     {of.v},
+                     result.columns(h * size, size)});
+      }
     };
-    for (int h = 0; !stacked && h < heads; ++h)
-      attend(x.head(h, size), y.columns(h * size, size), h, 1);
-    if (!stacked) return;
+    if (!stacked && !mask.offsets) return attend(x, y);
 
-    const auto part = [&](int i) { return heads_as_samples(stacked, heads, tokens, i); };
+    const Tensor stack = scratch_or_temporary(on, stacked, {count, 4 * tokens, y.cols()});
+    const auto part = [&](int i) { return heads_as_samples(stack, at_once, tokens, i); };
     const Qkv all = x.head(0, y.cols());
-    Restack{heads, true, 3, {all.q, all.k, all.v}, {part(0), part(1), part(2)}}.run(on);
-    attend({part(0), part(1), part(2)}, part(3), 0, heads);
-    Restack{heads, false, 1, {y}, {part(3)}}.run(on);
+    Restack{
+        mask, at_once, /*to_stacked=*/true, 3, {all.q, all.k, all.v}, {part(0), part(1), part(2)}}
+        .run(on);
+    attend({part(0), part(1), part(2)}, part(3));
+    Restack{mask, at_once, /*to_stacked=*/false, 1, {y}, {part(3)}}.run(on);
+    surplus().run(on);
   }
+
+  ClearSurplus surplus() const { return {mask, {y, {}, {}}}; }
 };
 
 struct AttentionBackward {
@@ -239,7 +304,7 @@ struct AttentionBackward {
   Scores scores, gradient;
   Tensor dy;
   Qkv dx;
-  Tensor stacked{};  // if the heads are batched: (count, 7 x heads x tokens, head size)
+  Tensor stacked{};  // seven parts
 
   // The fused kernel also needs forward's y, and a place where dq waits between its passes.
   FusedAttention fused{};
@@ -247,13 +312,14 @@ struct AttentionBackward {
   Tensor partial_dq{};  // (count, heads, padded tokens, head size)
 
   void declare(Signature& op) {
-    op.reads(mask.batch, mask.lengths, x.q, x.k, x.v, y, dy)
+    mask.declare(op);
+    op.reads(x.q, x.k, x.v, y, dy)
         .writes(scores.fp32, scores.operand, gradient.fp32, gradient.operand, stacked, partial_dq)
         .as_scratch(scores.fp32, scores.operand, gradient.fp32, gradient.operand, stacked,
                     partial_dq)
         .writes(dx.q, dx.k, dx.v)
-        .multiplies(5.0 * static_cast<double>(dy.rows()) * dy.area() * dy.cols(), x.q, x.k, x.v, y,
-                    scores.operand, gradient.operand, stacked, dy, dx.q, dx.k, dx.v);
+        .multiplies(5.0 * static_cast<double>(dy.rows()) * mask.tokens_of(dy) * dy.cols(), x.q, x.k,
+                    x.v, y, scores.operand, gradient.operand, stacked, dy, dx.q, dx.k, dx.v);
     fused.declare(op, /*is_backward=*/true);
   }
   template <class Loops>
@@ -264,34 +330,46 @@ struct AttentionBackward {
   template <class Loops, class Replace>
   void run(Loops& on, const Replace& replace) const {
     const int size = dy.cols() / heads;
-    const int tokens = dy.area();
+    const int count = mask.count_of(dy);
+    const int tokens = mask.tokens_of(dy);
     const float scale = 1 / sqrtf(size);
-    const Scores p = scores_or_temporary(on, scores, dy);
-    const Scores ds = scores_or_temporary(on, gradient, dy);
-    const auto attend = [&](const Qkv& of, const Tensor& own_dy, const Qkv& to, int first_head,
-                            int at_once) {
-      const auto matrices = [&](const Tensor& all) {
-        return heads_as_samples(all, at_once, tokens);
-      };
-      on.multiply({{of.q}, transposed(of.k), matrices(p.fp32), scale});
-      on.multiply({{own_dy}, transposed(of.v), matrices(ds.fp32)});
-      on.rows(p.fp32.rows(), tokens, replace(Softmax{mask, first_head, p, ds}));
-      on.multiply({transposed(matrices(p.operand)), {own_dy}, to.v});
-      on.multiply({{matrices(ds.operand)}, {of.k}, to.q, scale});
-      on.multiply({transposed(matrices(ds.operand)), {of.q}, to.k, scale});
+    const Scores p = scores_or_temporary(on, scores, count, tokens);
+    const Scores ds = scores_or_temporary(on, gradient, count, tokens);
+    const int at_once = p.fp32.area() / tokens;
+    const auto matrices = [&](const Tensor& all) { return heads_as_samples(all, at_once, tokens); };
+    const auto attend = [&](const Qkv& all, const Tensor& all_dy, const Qkv& all_dx) {
+      for (int h = 0; h < heads; h += at_once) {
+        const Qkv of = all.head(h, size);
+        const Qkv to = all_dx.head(h, size);
+        const Tensor own_dy = all_dy.columns(h * size, size);
+        on.multiply({{of.q}, transposed(of.k), matrices(p.fp32), scale});
+        on.multiply({{own_dy}, transposed(of.v), matrices(ds.fp32)});
+        on.rows(p.fp32.rows(), tokens, replace(Softmax{mask, h, p, ds}));
+        on.multiply({transposed(matrices(p.operand)), {own_dy}, to.v});
+        on.multiply({{matrices(ds.operand)}, {of.k}, to.q, scale});
+        on.multiply({transposed(matrices(ds.operand)), {of.q}, to.k, scale});
+      }
     };
-    for (int h = 0; !stacked && h < heads; ++h)
-      attend(x.head(h, size), dy.columns(h * size, size), dx.head(h, size), h, 1);
-    if (!stacked) return;
+    if (!stacked && !mask.offsets) return attend(x, dy, dx);
 
-    const auto part = [&](int i) { return heads_as_samples(stacked, heads, tokens, i); };
+    const Tensor stack = scratch_or_temporary(on, stacked, {count, 7 * tokens, dy.cols()});
+    const auto part = [&](int i) { return heads_as_samples(stack, at_once, tokens, i); };
     const Qkv all = x.head(0, dy.cols());
     const Qkv to = dx.head(0, dy.cols());
-    Restack{heads, true, 4, {all.q, all.k, all.v, dy}, {part(0), part(1), part(2), part(3)}}.run(
-        on);
-    attend({part(0), part(1), part(2)}, part(3), {part(4), part(5), part(6)}, 0, heads);
-    Restack{heads, false, 3, {to.q, to.k, to.v}, {part(4), part(5), part(6)}}.run(on);
+    Restack{mask,
+            at_once,
+            /*to_stacked=*/true,
+            4,
+            {all.q, all.k, all.v, dy},
+            {part(0), part(1), part(2), part(3)}}
+        .run(on);
+    attend({part(0), part(1), part(2)}, part(3), {part(4), part(5), part(6)});
+    Restack{mask, at_once, /*to_stacked=*/false, 3, {to.q, to.k, to.v}, {part(4), part(5), part(6)}}
+        .run(on);
+    surplus().run(on);
   }
+
+  ClearSurplus surplus() const { return {mask, dx.head(0, dy.cols())}; }
 };
 
 using AttentionOps = std::tuple<Attention, AttentionBackward>;

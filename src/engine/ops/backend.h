@@ -41,6 +41,9 @@ class Backend {
   // The elements from one row to the next, in a tensor of so many columns that takes padding.
   virtual int row_stride(int cols) const = 0;
 
+  // Its steps are recorded for fixed sizes, so a packed micro-batch's rows are rounded up to this.
+  virtual int row_multiple() const { return 1; }
+
   // What it has kernels for, where that decides how layers are recorded.
   virtual bool has_chains() const { return false; }
   virtual AttentionForm attention_form(const Tensor& /*y*/, int /*heads*/) const {

@@ -38,6 +38,9 @@ struct Samples {
   int features = 0;
   const Affine* affine = nullptr;  // (channels)
   int period = 0;  // if not 0, they are a ring buffer: `slots` has so many entries, and repeats
+  // Optional, and as `slots`: where they were dealt by length, each one's index in its global
+  // batch.
+  const int32_t* indices = nullptr;
 
   DDP_ANYWHERE const uint8_t* input_at(int64_t position) const {
     return inputs + int64_t{slots[period == 0 ? position : position % period]} * features;
@@ -57,6 +60,8 @@ struct MicroBatch {
   Sums* scores = nullptr;        // in an evaluation: each term's losses and right answers so far
   int global_size = 0;           // of the step's global batch
   bool moves_statistics = true;  // whether batch norm updates its running statistics
+  int rows =
+      INT32_MAX;  // of its packed tensors: at least its tokens, and no more than with padding
 
   // Where its n-th sample stands in this epoch's order.
   DDP_ANYWHERE int64_t position(int n) const {
@@ -67,7 +72,8 @@ struct MicroBatch {
   // The same, for a kernel that has read the state's position once.
   DDP_ANYWHERE int32_t sample_after(int32_t done, int n) const {
     const int index = first + n * stride;
-    return samples.order != nullptr ? samples.order[done + index] : index;
+    if (samples.order != nullptr) return samples.order[done + index];
+    return samples.indices != nullptr ? samples.indices[(done + index) % samples.period] : index;
   }
   DDP_ANYWHERE const uint8_t* input(int n) const { return samples.input_at(position(n)); }
   DDP_ANYWHERE int32_t label(int n) const { return samples.labels[sample(n)]; }

@@ -2,7 +2,7 @@
 // stages are joined at compile time. Fusion switches on those that a model has: see nn/chains.h.
 //
 // A lane is one worker's share of a row: `count` neighbouring columns. It keeps the same columns
-// for all its rows, and with them their parameters and the sums that are those's gradients.
+// for all its rows, with their parameters and the running sums of those parameters' gradients.
 // cuda/chain.cuh and cpu/host_chain.h have the two kinds of lane. A stage has these functions:
 //
 //   declare(op, is_backward)        as an operation's
@@ -154,6 +154,7 @@ struct ChainPass {
   static_assert(Kind::kParameters <= kMostChainParameters && Kind::kWidest <= kWidestChain);
   static constexpr bool kIsBackward = kBackward;
   static constexpr int kParameters = Kind::kParameters;
+  static constexpr int kParameterRoom = kParameters > 0 ? kParameters : 1;  // no array may be empty
 
   Kind stages;
   int cols;

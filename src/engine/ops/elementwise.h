@@ -212,9 +212,10 @@ struct DropoutMask {
   uint64_t seed = 0;
   int64_t first_unit = 0;      // a sample's units are numbered through all layers
   bool whole_samples = false;  // each is one unit, as in drop path
-  Tensor token_of{};           // (count, rows of a sample), where those are only some of its tokens
+  Tensor origins{};            // if the rows are packed: see packing.h
+  int tokens = 0;              // and the most that a sample has
 
-  void declare(Signature& op) { op.reads(batch, token_of); }
+  void declare(Signature& op) { op.reads(batch, origins); }
 
   struct Place {
     int32_t sample = 0;
@@ -223,8 +224,12 @@ struct DropoutMask {
 
   // Of row r, where a sample has `area` rows. `done` is the state's position.
   DDP_INLINE Place place_of(unsigned r, unsigned area, int32_t done) const {
-    return {batch.sample_after(done, static_cast<int>(r / area)),
-            token_of ? token_of.as<int32_t>()[r] : static_cast<int32_t>(r % area)};
+    if (origins) {
+      const int32_t origin = origins.as<int32_t>()[r];
+      r = origin < 0 ? 0 : origin;
+      area = tokens;
+    }
+    return {batch.sample_after(done, static_cast<int>(r / area)), static_cast<int32_t>(r % area)};
   }
 
   // The number of the unit in the row's first column.

@@ -12,6 +12,7 @@
 #include "engine/ops/input.h"
 #include "engine/ops/layer_norm.h"
 #include "engine/ops/loss.h"
+#include "engine/ops/packing.h"
 #include "engine/ops/pooling.h"
 #include "engine/ops/replicas.h"
 #include "engine/ops/stages.h"
@@ -67,7 +68,7 @@ class [[gnu::may_alias]] Op {
  private:
   using Listed =
       AnyOf<InputOps, ElementwiseOps, LinearOps, ConvolutionOps, PoolingOps, BatchNormOps, TokenOps,
-            AttentionOps, LayerNormOps, ChainOps, LossOps, UpdateOps, ReplicaOps>;
+            PackingOps, AttentionOps, LayerNormOps, ChainOps, LossOps, UpdateOps, ReplicaOps>;
 
   template <class Own>
   using HeldAs = Listed::HeldAs<Own>;

@@ -6,14 +6,21 @@ namespace ddp {
 
 bool have_one_shape(const Tensor& a, const Tensor& b) {
   return std::ranges::equal(a.shape, b.shape) && a.rank == b.rank && a.stride == b.stride &&
-         Storage::of(a).per_sample == Storage::of(b).per_sample;
+         Storage::of(a).per_sample == Storage::of(b).per_sample &&
+         Storage::of(a).packed == Storage::of(b).packed;
+}
+
+int Storage::count_in(const MicroBatch& batch) const {
+  if (packed.most == 0) return batch.size;
+  const double wanted = std::ceil(packed.share * batch.rows) + packed.more * batch.size;
+  return static_cast<int>(std::min<double>(wanted, packed.most * batch.size));
 }
 
 Tensor located(Tensor tensor, const MicroBatch& batch) {
   const Storage& storage = Storage::of(tensor);
   tensor.data = reinterpret_cast<char*>(storage.array->get()) +
                 storage.offset * static_cast<size_t>(tensor.element_bytes());
-  if (storage.per_sample) tensor.shape[0] = batch.size;
+  if (storage.per_sample) tensor.shape[0] = storage.count_in(batch);
   return tensor;
 }
 

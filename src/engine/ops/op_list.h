@@ -8,6 +8,17 @@
 
 namespace ddp {
 
+// How many rows a packed tensor has: a share of the micro-batch's, and some more for each sample.
+struct PackedRows {
+  int most = 0;  // for each sample; 0 if the tensor is not packed
+  double share = 1;
+  int more = 0;
+
+  bool operator==(const PackedRows& other) const {
+    return most == other.most && share == other.share && more == other.more;
+  }
+};
+
 // In a list, a tensor's `data` points to one of these, which also tells it from all others.
 struct Storage {
   const std::shared_ptr<float>* array = nullptr;  // an activation's is chosen after the recording
@@ -17,6 +28,10 @@ struct Storage {
   bool is_output = false;   // someone reads it after the last operation
   Storage* gradient_of = nullptr;
   const std::shared_ptr<float>* bf16_array = nullptr;  // of a parameter: a copy of `array`, rounded
+  PackedRows packed{};  // if it is packed, its first dimension is these and not the samples
+
+  // A per-sample tensor's first extent.
+  int count_in(const MicroBatch& batch) const;
 
   static Storage& of(const Tensor& tensor) { return *tensor.as<Storage>(); }
 };
@@ -33,6 +48,7 @@ class OpList {
   Tensor like(const Tensor& x) {
     Storage storage;
     storage.per_sample = Storage::of(x).per_sample;
+    storage.packed = Storage::of(x).packed;
     return make(x, storage);
   }
 

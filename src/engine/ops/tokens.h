@@ -98,6 +98,23 @@ struct SumSamples {
   }
 };
 
+// From the samples of a TokenLoader. A token's label is the next one.
+struct GatherTokens {
+  MicroBatch batch{};
+  Tensor ids, labels;  // (count, tokens)
+
+  void declare(Signature& op) { op.reads(batch).writes(ids, labels); }
+  template <class Loops>
+  void run(Loops& on) const {
+    on.elements(ids, *this);
+  }
+  DDP_ANYWHERE void element(int n, int t) const {
+    const auto* text = reinterpret_cast<const uint16_t*>(batch.input(n));
+    ids.as<int32_t>()[n * ids.cols() + t] = text[t];
+    labels.as<int32_t>()[n * ids.cols() + t] = text[t + 1];
+  }
+};
+
 // y[n, t] = table[ids[n, t]]
 struct Embedding {
   Tensor table, ids, y;
@@ -154,25 +171,7 @@ struct EmbeddingBackward {
   }
 };
 
-// y[n, i] = x[n, index[n, i]], or zeros where the index is -1.
-struct SelectTokens {
-  Tensor x, index, y;
-
-  void declare(Signature& op) { op.reads(x, index).writes(y).takes(Signature::kAnyType); }
-  template <class Loops>
-  void run(Loops& on) const {
-    on.rows(y.rows(), y.cols(), *this);
-  }
-
-  template <class Lanes>
-  DDP_ANYWHERE void row(int r, Lanes lanes) const {
-    const int t = index.as<int32_t>()[r];
-    for (int c = lanes.first; c < y.cols(); c += lanes.count)
-      y.set(r, c, t < 0 ? 0 : x.at(r / y.area() * x.area() + t, c));
-  }
-};
-
 using TokenOps = std::tuple<Patches, ShiftTokens, AddPositions, SumSamples, Embedding,
-                            EmbeddingBackward, SelectTokens>;
+                            EmbeddingBackward, GatherTokens>;
 
 }  // namespace ddp

@@ -35,6 +35,11 @@ StateDict dump_batch(const Replica& replica, const Task& task, const Samples& sa
   };
   Model model(replica.backend, record, replica.model.micro_batch_size());
 
+  const int position = replica.backend.read(state).position;
+  const auto index_of = [&](int dealt) {
+    if (samples.indices == nullptr) return dealt;
+    return replica.backend.read(samples.indices + (position + dealt) % samples.period);
+  };
   std::map<std::string, std::vector<float>> values;
   const MicroBatch whole{.samples = samples, .state = state, .global_size = global_batch_size};
   replica.for_each_micro_batch(whole, global_batch_size, [&](const MicroBatch& batch) {
@@ -48,7 +53,7 @@ StateDict dump_batch(const Replica& replica, const Task& task, const Samples& sa
       replica.backend.download(host.data(), tensor.data, host.size() * sizeof(float));
       tensor.data = host.data();
       for (int n = 0; n < batch.size; ++n)
-        copy_sample(tensor, n, &values[name][each * (batch.first + n * batch.stride)]);
+        copy_sample(tensor, n, &values[name][each * index_of(batch.first + n * batch.stride)]);
     }
   });
 

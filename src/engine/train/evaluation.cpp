@@ -31,7 +31,8 @@ Evaluation evaluate(const Replica& replica, const Task& task, Loader& data,
     }
     backend.upload(scores.get(), latest.data(), latest.size() * sizeof(Sums));
   };
-  const auto score = [&](const MicroBatch& batch) {
+  const auto score = [&](MicroBatch batch) {
+    batch.rows = replica.rows_for(data.tokens_in(batch, /*done=*/0));
     Tensor output = model.evaluate(batch);
     if (replica.is_reproducible) take_scores();
     if (!plan.observe || batch.size == 0) return;

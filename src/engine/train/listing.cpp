@@ -28,7 +28,7 @@ OpCost cost_of(Op op, const MicroBatch& batch) {
   OpCost cost;
   const auto count = [&](Tensor tensor, std::set<void*>& seen, std::vector<std::string>& shapes) {
     if (!seen.insert(tensor.data).second) return;
-    if (Storage::of(tensor).per_sample) tensor.shape[0] = batch.size;
+    if (Storage::of(tensor).per_sample) tensor.shape[0] = Storage::of(tensor).count_in(batch);
     shapes.push_back(shape_text(tensor));
     cost.bytes += tensor.rows() * tensor.cols() * tensor.element_bytes();
   };
@@ -37,7 +37,8 @@ OpCost cost_of(Op op, const MicroBatch& batch) {
     const bool is_read = argument.access != Signature::kWrite && !written.contains(tensor.data);
     if (is_read) count(tensor, read, inputs);
     if (argument.access != Signature::kRead) count(tensor, written, outputs);
-    if (Storage::of(tensor).per_sample) argument.tensor->shape[0] = batch.size;
+    if (Storage::of(tensor).per_sample)
+      argument.tensor->shape[0] = Storage::of(tensor).count_in(batch);
   }
   cost.shapes = fmt::format("{} -> {}", fmt::join(inputs, " "), fmt::join(outputs, " "));
   cost.flops = std::llround(2 * op.signature().multiply_adds);
@@ -67,15 +68,16 @@ std::string list_step(Device& device) {
   OpCost total;
   int64_t operations = 0;
   int micro_batches = 0;
-  step->for_each_phase({}, global_batch_size, [&](const auto& phase, auto ops, const auto& batch) {
-    micro_batches += phase.kind == Step::Phase::forward ? 1 : 0;
-    for (const Op& op : ops) {
-      const OpCost cost = cost_of(op, batch);
-      total.bytes += cost.bytes;
-      total.flops += cost.flops;
-      operations += op.get_if<EndOfMicroBatch>() == nullptr ? 1 : 0;
-    }
-  });
+  step->for_each_phase({}, global_batch_size, /*rows_of=*/{},
+                       [&](const auto& phase, auto ops, const auto& batch) {
+                         micro_batches += phase.kind == Step::Phase::forward ? 1 : 0;
+                         for (const Op& op : ops) {
+                           const OpCost cost = cost_of(op, batch);
+                           total.bytes += cost.bytes;
+                           total.flops += cost.flops;
+                           operations += op.get_if<EndOfMicroBatch>() == nullptr ? 1 : 0;
+                         }
+                       });
 
   std::string text;
   const MicroBatch full{.size = replica.model.micro_batch_size()};

@@ -32,6 +32,7 @@ std::string metrics_lines(std::span<const EpochMetrics> metrics) {
     add_evaluation(line, "val", epoch.validation);
     if (epoch.test_top5) line["test_top5"] = *epoch.test_top5;
     if (epoch.data_wait_seconds) line["data_wait_seconds"] = *epoch.data_wait_seconds;
+    if (epoch.tokens_per_second) line["tokens_per_second"] = *epoch.tokens_per_second;
     lines += line.dump() + '\n';
   }
   return lines;
@@ -50,6 +51,7 @@ std::vector<EpochMetrics> parse_metrics(const std::string& lines) {
     }
     epoch.test_top5 = number_if_any(fields, "test_top5");
     epoch.data_wait_seconds = number_if_any(fields, "data_wait_seconds");
+    epoch.tokens_per_second = number_if_any(fields, "tokens_per_second");
     if (!fields.contains("val_loss")) continue;
     epoch.validation = {.loss = fields.at("val_loss").get<double>(),
                         .accuracy = fields.at("val_accuracy").get<double>(),

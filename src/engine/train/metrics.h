@@ -37,6 +37,7 @@ struct EpochMetrics {
   std::optional<double> test_top5{};
   std::optional<double> data_wait_seconds{};  // part of train_seconds
   LossTerms terms{};
+  std::optional<double> tokens_per_second{};  // without padding
 
   // What picks the best model. Without a test, the latest is the best.
   double accuracy() const {

@@ -17,6 +17,12 @@ struct Replica {
   // How many neighbouring samples of a global batch go to one rank.
   int chunk_size() const { return is_reproducible ? model.micro_batch_size() : 1; }
 
+  // Of packed tensors with so many tokens.
+  int rows_for(int tokens) const {
+    const int multiple = backend.row_multiple();
+    return (tokens + multiple - 1) / multiple * multiple;
+  }
+
   // Calls visit() on each micro-batch of this rank's part of a global batch. A rank with no samples
   // takes one empty micro-batch, whose gradients are zeros.
   template <class Visit>

@@ -62,8 +62,9 @@ void Step::find_phases() {
   }
 }
 
-void Step::run(const Samples& data, int global_batch_size, Observer& observer) const {
-  for_each_phase(data, global_batch_size,
+void Step::run(const Samples& data, int global_batch_size, Observer& observer,
+               const RowsOf& rows_of) const {
+  for_each_phase(data, global_batch_size, rows_of,
                  [&](const Phase& phase, std::span<const Op> ops, const MicroBatch& batch) {
                    observer.begin(phase, batch);
                    for (const Op& op : ops) replica_.backend.replay(op, batch);

@@ -34,17 +34,23 @@ class Step {
 
   Step(Replica replica, std::unique_ptr<Reducer> reducer, const Plan& plan);
 
+  // Gives a micro-batch its packed rows. The default is as many as it would have with padding.
+  using RowsOf = std::function<int(const MicroBatch&)>;
+
   // Queues it, for the global batch at the state's position.
-  void run(const Samples& data, int global_batch_size, Observer& observer) const;
+  void run(const Samples& data, int global_batch_size, Observer& observer,
+           const RowsOf& rows_of = {}) const;
 
   // Calls visit(phase, its operations, micro-batch) as run() takes them.
   template <class Visit>
-  void for_each_phase(const Samples& data, int global_batch_size, const Visit& visit) const {
+  void for_each_phase(const Samples& data, int global_batch_size, const RowsOf& rows_of,
+                      const Visit& visit) const {
     const MicroBatch whole{.samples = data,
                            .state = state_,
                            .scale = reducer_->sample_weight(global_batch_size),
                            .global_size = global_batch_size};
-    replica_.for_each_micro_batch(whole, global_batch_size, [&](const MicroBatch& batch) {
+    replica_.for_each_micro_batch(whole, global_batch_size, [&](MicroBatch batch) {
+      if (rows_of) batch.rows = rows_of(batch);
       size_t begin = 0;
       for (const Phase& phase : phases_) {
         if (begin == micro_batch_end_ && !batch.is_last) return;

@@ -8,33 +8,45 @@
 
 namespace ddp {
 
+// For each rank, the median of those that have had about as much work or more. One with clearly
+// less is no measure for it.
+inline std::vector<double> usual_seconds(const std::vector<double>& seconds,
+                                         const std::vector<double>& work) {
+  std::vector<double> usual(seconds.size());
+  for (size_t rank = 0; rank < seconds.size(); ++rank) {
+    std::vector<double> alike;
+    for (size_t other = 0; other < seconds.size(); ++other) {
+      if (work[other] >= 0.9 * work[rank]) alike.push_back(seconds[other]);
+    }
+    const auto median = alike.begin() + (std::ssize(alike) - 1) / 2;
+    std::ranges::nth_element(alike, median);
+    usual[rank] = *median;
+  }
+  return usual;
+}
+
 // Names, once, a rank for which the others wait second after second. All ranks call it together.
 class StragglerWatch {
  public:
   // After each burst: this rank's seconds without its waits, the slowest rank's with them, and the
-  // samples that this rank takes in a step. Each window needs a fresh measurement of the waits.
-  void add(World& world, double computing, double slowest, bool is_fresh, int samples) {
+  // samples or tokens that this rank has taken. Each window needs a fresh measurement of the waits.
+  void add(World& world, double computing, double slowest, bool is_fresh, int64_t work) {
     if (has_told_ || world.size() == 1) return;
     computing_ += computing;
+    work_ += static_cast<double>(work);
     window_ += slowest;
     if (window_ < 1 || !is_fresh) return;
     const std::vector<double> seconds = world.gather(computing_);
-    const std::vector<double> work = world.gather(samples);
+    const std::vector<double> usual = usual_seconds(seconds, world.gather(work_));
     const double window = window_;
     computing_ = 0;
+    work_ = 0;
     window_ = 0;
 
-    // Rank 0 has the most samples. A rank with clearly fewer is no measure for it.
-    std::vector<double> alike;
-    for (int rank = 0; rank < world.size(); ++rank) {
-      if (work[rank] >= 0.9 * work[0]) alike.push_back(seconds[rank]);
-    }
-    std::ranges::sort(alike);
-    const double usual = alike[(alike.size() - 1) / 2];
     streaks_.resize(world.size());
     for (int rank = 0; rank < world.size(); ++rank) {
-      const bool is_slow =
-          usual > 0 && seconds[rank] > 1.5 * usual && seconds[rank] - usual > 0.2 * window;
+      const bool is_slow = usual[rank] > 0 && seconds[rank] > 1.5 * usual[rank] &&
+                           seconds[rank] - usual[rank] > 0.2 * window;
       streaks_[rank] = is_slow ? streaks_[rank] + 1 : 0;
     }
     const auto rank = std::ranges::max_element(streaks_) - streaks_.begin();
@@ -45,13 +57,14 @@ class StragglerWatch {
     note(
         "straggler: rank {} on {} takes {:.1f} times as long for its steps as the others, which "
         "wait for it. {}",
-        rank, host, seconds[rank] / usual, world.wording().say(advice::kFindStraggler, host));
+        rank, host, seconds[rank] / usual[rank], world.wording().say(advice::kFindStraggler, host));
   }
 
  private:
   static constexpr int kWindows = 5;  // in a row, each of at least a second
 
   double computing_ = 0;
+  double work_ = 0;
   double window_ = 0;
   std::vector<int> streaks_;
   bool has_told_ = false;

@@ -50,6 +50,23 @@ class Loader {
   virtual int capacity() const { return INT_MAX; }
   bool keeps_all() const { return capacity() == INT_MAX; }
 
+  // Where tokens are packed, these are not 0: the tokens of this rank's loaded sample at a
+  // position, and of the loaded step that starts there.
+  struct StepTokens {
+    int64_t total = 0;
+    int most = 0;  // in any micro-batch of any rank
+  };
+  virtual int tokens_at(int /*position*/) const { return 0; }
+  virtual StepTokens tokens_of_step(int /*position*/) const { return {}; }
+
+  // Those of a micro-batch, where the state's position is `done`.
+  int tokens_in(const MicroBatch& batch, int done) const {
+    if (keeps_all()) return 0;
+    int tokens = 0;
+    for (int n = 0; n < batch.size; ++n) tokens += tokens_at(done + batch.first + n * batch.stride);
+    return tokens;
+  }
+
   // What to change, if load() takes too long.
   virtual std::string advice() const { return {}; }
 };

@@ -11,8 +11,13 @@ namespace {
 
 constexpr const char* kGlobalBatchKey = "global_batch_size";
 
-class EpochPrinter final : public Observer {
+class LossPrinter final : public Observer {
  public:
+  void on_logged_step(Trainer& trainer, const StepMetrics& metrics) override {
+    if (!trainer.replica().world.is_root()) return;
+    print_line(stdout, fmt::format("Step {}, Loss: {:.4f}", metrics.step, metrics.train_loss));
+  }
+
   void on_epoch(Trainer& trainer, const EpochMetrics& metrics) override {
     if (!trainer.replica().world.is_root()) return;
     std::string line = fmt::format("Epoch {}, Step {}, Loss: {:.4f}", metrics.epoch, metrics.step,
@@ -101,6 +106,24 @@ int require_same_run(Metadata saved, const Metadata& wanted) {
   return batch;
 }
 
+void refuse_files_in_the_way(const fs::path& folder, const TrainingSetup& setup) {
+  for (const auto& [name, text] : setup.files) {
+    const fs::path path = folder / name;
+    if (fs::exists(path) && read_file(path) != text)
+      throw bad_input("{} would be replaced.", path.string()).with(advice::kMoveFileAway);
+  }
+}
+
+void set_first_weights(Model& model, const TrainingSetup& setup, uint64_t seed) {
+  if (setup.first_weights.empty()) return model.load_state_dict(model.random_state_dict(seed));
+  const OpenFile file = open_file(setup.first_weights);
+  try {
+    model.load_state_dict(setup.adapt_weights(read_safetensors(file).tensors));
+  } catch (const Error& error) {
+    throw bad_input("cannot load {}: {}.", setup.first_weights, error.what());
+  }
+}
+
 void train_in_world(World& world, ProgramConfig config, TimeLimit time_limit,
                     const std::function<TrainingSetup()>& set_up) {
   TrainingSetup setup;
@@ -130,10 +153,15 @@ void train_in_world(World& world, ProgramConfig config, TimeLimit time_limit,
   batch = std::min(batch, samples);
   config.checkpoint_metadata["number of samples"] = std::to_string(samples);
   config.checkpoint_metadata["training set's checksum"] = data.checksum;
+  config.checkpoint_metadata.merge(setup.identity);
 
-  // Only now, so that bad input leaves no folder behind.
+  // The folder comes last, so that bad input leaves none behind.
   std::optional<RunFiles> files;
-  world.on_root([&] { files.emplace(config); });
+  world.on_root([&] {
+    set_first_weights(replica.model, setup, config.seed);
+    files.emplace(config);
+    if (!config.overwrite) refuse_files_in_the_way(files->folder->path(), setup);
+  });
   RunFolder* folder = files ? files->folder.get() : nullptr;
   std::optional<Checkpoint> checkpoint =
       share_checkpoint(world, files ? std::move(files->file) : TensorFile());
@@ -141,13 +169,11 @@ void train_in_world(World& world, ProgramConfig config, TimeLimit time_limit,
     world.together(
         [&] { batch = require_same_run(checkpoint->metadata, config.checkpoint_metadata); });
   } else {
-    Model& model = replica.model;
-    world.on_root([&] { model.load_state_dict(model.random_state_dict(config.seed)); });
-    broadcast(world, replica.backend, model);
+    broadcast(world, replica.backend, replica.model);
   }
   config.checkpoint_metadata[kGlobalBatchKey] = std::to_string(batch);
 
-  EpochPrinter printer;
+  LossPrinter printer;
   Trainer trainer({.device = device,
                    .communicator = communicator,
                    .task = *setup.task,
@@ -166,6 +192,9 @@ void train_in_world(World& world, ProgramConfig config, TimeLimit time_limit,
            count_of(trainer.run().step(), "step"));
   }
   trainer.train();
+  world.on_root([&] {
+    for (const auto& [name, text] : setup.files) folder->save(name, text);
+  });
 }
 
 }  // namespace

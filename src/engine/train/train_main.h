@@ -12,6 +12,13 @@ namespace ddp {
 struct TrainingSetup {
   std::shared_ptr<const Task> task;
   std::function<Loaders(Backend&)> make_loaders;
+
+  // A new run starts from this safetensors file, if there is one, and else from random weights.
+  std::string first_weights{};
+  std::function<StateDict(const StateDict&)> adapt_weights = std::identity();
+
+  std::map<std::string, std::string> files{};  // by their names, to lie beside the final model
+  Metadata identity{};                         // joins the config's checkpoint_metadata
 };
 
 // The global batch is by default a micro-batch for each rank, and on a resume the checkpoint's.

@@ -37,7 +37,6 @@ Trainer::Trainer(Parts parts, TrainConfig config, const RunPlan& plan)
     profiler_ = std::make_unique<Profiler>(replica_, communicator_, config_.trace_file);
     const OptimizerState state(replica_, communicator_, *optimizer_, of_step.shard_optimizer);
     saver_ = std::make_unique<Saver>(replica_, state, config_, run_, parts.folder, verifier_.get());
-    replay_steps_ = replica_.backend.record([this] { step(run_.plan.global_batch_size); });
   });
 }
 
@@ -84,6 +83,8 @@ void Trainer::start_epoch() {
   RunProgress& progress = run_.progress;
   if (run_.epoch_is_recorded())
     progress = {.epoch = progress.epoch + 1, .state = {.step = state_.step}};
+  epoch_tokens_ = 0;
+  earlier_seconds_ = progress.train_seconds;
   if (config_.shuffles) data_.train->shuffle(config_.seed, progress.epoch);
   state_.lr = static_cast<float>(run_.plan.schedule.at(state_.step));
   replica_.backend.upload(backend_state_.get(), &state_, sizeof state_);
@@ -115,11 +116,14 @@ void Trainer::train_burst() {
   const Stopwatch computing;
   const int64_t untimed = profiler_->untimed_steps();
   const int64_t replayed = is_full && !config_.step.reference ? untimed : 0;
+  const int64_t work = count_tokens(steps, global_batch_size);
+  queued_position_ = state_.position;
   communicator_.watch([&] {
-    replay_steps_(replayed);
+    replay_steps(replayed);
     for (int64_t i = replayed; i < steps; ++i) {
       if (i == untimed) profiler_->time_steps();
       step(global_batch_size);
+      queued_position_ += global_batch_size;
     }
   });
   state_ = replica_.backend.read(backend_state_.get());
@@ -131,9 +135,7 @@ void Trainer::train_burst() {
   if (is_full) burst_steps_ = 1 + std::llround(kBurstSeconds * steps / slowest);
   run_.progress.train_seconds += stopwatch.seconds();
   const double unwaited = profiler_->end_burst(own_seconds, slowest);
-  stragglers_.add(world_, unwaited, slowest, profiler_->is_fresh(),
-                  rank_batch_size(run_.plan.global_batch_size, world_.rank(), world_.size(),
-                                  replica_.chunk_size()));
+  stragglers_.add(world_, unwaited, slowest, profiler_->is_fresh(), work);
 }
 
 // A loss may have diverged because a rank has gone wrong.
@@ -168,8 +170,47 @@ double Trainer::load(int samples) {
   return seconds;
 }
 
+// The packed rows of all ranks' micro-batches in the next step, or 0 if each has just its own
+// tokens.
+int Trainer::common_rows() const {
+  if (replica_.backend.row_multiple() == 1) return 0;
+  return replica_.rows_for(data_.train->tokens_of_step(queued_position_).most);
+}
+
+// All ranks get the same number of rows for a step, so they record together, and replay the same
+// recordings. NCCL needs that of graphs.
+void Trainer::replay_steps(int64_t steps) {
+  const int batch = run_.plan.global_batch_size;
+  const bool is_packed = data_.train->tokens_of_step(queued_position_).total != 0;
+  for (const int64_t at_once = is_packed ? 1 : steps; steps > 0; steps -= at_once) {
+    auto& recording = recordings_[common_rows()];
+    if (!recording) recording = replica_.backend.record([this, batch] { step(batch); });
+    recording(at_once);
+    queued_position_ += static_cast<int>(at_once * batch);
+  }
+}
+
 void Trainer::step(int global_batch_size) {
-  step_->run(data_.train->samples(), global_batch_size, *profiler_);
+  step_->run(
+      data_.train->samples(), global_batch_size, *profiler_, [this](const MicroBatch& batch) {
+        return common_rows() != 0 ? common_rows() : data_.train->tokens_in(batch, queued_position_);
+      });
+}
+
+// Adds the next steps' tokens to the epoch's. Returns this rank's, or else its samples.
+int64_t Trainer::count_tokens(int64_t steps, int global_batch_size) {
+  const Loader& data = *data_.train;
+  if (data.tokens_of_step(state_.position).total == 0)
+    return steps *
+           rank_batch_size(global_batch_size, world_.rank(), world_.size(), replica_.chunk_size());
+  int64_t own = 0;
+  for (int position = state_.position; steps > 0; --steps, position += global_batch_size) {
+    epoch_tokens_ += data.tokens_of_step(position).total;
+    replica_.for_each_micro_batch({}, global_batch_size, [&](const MicroBatch& batch) {
+      own += data.tokens_in(batch, position);
+    });
+  }
+  return own;
 }
 
 // An epoch of fixed steps may be long, so there the bar shows the whole run, and makes room for a
@@ -224,6 +265,9 @@ void Trainer::finish_epoch() {
                           .test_top5 = result.top5,
                           .data_wait_seconds = run_.progress.data_wait_seconds,
                           .terms = terms});
+  if (epoch_tokens_ > 0)
+    run_.metrics.back().tokens_per_second =
+        static_cast<double>(epoch_tokens_) / (seconds - earlier_seconds_);
   saver_->save_epoch();
   observer_.on_epoch(*this, run_.metrics.back());
 }

@@ -70,7 +70,10 @@ class Trainer {
   void train_burst();
   void check_burst();
   double load(int samples);
+  int common_rows() const;
+  void replay_steps(int64_t steps);
   void step(int global_batch_size);
+  int64_t count_tokens(int64_t steps, int global_batch_size);
   void show(Progress& bar) const;
   void log_step();
   void finish_epoch();
@@ -94,7 +97,11 @@ class Trainer {
   std::unique_ptr<Profiler> profiler_;
   std::unique_ptr<Saver> saver_;
   StragglerWatch stragglers_;
-  std::function<void(int64_t)> replay_steps_;  // of a whole global batch each
+  // Of a step of a whole global batch, by common_rows().
+  std::map<int, std::function<void(int64_t)>> recordings_;
+  int queued_position_ = 0;     // of the next step to be queued
+  int64_t epoch_tokens_ = 0;    // that this process has trained on
+  double earlier_seconds_ = 0;  // that earlier processes have spent on this epoch
   int64_t burst_steps_ = 1;
   double burst_seconds_ = 0;  // of the latest burst; 0 until this process has trained
   double late_loading_seconds_ = 0;

@@ -81,11 +81,22 @@ TextSample masked_pair(const std::vector<std::vector<int32_t>>& sentences, int t
   return sample;
 }
 
-TextSample TextSamples::operator[](int64_t position) const {
+Passage TextSamples::passage_at(int64_t position) const {
   const int64_t count = passages.count();
   const Random order(seed, Purpose::shuffle, position / count);
-  const Passage passage =
-      passages[shuffles ? permuted(position % count, count, order) : position % count];
+  return passages[shuffles ? permuted(position % count, count, order) : position % count];
+}
+
+int TextSamples::length_at(int64_t position) const {
+  const Passage passage = passage_at(position);
+  FileArray<int32_t> lengths = passages.corpus().lengths(passage.end - passage.first);
+  int tokens = 0;
+  for (int64_t s = passage.first; s < passage.end; ++s) tokens += lengths[s];
+  return std::min(tokens, passage.target) + 3;
+}
+
+TextSample TextSamples::operator[](int64_t position) const {
+  const Passage passage = passage_at(position);
   return masked_pair(passages.corpus().read_sentences(passage.first, passage.end), passage.target,
                      mask_probability, tokenizer, Random(seed, Purpose::masking, position));
 }

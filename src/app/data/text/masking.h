@@ -34,6 +34,8 @@ struct TextSamples {
   bool shuffles = true;
 
   TextSample operator[](int64_t position) const;
+  int length_at(int64_t position) const;  // it reads only the corpus's index
+  Passage passage_at(int64_t position) const;
 };
 
 }  // namespace ddp
