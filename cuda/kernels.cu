@@ -35,24 +35,6 @@ __global__ void __launch_bounds__(1024)
     gradient[0][own] = total + (gradient.accumulate ? gradient[0][own] : 0);
 }
 
-// Its terms have 22 bits, so their sums are exact in any order.
-struct Checksum {
-  Tensor all;
-  Scratch* scratch;
-
-  __device__ Sums row(int r, Warp lanes) const {
-    const Random random(/*seed=*/0, Purpose::synthetic, r);
-    Sums sums;
-    for (int c = lanes.first; c < all.cols(); c += lanes.count) {
-      const uint64_t hash =
-          random.bits(static_cast<uint64_t>(c) << 32 | __float_as_uint(all.at(r, c)));
-      sums += {static_cast<double>(hash >> 42), static_cast<double>(hash % (1 << 22))};
-    }
-    return sums;
-  }
-  __device__ void finish(Sums sums) const { scratch->checksum = sums; }
-};
-
 }  // namespace
 
 void add(cudaStream_t stream, Tensor term, Tensor sum) {
@@ -70,10 +52,6 @@ void add_column_sums(cudaStream_t stream, const ChainParameters& parameters, con
   if (count == 0) return;
   launch(add_parts_kernel, dim3(blocks_for(cols, kLanes), count), 1024, stream, gradients, parts,
          blocks, cols);
-}
-
-void take_checksum(cudaStream_t stream, const Tensor& all, Scratch* scratch) {
-  GpuLoops{stream, scratch}.total(all, Checksum{all, scratch});
 }
 
 cudaError_t probe(cudaStream_t stream) { return try_launch(probe_kernel, 1, 1, stream); }

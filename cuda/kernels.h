@@ -37,9 +37,6 @@ void add(cudaStream_t stream, Tensor term, Tensor sum);
 void add_column_sums(cudaStream_t stream, const ChainParameters& parameters, const float* parts,
                      unsigned blocks, unsigned cols);
 
-// Leaves in the scratch a hash of all its bits.
-void take_checksum(cudaStream_t stream, const Tensor& all, Scratch* scratch);
-
 // Does nothing. Returns the launch's status, which tells whether the build has code for the GPU.
 cudaError_t probe(cudaStream_t stream);
 

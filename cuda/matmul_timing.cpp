@@ -10,12 +10,16 @@ MatmulAlgorithm fastest_of(const std::vector<MatmulAlgorithm>& algorithms, const
   constexpr int kRuns = 3;
   constexpr double kClearLead = 0.97;  // a smaller one may be noise
 
+  const Tensor& c = product.c;
+  const Tensor words = matrix_at(c.data, c.rows(), (c.cols() * c.element_bytes() + 3) / 4,
+                                 c.stride * c.element_bytes() / 4);
+
   // These first runs also load the kernels.
   std::vector<MatmulAlgorithm> alike;
   Sums first;
   for (const MatmulAlgorithm& algorithm : algorithms) {
     algorithm(product);
-    take_checksum(stream.get(), product.c, scratch);
+    memory.run(Checksum{words, &scratch->checksum});
     const Sums checksum = memory.read(&scratch->checksum);
     if (alike.empty()) first = checksum;
     if (checksum.first == first.first && checksum.second == first.second)

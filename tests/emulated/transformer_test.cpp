@@ -39,13 +39,13 @@ TEST_F(Transformers, AFurtherLayerTakesFewLaunches) {
   }
 }
 
-// The micro-batches have up to 1,152 rows, and their tokens vary from step to step.
+// The micro-batches have 960 rows with padding, and about 512 without.
 TEST_F(Transformers, PackedStepsHaveAGraphForEachCountOfRows) {
   write_file(folder_ / "text.txt", toy_text(400));
   const Words flags =
       bert_ +
       words(
-          "--num-layers 1 --hidden-size 8 --seq-length 48 --batch_size 24 --global-batch-size 95 "
+          "--num-layers 1 --hidden-size 8 --seq-length 48 --batch_size 20 --global-batch-size 79 "
           "--short-seq-prob 0.5 --optimizer sgd --lr 0.05 --max-steps 6");
   expect_cpu_results(flags, {{2, {}}});
   EXPECT_EQ(occurrences(trace(0), "graph"), 2);

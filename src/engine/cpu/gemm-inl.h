@@ -142,14 +142,25 @@ inline void multiply_strip(const Product& op, Range rows, Range terms, Range col
     const int row = std::min(rows.begin + r, rows.end - 1);
     tile.a[r] = a.transposed ? a[terms.begin] + row : a[row] + terms.begin;
   }
+  const float* ahead_in_columns = tile.a[0] + 32;
+  // Read in place, a transposed strip takes a cache line for each term, and L1 cannot keep it.
+  float gathered[kDepth][kStrip];
+  if (a.transposed && tile.rows == kStrip && cols.size() >= 4 * kPanel) {
+    for (int k = 0; k < tile.depth; ++k)
+      std::memcpy(gathered[k], tile.a[0] + k * tile.a_step, sizeof gathered[k]);
+    for (int r = 0; r < kStrip; ++r) tile.a[r] = gathered[0] + r;
+    tile.a_step = kStrip;
+  }
   for (int c = 0; c < cols.size(); c += kPanel) {
     tile.panel = op.is_cached ? op.b[terms.begin] + cols.begin + c : packed + c * terms.size();
     tile.bias = op.bias != nullptr && terms.begin == 0 ? op.bias + cols.begin + c : nullptr;
     tile.c = op.c[rows.begin] + cols.begin + c;
     tile.cols = std::min(kPanel, cols.size() - c);
     if (op.is_padded) tile.cols = vectors_in(tile.cols) * kLanes;
-    tile.ahead = tile.a[0] + (a.transposed ? 32 : (kStrip + c / kPanel % kStrip) * a.stride);
-    tile.ahead_step = tile.a_step;
+    tile.ahead =
+        a.transposed ? ahead_in_columns : tile.a[0] + (kStrip + c / kPanel % kStrip) * a.stride;
+    // One panel's time is enough to fetch the columns, which would push the strip out again.
+    tile.ahead_step = !a.transposed ? 1 : c == 0 ? a.stride : 0;
     for_each_tile<kPanel / kLanes>(
         0, vectors_in(tile.cols), [&]<int Vectors>(int) HWY_ATTR { multiply_tile<Vectors>(tile); });
   }

@@ -23,10 +23,16 @@ struct Extents {
         cols(stored.cols()),
         stride(stored.stride * taps) {}
 
-  // Where the i-th element in PyTorch's order lies, from the tensor's start in the array.
-  int64_t offset_of(int64_t i) const {
-    const int64_t within = i % width();
-    return i / width() * stride + (taps == 1 ? within : within % taps * cols + within / taps);
+  // Calls visit(i, where it lies from the tensor's start) for `count` elements in PyTorch's order.
+  template <class Visit>
+  void for_each_offset(int64_t first, int64_t count, const Visit& visit) const {
+    for (int64_t i = 0; i < count;) {
+      const int64_t row = (first + i) / width() * stride;
+      const int64_t begin = (first + i) % width();
+      const int64_t end = std::min(width(), begin + count - i);
+      for (int64_t within = begin; within < end; ++within, ++i)
+        visit(i, row + (taps == 1 ? within : within % taps * cols + within / taps));
+    }
   }
   int64_t width() const { return cols * taps; }
 
@@ -42,8 +48,8 @@ void export_rows(Backend& backend, const Extents& extents, const float* tensor, 
   const int64_t rows = (first + std::ssize(values) - 1) / extents.width() + 1 - first_row;
   std::vector<float> host(rows * extents.stride);
   backend.download(host.data(), tensor + first_row * extents.stride, host.size() * sizeof(float));
-  const int64_t skipped = first % extents.width();
-  for (int64_t i = 0; i < std::ssize(values); ++i) values[i] = host[extents.offset_of(skipped + i)];
+  extents.for_each_offset(first % extents.width(), std::ssize(values),
+                          [&](int64_t i, int64_t offset) { values[i] = host[offset]; });
 }
 
 void import_rows(Backend& backend, const Extents& extents, const LazyTensor& from, float* tensor) {
@@ -53,23 +59,37 @@ void import_rows(Backend& backend, const Extents& extents, const LazyTensor& fro
     std::vector<float> values(rows * extents.width());
     from.read(row * extents.width(), values);
     std::vector<float> host(rows * extents.stride);
-    for (int64_t i = 0; i < std::ssize(values); ++i) host[extents.offset_of(i)] = values[i];
+    extents.for_each_offset(0, std::ssize(values),
+                            [&](int64_t i, int64_t offset) { host[offset] = values[i]; });
     backend.upload(tensor + row * extents.stride, host.data(), host.size() * sizeof(float));
   }
 }
 
-// Each of its pieces needs all of the matrix, which is therefore kept from the first to the last.
-LazyTensor transposed(const LazyTensor& matrix) {
+// In bands of rows, whose cache lines serve neighbouring columns.
+std::vector<float> transposed_values(const LazyTensor& matrix) {
+  constexpr int64_t kBand = 16;
   const int64_t rows = matrix.shape[0];
   const int64_t cols = matrix.shape[1];
+  std::vector<float> all(rows * cols);
+  std::vector<float> band;
+  for (int64_t first = 0; first < rows; first += kBand) {
+    const int64_t height = std::min(kBand, rows - first);
+    band.resize(height * cols);
+    matrix.read(first * cols, band);
+    for (int64_t c = 0; c < cols; ++c) {
+      for (int64_t r = 0; r < height; ++r) all[c * rows + first + r] = band[r * cols + c];
+    }
+  }
+  return all;
+}
+
+// Each of its pieces needs all of the matrix, which is therefore kept from the first to the last.
+LazyTensor transposed(const LazyTensor& matrix) {
   const auto kept = std::make_shared<std::vector<float>>();
-  return {{cols, rows}, [=](int64_t first, std::span<float> values) {
-            if (first == 0 || kept->empty()) *kept = matrix.values();
-            for (int64_t i = first; float& value : values) {
-              value = (*kept)[i % rows * cols + i / rows];
-              ++i;
-            }
-            if (first + std::ssize(values) == rows * cols) *kept = std::vector<float>();
+  return {{matrix.shape[1], matrix.shape[0]}, [=](int64_t first, std::span<float> values) {
+            if (first == 0 || kept->empty()) *kept = transposed_values(matrix);
+            std::copy_n(kept->begin() + first, values.size(), values.begin());
+            if (first + std::ssize(values) == matrix.size()) *kept = std::vector<float>();
           }};
 }
 
