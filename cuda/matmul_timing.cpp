@@ -10,15 +10,17 @@ MatmulAlgorithm fastest_of(const std::vector<MatmulAlgorithm>& algorithms, const
   constexpr int kRuns = 3;
   constexpr double kClearLead = 0.97;  // a smaller one may be noise
 
+  // An order of sums shows in all of a result, so its whole blocks will do.
   const Tensor& c = product.c;
-  const Tensor words = matrix_at(c.data, c.rows(), (c.cols() * c.element_bytes() + 3) / 4,
-                                 c.stride * c.element_bytes() / 4);
+  const size_t bytes = ((c.rows() - 1) * c.stride + c.cols()) * c.element_bytes();
+  const Tensor words = blocks_of(c.as<float>(), bytes / sizeof(float));
 
   // These first runs also load the kernels.
   std::vector<MatmulAlgorithm> alike;
   Sums first;
   for (const MatmulAlgorithm& algorithm : algorithms) {
     algorithm(product);
+    stream.zero(&scratch->checksum, sizeof(Sums));
     memory.run(Checksum{words, &scratch->checksum});
     const Sums checksum = memory.read(&scratch->checksum);
     if (alike.empty()) first = checksum;
