@@ -37,8 +37,8 @@ TEST(Dealing, EvensOutTheTokensOfAllMicroBatchesWithTheLongestFirst) {
 }
 
 TEST(Stragglers, AreHeldOnlyAgainstRanksWithAsMuchWork) {
-  EXPECT_THAT(usual_seconds({1, 1, 2}, {100, 100, 200}), testing::ElementsAre(1, 1, 2));
-  EXPECT_THAT(usual_seconds({1, 1, 2}, {100, 100, 105}), testing::ElementsAre(1, 1, 1));
+  EXPECT_EQ(usual_seconds(2, {1, 1, 2}, {100, 100, 200}), 2);
+  EXPECT_EQ(usual_seconds(2, {1, 1, 2}, {100, 100, 105}), 1);
 }
 
 }  // namespace

@@ -19,22 +19,32 @@ class Dealer {
 
   // The index in that global batch of this rank's n-th sample.
   int index_of(int64_t batch, int n) {
-    const std::scoped_lock lock(mutex_);
-    if (!deals_.contains(batch)) {
-      if (deals_.size() > kKept) deals_.erase(deals_.begin());
-      deals_[batch] = deal_by_length(
+    const std::shared_ptr<Hand> hand = hand_of(batch);
+    std::call_once(hand->is_dealt, [&] {
+      hand->indices = deal_by_length(
           deal_, [&](int index) { return length_at_(batch * deal_.global_batch_size + index); });
-    }
-    return deals_[batch][n];
+    });
+    return hand->indices[n];
   }
 
  private:
   static constexpr size_t kKept = 16;  // workers are seldom more batches apart
 
+  struct Hand {
+    std::once_flag is_dealt;
+    std::vector<int> indices;
+  };
+
+  std::shared_ptr<Hand> hand_of(int64_t batch) {
+    const std::scoped_lock lock(mutex_);
+    if (hands_.size() > kKept) hands_.erase(hands_.begin());
+    return hands_.try_emplace(batch, std::make_shared<Hand>()).first->second;
+  }
+
   Deal deal_;
   LengthAt length_at_;
   std::mutex mutex_;
-  std::map<int64_t, std::vector<int>> deals_;
+  std::map<int64_t, std::shared_ptr<Hand>> hands_;
 };
 
 // Worker threads make this rank's samples ahead of the step, and the next few batches of them are
@@ -133,7 +143,8 @@ class TextLoader final : public Loader {
     int index = 0;  // in its global batch
   };
 
-  // What the ranks add up about a global batch. The last is the first of one for each rank.
+  // What the ranks add up about a global batch. From kMostOfRanks on, each rank has an entry: the
+  // tokens of its largest micro-batch.
   enum Count { kMasked, kTokens, kMostOfRanks };
   size_t counts_of_a_batch() const { return kMostOfRanks + plan_.ranks; }
 

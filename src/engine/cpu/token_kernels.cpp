@@ -161,7 +161,7 @@ class FastTokenKernels final : public TokenKernels {
   void each_head(const Direction& op, const Tensor& y, const Visit& visit) {
     const int tokens = op.mask.tokens_of(y);
     const int count = op.mask.count_of(y);
-    // Packed samples come longest first, so a thread takes the same heads of all samples.
+    // Packed samples differ in length, so each thread takes some heads of every sample.
     const auto number_of = [&](int i) {
       return op.mask.offsets ? i % count * op.heads + i / count : i;
     };

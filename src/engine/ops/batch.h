@@ -60,8 +60,9 @@ struct MicroBatch {
   Sums* scores = nullptr;        // in an evaluation: each term's losses and right answers so far
   int global_size = 0;           // of the step's global batch
   bool moves_statistics = true;  // whether batch norm updates its running statistics
-  int rows =
-      INT32_MAX;  // of its packed tensors: at least its tokens, and no more than with padding
+  // Of its packed tensors: at least its tokens. None gets more rows than it would have with
+  // padding.
+  int rows = INT32_MAX;
 
   // Where its n-th sample stands in this epoch's order.
   DDP_ANYWHERE int64_t position(int n) const {

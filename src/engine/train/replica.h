@@ -17,8 +17,10 @@ struct Replica {
   // How many neighbouring samples of a global batch go to one rank.
   int chunk_size() const { return is_reproducible ? model.micro_batch_size() : 1; }
 
-  // Of packed tensors with so many tokens.
+  // Of packed tensors with so many tokens. With 0, which a loader gives if it counts none, they get
+  // as many rows as with padding.
   int rows_for(int tokens) const {
+    if (tokens == 0) return INT32_MAX;
     const int multiple = backend.row_multiple();
     return (tokens + multiple - 1) / multiple * multiple;
   }

@@ -8,21 +8,16 @@
 
 namespace ddp {
 
-// For each rank, the median of those that have had about as much work or more. One with clearly
+// The median of the ranks that have had about as much work as that one, or more. One with clearly
 // less is no measure for it.
-inline std::vector<double> usual_seconds(const std::vector<double>& seconds,
-                                         const std::vector<double>& work) {
-  std::vector<double> usual(seconds.size());
-  for (size_t rank = 0; rank < seconds.size(); ++rank) {
-    std::vector<double> alike;
-    for (size_t other = 0; other < seconds.size(); ++other) {
-      if (work[other] >= 0.9 * work[rank]) alike.push_back(seconds[other]);
-    }
-    const auto median = alike.begin() + (std::ssize(alike) - 1) / 2;
-    std::ranges::nth_element(alike, median);
-    usual[rank] = *median;
+inline double usual_seconds(int rank, const std::vector<double>& seconds,
+                            const std::vector<double>& work) {
+  std::vector<double> alike;
+  for (size_t other = 0; other < seconds.size(); ++other) {
+    if (work[other] >= 0.9 * work[rank]) alike.push_back(seconds[other]);
   }
-  return usual;
+  std::ranges::sort(alike);
+  return alike[(alike.size() - 1) / 2];
 }
 
 // Names, once, a rank for which the others wait second after second. All ranks call it together.
@@ -37,7 +32,8 @@ class StragglerWatch {
     window_ += slowest;
     if (window_ < 1 || !is_fresh) return;
     const std::vector<double> seconds = world.gather(computing_);
-    const std::vector<double> usual = usual_seconds(seconds, world.gather(work_));
+    const std::vector<double> usual =
+        world.gather(usual_seconds(world.rank(), seconds, world.gather(work_)));
     const double window = window_;
     computing_ = 0;
     work_ = 0;

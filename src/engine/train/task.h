@@ -61,7 +61,7 @@ class Loader {
 
   // Those of a micro-batch, where the state's position is `done`.
   int tokens_in(const MicroBatch& batch, int done) const {
-    if (keeps_all()) return 0;
+    if (batch.size == 0 || tokens_at(done + batch.first) == 0) return 0;
     int tokens = 0;
     for (int n = 0; n < batch.size; ++n) tokens += tokens_at(done + batch.first + n * batch.stride);
     return tokens;

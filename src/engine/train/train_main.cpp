@@ -158,8 +158,10 @@ void train_in_world(World& world, ProgramConfig config, TimeLimit time_limit,
   // The folder comes last, so that bad input leaves none behind.
   std::optional<RunFiles> files;
   world.on_root([&] {
-    set_first_weights(replica.model, setup, config.seed);
+    if (config.resume.empty()) set_first_weights(replica.model, setup, config.seed);
     files.emplace(config);
+    if (!config.resume.empty() && files->path.empty())
+      set_first_weights(replica.model, setup, config.seed);
     if (!config.overwrite) refuse_files_in_the_way(files->folder->path(), setup);
   });
   RunFolder* folder = files ? files->folder.get() : nullptr;

@@ -191,10 +191,12 @@ void Trainer::replay_steps(int64_t steps) {
 }
 
 void Trainer::step(int global_batch_size) {
-  step_->run(
-      data_.train->samples(), global_batch_size, *profiler_, [this](const MicroBatch& batch) {
-        return common_rows() != 0 ? common_rows() : data_.train->tokens_in(batch, queued_position_);
-      });
+  step_->run(data_.train->samples(), global_batch_size, *profiler_,
+             [this](const MicroBatch& batch) {
+               return common_rows() != 0
+                          ? common_rows()
+                          : replica_.rows_for(data_.train->tokens_in(batch, queued_position_));
+             });
 }
 
 // Adds the next steps' tokens to the epoch's. Returns this rank's, or else its samples.
