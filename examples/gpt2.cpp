@@ -68,16 +68,26 @@ Gpt2 model_of(json config) {
     if (config.value(key, value) != value) throw bad_input("its {} must be {}", key, value.dump());
   }
   if (config["n_inner"].is_null()) config["n_inner"] = 0;
-  json with_defaults = Gpt2();
-  with_defaults.update(config);
-  auto model = with_defaults.get<Gpt2>();
-  if (!std::set<std::string>{"gelu", "gelu_new", "gelu_pytorch_tanh"}.contains(
-          model.activation_function))
+  for (const auto& [alias, key] : {std::pair{"hidden_size", "n_embd"},
+                                   {"max_position_embeddings", "n_positions"},
+                                   {"num_attention_heads", "n_head"},
+                                   {"num_hidden_layers", "n_layer"}}) {
+    if (config.contains(alias)) config[key] = config[alias];
+  }
+  json settings = Gpt2();
+  for (const auto& [key, value] : settings.items()) {
+    const json given = config.value(key, value);
+    const int least = key == "n_inner" || value.is_number_float() ? 0 : 1;
+    if (value.is_number() && !(given.is_number() && given >= least && given <= 1 << 20))
+      throw bad_input("its {} must be a number from {} to 2^20", key, least);
+    if (value.is_number_integer() && given.is_number_float())
+      throw bad_input("its {} must be a whole number", key);
+    value = given;
+  }
+  const json activation = settings["activation_function"];
+  if (activation != "gelu" && activation != "gelu_new" && activation != "gelu_pytorch_tanh")
     throw bad_input("its activation_function must be gelu_new or gelu");
-  const auto [least, most] = std::minmax({model.vocab_size, model.n_positions, model.n_embd,
-                                          model.n_layer, model.n_head, model.n_inner + 1});
-  if (least < 1 || most > 1 << 20) throw bad_input("its sizes must be from 1 to 2^20");
-  return model;
+  return settings.get<Gpt2>();
 }
 
 // Older files lack the prefix, and keep the causal mask and the tied head as tensors.
@@ -88,6 +98,9 @@ StateDict under_our_names(const StateDict& saved) {
       continue;
     weights[name.starts_with("transformer.") ? name : "transformer." + name] = tensor;
   }
+  if (saved.contains("lm_head.weight") && weights.contains("transformer.wte.weight") &&
+      saved.at("lm_head.weight").values() != weights.at("transformer.wte.weight").values())
+    throw bad_input("its lm_head.weight is not tied to wte.weight");
   return weights;
 }
 
@@ -97,12 +110,17 @@ std::vector<uint16_t> read_tokens(const std::string& path, int vocabulary, int l
   std::vector<uint16_t> ids(file.size / 2);
   file.read(0, {reinterpret_cast<char*>(ids.data()), 2 * ids.size()});
   if (std::ssize(ids) <= length)
-    throw bad_input("{} has {} ids, and a sample takes {}. Lower --seq-length.", path, ids.size(),
-                    length + 1);
+    throw bad_input("{} has {} ids, and a sample takes {}. Check --tokens and --seq-length.", path,
+                    ids.size(), length + 1);
   if (ids[0] + (ids[1] << 16U) == 20240520)
     throw bad_input("{} starts with llm.c's header. Cut that off with tail -c +1025.", path);
-  if (file.size % 2 != 0 || std::ranges::max(ids) >= vocabulary)
-    throw bad_input("{} is not a list of 16-bit ids below {}. Check --tokens.", path, vocabulary);
+  const std::string_view bytes(reinterpret_cast<char*>(ids.data()), 2 * ids.size());
+  const bool is_text = std::ranges::all_of(bytes, [](uint8_t byte) { return byte >= '\t'; });
+  bool is_wider = true;  // ids of 32 or 64 bits read as if every second id were 0
+  for (size_t i = 1; i < ids.size(); i += 2) is_wider &= ids[i] == 0;
+  if (is_text || is_wider || bytes.starts_with("\x93NUMPY") || file.size % 2 != 0 ||
+      std::ranges::max(ids) >= vocabulary)
+    throw bad_input("{} is not a bare list of 16-bit ids below {}.", path, vocabulary);
   return ids;
 }
 
@@ -114,6 +132,7 @@ int main(int argc, char** argv) {
   config.step.micro_batch_size = 4;
   config.schedule.lr = 1e-4;
   config.log_every = 10;
+  config.step.size_settings = "--seq-length or the model's size";
   config.wording = {{advice::kResume, "To go on, repeat it with --resume auto --output-dir {}"},
                     {advice::kKeepEarlierRun, "Add --resume auto, or give another --output-dir."}};
 
@@ -121,22 +140,19 @@ int main(int argc, char** argv) {
   app.option_defaults()->always_capture_default()->take_last();
   app.add_option("--tokens", tokens, "A file of bare uint16 ids")->required();
   app.add_option("--init", init, "A folder with config.json and model.safetensors");
-  app.add_option("--config", config_file,
-                 "Or a config.json alone, for random weights. With neither, GPT-2 small")
+  app.add_option("--config", config_file, "A config.json for random weights. Default: GPT-2 small")
       ->excludes("--init");
-  app.add_option("--seq-length", length, "A sample's tokens; with 0, all that the model takes")
-      ->check(CLI::NonNegativeNumber);
+  app.add_option("--seq-length", length, "A sample's tokens; with 0, all that the model takes");
   app.add_option("--max-steps", config.max_steps, "With 0, one pass over the tokens");
-  app.add_option("--batch_size", config.step.micro_batch_size, "A rank's samples at once");
+  app.add_option("--batch_size,--batch-size", config.step.micro_batch_size, "Samples at once");
   app.add_option("--global-batch-size", config.step.global_batch_size,
                  "A step's samples; with 0, --batch_size for each rank");
-  app.add_option("--optimizer", optimizer)->check(CLI::IsMember({"sgd", "adam", "adamw"}));
-  app.add_option("--lr", config.schedule.lr, "The learning rate")->check(CLI::NonNegativeNumber);
-  app.add_option("--dropout", dropout, "In place of config.json's three rates")
-      ->check(CLI::Range(0.0, 0.9));
+  app.add_option("--optimizer", optimizer, "With no decay")
+      ->check(CLI::IsMember({"sgd", "adam", "adamw"}));
+  app.add_option("--lr", config.schedule.lr, "The learning rate");
+  app.add_option("--dropout", dropout, "In place of config.json's three rates");
   app.add_flag("!--no-shuffle", config.shuffles, "Takes the samples in the file's order");
-  app.add_option("--log-every", config.log_every, "Steps between two lines about the loss")
-      ->check(CLI::NonNegativeNumber);
+  app.add_option("--log-every", config.log_every, "Steps between two lines about the loss");
   app.add_option("--device", config.step.device, "auto, cpu or cuda");
   app.add_option("--precision", config.step.precision, "fp32, or on a GPU tf32 or bf16");
   app.add_option("--output-dir", config.output_dir, "By default, a new folder under runs/");
@@ -148,22 +164,25 @@ int main(int argc, char** argv) {
   }
   if (!init.empty()) config_file = init + "/config.json";
   config.epochs = config.max_steps == 0 ? 1 : 0;
-  config.step.update.kind =
-      optimizer == "sgd" ? UpdateRule::sgd : UpdateRule::adamw;  // without decay, that is Adam
+  config.step.update.kind = optimizer == "sgd" ? UpdateRule::sgd : UpdateRule::adamw;
 
   return train_main(config, [&] {
-    json description{{"model_type", "gpt2"}, {"architectures", json::array({"GPT2LMHeadModel"})}};
+    const std::string text = config_file.empty() ? "{}" : read_file(config_file);
+    json description;
     Gpt2 model;
     try {
-      if (!config_file.empty()) description.update(parse_json(read_file(config_file)));
+      description = parse_json(text);
+      if (!description.is_object()) throw bad_input("it is not a JSON object");
       model = model_of(description);
     } catch (const std::exception& error) {
       throw bad_input("cannot use {}: {}.", config_file, error.what());
     }
+    if (!(dropout >= 0 && dropout <= 0.9)) throw bad_input("--dropout must be from 0 to 0.9.");
     model.dropout = dropout;
     if (length == 0) length = model.n_positions;
-    if (length > model.n_positions)
-      throw bad_input("the model takes {} tokens at most. Lower --seq-length.", model.n_positions);
+    if (length < 0 || length > model.n_positions)
+      throw bad_input("the model takes {} tokens at most. Check --seq-length.", model.n_positions);
+    description.update({{"model_type", "gpt2"}, {"architectures", {"GPT2LMHeadModel"}}});
     for (const char* key : {"dtype", "torch_dtype"}) description.erase(key);  // the output is fp32
 
     const auto ids = std::make_shared<const std::vector<uint16_t>>(
@@ -175,6 +194,7 @@ int main(int argc, char** argv) {
                          .files = {{"config.json", description.dump(2)}},
                          .identity = {{"model", json(model).dump()},
                                       {"--seq-length", std::to_string(length)},
+                                      {"--dropout", fmt::to_string(dropout)},
                                       {"--optimizer", optimizer}}};
   });
 }

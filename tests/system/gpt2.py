@@ -4,6 +4,7 @@ import copy
 import functools
 import json
 import os
+import shutil
 import subprocess
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -45,6 +46,12 @@ def write_ids(ids):
     file = new_folder() / "tokens.bin"
     np.array(ids, "<u2").tofile(file)
     return file
+
+
+def configured(**settings):
+    file = new_folder() / "config.json"
+    file.write_text(json.dumps(settings))
+    return f"--config {file}"
 
 
 def loss_of(net, ids, length):
@@ -115,8 +122,13 @@ def resumes_and_refuses():
 
     weights = load_file(whole / "model.safetensors")
     save_file(weights | {"transformer.wpe.weight": torch.zeros(3, 64)}, whole / "model.safetensors")
-    relu = new_folder()
-    (relu / "config.json").write_text('{"activation_function": "relu"}')
+    untied = new_folder()
+    shutil.copy(whole / "config.json", untied)
+    save_file(weights | {"lm_head.weight": torch.zeros(301, 64)}, untied / "model.safetensors")
+    np.array(ids, "<u4").tofile("u32.bin")
+    np.array(ids, "<i8").tofile("i64.bin")
+    np.save("ids.npy", np.array(ids, "<u2"))
+    Path("plain.txt").write_text("Text is not a list of ids.\n" * 100)
     tokens = f"--tokens {write_ids(ids)}"
     for wrong, cause in {
         f"{flags.replace('--seq-length 19', '--seq-length 25')}": "takes 24 tokens at most",
@@ -124,9 +136,28 @@ def resumes_and_refuses():
         f"--init {parts} --tokens {write_ids([1] * 24)}": "a sample takes 25",
         f"--init {parts} --tokens {write_ids([55432, 308] * 99)}": "llm.c's header",
         f"--init {whole} {tokens}": "transformer.wpe.weight has shape",
-        f"--init {relu} {tokens}": "activation_function",
+        f"--init {untied} {tokens}": "lm_head.weight is not tied",
+        f"{configured(activation_function='relu')} {tokens}": "activation_function",
+        f"{configured(n_head=2.7)} {tokens}": "n_head must be a whole number",
+        f"{configured(n_layer=2**32 + 2)} {tokens}": "n_layer must be a number from 1",
+        f"{configured(n_embd='64')} {tokens}": "n_embd must be a number",
+        f"{configured(layer_norm_epsilon=-1)} {tokens}": "layer_norm_epsilon must be a number",
+        f"{configured(max_position_embeddings=7)} {tokens} --seq-length 8": "7 tokens at most",
+        **{
+            f"--tokens {file} --seq-length 8": "not a bare list of 16-bit ids"
+            for file in ["u32.bin", "i64.bin", "ids.npy", "plain.txt"]
+        },
+        f"{flags} --lr nan": "the learning rate is nan",
+        f"{flags} --dropout nan": "--dropout must be",
         f"--init nowhere {tokens}": "nowhere/config.json",
         f"{flags} --optimizer sgd {resume}": "cannot change the --optimizer",
+        f"{flags} --dropout 0 {resume}": "cannot change the --dropout",
+        f"{flags} --lr 0.5 {resume}": "cannot change the learning rate",
+        f"{flags} --no-shuffle {resume}": "cannot change the order of samples",
+        f"{flags} --global-batch-size 9 {resume}": "cannot change the global batch from 4 to 9",
+        f"{configured(n_embd=24, n_layer=1)} {tokens} --seq-length 19 --dropout 0.1 {resume}": (
+            "cannot change the model"
+        ),
     }.items():
         done = example(wrong)
         assert done.returncode == 2 and cause in done.stderr, (wrong, done.stderr)

@@ -9,7 +9,7 @@
 namespace ddp {
 namespace {
 
-constexpr const char* kGlobalBatchKey = "global_batch_size";
+constexpr const char* kGlobalBatchKey = "global batch";
 
 class LossPrinter final : public Observer {
  public:
@@ -36,8 +36,12 @@ void refuse_bad_config(const ProgramConfig& config) {
     throw bad_input("the precision is {}. Choose fp32, tf32 or bf16.", step.precision);
   if (step.micro_batch_size < 1 || step.global_batch_size < 0)
     throw bad_input("a batch must have at least one sample.");
+  if (!std::isfinite(config.schedule.lr) || config.schedule.lr < 0)
+    throw bad_input("the learning rate is {}. Give a number of 0 or more.", config.schedule.lr);
   if (config.epochs < 0 || config.max_steps < 0 || (config.epochs == 0 && config.max_steps == 0))
     throw bad_input("a run must have at least one epoch or step.");
+  if (std::min({config.checkpoint_every, config.log_every, config.eval_every}) < 0)
+    throw bad_input("the steps between two lines, tests or checkpoints cannot be negative.");
   if (config.resume == "auto" && config.output_dir.empty())
     throw bad_input("the newest checkpoint is to be resumed, so name the run's output folder.");
 }
@@ -100,8 +104,9 @@ int require_same_run(Metadata saved, const Metadata& wanted) {
   const int batch = std::atoi(saved[kGlobalBatchKey].c_str());
   if (batch < 1) throw bad_input("cannot resume from the checkpoint: another program wrote it.");
   for (const auto& [key, value] : wanted) {
-    if (saved[key] != value)
-      throw bad_input("a resume cannot change the {} from {} to {}.", key, saved[key], value);
+    if (saved[key] == value) continue;
+    throw bad_input("a resume cannot change the {} from {} to {}. Repeat the run's own settings.",
+                    key, saved[key], value);
   }
   return batch;
 }
@@ -132,7 +137,8 @@ void train_in_world(World& world, ProgramConfig config, TimeLimit time_limit,
     setup = set_up();
   });
   int& batch = config.step.global_batch_size;
-  if (batch == 0) {
+  const bool is_batch_given = batch != 0;
+  if (!is_batch_given) {
     const int64_t of_all_ranks = int64_t{config.step.micro_batch_size} * world.size();
     batch = static_cast<int>(std::min<int64_t>(of_all_ranks, INT_MAX));
   }
@@ -153,6 +159,10 @@ void train_in_world(World& world, ProgramConfig config, TimeLimit time_limit,
   batch = std::min(batch, samples);
   config.checkpoint_metadata["number of samples"] = std::to_string(samples);
   config.checkpoint_metadata["training set's checksum"] = data.checksum;
+  config.checkpoint_metadata["seed"] = std::to_string(config.seed);
+  config.checkpoint_metadata["order of samples"] = config.shuffles ? "shuffled" : "unshuffled";
+  config.checkpoint_metadata["learning rate"] = fmt::to_string(config.schedule.lr);
+  if (is_batch_given) config.checkpoint_metadata[kGlobalBatchKey] = std::to_string(batch);
   config.checkpoint_metadata.merge(setup.identity);
 
   // The folder comes last, so that bad input leaves none behind.
@@ -162,7 +172,6 @@ void train_in_world(World& world, ProgramConfig config, TimeLimit time_limit,
     files.emplace(config);
     if (!config.resume.empty() && files->path.empty())
       set_first_weights(replica.model, setup, config.seed);
-    if (!config.overwrite) refuse_files_in_the_way(files->folder->path(), setup);
   });
   RunFolder* folder = files ? files->folder.get() : nullptr;
   std::optional<Checkpoint> checkpoint =
@@ -174,6 +183,7 @@ void train_in_world(World& world, ProgramConfig config, TimeLimit time_limit,
     broadcast(world, replica.backend, replica.model);
   }
   config.checkpoint_metadata[kGlobalBatchKey] = std::to_string(batch);
+  if (!config.overwrite) world.on_root([&] { refuse_files_in_the_way(folder->path(), setup); });
 
   LossPrinter printer;
   Trainer trainer({.device = device,

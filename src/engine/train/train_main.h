@@ -22,7 +22,7 @@ struct TrainingSetup {
 };
 
 // The global batch is by default a micro-batch for each rank, and on a resume the checkpoint's.
-// A resume refuses a checkpoint whose checkpoint_metadata differs.
+// A resume refuses another data set, order, seed, learning rate or checkpoint_metadata.
 struct ProgramConfig : TrainConfig {
   std::string output_dir{};  // by default a new folder under runs/
   std::string resume{};      // a checkpoint, or "auto" for the newest valid one in output_dir
