@@ -332,8 +332,12 @@ GPU_TARGETS: list[Target | H100Limit] = [
     Target("mlp", "ours", GRAPHS, 7, precision="fp32"),
     *(Target(name, "ours", "pytorch", 10) for name in ("linear", "mlp")),
     *(Target(name, "ours", GRAPHS, 1.5) for name in ("linear", "mlp")),
-    *(Target(name, "ours", f"pytorch graph {INDUCTOR}", 1.3) for name in ("cnn", "resnet18")),
-    Target("resnet50", "ours", f"pytorch graph {INDUCTOR}", 1.1),
+    Target("cnn", "ours", f"pytorch graph {INDUCTOR}", 2.3),
+    *(
+        Target("resnet18", "ours", f"pytorch graph {INDUCTOR}", least, precision=precision)
+        for precision, least in {"bf16": 1.35, "tf32": 1.2, "fp32": 1.3}.items()
+    ),
+    Target("resnet50", "ours", f"pytorch graph {INDUCTOR}", 1.2),
     *(
         Target(name, "ours", INDUCTOR, least, precision="bf16")
         for name, least in {

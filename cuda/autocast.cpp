@@ -6,13 +6,15 @@
 namespace ddp::cuda {
 namespace {
 
-// Tensor cores take bf16 eight channels at a time. A first layer has too few.
+// Tensor cores take bf16 eight channels at a time. A first layer has too few, unless it is
+// unfolded.
 bool multiplies_in_bf16(const Op& op) {
-  const auto fits = [](const Tensor& weight) {
-    return weight.count() % 8 == 0 && weight.cols() % 8 == 0;
+  const auto fits = [](const auto& conv) {
+    return conv.reshaping.kind == Reshaping::unfolded ||
+           (conv.weight.count() % 8 == 0 && conv.weight.cols() % 8 == 0);
   };
-  if (const auto* conv = op.get_if<Conv>()) return fits(conv->weight);
-  if (const auto* conv = op.get_if<ConvBackward>()) return fits(conv->weight);
+  if (const auto* conv = op.get_if<Conv>()) return fits(*conv);
+  if (const auto* conv = op.get_if<ConvBackward>()) return fits(*conv);
   return true;
 }
 

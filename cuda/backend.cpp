@@ -1,4 +1,4 @@
-// The backend's memory and graphs. All its work is on one stream.
+// The backend's memory and graphs.
 #ifdef DDP_NVTX
 #include <nvtx3/nvToolsExt.h>
 #endif
@@ -15,6 +15,7 @@
 #include "cuda/dense.h"
 #include "cuda/head.h"
 #include "cuda/nccl_communicator.h"
+#include "cuda/norm_fusion.h"
 #include "cuda/operation_proof.h"
 #include "cuda/operations.h"
 #include "engine/core/error.h"
@@ -96,13 +97,16 @@ class CudaBackend final : public GpuBackend {
       if (!fuse || precision != Precision::fp32 || is_reproducible) operations_.avoid(kernel);
     }
     for (const char* kernel : {kChainKernel, FusedAttention::kKernel, kMatmulKernel,
-                               kCrossEntropyKernel, kEmbeddingKernel, kUpdateKernel}) {
+                               kCrossEntropyKernel, kEmbeddingKernel, kUpdateKernel, kNormKernel,
+                               kDirectConvKernel, Reshaping::kKernel, kSecondStream}) {
       if (!fuse) operations_.avoid(kernel);
     }
   }
 
   std::string device() const override { return "cuda"; }
   std::string details() const override { return details_; }
+
+  bool has_tensor_cores() const override { return !is_too_old_; }
 
   // Products are fastest where an operand's rows start at multiples of 128 bytes.
   int row_stride(int cols) const override {
@@ -184,21 +188,26 @@ class CudaBackend final : public GpuBackend {
   }
 
   void rewrite(OpList& list) override {
-    operations_.prepare(list.ops);
+    const GpuSize size = size_;
+    fuse_and_prove(list, kDirectConvKernel,
+                   [size](OpList& own) { return fuse_direct_convolutions(own, size); });
+    if (operations_.uses(Reshaping::kKernel)) reshape_convolutions(list, precision_);
     if (precision_ == Precision::bf16) autocast(list);
-    if (!fuse_) return;
-    fuse_layers(list);
-    if (operations_.uses(kDenseEvaluation)) {
-      if (const std::optional<Proof> proof = dense_.fuse_evaluation(list))
-        proofs_[kDenseEvaluation] = pending(kDenseEvaluation, *proof);
+    if (fuse_) {
+      fuse_layers(list);
+      fuse_and_prove(list, kNormKernel, fuse_norms);
+      fuse_dense_evaluation(list);
+      fuse_heads(list);
     }
-    fuse_heads(list);
     // A list that trains may yet become one dense kernel, so most of its proofs wait for its step.
     // By then it would be too late to record it without a kernel.
     const bool trains = has_backward(list.ops);
     for (size_t i = 0; i < list.ops.size(); ++i) {
       if (!trains || list.ops[i].signature().kernel != nullptr) plan_proof(list.ops, i);
     }
+    if (operations_.uses(kSecondStream)) overlap_weight_gradients(list);
+    operations_.prepare(list.ops);
+    unfold_while_gathering(list);
   }
 
   void rewrite_step(OpList& step) override {
@@ -215,7 +224,9 @@ class CudaBackend final : public GpuBackend {
   void prepare_step(const OpList& step) override {
     if (step.ops.front().is_any_of<DenseStep>()) return;
     operations_.blas().start();  // so that a fault in it belongs to start-up, and not to a step
-    for (size_t i = 0; i < step.ops.size(); ++i) plan_proof(step.ops, i);
+    for (size_t i = 0; i < step.ops.size(); ++i) {
+      if (Op op = step.ops[i]; op.signature().kernel == nullptr) plan_proof(step.ops, i);
+    }
   }
 
   std::optional<KernelFault> prove_kernels(Backend& host) override {
@@ -242,13 +253,31 @@ class CudaBackend final : public GpuBackend {
   }
 
  private:
+  void fuse_dense_evaluation(OpList& list) {
+    if (!operations_.uses(kDenseEvaluation)) return;
+    if (const std::optional<Proof> proof = dense_.fuse_evaluation(list))
+      proofs_[kDenseEvaluation] = pending(kDenseEvaluation, *proof);
+  }
+
+  void fuse_and_prove(OpList& list, const char* kernel, const FusionPass& pass) {
+    if (!operations_.uses(kernel)) return;
+    for (const Ops& plain : pass(list)) {
+      const std::string subject = OperationProof::subject_of(plain);
+      if (is_new(subject)) proofs_[subject] = pending(kernel, OperationProof(plain, pass));
+    }
+  }
+
+  bool is_new(const std::string& subject) const {
+    return proven_.count(subject) + proofs_.count(subject) == 0;
+  }
+
   // One for each kernel, and for each set of stages, types and widths that it gets.
   void plan_proof(const Ops& ops, size_t index) {
     const char* kernel = operations_.kernel_of(ops[index]);
     if (kernel == nullptr) return;
     const bool is_matmul = kernel == std::string_view(kMatmulKernel);
-    const std::string subject = is_matmul ? kernel : OperationProof::subject_of(ops[index]);
-    if (proven_.count(subject) + proofs_.count(subject) > 0) return;
+    const std::string subject = is_matmul ? kernel : OperationProof::subject_of({ops[index]});
+    if (!is_new(subject)) return;
     proofs_[subject] = pending(
         kernel, is_matmul ? OperationProof::of_products(precision_) : OperationProof(ops, index));
   }

@@ -37,13 +37,14 @@ class Cudnn final : public Convolver {
   }
 
   void convolve(const Conv& op) override {
-    run({kY, op.window, op.x, op.y, precision_}, op.weight);
+    run({kY, op.window, op.x, op.y, precision_, op.weight.width() == 1}, op.weight);
   }
 
   void convolve(const ConvBackward& op) override {
     if (op.dweight)
-      run({kFilters, op.window, op.x, op.dy, precision_}, op.dweight, op.dweight.accumulate);
-    if (op.dx) run({kX, op.window, op.dx, op.dy, precision_}, op.weight);
+      run({kFilters, op.window, op.x, op.dy, precision_, op.weight.width() == 1}, op.dweight,
+          op.dweight.accumulate);
+    if (op.dx) run({kX, op.window, op.dx, op.dy, precision_, op.weight.width() == 1}, op.weight);
   }
 
  private:
@@ -67,9 +68,10 @@ class Cudnn final : public Convolver {
 
   // A step runs eagerly before it is captured, so no plan is made within a capture.
   const Plan& plan_for(const Convolution& convolution) {
-    const auto& [output, window, x, y, precision] = convolution;
-    const std::array key{int{output}, x.count(),   x.height(),    x.width(),  x.cols(),
-                         y.cols(),    window.size, window.stride, window.pad, int{x.type}};
+    const auto& [output, window, x, y, precision, is_one_column] = convolution;
+    const std::array key{int{output}, x.count(),   x.height(),        x.width(),
+                         x.cols(),    y.cols(),    window.size,       window.stride,
+                         window.pad,  int{x.type}, int{is_one_column}};
     if (const auto found = plans_.find(key); found != plans_.end()) return found->second;
 
     const Plan& plan = plans_.emplace(key, make_plan(convolution)).first->second;
@@ -119,7 +121,7 @@ class Cudnn final : public Convolver {
   Precision precision_;
   bool is_reproducible_;
   Owned<cudnnHandle_t, cudnnDestroy> handle_;
-  std::map<std::array<int, 10>, Plan> plans_;
+  std::map<std::array<int, 11>, Plan> plans_;
   std::shared_ptr<void> workspace_;  // as large as any plan needs
   size_t workspace_bytes_ = 0;
   std::set<std::shared_ptr<void>> in_graphs_;  // workspaces whose addresses a graph has kept

@@ -153,7 +153,8 @@ std::vector<Descriptor> Descriptor::read(Name name, cudnnBackendDescriptorType_t
 }
 
 std::array<int64_t, 4> Convolution::shape(ConvolutionTensor operand) const {
-  if (operand == kFilters) return {y.cols(), x.cols(), window.size, window.size};
+  if (operand == kFilters)
+    return {y.cols(), x.cols(), window.size, is_one_column ? 1 : window.size};
   const Tensor& images = operand == kX ? x : y;
   return {images.count(), images.cols(), images.height(), images.width()};
 }

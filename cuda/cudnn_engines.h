@@ -54,6 +54,7 @@ struct Convolution {
   Tensor x;
   Tensor y;
   Precision precision;
+  bool is_one_column = false;  // the window is then as high as its size, and one pixel wide
 
   bool is_bf16() const { return x.type == Tensor::bf16; }         // and so are the other two
   std::array<int64_t, 4> shape(ConvolutionTensor operand) const;  // n, c, h, w

@@ -15,6 +15,9 @@ struct GpuSize {
   int multiprocessors = 0;
   size_t shared_bytes = 0;       // that a block may have
   bool is_reproducible = false;  // no order of a sum may then depend on the multiprocessors
+
+  // For a grid that decides the order of a sum.
+  int multiprocessors_for_sums() const { return is_reproducible ? 132 : multiprocessors; }
 };
 
 // Device memory in which a block leaves something for another, or a kernel for the next.

@@ -15,10 +15,15 @@ __global__ void each_kernel(ptrdiff_t count, Work work) {
 }
 
 // Gives a thread each of work(0), work(1), ... below `count`.
-template <class Work>
+template <bool kProvesItself = false, class Work>
 void for_each(cudaStream_t stream, ptrdiff_t count, const Work& work) {
   if (count == 0) return;
-  launch(each_kernel<Work>, blocks_for(count, kThreads), kThreads, stream, count, work);
+  const unsigned blocks = blocks_for(count, kThreads);
+  if constexpr (kProvesItself) {
+    launch_tuned(each_kernel<Work>, blocks, kThreads, 0, stream, count, work);
+  } else {
+    launch(each_kernel<Work>, blocks, kThreads, stream, count, work);
+  }
 }
 
 // Neighbouring threads take neighbouring columns, so that their accesses coalesce.

@@ -39,6 +39,34 @@ void shorten_samples(Op& op, int tokens) {
   }
 }
 
+bool is_of_images(const Op& op) {
+  return op
+      .is_any_of<Conv, ConvBackward, BatchNorm, BatchNormBackward, MaxPool, MaxPoolBackward, Add>();
+}
+
+// The largest images of some operations. Any others there are what a stride of 2 makes of those.
+class ImageExtents {
+ public:
+  explicit ImageExtents(Ops ops) {
+    for (Op& op : ops) {
+      if (!op.is_any_of<BatchNorm, Conv, ConvBackward>()) continue;
+      const Tensor x = *op.signature().begin()->tensor;
+      // Tiny ones stay, since the matrix that filters are spread into fits only them.
+      if (x.area() > 16) largest_ = x;
+    }
+  }
+
+  void shrink(Tensor& images) const {
+    for (int side = 1; largest_ && side <= 2; ++side) {
+      if (largest_.shape[side] > 4)
+        images.shape[side] = images.shape[side] == largest_.shape[side] ? 4 : 2;
+    }
+  }
+
+ private:
+  Tensor largest_;
+};
+
 // The first values of a tensor. Only operands are centred on zero, so that few sums cancel.
 float seeded_value(const Signature::Argument& argument, float uniform, int largest_integer) {
   const Tensor& tensor = *argument.tensor;
@@ -152,25 +180,7 @@ OperationProof::OperationProof(const Ops& ops, size_t index) {
       tokens = std::min({tokens, packed != 0 ? packed : tensor.area(),
                          std::max(kProofFloats / tensor.cols(), 1)});
   }
-  std::map<const void*, void*> renamed;
-  for (Op& op : list_.ops) {
-    shorten_samples<Attention>(op, tokens);
-    shorten_samples<AttentionBackward>(op, tokens);
-    for (const Signature::Argument& argument : op.signature()) {
-      Tensor& tensor = *argument.tensor;
-      const bool is_per_sample = Storage::of(tensor).per_sample;
-      tensor.shape[0] = is_per_sample ? kProofSamples : std::min(tensor.count(), kProofRows);
-      if (Storage::of(tensor).packed.most != 0) {
-        tensor.shape[0] *= tokens;
-      } else if (tensor.rank == 3 && !argument.is_scratch) {
-        tensor.shape[2] = tokens;
-      }
-      if (argument.gradient != nullptr) argument.gradient->accumulate = false;
-      void*& name = renamed[tensor.data];
-      if (name == nullptr) name = list_.make(tensor, {}).data;
-      tensor.data = name;
-    }
-  }
+  shrink(tokens);
 
   largest_integer_ = tokens;
   if (const auto* recorded = subject.get_if<Loss>()) {
@@ -181,6 +191,41 @@ OperationProof::OperationProof(const Ops& ops, size_t index) {
   }
   if (const auto* table = subject.get_if<EmbeddingBackward>())
     largest_integer_ = table->dtable.count() - 1;
+}
+
+OperationProof::OperationProof(Ops plain, const FusionPass& pass) {
+  list_.ops = std::move(plain);
+  shrink(kProofTokens);
+  plain_ = list_.ops;
+  pass(list_);
+}
+
+// It also gives the tensors storage in this list.
+void OperationProof::shrink(int tokens) {
+  const ImageExtents images(list_.ops);
+  std::map<const void*, void*> renamed;
+  for (Op& op : list_.ops) {
+    shorten_samples<Attention>(op, tokens);
+    shorten_samples<AttentionBackward>(op, tokens);
+    const bool has_table = op.is_any_of<EmbeddingBackward, SumSquares, Update>();
+    for (const Signature::Argument& argument : op.signature()) {
+      Tensor& tensor = *argument.tensor;
+      const Storage& storage = Storage::of(tensor);
+      if (storage.per_sample) {
+        tensor.shape[0] = kProofSamples * (storage.packed.most != 0 ? tokens : 1);
+      } else if (has_table) {
+        tensor.shape[0] = std::min(tensor.count(), kProofRows);
+      }
+      if (storage.per_sample && storage.packed.most == 0 && !argument.is_scratch) {
+        if (tensor.rank == 3) tensor.shape[2] = tokens;
+        if (tensor.rank == 4) images.shrink(tensor);
+      }
+      if (argument.gradient != nullptr) argument.gradient->accumulate = false;
+      void*& name = renamed[tensor.data];
+      if (name == nullptr) name = list_.make(tensor, {.per_sample = storage.per_sample}).data;
+      tensor.data = name;
+    }
+  }
 }
 
 OperationProof OperationProof::of_products(Precision precision) {
@@ -205,23 +250,31 @@ OperationProof OperationProof::of_products(Precision precision) {
   return proof;
 }
 
-std::string OperationProof::subject_of(Op op) {
-  std::string subject = name_of(op);
-  for (const Signature::Argument& argument : op.signature()) {
-    const Tensor& tensor = *argument.tensor;
-    if (tensor.type <= Tensor::bf16)
-      subject += fmt::format(" {}x{}", tensor.element_bytes(), tensor.cols());
-    if (argument.is_scratch)
-      subject += fmt::format("x{}", tensor.area());  // which counts the heads
+std::string OperationProof::subject_of(Ops ops) {
+  std::string subject;
+  for (Op& op : ops) {
+    subject += name_of(op);
+    // Wider images take the same kernels in the same way, and would take the host long.
+    const int widest = op.is_any_of<Conv, ConvBackward>() ? 16 : 128;
+    for (const Signature::Argument& argument : op.signature()) {
+      const Tensor& tensor = *argument.tensor;
+      const int cols = is_of_images(op) ? std::min(tensor.cols(), widest) : tensor.cols();
+      if (tensor.type <= Tensor::bf16)
+        subject += fmt::format(" {}x{}", tensor.element_bytes(), cols);
+      if (argument.is_scratch && !is_of_images(op))
+        subject += fmt::format("x{}", tensor.area());  // the heads
+    }
   }
   return subject;
 }
 
 std::string OperationProof::fault_on(Backend& gpu, Backend& host) const {
   Ops ops = list_.ops;
-  const SeededTensors start = seeded_tensors(ops, largest_integer_);
+  Ops all = plain_;
+  all.insert(all.end(), ops.begin(), ops.end());
+  const SeededTensors start = seeded_tensors(all, largest_integer_);
   const SeededRun on_gpu(gpu, ops, start);
-  const SeededRun on_host(host, ops, start);
+  const SeededRun on_host(host, plain_.empty() ? ops : plain_, start);
 
   constexpr float kNoLoss = 0;
   bool is_right = agree({on_gpu.loss()}, {on_host.loss()}, &kNoLoss);
@@ -230,7 +283,9 @@ std::string OperationProof::fault_on(Backend& gpu, Backend& host) const {
     for (const Signature::Argument& argument : signature) {
       const Tensor& tensor = *argument.tensor;
       if (argument.access == Signature::kRead || argument.is_scratch) continue;
-      const bool is_rounded = tensor.type == Tensor::bf16 || signature.multiply_adds > 0;
+      // A norm adds two gradients in their own type.
+      const bool is_rounded = tensor.type == Tensor::bf16 || signature.multiply_adds > 0 ||
+                              (!plain_.empty() && signature.begin()->tensor->type == Tensor::bf16);
       is_right &= agree(on_gpu.values_of(tensor), on_host.values_of(tensor),
                         start.at(tensor.data).data(), is_rounded ? 2e-2 : kFp32Tolerance);
     }

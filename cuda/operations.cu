@@ -1,10 +1,10 @@
 #include "cuda/operations.h"
 
 #include "cuda/attention.h"
-#include "cuda/batch_norm.cuh"
 #include "cuda/cross_entropy.cuh"
 #include "cuda/dense.h"
 #include "cuda/embedding.cuh"
+#include "cuda/image_kernels.h"
 #include "cuda/linear.cuh"
 #include "cuda/transformer.cuh"
 #include "cuda/update.cuh"
@@ -21,14 +21,9 @@ bool is_tuned(const Other& /*op*/) {
          std::is_same_v<Other, Conv> || std::is_same_v<Other, ConvBackward> ||
          std::is_same_v<Other, Attention> || std::is_same_v<Other, AttentionBackward>;
 }
-bool is_tuned(const CustomOp& op) {
-  return op.get_if<Head>() != nullptr || op.get_if<DenseStep>() != nullptr ||
-         op.get_if<DenseUpdate>() != nullptr || op.get_if<DenseEvaluation>() != nullptr;
-}
+bool is_tuned(const CustomOp& op) { return op.is_fusion(); }
 bool is_tuned(const Cast& op) { return op.y.is_aligned(); }
 bool is_tuned(const Add& op) { return op.y.is_aligned(); }
-bool is_tuned(const BatchNorm& op) { return op.x.is_packed() && op.x.count() > 0; }
-bool is_tuned(const BatchNormBackward& op) { return op.x.is_packed(); }
 
 // The kernel that run_tuned() has for it, if any.
 template <class Other>
@@ -45,7 +40,7 @@ const char* kernel_for(const EmbeddingBackward& op) {
 }  // namespace
 
 struct Operations::Forms {
-  const Operations& owner;
+  Operations& owner;
   const Stream& stream;
   Blas& blas;
   Convolver* convolver;
@@ -93,6 +88,11 @@ struct Operations::Forms {
     if (const auto* step = op.get_if<DenseStep>()) return run_dense(stream, *step);
     if (const auto* update = op.get_if<DenseUpdate>()) return run_dense(stream, *update);
     if (const auto* scores = op.get_if<DenseEvaluation>()) return run_dense(stream, *scores);
+    if (run_if_any_of<FusedNorm, FusedNormBackward, DirectConv, DirectConvBackward, GatherUnfolded>(
+            op))
+      return;
+    if (const auto* work = op.get_if<OnSecondStream>()) return owner.run_on_second_stream(*work);
+    if (op.get_if<JoinStreams>() != nullptr) return owner.stream_.follow(*owner.second_stream_);
     const Head* head = op.get_if<Head>();
     if (head == nullptr) return op.run(on);
     multiply(head->forward);
@@ -101,10 +101,17 @@ struct Operations::Forms {
     multiply(head->backward);
   }
 
+  template <class... Each>
+  bool run_if_any_of(const CustomOp& op) const {
+    return ((op.get_if<Each>() != nullptr && (run_tuned(on, *op.get_if<Each>()), true)) || ...);
+  }
+
   // For more than one pixel, a small convolution's products would be many, and each too small.
   void run(const Conv& op) {
-    if (op.x.count() == 0) return;
-    if (op.y.area() == 1) {
+    if (op.y.count() == 0) return;
+    if (op.reshaping.kind != Reshaping::none) {
+      run_reshaped(on, convolver, op);
+    } else if (op.y.area() == 1) {
       small_conv(op, blas);
     } else {
       convolver->convolve(op);
@@ -120,26 +127,12 @@ struct Operations::Forms {
     bias_alone.dy = op.dy;
     bias_alone.dbias = op.dbias;
     if (op.dbias) sum_bias(bias_alone);
-    if (op.x.count() > 0 && op.dy.area() > 1) return convolver->convolve(op);
+    if (op.dy.count() > 0 && op.reshaping.kind != Reshaping::none)
+      return run_reshaped(on, convolver, op);
+    if (op.dy.count() > 0 && op.dy.area() > 1) return convolver->convolve(op);
     if (op.dweight && !op.dweight.accumulate) zero(op.dweight);
-    if (op.dx && op.x.count() > 0) zero(op.dx);
-    if (op.x.count() > 0) small_conv(op, blas);
-  }
-
-  void run(const BatchNorm& op) {
-    if (!is_tuned(op)) return op.run(on);
-    normalise(op.training ? op.x : op.x.slice(0, 0), VectorisedBatchNorm{op});
-  }
-
-  void run(const BatchNormBackward& op) {
-    if (!is_tuned(op)) return op.run(on);
-    normalise(op.x, VectorisedBatchNormBackward{op});
-  }
-
-  template <class Norm>
-  void normalise(const Tensor& summed, const Norm& op) const {
-    sum_columns(on.stream, summed, op, on.scratch);
-    on.vectors(op.x, op);
+    if (op.dx && op.dy.count() > 0) zero(op.dx);
+    if (op.dy.count() > 0) small_conv(op, blas);
   }
 
   // For an operation that has both element() and vector().
@@ -189,9 +182,24 @@ struct Operations::Forms {
 
 void Operations::prepare(const Ops& ops) {
   for (const Op& op : ops) {
-    if (!convolver_ && op.get_if<Conv>() != nullptr)
+    const auto* conv = op.get_if<Conv>();
+    if (!convolver_ && conv != nullptr && conv->reshaping.kind != Reshaping::product)
       convolver_ = make_convolver(stream_, precision_, gpu_.is_reproducible);
+    if (!second_ && op.is_any_of<OnSecondStream>())
+      second_ = std::make_unique<Operations>(second_stream_.emplace(), precision_, gpu_, memory_);
   }
+  if (!second_) return;
+  if (convolver_ && !second_->convolver_)
+    second_->convolver_ = make_convolver(*second_stream_, precision_, gpu_.is_reproducible);
+  second_->blas_.start();
+}
+
+// It has libraries of its own, since their workspaces cannot be shared.
+void Operations::run_on_second_stream(const OnSecondStream& work) {
+  second_stream_->follow(stream_);
+  second_->blas_.uses_plans = blas_.uses_plans;
+  second_->run(work.conv);
+  if (work.widening.term) second_->run(work.widening);
 }
 
 void Operations::avoid(const std::string& kernel) {
@@ -202,8 +210,9 @@ void Operations::avoid(const std::string& kernel) {
 
 const char* Operations::kernel_of(Op op) const {
   const char* kernel = op.visit([](const auto& own) -> const char* { return kernel_for(own); });
-  if (op.is_any_of<Linear, LinearBackward, Head, Conv>()) kernel = kMatmulKernel;
   if (kernel == nullptr) kernel = op.signature().kernel;
+  if (kernel == nullptr && op.is_any_of<Linear, LinearBackward, Head, Conv>())
+    kernel = kMatmulKernel;
   return kernel != nullptr && uses(kernel) ? kernel : nullptr;
 }
 

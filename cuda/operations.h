@@ -3,6 +3,7 @@
 #include <set>
 
 #include "cuda/blas.h"
+#include "cuda/conv_fusion.h"
 #include "cuda/convolver.h"
 
 namespace ddp::cuda {
@@ -16,10 +17,11 @@ constexpr const char* kUpdateKernel = "Update";
 // Queues operations: by cuBLAS, cuDNN or a tuned kernel where there is one, and else in plain form.
 class Operations {
  public:
-  Operations(const Stream& stream, Precision precision, GpuSize gpu, Backend& memory)
+  Operations(Stream& stream, Precision precision, GpuSize gpu, Backend& memory)
       : stream_(stream),
         precision_(precision),
         gpu_(gpu),
+        memory_(memory),
         scratch_(memory.make<Scratch>()),
         blas_(stream, precision, scratch_.get(), memory) {}
 
@@ -40,13 +42,18 @@ class Operations {
  private:
   struct Forms;
 
-  const Stream& stream_;
+  void run_on_second_stream(const OnSecondStream& work);
+
+  Stream& stream_;
   Precision precision_;
   GpuSize gpu_;
+  Backend& memory_;
   std::shared_ptr<Scratch> scratch_;
   Blas blas_;
   std::unique_ptr<Convolver> convolver_;
   std::set<std::string, std::less<>> avoided_;
+  std::optional<Stream> second_stream_;
+  std::unique_ptr<Operations> second_;
 };
 
 }  // namespace ddp::cuda

@@ -65,6 +65,16 @@ __device__ inline uint32_t pack_bf16(float first, float second) {
 #endif
 }
 
+// a + b in each half of the words, rounded to the nearest bf16.
+__device__ inline uint32_t add_bf16_pairs(uint32_t a, uint32_t b) {
+#if __CUDA_ARCH__ >= 800
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(0x3f803f80), "r"(b));
+  return a;
+#else
+  return pack_bf16(from_bf16(a) + from_bf16(b), from_bf16(a >> 16) + from_bf16(b >> 16));
+#endif
+}
+
 // The rest came with sm_80. A kernel that uses it returns at once unless this holds, so that it
 // still compiles for older GPUs.
 __device__ inline bool has_bf16_instructions() {
@@ -83,6 +93,13 @@ __device__ inline uint32_t shared_address(const void* address) {
 __device__ inline void copy_async(void* to, const void* from, bool is_real) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
                "r"(is_real ? 16 : 0)
+               : "memory");
+}
+
+// The same for one float.
+__device__ inline void copy_float_async(float* to, const float* from, bool is_real) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(is_real ? 4 : 0)
                : "memory");
 }
 

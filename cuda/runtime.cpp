@@ -92,21 +92,24 @@ Graph Stream::capture(const std::function<void()>& work) {
   // NCCL's own threads make calls that the global mode would forbid.
   check(cudaStreamBeginCapture(get(), cudaStreamCaptureModeThreadLocal), "starting a capture");
   cudaGraph_t graph = nullptr;
-  capturing_ = true;
   try {
     work();
   } catch (...) {
-    capturing_ = false;
     cudaStreamEndCapture(get(), &graph);
     throw;
   }
-  capturing_ = false;
   check(cudaStreamEndCapture(get(), &graph), "capturing a step");
   const Owned<cudaGraph_t, cudaGraphDestroy> owner(graph);
 
   cudaGraphExec_t ready = nullptr;
   check(cudaGraphInstantiateWithFlags(&ready, graph, 0), "preparing a step's graph");
   return Graph(ready);
+}
+
+bool Stream::is_capturing() const {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  check(cudaStreamIsCapturing(get(), &status), "asking about a capture");
+  return status != cudaStreamCaptureStatusNone;
 }
 
 void Stream::replay(const Graph& graph) const {

@@ -60,12 +60,11 @@ class Stream {
   // without running it. A replay queues it all at once.
   Graph capture(const std::function<void()>& work);
   void replay(const Graph& graph) const;
-  bool is_capturing() const { return capturing_; }
+  bool is_capturing() const;
 
  private:
   Owned<cudaStream_t, cudaStreamDestroy> stream_;
   Owned<cudaEvent_t, cudaEventDestroy> marker_;
-  bool capturing_ = false;
 };
 
 }  // namespace ddp::cuda

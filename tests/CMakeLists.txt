@@ -41,6 +41,7 @@ endfunction()
 file(GLOB gpu_sources CONFIGURE_DEPENDS gpu/*.cpp)
 add_library(gpu_backend_tests OBJECT ${gpu_sources})
 target_link_libraries(gpu_backend_tests PUBLIC test_support)
+target_include_directories(gpu_backend_tests PRIVATE ..)
 
 add_test_program(unit_tests quick-unit SOURCES unit/*.cpp LINK backend_tests ddp_no_cuda)
 target_sources(unit_tests PRIVATE fuzz/parsers.cpp)

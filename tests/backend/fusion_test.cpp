@@ -1,5 +1,6 @@
 // What each backend's rewrite makes of the models. tape_test.cpp holds the results equal.
 #include "app/tasks/classification.h"
+#include "cuda/conv_fusion.h"
 #include "cuda/head.h"
 #include "engine/cpu/fusions.h"
 #include "support/backend_test.h"
@@ -47,9 +48,10 @@ TEST_P(Rewrite, LeavesNoReluAndNoShortcutToItself) {
     EXPECT_EQ(model.count<Activation<Relu>>(), fuses ? 0 : relus) << name;
     EXPECT_EQ(model.count<ActivationBackward<Relu>>(), fuses ? 0 : relus) << name;
   }
-  // Backward adds up the two gradients of each block's input.
+  // Backward adds up the two gradients of each block's input, which a GPU's norms do on the way.
+  const int on_cpu = fuses ? 8 : 16;
   EXPECT_EQ(Rewritten(*backend_, {.model = "resnet18", .classes = 10}).count<Add>(),
-            fuses ? 8 : 16);
+            backend_->device() == "cpu" ? on_cpu : 0);
 }
 
 TEST_P(Rewrite, HasNoBackwardForAFrozenBackbone) {
@@ -61,7 +63,8 @@ TEST_P(Rewrite, HasNoBackwardForAFrozenBackbone) {
   Rewritten middle(*backend_, resnet, {.freeze = "layer"});
   int trained = 0;
   for (const Op& op : middle.list.ops) {
-    const auto* backward = op.get_if<ConvBackward>();
+    const auto* beside = op.get_if<cuda::OnSecondStream>();
+    const auto* backward = beside != nullptr ? &beside->conv : op.get_if<ConvBackward>();
     trained += backward != nullptr && backward->dweight ? 1 : 0;
   }
   EXPECT_EQ(trained, 1);

@@ -115,7 +115,7 @@ TEST_P(ImageOperations, BatchNorm) {
       BatchNorm tested = norm;
       tested.training = false;
       tested.y = fixture.like(shape);
-      const Tuned where = only_if(shape.is_packed(), kOnBoth);
+      const Tuned where = only_if(shape.is_packed(), kOnCpu);
       for (const BatchNorm& each : {tested, norm})
         fixture.run(each, only_if(shape.count() > 0, where));
       // The inputs are the same with a ReLU, which rounding must not be able to switch.
@@ -165,7 +165,7 @@ TEST_P(ImageOperations, BatchNormSeesASmallVarianceBesideALargeMean) {
   std::vector<float> values(16 * 300);
   for (size_t i = 0; i < values.size(); ++i) values[i] = i / 16 % 2 == 0 ? 9999 : 10001;
   const BatchNorm norm = random_norm(fixture, fixture.holding(images(3, 10, 10, 16), values));
-  fixture.run(norm, kOnBoth);
+  fixture.run(norm, kOnCpu);
   EXPECT_THAT(fixture.get(norm.statistics[BatchNorm::kScale], 16),
               Each(testing::FloatNear(1, 1e-5)));
   EXPECT_THAT(fixture.get(norm.running_var),

@@ -8,10 +8,10 @@
 namespace ddp::emulator {
 namespace {
 
-constexpr size_t kCopiedBytes = 16;
+constexpr size_t kRowBytes = 16;  // of an 8 x 8 matrix, and the most that a copy takes
 
-void require_alignment(const void* address) {
-  if (reinterpret_cast<uintptr_t>(address) % kCopiedBytes != 0) fault("misaligned address");
+void require_alignment(const void* address, size_t bytes) {
+  if (reinterpret_cast<uintptr_t>(address) % bytes != 0) fault("misaligned address");
 }
 
 struct MatrixLoad {
@@ -68,27 +68,27 @@ void multiply_for_all(std::span<void* const> lanes) {
 
 }  // namespace
 
-void copy_async(void* to, const void* from, bool is_real) {
-  require_alignment(to);
-  if (is_real) require_alignment(from);
-  if (is_real) check_access(from, kCopiedBytes, /*write=*/false);
-  check_access(to, kCopiedBytes, /*write=*/true);
-  std::memset(to, 0xff, kCopiedBytes);
-  pending_copies().push_back({to, is_real ? from : nullptr});
+void copy_async(void* to, const void* from, size_t bytes) {
+  require_alignment(to, bytes);
+  require_alignment(from, bytes);
+  if (from != nullptr) check_access(from, bytes, /*write=*/false);
+  check_access(to, bytes, /*write=*/true);
+  std::memset(to, 0xff, bytes);
+  pending_copies().push_back({to, from, bytes});
 }
 
 void await_copies() {
-  constexpr char kZeros[kCopiedBytes]{};
-  for (const auto& [to, from] : pending_copies()) {
-    check_access(to, kCopiedBytes, /*write=*/true);
-    std::memcpy(to, from != nullptr ? from : kZeros, kCopiedBytes);
+  constexpr char kZeros[kRowBytes]{};
+  for (const auto& [to, from, bytes] : pending_copies()) {
+    check_access(to, bytes, /*write=*/true);
+    std::memcpy(to, from != nullptr ? from : kZeros, bytes);
   }
   pending_copies().clear();
 }
 
 void load_matrices(uint32_t* words, const uint16_t* row, bool is_transposed, int line) {
-  require_alignment(row);
-  check_matrix_row(row, kCopiedBytes);
+  require_alignment(row, kRowBytes);
+  check_matrix_row(row, kRowBytes);
   MatrixLoad own{words, row, is_transposed};
   meet_in_warp(&own, load_for_all, line);
 }

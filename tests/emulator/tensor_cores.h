@@ -1,12 +1,13 @@
 // The instructions that feed and drive the tensor cores. cuda/primitives.cuh says what each does.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 namespace ddp::emulator {
 
-// Until await_copies(), the destination holds NaNs.
-void copy_async(void* to, const void* from, bool is_real);
+// Until await_copies(), the destination holds NaNs. Without a source, it gets zeros.
+void copy_async(void* to, const void* from, size_t bytes);
 void await_copies();
 
 void load_matrices(uint32_t* words, const uint16_t* row, bool is_transposed, int line);

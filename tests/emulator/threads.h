@@ -74,6 +74,7 @@ void meet_in_warp(void* own, WarpWork work, int line);
 struct AsyncCopy {
   void* to;
   const void* from;  // null for zeros
+  size_t bytes;
 };
 std::vector<AsyncCopy>& pending_copies();  // this thread's
 

@@ -184,6 +184,19 @@ TEST_F(MixedPrecision, AConvolutionalNetsGradientsAreCloseToThoseInFp32) {
   }
 }
 
+// With no ReLU to tip over, each tensor has a bound of its own.
+TEST_F(MixedPrecision, EachGradientOfReshapedConvolutionsIsCloseToThatInFp32) {
+  const Forward forward = forward_of({3, 7, 8}, [](Variable x, Tensor labels) {
+    const Window windows[]{{7, 2, 3}, {1, 1, 0}, {3, 2, 1}, {3, 1, 1}, {1, 2, 0}, {3, 1, 1}};
+    for (const Window& window : windows)
+      x = conv2d(std::to_string(&window - windows), x, 16, window, /*has_bias=*/false);
+    add_loss(linear("head", flatten(x), 3), labels);
+  });
+  const Gradients exact = gradients(Precision::fp32, false, {3, 7, 8}, forward);
+  for (const auto& [name, mixed] : gradients(Precision::bf16, true, {3, 7, 8}, forward))
+    EXPECT_LT(relative_error(mixed, exact.at(name)), 2e-2) << name;
+}
+
 TEST_F(MixedPrecision, LeavesNoGeluOfItsOwnAndFewSumsOrCasts) {
   const auto layers = [](Variable x, Tensor labels) {
     x = prepend_token("token", patch_embedding("patches", x, 8, 2), {});

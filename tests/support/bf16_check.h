@@ -23,7 +23,11 @@ class PlainBesideBf16 : public PlainLike {
 // that has a tensor of bf16 is checked. The model goes on with the plain results, rounded.
 class PlainInBf16 : public PlainLike {
  public:
-  PlainInBf16(Backend& gpu, int terms) : PlainLike(gpu), gpu_(gpu), terms_(terms) {}
+  // It does without the fusions that have no plain form.
+  PlainInBf16(Backend& gpu, int terms) : PlainLike(gpu), gpu_(gpu), terms_(terms) {
+    for (const char* fusion : {"BatchNorm", "DirectConv", "ReshapedConv", "SecondStream"})
+      gpu.avoid_kernel(fusion);
+  }
   bool has_chains() const override { return gpu_.has_chains(); }
   AttentionForm attention_form(const Tensor& y, int heads) const override {
     return gpu_.attention_form(y, heads);

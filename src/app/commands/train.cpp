@@ -95,12 +95,20 @@ void score_test_part(const Job& job, const Replica& replica) {
   });
 }
 
+void suggest_bf16(const Job& job, const Device& device, const Backend& backend) {
+  const std::string& model = job.description.model;
+  const bool is_small = model == "linear" || model == "mlp" || model == "cnn";
+  if (!is_small && device.config().precision == "fp32" && backend.has_tensor_cores())
+    note("fp32 leaves this GPU's tensor cores idle; --precision bf16 is several times faster");
+}
+
 }  // namespace
 
 void train(World& world, const Job& job, TimeLimit time_limit) {
   Device device = open_device(world, job);
   device.announce();
   const Replica replica = device.replica();
+  if (world.is_root()) suggest_bf16(job, device, replica.backend);
   load_first_weights(job, replica);
   Communicator& communicator = device.connect();
   RunRecord record = job.record;

@@ -16,7 +16,7 @@ Wording flag_wording() {
       {kGpuWasDemanded, "--device cuda: {}"},
       {kTrainOnCpu, "To train without them, add --device cpu."},
       {kNoCudnn,
-       "this build has no cuDNN, which cnn and resnet18 need on a GPU. Install it or set "
+       "this build has no cuDNN, which this model needs on a GPU. Install it or set "
        "CUDNN_HOME, and run make again; or add --device cpu."},
 
       // Layers

@@ -38,6 +38,8 @@ class Backend {
   virtual std::string device() const = 0;   // "cpu" or "cuda"
   virtual std::string details() const = 0;  // such as the instruction set
 
+  virtual bool has_tensor_cores() const { return false; }  // for bf16
+
   // The elements from one row to the next, in a tensor of so many columns that takes padding.
   virtual int row_stride(int cols) const = 0;
 

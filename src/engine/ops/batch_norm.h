@@ -57,21 +57,35 @@ struct BatchNorm : NormalisedChannels {
     return {offset, offset * offset};
   }
 
-  DDP_ANYWHERE void finish(int c, Sums sums) const {
+  struct MeanAndVariance {
+    float mean;
+    double variance;
+
+    DDP_ANYWHERE float scale() const { return 1 / sqrtf(static_cast<float>(variance) + kEps); }
+  };
+
+  // `origin` is the first pixel's value.
+  DDP_ANYWHERE MeanAndVariance moments_of(int c, float origin, Sums sums) const {
+    if (!training) return {running_mean[0][c], running_var[0][c]};
     const auto count = static_cast<double>(x.rows());
     const double offset = sums.first / count;
-    const double of_batch = sums.second / count - offset * offset;
-    const double variance = !training ? running_var[0][c] : of_batch < 0 ? 0 : of_batch;
-    const float mean = training ? static_cast<float>(x.at(0, c) + offset) : running_mean[0][c];
-    statistics[kMean][c] = mean;
-    statistics[kScale][c] = 1 / sqrtf(static_cast<float>(variance) + kEps);
+    const double variance = sums.second / count - offset * offset;
+    return {static_cast<float>(origin + offset), variance < 0 ? 0 : variance};
+  }
+
+  DDP_ANYWHERE void record(int c, MeanAndVariance own) const {
+    const auto count = static_cast<double>(x.rows());
+    statistics[kMean][c] = own.mean;
+    statistics[kScale][c] = own.scale();
     if (!training || !batch.moves_statistics) return;
     if (count == 1) return;  // one value says nothing of the variance
-    const auto unbiased = static_cast<float>(variance * count / (count - 1));
-    running_mean[0][c] += kMomentum * (mean - running_mean[0][c]);
+    const auto unbiased = static_cast<float>(own.variance * count / (count - 1));
+    running_mean[0][c] += kMomentum * (own.mean - running_mean[0][c]);
     running_var[0][c] += kMomentum * (unbiased - running_var[0][c]);
     if (c == 0) batches_tracked[0][0] += 1;
   }
+
+  DDP_ANYWHERE void finish(int c, Sums sums) const { record(c, moments_of(c, x.at(0, c), sums)); }
 
   DDP_ANYWHERE void element(int r, int c) const {
     const float z = shortcut ? affine(r, c) + shortcut.at(r, c) : affine(r, c);

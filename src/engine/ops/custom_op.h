@@ -32,6 +32,8 @@ class CustomOp {
 
   const std::type_info& type() const { return methods_->type; }
 
+  bool is_fusion() const { return methods_->is_fusion; }
+
   // Null if it holds another.
   template <class Own>
   const Own* get_if() const {
@@ -45,6 +47,7 @@ class CustomOp {
  private:
   struct Methods {
     const std::type_info& type;
+    bool is_fusion;
     void (*declare)(void*, Signature&);
     void (*on_host)(const void*, HostLoops&);
     void (*on_gpu)(const void*, cuda::GpuLoops&);
@@ -52,6 +55,7 @@ class CustomOp {
 
   template <class Own, class = void>
   struct PlainForm {
+    static constexpr bool kIsFusion = false;
     static void on_host(const void* op, HostLoops& on) {
       run_on_host(*static_cast<const Own*>(op), on);
     }
@@ -61,6 +65,7 @@ class CustomOp {
   };
   template <class Own>
   struct PlainForm<Own, typename Own::IsFusion> {
+    static constexpr bool kIsFusion = true;
     [[noreturn]] static void refuse() { throw std::logic_error("a fusion has no plain form"); }
     static void on_host(const void* /*op*/, HostLoops& /*on*/) { refuse(); }
     static void on_gpu(const void* /*op*/, cuda::GpuLoops& /*on*/) { refuse(); }
@@ -72,8 +77,8 @@ class CustomOp {
   }
 
   template <class Own>
-  static constexpr Methods kMethods{typeid(Own), declare_as<Own>, PlainForm<Own>::on_host,
-                                    PlainForm<Own>::on_gpu};
+  static constexpr Methods kMethods{typeid(Own), PlainForm<Own>::kIsFusion, declare_as<Own>,
+                                    PlainForm<Own>::on_host, PlainForm<Own>::on_gpu};
 
   const Methods* methods_;
   // A step copies each operation as it replays it, and must not allocate for that.

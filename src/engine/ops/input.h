@@ -44,30 +44,44 @@ struct Gather {
     return own;
   }
 
+  // A sample's bytes, and how they are moved.
+  struct View {
+    const uint8_t* bytes;
+    int down, right;
+    bool is_flipped;
+  };
+  DDP_ANYWHERE View view_of(int n) const {
+    constexpr int kPad = 4;  // of black
+    const MicroBatch own = samples();
+    const Random random(augment.seed, Purpose::augment, batch.state->step);
+    const uint64_t draw = 3 * own.sample(n);
+    const auto shift = [&](int i) {
+      return augment.crop ? random.below(draw + i, 2 * kPad + 1) - kPad : 0;
+    };
+    return {own.input(n), shift(0), shift(1), is_flipped(own, n)};
+  }
+
+  DDP_ANYWHERE float value_at(const View& view, Affine affine, int channel, int y, int col) const {
+    const int from_y = y + view.down;
+    const int from_x = (view.is_flipped ? image.width - 1 - col : col) + view.right;
+    const bool inside = from_y >= 0 && from_y < image.height && from_x >= 0 && from_x < image.width;
+    const uint8_t byte =
+        inside ? view.bytes[(channel * image.height + from_y) * image.width + from_x] : 0;
+    return byte * affine.scale + affine.shift;
+  }
+
   template <class Lanes>
   DDP_ANYWHERE void row(int line, Lanes lanes) const {
-    constexpr int kPad = 4;  // of black
     const auto [channels, height, width] = image;
     const int n = line / height / channels;
     const int channel = line / height % channels;
     const int y = line % height;
-    const MicroBatch own = samples();
-    const Random random(augment.seed, Purpose::augment, batch.state->step);
-    const uint64_t draw = 3 * own.sample(n);
-    const int from_y = y + (augment.crop ? random.below(draw, 2 * kPad + 1) - kPad : 0);
-    const int right = augment.crop ? random.below(draw + 1, 2 * kPad + 1) - kPad : 0;
-    const bool flipped = is_flipped(own, n);
-
-    const uint8_t* bytes = own.input(n) + channel * height * width;
+    const View view = view_of(n);
     const Affine affine = batch.samples.affine[channel];
     float* to = x.rank == 2 ? x[n] + (channel * height + y) * width : x.pixel(n, y, 0) + channel;
-    for (int col = lanes.first; col < width; col += lanes.count) {
-      const int from_x = (flipped ? width - 1 - col : col) + right;
-      const bool inside = from_y >= 0 && from_y < height && from_x >= 0 && from_x < width;
-      const uint8_t byte = inside ? bytes[from_y * width + from_x] : 0;
-      to[x.rank == 2 ? col : col * channels] = byte * affine.scale + affine.shift;
-    }
-    if (channel + y + lanes.first == 0) labels.as<int32_t>()[n] = own.label(n);
+    for (int col = lanes.first; col < width; col += lanes.count)
+      to[x.rank == 2 ? col : col * channels] = value_at(view, affine, channel, y, col);
+    if (channel + y + lanes.first == 0) labels.as<int32_t>()[n] = samples().label(n);
   }
 
   DDP_ANYWHERE bool is_flipped(const MicroBatch& own, int n) const {

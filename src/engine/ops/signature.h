@@ -118,7 +118,8 @@ class Signature {
   const char* kernel = nullptr;  // that it was recorded for, and that must prove itself
   Types types = kFp32;
   bool works_in_place = false;
-  bool* fused_sgd = nullptr;  // of an operation that can apply its gradients: see fuse_sgd()
+  bool is_only_a_wait = false;  // for work on its tensors, which an earlier operation has started
+  bool* fused_sgd = nullptr;    // of an operation that can apply its gradients: see fuse_sgd()
 
  private:
   template <class... Each>

@@ -22,6 +22,7 @@ struct OpCost {
 };
 
 OpCost cost_of(Op op, const MicroBatch& batch) {
+  if (op.signature().is_only_a_wait) return {.shapes = "->"};
   // A fusion may name a tensor several times. What it has written itself, it need not read.
   std::set<void*> read, written;
   std::vector<std::string> inputs, outputs;

@@ -35,10 +35,20 @@ inline uint32_t pack_bf16(float first, float second) {
   return to_bf16(first) | uint32_t{to_bf16(second)} << 16;
 }
 
+inline uint32_t add_bf16_pairs(uint32_t a, uint32_t b) {
+  return pack_bf16(from_bf16(a) + from_bf16(b), from_bf16(a >> 16) + from_bf16(b >> 16));
+}
+
 inline bool has_bf16_instructions() { return emulator::capability() >= 80; }
 
 using emulator::await_copies;
-using emulator::copy_async;
+
+inline void copy_async(void* to, const void* from, bool is_real) {
+  emulator::copy_async(to, is_real ? from : nullptr, 16);
+}
+inline void copy_float_async(float* to, const float* from, bool is_real) {
+  emulator::copy_async(to, is_real ? from : nullptr, sizeof *to);
+}
 
 inline void load_matrices(uint32_t (&words)[4], const uint16_t* row, int line = __builtin_LINE()) {
   emulator::load_matrices(words, row, /*is_transposed=*/false, line);
