@@ -6,8 +6,8 @@ export ARGS BUDGET CIFAR10_DIR MNIST_DIR ONLY PREFIX PYTHON REPORT
 MAKEOVERRIDES :=
 
 .NOTPARALLEL:
-.PHONY: all cpu minimal examples emulated run install package test test-all test-system test-kills test-conda \
-  sanitize fuzz lint bench bench-images gpu-stage gpu-check clean help
+.PHONY: all cpu minimal examples emulated run install package test test-all test-system test-kills test-kills-emulated \
+  test-conda sanitize fuzz lint bench bench-images gpu-stage gpu-check clean help
 
 all: ## build ./ddp_mnist, with CUDA where the toolkit is found
 	@scripts/configure build/release
@@ -65,6 +65,11 @@ test-kills: ## kill runs at 200 random moments, and compare what their resumes l
 	@scripts/configure --install build/release -DDDP_TESTS=ON
 	@scripts/build build/release program_tests
 	@KILLS=200 build/release/tests/program_tests --gtest_filter='Resume.Kills*'
+
+test-kills-emulated: ## the same on emulated GPUs, with saves in flight
+	@scripts/configure --install build/release -DDDP_TESTS=ON
+	@scripts/build build/release emulated_tests
+	@KILLS=200 build/release/tests/emulated_tests --gtest_filter='Saving.Kills*'
 
 test-conda: ## build, test and install a clone from conda-forge alone, as a user without root
 	@tests/install/by_conda

@@ -353,6 +353,14 @@ GPU_TARGETS: list[Target | H100Limit] = [
     ),
     LOADER_TARGET,
 ]
+# On an H100: the seconds before the first step of bert_large, which is the BERT job's model, and the
+# share of the CIFAR-10 recipe's whole command that is training.
+MOST_START_UP, LEAST_TRAINING = 2, 0.8
+CIFAR_RECIPE = (
+    "--dataset cifar10 --model resnet18 --small-stem --precision bf16 --epochs 24"
+    " --augment crop,flip --batch_size 512 --lr 0.4 --momentum 0.9 --nesterov --weight-decay 5e-4"
+    " --label-smoothing 0.1 --schedule linear --warmup-epochs 4"
+)
 # What the tensors of a step in bf16 took before attention was fused. They may take a tenth more.
 GPU_GIGABYTES = {
     "deit_small": 5.07,

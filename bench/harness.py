@@ -26,6 +26,8 @@ class Result:
 
     epoch_seconds: list[float] = field(default_factory=list)
     command_seconds: list[float] = field(default_factory=list)
+    other_seconds: list[float] = field(default_factory=list)  # of the command, without training
+    split: dict[str, float] = field(default_factory=dict)  # of the last command, by activity
     accuracy: float = 0
     megabytes: float = 0  # the largest process's peak
 
@@ -51,17 +53,26 @@ class Result:
             _, status, usage = os.wait4(process.pid, 0)
             seconds = time.perf_counter() - start
             process.returncode = status
+            log.seek(0)
+            console = log.read().decode(errors="replace")
             if status != 0:
-                log.seek(0)
-                sys.exit(f"This failed: {' '.join(command)}\n{log.read().decode(errors='replace')}")
-            self.add(read_metrics(Path(output)), seconds)
+                sys.exit(f"This failed: {' '.join(command)}\n{console}")
+            self.add(read_metrics(Path(output)), seconds, console)
         self.megabytes = max(self.megabytes, usage.ru_maxrss * 1024 / 1e6)
 
-    def add(self, epochs: list[dict[str, Any]], command_seconds: float) -> None:
+    def add(self, epochs: list[dict[str, Any]], command_seconds: float, console: str = "") -> None:
         """Leaves out the first epoch, which warms up and compiles."""
         self.command_seconds.append(command_seconds)
+        self.other_seconds.append(command_seconds - sum(each["train_seconds"] for each in epochs))
+        self.split = time_split(console)
         self.epoch_seconds += [epoch["train_seconds"] for epoch in epochs[1:]]
         self.accuracy = epochs[-1]["test_accuracy"] or 0
+
+
+def time_split(console: str) -> dict[str, float]:
+    """From ddp_mnist's last line. A peer has none."""
+    line = "".join(re.findall(r"^time: \S+ seconds: (.*)$", console, re.MULTILINE))
+    return {name: float(seconds) for name, seconds in re.findall(r"(\w[^,]*) ([\d.]+)", line)}
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
@@ -123,12 +134,12 @@ def make_folder(folder: Path) -> None:
         sys.exit(f"Cannot write into {folder}: {error.strerror}. Choose another --output-dir.")
 
 
-def write_noise(folder: Path, dataset: str, count: int) -> None:
+def write_noise(folder: Path, dataset: str, count: int, cifar_tests: int = 10) -> None:
     """Random images of mnist's, cifar10's or imagenet's shape. The test set is small, untimed."""
     folder.mkdir()
     if dataset == "cifar10":
         sizes = {f"data_batch_{n + 1}": len(range(n, count, 5)) for n in range(5)}
-        for name, size in (sizes | {"test_batch": 10}).items():
+        for name, size in (sizes | {"test_batch": cifar_tests}).items():
             with (folder / f"{name}.bin").open("wb") as file:
                 file.writelines(bytes([i % 10]) + random.randbytes(3072) for i in range(size))
         return

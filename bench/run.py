@@ -156,6 +156,28 @@ def table_row(row: dict[str, Any]) -> list[object]:
     ]
 
 
+def print_time_splits(results: Results, entries: dict[str, Contestant]) -> None:
+    """Of our last turns, each beside the quickest whole command of a peer on the same devices."""
+    rows: list[dict[str, str]] = []
+    for name, runs in results.items():
+        for key, run in runs.items():
+            peers = [
+                other.command
+                for rival, other in runs.items()
+                if entries[rival].needs and entries[rival].rival == key
+            ]
+            if run.split:
+                rows.append(
+                    {"workload": name, "seconds of": entries[key].title}
+                    | {activity: f"{seconds:.2f}" for activity, seconds in run.split.items()}
+                    | {"command to exit": f"{run.command_seconds[-1]:.2f}"}
+                    | {"the quickest peer's": f"{min(peers):.2f}" if peers else ""}
+                )
+    if rows:
+        print()
+        print_table(list(rows[0]), [list(row.values()) for row in rows])
+
+
 def judge(target: contest.Target, results: Results, entries: dict[str, Contestant]) -> Any:
     """None where its contestants did not run."""
     ran = results.get(target.workload, {})
@@ -248,6 +270,7 @@ def main() -> None:
     heads = ["workload", "contestant", "GPUs" if on_gpu else "cores"]
     heads += ["seconds an epoch (quartiles)", "times ours", "accuracy", "seconds to exit", "MB"]
     print_table([*heads, "of peak"], map(table_row, rows))
+    print_time_splits(results, entries)
     if verdicts:
         print()
         heads = [head for head in verdicts[0] if any(verdict[head] for verdict in verdicts)]

@@ -64,9 +64,7 @@ class PinnedFeed final : public Feed {
  public:
   explicit PinnedFeed(size_t bytes) {
     device = std::static_pointer_cast<uint8_t>(reserve(bytes, advice::kSmallerFeed));
-    void* pinned = nullptr;
-    check(cudaHostAlloc(&pinned, bytes, cudaHostAllocDefault), "pinning memory for the batches");
-    host = {static_cast<uint8_t*>(pinned), Release<cudaFreeHost>()};
+    host = std::static_pointer_cast<uint8_t>(reserve_pinned(bytes));
   }
   ~PinnedFeed() override { cudaStreamSynchronize(copies_.get()); }
 
@@ -85,10 +83,10 @@ class CudaBackend final : public GpuBackend {
  public:
   CudaBackend(int ordinal, const cudaDeviceProp& gpu, Precision precision, bool fuse,
               bool is_reproducible)
-      : details_(fmt::format("GPU {}, {}", ordinal, gpu.name)),
+      : ordinal_(ordinal),
+        gpu_(gpu),
         precision_(precision),
         fuse_(fuse),
-        is_too_old_(gpu.major < 8),
         size_{gpu.multiProcessorCount, gpu.sharedMemPerBlockOptin, is_reproducible},
         operations_(stream_, precision, size_, *this),
         dense_(*this, gpu.multiProcessorCount) {
@@ -104,7 +102,7 @@ class CudaBackend final : public GpuBackend {
   }
 
   std::string device() const override { return "cuda"; }
-  std::string details() const override { return details_; }
+  std::string details() const override { return fmt::format("GPU {}, {}", ordinal_, gpu_.name); }
 
   bool has_tensor_cores() const override { return !is_too_old_; }
 
@@ -115,6 +113,11 @@ class CudaBackend final : public GpuBackend {
   }
 
   int row_multiple() const override { return 512; }
+
+  // So much keeps the largest GPU busy. A batch's size may decide the order of its sums.
+  size_t evaluation_bytes() const override {
+    return fuse_ && !size_.is_reproducible ? std::min(size_t{256} << 20, free_memory() / 16) : 0;
+  }
 
   bool has_chains() const override { return operations_.uses(kChainKernel); }
 
@@ -170,7 +173,23 @@ class CudaBackend final : public GpuBackend {
     copy(host, from, bytes, cudaMemcpyDeviceToHost);
   }
 
+  std::shared_ptr<void> allocate_on_host(size_t bytes) override { return reserve_pinned(bytes); }
+
+  bool broadcast(int source, void* memory, size_t bytes) override {
+    if (nccl_) nccl_->broadcast(source, memory, bytes);
+    return nccl_ != nullptr;
+  }
+
+  // Half of the free memory is left for the graphs and workspaces that are yet to be made.
+  std::unique_ptr<Backend> make_second_queue(size_t bytes) override {
+    if (!fuse_ || bytes > free_memory() / 2) return nullptr;
+    return std::make_unique<CudaBackend>(ordinal_, gpu_, precision_, fuse_, size_.is_reproducible);
+  }
+
+  void attach_thread() override { check(cudaSetDevice(ordinal_), "choosing the GPU"); }
+
   std::function<void(int64_t)> record(std::function<void()> step) override {
+    if (!fuse_) return Backend::record(std::move(step));
     Recording& recording = recordings_.emplace_back(Recording{std::move(step)});
     return [this, &recording](int64_t steps) { replay_steps(recording, steps); };
   }
@@ -336,10 +355,11 @@ class CudaBackend final : public GpuBackend {
     check(cudaStreamSynchronize(stream_.get()), "running queued work");
   }
 
-  std::string details_;
+  int ordinal_;
+  cudaDeviceProp gpu_;
   Precision precision_;
   bool fuse_;
-  bool is_too_old_;  // for the kernels that prove themselves
+  bool is_too_old_ = gpu_.major < 8;  // for the kernels that prove themselves
   GpuSize size_;
   Stream stream_;
   Operations operations_;

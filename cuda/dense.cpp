@@ -54,8 +54,7 @@ bool is_served(const Gather& gather) {
   const auto [channels, height, width] = gather.image;
   return gather.x.rank == 2 && !gather.augment.crop && !gather.augment.flip &&
          !gather.is_reversed && Index(channels) <= dense::kMostChannels &&
-         height * width % 4 == 0 && gather.x.cols() <= kMostDenseInputs &&
-         Index(gather.x.count()) <= dense::kMostSamples;
+         height * width % 4 == 0 && gather.x.cols() <= kMostDenseInputs;
 }
 
 std::optional<DenseForward> take_forward(Cursor& cursor) {
@@ -193,7 +192,9 @@ std::optional<Proof> DenseFusion::fuse_step(OpList& step) {
   const Ops plain = without_heads(step.ops);
   Cursor cursor(plain);
   std::optional<DenseForward> forward = take_forward(cursor);
-  if (!forward || !take_backward(cursor, forward->model)) return std::nullopt;
+  if (!forward || Index(forward->gather.x.count()) > dense::kMostSamples ||
+      !take_backward(cursor, forward->model))
+    return std::nullopt;
   const Ops layers = cursor.taken();
   Ops collectives;
   while (const auto* collective = cursor.take<Collective>()) collectives.emplace_back(*collective);

@@ -190,6 +190,10 @@ NCCL(ncclResult_t, ncclSend,
 NCCL(ncclResult_t, ncclRecv,
      (void* to, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream),
      (to, count, type, peer, comm, stream))
+NCCL(ncclResult_t, ncclBroadcast,
+     (const void* from, void* to, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
+      cudaStream_t stream),
+     (from, to, count, type, root, comm, stream))
 NCCL(ncclResult_t, ncclAllReduce,
      (const void* from, void* to, size_t count, ncclDataType_t type, ncclRedOp_t op,
       ncclComm_t comm, cudaStream_t stream),

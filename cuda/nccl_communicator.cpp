@@ -88,6 +88,16 @@ class Nccl final : public NcclCommunicator {
     compute_.follow(stream_);
   }
 
+  void broadcast(int source, void* memory, size_t bytes) override {
+    stream_.follow(compute_);
+    peers_.guarded("NCCL's broadcast", [&] {
+      check(ncclBroadcast(memory, memory, bytes, ncclChar, source, comm_, stream_.get()),
+            "queueing a broadcast");
+    });
+    compute_.follow(stream_);
+    drain();
+  }
+
   // Behind an all-reduce that never ends the stream fills up, and then even a launch blocks.
   void watch(const std::function<void()>& steps) override { peers_.guarded(kWaitingFor, steps); }
 

@@ -7,6 +7,9 @@ namespace ddp::cuda {
 
 class NcclCommunicator : public Communicator {
  public:
+  // That rank's bytes, to all. It returns once they are there.
+  virtual void broadcast(int source, void* memory, size_t bytes) = 0;
+
   // Waits until the compute stream is idle. Ends at NCCL's first error, or by the watchdog.
   virtual void drain() = 0;
 

@@ -46,6 +46,12 @@ std::shared_ptr<void> reserve(size_t bytes, Advice fix) {
   return {memory, Release<cudaFree>()};
 }
 
+std::shared_ptr<void> reserve_pinned(size_t bytes) {
+  void* memory = nullptr;
+  check(cudaHostAlloc(&memory, bytes, cudaHostAllocDefault), "pinning the host's memory");
+  return {memory, Release<cudaFreeHost>()};
+}
+
 Stream::Stream() {
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "making a stream");

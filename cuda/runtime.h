@@ -33,6 +33,7 @@ using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Release<Destroy>>;
 
 // Device memory, not cleared. `fix` ends the message where there is too little.
 std::shared_ptr<void> reserve(size_t bytes, Advice fix);
+std::shared_ptr<void> reserve_pinned(size_t bytes);  // on the host
 size_t free_memory();
 size_t total_memory();
 

@@ -110,9 +110,10 @@ if(TARGET ddp::emulated_engine)
     LINK gpu_backend_tests backend_tests ${emulated_gpu_libraries})
   add_test_program(emulated_tests quick SOURCES emulated/*.cpp PREFIX Emulated. LINK ddp_no_cuda)
   target_compile_definitions(emulated_tests PRIVATE
-    DDP_EMULATED_PROGRAM="$<TARGET_FILE:ddp_mnist_emulated>"
+    DDP_EMULATED_PROGRAM="$<TARGET_FILE:ddp_mnist_emulated>" DDP_SLOW_FILES="$<TARGET_FILE:slow_files>"
     DDP_EMULATED_MINIMAL="$<TARGET_FILE:ddp_minimal_emulated>")
-  target_compile_definitions(system_tests PRIVATE
+  add_dependencies(emulated_tests slow_files)
+  target_compile_definitions(system_tests PRIVATE DDP_EMULATED_PROGRAM="$<TARGET_FILE:ddp_mnist_emulated>"
     DDP_EMULATED_MINIMAL="$<TARGET_FILE:ddp_minimal_emulated>" DDP_NVCC="${DDP_NVCC}"
     DDP_MPICXX="${MPI_CXX_COMPILER}")
   add_dependencies(system_tests ddp_gpt2_emulated ddp_minimal_emulated ddp_mnist_emulated emulated_operations)

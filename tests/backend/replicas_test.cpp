@@ -40,7 +40,7 @@ TEST_P(BetweenReplicas, ADigestShowsEveryBitAndPlaceButNotWhichNan) {
   const auto digest = [&](int place, uint32_t bits) {
     std::vector<float> values(3 * size_t{kParameterBlock});
     values[place] = std::bit_cast<float>(bits);
-    return digest_of(*backend_, {{fixture.put(values), values.size()}});
+    return Digester(*backend_).digest_of({{fixture.put(values), values.size()}});
   };
   std::set<std::string> digests{digest(0, 0)};
   for (int bit = 0; bit < 32; ++bit) digests.insert(digest(70, 1U << bit));

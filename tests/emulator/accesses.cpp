@@ -28,8 +28,16 @@ std::span<const std::byte> find_shared_memory() {
   return block;
 }
 
-const std::span<const std::byte> static_shared = find_shared_memory();
-std::vector<LatestUses> static_uses(static_shared.size() / 4 + 1);
+const std::span<const std::byte> first_threads_shared = find_shared_memory();
+const ptrdiff_t running_within_shared =
+    reinterpret_cast<const std::byte*>(&running) - first_threads_shared.data();
+std::vector<LatestUses> static_uses(first_threads_shared.size() / 4 + 1);
+
+// Each host thread has a block of its own.
+std::span<const std::byte> static_shared() {
+  return {reinterpret_cast<const std::byte*>(&running) - running_within_shared,
+          first_threads_shared.size()};
+}
 
 bool races(const Use& earlier, const Use& now) {
   if (earlier.phase != now.phase) return false;
@@ -78,9 +86,9 @@ void check_access(const void* first, size_t bytes, bool write) {
   if (holds(now->dynamic_shared, first, bytes)) {
     use_shared(*now, now->dynamic_uses, offset_in(now->dynamic_shared, first), bytes, write,
                !write);
-  } else if (holds(static_shared, first, bytes)) {
+  } else if (holds(static_shared(), first, bytes)) {
     if (now->config.is_cooperative) fault("a cooperative kernel's shared memory must be dynamic");
-    use_shared(*now, static_uses.data(), offset_in(static_shared, first), bytes, write, !write);
+    use_shared(*now, static_uses.data(), offset_in(static_shared(), first), bytes, write, !write);
   } else {
     touch(first, bytes);
   }

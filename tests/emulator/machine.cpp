@@ -15,7 +15,7 @@ namespace ddp::emulator {
 namespace {
 
 thread_local int current_ordinal = 0;
-cudaError_t last_error = cudaSuccess;
+thread_local cudaError_t last_error = cudaSuccess;
 
 int setting(const char* name, int otherwise) {
   const char* value = std::getenv(name);
@@ -70,8 +70,13 @@ bool has_defect(std::string_view name) {
 int current_gpu() { return visible_gpus().at(current_ordinal); }
 
 std::minstd_rand& chance() {
-  static std::minstd_rand generator(1 + setting("DDP_EMULATOR_SEED", 0));
+  thread_local std::minstd_rand generator(1 + setting("DDP_EMULATOR_SEED", 0));
   return generator;
+}
+
+std::unique_lock<std::recursive_mutex> take_turn() {
+  static std::recursive_mutex mutex;
+  return std::unique_lock(mutex);
 }
 
 void leave_error(cudaError_t status) {
@@ -86,6 +91,7 @@ cudaError_t& sticky_error() {
 void trace(std::string_view line) {
   static const char* const name = std::getenv("DDP_EMULATOR_TRACE");
   if (name == nullptr) return;
+  const auto turn = take_turn();
   static std::ofstream file(name + std::to_string(current_gpu()));
   file << line << '\n' << std::flush;
 }

@@ -9,14 +9,15 @@
 //   DDP_EMULATOR_TRACE       a file name; with the GPU's number added, it gets a line for each call
 //   DDP_EMULATOR_DEFECT      no-driver, stub, old-driver, wrong-architecture, few-registers,
 //                            wrong-product, wrong-tuned-kernels, no-cooperative-launch, trap,
-//                            no-matmul-algorithms, nccl-error, wrong-all-reduce, endless-all-reduce
-//                            or endless-finalize
+//                            no-matmul-algorithms, failing-memory, nccl-error, wrong-all-reduce,
+//                            endless-all-reduce or endless-finalize
 #pragma once
 
 #include <cuda_runtime_api.h>
 
 #include <bit>
 #include <cmath>
+#include <mutex>
 #include <random>
 #include <string_view>
 
@@ -40,6 +41,9 @@ inline float rounded(float value, int dropped) {
 }
 
 std::minstd_rand& chance();
+
+// Each host thread runs only the work that it has queued, and one at a time has the memory.
+std::unique_lock<std::recursive_mutex> take_turn();
 
 // For cudaGetLastError.
 void leave_error(cudaError_t status);

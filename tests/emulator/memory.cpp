@@ -33,6 +33,7 @@ std::map<const char*, size_t, std::greater<>> pinned;
 std::array<std::span<const char>, 8> recently_touched;
 
 bool is_pinned(const char* first, size_t bytes) {
+  const auto turn = take_turn();
   const auto found = pinned.lower_bound(first);
   return found != pinned.end() && first + bytes <= found->first + found->second;
 }
@@ -53,7 +54,10 @@ void set_open(Allocation& allocation, bool open) {
 
 }  // namespace
 
-bool on_device(const void* first, size_t bytes) { return allocation_of(first, bytes) != nullptr; }
+bool on_device(const void* first, size_t bytes) {
+  const auto turn = take_turn();
+  return allocation_of(first, bytes) != nullptr;
+}
 
 void touch(const void* first, size_t bytes) {
   const auto holds_it = [&](std::span<const char> range) {
@@ -78,6 +82,7 @@ void open_memory() {
 }
 
 void lock_memory() {
+  const auto turn = take_turn();
   for (auto& [first, allocation] : allocations) set_open(allocation, false);
 }
 
@@ -86,6 +91,7 @@ void lock_memory() {
 using namespace ddp::emulator;
 
 cudaError_t cudaMalloc(void** memory, size_t bytes) {
+  const auto turn = take_turn();
   trace("allocate");
   if (capturing()) return spoil_capture(cudaErrorStreamCaptureUnsupported);
   if (bytes > memory_bytes() - bytes_in_use) return cudaErrorMemoryAllocation;
@@ -104,6 +110,7 @@ cudaError_t cudaFree(void* memory) {
   trace("free");
   if (capturing()) return spoil_capture(cudaErrorStreamCaptureUnsupported);
   finish_all_work();
+  const auto turn = take_turn();
   const auto freed = allocations.extract(memory);
   if (freed.empty()) fault("cudaFree of what cudaMalloc did not give");
   munmap(memory, freed.mapped().bytes);
@@ -113,12 +120,14 @@ cudaError_t cudaFree(void* memory) {
 
 cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned /*flags*/) {
   if (capturing()) return spoil_capture(cudaErrorStreamCaptureUnsupported);
+  const auto turn = take_turn();
   *memory = std::memset(new char[bytes], 0xff, bytes);
   pinned[static_cast<char*>(*memory)] = bytes;
   return cudaSuccess;
 }
 
 cudaError_t cudaFreeHost(void* memory) {
+  const auto turn = take_turn();
   if (pinned.erase(static_cast<char*>(memory)) == 0) fault("cudaFreeHost of what is not pinned");
   delete[] static_cast<char*>(memory);
   return cudaSuccess;
@@ -161,8 +170,11 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
     });
   }
   if (direction == cudaMemcpyDeviceToHost && on_device(from, bytes) && !on_device(to, 1)) {
-    return enqueue(stream, "download", [=] {
+    const bool is_to_pinned = is_pinned(static_cast<char*>(to), bytes);
+    return enqueue(stream, is_to_pinned ? "pinned download" : "download", [=] {
       touch(from, bytes);
+      if (is_to_pinned && has_defect("failing-memory"))
+        *static_cast<char*>(const_cast<void*>(from)) ^= 1;
       std::memcpy(to, from, bytes);
       return true;
     });

@@ -1,5 +1,5 @@
-// NCCL's all-reduce, sends and receives, on an MPI communicator of its own. Ranks are those of
-// MPI_COMM_WORLD.
+// NCCL's all-reduce, broadcast, sends and receives, on an MPI communicator of its own. Ranks are
+// those of MPI_COMM_WORLD.
 #include <mpi.h>
 #include <nccl.h>
 #include <unistd.h>
@@ -310,4 +310,20 @@ ncclResult_t ncclSend(const void* from, size_t count, ncclDataType_t type, int p
 ncclResult_t ncclRecv(void* to, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
                       cudaStream_t stream) {
   return add_transfer({to, count, peer, /*is_send=*/false}, type, comm, stream);
+}
+
+ncclResult_t ncclBroadcast(const void* from, void* to, size_t count, ncclDataType_t type, int root,
+                           ncclComm_t comm, cudaStream_t stream) {
+  if (from != to) fault("only a broadcast in place is emulated");
+  trace("broadcast");
+  int rank = 0;
+  int ranks = 0;
+  MPI_Comm_rank(*comm->peers, &rank);
+  MPI_Comm_size(*comm->peers, &ranks);
+  ncclGroupStart();
+  if (rank != root) ncclRecv(to, count, type, root, comm, stream);
+  for (int peer = 0; rank == root && peer < ranks; ++peer) {
+    if (peer != root) ncclSend(from, count, type, peer, comm, stream);
+  }
+  return ncclGroupEnd();
 }

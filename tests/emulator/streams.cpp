@@ -58,12 +58,12 @@ struct Capture {
   bool spoiled = false;
 };
 
-std::unique_ptr<Capture> capture;
-Tasks queued;
+thread_local std::unique_ptr<Capture> capture;
+thread_local Tasks queued;
 
 // Stream 0 is like any other, since all others are non-blocking.
 CUstream_st& stream_or_zero(cudaStream_t stream) {
-  static CUstream_st zero;
+  thread_local CUstream_st zero;
   zero.gpu = current_gpu();
   return stream != nullptr ? *stream : zero;
 }
@@ -76,6 +76,7 @@ Tasks& last_of(cudaStream_t stream) {
 
 // NOLINTNEXTLINE(misc-no-recursion): no deeper than the queue is long
 bool try_to_finish(const Tasks& tasks) {
+  const auto turn = take_turn();
   for (const auto& task : tasks) {
     if (!task->work) continue;
     if (!try_to_finish(task->after) || !task->work()) return false;

@@ -18,7 +18,7 @@ cudaError_t enqueue(cudaStream_t stream, std::string_view kind, Work work);
 
 void finish_all_work();
 
-// Whether any stream is being captured.
+// Whether this thread is capturing a stream.
 bool capturing();
 
 // Counts this process's captures from 1, and is 0 outside them.

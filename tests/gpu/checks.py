@@ -594,6 +594,7 @@ CHECKS = {
     "check": Check(cluster_check, "machine data", 45),
     "accuracy": Check(accuracy, "machine data", 90),
     "memcheck": Check(memcheck, "build-tests", 240),
+    "cifar-run": Check(speed.cifar_run, "machine", 90),
     "speed-linear": speed_check("linear", "fp32"),
     "speed-mlp": speed_check("mlp", "fp32"),
     "speed-cnn": speed_check("cnn", "fp32"),

@@ -18,9 +18,12 @@ from kernels import by_kernel
 
 # isort: split
 from contest import (
+    CIFAR_RECIPE,
     DENSE,
     GPU_GIGABYTES,
     GPU_TARGETS,
+    LEAST_TRAINING,
+    MOST_START_UP,
     Contestant,
     H100Limit,
     Workload,
@@ -28,7 +31,7 @@ from contest import (
     larger,
     ratio_targets,
 )
-from harness import Result, read_metrics, table_lines, version_of
+from harness import Result, read_metrics, table_lines, time_split, version_of, write_noise
 
 EAGER, BEST = "pytorch", "inductor-graph"
 
@@ -41,6 +44,33 @@ def readable(seconds: float) -> str:
     if seconds < 999.5e-6:
         return f"{seconds * 1e6:.3g} µs"
     return f"{seconds * 1e3:.3g} ms" if seconds < 0.1 else f"{seconds:.3g} s"
+
+
+def judged_on_h100(host: Host, holds: bool, line: str) -> str:
+    if host.gpu_names and all("H100" in name for name in host.gpu_names):
+        return judged(holds, line)
+    return f"SKIPPED: Only an H100 is held to this: {line}"
+
+
+def split_text(split: dict[str, float]) -> str:
+    return ", ".join(f"{activity} {seconds:.2f} s" for activity, seconds in split.items())
+
+
+def cifar_run(host: Host) -> Lines:
+    """The manual's recipe, on noise of that data set's size."""
+    data = host.scratch / "cifar-noise"
+    write_noise(data, "cifar10", *((5, 2) if host.rehearsal else (50_000, 10_000)))
+    flags = f"{CIFAR_RECIPE} --device cuda{' --model cnn --epochs 2 --lr 0.01' * host.rehearsal}"
+    start = time.perf_counter()
+    console = host.run(
+        host.program, *flags.split(), "--data_dir", data, "--output-dir", host.new_folder()
+    )
+    seconds = time.perf_counter() - start
+    split = time_split(console)
+    yield f"{readable(seconds)} from command to exit: {split_text(split)}"
+    share = split["training"] / seconds
+    line = f"training is {share:.0%} of that (at least {LEAST_TRAINING:.0%})"
+    yield judged_on_h100(host, share >= LEAST_TRAINING, line)
 
 
 def pytorch(host: Host) -> Lines:
@@ -126,10 +156,10 @@ class Contest:
         with TemporaryDirectory(dir=host.scratch) as folder:  # checkpoints take gigabytes
             command = self.command(host, key, Path(folder))
             start = time.perf_counter()
-            host.run(*command)
+            console = host.run(*command)
             seconds = time.perf_counter() - start
             epochs = read_metrics(Path(folder))
-        self.results[key].add(epochs, seconds)
+        self.results[key].add(epochs, seconds, console)
         if key == "ours":
             self.steps = epochs[-1]["step"] / len(epochs)
 
@@ -147,9 +177,11 @@ class Contest:
 
     def described(self, host: Host, key: str) -> str:
         seconds = readable(self.step(key)), readable(self.results[key].command)
-        return "{}: {} a step, and {} from command to exit".format(
+        line = "{}: {} a step, and {} from command to exit".format(
             entries(host)[key].title, *seconds
         )
+        split = self.results[key].split
+        return f"{line} ({split_text(split)})" if split else line
 
     def verdicts(self, host: Host) -> Lines:
         for target in ratio_targets(on_gpu=True, precision=self.precision):
@@ -165,10 +197,11 @@ class Contest:
                 seconds = self.results["ours"].command if limit.whole_command else self.step("ours")
                 what = "from command to exit" if limit.whole_command else "a step"
                 line = f"{readable(seconds)} {what} (at most {readable(limit.seconds)})"
-                if host.gpu_names and all("H100" in name for name in host.gpu_names):
-                    yield judged(seconds <= limit.seconds, line)
-                else:
-                    yield f"SKIPPED: Only an H100 is held to this: {line}"
+                yield judged_on_h100(host, seconds <= limit.seconds, line)
+        if self.name.startswith("bert_large"):
+            start_up = self.results["ours"].split["start-up"]
+            line = f"{readable(start_up)} before the first step (at most {MOST_START_UP} s)"
+            yield judged_on_h100(host, start_up <= MOST_START_UP, line)
 
     def memory(self, host: Host) -> str:
         listing = host.run(*self.command(host, "ours", host.new_folder()), "--print-ops")

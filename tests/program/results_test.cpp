@@ -34,7 +34,7 @@ TEST_F(Results, TheReportAgreesWithTheMetricsOnAnyRanks) {
   EXPECT_EQ(counts["2878c8"] + counts["d86c00"], 41);
   EXPECT_EQ(counts["2878c8"] / 41.0, metrics("three").back()["test_accuracy"]);
   EXPECT_EQ(occurrences(page, "<img"), std::min(counts["d86c00"], 24));
-  EXPECT_EQ(occurrences(page, "class=\"bar\""), 3);
+  EXPECT_EQ(occurrences(part_of(page, "<table id=\"times\"", "</table>"), "class=\"bar\""), 3);
   EXPECT_THAT(page, HasSubstr("ddp_mnist --global-batch-size 8 --batch_size 3"));
 
   train("three", words("--resume auto"));

@@ -325,40 +325,7 @@ TEST_F(Resume, AFolderTakesOneRunAtATime) {
   EXPECT_EQ(run(kGoOn + words("--epochs 1")).status, 0);
 }
 
-// `make test-kills` raises KILLS.
-TEST_F(Resume, KillsAtRandomMomentsEndInTheUnbrokenRun) {
-  const char* wanted = std::getenv("KILLS");
-  const int most = wanted != nullptr ? std::stoi(wanted) : 8;
-  const Words flags = kBusyRecipe + words(
-                                        "--opt adamw --lr 0.01 --hidden 200,100 --epochs 8 "
-                                        "--checkpoint-every 1 --log-every 2 --resume auto");
-  const Random random(0, Purpose::shuffle, 0);
-  int kills = 0;
-  int in_a_write = 0;
-  for (uint64_t round = 0, draw = 0; kills < most; ++round) {
-    const Words ranks = round % 2 == 0 ? Words{} : words("launch --nproc-per-node 2 --");
-    for (const char* output : {"run", "unbroken"}) fs::remove_all(folder_ / output);
-    const Stopwatch stopwatch;
-    train("unbroken", ranks + flags);
-    const double seconds = stopwatch.seconds();
-    for (int tries = 0; tries < 4 && kills < most; ++tries) {
-      Process process(program_ + ranks + flags + kGoOn, folder_.path());
-      std::this_thread::sleep_for(Seconds(seconds / 2 * random.uniform(draw++)));
-      kill(-process.id(), SIGKILL);
-      const Outcome outcome = process.wait();
-      ASSERT_THAT(outcome.status, testing::AnyOf(0, 128 + SIGKILL)) << outcome;
-      ASSERT_THAT(outcome.err, Not(HasSubstr("warning")));
-      kills += static_cast<int>(outcome.status != 0);
-      if (!fs::exists(folder_ / "run")) continue;
-      for (const std::string& name : names_in(folder_ / "run"))
-        in_a_write += static_cast<int>(name.ends_with(".tmp"));
-    }
-    train("run", ranks + flags);
-    expect_same_run("run", "unbroken");
-    ASSERT_EQ(names_in(folder_ / "run"), names_in(folder_ / "unbroken"));
-  }
-  fmt::print("{} kills, after {} of which a file was half written\n", kills, in_a_write);
-}
+TEST_F(Resume, KillsAtRandomMomentsEndInTheUnbrokenRun) { expect_to_survive_kills({}); }
 
 }  // namespace
 }  // namespace ddp

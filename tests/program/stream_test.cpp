@@ -1,5 +1,6 @@
 // Images that are decoded while training.
 #include <csignal>
+#include <regex>
 #include <thread>
 
 #include "app/data/download.h"
@@ -195,6 +196,31 @@ TEST_F(Stream, SaysOnceWhenLoadingIsTheBottleneck) {
   EXPECT_EQ(occurrences(outcome.err, "loading is the bottleneck"), 1) << outcome;
   EXPECT_THAT(outcome.err, HasSubstr("The file system is slow"));
   EXPECT_GE(metrics("run")[0]["data_wait_seconds"], 0.5);
+}
+
+// A linear model on tiny crops leaves nearly all the time to decoding.
+TEST_F(Stream, SaysHowManyCoresWouldKeepUp) {
+  fs::create_directories(folder_ / "large/train/0");
+  fs::create_directories(folder_ / "large/train/1");
+  write_file(folder_ / "large/train/0/0.ppm",
+             "P6 600 600 255\n" + std::string(size_t{3} * 600 * 600, 'c'));
+  for (int i = 1; i < 200; ++i)
+    fs::create_hard_link(folder_ / "large/train/0/0.ppm",
+                         folder_ / fmt::format("large/train/{}/{}.ppm", i % 2, i));
+  fs::copy(folder_ / "large/train", folder_ / "large/test",
+           fs::copy_options::recursive | fs::copy_options::create_hard_links);
+  Process process(program_ + words("--data_dir large --stream --image-size 8 --batch_size 2 "
+                                   "--num-workers 1 --epochs 9999"),
+                  folder_.path());
+  process.wait_for_output("loading is the bottleneck");
+  kill(process.id(), SIGTERM);
+  const std::string notes = process.wait().err;
+  std::smatch found;
+  ASSERT_TRUE(std::regex_search(
+      notes, found, std::regex(R"(gives (\d+) images .* take (\d+)\. Give each rank (\d+) cores)")))
+      << notes;
+  const double cores = std::stod(found[2]) / std::stod(found[1]);
+  EXPECT_NEAR(std::stod(found[3]), cores, 1 + cores / 20);
 }
 
 TEST_F(Stream, FourWorkersACoreAreTheMostAndNoMoreAreAdvised) {

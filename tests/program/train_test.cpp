@@ -1,5 +1,6 @@
 // One process: what it prints and writes, and how it fails.
 #include <csignal>
+#include <regex>
 
 #include "engine/core/safetensors.h"
 #include "support/program.h"
@@ -281,6 +282,29 @@ TEST_F(Eval, TakesFlagsForAFileWithoutADescription) {
   const Words eval{"eval", "--checkpoint", DDP_TESTS_DIR "/golden/mlp.safetensors"};
   EXPECT_THAT(one_error({run(eval)}, 2), HasSubstr("Give the --model"));
   EXPECT_THAT(run(eval + Words{"--model", "mlp", "--hidden", "19,12"}).out, HasSubstr(" of 41)"));
+}
+
+TEST_F(Train, TheLastLineAndTheReportSayWhereTheTimeWent) {
+  const Stopwatch stopwatch;
+  const Outcome outcome = run(words("--model mlp --epochs 60 --output-dir run"), mpiexec(2));
+  const double whole = stopwatch.seconds();
+  std::smatch found;
+  ASSERT_TRUE(std::regex_search(
+      outcome.err, found,
+      std::regex(
+          R"(\ntime: (\S+) seconds: start-up (\S+), training (\S+), waiting for data 0\.00, )"
+          R"(evaluating (\S+), saving (\S+)\n$)")))
+      << outcome;
+  double parts = 0;
+  for (int i = 2; i <= 5; ++i) parts += std::stod(found[i]);
+  EXPECT_NEAR(parts, std::stod(found[1]), 0.03);
+  EXPECT_LE(std::stod(found[1]), whole + 0.005);
+  double training = 0;
+  for (const nlohmann::json& epoch : metrics("run"))
+    training += epoch["train_seconds"].get<double>();
+  EXPECT_GE(std::stod(found[3]), training - 0.015);
+  EXPECT_THAT(read_file(folder_ / "run/report.html"),
+              testing::HasSubstr("<td>waiting for data</td><td>0.00</td>"));
 }
 
 }  // namespace

@@ -1,10 +1,14 @@
 #include "support/program.h"
 
+#include <csignal>
 #include <sstream>
+#include <thread>
 
+#include "engine/core/random.h"
 #include "engine/launch/host.h"
 #include "engine/launch/mpi_library.h"
 #include "engine/launch/socket.h"
+#include "engine/train/run_folder.h"
 
 namespace ddp {
 
@@ -128,6 +132,55 @@ std::string one_error(const std::vector<Outcome>& ranks, int status) {
   }
   EXPECT_EQ(occurrences(all, "\nerror"), 1) << all;
   return all.substr(std::min(all.find("\nerror"), all.size()));
+}
+
+// Each epoch that is printed or logged must be among those of the newest checkpoint.
+static void expect_no_claim_beyond_checkpoint(const fs::path& folder, const std::string& printed) {
+  const std::vector<fs::path> checkpoints = checkpoints_in(folder);
+  const int saved =
+      checkpoints.empty()
+          ? 0
+          : occurrences(read_safetensors(open_file(checkpoints.front())).metadata["metrics"], "\n");
+  EXPECT_EQ(occurrences(printed, fmt::format("Epoch {},", saved)), 0);
+  if (fs::exists(folder / "metrics.jsonl")) {
+    EXPECT_LE(occurrences(read_file(folder / "metrics.jsonl"), "\n"), saved);
+  }
+}
+
+void ProgramTest::expect_to_survive_kills(const Words& more_flags) const {
+  const char* wanted = std::getenv("KILLS");
+  const int most = wanted != nullptr ? std::stoi(wanted) : 8;
+  const Words flags = kBusyRecipe + more_flags +
+                      words(
+                          "--opt adamw --lr 0.01 --hidden 200,100 --epochs 8 "
+                          "--checkpoint-every 1 --log-every 2 --resume auto");
+  const Random random(0, Purpose::shuffle, 0);
+  int kills = 0;
+  int in_a_write = 0;
+  for (uint64_t round = 0, draw = 0; kills < most; ++round) {
+    const Words ranks = round % 2 == 0 ? Words{} : words("launch --nproc-per-node 2 --");
+    for (const char* output : {"run", "unbroken"}) fs::remove_all(folder_ / output);
+    const Stopwatch stopwatch;
+    train("unbroken", ranks + flags);
+    const double seconds = stopwatch.seconds();
+    for (int tries = 0; tries < 4 && kills < most; ++tries) {
+      Process process(program_ + ranks + flags + words("--output-dir run"), folder_.path());
+      std::this_thread::sleep_for(Seconds(seconds / 2 * random.uniform(draw++)));
+      kill(-process.id(), SIGKILL);
+      const Outcome outcome = process.wait();
+      ASSERT_THAT(outcome.status, testing::AnyOf(0, 128 + SIGKILL)) << outcome;
+      ASSERT_THAT(outcome.err, testing::Not(testing::HasSubstr("warning")));
+      kills += static_cast<int>(outcome.status != 0);
+      if (!fs::exists(folder_ / "run")) continue;
+      expect_no_claim_beyond_checkpoint(folder_ / "run", outcome.out);
+      for (const std::string& name : names_in(folder_ / "run"))
+        in_a_write += static_cast<int>(name.ends_with(".tmp"));
+    }
+    train("run", ranks + flags);
+    expect_same_run("run", "unbroken");
+    ASSERT_EQ(names_in(folder_ / "run"), names_in(folder_ / "unbroken"));
+  }
+  fmt::print("{} kills, after {} of which a file was half written\n", kills, in_a_write);
 }
 
 }  // namespace ddp

@@ -33,6 +33,10 @@ class ProgramTest : public testing::Test {
   // Of a resumed run: its models bit for bit, and its logs but for the times.
   void expect_same_run(const std::string& output, const std::string& unbroken) const;
 
+  // Kills runs at random moments, on one and two ranks. `make test-kills` raises the variable
+  // KILLS.
+  void expect_to_survive_kills(const Words& more_flags) const;
+
   // Each rank has so many steps, and in each so many all-reduces, which lie between its backward's
   // start and its update.
   void expect_trace(const std::string& file, int ranks, int steps, int all_reduces) const;

@@ -125,17 +125,20 @@ TEST_F(Rehearsal, GpuCheckPassesOnOneGpuAndCountsNoSkipAsAPass) {
   // A few operations show that the check runs them. ctest runs them all.
   const Outcome outcome = gpu_check(
       "--only operations training main-job dense-kernel cublas-loading convolutions transformer "
-      "bert mixed-precision ranks minimal stop check accuracy memcheck speed-linear speed-cnn "
+      "bert mixed-precision ranks minimal stop check accuracy memcheck cifar-run speed-linear "
+      "speed-cnn "
       "speed-deit-tiny speed-deit-job speed-bert-large-short speed-gpt2",
       {"GTEST_FILTER=Gpu.*"});
   EXPECT_EQ(outcome.status, 0) << outcome;
   EXPECT_THAT(outcome.out, testing::StartsWith("# A rehearsal in emulation, not a GPU run"));
   EXPECT_THAT(outcome.out, HasSubstr("2 ranks that share a GPU"));
   EXPECT_THAT(outcome.out,
-              HasSubstr("- skipped: cublas-loading, memcheck, speed-linear, speed-cnn, "
+              HasSubstr("- skipped: cublas-loading, memcheck, cifar-run, speed-linear, speed-cnn, "
                         "speed-deit-tiny, speed-deit-job, speed-bert-large-short, speed-gpt2\n"));
-  EXPECT_THAT(outcome.out, HasSubstr("13 passed, 0 failed, 8 skipped, 0 not run (in emulation"));
+  EXPECT_THAT(outcome.out, HasSubstr("13 passed, 0 failed, 9 skipped, 0 not run (in emulation"));
 
+  EXPECT_THAT(outcome.out, HasSubstr("% of that (at least 80%)"));
+  EXPECT_THAT(outcome.out, HasSubstr("before the first step (at most 2 s)"));
   EXPECT_EQ(occurrences(outcome.out, ": ready after"), 6);
   EXPECT_EQ(occurrences(outcome.out, "- PyTorch, on the CPU in place of inductor-graph: "), 6);
   EXPECT_THAT(outcome.out, testing::Not(HasSubstr("CUDA graph")));

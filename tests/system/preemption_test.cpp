@@ -97,5 +97,22 @@ TEST_F(Preemption, AFullOrReadOnlyDiskKeepsTheCheckpoints) {
   expect_same_run("run", "unbroken");
 }
 
+#ifdef DDP_EMULATED_PROGRAM
+TEST_F(Preemption, AFullDiskEndsARunWhoseSaveIsInFlight) {
+  program_ = {"env", "-u", "CUDA_VISIBLE_DEVICES", "DDP_EMULATOR_GPUS=1", DDP_EMULATED_PROGRAM};
+  const Words flags = words("--device cuda --model mlp --epochs 2 --batch_size 20");
+  const Outcome outcome =
+      run(flags + words("--output-dir disk --resume auto"), {"unshare", "--mount", "sh", "-c", R"sh(
+      mkdir disk && mount -t tmpfs -o size=400k tmpfs disk
+      "$0" "$@" --checkpoint-every 1; echo $? $(ls -A disk)
+      mount -o remount,size=9m disk
+      "$0" "$@" >/dev/null && cp -r disk run)sh"});
+  EXPECT_EQ(outcome.out, "1 checkpoint-1.safetensors checkpoint-2.safetensors recipe.toml\n");
+  EXPECT_THAT(outcome.err, HasSubstr("checkpoint-3.safetensors: No space left on device"));
+  train("unbroken", flags);
+  expect_same_run("run", "unbroken");
+}
+#endif
+
 }  // namespace
 }  // namespace ddp

@@ -94,7 +94,7 @@ TEST(Optimizer, GoesOnFromItsStateDictBitForBit) {
     const Tensors weights = step_from(on_host(model.layout().random_tensors(0)), unbroken);
     Optimizer fresh(backend, model, rule);
     Optimizer loaded(backend, model, rule);
-    loaded.load_state_dict(unbroken.state_dict());
+    loaded.load_state_dict(unbroken.state_dict(backend.downloader()));
     const Tensors expected = step_from(weights, unbroken);
     EXPECT_EQ(step_from(weights, loaded), expected);
     EXPECT_NE(step_from(weights, fresh), expected);
@@ -193,9 +193,10 @@ TEST(Optimizer, RefusesTheStateOfAnother) {
   const Model model(backend, dense_model(4, {}, 3), 1);
   Optimizer sgd(backend, model, {});
   Optimizer adam(backend, model, {.kind = UpdateRule::adam});
-  EXPECT_THAT(refusal([&] { sgd.load_state_dict(adam.state_dict()); }),
+  EXPECT_THAT(refusal([&] { sgd.load_state_dict(adam.state_dict(backend.downloader())); }),
               HasSubstr("exp_avg.net.bias has no place"));
-  EXPECT_THAT(refusal([&] { adam.load_state_dict(sgd.state_dict()); }), HasSubstr("no exp_avg.*"));
+  EXPECT_THAT(refusal([&] { adam.load_state_dict(sgd.state_dict(backend.downloader())); }),
+              HasSubstr("no exp_avg.*"));
 }
 
 TEST(Step, AllReducesOnceHoweverManyMicroBatchesItAccumulates) {

@@ -1,6 +1,9 @@
+#include <fstream>
+
 #include "app/job/model_file.h"
 #include "app/output/formats.h"
 #include "app/output/output_folder.h"
+#include "engine/core/staged_writer.h"
 #include "support/process.h"
 
 namespace ddp {
@@ -26,6 +29,46 @@ TEST(Safetensors, KeepsTensorsAndMetadata) {
   const TensorFile read = decode_safetensors(encode_safetensors(small_model()));
   EXPECT_EQ(on_host(read.tensors), on_host(small_model().tensors));
   EXPECT_EQ(read.metadata, small_model().metadata);
+}
+
+// The sizes put a file's end before, at and behind the end of each of the two buffers.
+TEST(Safetensors, KeepsTensorsThatFillItsBuffersSeveralTimes) {
+  const auto tensors_of = [](int64_t floats) {
+    std::vector<float> values(floats);
+    std::iota(values.begin(), values.end(), 0.0F);
+    return Tensors{{"a", {{floats}, values}}};
+  };
+  const auto header = std::ssize(encode_safetensors({lazily(tensors_of(200'000)), {}})) - 800'000;
+  for (const int64_t halves : {1, 2, 5}) {
+    for (const int more : {-1, 0, 1}) {
+      const Tensors tensors =
+          tensors_of((halves * int64_t{StagedWriter::kStagingBytes} / 2 - header) / 4 + more);
+      EXPECT_EQ(on_host(decode_safetensors(encode_safetensors({lazily(tensors), {}})).tensors),
+                tensors);
+    }
+  }
+  for (const uint64_t full_from : {0, 600'000, 1'500'000}) {
+    const WriteAt write = [&](uint64_t offset, std::string_view bytes) {
+      if (offset + bytes.size() > full_from) throw failure("full");
+    };
+    EXPECT_THROW(write_safetensors({lazily(tensors_of(400'000)), {}}, write), Error);
+  }
+}
+
+TEST(Safetensors, ASavedFileMayBeTouchedButNotChanged) {
+  const Scratch scratch;
+  const SavedTensors saved = RunFolder(scratch.path(), {}).save_best(small_model());
+  const fs::path path = scratch / "best.safetensors";
+  const auto touch = [&] {
+    fs::last_write_time(path, fs::last_write_time(path) + std::chrono::seconds(5));
+  };
+  EXPECT_FALSE(saved.was_written_to());
+  touch();
+  EXPECT_TRUE(saved.was_written_to());
+  EXPECT_NO_THROW(saved.require_unchanged());
+  std::fstream(path).seekp(-1, std::ios::end).put('x');
+  touch();
+  EXPECT_THROW(saved.require_unchanged(), Error);
 }
 
 TEST(Safetensors, NoFlippedBitOrCutChangesWhatIsRead) {
@@ -280,7 +323,7 @@ TEST(RunFolder, WritesOnlyIntoTheFolderThatItLocked) {
 
   for (const char* removed : {"moved", "run/.lock"}) fs::remove_all(scratch / removed);
   for (RunFolder* folder : {&first, &second}) {
-    EXPECT_THAT([&] { folder->save_model(small_model()); },
+    EXPECT_THAT([&] { folder->save_best(small_model()); },
                 testing::ThrowsMessage<Error>(HasSubstr("was removed")));
   }
   EXPECT_THAT(names_in(scratch / "run"), ElementsAre("checkpoint-7.safetensors"));

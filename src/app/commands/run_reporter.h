@@ -56,11 +56,14 @@ class RunReporter final : public Observer {
     save_report(trainer, std::move(answers));
   }
 
-  void on_stop(Trainer& trainer) override { save_report(trainer, std::nullopt); }
+  void on_stop(Trainer& trainer) override {
+    save_report(trainer, std::nullopt);
+    if (folder_ != nullptr) note("{}", trainer.times().line());
+  }
 
  private:
   // The run's work is saved by now, so it is no failure if the report cannot be.
-  void save_report(const Trainer& trainer, std::optional<std::vector<Answer>> answers) const {
+  void save_report(Trainer& trainer, std::optional<std::vector<Answer>> answers) const {
     const std::vector<RankTimes> times = trainer.gather_times();
     if (folder_ == nullptr) return;
     try {
@@ -69,6 +72,7 @@ class RunReporter final : public Observer {
                                         .step = trainer.run().step(),
                                         .command = job_.command_line,
                                         .ranks = times,
+                                        .seconds = trainer.times().seconds(),
                                         .test = test_,
                                         .answers = std::move(answers),
                                         .step_lines = folder_->step_lines()}));

@@ -109,8 +109,8 @@ void train(World& world, const Job& job, TimeLimit time_limit) {
   device.announce();
   const Replica replica = device.replica();
   if (world.is_root()) suggest_bf16(job, device, replica.backend);
-  load_first_weights(job, replica);
   Communicator& communicator = device.connect();
+  load_first_weights(job, replica);
   RunRecord record = job.record;
   if (job.recipe.reproducible) record.arithmetic = arithmetic_of(world, job, device);
 
@@ -157,7 +157,9 @@ void train(World& world, const Job& job, TimeLimit time_limit) {
         world.wording().apply(error).what()));
   }
   world.on_root([&] { save_files(*folder, job); });
+  trainer.times().turn_to(TimeSplit::evaluating);
   if (job.corpus) score_test_part(job, replica);
+  if (world.is_root()) note("{}", trainer.times().line());
 }
 
 }  // namespace ddp

@@ -1,11 +1,21 @@
 #include "app/data/image_reader.h"
 
+#include <ctime>
+
 #include "engine/core/log.h"
 #include "engine/core/stopwatch.h"
 
 namespace ddp {
 
+// Unlike a stopwatch, it stands still while another thread has the core.
+static double seconds_of_this_thread() {
+  timespec time{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return static_cast<double>(time.tv_sec) + 1e-9 * static_cast<double>(time.tv_nsec);
+}
+
 Image ImageReader::read(int sample, int64_t step) {
+  const double start = seconds_of_this_thread();
   const auto draws = [&](Purpose purpose) {
     return Draws(Random(augmentation_.seed, purpose, step), int64_t{sample} << 32);
   };
@@ -24,6 +34,8 @@ Image ImageReader::read(int sample, int64_t step) {
   }
   if (augmentation_.color_jitter != 0)
     jitter_colours(image, augmentation_.color_jitter, draws(Purpose::jitter));
+  core_seconds_ += seconds_of_this_thread() - start;
+  ++images_;
   return image;
 }
 

@@ -20,6 +20,9 @@ class ImageReader {
   // Whether read() has spent longer on waiting for files than on decoding them.
   bool waits_for_files() const { return reading_seconds_ > decoding_seconds_; }
 
+  // How many images one core prepares in a second, going by those so far.
+  double images_per_core_second() const { return static_cast<double>(images_) / core_seconds_; }
+
  private:
   Image decode(int sample, const ChoosePart& choose);
 
@@ -27,6 +30,8 @@ class ImageReader {
   Augmentation augmentation_;
   std::atomic<double> reading_seconds_ = 0;
   std::atomic<double> decoding_seconds_ = 0;
+  std::atomic<double> core_seconds_ = 0;
+  std::atomic<int64_t> images_ = 0;
   std::atomic_flag warned_of_colour_;
   std::atomic_flag warned_of_depth_;
 };

@@ -73,30 +73,44 @@ class Filter {
   std::vector<int32_t> weights_;
 };
 
-// In tiles of four by four, which fit vector registers. The last ones overlap their neighbours.
+using FourPixels [[gnu::vector_size(16)]] = uint32_t;
+
+// Compilers make shuffles of these.
+FourPixels interleaved_low(FourPixels a, FourPixels b) {
+  return FourPixels{a[0], b[0], a[1], b[1]};
+}
+FourPixels interleaved_high(FourPixels a, FourPixels b) {
+  return FourPixels{a[2], b[2], a[3], b[3]};
+}
+
+// The strides are in pixels.
+void transpose_tile(const char* from, size_t from_stride, uint32_t* to, size_t to_stride) {
+  FourPixels tile[4];
+  for (size_t i = 0; i < 4; ++i) std::memcpy(&tile[i], from + 4 * i * from_stride, sizeof tile[i]);
+  for (int round = 0; round < 2; ++round) {
+    const FourPixels mixed[]{interleaved_low(tile[0], tile[2]), interleaved_high(tile[0], tile[2]),
+                             interleaved_low(tile[1], tile[3]), interleaved_high(tile[1], tile[3])};
+    for (size_t i = 0; i < 4; ++i) tile[i] = mixed[i];
+  }
+  for (size_t j = 0; j < 4; ++j) std::memcpy(to + j * to_stride, &tile[j], sizeof tile[j]);
+}
+
+// In tiles of four by four, of which the last ones overlap their neighbours.
 Pixels transposed_pixels(const void* first, size_t rows, size_t cols, size_t stride) {
   Pixels transposed(new uint32_t[rows * cols]);
-  const auto copy_tiles = [&]<size_t kSide>() {
-    for (size_t c = 0; c < cols; c += kSide) {
-      for (size_t r = 0; r < rows; r += kSide) {
-        const size_t top = std::min(r, rows - kSide);
-        const size_t left = std::min(c, cols - kSide);
-        uint32_t tile[kSide][kSide];
-        for (size_t i = 0; i < kSide; ++i)
-          std::memcpy(tile[i], static_cast<const char*>(first) + 4 * ((top + i) * stride + left),
-                      4 * kSide);
-        for (size_t j = 0; j < kSide; ++j) {
-          uint32_t column[kSide];
-          for (size_t i = 0; i < kSide; ++i) column[i] = tile[i][j];
-          std::memcpy(&transposed[(left + j) * rows + top], column, 4 * kSide);
-        }
+  uint32_t* const to = transposed.get();
+  const size_t side = std::min(rows, cols) >= 4 ? 4 : 1;
+  for (size_t c = 0; c < cols; c += side) {
+    for (size_t r = 0; r < rows; r += side) {
+      const size_t top = std::min(r, rows - side);
+      const size_t left = std::min(c, cols - side);
+      const char* from = static_cast<const char*>(first) + 4 * (top * stride + left);
+      if (side == 4) {
+        transpose_tile(from, stride, to + left * rows + top, rows);
+      } else {
+        std::memcpy(to + left * rows + top, from, 4);
       }
     }
-  };
-  if (std::min(rows, cols) >= 4) {
-    copy_tiles.operator()<4>();
-  } else {
-    copy_tiles.operator()<1>();
   }
   return transposed;
 }

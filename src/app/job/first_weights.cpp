@@ -78,8 +78,7 @@ void load_first_weights(const Job& job, const Replica& replica) {
     replica.world.on_root([&] { load_from_file(job, model); });
     broadcast(replica.world, replica.backend, model);
   } else if (!job.resumes() || job.is_trial()) {
-    replica.world.together(
-        [&] { model.load_state_dict(model.random_state_dict(job.recipe.seed)); });
+    replica.world.together([&] { model.draw_weights(job.recipe.seed); });
   }
 }
 

@@ -36,7 +36,7 @@ StreamPlan stream_plan(const Replica& replica, const Settings& settings) {
           .ranks = world.size(),
           .global_batch_size = static_cast<int>(
               std::min<int64_t>(int64_t{replica.model.micro_batch_size()} * world.size(), INT_MAX)),
-          .workers = settings.num_workers < 0 ? std::clamp(cores, 2, 16)
+          .workers = settings.num_workers < 0 ? std::clamp(cores, 2, 32)
                                               : std::clamp(settings.num_workers, 1, most),
           .most_workers = most,
           .timeout = settings.timeout,

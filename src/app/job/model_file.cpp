@@ -242,7 +242,7 @@ void load_weights(Model& model, SavedModel saved, const ModelDescription& descri
                                      : ", --hidden, --small-stem, --image-size and --classes");
   }
   if (!remark.empty()) note("{}: {}", path, remark);
-  if (const auto name = first_not_finite(model.state_dict())) {
+  if (const auto name = model.first_not_finite()) {
     throw bad_input("cannot load {}: its {} holds NaN or infinity. Use weights from before that.",
                     path, *name);
   }

@@ -276,6 +276,23 @@ std::string mistakes(const Report& report) {
       figures);
 }
 
+std::string whole_time(const Report& report) {
+  const double total = std::accumulate(report.seconds.begin(), report.seconds.end(), 0.0);
+  if (total == 0) return "";
+  std::string rows;
+  for (size_t i = 0; i < report.seconds.size(); ++i) {
+    rows += fmt::format(
+        "<tr><td>{0}</td><td>{1:.2f}</td><td>{2:.0f}%</td><td><div class=\"bar\"><div class=\"c0\" "
+        "style=\"width:{2:.1f}%\"></div></div></td>\n",
+        TimeSplit::kNames[i], report.seconds[i], 100 * report.seconds[i] / total);
+  }
+  return fmt::format(
+      "<h2>Where the time went</h2>\n<p>Rank 0 took {:.2f} seconds since the run was last started. "
+      "Saving counts only while training waits for it.</p>\n<div class=\"scroll\"><table "
+      "id=\"whole-time\"><tr><th>activity<th>seconds<th>share{}</table></div>\n",
+      total, rows);
+}
+
 std::string times(const std::vector<RankTimes>& ranks) {
   if (ranks[0].compute == 0) return "";
   std::string rows;
@@ -292,9 +309,9 @@ std::string times(const std::vector<RankTimes>& ranks) {
     rows += fmt::format("<tr><td>{}</td><td>{}</td>{}<td><div class=\"bar\">{}</div></td>\n", rank,
                         escaped(host), cells, bar);
   }
-  return "<h2>Where the time went</h2>\n<p>Seconds in training steps, since the run was last "
-         "started. Communication is what backward did not hide, and waiting is for slower "
-         "ranks.</p>\n<div class=\"scroll\"><table id=\"times\">"
+  return "<p>These are each rank's seconds in training steps. Communication is what backward did "
+         "not hide, and waiting is for slower ranks.</p>\n<div class=\"scroll\"><table "
+         "id=\"times\">"
          R"(<tr><th>rank<th>host<th class="c0">compute<th class="c1">communication<th class="c2">waiting)" +
          rows + "</table></div>\n";
 }
@@ -305,7 +322,8 @@ std::string report_page(const Report& report) {
   const bool has_answers = report.answers && !report.answers->empty();
   return kHead + summary(report) + all_charts(report) +
          (has_answers ? confusion(report) + mistakes(report) : "") +
-         (report.answers ? end_mark(report.step) : "") + times(report.ranks) + "</html>\n";
+         (report.answers ? end_mark(report.step) : "") + whole_time(report) + times(report.ranks) +
+         "</html>\n";
 }
 
 bool is_a_report(const std::string& page) {

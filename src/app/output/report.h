@@ -3,6 +3,7 @@
 
 #include "app/data/dataset.h"
 #include "app/output/formats.h"
+#include "engine/train/time_split.h"
 
 namespace ddp {
 
@@ -17,6 +18,7 @@ struct Report {
   int64_t step;
   std::string command;
   std::vector<RankTimes> ranks;
+  std::array<double, TimeSplit::kActivities> seconds{};
   Dataset test{};
   std::optional<std::vector<Answer>> answers{};  // of a finished run: one for each test image
   std::string step_lines{};                      // steps.jsonl

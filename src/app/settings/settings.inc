@@ -29,7 +29,7 @@ MODEL(Doubles, std, {0.5}, list_of(within(1e-6, 1e6)), "Each is one number, or o
 RECIPE(Text, augment, "none", augmentations, "crop (after padding by 4) or rrc (random resized crop), flip, or both, as rrc,flip", .traits = kList | kNotForText)
 RECIPE(double, val_split, 0, fraction(), "Hold out this part of the training set, to pick the best model", .traits = kNotForText)
 RUN(bool, stream, false, anything, "Decode while training; chosen by itself with rrc, or where the images do not fit in memory", .traits = kRare | kRepeated | kOfImages | kInEval | kInDownload)
-RUN(int, num_workers, -1, count_or_auto, "Threads a rank that prepare samples while training; -1 is one a core, from 2 to 16. At most 4 a core start", .traits = kRare | kInEval | kInTokenize, .alias = "workers")
+RUN(int, num_workers, -1, count_or_auto, "Threads a rank that prepare samples while training; -1 is one a core, from 2 to 32. At most 4 a core start", .traits = kRare | kInEval | kInTokenize, .alias = "workers")
 MODEL(Ints, input, {}, anything, "Channels, height and width", .traits = kNoFlag)
 MODEL(Texts, class_names, {}, anything, "Empty where the labels are numbers", .traits = kNoFlag)
 MODEL(double, figure_size, 0, anything, "See data/figure.h", .traits = kNoFlag)

@@ -91,24 +91,22 @@ class StreamLoader final : public ImageLoader {
 
   int capacity() const override { return capacity_; }
 
-  std::string advice() const override {
-    if (plan_.workers == plan_.most_workers) {
-      return fmt::format(
-          "{}, or give each rank more CPUs: {} workers are the most for those it has",
-          reader_->waits_for_files()
-              ? "The file system is slow: copy the data to each node's own disk"
-              : "Decoding is slow: store smaller JPEGs",
-          plan_.workers);
-    }
+  std::string advice(double samples_per_second) const override {
     if (reader_->waits_for_files()) {
-      return fmt::format(
-          "The file system is slow: copy the data to each node's own disk, or raise --num-workers "
-          "from {}",
-          plan_.workers);
+      return "The file system is slow: copy the data to each node's own disk, or " +
+             (plan_.workers == plan_.most_workers
+                  ? fmt::format(
+                        "give each rank more CPUs: {} workers are the most for those it has",
+                        plan_.workers)
+                  : fmt::format("raise --num-workers from {}", plan_.workers));
     }
+    const double wanted = samples_per_second * static_cast<double>(sequence_->size()) / count();
+    const double of_a_core = reader_->images_per_core_second();
     return fmt::format(
-        "Decoding is slow: give each rank more CPUs, with as many --num-workers (now {}), or store "
-        "smaller JPEGs",
+        "Decoding is slow: a core gives {:.0f} images a second, and a rank's steps could take "
+        "{:.0f}. Give each rank {} for that, with as many --num-workers (now {}), or store smaller "
+        "JPEGs",
+        of_a_core, wanted, count_of(std::llround(std::ceil(wanted / of_a_core)), "core"),
         plan_.workers);
   }
 

@@ -132,7 +132,7 @@ class TextLoader final : public Loader {
 
   int capacity() const override { return samples_.period; }
 
-  std::string advice() const override {
+  std::string advice(double /*samples_per_second*/) const override {
     return fmt::format("Copy the corpus to each node's own disk, or raise --num-workers from {}",
                        plan_.workers);
   }

@@ -71,7 +71,7 @@ OpenFile open_file(const fs::path& path, bool must_not_change) {
       }
     }
   };
-  return {static_cast<uint64_t>(status.st_size), read};
+  return {static_cast<uint64_t>(status.st_size), read, [=] { return has_changed(*file, status); }};
 }
 
 std::string read_file(const fs::path& path) {
@@ -81,8 +81,9 @@ std::string read_file(const fs::path& path) {
 
 uint32_t crc32_of(const OpenFile& file, uint64_t offset, uint32_t crc) {
   constexpr uint64_t kPiece = 1 << 18;
-  for (; offset < file.size; offset += kPiece) {
-    const std::string piece = file.text(offset, std::min(kPiece, file.size - offset));
+  for (std::string piece; offset < file.size; offset += kPiece) {
+    piece.resize(std::min(kPiece, file.size - offset));
+    file.read(offset, piece);
     crc = libdeflate_crc32(crc, piece.data(), piece.size());
   }
   return crc;

@@ -16,6 +16,7 @@ namespace fs = std::filesystem;
 struct OpenFile {
   uint64_t size = 0;
   std::function<void(uint64_t offset, std::span<char> into)> read;
+  std::function<bool()> was_written_to = [] { return false; };  // since it was opened
 
   std::string text(uint64_t offset, size_t count) const {
     std::string part(count, '\0');

@@ -8,6 +8,7 @@
 
 #include "engine/core/error.h"
 #include "engine/core/json.h"
+#include "engine/core/staged_writer.h"
 #include "engine/core/stored_tensor.h"
 
 namespace ddp {
@@ -18,11 +19,6 @@ using nlohmann::json;
 // The checksum is the CRC-32 of the file as it would be with zeros for its digits.
 constexpr std::string_view kChecksumField = R"("crc32":")";
 constexpr std::string_view kBlankChecksum = "00000000";
-
-template <class T>
-std::string_view bytes_of(std::span<const T> values) {
-  return {reinterpret_cast<const char*>(values.data()), values.size_bytes()};
-}
 
 // Returns the header with the 8 bytes of its length in front.
 std::string read_header(const OpenFile& file) {
@@ -53,57 +49,7 @@ void verify_checksum(const OpenFile& file, std::string header, const std::string
       "crc32 out of its metadata");
 }
 
-}  // namespace
-
-void write_safetensors(const TensorFile& file, const WriteAt& write) {
-  json header{{"__metadata__", file.metadata}};
-  header["__metadata__"]["crc32"] = kBlankChecksum;
-  // The wider type comes first, so that every tensor is aligned.
-  std::vector<std::pair<std::string, LazyTensor>> order(file.tensors.begin(), file.tensors.end());
-  std::stable_partition(order.begin(), order.end(),
-                        [](const auto& entry) { return entry.second.is_count; });
-  for (int64_t end = 0; const auto& [name, tensor] : order) {
-    const int64_t begin = end;
-    end += tensor.size() * (tensor.is_count ? 8 : 4);
-    header[name] = {{"dtype", tensor.is_count ? "I64" : "F32"},
-                    {"shape", tensor.shape},
-                    {"data_offsets", {begin, end}}};
-  }
-  // A path in the metadata may be no UTF-8.
-  std::string text = header.dump(-1, ' ', false, json::error_handler_t::replace);
-  text.resize((text.size() + 7) / 8 * 8, ' ');  // aligns the tensors
-
-  uint64_t written = 0;
-  uint32_t crc = 0;
-  const auto append = [&](std::string_view bytes) {
-    crc = libdeflate_crc32(crc, bytes.data(), bytes.size());
-    write(written, bytes);
-    written += bytes.size();
-  };
-  append(bytes_of<uint64_t>(std::array{uint64_t{text.size()}}));
-  append(text);
-  for (const auto& entry : order) {
-    entry.second.for_each_piece([&](std::span<const float> piece) {
-      if (!entry.second.is_count) return append(bytes_of(piece));
-      append(bytes_of<int64_t>(std::vector<int64_t>(piece.begin(), piece.end())));
-    });
-  }
-  write(8 + text.find(kChecksumField) + kChecksumField.size(), fmt::format("{:08x}", crc));
-}
-
-// The header opens right after its length.
-bool is_safetensors(const OpenFile& file) { return file.size > 8 && file.text(8, 1) == "{"; }
-
-Metadata peek_metadata(const OpenFile& file) {
-  try {
-    if (!is_safetensors(file)) return {};
-    return parse_header(read_header(file)).at("__metadata__").get<Metadata>();
-  } catch (const std::exception&) {
-    return {};
-  }
-}
-
-TensorFile read_safetensors(const OpenFile& file) {
+TensorFile read_unverified(const OpenFile& file) {
   if (file.size == 0) throw bad_input("it is empty. Copy it again");
   if (!is_safetensors(file)) {
     throw bad_input(
@@ -145,9 +91,80 @@ TensorFile read_safetensors(const OpenFile& file) {
       throw bad_input("its tensors do not fill it exactly. Copy or save it again");
     covered = end;
   }
-  if (const auto stated = read.metadata.extract("crc32"))
-    verify_checksum(file, header, stated.mapped());
   return read;
+}
+
+}  // namespace
+
+void write_safetensors(const TensorFile& file, const WriteAt& write,
+                       const std::shared_ptr<void>& staging) {
+  json header{{"__metadata__", file.metadata}};
+  header["__metadata__"]["crc32"] = kBlankChecksum;
+  // The wider type comes first, so that every tensor is aligned.
+  std::vector<std::pair<std::string, LazyTensor>> order(file.tensors.begin(), file.tensors.end());
+  std::stable_partition(order.begin(), order.end(),
+                        [](const auto& entry) { return entry.second.is_count; });
+  for (int64_t end = 0; const auto& [name, tensor] : order) {
+    const int64_t begin = end;
+    end += tensor.size() * (tensor.is_count ? 8 : 4);
+    header[name] = {{"dtype", tensor.is_count ? "I64" : "F32"},
+                    {"shape", tensor.shape},
+                    {"data_offsets", {begin, end}}};
+  }
+  // A path in the metadata may be no UTF-8.
+  std::string text = header.dump(-1, ' ', false, json::error_handler_t::replace);
+  text.resize((text.size() + 7) / 8 * 8, ' ');  // aligns the tensors
+
+  StagedWriter writer(write, staging);
+  writer.append<uint64_t>(1, [&](int64_t, std::span<uint64_t> length) { length[0] = text.size(); });
+  writer.append<char>(std::ssize(text), [&](int64_t first, std::span<char> part) {
+    text.copy(part.data(), part.size(), first);
+  });
+  for (const auto& entry : order) {
+    const LazyTensor& tensor = entry.second;
+    if (!tensor.is_count) {
+      writer.append<float>(tensor.size(), tensor.read);
+      continue;
+    }
+    writer.append<int64_t>(tensor.size(), [&](int64_t first, std::span<int64_t> counts) {
+      std::copy_n(tensor.values().begin() + first, counts.size(), counts.begin());
+    });
+  }
+  const uint32_t crc = writer.finish();
+  write(8 + text.find(kChecksumField) + kChecksumField.size(), fmt::format("{:08x}", crc));
+}
+
+// The header opens right after its length.
+bool is_safetensors(const OpenFile& file) { return file.size > 8 && file.text(8, 1) == "{"; }
+
+Metadata peek_metadata(const OpenFile& file) {
+  try {
+    if (!is_safetensors(file)) return {};
+    return parse_header(read_header(file)).at("__metadata__").get<Metadata>();
+  } catch (const std::exception&) {
+    return {};
+  }
+}
+
+TensorFile read_safetensors(const OpenFile& file) {
+  TensorFile read = read_unverified(file);
+  if (const auto stated = read.metadata.extract("crc32"))
+    verify_checksum(file, read_header(file), stated.mapped());
+  return read;
+}
+
+SavedTensors::SavedTensors(OpenFile file) : file_(std::move(file)) {
+  TensorFile read = read_unverified(file_);
+  tensors = std::move(read.tensors);
+  checksum_ = read.metadata["crc32"];
+}
+
+void SavedTensors::require_unchanged() const {
+  try {
+    if (was_written_to()) verify_checksum(file_, read_header(file_), checksum_);
+  } catch (const Error&) {
+    throw failure("its file was changed");
+  }
 }
 
 }  // namespace ddp

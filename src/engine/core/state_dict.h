@@ -16,7 +16,7 @@ namespace ddp {
 // A tensor in PyTorch's shape and order, whose values stay where they are: in a model, a file or a
 // formula. They are read a piece at a time, so that saving and loading need no copy of a model.
 struct LazyTensor {
-  static constexpr int64_t kPiece = 1 << 16;  // values
+  static constexpr int64_t kPiece = 1 << 18;  // values
 
   std::vector<int64_t> shape;
   std::function<void(int64_t first, std::span<float> values)> read;

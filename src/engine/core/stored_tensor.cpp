@@ -47,9 +47,16 @@ std::vector<int64_t> offsets_of(int64_t first, size_t count, const std::vector<i
   for (int64_t& at : offsets) {
     int64_t rest = first++;
     for (size_t d = strides.size(); d-- > 0; rest /= shape[d]) at += rest % shape[d] * strides[d];
-    if (strides.empty()) at = rest;
   }
   return offsets;
+}
+
+bool is_in_pytorchs_order(const std::vector<int64_t>& shape, const std::vector<int64_t>& strides) {
+  int64_t dense = 1;
+  for (size_t d = strides.size(); d-- > 0; dense *= shape[d]) {
+    if (shape[d] != 1 && strides[d] != dense) return false;
+  }
+  return true;
 }
 
 }  // namespace
@@ -77,6 +84,15 @@ LazyTensor stored_tensor(const OpenFile& file, uint64_t offset, uint64_t bytes,
     if (element.size == 0 || (type == "I64" && !is_count)) {
       throw bad_input("its {} is {}, not F32, F64, F16 or BF16. Save the tensors with .float()",
                       name, type);
+    }
+    if (is_in_pytorchs_order(shape, strides)) {
+      const uint64_t start = offset + first * element.size;
+      if (type == "F32")
+        return file.read(start, {reinterpret_cast<char*>(values.data()), values.size_bytes()});
+      const std::string stored = file.text(start, values.size() * element.size);
+      for (size_t i = 0; i < values.size(); ++i)
+        values[i] = element.to_float(&stored[i * element.size]);
+      return;
     }
     const std::vector<int64_t> offsets = offsets_of(first, values.size(), shape, strides);
     const auto [low, high] = std::ranges::minmax(offsets);

@@ -73,7 +73,11 @@ double World::max(double value) {
 void World::broadcast_from(int source, std::string& bytes) {
   if (size_ == 1) return;
   bytes.resize(static_cast<size_t>(max(rank_ == source ? static_cast<double>(bytes.size()) : 0)));
-  for (size_t i = 0; i < bytes.size(); i += kLargestMessage) {
+  broadcast_in_place(source, bytes);
+}
+
+void World::broadcast_in_place(int source, std::span<char> bytes) {
+  for (size_t i = 0; size_ > 1 && i < bytes.size(); i += kLargestMessage) {
     const size_t count = std::min(kLargestMessage, bytes.size() - i);
     complete(*this, "a broadcast", MPI_Ibcast, &bytes[i], count, MPI_BYTE, source);
   }

@@ -49,6 +49,7 @@ class World final : public Peers {
   void barrier() { max(0); }
   void broadcast(std::string& bytes) override { broadcast_from(0, bytes); }
   void broadcast_from(int source, std::string& bytes);
+  void broadcast_in_place(int source, std::span<char> bytes);  // of one size on all ranks
 
   // Every rank's number, by rank.
   std::vector<double> gather(double value);

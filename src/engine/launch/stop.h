@@ -45,6 +45,8 @@ class TimeLimit {
   // Whether it is time to stop, if it takes `work` seconds to reach the next check and save.
   bool is_near(double work) const;
 
+  double spent() const { return spent_.seconds(); }
+
  private:
   double seconds_ = INFINITY;
   Stopwatch spent_;

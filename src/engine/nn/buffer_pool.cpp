@@ -62,6 +62,12 @@ void BufferPool::assign(Ops& ops) {
   }
 }
 
+size_t BufferPool::bytes() const {
+  size_t total = 0;
+  for (const Buffer& buffer : buffers_) total += buffer.bytes;
+  return total;
+}
+
 void BufferPool::allocate(Backend& backend) {
   for (Buffer& buffer : buffers_) buffer.memory = backend.make<float>((buffer.bytes + 3) / 4);
 }

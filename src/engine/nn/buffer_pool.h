@@ -13,6 +13,7 @@ class BufferPool {
  public:
   // For lists that never run at the same time, and so may share all buffers.
   void assign(Ops& ops);
+  size_t bytes() const;
   void allocate(Backend& backend);
 
  private:

@@ -34,12 +34,14 @@ Model::Model(Backend& backend, const Forward& forward, int micro_batch_size,
   arrays_.may_have_bf16_copies = true;
   Tape training(arrays_, micro_batch_size, /*training=*/true, &backend);
   forward(training);
-  Tape evaluation(evaluated_, micro_batch_size, /*training=*/false, &backend);
+  const int evaluation_batch = largest_evaluation_batch(forward);
+  Tape evaluation(evaluated_, evaluation_batch, /*training=*/false, &backend);
   output_ = forward(evaluation);
   if (output_) Storage::of(output_).is_output = true;
   scores_ = evaluation.scores;
   training_ = training.finish();
   evaluation_ = evaluation.finish();
+  evaluation_.most_samples = evaluation_batch;
   for (OpList* list : {&training_, &evaluation_}) {
     backend.rewrite(*list);
     pool_.assign(list->ops);
@@ -72,6 +74,21 @@ Model::Model(Backend& backend, const Forward& forward, int micro_batch_size,
   has_bf16_weights_ = used_arrays.contains(&arrays_.bf16_weights);
 }
 
+// In an evaluation no sample depends on another, so several micro-batches can go at once.
+int Model::largest_evaluation_batch(const Forward& forward) {
+  constexpr int kEnoughSamples = 2048;
+  const size_t room = backend_.evaluation_bytes();
+  if (room == 0 || micro_batch_size_ >= kEnoughSamples) return micro_batch_size_;
+  Tape tape(evaluated_, micro_batch_size_, /*training=*/false, &backend_);
+  forward(tape);
+  OpList list = tape.finish();
+  BufferPool pool;
+  pool.assign(list.ops);
+  const size_t fitting = room / std::max<size_t>(pool.bytes(), 1);
+  return micro_batch_size_ *
+         static_cast<int>(std::clamp<size_t>(fitting, 1, kEnoughSamples / micro_batch_size_));
+}
+
 std::array<Model::Bf16Copy, 3> Model::bf16_copies() {
   return {{{arrays_.bf16_weights, arrays_.weights, layout().size()},
            {arrays_.bf16_frozen, arrays_.frozen, frozen_layout().size()},
@@ -92,7 +109,7 @@ void Model::backpropagate(const MicroBatch& batch) {
 
 Tensor Model::evaluate(const MicroBatch& batch) {
   for (const Op& op : evaluation_.ops) backend_.replay(op, batch);
-  return located(output_, batch);
+  return output_of(batch);
 }
 
 Tensor Model::weights_in(OpList& step, Shard part) const {
@@ -134,7 +151,7 @@ void Model::record_moving_average(OpList& step) const {
   move(arrays_.buffers, average_.buffers, average_.buffer_layout.size());
 }
 
-std::vector<std::span<float>> Model::arrays() const {
+Arrays Model::arrays() const {
   return {{weights(), layout().size()},
           {arrays_.buffers.get(), arrays_.buffer_layout.size()},
           {arrays_.frozen.get(), arrays_.frozen_layout.size()},
@@ -142,7 +159,7 @@ std::vector<std::span<float>> Model::arrays() const {
           {average_.buffers.get(), average_.buffer_layout.size()}};
 }
 
-std::vector<std::span<float>> Model::replicated_arrays() const {
+Arrays Model::replicated_arrays() const {
   return {{weights(), layout().size()},
           {arrays_.frozen.get(), arrays_.frozen_layout.size()},
           {arrays_.constants.get(), arrays_.constant_layout.size()},
@@ -157,12 +174,33 @@ StateDict Model::random_state_dict(uint64_t seed) const {
 }
 
 // Counts are not averaged.
-StateDict Model::average_state_dict() const {
-  StateDict tensors = average_.export_tensors(backend_);
-  for (const auto& [name, tensor] : ema_decay_ ? state_dict() : StateDict()) {
+StateDict Model::average_state_dict(const Downloader& download) const {
+  StateDict tensors = average_.export_tensors(download);
+  for (const auto& [name, tensor] : ema_decay_ ? state_dict(download) : StateDict()) {
     if (tensor.is_count) tensors[name] = tensor;
   }
   return tensors;
+}
+
+void Model::draw_weights(uint64_t seed) {
+  layout().draw(backend_, seed, weights());
+  arrays_.buffer_layout.draw(backend_, seed, arrays_.buffers.get());
+  frozen_layout().draw(backend_, seed, arrays_.frozen.get());
+  if (ema_decay_) average_.import_tensors(backend_, state_dict());
+  refresh_bf16_copies();
+}
+
+// The device counts them. Only if there are any does the host look for the name.
+std::optional<std::string> Model::first_not_finite() const {
+  const Sums none;
+  backend_.upload(not_finite_.get(), &none, sizeof none);
+  for (const std::span<float> array : arrays()) {
+    if (!array.empty())
+      backend_.run(CountNotFinite{blocks_of(array.data(), array.size()), not_finite_.get()});
+  }
+  if (backend_.read(not_finite_.get()).first == 0) return std::nullopt;
+  const std::optional<std::string> name = ddp::first_not_finite(state_dict());
+  return name ? name : ddp::first_not_finite(average_state_dict(backend_.downloader()));
 }
 
 void Model::load_constants(const StateDict& tensors) {

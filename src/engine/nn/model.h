@@ -27,6 +27,9 @@ struct ModelSummary {
   double multiply_adds = 0;  // of one sample's forward pass
 };
 
+// In backend memory, each of whole blocks.
+using Arrays = std::vector<std::span<float>>;
+
 // A run of floats in the flat arrays.
 struct Shard {
   size_t offset;
@@ -47,6 +50,8 @@ class Model {
   // Forward alone, without dropout or augmentation and with the running statistics. Adds to the
   // micro-batch's scores, and returns the output.
   Tensor evaluate(const MicroBatch& batch);
+  Tensor output_of(const MicroBatch& batch) const { return located(output_, batch); }
+  const OpList& evaluation_list() const { return evaluation_; }
 
   // For the rest of a step's list: parts of the flat arrays, and what follows each update.
   Tensor weights_in(OpList& step, Shard part) const;
@@ -76,11 +81,11 @@ class Model {
   std::span<float> buffers() const {
     return {evaluated_.buffers.get(), arrays_.buffer_layout.size()};
   }
-  std::vector<std::span<float>> arrays() const;
+  Arrays arrays() const;
 
   // Those that are the same on every rank: no buffers, but a teacher's weights.
-  std::vector<std::span<float>> replicated_arrays() const;
-  std::vector<std::span<float>> buffer_arrays() const {
+  Arrays replicated_arrays() const;
+  Arrays buffer_arrays() const {
     return {{arrays_.buffers.get(), arrays_.buffer_layout.size()},
             {average_.buffers.get(), average_.buffer_layout.size()}};
   }
@@ -94,11 +99,20 @@ class Model {
 
   // Parameters and buffers.
   StateDict random_state_dict(uint64_t seed) const;
-  StateDict state_dict() const { return arrays_.export_tensors(backend_); }
-  StateDict average_state_dict() const;  // empty if it keeps none
+  StateDict state_dict() const { return state_dict(backend_.downloader()); }
+  StateDict state_dict(const Downloader& download) const {
+    return arrays_.export_tensors(download);
+  }
+  StateDict average_state_dict(const Downloader& download) const;  // empty if it keeps none
   // The average starts from `tensors`, unless it is given.
   void load_state_dict(const StateDict& tensors, const StateDict& average = {});
   void load_constants(const StateDict& tensors);
+
+  // Loads what random_state_dict() gives, but draws it on the device.
+  void draw_weights(uint64_t seed);
+
+  // The name of a tensor that holds a NaN or an infinity, in the model or in its average.
+  std::optional<std::string> first_not_finite() const;
 
  private:
   struct Bf16Copy {
@@ -107,6 +121,7 @@ class Model {
     size_t floats;
   };
   std::array<Bf16Copy, 3> bf16_copies();
+  int largest_evaluation_batch(const Forward& forward);
 
   Backend& backend_;
   std::optional<double> ema_decay_;
@@ -119,6 +134,7 @@ class Model {
   OpList evaluation_;
   Tensor output_;  // of the evaluation
   int scores_ = 0;
+  std::shared_ptr<Sums> not_finite_ = backend_.make<Sums>();
   bool has_bf16_weights_ = false;
 };
 

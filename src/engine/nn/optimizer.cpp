@@ -86,11 +86,18 @@ std::map<std::string, float*> Optimizer::moments() const {
   return {};
 }
 
-StateDict Optimizer::state_dict(const Move& gather) const {
+Arrays Optimizer::moment_arrays() const {
+  Arrays arrays;
+  for (const auto& [prefix, moment] : moments())
+    arrays.emplace_back(moment, model_.layout().size());
+  return arrays;
+}
+
+StateDict Optimizer::state_dict(const Downloader& download, const Move& gather) const {
   StateDict tensors;
   for (const auto& [prefix, moment] : moments()) {
     for (auto [name, tensor] : model_.layout().export_tensors(
-             backend_, gather ? model_.gradients_and_loss().data() : moment)) {
+             download, gather ? model_.gradients_and_loss().data() : moment)) {
       if (gather) {
         tensor.read = [gather, moment = moment, read = tensor.read](int64_t first,
                                                                     std::span<float> values) {

@@ -24,7 +24,7 @@ class Optimizer {
   using Move = std::function<void(float* moment)>;
 
   // Named <moment>.<parameter>, with PyTorch's names for the moments.
-  StateDict state_dict(const Move& gather = {}) const;
+  StateDict state_dict(const Downloader& download, const Move& gather = {}) const;
 
   // Refuses tensors that are not exactly this rule's moments of this model.
   void load_state_dict(StateDict tensors, const Move& scatter = {});
@@ -36,6 +36,7 @@ class Optimizer {
 
   // The arrays that the rule keeps, by the prefix of their tensors' names.
   std::map<std::string, float*> moments() const;
+  Arrays moment_arrays() const;  // unless it is sharded
 
  private:
   Tensor squared_norm_in(OpList& step) const;

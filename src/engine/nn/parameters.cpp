@@ -30,11 +30,19 @@ struct Extents {
       const int64_t row = (first + i) / width() * stride;
       const int64_t begin = (first + i) % width();
       const int64_t end = std::min(width(), begin + count - i);
-      for (int64_t within = begin; within < end; ++within, ++i)
-        visit(i, row + (taps == 1 ? within : within % taps * cols + within / taps));
+      if (taps == 1) {
+        for (int64_t c = begin; c < end; ++c) visit(i++, row + c);
+        continue;
+      }
+      for (int64_t within = begin, c = begin / taps, tap = begin % taps; within < end; ++within) {
+        visit(i++, row + tap * cols + c);
+        tap = tap + 1 < taps ? tap + 1 : 0;
+        c += tap == 0 ? 1 : 0;
+      }
     }
   }
   int64_t width() const { return cols * taps; }
+  bool is_in_pytorchs_order() const { return taps == 1 && (stride == cols || rows == 1); }
 
   int64_t taps;
   int64_t rows;
@@ -42,23 +50,31 @@ struct Extents {
   int64_t stride;
 };
 
-void export_rows(Backend& backend, const Extents& extents, const float* tensor, int64_t first,
-                 std::span<float> values) {
+void export_rows(const Downloader& download, const Extents& extents, const float* tensor,
+                 int64_t first, std::span<float> values) {
+  if (extents.is_in_pytorchs_order())
+    return download(values.data(), tensor + first, values.size_bytes());
   const int64_t first_row = first / extents.width();
   const int64_t rows = (first + std::ssize(values) - 1) / extents.width() + 1 - first_row;
   std::vector<float> host(rows * extents.stride);
-  backend.download(host.data(), tensor + first_row * extents.stride, host.size() * sizeof(float));
+  download(host.data(), tensor + first_row * extents.stride, host.size() * sizeof(float));
   extents.for_each_offset(first % extents.width(), std::ssize(values),
                           [&](int64_t i, int64_t offset) { values[i] = host[offset]; });
 }
 
 void import_rows(Backend& backend, const Extents& extents, const LazyTensor& from, float* tensor) {
   const int64_t most = std::max<int64_t>(LazyTensor::kPiece / extents.stride, 1);
+  std::vector<float> values;
+  std::vector<float> host;
   for (int64_t row = 0; row < extents.rows; row += most) {
     const int64_t rows = std::min(most, extents.rows - row);
-    std::vector<float> values(rows * extents.width());
+    values.resize(rows * extents.width());
     from.read(row * extents.width(), values);
-    std::vector<float> host(rows * extents.stride);
+    if (extents.is_in_pytorchs_order()) {
+      backend.upload(tensor + row * extents.stride, values.data(), values.size() * sizeof(float));
+      continue;
+    }
+    host.resize(rows * extents.stride);
     extents.for_each_offset(0, std::ssize(values),
                             [&](int64_t i, int64_t offset) { host[offset] = values[i]; });
     backend.upload(tensor + row * extents.stride, host.data(), host.size() * sizeof(float));
@@ -100,14 +116,6 @@ Tensor unpadded(void* data, const std::vector<int64_t>& shape) {
   if (shape.size() < 2) return {data, {static_cast<int>(element_count(shape))}};
   const int cols = extent(shape.size() - 1);
   return {data, {static_cast<int>(element_count(shape) / cols), cols}};
-}
-
-float draw(Init init, const Random& random, uint64_t i) {
-  if (init.kind == Init::constant || init.kind == Init::count) return init.size;
-  if (init.kind == Init::uniform) return init.size * (2 * random.uniform(i) - 1);
-  // Box and Muller's. In doubles, so that the ranks' maths libraries agree on the float.
-  const double radius = std::sqrt(-2 * std::log(1.0 - random.uniform(2 * i)));
-  return static_cast<float>(init.size * radius * std::cos(2 * M_PI * random.uniform(2 * i + 1)));
 }
 
 }  // namespace
@@ -158,19 +166,28 @@ StateDict ParameterLayout::random_tensors(uint64_t seed) const {
     const auto read = [init = parameter.init,
                        random = Random(seed, Purpose::weights, parameter.number)](
                           int64_t first, std::span<float> values) {
-      for (size_t i = 0; i < values.size(); ++i) values[i] = draw(init, random, first + i);
+      for (size_t i = 0; i < values.size(); ++i) values[i] = init.draw(random, first + i);
     };
     tensors[parameter.name] = {parameter.shape, read, parameter.init.kind == Init::count};
   }
   return tensors;
 }
 
-StateDict ParameterLayout::export_tensors(Backend& backend, const float* array) const {
+void ParameterLayout::draw(Backend& backend, uint64_t seed, float* array) const {
+  for (const Parameter& parameter : parameters_) {
+    backend.run(DrawWeights{.init = parameter.init,
+                            .random = Random(seed, Purpose::weights, parameter.number),
+                            .weights = parameter.at(array + parameter.offset),
+                            .is_transposed = parameter.is_transposed});
+  }
+}
+
+StateDict ParameterLayout::export_tensors(const Downloader& download, const float* array) const {
   StateDict tensors;
   for (const Parameter& parameter : parameters_) {
     LazyTensor stored{parameter.shape,
-                      std::bind_front(export_rows, std::ref(backend),
-                                      Extents(parameter.at(nullptr)), array + parameter.offset),
+                      std::bind_front(export_rows, download, Extents(parameter.at(nullptr)),
+                                      array + parameter.offset),
                       parameter.init.kind == Init::count};
     if (parameter.is_transposed) std::ranges::reverse(stored.shape);
     tensors[parameter.name] = parameter.is_transposed ? transposed(stored) : stored;
@@ -209,10 +226,10 @@ StateDict ParameterLayout::take_own(StateDict& all) const {
   return own;
 }
 
-StateDict ModelArrays::export_tensors(Backend& backend) const {
-  StateDict tensors = layout.export_tensors(backend, weights.get());
-  tensors.merge(buffer_layout.export_tensors(backend, buffers.get()));
-  tensors.merge(frozen_layout.export_tensors(backend, frozen.get()));
+StateDict ModelArrays::export_tensors(const Downloader& download) const {
+  StateDict tensors = layout.export_tensors(download, weights.get());
+  tensors.merge(buffer_layout.export_tensors(download, buffers.get()));
+  tensors.merge(frozen_layout.export_tensors(download, frozen.get()));
   return tensors;
 }
 

@@ -7,16 +7,6 @@
 
 namespace ddp {
 
-// How a tensor is initialised.
-struct Init {
-  enum Kind { constant, uniform, normal, count };  // a count is saved as an integer
-  Kind kind = constant;
-  float size = 0;  // the value, the bound or the std
-
-  // PyTorch's default for Linear and Conv2d.
-  static Init for_fan_in(int count) { return {uniform, 1 / std::sqrt(static_cast<float>(count))}; }
-};
-
 // Where each named tensor lies in a flat array. Weights, gradients and the optimizer's moments are
 // arrays of this one layout, so an all-reduce or an update is one pass over one array.
 class ParameterLayout {
@@ -48,11 +38,13 @@ class ParameterLayout {
   size_t size() const { return size_; }
   int64_t parameter_count() const;
 
+  // The first weights, for the host to read or straight into an array in backend memory.
   StateDict random_tensors(uint64_t seed) const;
+  void draw(Backend& backend, uint64_t seed, float* array) const;
 
   // Between an array in backend memory and PyTorch's tensors. Exported ones show the array as it
   // is when they are read. Import refuses any that do not fit.
-  StateDict export_tensors(Backend& backend, const float* array) const;
+  StateDict export_tensors(const Downloader& download, const float* array) const;
   void import_tensors(Backend& backend, const StateDict& tensors, float* array) const;
 
   // Removes this layout's tensors from `all`, and returns them.
@@ -89,7 +81,7 @@ struct ModelArrays {
   std::shared_ptr<float> bf16_weights, bf16_frozen, bf16_constants;
 
   // These take the weights, the buffers and the frozen parameters.
-  StateDict export_tensors(Backend& backend) const;
+  StateDict export_tensors(const Downloader& download) const;
   void import_tensors(Backend& backend, StateDict tensors) const;
 };
 

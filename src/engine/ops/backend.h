@@ -31,6 +31,9 @@ struct KernelFault {
   std::string kernel, reason;
 };
 
+// Copies bytes from backend memory to the host's.
+using Downloader = std::function<void(void* host, const void* from, std::size_t bytes)>;
+
 // Operations are queued, and only upload() and download() wait for them.
 class Backend {
  public:
@@ -45,6 +48,9 @@ class Backend {
 
   // Its steps are recorded for fixed sizes, so a packed micro-batch's rows are rounded up to this.
   virtual int row_multiple() const { return 1; }
+
+  // What the activations of an evaluation may take, where larger batches are faster.
+  virtual std::size_t evaluation_bytes() const { return 0; }
 
   // What it has kernels for, where that decides how layers are recorded.
   virtual bool has_chains() const { return false; }
@@ -84,6 +90,22 @@ class Backend {
                                             std::size_t bytes) = 0;
   virtual void upload(void* to, const void* host, std::size_t bytes) = 0;
   virtual void download(void* host, const void* from, std::size_t bytes) = 0;
+
+  Downloader downloader() {
+    return [this](void* host, const void* from, std::size_t bytes) { download(host, from, bytes); };
+  }
+
+  // The host's memory, of the kind that downloads are fastest into.
+  virtual std::shared_ptr<void> allocate_on_host(std::size_t bytes) { return allocate(bytes); }
+
+  // Gives all ranks the source's bytes, if the devices have a link of their own.
+  virtual bool broadcast(int /*source*/, void* /*memory*/, std::size_t /*bytes*/) { return false; }
+
+  // A backend on the same memory, whose queue runs beside this one's. Null if the device has no
+  // second queue, or no room to spare for so many bytes.
+  virtual std::unique_ptr<Backend> make_second_queue(std::size_t /*bytes*/) { return nullptr; }
+  // A thread other than the one that made the backend calls this first.
+  virtual void attach_thread() {}
 
   virtual std::unique_ptr<Feed> make_feed(std::size_t bytes) {
     auto feed = std::make_unique<Feed>();

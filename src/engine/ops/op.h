@@ -7,8 +7,10 @@
 
 #include "engine/ops/attention.h"
 #include "engine/ops/batch_norm.h"
+#include "engine/ops/checks.h"
 #include "engine/ops/convolution.h"
 #include "engine/ops/custom_op.h"
+#include "engine/ops/first_weights.h"
 #include "engine/ops/input.h"
 #include "engine/ops/layer_norm.h"
 #include "engine/ops/loss.h"
@@ -66,9 +68,9 @@ class [[gnu::may_alias]] Op {
   Signature signature() &;
 
  private:
-  using Listed =
-      AnyOf<InputOps, ElementwiseOps, LinearOps, ConvolutionOps, PoolingOps, BatchNormOps, TokenOps,
-            PackingOps, AttentionOps, LayerNormOps, ChainOps, LossOps, UpdateOps, ReplicaOps>;
+  using Listed = AnyOf<InputOps, ElementwiseOps, LinearOps, ConvolutionOps, PoolingOps,
+                       BatchNormOps, TokenOps, PackingOps, AttentionOps, LayerNormOps, ChainOps,
+                       LossOps, UpdateOps, ReplicaOps, CheckOps, std::tuple<DrawWeights>>;
 
   template <class Own>
   using HeldAs = Listed::HeldAs<Own>;

@@ -84,37 +84,6 @@ struct AddParts {
   }
 };
 
-// Adds a checksum of the values' bits to `sums`. No change of one value leaves it as it is. Its
-// terms are whole numbers, whose sum has no rounding, so every device gets the same.
-struct Checksum {
-  Tensor values;
-  Sums* sums;
-
-  void declare(Signature& op) { op.reads(values); }
-  template <class Loops>
-  void run(Loops& on) const {
-    on.total(values, *this);
-  }
-
-  template <class Lanes>
-  DDP_ANYWHERE Sums row(int r, Lanes lanes) const {
-    const uint32_t* words = values.as<uint32_t>() + std::ptrdiff_t{r} * kParameterBlock;
-    uint32_t low = 0;
-    uint32_t high = 0;
-    for (int c = lanes.first; c < kParameterBlock; c += lanes.count) {
-      // Which NaN a sum of two gives depends on their order, which may differ between ranks.
-      const uint32_t bits =
-          static_cast<int32_t>(words[c] & 0x7fffffffU) > 0x7f800000 ? ~0U : words[c];
-      const uint32_t hash =
-          (bits ^ bits >> 16) * ((r * uint32_t{kParameterBlock} + c) * 0x9e3779b2U + 1);
-      low += hash & 0xffff;
-      high += hash >> 16;
-    }
-    return {static_cast<double>(low), static_cast<double>(high)};
-  }
-  DDP_ANYWHERE void finish(Sums own) const { *sums += own; }
-};
-
 // A call to the other ranks, at its place in a step. The host makes it, whatever the backend.
 struct Collective {
   using Call = std::function<void(const MicroBatch&)>;
@@ -139,6 +108,6 @@ struct EndOfMicroBatch {
   void run(Loops& /*on*/) const {}
 };
 
-using ReplicaOps = std::tuple<Collective, EndOfMicroBatch, CopyBlocks, AddParts, Checksum>;
+using ReplicaOps = std::tuple<Collective, EndOfMicroBatch, CopyBlocks, AddParts>;
 
 }  // namespace ddp

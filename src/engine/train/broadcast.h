@@ -5,15 +5,23 @@
 
 namespace ddp {
 
-// Gives every rank rank 0's values of an array in backend memory, a piece at a time.
-inline void broadcast(World& world, Backend& backend, std::span<float> array) {
-  constexpr size_t kPiece = 1 << 18;
-  for (size_t first = 0; world.size() > 1 && first < array.size(); first += kPiece) {
-    std::string bytes(std::min(kPiece, array.size() - first) * sizeof(float), '\0');
-    if (world.is_root()) backend.download(bytes.data(), &array[first], bytes.size());
-    world.broadcast(bytes);
-    if (!world.is_root()) backend.upload(&array[first], bytes.data(), bytes.size());
+// Gives every rank the source's bytes in backend memory.
+inline void broadcast_from(int source, World& world, Backend& backend, std::span<char> bytes) {
+  constexpr size_t kPiece = 4 << 20;
+  if (world.size() == 1 || bytes.empty()) return;
+  if (backend.device() == "cpu") return world.broadcast_in_place(source, bytes);
+  if (backend.broadcast(source, bytes.data(), bytes.size())) return;
+  std::vector<char> piece;
+  for (size_t first = 0; first < bytes.size(); first += kPiece) {
+    piece.resize(std::min(kPiece, bytes.size() - first));
+    if (world.rank() == source) backend.download(piece.data(), &bytes[first], piece.size());
+    world.broadcast_in_place(source, piece);
+    if (world.rank() != source) backend.upload(&bytes[first], piece.data(), piece.size());
   }
+}
+
+inline void broadcast(World& world, Backend& backend, std::span<float> array) {
+  broadcast_from(0, world, backend, {reinterpret_cast<char*>(array.data()), array.size_bytes()});
 }
 
 // Its parameters and buffers, as DDP does when it starts.

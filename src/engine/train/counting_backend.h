@@ -14,6 +14,7 @@ class CountingBackend final : public Backend {
   std::string details() const override { return real_.details(); }
   int row_stride(int cols) const override { return real_.row_stride(cols); }
   int row_multiple() const override { return real_.row_multiple(); }
+  size_t evaluation_bytes() const override { return real_.evaluation_bytes(); }
   bool has_chains() const override { return real_.has_chains(); }
   AttentionForm attention_form(const Tensor& y, int heads) const override {
     return real_.attention_form(y, heads);

@@ -1,62 +1,110 @@
 #include "engine/train/evaluation.h"
 
+#include <utility>
+
 #include "engine/train/broadcast.h"
 #include "engine/train/loading.h"
 #include "engine/train/profiler.h"
 
 namespace ddp {
 
-Evaluation evaluate(const Replica& replica, const Task& task, Loader& data,
-                    const EvaluationPlan& plan) {
-  World& world = replica.world;
-  Backend& backend = replica.backend;
-  Model& model = replica.model;
-  const ProfilerRange range(backend, "evaluation");
+Evaluator::Evaluator(const Replica& replica, const Task& task, Loader& data)
+    : replica_(replica),
+      task_(task),
+      data_(data),
+      state_(backend_.make<StepState>()),
+      scores_(backend_.make<Sums>(model_.scores())),
+      totals_(backend_.make<Sums>(model_.scores())) {}
+
+Evaluation Evaluator::evaluate(const EvaluationPlan& plan) {
+  World& world = replica_.world;
+  const ProfilerRange range(backend_, "evaluation");
   // Batch norm's running statistics are the one thing in which replicas differ. Rank 0's count.
-  broadcast(world, backend, model.buffers());
-  const auto start = backend.make<StepState>();
-  const auto scores = backend.make<Sums>(model.scores());
-  const int64_t own_burst =
-      std::max<int64_t>(plan.burst * model.micro_batch_size(), model.evaluation_batch_size());
-  const int64_t burst = std::min<int64_t>(own_burst, data.count()) * world.size();
-  std::vector<Sums> sums(model.scores());
-  const auto take_scores = [&] {
-    std::vector<Sums> latest(sums.size());
-    backend.download(latest.data(), scores.get(), latest.size() * sizeof(Sums));
-    for (size_t i = 0; i < sums.size(); ++i) {
-      // Multiples of one power of two add up without rounding, and so in any order.
-      if (replica.is_reproducible) latest[i].first = std::round(latest[i].first * 0x1p24) / 0x1p24;
-      sums[i] += latest[i];
-      latest[i] = {};
-    }
-    backend.upload(scores.get(), latest.data(), latest.size() * sizeof(Sums));
-  };
-  const auto score = [&](MicroBatch batch) {
-    batch.rows = replica.rows_for(data.tokens_in(batch, /*done=*/0));
-    Tensor output = model.evaluate(batch);
-    if (replica.is_reproducible) take_scores();
-    if (!plan.observe || batch.size == 0) return;
-    std::vector<float> host(output.size());
-    backend.download(host.data(), output.data, host.size() * sizeof(float));
-    output.data = host.data();
-    for (int n = 0; n < batch.size; ++n) {
-      plan.observe(batch.first + n * batch.stride, std::span(output.pixel(n, 0, 0), output.cols()));
-    }
-  };
-  for (int done = 0; done < data.count();) {
+  broadcast(world, backend_, model_.buffers());
+  std::vector<Sums> sums(model_.scores());
+  backend_.upload(totals_.get(), sums.data(), sums.size() * sizeof(Sums));
+
+  const int64_t batch = model_.evaluation_batch_size();
+  const int64_t batches = std::max<int64_t>(plan.burst * model_.micro_batch_size() / batch, 1);
+  const auto burst =
+      static_cast<int64_t>(world.max(static_cast<double>(batches * batch))) * world.size();
+  const auto at_once = static_cast<int>(std::min<int64_t>(batch * world.size(), data_.count()));
+  for (int done = 0; done < data_.count();) {
     if (done > 0) plan.pause();
     const auto count =
-        static_cast<int>(std::min<int64_t>({burst, data.capacity(), data.count() - done}));
-    load_together(world, data, done, count, /*step=*/0, plan.pause);
-    replica.for_each_micro_batch(
-        {.samples = data.samples(), .state = start.get(), .first = done, .scores = scores.get()},
-        count, score);
-    take_scores();
+        static_cast<int>(std::min<int64_t>({burst, data_.capacity(), data_.count() - done}));
+    load_together(world, data_, done, count, /*step=*/0, plan.pause);
+    const StepState start{.position = done};
+    backend_.upload(state_.get(), &start, sizeof start);
+    int position = done;
+    replica_.for_each_micro_batch(
+        {.samples = data_.samples(), .state = state_.get(), .first = done, .scores = scores_.get()},
+        count, [&](MicroBatch own) {
+          own.rows = replica_.rows_for(data_.tokens_in(own, /*done=*/0));
+          score(own, position, at_once);
+          if (!own.is_last) position += at_once;
+          if (plan.observe && own.size > 0) keep_output(own, plan.observe);
+        });
+    hand_out_outputs(plan.observe);
+    backend_.download(sums.data(), totals_.get(), sums.size() * sizeof(Sums));
     done += count;
   }
   // Ranks add up counts, not averages, since they have different numbers of samples.
   world.all_reduce(std::span(&sums[0].first, 2 * sums.size()));
-  return task.metrics(sums, data.count());
+  return task_.metrics(sums, data_.count());
+}
+
+// The device moves its own position on, so that one recording serves many micro-batches.
+void Evaluator::score(MicroBatch batch, int position, int samples_of_all_ranks) {
+  batch.first -= position;
+  const AdvanceEvaluation advance{.state = state_.get(),
+                                  .samples = samples_of_all_ranks,
+                                  .scores = scores_.get(),
+                                  .totals = totals_.get(),
+                                  .count = model_.scores(),
+                                  .is_reproducible = replica_.is_reproducible};
+  const auto work = [this, batch, advance] {
+    model_.evaluate(batch);
+    backend_.run(advance);
+  };
+  // One launch gains nothing from a recording, and rows that are not rounded up would need many.
+  if (model_.evaluation_list().ops.size() == 1 || backend_.row_multiple() == 1) return work();
+  // Only a kind of micro-batch that comes again is worth recording.
+  const auto [known, is_new] = recordings_.try_emplace({batch.first, batch.size, batch.rows});
+  if (is_new) return work();
+  auto& recording = known->second;
+  if (!recording) recording = backend_.record(work);
+  recording(1);
+}
+
+// Outputs gather on the device, since each download waits for it.
+void Evaluator::keep_output(const MicroBatch& batch, const OutputVisitor& observe) {
+  constexpr size_t kUsualRoom = 1 << 20;
+  const Tensor output = model_.output_of(batch);
+  const size_t floats = output.size();
+  const auto used = [&] {
+    return kept_.empty() ? 0 : kept_.back().offset + kept_.back().values.size();
+  };
+  if (used() + floats > room_) hand_out_outputs(observe);
+  if (floats > room_) {
+    room_ = std::max(floats, std::min(kUsualRoom, floats * (data_.count() / batch.size + 1)));
+    outputs_ = backend_.make<float>(room_);
+  }
+  Tensor copy = output;
+  copy.data = outputs_.get() + used();
+  backend_.run(Cast{output, copy});
+  kept_.push_back({batch.first, batch.stride, batch.size, output, used()});
+}
+
+void Evaluator::hand_out_outputs(const OutputVisitor& observe) {
+  if (kept_.empty()) return;
+  std::vector<float> host(kept_.back().offset + kept_.back().values.size());
+  backend_.download(host.data(), outputs_.get(), host.size() * sizeof(float));
+  for (auto [first, stride, size, values, offset] : std::exchange(kept_, {})) {
+    values.data = &host[offset];
+    for (int n = 0; n < size; ++n)
+      observe(first + n * stride, std::span(values.pixel(n, 0, 0), values.cols()));
+  }
 }
 
 double drift(const Replica& replica) {

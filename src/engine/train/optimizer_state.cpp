@@ -49,9 +49,9 @@ void OptimizerState::answer(int request) {
   gathered_ = moment;
 }
 
-StateDict OptimizerState::state_dict() {
-  if (!is_sharded_) return optimizer_.state_dict();
-  return optimizer_.state_dict([this](float* moment) {
+StateDict OptimizerState::state_dict(const Downloader& download) {
+  if (!is_sharded_) return optimizer_.state_dict(download);
+  return optimizer_.state_dict(download, [this](float* moment) {
     if (moment != gathered_) call(kGather, moment);
   });
 }
@@ -63,9 +63,8 @@ void OptimizerState::load_state_dict(StateDict tensors) {
 
 void OptimizerState::broadcast() {
   if (is_sharded_) return;
-  for (const auto& moment : optimizer_.moments())
-    ddp::broadcast(replica_.world, replica_.backend,
-                   {moment.second, replica_.model.layout().size()});
+  for (const std::span<float> array : arrays())
+    ddp::broadcast(replica_.world, replica_.backend, array);
 }
 
 }  // namespace ddp

@@ -18,11 +18,14 @@ class OptimizerState {
 
   // As World::on_root(), for work that may use the next two.
   void on_root(const std::function<void()>& work);
-  StateDict state_dict();
+  StateDict state_dict(const Downloader& download);
   void load_state_dict(StateDict tensors);
 
   // After a load, on all ranks.
   void broadcast();
+
+  // Unless it is sharded.
+  Arrays arrays() const { return optimizer_.moment_arrays(); }
 
  private:
   enum Direction { kGather, kScatter, kDirections };

@@ -100,11 +100,11 @@ void RunFolder::save(const std::string& name, std::string_view bytes) {
   replace_earlier_run(name);
 }
 
-void RunFolder::save(const std::string& name, const TensorFile& file) {
+void RunFolder::save(const std::string& name, const TensorFile& file, const TensorWriting& how) {
   lock_.within([&](const fs::path& folder) {
     write_file_in_pieces(folder / name, [&](const WriteAt& write) {
-      write_safetensors(file, write);
-      before_keeping();
+      write_safetensors(file, write, how.staging);
+      how.before_keeping();
     });
   });
   replace_earlier_run(name);
@@ -130,13 +130,15 @@ void RunFolder::append(const std::string& name, const std::string& bytes) const 
   });
 }
 
-StateDict RunFolder::save_best(const TensorFile& file) {
-  save("best.safetensors", file);
-  StateDict saved;
-  lock_.within([&](const fs::path& folder) {
-    saved = read_safetensors(open_file(folder / "best.safetensors")).tensors;
-  });
+SavedTensors RunFolder::open_saved(const std::string& name) const {
+  SavedTensors saved;
+  lock_.within([&](const fs::path& folder) { saved = SavedTensors(open_file(folder / name)); });
   return saved;
+}
+
+SavedTensors RunFolder::save_best(const TensorFile& file, const TensorWriting& how) {
+  save("best.safetensors", file, how);
+  return open_saved("best.safetensors");
 }
 
 void RunFolder::save_metrics(std::span<const EpochMetrics> metrics) {
@@ -164,7 +166,8 @@ void RunFolder::rewind_steps(int64_t step) {
   });
 }
 
-void RunFolder::save_checkpoint(int64_t step, const TensorFile& file) {
+SavedTensors RunFolder::save_checkpoint(int64_t step, const TensorFile& file,
+                                        const TensorWriting& how) {
   // A resume will not write the lines so far again.
   lock_.within([](const fs::path& folder) {
     const Descriptor steps(open((folder / "steps.jsonl").c_str(), O_WRONLY | O_CLOEXEC));
@@ -172,14 +175,21 @@ void RunFolder::save_checkpoint(int64_t step, const TensorFile& file) {
   });
 
   const std::string name = fmt::format("checkpoint-{}.safetensors", step);
-  save(name, file);
-  if (name == last_good_) return;
+  save(name, file, how);
+  std::unique_lock lock(last_good_mutex_);
+  const std::string previous = std::exchange(last_good_, name);
+  lock.unlock();
   lock_.within([&](const fs::path& folder) {
     for (const std::string& other : files_named(folder, kCheckpointNames)) {
-      if (other != name && other != last_good_) fs::remove(folder / other);
+      if (name != previous && other != name && other != previous) fs::remove(folder / other);
     }
   });
-  last_good_ = name;
+  return open_saved(name);
+}
+
+fs::path RunFolder::last_good_checkpoint() const {
+  const std::lock_guard lock(last_good_mutex_);
+  return last_good_.empty() ? "" : path() / last_good_;
 }
 
 }  // namespace ddp

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <mutex>
+
 #include "engine/train/checkpoint.h"
 #include "engine/train/folder_lock.h"
 
@@ -25,7 +27,17 @@ struct NewerCheckpoint : Error {
 void open_newest_checkpoint(const fs::path& folder,
                             const std::function<void(const fs::path&)>& open);
 
+// How a file of tensors is written.
+struct TensorWriting {
+  std::shared_ptr<void> staging{};  // optional: see StagedWriter
+
+  // Called once the file is written, and before it gets its name. It may throw.
+  std::function<void()> before_keeping = [] {};
+};
+
 // The files of one run. Only rank 0 has one. A program with files of its own derives from it.
+// Unless it holds an earlier run, a second thread may save tensors while the first adds to the
+// logs.
 class RunFolder {
  public:
   // An empty path means a new folder under runs/. An earlier run's files stay until this run has
@@ -45,17 +57,15 @@ class RunFolder {
 
   // Each writes the file whole or not at all.
   void save(const std::string& name, std::string_view bytes);
-  void save(const std::string& name, const TensorFile& file);
-  void save_model(const TensorFile& file) { save("model.safetensors", file); }
+  void save(const std::string& name, const TensorFile& file, const TensorWriting& how = {});
 
-  // Returns the tensors as that file has them, also once it is replaced.
-  StateDict save_best(const TensorFile& file);
+  SavedTensors save_best(const TensorFile& file, const TensorWriting& how = {});
 
   // Keeps the last good one too, and no other.
-  void save_checkpoint(int64_t step, const TensorFile& file);
+  SavedTensors save_checkpoint(int64_t step, const TensorFile& file, const TensorWriting& how = {});
 
   // The one last saved or resumed from; empty if there is none.
-  fs::path last_good_checkpoint() const { return last_good_.empty() ? "" : path() / last_good_; }
+  fs::path last_good_checkpoint() const;
 
   // The first call replaces metrics.jsonl, and later ones add the epochs that are new.
   void save_metrics(std::span<const EpochMetrics> metrics);
@@ -68,9 +78,6 @@ class RunFolder {
 
   // This run's lines in it.
   std::string step_lines() const { return earlier_run_.empty() ? read("steps.jsonl") : ""; }
-
-  // Called once a file of tensors is written, and before it gets its name. It may throw.
-  std::function<void()> before_keeping = [] {};
 
  protected:
   enum class Log { epochs, steps };
@@ -91,11 +98,13 @@ class RunFolder {
   FolderLock lock_;
 
  private:
+  SavedTensors open_saved(const std::string& name) const;
   void replace_earlier_run(const std::string& saved);
 
   // Files are kept by their names within the folder.
   std::vector<std::string> earlier_run_;
   std::string last_good_;
+  mutable std::mutex last_good_mutex_;
   size_t epochs_logged_ = 0;
 };
 

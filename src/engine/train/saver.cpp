@@ -3,51 +3,109 @@
 #include <algorithm>
 
 #include "engine/core/log.h"
+#include "engine/core/staged_writer.h"
 #include "engine/train/broadcast.h"
 #include "engine/train/profiler.h"
 
 namespace ddp {
 
-// The state is checked again after the writing, which takes long enough for a bit to flip.
-void Saver::save_verified(const std::function<void()>& write) {
+Saver::Saver(Replica replica, OptimizerState optimizer, const TrainConfig& config, Run& run,
+             RunFolder* folder, Verifier* verifier, TimeSplit& times)
+    : replica_(replica),
+      optimizer_(optimizer),
+      config_(config),
+      run_(run),
+      folder_(folder),
+      verifier_(verifier),
+      times_(times) {
+  if (folder != nullptr) staging_ = replica.backend.allocate_on_host(StagedWriter::kStagingBytes);
+}
+
+void Saver::save(bool may_overlap, const std::function<Writing(const Downloader&)>& prepare) {
+  finish();
+  const TimeSplit::Interlude saving(times_, TimeSplit::saving);
+  const ProfilerRange range(replica_.backend, "checkpoint");
   if (verifier_ != nullptr) verifier_->verify(run_.step());
-  if (verifier_ != nullptr && folder_ != nullptr)
-    folder_->before_keeping = [verifier = verifier_, step = run_.step()] {
-      verifier->require_unchanged(step);
-    };
-  optimizer_.on_root(write);
+  // A sharded optimizer needs all ranks for its save, and the drift is that of the epoch's end.
+  may_overlap = may_overlap && !config_.step.shard_optimizer && !config_.step.no_sync;
+  optimizer_.on_root([&] {
+    Snapshot* copy = may_overlap && !folder_->holds_earlier_run() ? snapshot() : nullptr;
+    const Writing write =
+        prepare(copy != nullptr ? copy->downloader() : replica_.backend.downloader());
+    if (!write) return;
+    if (const auto name = replica_.model.first_not_finite()) throw diverged(*name);
+    TensorWriting how{.staging = staging_};
+    // The state is checked again after the writing, which takes long enough for a bit to flip.
+    if (verifier_ != nullptr) how.before_keeping = verifier_->check_for_saving(copy);
+    if (copy == nullptr) return write(how);
+    copy->take();
+    writing_ = std::async(std::launch::async, [=] {
+      copy->attach_thread();
+      write(how);
+    });
+  });
+  is_under_way_ = may_overlap && world_.max(writing_.valid() ? 1 : 0) != 0;
+}
+
+// It is made at the first save, when the steps have taken the memory that they need.
+Snapshot* Saver::snapshot() {
+  if (!snapshot_) {
+    Arrays arrays = replica_.model.arrays();
+    std::ranges::copy(optimizer_.arrays(), std::back_inserter(arrays));
+    snapshot_ = Snapshot::if_possible(replica_.backend, arrays);
+  }
+  return snapshot_.get();
+}
+
+void Saver::finish() {
+  const TimeSplit::Interlude saving(times_, TimeSplit::saving);
+  const std::function<void()> when_saved = std::exchange(when_saved_, {});
+  if (std::exchange(is_under_way_, false)) world_.on_root([&] { writing_.get(); });
+  if (when_saved) when_saved();
+}
+
+void Saver::finish_if_written() {
+  if (!is_under_way_) return;
+  const bool is_writing =
+      writing_.valid() && writing_.wait_for(Seconds(0)) != std::future_status::ready;
+  if (world_.max(is_writing ? 1 : 0) == 0) finish();
+}
+
+void Saver::start_checkpoint() {
+  save(/*may_overlap=*/true, std::bind_front(&Saver::checkpoint_writing, this));
 }
 
 void Saver::save_checkpoint() {
-  save_verified([&] {
-    if (saved_step_ != run_.step()) write_checkpoint();
+  save(/*may_overlap=*/false, [&](const Downloader& download) {
+    return saved_step_ != run_.step() ? checkpoint_writing(download) : nullptr;
   });
 }
 
-void Saver::write_checkpoint() {
-  const ProfilerRange range(replica_.backend, "checkpoint");
-  const Stopwatch stopwatch;
-  const bool best_is_latest = best_step_ == run_.step();
-  try {
-    if (!best_is_latest && first_not_finite(best_)) throw failure("its file was changed");
-  } catch (const Error& error) {
-    note("warning: the best model so far is lost: {}", error.what());
-    best_.clear();
-  }
+Saver::Writing Saver::checkpoint_writing(const Downloader& download) {
   const Model& model = replica_.model;
   Checkpoint checkpoint{.metadata = config_.checkpoint_metadata,
                         .metrics = run_.metrics,
                         .progress = run_.progress,
-                        .weights = finite(model.state_dict()),
-                        .optimizer = optimizer_.state_dict(),
-                        .average = model.average_state_dict(),
-                        .best = best_,
-                        .best_is_latest = best_is_latest};
+                        .weights = model.state_dict(download),
+                        .optimizer = optimizer_.state_dict(download),
+                        .average = model.average_state_dict(download),
+                        .best_is_latest = best_step_ == run_.step()};
   checkpoint.metadata.insert(config_.model_metadata.begin(), config_.model_metadata.end());
-  folder_->save_checkpoint(run_.step(), checkpoint_file(std::move(checkpoint)));
-  saved_step_ = run_.step();
-  since_save_ = {};
-  longest_save_ = std::max(longest_save_, stopwatch.seconds());
+  return [this, checkpoint](const TensorWriting& how) mutable {
+    const Stopwatch stopwatch;
+    try {
+      if (!checkpoint.best_is_latest) best_.require_unchanged();
+    } catch (const Error& error) {
+      note("warning: the best model so far is lost: {}", error.what());
+      best_ = {};
+    }
+    checkpoint.best = best_.tensors;
+    const int64_t step = checkpoint.progress.state.step;
+    latest_ = folder_->save_checkpoint(step, checkpoint_file(std::move(checkpoint)), how);
+    saved_step_ = step;
+    since_save_ = {};
+    longest_save_ = std::max<double>(longest_save_, stopwatch.seconds());
+  };
 }
 
 void Saver::save_step(const StepMetrics& metrics) {
@@ -55,34 +113,53 @@ void Saver::save_step(const StepMetrics& metrics) {
 }
 
 // The checkpoint comes first, since a resume can make the other files from it.
-void Saver::save_epoch() {
-  save_verified([&] {
-    const std::vector<EpochMetrics>& metrics = run_.metrics;
-    const bool is_best = latest_is_best();
-    // An epoch that the limit on steps cut short is taken back if the run is extended.
-    if (is_best && run_.epoch_is_whole()) best_step_ = run_.step();
-    // A checkpoint has all epochs' metrics, so with many short ones, saving would take over.
-    const bool can_wait =
-        metrics.size() > 100 && since_save_.seconds() < 1 && run_.steps_left() > 0;
-    if (!can_wait) write_checkpoint();
-    if (is_best) {
-      StateDict saved = folder_->save_best(result_file());
-      if (best_step_ == run_.step()) best_ = std::move(saved);
-    }
-    folder_->save_metrics(metrics);
-  });
+void Saver::start_epoch_save(std::function<void()> when_saved) {
+  save(/*may_overlap=*/run_.steps_left() > 0, std::bind_front(&Saver::epoch_writing, this));
+  when_saved_ = [this, when_saved, epochs = run_.metrics.size()] {
+    world_.on_root([&] { folder_->save_metrics(std::span(run_.metrics).first(epochs)); });
+    when_saved();
+  };
+  if (!is_under_way_) finish();
+}
+
+Saver::Writing Saver::epoch_writing(const Downloader& download) {
+  const int64_t step = run_.step();
+  const bool is_best = latest_is_best();
+  // An epoch that the limit on steps cut short is taken back if the run is extended.
+  if (is_best && run_.epoch_is_whole()) best_step_ = step;
+  // A checkpoint has all epochs' metrics, so with many short ones, saving would take over.
+  const bool can_wait =
+      run_.metrics.size() > 100 && since_save_.seconds() < 1 && run_.steps_left() > 0;
+  const Writing checkpoint = can_wait ? nullptr : checkpoint_writing(download);
+  if (!is_best) return checkpoint;
+  return [=, this, stays_best = best_step_ == step](const TensorWriting& how) {
+    if (checkpoint) checkpoint(how);
+    SavedTensors saved = folder_->save_best(result_file(step, download), how);
+    if (stays_best) best_ = std::move(saved);
+  };
 }
 
 void Saver::save_model() {
-  const std::string digest =
-      world_.is_root() ? digest_of(replica_.backend, replica_.model.arrays()) : "";
-  save_verified([&] {
-    folder_->save_model(result_file());
-    note("digest of the weights: {}", digest);
+  save(/*may_overlap=*/false, [this](const Downloader& download) {
+    return [this, download](const TensorWriting& how) {
+      const std::string digest = Digester(replica_.backend).digest_of(replica_.model.arrays());
+      folder_->save("model.safetensors", result_file(run_.step(), download), how);
+      note("digest of the weights: {}", digest);
+    };
   });
 }
 
+// What a checkpoint has just fetched is not fetched again.
+TensorFile Saver::result_file(int64_t step, const Downloader& download) const {
+  const Model& model = replica_.model;
+  if (saved_step_ == step && !latest_.was_written_to())
+    return {model_tensors(latest_.tensors), config_.model_metadata};
+  return {config_.step.ema_decay ? model.average_state_dict(download) : model.state_dict(download),
+          config_.model_metadata};
+}
+
 void Saver::save_batch(StateDict tensors) {
+  const TimeSplit::Interlude saving(times_, TimeSplit::saving);
   world_.on_root([&] {
     folder_->save(fmt::format("batch-{}.safetensors", run_.step()),
                   TensorFile{std::move(tensors), {}});
@@ -150,16 +227,17 @@ void Saver::resume(Checkpoint checkpoint, bool saves_again) {
   if (extends_an_epoch) run_.metrics.pop_back();
 
   optimizer_.on_root([&] {
-    best_ = std::move(checkpoint.best).value_or(StateDict());
+    best_.tensors = std::move(checkpoint.best).value_or(StateDict());
     if (checkpoint.best_is_latest) best_step_ = run_.step();
     if (run_.epoch_is_recorded() && latest_is_best() && !checkpoint.best_is_latest) {
       folder_->save_best({checkpoint.result(), config_.model_metadata});
-    } else if (!best_.empty()) {
-      best_ = folder_->save_best({best_, config_.model_metadata});
+    } else if (!best_.tensors.empty()) {
+      best_ = folder_->save_best({best_.tensors, config_.model_metadata});
     }
     folder_->rewind_steps(run_.step() - (run_.progress.line_is_due ? 1 : 0));
     folder_->save_metrics(run_.metrics);
-    if (saves_again && run_.steps_left() > 0) write_checkpoint();
+    if (saves_again && run_.steps_left() > 0)
+      checkpoint_writing(replica_.backend.downloader())({.staging = staging_});
   });
 }
 
@@ -167,17 +245,6 @@ void Saver::resume(Checkpoint checkpoint, bool saves_again) {
 bool Saver::latest_is_best() const {
   const std::vector<EpochMetrics>& metrics = run_.metrics;
   return std::ranges::max_element(metrics, {}, &EpochMetrics::accuracy) + 1 == metrics.end();
-}
-
-TensorFile Saver::result_file() const {
-  const Model& model = replica_.model;
-  return {finite(config_.step.ema_decay ? model.average_state_dict() : model.state_dict()),
-          config_.model_metadata};
-}
-
-StateDict Saver::finite(StateDict weights) const {
-  if (const auto name = first_not_finite(weights)) throw diverged(*name);
-  return weights;
 }
 
 }  // namespace ddp

@@ -1,8 +1,11 @@
 #pragma once
 
-#include "engine/core/stopwatch.h"
+#include <atomic>
+#include <future>
+
 #include "engine/train/optimizer_state.h"
 #include "engine/train/plan.h"
+#include "engine/train/time_split.h"
 #include "engine/train/verifier.h"
 
 namespace ddp {
@@ -13,20 +16,22 @@ class Saver {
  public:
   // `folder` is null on all ranks but 0. With a verifier, only what that has passed is saved.
   Saver(Replica replica, OptimizerState optimizer, const TrainConfig& config, Run& run,
-        RunFolder* folder, Verifier* verifier)
-      : replica_(replica),
-        optimizer_(optimizer),
-        config_(config),
-        run_(run),
-        folder_(folder),
-        verifier_(verifier) {}
+        RunFolder* folder, Verifier* verifier, TimeSplit& times);
 
   // See Trainer::resume().
   void resume(Checkpoint checkpoint, bool saves_again);
 
+  // Where the device can take a snapshot, these two may return while a thread is still writing it.
+  // Each first finishes the save before it.
+  void start_checkpoint();
+  void start_epoch_save(std::function<void()> when_saved);
+
+  // They throw what the writing threw.
+  void finish();
+  void finish_if_written();
+
   void save_checkpoint();
   void save_step(const StepMetrics& metrics);
-  void save_epoch();
   void save_model();
   void save_batch(StateDict tensors);
 
@@ -35,15 +40,21 @@ class Saver {
   Error failed_to_load(const Error& cause) const;
   SharedError diverged(std::string_view what) const;
 
-  double longest_save() const { return longest_save_; }  // seconds
+  // The most that it may take to finish the save under way and to make another.
+  double seconds_to_stop() const { return (is_under_way_ ? 3 : 2) * longest_save_; }
 
  private:
-  void save_verified(const std::function<void()>& write);
-  void write_checkpoint();
+  // Writes files. It holds all that it needs of the run, which may go on meanwhile.
+  using Writing = std::function<void(const TensorWriting&)>;
+
+  // `prepare` runs on rank 0, and returns null if there is nothing to write.
+  void save(bool may_overlap, const std::function<Writing(const Downloader&)>& prepare);
+  Snapshot* snapshot();
+  Writing checkpoint_writing(const Downloader& download);
+  Writing epoch_writing(const Downloader& download);
+  TensorFile result_file(int64_t step, const Downloader& download) const;
   void load(Checkpoint& checkpoint);
   bool latest_is_best() const;
-  StateDict finite(StateDict weights) const;
-  TensorFile result_file() const;
 
   Replica replica_;
   World& world_ = replica_.world;
@@ -52,11 +63,21 @@ class Saver {
   Run& run_;
   RunFolder* folder_;
   Verifier* verifier_;
-  StateDict best_;          // of the whole epochs, in a file that is held open
-  int64_t best_step_ = 0;   // 0 where it is not known
-  int64_t saved_step_ = 0;  // of this process's latest checkpoint
+  TimeSplit& times_;
+  std::shared_ptr<void> staging_;
+  std::unique_ptr<Snapshot> snapshot_;  // optional
+  int64_t best_step_ = 0;               // 0 where it is not known
+  bool is_under_way_ = false;           // the same on all ranks
+  std::function<void()> when_saved_;
+
+  // While a save is under way, these belong to its thread.
+  SavedTensors best_;       // of the whole epochs
+  SavedTensors latest_;     // this process's latest checkpoint
+  int64_t saved_step_ = 0;  // of that
   Stopwatch since_save_;
-  double longest_save_ = 0;
+
+  std::atomic<double> longest_save_ = 0;
+  std::future<void> writing_;  // last, since its destructor waits for the thread
 };
 
 }  // namespace ddp

@@ -67,8 +67,8 @@ class Loader {
     return tokens;
   }
 
-  // What to change, if load() takes too long.
-  virtual std::string advice() const { return {}; }
+  // What to change, if load() cannot keep up with the steps of all ranks.
+  virtual std::string advice(double /*samples_per_second*/) const { return {}; }
 };
 
 struct Loaders {

@@ -120,7 +120,7 @@ void refuse_files_in_the_way(const fs::path& folder, const TrainingSetup& setup)
 }
 
 void set_first_weights(Model& model, const TrainingSetup& setup, uint64_t seed) {
-  if (setup.first_weights.empty()) return model.load_state_dict(model.random_state_dict(seed));
+  if (setup.first_weights.empty()) return model.draw_weights(seed);
   const OpenFile file = open_file(setup.first_weights);
   try {
     model.load_state_dict(setup.adapt_weights(read_safetensors(file).tensors));
@@ -206,6 +206,7 @@ void train_in_world(World& world, ProgramConfig config, TimeLimit time_limit,
   trainer.train();
   world.on_root([&] {
     for (const auto& [name, text] : setup.files) folder->save(name, text);
+    note("{}", trainer.times().line());
   });
 }
 

@@ -36,35 +36,45 @@ Trainer::Trainer(Parts parts, TrainConfig config, const RunPlan& plan)
   world_.together([&] {
     profiler_ = std::make_unique<Profiler>(replica_, communicator_, config_.trace_file);
     const OptimizerState state(replica_, communicator_, *optimizer_, of_step.shard_optimizer);
-    saver_ = std::make_unique<Saver>(replica_, state, config_, run_, parts.folder, verifier_.get());
+    saver_ = std::make_unique<Saver>(replica_, state, config_, run_, parts.folder, verifier_.get(),
+                                     times_);
+    if (data_.test) test_.emplace(replica_, task_, *data_.test);
+    if (data_.validation) validation_.emplace(replica_, task_, *data_.validation);
   });
 }
 
 void Trainer::train() try {
   world_.defer_signals();
+  times_.turn_to(TimeSplit::training);
   if (run_.progress.line_is_due) log_step();
-  while (!run_.is_over()) {
-    stop_if_asked();
-    start_epoch();
-    Progress bar(run_.plan.steps_per_epoch == 0 ? fmt::format("Epoch {}", run_.epoch())
-                                                : "Training");
-    while (run_.epoch_goes_on()) {
-      train_burst();
-      check_burst();
-      if (world_.is_root()) show(bar);
-      if (run_.is_due(config_.log_every) || run_.is_due(config_.eval_every)) log_step();
-      if (!run_.epoch_goes_on()) break;
-      if (run_.is_due(config_.checkpoint_every)) saver_->save_checkpoint();
-      stop_if_asked();
-    }
-    bar.erase();
-    finish_epoch();
-  }
+  while (!run_.is_over()) train_epoch();
+  times_.turn_to(TimeSplit::saving);
   saver_->save_model();
   observer_.on_finish(*this);
 } catch (const LoadError& error) {
   if (state_.step > 0) saver_->save_checkpoint();
   throw LoadError(saver_->failed_to_load(error));
+} catch (const SharedError&) {
+  saver_->finish();  // of an earlier state, which is sound
+  throw;
+}
+
+void Trainer::train_epoch() {
+  stop_if_asked();
+  start_epoch();
+  bar_.emplace(run_.plan.steps_per_epoch == 0 ? fmt::format("Epoch {}", run_.epoch()) : "Training");
+  while (run_.epoch_goes_on()) {
+    train_burst();
+    saver_->finish_if_written();
+    check_burst();
+    if (world_.is_root()) show_progress();
+    if (run_.is_due(config_.log_every) || run_.is_due(config_.eval_every)) log_step();
+    if (!run_.epoch_goes_on()) break;
+    if (run_.is_due(config_.checkpoint_every)) saver_->start_checkpoint();
+    stop_if_asked();
+  }
+  bar_.reset();
+  finish_epoch();
 }
 
 void Trainer::try_step() {
@@ -132,6 +142,7 @@ void Trainer::train_burst() {
   const double own_seconds = computing.seconds();
   const double slowest = world_.max(own_seconds) + 1e-6;
   burst_seconds_ = slowest + loading;
+  steps_samples_per_second_ = static_cast<double>(steps * global_batch_size) / slowest;
   if (is_full) burst_steps_ = 1 + std::llround(kBurstSeconds * steps / slowest);
   run_.progress.train_seconds += stopwatch.seconds();
   const double unwaited = profiler_->end_burst(own_seconds, slowest);
@@ -150,11 +161,12 @@ void Trainer::check_burst() {
     }
     run_.progress.train_seconds += stopwatch.seconds();
   }
-  if (has_diverged) throw saver_->diverged("the loss");
+  if (has_diverged) throw diverged("the loss");
 }
 
 // Returns the seconds that it took. An epoch's first batch always has to be waited for.
 double Trainer::load(int samples) {
+  const TimeSplit::Interlude waiting(times_, TimeSplit::waiting_for_data);
   const double seconds = load_together(world_, *data_.train, state_.position, samples, state_.step,
                                        [this] { stop_if_asked(); });
   RunProgress& progress = run_.progress;
@@ -162,10 +174,10 @@ double Trainer::load(int samples) {
   if (state_.position == 0 || told_of_slow_loading_ || !world_.is_root()) return seconds;
   late_loading_seconds_ += seconds;
   const double part = progress.data_wait_seconds / (progress.train_seconds + seconds);
-  if (late_loading_seconds_ > 1 && part > 0.25) {
+  if (burst_seconds_ > 0 && late_loading_seconds_ > 1 && part > 0.25) {
     told_of_slow_loading_ = true;
     note("loading is the bottleneck: {:.0f}% of the training time is spent waiting for data. {}",
-         100 * part, data_.train->advice());
+         100 * part, data_.train->advice(steps_samples_per_second_));
   }
   return seconds;
 }
@@ -217,13 +229,13 @@ int64_t Trainer::count_tokens(int64_t steps, int global_batch_size) {
 
 // An epoch of fixed steps may be long, so there the bar shows the whole run, and makes room for a
 // line about each logged step.
-void Trainer::show(Progress& bar) const {
+void Trainer::show_progress() {
   if (run_.plan.steps_per_epoch == 0) {
-    bar.show(state_.position, run_.plan.pass_samples);
+    bar_->show(state_.position, run_.plan.pass_samples);
   } else if (run_.is_due(config_.log_every)) {
-    bar.erase();
+    bar_->erase();
   } else {
-    bar.show(state_.step, run_.plan.schedule.total_steps);
+    bar_->show(state_.step, run_.plan.schedule.total_steps);
   }
 }
 
@@ -237,7 +249,7 @@ void Trainer::log_step() {
   run_.progress.line_is_due = true;  // in case the run stops while it evaluates
   if (run_.is_due(config_.eval_every)) {
     metrics.test = test();
-    if (data_.validation) metrics.validation = score(data_.validation.get());
+    if (validation_) metrics.validation = score(validation_);
   }
   saver_->save_step(metrics);
   run_.progress.line_is_due = false;
@@ -245,8 +257,7 @@ void Trainer::log_step() {
 }
 
 void Trainer::finish_epoch() {
-  const auto validation =
-      data_.validation ? std::optional(score(data_.validation.get())) : std::nullopt;
+  const auto validation = validation_ ? std::optional(score(validation_)) : std::nullopt;
   const Evaluation result = run_.steps_left() > 0 ? test() : test(observer_.last_test_visitor());
   const double seconds = run_.progress.train_seconds;
   std::vector<double> means(std::begin(state_.term_sums), std::end(state_.term_sums));
@@ -270,8 +281,10 @@ void Trainer::finish_epoch() {
   if (epoch_tokens_ > 0)
     run_.metrics.back().tokens_per_second =
         static_cast<double>(epoch_tokens_) / (seconds - earlier_seconds_);
-  saver_->save_epoch();
-  observer_.on_epoch(*this, run_.metrics.back());
+  saver_->start_epoch_save([this, metrics = run_.metrics.back()] {
+    if (bar_) bar_->erase();
+    observer_.on_epoch(*this, metrics);
+  });
 }
 
 // A signal reaches one rank, and clocks differ. So all ranks ask each other at the same step.
@@ -279,22 +292,30 @@ void Trainer::stop_if_asked() {
   constexpr int kOutOfTime = 1;  // below every stop signal's number
   // A process that has not yet trained goes on, or a short limit would requeue the job for ever.
   const bool late =
-      burst_seconds_ > 0 && time_limit_.is_near(burst_seconds_ + 2 * saver_->longest_save());
+      burst_seconds_ > 0 && time_limit_.is_near(burst_seconds_ + saver_->seconds_to_stop());
   const auto reason =
       static_cast<int>(world_.max(std::max(pending_stop_signal(), late ? kOutOfTime : 0)));
   if (reason == 0) return;
   if (state_.step == 0) throw SharedError(stopped_early());
+  bar_.reset();
+  times_.turn_to(TimeSplit::saving);
   saver_->save_checkpoint();
   observer_.on_stop(*this);
   throw saver_->stopped(reason == kOutOfTime ? "the time limit" : signal_name(reason));
 }
 
-Evaluation Trainer::score(Loader* data, const OutputVisitor& visit) {
-  if (data == nullptr) return {.loss = NAN, .accuracy = NAN};
-  Evaluation result =
-      evaluate(replica_, task_, *data,
-               {.burst = burst_steps_, .pause = [this] { stop_if_asked(); }, .observe = visit});
-  if (!std::isfinite(result.loss)) throw saver_->diverged("the test loss");
+// The save under way is of an earlier state, and will be the last good one.
+SharedError Trainer::diverged(std::string_view what) {
+  saver_->finish();
+  return saver_->diverged(what);
+}
+
+Evaluation Trainer::score(std::optional<Evaluator>& set, const OutputVisitor& visit) {
+  if (!set) return {.loss = NAN, .accuracy = NAN};
+  const TimeSplit::Interlude evaluating(times_, TimeSplit::evaluating);
+  Evaluation result = set->evaluate(
+      {.burst = burst_steps_, .pause = [this] { stop_if_asked(); }, .observe = visit});
+  if (!std::isfinite(result.loss)) throw diverged("the test loss");
   return result;
 }
 

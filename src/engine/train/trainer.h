@@ -18,7 +18,8 @@ class Observer {
  public:
   virtual ~Observer() = default;
 
-  // Once the step's line, or the epoch's checkpoint and line, are saved.
+  // Once the step's line, or the epoch's checkpoint and line, are saved. Where saving runs beside
+  // training, the model may be some steps past the epoch's end by then.
   virtual void on_logged_step(Trainer& /*trainer*/, const StepMetrics& /*metrics*/) {}
   virtual void on_epoch(Trainer& /*trainer*/, const EpochMetrics& /*metrics*/) {}
 
@@ -56,16 +57,18 @@ class Trainer {
   void try_step();
 
   // Scores the test set, if there is one.
-  Evaluation test(const OutputVisitor& visit = {}) { return score(data_.test.get(), visit); }
+  Evaluation test(const OutputVisitor& visit = {}) { return score(test_, visit); }
 
   const Run& run() const { return run_; }
   const Replica& replica() const { return replica_; }
+  TimeSplit& times() { return times_; }
   std::vector<RankTimes> gather_times() const { return profiler_->gather_times(); }
 
   // What the ranks exchange in a step, for the user.
   std::string exchange() const;
 
  private:
+  void train_epoch();
   void start_epoch();
   void train_burst();
   void check_burst();
@@ -74,11 +77,12 @@ class Trainer {
   void replay_steps(int64_t steps);
   void step(int global_batch_size);
   int64_t count_tokens(int64_t steps, int global_batch_size);
-  void show(Progress& bar) const;
+  void show_progress();
   void log_step();
   void finish_epoch();
   void stop_if_asked();
-  Evaluation score(Loader* data, const OutputVisitor& visit = {});
+  SharedError diverged(std::string_view what);
+  Evaluation score(std::optional<Evaluator>& set, const OutputVisitor& visit = {});
 
   Replica replica_;
   World& world_ = replica_.world;
@@ -87,6 +91,7 @@ class Trainer {
   Loaders data_;
   Observer& observer_;
   TimeLimit time_limit_;
+  TimeSplit times_{time_limit_.spent()};
   const TrainConfig config_;
   Run run_;
   StepState& state_ = run_.progress.state;
@@ -95,7 +100,9 @@ class Trainer {
   std::unique_ptr<Verifier> verifier_;  // optional
   std::optional<Step> step_;
   std::unique_ptr<Profiler> profiler_;
+  std::optional<Evaluator> test_, validation_;
   std::unique_ptr<Saver> saver_;
+  std::optional<Progress> bar_;  // during an epoch
   StragglerWatch stragglers_;
   // Of a step of a whole global batch, by common_rows().
   std::map<int, std::function<void(int64_t)>> recordings_;
@@ -103,7 +110,8 @@ class Trainer {
   int64_t epoch_tokens_ = 0;    // that this process has trained on
   double earlier_seconds_ = 0;  // that earlier processes have spent on this epoch
   int64_t burst_steps_ = 1;
-  double burst_seconds_ = 0;  // of the latest burst; 0 until this process has trained
+  double burst_seconds_ = 0;             // of the latest burst; 0 until this process has trained
+  double steps_samples_per_second_ = 0;  // in that burst, without its loading
   double late_loading_seconds_ = 0;
   bool told_of_slow_loading_ = false;
 };

@@ -2,6 +2,7 @@
 
 #include "engine/core/log.h"
 #include "engine/launch/host.h"
+#include "engine/train/broadcast.h"
 
 namespace ddp {
 
@@ -18,21 +19,6 @@ std::vector<int> outvoted_ranks(const std::vector<std::string>& kinds,
     if (2 * agreeing[{kinds[rank], values[rank]}] <= of_kind[kinds[rank]]) ranks.push_back(rank);
   }
   return ranks;
-}
-
-std::string digest_of(Backend& backend, const std::vector<std::span<float>>& arrays) {
-  const auto memory = backend.make<Sums>(arrays.size());
-  for (size_t i = 0; i < arrays.size(); ++i) {
-    if (!arrays[i].empty())
-      backend.run(Checksum{blocks_of(arrays[i].data(), arrays[i].size()), memory.get() + i});
-  }
-  std::vector<Sums> sums(arrays.size());
-  backend.download(sums.data(), memory.get(), sums.size() * sizeof(Sums));
-  uint64_t digest = 0;
-  for (const Sums& own : sums)
-    digest =
-        Random(digest, Purpose::weights, std::llround(own.first)).bits(std::llround(own.second));
-  return fmt::format("{:012x}", digest >> 16);
 }
 
 Verifier::Verifier(Replica replica, const Optimizer& optimizer, const Machine& machine,
@@ -63,24 +49,6 @@ void Verifier::copy_samples(const Samples& samples, const StepState& state, int 
   const int source =
       copies_ % std::min(world_.size(), (global_batch_size - 1) / replica_.chunk_size() + 1);
   ++copies_;
-  const size_t each = samples.features + sizeof(int32_t);  // the input, and then the label
-  std::string bytes;
-  replica_.for_each_micro_batch({}, global_batch_size, [&](const MicroBatch& batch) {
-    if (world_.rank() != source || !bytes.empty()) return;
-    bytes.resize(batch.size * each);
-    for (int n = 0; n < batch.size; ++n) {
-      const int position = state.position + batch.first + n * batch.stride;
-      const int64_t place = backend.read(
-          samples.slots + (samples.period == 0 ? position : position % samples.period));
-      backend.download(&bytes[n * each], samples.inputs + place * samples.features,
-                       samples.features);
-      if (samples.labels != nullptr)
-        backend.download(&bytes[n * each + samples.features],
-                         samples.labels + backend.read(samples.order + position), sizeof(int32_t));
-    }
-  });
-  world_.broadcast_from(source, bytes);
-
   const int most = replica_.model.micro_batch_size();
   if (!inputs_) {
     inputs_ = backend.make<uint8_t>(size_t{1} * most * samples.features);
@@ -89,25 +57,34 @@ void Verifier::copy_samples(const Samples& samples, const StepState& state, int 
     state_ = backend.make<StepState>();
     backend.upload(order_.get(), file_order(most).data(), most * sizeof(int32_t));
   }
+  int count = 0;
+  backend.upload(state_.get(), &state, sizeof state);
+  replica_.for_each_micro_batch({.samples = samples, .state = state_.get()}, global_batch_size,
+                                [&](const MicroBatch& batch) {
+                                  if (world_.rank() != source || count != 0) return;
+                                  count = batch.size;
+                                  backend.run(CopySamples{batch, inputs_.get(), labels_.get()});
+                                });
+  count = static_cast<int>(world_.max(count));
+  const auto share = [&](void* memory, size_t each) {
+    broadcast_from(source, world_, backend, {static_cast<char*>(memory), count * each});
+  };
+  share(inputs_.get(), samples.features);
+  share(labels_.get(), sizeof(int32_t));
   samples_ = {.inputs = inputs_.get(),
               .labels = labels_.get(),
               .order = order_.get(),
               .slots = order_.get(),
-              .count = static_cast<int>(bytes.size() / each),
+              .count = count,
               .features = samples.features,
               .affine = samples.affine,
               .period = most};
-  for (size_t n = 0; n < bytes.size() / each; ++n) {
-    backend.upload(inputs_.get() + n * samples.features, &bytes[n * each], samples.features);
-    backend.upload(labels_.get() + n, &bytes[n * each + samples.features], sizeof(int32_t));
-  }
 }
 
-std::string Verifier::digest_of_state() const {
-  std::vector<std::span<float>> arrays = replica_.model.replicated_arrays();
-  for (const auto& moment : optimizer_.moments())
-    arrays.emplace_back(moment.second, replica_.model.layout().size());
-  return digest_of(replica_.backend, arrays);
+Arrays Verifier::compared_arrays() const {
+  Arrays arrays = replica_.model.replicated_arrays();
+  std::ranges::copy(optimizer_.moment_arrays(), std::back_inserter(arrays));
+  return arrays;
 }
 
 // It leaves nothing behind: the next step writes its gradients anew.
@@ -116,21 +93,24 @@ std::string Verifier::digest_of_work(int64_t step) {
   Model& model = replica_.model;
   const StepState state{.step = step};
   replica_.backend.upload(state_.get(), &state, sizeof state);
-  model.backpropagate({.samples = samples_,
-                       .state = state_.get(),
-                       .size = samples_.count,
-                       .scale = 1.0F / static_cast<float>(samples_.count),
-                       .global_size = samples_.count,
-                       .moves_statistics = false});
-  std::string digest =
-      digest_of(replica_.backend,
-                {{model.gradients_and_loss().data(), model.layout().size() + kParameterBlock}});
+  const MicroBatch batch{.samples = samples_,
+                         .state = state_.get(),
+                         .size = samples_.count,
+                         .scale = 1.0F / static_cast<float>(samples_.count),
+                         .global_size = samples_.count,
+                         .moves_statistics = false};
+  auto& recording = recordings_[batch.size];
+  if (!recording)
+    recording = replica_.backend.record([&model, batch] { model.backpropagate(batch); });
+  recording(1);
+  std::string digest = digester_.digest_of(
+      {{model.gradients_and_loss().data(), model.layout().size() + kParameterBlock}});
   replica_.backend.run(CopyBlocks{{}, blocks_of(model.loss(), kParameterBlock)});
   return digest;
 }
 
 void Verifier::find_suspects(int64_t step) {
-  compared_state_ = digest_of_state();
+  compared_state_ = digester_.digest_of(compared_arrays());
   std::vector<int> suspects = outvoted_ranks(kinds_, world_.gather(compared_state_));
   if (!suspects.empty())
     throw SharedError(
@@ -152,16 +132,22 @@ void Verifier::verify(int64_t step) {
   if (step == verified_step_) return;
   find_suspects(step);
   verified_step_ = step;
-  if (world_.is_root()) own_state_ = digest_of(replica_.backend, replica_.model.buffer_arrays());
+  if (world_.is_root()) own_state_ = digester_.digest_of(replica_.model.buffer_arrays());
   has_fresh_samples_ = false;
 }
 
-void Verifier::require_unchanged(int64_t step) const {
-  if (step == verified_step_ &&
-      (digest_of_state() != compared_state_ ||
-       digest_of(replica_.backend, replica_.model.buffer_arrays()) != own_state_))
-    throw fault_of(step, {0},
-                   "the weights or the optimizer's state changed before they were saved");
+// It takes copies of what a later verification changes, since another thread may call it.
+std::function<void()> Verifier::check_for_saving(const Snapshot* snapshot) const {
+  const auto digest_of = [this, snapshot](const Arrays& arrays) {
+    return snapshot != nullptr ? snapshot->digest_of(arrays) : digester_.digest_of(arrays);
+  };
+  const Error fault = fault_of(
+      verified_step_, {0}, "the weights or the optimizer's state changed before they were saved");
+  return [=, this, compared = compared_state_, own = own_state_] {
+    if (digest_of(compared_arrays()) != compared ||
+        digest_of(replica_.model.buffer_arrays()) != own)
+      throw Error(fault);
+  };
 }
 
 std::string Verifier::last_verified() const {

@@ -4,6 +4,7 @@
 #include "engine/nn/optimizer.h"
 #include "engine/train/replica.h"
 #include "engine/train/run_folder.h"
+#include "engine/train/snapshot.h"
 
 namespace ddp {
 
@@ -17,9 +18,6 @@ struct Machine {
 // The ranks whose `values` are not those of most ranks of their kind. Of two that differ, both.
 std::vector<int> outvoted_ranks(const std::vector<std::string>& kinds,
                                 const std::vector<std::string>& values);
-
-// Of the bits in some arrays in backend memory.
-std::string digest_of(Backend& backend, const std::vector<std::span<float>>& arrays);
 
 // Ranks of one kind get the same bits, so no tolerance is needed, and none can be too tight. All
 // ranks make these calls together.
@@ -37,13 +35,14 @@ class Verifier {
   // The same, once a step, and that step then counts as verified.
   void verify(int64_t step);
 
-  // On rank 0, once it has written a file: throws if the state is no longer the verified one.
-  void require_unchanged(int64_t step) const;
+  // For rank 0, right after verify(). The check throws if the state, or else that snapshot of it,
+  // is no longer the verified one.
+  std::function<void()> check_for_saving(const Snapshot* snapshot) const;
 
   std::string last_verified() const;  // as a sentence
 
  private:
-  std::string digest_of_state() const;
+  Arrays compared_arrays() const;
   std::string digest_of_work(int64_t step);
   Error fault_of(int64_t step, const std::vector<int>& suspects, const char* fault) const;
 
@@ -54,10 +53,12 @@ class Verifier {
   std::vector<std::string> hosts_, devices_, kinds_,
       kernels_;  // by rank. The last is the kind with the threads
   bool has_peer_ = false;
+  Digester digester_{replica_.backend};
   std::shared_ptr<uint8_t> inputs_;
   std::shared_ptr<int32_t> labels_, order_;
   std::shared_ptr<StepState> state_;
   Samples samples_;
+  std::map<int, std::function<void(int64_t)>> recordings_;  // of the work, by its samples
   bool has_fresh_samples_ = false;
   int copies_ = 0;
   int64_t verified_step_ = -1;
