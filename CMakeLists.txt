@@ -1,6 +1,6 @@
 # Builds the engine. Unless another project has added this folder, it also builds the application.
 cmake_minimum_required(VERSION 3.22)
-project(ddp_mnist VERSION 0.4.0 LANGUAGES CXX)
+project(ddp_mnist VERSION 0.5.0 LANGUAGES CXX)
 
 option(DDP_CUDA "Build the CUDA backend if the toolkit is found" ON)
 option(DDP_WERROR "Make warnings errors" OFF)

@@ -116,7 +116,7 @@ class CudaBackend final : public GpuBackend {
 
   // So much keeps the largest GPU busy. A batch's size may decide the order of its sums.
   size_t evaluation_bytes() const override {
-    return fuse_ && !size_.is_reproducible ? std::min(size_t{256} << 20, free_memory() / 16) : 0;
+    return fuse_ && !size_.is_reproducible ? std::min(size_t{256} << 20, total_memory() / 64) : 0;
   }
 
   bool has_chains() const override { return operations_.uses(kChainKernel); }
@@ -348,9 +348,10 @@ class CudaBackend final : public GpuBackend {
   }
 
   // A copy of ordinary host memory blocks until the stream gets to it, and nothing ends that wait.
-  // So the stream is drained first.
+  // It may also hold up another thread's copies. So the stream is drained first.
   void copy(void* to, const void* from, size_t bytes, cudaMemcpyKind direction) {
     if (nccl_) nccl_->drain();
+    if (!stream_.idle()) check(cudaStreamSynchronize(stream_.get()), "running queued work");
     check(cudaMemcpyAsync(to, from, bytes, direction, stream_.get()), "copying");
     check(cudaStreamSynchronize(stream_.get()), "running queued work");
   }

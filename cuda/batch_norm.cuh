@@ -270,7 +270,7 @@ struct NormBackward : NormLayout<kIsBf16, kIsPooled> {
   // Gives the mean, the gain, and what is taken out of the gradient: its mean, and its part along
   // x.
   DDP_DEVICE float4 finish(int c, const Channel& own, Sums sums) const {
-    sums.second *= own.scale;
+    if (this->rows > 0) sums.second *= own.scale;  // without samples, forward has left no scale
     if (blockIdx.y == 0) op.norm.finish(c, sums);
     const float share = op.norm.training ? 1.0F / this->rows : 0;
     return {own.mean, own.weight * own.scale, static_cast<float>(sums.first) * share,

@@ -73,7 +73,8 @@ Reshaping reshaping_for(OpList& list, const Conv& conv, bool has_dx, Precision p
   const Tensor& x = conv.x;
   const Tensor& y = conv.y;
   if (is_window(conv.window, 1, 1, 0)) return {Reshaping::product};
-  if (is_window(conv.window, 7, 2, 3) && x.cols() <= 4 && y.cols() % 8 == 0 && !has_dx) {
+  if (is_window(conv.window, 7, 2, 3) && x.cols() <= 4 && y.cols() % 8 == 0 && !has_dx &&
+      int64_t{x.count()} * (y.height() + 3) * y.width() * 64 <= INT32_MAX) {
     return {Reshaping::unfolded, list.make({nullptr, {y.cols(), 4, 1, 64}}, {}),
             list.like({x.data, {x.count(), y.height() + 3, y.width(), 64}})};
   }

@@ -16,8 +16,13 @@ cudaError_t try_launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, cud
 template <class... Parameters, class... Arguments>
 cudaError_t try_launch_tuned(void (*kernel)(Parameters...), dim3 grid, dim3 block, int shared_bytes,
                              cudaStream_t stream, Arguments... arguments) {
-  if (shared_bytes == 0 || cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                                shared_bytes) == cudaSuccess) {
+  // The limit is never lowered, since a graph may hold a launch that needs more.
+  cudaFuncAttributes now{};
+  if (shared_bytes == 0 ||
+      (cudaFuncGetAttributes(&now, kernel) == cudaSuccess &&
+       (shared_bytes <= now.maxDynamicSharedSizeBytes ||
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes) ==
+            cudaSuccess))) {
     kernel<<<grid, block, shared_bytes, stream>>>(arguments...);
   }
   return cudaGetLastError();

@@ -1,5 +1,7 @@
 #include "cuda/operations.h"
 
+#include <utility>
+
 #include "cuda/attention.h"
 #include "cuda/cross_entropy.cuh"
 #include "cuda/dense.h"
@@ -106,11 +108,19 @@ struct Operations::Forms {
     return ((op.get_if<Each>() != nullptr && (run_tuned(on, *op.get_if<Each>()), true)) || ...);
   }
 
+  // A convolution's algorithm never depends on a clock.
+  template <class Direction>
+  void run_untimed(const Direction& op) {
+    const bool timed_before = std::exchange(blas.times_plans, false);
+    run_reshaped(on, convolver, op);
+    blas.times_plans = timed_before;
+  }
+
   // For more than one pixel, a small convolution's products would be many, and each too small.
   void run(const Conv& op) {
     if (op.y.count() == 0) return;
     if (op.reshaping.kind != Reshaping::none) {
-      run_reshaped(on, convolver, op);
+      run_untimed(op);
     } else if (op.y.area() == 1) {
       small_conv(op, blas);
     } else {
@@ -127,8 +137,7 @@ struct Operations::Forms {
     bias_alone.dy = op.dy;
     bias_alone.dbias = op.dbias;
     if (op.dbias) sum_bias(bias_alone);
-    if (op.dy.count() > 0 && op.reshaping.kind != Reshaping::none)
-      return run_reshaped(on, convolver, op);
+    if (op.dy.count() > 0 && op.reshaping.kind != Reshaping::none) return run_untimed(op);
     if (op.dy.count() > 0 && op.dy.area() > 1) return convolver->convolve(op);
     if (op.dweight && !op.dweight.accumulate) zero(op.dweight);
     if (op.dx && op.dy.count() > 0) zero(op.dx);

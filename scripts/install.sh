@@ -92,6 +92,9 @@ require_torch() {
     python_install .deps/torch "pytorch-cpu matplotlib-base scikit-image $others" \
       "torch matplotlib scikit-image $others"
     PYTHON=.deps/torch/bin/python
+    # An earlier timm fails on a folder with several files of weights, and conda-forge lags behind.
+    "$PYTHON" -m pip install --quiet --no-deps --root-user-action=ignore 'timm>=1.0.29' >&2 ||
+      die "pip could not upgrade timm. Its message above says why."
   fi
   PYTHON=$(realpath --no-symlinks -- "$(command -v -- "$PYTHON")")
   export PYTHON

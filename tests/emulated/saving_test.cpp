@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "emulated/training_test.h"
+#include "engine/train/run_folder.h"
 
 namespace ddp {
 namespace {
@@ -40,7 +41,7 @@ TEST_F(Saving, TrainingGoesOnButNothingIsClaimedAndAStopWaits) {
   const auto process = start_stalled();
   wait_for_step(12);
   EXPECT_THAT(names_in(folder_ / "run"),
-              testing::ElementsAre(".lock", "recipe.toml", "steps.jsonl"));
+              testing::ElementsAre(".lock", "recipe.toml", "report.html", "steps.jsonl"));
   kill(process->id(), SIGTERM);
   fs::remove(folder_ / "stall");
   const Outcome outcome = process->wait();
@@ -73,6 +74,18 @@ TEST_F(Saving, KillsAtRandomMomentsEndInTheUnbrokenRun) {
   expect_to_survive_kills(kOnCuda + words("--hidden 40,20 --epochs 4"));
 }
 
+// Past the hundredth epoch, not each one gets a checkpoint.
+TEST_F(Saving, ManyShortEpochsAreClaimedOnlyOnceTheyAreSaved) {
+  Process process(program_ + kOnCuda + words("--batch_size 103 --epochs 99999 --output-dir run"),
+                  folder_.path());
+  process.wait_for_output("Epoch 150,");
+  kill(process.id(), SIGKILL);
+  const int printed = occurrences(process.wait().out, "\n");
+  const std::string saved =
+      peek_metadata(open_file(checkpoints_in(folder_ / "run")[0])).at("metrics");
+  EXPECT_LE(printed, occurrences(saved, "\n"));
+}
+
 TEST_F(Saving, VerificationVouchesForTheSnapshot) {
   const Words flags = flags_ + words("--verify-every 100");
   train("unverified", flags_ + words("--reproducible"));
@@ -85,7 +98,8 @@ TEST_F(Saving, VerificationVouchesForTheSnapshot) {
   EXPECT_THAT(one_error({outcome}, 1),
               testing::ContainsRegex("at step 6: .* changed before they were saved"));
   EXPECT_EQ(outcome.out, "");
-  EXPECT_THAT(names_in(folder_ / "run"), testing::ElementsAre("recipe.toml", "steps.jsonl"));
+  EXPECT_THAT(names_in(folder_ / "run"),
+              testing::ElementsAre("recipe.toml", "report.html", "steps.jsonl"));
 }
 
 TEST_F(Saving, TheBestAndTheModelAreNotFetchedAgain) {
@@ -107,8 +121,11 @@ TEST_F(Waits, OfAVerificationDoNotGrowWithTheBatch) {
     train("run", kSmallMlp + kOnCuda + words("--max-steps 2 --log-every 1 --overwrite " + flags));
     return occurrences(trace(0), "wait");
   };
-  const int verifying_once = waits("--batch_size 50 --verify-every 2");
-  EXPECT_LE(waits("--batch_size 50 --verify-every 1") - verifying_once, 12);
+  const auto of_a_verification = [&](const std::string& batch) {
+    return waits("--verify-every 1 --batch_size " + batch) -
+           waits("--verify-every 2 --batch_size " + batch);
+  };
+  EXPECT_THAT(of_a_verification("50"), testing::AllOf(testing::Gt(0), of_a_verification("2")));
 }
 
 TEST_F(Waits, OfAnEvaluationAreFewAndItsBatchesLarge) {
@@ -122,7 +139,8 @@ TEST_F(Waits, OfAnEvaluationAreFewAndItsBatchesLarge) {
   const std::string calls = trace(0);
   // Four batches of 2,048, of which two run eagerly, and a shorter one.
   EXPECT_EQ(occurrences(calls, "replay"), 2);
-  EXPECT_EQ(occurrences(calls.substr(calls.find("graph")), "wait"), 1);
+  const std::string from_first_replay = calls.substr(calls.find("replay"));
+  EXPECT_EQ(occurrences(from_first_replay.substr(0, from_first_replay.rfind("launch")), "wait"), 0);
 }
 
 }  // namespace

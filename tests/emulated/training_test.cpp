@@ -149,6 +149,16 @@ TEST_F(Training, StepsAfterTheFirstAreOnlyReplays) {
   EXPECT_THAT(trace(0), Not(HasSubstr("graph")));
 }
 
+TEST_F(Training, WeighsAndScoresClassesAsTheCpuDoes) {
+  for (const Words& model : {kSmallMlp, words("--classes 300")}) {
+    expect_cpu_results(model + words("--class-weights balanced --val-split 0.3 --lr 0.1 "
+                                     "--global-batch-size 17 --epochs 3"),
+                       {{1, {}}, {2, {}}});
+    for (const char* field : {"test_balanced_accuracy", "val_balanced_accuracy"})
+      EXPECT_EQ(metrics("cuda").back().at(field), metrics("cpu").back().at(field));
+  }
+}
+
 TEST_F(Training, EvalGivesTheCpusResult) {
   train("run", kSmallMlp + Words{"--device", "cpu", "--lr", "0.1"});
   const Words eval{"eval", "--checkpoint", "run/model.safetensors"};

@@ -81,7 +81,7 @@ TEST_F(Flags, NoneIsIgnoredByAResume) {
   expect_none_ignored(
       words("--resume run/checkpoint-1.safetensors --max-steps 4 --output-dir next"),
       words("--stream --mirror --overwrite --time-limit --trace --verify-every --grad-dtype "
-            "--epochs --dump-batches --print-ops"),
+            "--epochs --patience --dump-batches --print-ops"),
       files);
 }
 

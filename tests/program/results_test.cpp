@@ -79,7 +79,7 @@ TEST_F(Results, PredictGivesWhatTestingWouldUnderTheClassesNames) {
   EXPECT_EQ(run(words("eval --checkpoint run/model.safetensors --data_dir photos")).status, 0);
   fs::copy(folder_ / "photos/train", folder_ / "unnamed", fs::copy_options::recursive);
   EXPECT_THAT(run(words("eval --checkpoint run/model.safetensors --data_dir unnamed")).err,
-              HasSubstr("To score them all, put 'test' in the name"));
+              HasSubstr("To score them all, add --score-all"));
   // A test set alone, with two of the classes.
   fs::create_directories(folder_ / "more/test");
   int count = 0;

@@ -255,7 +255,7 @@ TEST_F(Resume, CheckpointsOfVersionOneStayUsable) {
     write_file(folder_ / "tiny" / (part + "-images-idx3-ubyte"), idx_file({10, 2, 2}, pixels));
     write_file(folder_ / "tiny" / (part + "-labels-idx1-ubyte"), idx_file({10}, labels));
   }
-  for (const std::string release : {"0.1.0", "0.2.0", "0.3.0", "0.4.0"}) {
+  for (const std::string release : {"0.1.0", "0.2.0", "0.3.0", "0.4.0", "0.5.0"}) {
     const fs::path stored = DDP_TESTS_DIR "/version-1/" + release;
     fs::copy(stored, folder_ / release);
     fs::remove(folder_ / release / "model.safetensors");

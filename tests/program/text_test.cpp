@@ -189,7 +189,7 @@ TEST_F(TextRuns, WhatCannotWorkIsRefusedWithItsCause) {
       "out",
       words(
           "--model vit --num-layers 1 --hidden-size 12 --patch-size 4 --max-steps 1 --overwrite"));
-  EXPECT_FALSE(fs::exists(folder_ / "out/config.json"));
+  EXPECT_THAT(read_file(folder_ / "out/config.json"), HasSubstr("vit_base"));
   write_file(folder_ / "out/config.json", config);
   EXPECT_THAT(refused(words("predict --checkpoint out [MASK]")),
               HasSubstr("it has no tensor bert."));

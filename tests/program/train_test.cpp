@@ -97,13 +97,16 @@ TEST_F(Train, TheValidationSetPicksTheBest) {
   const Words flags{"--lr", "0.05", "--batch_size", "8", "--val-split", "0.3"};
   train("long", flags);
   const auto epochs = metrics("long");
-  const auto best_step = [&](const char* name) {
-    const auto less = [&](auto& a, auto& b) { return a.at(name) < b.at(name); };
-    return std::max_element(epochs.begin(), epochs.end(), less)->at("step").dump();
+  const auto best_step = [&](const std::string& set) {
+    const auto score = [&](const nlohmann::json& epoch) {
+      return std::pair<double, double>(epoch.at(set + "_accuracy"),
+                                       -epoch.at(set + "_loss").get<double>());
+    };
+    return std::ranges::max_element(epochs, {}, score)->at("step").dump();
   };
-  ASSERT_NE(best_step("val_accuracy"), best_step("test_accuracy"));
+  ASSERT_NE(best_step("val"), best_step("test"));
   EXPECT_EQ(read_tensors(folder_ / "long/best.safetensors"),
-            train("short", flags + Words{"--max-steps", best_step("val_accuracy")}));
+            train("short", flags + Words{"--max-steps", best_step("val")}));
 }
 
 TEST_F(Train, EachSampleIsEitherTrainedOnOrHeldOut) {
@@ -186,7 +189,7 @@ TEST_F(Train, NanStopsTheRunAndLeavesTheLastGoodCheckpoint) {
   const Outcome outcome = run({"--lr", "1", "--weight-decay", "10", "--epochs", "99",
                                "--checkpoint-every", "1", "--output-dir", "run"});
   const Words files = names_in(folder_ / "run");
-  ASSERT_EQ(files.size(), 5) << outcome;  // best, two checkpoints, metrics, recipe; no model
+  ASSERT_EQ(files.size(), 6) << outcome;  // best, two checkpoints, metrics, recipe, report
   EXPECT_THAT(
       one_error({outcome}, 1),
       AllOf(HasSubstr("NaN"), HasSubstr("checkpoint is run/" + files[2]), HasSubstr("--lr")));
@@ -293,7 +296,7 @@ TEST_F(Train, TheLastLineAndTheReportSayWhereTheTimeWent) {
       outcome.err, found,
       std::regex(
           R"(\ntime: (\S+) seconds: start-up (\S+), training (\S+), waiting for data 0\.00, )"
-          R"(evaluating (\S+), saving (\S+)\n$)")))
+          R"(evaluating (\S+), saving (\S+)\nbest: )")))
       << outcome;
   double parts = 0;
   for (int i = 2; i <= 5; ++i) parts += std::stod(found[i]);

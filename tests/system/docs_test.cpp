@@ -30,7 +30,7 @@ class Docs : public ProgramTest {
     fs::create_symlink(DDP_PROGRAM, folder_ / "ddp_mnist");
     const Outcome outcome = Process({"bash", "-ec", script}, folder_.path()).wait();
     EXPECT_EQ(outcome.status, 0) << outcome;
-    return outcome.out;
+    return outcome.out + outcome.err;
   }
 };
 
@@ -40,7 +40,9 @@ TEST_F(Docs, TheGuidesExperiments) {
   fs::remove_all(folder_ / "data");
   fs::create_directory_symlink(fs::absolute(mnist), folder_ / "data");
   EXPECT_THAT(shell(commands(page("docs/guide.md"), "## Experiments", /*all=*/true)),
-              HasSubstr("Drift: "));
+              testing::AllOf(
+                  HasSubstr("Drift: "),
+                  testing::ContainsRegex("gradients are all-reduced[^\n]*\noutput: runs/three")));
   EXPECT_LE(largest_difference(read_tensors(folder_ / "runs/one/model.safetensors"),
                                read_tensors(folder_ / "runs/three/model.safetensors")),
             1e-6);

@@ -21,6 +21,10 @@ TEST_F(AgainstTimm, TrainingOnTheDumpedBatchesGivesOurWeights) {
   expect_passes("fine_tuning.py", "deep_resnets mixed_targets average freezing decay top5");
 }
 
+TEST_F(AgainstTimm, TheManualHandsARunsFolderToTimmAndTransformers) {
+  expect_passes("hand_over.py", "in_timm in_transformers");
+}
+
 TEST_F(AgainstTimm, PretrainedModelsPredictAlikeFromOneCache) {
   if (!fetch_from_hub("fetch_by_us fetch_by_python", folder_.path()))
     GTEST_SKIP() << "THE HUB CANNOT BE REACHED, so no pretrained model is tested";

@@ -92,7 +92,7 @@ TEST_F(Outside, ABrowserShowsTheReportAndItsNamesStayText) {
         classes: all("#confusion tr:first-child th").map(e => e.textContent),
         widths: [...new Set(all("img").map(e => e.naturalWidth))],
         curves: all("polyline").filter(e => e.getBoundingClientRect().width > 100).length,
-        bars: all(".bar").length, loaded: performance.getEntriesByType("resource").length
+        bars: all("#times .bar").length, loaded: performance.getEntriesByType("resource").length
       }).replace(/[<>&]/g, c => "\\u00" + c.charCodeAt(0).toString(16))
     }</script>)js");
   const Outcome outcome = Process(words("unshare --net chromium --headless --no-sandbox "

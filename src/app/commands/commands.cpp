@@ -22,28 +22,27 @@ std::string collective_settings(const Request& request) {
   return text;
 }
 
-void print_result(const std::string& text) {
-  print_line(stdout, text);
-  if (std::ferror(stdout) != 0) {
-    throw failure("cannot print the result: {}. Check where stdout leads.", errno_text());
-  }
-}
-
 }  // namespace
+
+void print_result(std::string_view text) {
+  std::fwrite(text.data(), 1, text.size(), stdout);
+  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0)
+    throw failure("cannot print the result: {}. Check where stdout leads.", errno_text());
+}
 
 // `download` has nothing left to do, since resolving its job has fetched everything.
 void run_job(World& world, const Job& job, TimeLimit time_limit) try {
   if (job.only_lists()) {
     Device device = open_device(world, job);
     const std::string listing = list_step(device);
-    return world.on_root([&] { print_result(listing); });
+    return world.on_root([&] { print_result(listing + '\n'); });
   }
   if (job.trains()) train(world, job, time_limit);
   if (job.command == Command::tokenize) tokenize(world, job);
-  if (job.command == Command::predict) world.on_root([&] { print_result(predict(job)); });
+  if (job.command == Command::predict) world.on_root([&] { predict(job); });
   if (job.command == Command::eval) {
     const std::string result = eval(world, job);
-    world.on_root([&] { print_result(result); });
+    world.on_root([&] { print_result(result + '\n'); });
   }
 } catch (const std::exception&) {
   rethrow_with_advice_on_memory(job);

@@ -18,12 +18,17 @@ void train(World& world, const Job& job, TimeLimit time_limit);
 // another. Returns the run's folder, or null for a trial.
 OutputFolder* claim_outputs(const Job& job);
 
-// Saves the files that transformers wants beside the final model of text.
-void save_files(OutputFolder& folder, const Job& job);
+// Saves the files that timm or transformers wants beside the model.
+void save_files(OutputFolder& folder, const Job& job, bool is_finished);
 
-// These two return what rank 0 prints. predict() runs on that rank alone.
+// Returns what rank 0 prints.
 std::string eval(World& world, const Job& job);
-std::string predict(const Job& job);
+
+// On rank 0 alone. It prints as it goes, and throws at the end if any file was bad.
+void predict(const Job& job);
+
+// To stdout, and throws if that fails.
+void print_result(std::string_view text);
 
 void tokenize(World& world, const Job& job);
 

@@ -95,6 +95,19 @@ void score_test_part(const Job& job, const Replica& replica) {
   });
 }
 
+void tell_of_end(Trainer& trainer, const OutputFolder& folder) {
+  const Run& run = trainer.run();
+  if (run.step() < run.plan.schedule.total_steps) {
+    note(
+        "the run ends early, after {} without a new best. A resume with more --patience would go "
+        "on",
+        count_of(run.plan.patience, run.plan.steps_per_epoch == 0 ? "epoch" : "evaluation"));
+  }
+  note("{}", trainer.times().line());
+  note("best: {}, in {}", best_epoch_text(run.metrics),
+       (folder.path() / "best.safetensors").string());
+}
+
 void suggest_bf16(const Job& job, const Device& device, const Backend& backend) {
   const std::string& model = job.description.model;
   const bool is_small = model == "linear" || model == "mlp" || model == "cnn";
@@ -156,10 +169,10 @@ void train(World& world, const Job& job, TimeLimit time_limit) {
         "files.",
         world.wording().apply(error).what()));
   }
-  world.on_root([&] { save_files(*folder, job); });
+  world.on_root([&] { save_files(*folder, job, /*is_finished=*/true); });
   trainer.times().turn_to(TimeSplit::evaluating);
   if (job.corpus) score_test_part(job, replica);
-  if (world.is_root()) note("{}", trainer.times().line());
+  if (world.is_root()) tell_of_end(trainer, *folder);
 }
 
 }  // namespace ddp

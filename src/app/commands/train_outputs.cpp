@@ -1,6 +1,9 @@
 // Keeps a run from writing over files that are not its own.
+#include <nlohmann/json.hpp>
+
 #include "app/commands/commands.h"
 #include "app/model_files/bert_files.h"
+#include "app/model_files/timm_files.h"
 #include "engine/core/log.h"
 #include "engine/train/profiler.h"
 
@@ -23,9 +26,34 @@ void claim_trace(const Job& job, const OutputFolder* output) {
 }
 
 // By their names.
-std::map<std::string, std::string> files_beside_model(const Job& job) {
+std::map<std::string, std::string> files_beside_model(const Job& job, bool is_finished = true) {
   if (!job.is_of_text()) return {};
-  return files_for_transformers(job.description, job.recipe, job.tokenizer->pad);
+  return files_for_transformers(job.description, job.recipe, job.tokenizer->pad,
+                                is_finished ? "" : kStoppedModel);
+}
+
+// The same run's configs differ in these keys after a stop, and as version 0.4.0 wrote them.
+bool are_of_one_model(const std::string& text, const std::string& other) {
+  const auto essence = [](const std::string& file) {
+    nlohmann::json config = nlohmann::json::parse(file, nullptr, /*allow_exceptions=*/false);
+    if (!config.is_object()) return nlohmann::json(file);
+    for (const char* key : {"transformers_weights", "model_max_length"}) config.erase(key);
+    return config;
+  };
+  return essence(text) == essence(other);
+}
+
+// A config.json of the user's own stays. An earlier run's has gone with that run.
+void save_config_for_timm(OutputFolder& folder, const Job& job) {
+  const std::string config = config_for_timm(job.description);
+  const fs::path path = folder.path() / "config.json";
+  if (config.empty()) return;
+  if (!path_exists(path)) return folder.save("config.json", config);
+  if (fs::is_regular_file(path) && read_file(path) == config) return;
+  note(
+      "warning: {} is not this run's, and is left as it is. For the one by which timm loads the "
+      "model, move it away and resume",
+      path.string());
 }
 
 // The first of those files that would replace or hide another; empty if there is none. The
@@ -33,7 +61,8 @@ std::map<std::string, std::string> files_beside_model(const Job& job) {
 std::string file_in_the_way(const OutputFolder& folder, const Job& job) {
   for (const auto& [name, text] : files_beside_model(job)) {
     const fs::path path = folder.path() / name;
-    if (path_exists(path) && !are_one_file(path, job.record.vocab_file) && read_file(path) != text)
+    if (path_exists(path) && !are_one_file(path, job.record.vocab_file) &&
+        !are_of_one_model(read_file(path), text))
       return path;
   }
   const fs::path tokenizer = folder.path() / "tokenizer.json";
@@ -52,7 +81,8 @@ OutputFolder* claim_outputs(const Job& job) {
         path);
   }
   if (folder != nullptr && job.overwrite && !job.is_of_text() &&
-      fs::exists(folder->path() / "config.json")) {
+      fs::is_regular_file(folder->path() / "config.json") &&
+      read_file(folder->path() / "config.json").find(kWriterKey) == std::string::npos) {
     note(
         "warning: {} will not describe this run's model. Name the model's file, and not its folder",
         (folder->path() / "config.json").string());
@@ -60,17 +90,19 @@ OutputFolder* claim_outputs(const Job& job) {
   return job.is_trial() ? nullptr : folder;
 }
 
-void save_files(OutputFolder& folder, const Job& job) {
+void save_files(OutputFolder& folder, const Job& job, bool is_finished) {
+  if (!job.is_of_text()) return save_config_for_timm(folder, job);
   if (const std::string path = file_in_the_way(folder, job); !path.empty() && !job.overwrite)
     return note(
         "warning: {} has appeared since the start, so the model's configs are not saved. "
         "Move it away and resume",
         path);
   std::error_code absent;
-  if (job.is_of_text()) fs::remove(folder.path() / "tokenizer.json", absent);
-  for (const auto& [name, text] : files_beside_model(job)) {
+  fs::remove(folder.path() / "tokenizer.json", absent);
+  for (const auto& [name, text] : files_beside_model(job, is_finished)) {
     if (!are_one_file(folder.path() / name, job.record.vocab_file)) folder.save(name, text);
   }
+  if (is_finished) fs::remove(folder.path() / kStoppedModel, absent);
 }
 
 }  // namespace ddp

@@ -38,6 +38,8 @@ struct Dataset {
   Preprocessing preprocessing{};
   FileList files{};
 
+  std::vector<float> class_weights{};  // optional
+
   // Channels, height and width, as the model gets them.
   std::vector<int> input() const {
     if (!is_streamed) return {channels, height, width};
@@ -77,6 +79,8 @@ struct Splits {
   Format format = Format::idx;
   bool is_stand_in = false;  // for a data set that `check` does not download
 
+  std::vector<std::string> test_files{};  // for a report, on the rank that has read them
+
   bool holds_out_test_set = false;
   std::string training_digests{};             // see data/hold_out.h
   std::string trained_test_sample{};          // a test sample that the model was trained on
@@ -91,6 +95,7 @@ struct ReadOptions {
   std::string label_column{};
   std::string subset{};
   bool testing = false;                 // for `eval`, which needs no training set
+  bool scores_all = false;              // of data that has no test set
   std::string class_order = "natural";  // of folders
   int channels = 0;                     // that the model takes; 0 leaves them to the files
   int full_scale = 0;                   // that the model was trained with; 0 leaves it to the files

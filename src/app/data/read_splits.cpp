@@ -111,7 +111,7 @@ void hold_out_test_set(Contents& contents, const File& place, const ReadOptions&
   contents.remark(
       "there is no test set with labels, so {} of the {} training images are held out as one{}",
       contents.test.set.count, count,
-      options.testing ? ". To score them all, put 'test' in the name of their folder or file" : "");
+      options.testing ? ". To score them all, add --score-all" : "");
   const Dataset& train = contents.train.set;
   const Dataset& test = contents.test.set;
   if (const std::string untested = classes_only_in(train, test, contents); !untested.empty())
@@ -168,8 +168,11 @@ Splits read_splits(const Match& match, Contents contents, const ReadOptions& opt
     scale_to_bytes(contents);
   }
   if (contents.test.set.count == 0) std::swap(contents.test, contents.validation);
-  const bool tests_on_all = contents.test.set.count == 0 && options.testing && contents.is_test_set;
+  const bool tests_on_all = contents.test.set.count == 0 && options.testing &&
+                            (contents.is_test_set || options.scores_all);
   if (!tests_on_all) remark_on_labels(contents);
+  if (!tests_on_all && options.testing && options.scores_all)
+    contents.remark("warning: --score-all has no effect, since the data has a test set");
   const bool holds_out = !tests_on_all && contents.test.set.count == 0;
   if (holds_out) hold_out_test_set(contents, match.place, options);
 
@@ -185,6 +188,9 @@ Splits read_splits(const Match& match, Contents contents, const ReadOptions& opt
   data.trained_test_sample =
       find_trained(contents, tested, file_order(tested.set.count), options.trained_on);
   warn_of_trained_samples(contents, data, options.trained_on);
+
+  for (const File& file : options.testing ? std::span<const File>() : tested.files)
+    data.test_files.push_back(file.path());
 
   data.full_scale = prepare_images(contents, options);
 

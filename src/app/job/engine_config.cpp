@@ -50,6 +50,7 @@ TrainConfig train_config(const Job& job, const RunRecord& record) {
   TrainConfig config{.step = step_config(job),
                      .epochs = recipe.epochs,
                      .max_steps = recipe.max_steps,
+                     .patience = recipe.patience,
                      .seed = recipe.seed,
                      .shuffles = !recipe.no_shuffle,
                      .drop_last = recipe.drop_last,

@@ -32,22 +32,12 @@ class IdleFlags {
   std::map<std::string, std::pair<Flag, std::string>> by_name_;
 };
 
-// A flag is for training, unless its row says more. A model's flags are for all that load one.
-bool is_read_by_command(const Setting& setting, const Job& job) {
-  if (setting.is_in(kRanksGroup) || setting.key == Flag::config) return true;
-  if (job.trains()) return !setting.is(kNotInTraining) || (job.is_trial() && setting.is(kInCheck));
-  if (job.command == Command::tokenize) return setting.is(kInTokenize);
-  if (setting.part == Setting::model) return true;
-  if (job.command == Command::eval) return setting.is(kInEval);
-  return setting.is(job.command == Command::predict ? kInPredict : kInDownload);
-}
-
 void add_those_of_other_commands_and_models(IdleFlags& idle, const Job& job) {
   const std::string& model = job.description.model;
   const std::string command = name_of(job.command);
   for (const Setting& setting : all_flags()) {
     const Flag flag = setting.key;
-    idle.add_if(!is_read_by_command(setting, job), {flag}, "in " + command);
+    idle.add_if(!setting.is_read_by(job.command), {flag}, "in " + command);
     if (job.command == Command::tokenize) continue;
     const Texts takers = only_for(setting.flag(), model);
     const bool is_teachers = job.record.teacher_sizes.contains(setting.flag());
@@ -126,6 +116,9 @@ void add_those_that_need_another(IdleFlags& idle, const Job& job) {
 void add_those_of_a_run(IdleFlags& idle, const Job& job, int ranks) {
   const Recipe& recipe = job.recipe;
   idle.add_if(job.is_trial(), {Flag::print_ops}, "in check");
+  const bool tests =
+      !job.corpus || (job.eval_iters != 0 && job.corpus->count(TextData::validation) != 0);
+  idle.add_if(!tests, {Flag::patience}, "without a validation part to evaluate");
   idle.add_if(ranks == 1, {Flag::no_sync, Flag::bucket_mb}, "on one rank");
   idle.add_if(ranks == 1, {Flag::shard_optimizer}, "on one rank, except on rounding");
   idle.add_if(job.is_given(Flag::global_batch_size) && recipe.batch_size > recipe.global_batch_size,

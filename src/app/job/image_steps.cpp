@@ -1,4 +1,3 @@
-#include "app/data/bad_files.h"
 #include "app/data/figure.h"
 #include "app/job/inputs.h"
 #include "app/job/model_file.h"
@@ -49,6 +48,32 @@ Partition split_for_validation(const Splits& data, const Recipe& recipe) {
   return parts;
 }
 
+// Tells of the smallest and the largest class among those that are trained on, and weighs them.
+void weigh_classes(Job& job, bool is_root) {
+  Dataset& train = job.images.train;
+  std::map<int32_t, int64_t> sizes;
+  for (const int32_t sample : job.partition.train) ++sizes[train.all_labels()[sample]];
+  const auto size_of = [](const auto& entry) { return entry.second; };
+  const auto smallest = *std::ranges::min_element(sizes, {}, size_of);
+  const auto largest = *std::ranges::max_element(sizes, {}, size_of);
+  const bool is_balanced = job.recipe.class_weights == "balanced";
+  if (is_root) {
+    note("classes: the smallest, {}, has {}, and the largest, {}, has {}{}",
+         printable(job.description.name_of(smallest.first)),
+         count_of(smallest.second, "training image"),
+         printable(job.description.name_of(largest.first)), largest.second,
+         !is_balanced && !job.resumes() && largest.second >= 3 * smallest.second
+             ? ". With --class-weights balanced, all would count alike"
+             : "");
+  }
+  if (!is_balanced) return;
+  train.class_weights.resize(train.classes);
+  for (const auto& [label, size] : sizes) {
+    train.class_weights[label] = static_cast<float>(static_cast<double>(job.samples) /
+                                                    static_cast<double>(std::ssize(sizes) * size));
+  }
+}
+
 // The size of a figure in the model's data, if that is one of the catalogue's sets of figures; else
 // 0. In other data, the size and the place of a figure may be what tells its class.
 double size_of_figures(const Job& job) {
@@ -60,47 +85,6 @@ double size_of_figures(const Job& job) {
   if (model.figure_size != 0) return model.figure_size;
   const bool has_mnists_shape = !job.is_given(Flag::image_size) && model.classes == 10;
   return model.dataset == "mnist" && (is_named || has_mnists_shape) ? kMnistFigureSize : 0;
-}
-
-Image as_input(Image image, const ModelDescription& description, const std::string& file) {
-  const auto [channels, height, width] =
-      std::tie(description.input[0], description.input[1], description.input[2]);
-  const Preprocessing to{.channels = channels,
-                         .height = height,
-                         .width = width,
-                         .crop_pct = description.crop_pct,
-                         .is_bicubic = description.interpolation == "bicubic"};
-  if (description.figure_size == 0) return preprocessed(std::move(image), to);
-  image = with_channels(std::move(image), channels);
-  const bool like_the_data = image.height == height && image.width == width && !is_on_paper(image);
-  if (like_the_data) return preprocessed(std::move(image), to);
-  note("{} is redrawn to look like {}. To only resize it, add --as-is", printable(file),
-       description.dataset);
-  return as_figure(std::move(image), height, width, description.figure_size);
-}
-
-Dataset read_image_files(const Texts& files, const ModelDescription& description) {
-  if (const int channels = description.input[0]; channels != 1 && channels != 3) {
-    throw bad_input(
-        "the model takes {} channels, which no image file has. Use `eval` on IDX files.", channels);
-  }
-  Dataset data{.pixels = {},
-               .labels = {},
-               .height = description.input[1],
-               .width = description.input[2],
-               .channels = description.input[0]};
-  data.set_labels(std::vector<int32_t>(files.size()));
-  uint8_t* pixels = data.allocate_pixels();
-  BadFiles bad;
-  for (size_t i = 0; i < files.size(); ++i) {
-    bad.attempt(i, [&] {
-      const Image image = read_image(files[i], description.full_scale);
-      std::ranges::copy(as_input(image, description, files[i]).pixels,
-                        pixels + i * data.features());
-    });
-  }
-  bad.throw_if_any();
-  return data;
 }
 
 }  // namespace
@@ -207,6 +191,7 @@ void fit_run_to_images(World& world, Job& job) {
       job.teacher->fit_to(model, data, job.resumes() ? model.class_order : given_class_order(job));
     job.partition = split_for_validation(data, job.recipe);
     job.samples = std::ssize(job.partition.train);
+    weigh_classes(job, world.is_root());
   });
 }
 
@@ -241,12 +226,19 @@ void take_input_from_weights(World& world, Job& job) {
   job.description.figure_size = job.as_is ? 0 : figure_size;
 }
 
-void read_images_to_classify(World& world, Job& job) {
+void check_input_to_classify(World& world, Job& job) {
   world.on_root([&] {
     require_stated_input(*job.first_weights, job, job.description, job.weights_name, true);
-    job.images.test = read_image_files(job.operands, job.description);
+    if (const int channels = job.description.input[0]; channels != 1 && channels != 3) {
+      throw bad_input(
+          "the model takes {} channels, which no image file has. Use `eval` on IDX files.",
+          channels);
+    }
   });
-  job.samples = std::ssize(job.operands);
+  // Folders are listed only as they are classified.
+  const bool has_folder =
+      std::ranges::any_of(job.operands, [](const Text& name) { return is_a_folder(name); });
+  job.samples = has_folder ? INT_MAX : std::ssize(job.operands);
 }
 
 }  // namespace ddp

@@ -29,6 +29,7 @@ ReadOptions read_options(const Settings& settings) {
           .label_column = settings.label_column,
           .subset = settings.subset,
           .testing = settings.command == Command::eval,
+          .scores_all = settings.score_all,
           .class_order = description.class_order,
           .channels = description.input.empty() ? 0 : description.input[0],
           .full_scale = description.full_scale,

@@ -26,7 +26,7 @@ struct Job : Request {
   std::unique_ptr<Teacher> teacher;
   std::string weights_name;  // --init or --checkpoint, if the first weights are from there
 
-  Splits images;        // those that `predict` is given are the test set, on rank 0
+  Splits images;
   Partition partition;  // of the training images, by --val-split
   std::unique_ptr<const WordPiece> tokenizer;
   std::unique_ptr<const TextData> corpus;

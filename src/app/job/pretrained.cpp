@@ -3,8 +3,11 @@
 #include <algorithm>
 
 #include "app/model_files/model_configs.h"
+#include "app/output/output_folder.h"
 #include "app/output/weights_file.h"
 #include "app/settings/table.h"
+#include "app/util/strings.h"
+#include "engine/core/log.h"
 
 namespace ddp {
 namespace {
@@ -77,10 +80,29 @@ void take_tokenizer_from(const fs::path& folder, Settings& settings) {
   set_flags(values, settings, settings);
 }
 
+// A run's own files describe its model better than its config.json. Empty for any other folder.
+fs::path model_of_run(const fs::path& folder) {
+  const fs::path config = folder / "config.json";
+  if (path_exists(config) && read_file(config).find(kWriterKey) == std::string::npos) return {};
+  const fs::path model = folder / "model.safetensors";
+  const std::vector<fs::path> checkpoints = checkpoints_in(folder);
+  const bool has_model =
+      path_exists(model) && peek_metadata(open_file(model)).contains("description");
+  // A run that has been extended since its end has newer weights in its checkpoint.
+  if (has_model &&
+      (checkpoints.empty() || fs::last_write_time(model) >= fs::last_write_time(checkpoints[0])))
+    return model;
+  return checkpoints.empty() ? fs::path() : checkpoints[0];
+}
+
 }  // namespace
 
 ModelSource find_model(const std::string& name, const Settings& settings) {
   if (!is_on_hub(name) && !is_a_folder(name)) return {name};
+  if (const fs::path file = is_on_hub(name) ? fs::path() : model_of_run(name); !file.empty()) {
+    note("weights: {}", printable(file.string()));
+    return {file};
+  }
   ModelFolder folder(name);
   ModelSource source;
   Settings own;

@@ -188,7 +188,7 @@ void resolve(World& world, Job& job) try {
     fit_test_set_to_model(world, job);
   } else {
     take_input_from_weights(world, job);
-    read_images_to_classify(world, job);
+    check_input_to_classify(world, job);
   }
 
   // What follows from both.

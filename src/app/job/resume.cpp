@@ -159,7 +159,7 @@ void refuse_changed_settings(const Settings& typed, const ModelDescription& save
 void tell_of_new_end(const Run& run, const Recipe& before) {
   const Schedule& schedule = run.plan.schedule;
   const int64_t planned = run.plan.steps_within(before.epochs, before.max_steps);
-  if (run.steps_left() <= 0) {
+  if (run.step() >= schedule.total_steps) {
     note("the run has done its {}; more {} would extend it", count_of(run.step(), "step"),
          run.plan.steps_per_epoch == 0 ? "--epochs" : "--train-iters");
   } else if (schedule.kind != Schedule::constant && schedule.decay_steps == 0 &&
@@ -184,7 +184,7 @@ void inherit_settings(Settings& settings, const RunRecord& saved) {
     recipe.max_steps = typed.recipe.max_steps;
   }
   // A teacher may move, since its checksum tells whether it is the same.
-  std::vector free{Flag::batch_size, Flag::grad_dtype, Flag::teacher_model_file,
+  std::vector free{Flag::batch_size, Flag::patience, Flag::grad_dtype, Flag::teacher_model_file,
                    Flag::teacher_model};
   if (typed.device == "cpu") free.push_back(Flag::precision);
   for (const Flag flag : free) {

@@ -13,7 +13,7 @@ void open_images(World& world, Job& job);
 void fit_run_to_images(World& world, Job& job);
 void fit_test_set_to_model(World& world, Job& job);
 void take_input_from_weights(World& world, Job& job);
-void read_images_to_classify(World& world, Job& job);
+void check_input_to_classify(World& world, Job& job);
 
 // text_steps.cpp
 void take_split_of_model(World& world, Job& job);

@@ -32,13 +32,15 @@ std::string description_in(const Metadata& metadata) try {
 }
 
 // Only checkpoints remember their data. This looks at the file itself, and then at the checkpoints
-// of the same model beside it.
+// of the same model beside it, or at those in a run's folder.
 std::optional<SeenData> data_seen_by(const fs::path& model) {
   std::error_code absent;
-  if (!fs::is_regular_file(model, absent)) return std::nullopt;
-  std::vector<fs::path> paths = checkpoints_in(model.parent_path() / ".");
-  paths.insert(paths.begin(), model);
-  const std::string description = description_in(peek_metadata(open_file(model)));
+  const bool is_folder = is_a_folder(model);
+  if (!is_folder && !fs::is_regular_file(model, absent)) return std::nullopt;
+  std::vector<fs::path> paths = checkpoints_in(is_folder ? model : model.parent_path() / ".");
+  if (!is_folder) paths.insert(paths.begin(), model);
+  if (paths.empty()) return std::nullopt;
+  const std::string description = description_in(peek_metadata(open_file(paths[0])));
   for (const fs::path& path : paths) {
     Metadata metadata = peek_metadata(open_file(path));
     SeenData seen{.listing = metadata["listing"]};

@@ -54,24 +54,26 @@ bool add_missing_module(StateDict& weights, const std::string& prefix, StateDict
 }
 
 std::map<std::string, std::string> files_for_transformers(const ModelDescription& description,
-                                                          const Recipe& recipe, int padding_id) {
+                                                          const Recipe& recipe, int padding_id,
+                                                          const std::string& weights) {
   using nlohmann::json;
-  const json config{
-      {"architectures",
-       {description.model == "bert" ? "BertForPreTraining" : "MegatronBertForPreTraining"}},
-      {"model_type", description.model},
-      {"vocab_size", description.vocab_size},
-      {"num_hidden_layers", description.num_layers},
-      {"hidden_size", description.hidden_size},
-      {"num_attention_heads", description.num_attention_heads},
-      {"intermediate_size", description.ffn_hidden_size},
-      {"max_position_embeddings", description.max_position_embeddings},
-      {"hidden_act", description.hidden_act},
-      {"layer_norm_eps", description.layer_norm_eps},
-      {"hidden_dropout_prob", recipe.hidden_dropout},
-      {"attention_probs_dropout_prob", recipe.attention_dropout},
-      {"pad_token_id", padding_id}};
+  json config{{"architectures",
+               {description.model == "bert" ? "BertForPreTraining" : "MegatronBertForPreTraining"}},
+              {"model_type", description.model},
+              {"vocab_size", description.vocab_size},
+              {"num_hidden_layers", description.num_layers},
+              {"hidden_size", description.hidden_size},
+              {"num_attention_heads", description.num_attention_heads},
+              {"intermediate_size", description.ffn_hidden_size},
+              {"max_position_embeddings", description.max_position_embeddings},
+              {"hidden_act", description.hidden_act},
+              {"layer_norm_eps", description.layer_norm_eps},
+              {"hidden_dropout_prob", recipe.hidden_dropout},
+              {"attention_probs_dropout_prob", recipe.attention_dropout},
+              {"pad_token_id", padding_id}};
+  if (!weights.empty()) config["transformers_weights"] = weights;
   const json tokenizer{{"tokenizer_class", "BertTokenizer"},
+                       {"model_max_length", description.max_position_embeddings},
                        {"do_lower_case", description.tokenizer_type != "BertWordPieceCase"}};
   return {{"config.json", config.dump(2) + '\n'},
           {"tokenizer_config.json", tokenizer.dump(2) + '\n'},

@@ -17,7 +17,9 @@ bool can_tell_order(const StateDict& weights);
 bool add_missing_module(StateDict& weights, const std::string& prefix, StateDict fresh);
 
 // What from_pretrained() wants beside model.safetensors, by the files' names.
+// `weights` names their file, unless that is model.safetensors.
 std::map<std::string, std::string> files_for_transformers(const ModelDescription& description,
-                                                          const Recipe& recipe, int padding_id);
+                                                          const Recipe& recipe, int padding_id,
+                                                          const std::string& weights = "");
 
 }  // namespace ddp

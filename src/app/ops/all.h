@@ -11,7 +11,7 @@
 #define DDP_FUNCTION(X, Function) \
   X(Activation<Function>) X(ActivationBackward<Function>) DDP_CHAIN(X, Pointwise<Function>)
 #define DDP_FOR_EACH_OWN_OP(X) \
-  X(Erase) X(DrawMix) X(MixImages) X(MixLabels) \
+  X(Erase) X(DrawMix) X(MixImages) X(MixLabels) X(WeighSamples) \
   DDP_FUNCTION(X, Sign) DDP_FUNCTION(X, Rprelu) DDP_FUNCTION(X, LayerScale) \
   X(BinaryWeight) X(BinaryWeightBackward) X(Regroup) X(BinaryAttention) X(BinaryAttentionBackward) \
   DDP_CHAIN(X, BinaryDense<1>) DDP_CHAIN(X, BinaryDense<3>) DDP_CHAIN(X, BinaryWidening) \

@@ -104,6 +104,29 @@ struct MixImages {
   }
 };
 
+// Gives each sample the weight of its class. A mixed image gets the mix of two.
+struct WeighSamples {
+  MicroBatch batch{};
+  Tensor labels;
+  Tensor mix{}, partners{};  // optional, together
+  Tensor weights;
+
+  void declare(Signature& op) { op.reads(batch, labels, mix, partners).writes(weights); }
+  template <class Loops>
+  void run(Loops& on) const {
+    on.elements(weights, *this);
+  }
+
+  DDP_ANYWHERE float weight_of(const Tensor& classes, int n) const {
+    const float* table = batch.samples.class_weights;
+    return table != nullptr ? table[classes.as<int32_t>()[n]] : 1;
+  }
+  DDP_ANYWHERE void element(int n, int /*c*/) const {
+    const float own = mix ? mix[0][DrawMix::kOwnLabel] : 1;
+    weights[n][0] = own * weight_of(labels, n) + (mix ? (1 - own) * weight_of(partners, n) : 0);
+  }
+};
+
 struct MixLabels {
   float smoothing;
   Tensor mix, labels, partners;

@@ -116,6 +116,22 @@ std::string terms_text(const LossTerms& terms) {
   return text;
 }
 
+std::string balanced_accuracy_text(double accuracy, std::optional<double> balanced) {
+  const bool differs = balanced && std::abs(*balanced - accuracy) > 0.05;
+  return differs ? fmt::format(", Balanced accuracy: {:.4f}", *balanced) : "";
+}
+
+// What a run on text calls its test is the corpus's validation part.
+std::string best_epoch_text(std::span<const EpochMetrics> metrics) {
+  const EpochMetrics& best = best_of(metrics);
+  const bool is_of_text = !best.terms.empty();
+  const std::string when =
+      is_of_text ? fmt::format("step {}", best.step) : fmt::format("epoch {}", best.epoch);
+  if (std::isnan(best.test_accuracy)) return when + ", the latest, since nothing was tested";
+  return fmt::format("{}, with an accuracy of {:.4f} on the {} set", when, best.accuracy(),
+                     best.validation || is_of_text ? "validation" : "test");
+}
+
 std::string epoch_line(const EpochMetrics& metrics) {
   if (!metrics.terms.empty()) {
     return fmt::format("Step {}, Loss: {:.4f}{}{}, {:.1f} samples/s{}", metrics.step,
@@ -130,10 +146,11 @@ std::string epoch_line(const EpochMetrics& metrics) {
   }
   const auto& validation = metrics.validation;
   return fmt::format(
-      "Epoch {}, Loss: {:.4f}, Test accuracy: {:.4f}{}, {:.0f} samples/s", metrics.epoch,
+      "Epoch {}, Loss: {:.4f}, Test accuracy: {:.4f}{}, {:.0f} samples/s{}", metrics.epoch,
       metrics.train_loss, metrics.test_accuracy,
       validation ? fmt::format(", Validation accuracy: {:.4f}", validation->accuracy) : "",
-      metrics.samples_per_second);
+      metrics.samples_per_second,
+      balanced_accuracy_text(metrics.test_accuracy, metrics.test_balanced_accuracy));
 }
 
 std::map<std::string, std::string> settings_by_flag(const ModelDescription& description,

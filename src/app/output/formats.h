@@ -33,6 +33,12 @@ struct SavedRun : Checkpoint {
 std::string epoch_line(const EpochMetrics& metrics);  // for stdout
 std::string terms_text(const LossTerms& terms);       // to follow the loss in such a line
 
+// To end such a line. Empty unless it differs much from the accuracy.
+std::string balanced_accuracy_text(double accuracy, std::optional<double> balanced);
+
+// The best epoch, its score and the set that gave it.
+std::string best_epoch_text(std::span<const EpochMetrics> metrics);
+
 // Each flag of the description and the recipe, with its value as JSON.
 std::map<std::string, std::string> settings_by_flag(const ModelDescription& description,
                                                     const Recipe& recipe);

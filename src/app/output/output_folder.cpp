@@ -63,9 +63,12 @@ void OutputFolder::on_replacing_run(const std::vector<std::string>& names,
          files_named(folder, fmt::format(R"({}|report\.html)", kEventNames))) {
       if (name != saved) fs::remove(folder / name);
     }
-    // It would pass this run's model off as the earlier one's BERT.
-    if (std::ranges::count(names, "model.safetensors") > 0 &&
-        read("config.json").find("BertForPreTraining") != std::string::npos)
+    // It would pass this run's model off as the earlier one's.
+    const std::string config = read("config.json");
+    const auto had = [&](const char* name) { return std::ranges::count(names, name) > 0; };
+    if (config.find(kWriterKey) != std::string::npos ||
+        ((had("model.safetensors") || had(kStoppedModel)) &&
+         config.find("BertForPreTraining") != std::string::npos))
       fs::remove(folder / "config.json");
   });
   if (!waiting_recipe_.empty()) save_recipe(waiting_recipe_);

@@ -4,6 +4,12 @@
 
 namespace ddp {
 
+// The weights of a run on text that has been stopped, for transformers.
+constexpr const char* kStoppedModel = "stopped.safetensors";
+
+// Marks the config.json that a run on images writes.
+constexpr const char* kWriterKey = "written_by_ddp_mnist";
+
 // Whether a run writes a file of that name.
 bool is_runs_file(const std::string& name);
 

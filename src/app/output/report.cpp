@@ -140,9 +140,12 @@ std::string end_mark(int64_t step) { return fmt::format("<!-- finished at step {
 std::string summary(const Report& report) {
   const ModelDescription& description = report.record.description;
   const std::vector<EpochMetrics>& metrics = report.metrics;
+  const std::string steps = count_of(report.step, "step");
   std::string text =
-      fmt::format("{} after {} on {}.", report.answers ? "Finished" : "Stopped",
-                  count_of(report.step, "step"), count_of(std::ssize(report.ranks), "rank"));
+      report.ranks.empty()
+          ? fmt::format("It was still going after {}.", steps)
+          : fmt::format("{} after {} on {}.", report.answers ? "Finished" : "Stopped", steps,
+                        count_of(std::ssize(report.ranks), "rank"));
   if (!metrics.empty() && !metrics.back().terms.empty()) {
     text += " " + escaped(epoch_line(metrics.back())) + ".";
   } else if (!metrics.empty()) {
@@ -150,8 +153,7 @@ std::string summary(const Report& report) {
         " Test accuracy <b>{:.2f}%</b>, at {:.0f} samples a second ({}). The best model is epoch "
         "{}'s.",
         100 * metrics.back().test_accuracy, metrics.back().samples_per_second,
-        escaped(metrics.back().device),
-        std::ranges::max_element(metrics, {}, &EpochMetrics::accuracy)->epoch);
+        escaped(metrics.back().device), best_of(metrics).epoch);
   }
   return fmt::format(
       "<title>ddp_mnist: {0}</title>\n<h1>ddp_mnist: {0}</h1>\n<p>{1}</p>\n"
@@ -265,11 +267,13 @@ std::string mistakes(const Report& report) {
     const int shrink = 1 + std::max(image.height, image.width) / 200;
     image =
         resized(image, (image.height + shrink - 1) / shrink, (image.width + shrink - 1) / shrink);
+    const std::string file =
+        report.test_files.empty() ? "" : "<br>" + escaped(report.test_files[i]);
     figures += fmt::format(
-        "<figure>{}<figcaption>said <b>{}</b>, {:.1f}%<br>is {} (#{})</figcaption></figure>\n",
+        "<figure>{}<figcaption>said <b>{}</b>, {:.1f}%<br>is {} (#{}){}</figcaption></figure>\n",
         inline_image(png_of(image), fmt::format("test image {}", i)),
         escaped(description.name_of(guess)), 100 * probability,
-        escaped(description.name_of(report.test.all_labels()[i])), i);
+        escaped(description.name_of(report.test.all_labels()[i])), i, file);
   }
   return fmt::format(
       "<h2>The most confident mistakes</h2>\n<div class=\"row\" id=\"mistakes\">{}</div>\n",
@@ -294,7 +298,7 @@ std::string whole_time(const Report& report) {
 }
 
 std::string times(const std::vector<RankTimes>& ranks) {
-  if (ranks[0].compute == 0) return "";
+  if (ranks.empty() || ranks[0].compute == 0) return "";
   std::string rows;
   for (size_t rank = 0; rank < ranks.size(); ++rank) {
     const auto& [host, compute, communication, waiting] = ranks[rank];

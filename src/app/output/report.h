@@ -17,9 +17,10 @@ struct Report {
   const std::vector<EpochMetrics>& metrics;
   int64_t step;
   std::string command;
-  std::vector<RankTimes> ranks;
+  std::vector<RankTimes> ranks;  // empty while the run is going
   std::array<double, TimeSplit::kActivities> seconds{};
   Dataset test{};
+  std::span<const std::string> test_files{};     // empty where the images lie in arrays
   std::optional<std::vector<Answer>> answers{};  // of a finished run: one for each test image
   std::string step_lines{};                      // steps.jsonl
 };

@@ -37,13 +37,13 @@ void check_launch_flags(const Request& request) {
   }
 }
 
-void add_flag(CLI::App& app, const Setting& setting, bool show_rare) {
+void add_flag(CLI::App& app, const Setting& setting) {
   std::string names = setting.flag();
   for (const std::string& alias : setting.aliases()) names += "," + alias;
   const std::string help = setting.help;
   const Texts& choices = setting.accepted.choices;
   CLI::Option* flag = setting.is_switch() ? app.add_flag(names, help) : app.add_option(names, help);
-  flag->take_last()->group(setting.is(kRare) && !show_rare ? "" : setting.group);
+  flag->take_last()->group(setting.group);
   if (setting.is_switch()) return;
   constexpr std::array kTypes{"",     "INT",     "INT",       "UINT",    "FLOAT",
                               "TEXT", "INT,...", "FLOAT,...", "TEXT ..."};
@@ -68,9 +68,7 @@ void join_pairs_of_numbers(Texts& arguments, const std::vector<Setting>& flags) 
 // wrong with the values, so that a user can mend all at once.
 Texts parse_into(Request& request, const std::vector<Setting>& flags, CLI::App& app,
                  Texts arguments) {
-  const bool show_rare =
-      std::ranges::count(arguments, "--help-all") + std::ranges::count(arguments, "--help_all") > 0;
-  for (const Setting& setting : flags) add_flag(app, setting, show_rare);
+  for (const Setting& setting : flags) add_flag(app, setting);
   // --batch_size is --batch-size. What follows '=' is a value, and stays as it is.
   for (std::string& word : arguments) {
     if (word.starts_with("--")) std::replace(word.begin(), std::ranges::find(word, '='), '_', '-');
@@ -163,8 +161,10 @@ void refuse_incomplete_command(const Request& request) {
     throw bad_input("{} needs a model. Name its file with --checkpoint.", name_of(command));
   if (command == Command::predict && request.operands.empty()) {
     throw bad_input(
-        "predict needs images. Name their files after the flags; for BERT, give texts.");
+        "predict needs images. Name their files or folders after the flags; for BERT, give texts.");
   }
+  if (command == Command::predict && request.csv && request.json)
+    throw bad_input("--csv and --json are two forms of one result. Leave one out.");
   if (request.trains() && !request.checkpoint.empty()) {
     throw bad_input(
         "--checkpoint is for eval. For a new run from those weights, use --init; to go on with "
@@ -175,6 +175,41 @@ void refuse_incomplete_command(const Request& request) {
        request.output_prefix.empty())) {
     throw bad_input("tokenize needs --input, --vocab-file and --output-prefix. Give all three.");
   }
+}
+
+// The usual flags that the command reads, without those that it only takes for training's sake.
+bool is_in_help_of(Command command, const Setting& setting) {
+  if (command == Command::launch || setting.is_in(kLaunchGroup))
+    return command == Command::launch && setting.is_in(kLaunchGroup);
+  const bool has_ranks =
+      command == Command::train || command == Command::eval || command == Command::check;
+  if (!setting.is_read_by(command) || (setting.is_in(kRanksGroup) && !has_ranks)) return false;
+  if (command == Command::tokenize) return true;
+  if (setting.is(kRare)) return false;
+  if (command == Command::check)
+    return setting.is(kInCheck) || setting.is_in(kRanksGroup) || setting.key == Flag::device;
+  return command != Command::download || !setting.is_in("Model") || setting.is(kInDownload);
+}
+
+std::string help_of(CLI::App& app, const Texts& arguments) {
+  const auto has = [&](const char* word) { return std::ranges::count(arguments, word) > 0; };
+  const bool shows_all = has("--help-all") || has("--help_all");
+  Command command = Command::train;
+  for (int each = 0; each < static_cast<int>(Command::help); ++each) {
+    if (app.got_subcommand(name_of(static_cast<Command>(each))))
+      command = static_cast<Command>(each);
+  }
+  for (const Setting& setting : all_flags()) {
+    if (!shows_all && !is_in_help_of(command, setting)) app.get_option(setting.flag())->group("");
+  }
+  if (shows_all || command == Command::train)
+    return app.get_formatter()->make_help(&app, "ddp_mnist", CLI::AppFormatMode::Normal);
+
+  app.description(app.get_subcommand(name_of(command))->get_description());
+  app.footer("Flags take - or _ between words. --help-all lists those of all commands.");
+  for (CLI::App* other : app.get_subcommands({})) app.remove_subcommand(other);
+  return app.get_formatter()->make_help(&app, fmt::format("ddp_mnist {}", name_of(command)),
+                                        CLI::AppFormatMode::Normal);
 }
 
 void add_commands(CLI::App& app, Request& request) {
@@ -189,12 +224,12 @@ void add_commands(CLI::App& app, Request& request) {
   add(Command::train, "Train a model (the default)");
   add(Command::eval, "Test the model in --checkpoint");
   add(Command::predict,
-      "Classify images, or fill in [MASK]: predict --checkpoint F IMAGE_OR_TEXT...")
+      "Classify images, or fill in [MASK]: predict --checkpoint F IMAGE_FOLDER_OR_TEXT...")
       ->add_option("images", request.operands)
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
   add(Command::download, "Get the data set, on a login node");
   add(Command::tokenize, "Write a corpus: tokenize --input F --vocab-file V --output-prefix P");
-  add(Command::check, "Test the cluster, in place of training");
+  add(Command::check, "Test the cluster, and the job that training's flags describe");
   add(Command::launch, "Start this node's ranks: launch --nproc-per-node N -- FLAGS");
 }
 
@@ -215,7 +250,7 @@ Request parse_command_line(std::vector<std::string> arguments) {
   app.get_formatter()->column_width(36);
   app.set_version_flag("--version", version_text,
                        "Print the version, the backends, the GPUs and the libraries");
-  app.set_help_flag("-h,--help,--help-all", "Print the usual flags, or all");
+  app.set_help_flag("-h,--help,--help-all", "Print a command's usual flags, or all flags");
   add_commands(app, request);
 
   request.command_line = command_line_of(arguments);
@@ -224,7 +259,7 @@ Request parse_command_line(std::vector<std::string> arguments) {
   try {
     problems = parse_into(request, all_flags(), app, arguments);
   } catch (const CLI::CallForHelp&) {
-    request.help = app.get_formatter()->make_help(&app, "ddp_mnist", CLI::AppFormatMode::Normal);
+    request.help = help_of(app, arguments);
   } catch (const CLI::CallForVersion& version) {
     request.help = version.what();
   } catch (const std::runtime_error& error) {  // CLI11's, and ours

@@ -63,6 +63,18 @@ struct Setting {
   bool is(Trait trait) const { return (traits & trait) != 0; }
   bool is_in(std::string_view title) const { return group == title; }
 
+  // A flag is for training, unless its row says more. A model's flags are for all that load one.
+  bool is_read_by(Command command) const {
+    if (is_in(kRanksGroup) || key == Flag::config) return true;
+    if (command == Command::train) return !is(kNotInTraining);
+    if (command == Command::check) return !is(kNotInTraining) || is(kInCheck);
+    if (command == Command::tokenize) return is(kInTokenize);
+    if (part == model) return true;
+    return is(command == Command::eval      ? kInEval
+              : command == Command::predict ? kInPredict
+                                            : kInDownload);
+  }
+
   template <class T>
   bool holds() const {
     return std::holds_alternative<Field<T>>(field);

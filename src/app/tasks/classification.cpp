@@ -34,7 +34,16 @@ Inputs Classification::inputs(Tape& tape) const {
   if (!tape.training) return ClassificationTask::inputs(tape);
   const Gather own = gather_augmented(tape, /*of_partners=*/false);
   const Variable x{own.x, &tape};
-  if (!recipe_.mixes()) return {{"pixel_values", x}, {"labels", {own.labels, &tape}}};
+  const auto with_weights = [&](Inputs batch, Tensor mix, Tensor partners) {
+    if (recipe_.class_weights == "none") return batch;
+    const Variable weights = tape.like(own.labels.with_type(Tensor::f32));
+    tape.run(
+        WeighSamples{.labels = own.labels, .mix = mix, .partners = partners, .weights = weights});
+    batch["sample_weights"] = weights;
+    return batch;
+  };
+  if (!recipe_.mixes())
+    return with_weights({{"pixel_values", x}, {"labels", {own.labels, &tape}}}, {}, {});
   const Gather partners = gather_augmented(tape, /*of_partners=*/true);
   const Tensor mix = tape.for_all_samples({DrawMix::kFields});
   const Variable mixed = tape.like(x);
@@ -51,7 +60,7 @@ Inputs Classification::inputs(Tape& tape) const {
                      .labels = own.labels,
                      .partners = partners.labels,
                      .targets = targets});
-  return {{"pixel_values", mixed}, {"labels", targets}};
+  return with_weights({{"pixel_values", mixed}, {"labels", targets}}, mix, partners.labels);
 }
 
 std::vector<float> softmax(std::span<const float> logits) {

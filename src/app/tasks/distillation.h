@@ -23,8 +23,8 @@ class Distillation final : public Classification {
 
     // As in BinaryViT, the labels count only where images are mixed.
     const Variable logits = network_(images);
-    add_loss(logits, targets.labels, {}, recipe_.mixes() ? 0.9F : 1);
-    if (recipe_.mixes()) add_loss(logits, batch.at("labels"), criterion_, 0.1F);
+    add_weighted_loss(batch, logits, targets.labels, {}, recipe_.mixes() ? 0.9F : 1);
+    if (recipe_.mixes()) add_weighted_loss(batch, logits, batch.at("labels"), criterion_, 0.1F);
     return logits;
   }
 

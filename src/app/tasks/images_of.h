@@ -14,7 +14,8 @@ inline Images images_of(const Dataset& data, const ModelDescription& model) {
           .pixels = data.pixels,
           .labels = data.labels,
           .mean = model.mean,
-          .std = model.std};
+          .std = model.std,
+          .class_weights = data.class_weights};
 }
 
 }  // namespace ddp

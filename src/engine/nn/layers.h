@@ -210,11 +210,13 @@ inline void add_loss(Tape& tape, Loss loss, std::optional<int> logged_as = {}) {
 }
 
 // For each sample, the mean over its rows of logits, times `weight`.
-inline void add_loss(Variable logits, Tensor labels, Criterion criterion = {}, float weight = 1) {
+inline void add_loss(Variable logits, Tensor labels, Criterion criterion = {}, float weight = 1,
+                     Tensor sample_weights = {}) {
   add_loss(*logits.tape, {.criterion = criterion,
                           .weight = weight / static_cast<float>(logits.area()),
                           .logits = logits,
-                          .labels = labels});
+                          .labels = labels,
+                          .sample_weights = sample_weights});
 }
 
 }  // namespace ddp

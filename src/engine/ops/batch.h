@@ -41,6 +41,7 @@ struct Samples {
   // Optional, and as `slots`: where they were dealt by length, each one's index in its global
   // batch.
   const int32_t* indices = nullptr;
+  const float* class_weights = nullptr;  // optional
 
   DDP_ANYWHERE const uint8_t* input_at(int64_t position) const {
     return inputs + int64_t{slots[period == 0 ? position : position % period]} * features;

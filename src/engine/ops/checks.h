@@ -1,6 +1,7 @@
 // What evaluation, verification and saving leave to the device, so that the host seldom waits.
 #pragma once
 
+#include "engine/ops/loss.h"
 #include "engine/ops/update.h"
 
 namespace ddp {
@@ -81,6 +82,26 @@ struct CopySamples {
   }
 };
 
+// Notes for each sample whether its answer is right. The first of the largest logits is the answer.
+struct MarkAnswers {
+  MicroBatch batch;
+  Tensor logits;
+  int32_t* marks;  // by position: 1 + the label, which is negated if the answer is wrong
+
+  void declare(Signature& op) { op.reads(logits); }
+  template <class Loops>
+  void run(Loops& on) const {
+    on.rows(logits.rows(), logits.cols(), *this);
+  }
+
+  template <class Lanes>
+  DDP_ANYWHERE void row(int n, Lanes lanes) const {
+    const int label = batch.label(n);
+    const bool is_right = lanes.sum(count_ahead(logits, n, label, lanes)) == 0;
+    if (lanes.first == 0) marks[batch.position(n)] = is_right ? 1 + label : -1 - label;
+  }
+};
+
 // Ends a micro-batch of an evaluation: moves its scores into the totals, and the position on.
 struct AdvanceEvaluation {
   StepState* state;
@@ -106,6 +127,6 @@ struct AdvanceEvaluation {
   }
 };
 
-using CheckOps = std::tuple<Checksum, CountNotFinite, CopySamples, AdvanceEvaluation>;
+using CheckOps = std::tuple<Checksum, CountNotFinite, CopySamples, MarkAnswers, AdvanceEvaluation>;
 
 }  // namespace ddp

@@ -103,8 +103,17 @@ struct Loss {
   }
 };
 
-// In an evaluation: counts the samples whose label is among the k largest logits. The first wins a
-// tie.
+// How many of this lane's logits in row r rank before the label's. The first wins a tie.
+template <class Lanes>
+DDP_ANYWHERE float count_ahead(const Tensor& logits, int r, int label, Lanes lanes) {
+  const float* z = logits[r];
+  float ahead = 0;
+  for (int c = lanes.first; c < logits.cols(); c += lanes.count)
+    ahead += z[c] > z[label] || (z[c] == z[label] && c < label) ? 1 : 0;
+  return ahead;
+}
+
+// In an evaluation: counts the samples whose label is among the k largest logits.
 struct TopK {
   MicroBatch batch{};
   int k;
@@ -119,11 +128,7 @@ struct TopK {
 
   template <class Lanes>
   DDP_ANYWHERE Sums row(int r, Lanes lanes) const {
-    const float* z = logits[r];
-    const int label = labels.as<int32_t>()[r];
-    float ahead = 0;
-    for (int c = lanes.first; c < logits.cols(); c += lanes.count)
-      ahead += z[c] > z[label] || (z[c] == z[label] && c < label) ? 1 : 0;
+    const float ahead = count_ahead(logits, r, labels.as<int32_t>()[r], lanes);
     return {0, lanes.sum(ahead) < k && lanes.first == 0 ? 1.0 : 0.0};
   }
   DDP_ANYWHERE void finish(Sums sums) const { batch.scores[score] += sums; }

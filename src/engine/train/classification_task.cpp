@@ -20,11 +20,18 @@ Inputs ClassificationTask::inputs(Tape& tape) const {
   return {{"pixel_values", {batch.x, &tape}}, {"labels", {batch.labels, &tape}}};
 }
 
+void ClassificationTask::add_weighted_loss(const Inputs& batch, Variable logits, Tensor labels,
+                                           Criterion criterion, float weight) {
+  const auto weights = batch.find("sample_weights");
+  add_loss(logits, labels, criterion, weight,
+           weights != batch.end() ? weights->second : Variable());
+}
+
 Tensor ClassificationTask::forward(Tape& tape) const {
   const Inputs batch = inputs(tape);
   const Variable logits = network_(batch.at("pixel_values"));
   const Tensor labels = batch.at("labels");
-  add_loss(logits, labels, criterion_);
+  add_weighted_loss(batch, logits, labels, criterion_);
   if (!tape.training && logits.cols() > 5)
     tape.run(TopK{.k = 5, .score = tape.new_score(), .logits = logits, .labels = labels});
   return logits;

@@ -45,6 +45,7 @@ struct TrainConfig {
 
   int64_t epochs = 0;
   int64_t max_steps = 0;
+  int64_t patience = 0;  // the epochs without a new best after which the run ends
   uint64_t seed = 0;
   bool shuffles = true;
   bool drop_last = false;  // leaves out an epoch's last global batch if it is short

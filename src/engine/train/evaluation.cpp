@@ -14,7 +14,10 @@ Evaluator::Evaluator(const Replica& replica, const Task& task, Loader& data)
       data_(data),
       state_(backend_.make<StepState>()),
       scores_(backend_.make<Sums>(model_.scores())),
-      totals_(backend_.make<Sums>(model_.scores())) {}
+      totals_(backend_.make<Sums>(model_.scores())) {
+  if (task.has_classes() && model_.output_of({}).area() == 1)
+    marks_ = backend_.make<int32_t>(data.count());
+}
 
 Evaluation Evaluator::evaluate(const EvaluationPlan& plan) {
   World& world = replica_.world;
@@ -51,7 +54,32 @@ Evaluation Evaluator::evaluate(const EvaluationPlan& plan) {
   }
   // Ranks add up counts, not averages, since they have different numbers of samples.
   world.all_reduce(std::span(&sums[0].first, 2 * sums.size()));
-  return task_.metrics(sums, data_.count());
+  Evaluation result = task_.metrics(sums, data_.count());
+  if (marks_) score_classes(result);
+  return result;
+}
+
+void Evaluator::score_classes(Evaluation& result) const {
+  std::vector<int32_t> marks(data_.count());
+  backend_.download(marks.data(), marks_.get(), marks.size() * sizeof(int32_t));
+  std::vector<Sums> sums(model_.output_of({}).cols());
+  for (int32_t& mark : marks) {
+    if (mark != 0) sums.at(std::abs(mark) - 1) += {1, mark > 0 ? 1.0 : 0.0};
+    mark = 0;  // next time, the sample may be another rank's
+  }
+  if (replica_.world.size() > 1)
+    backend_.upload(marks_.get(), marks.data(), marks.size() * sizeof(int32_t));
+  replica_.world.all_reduce(std::span(&sums[0].first, 2 * sums.size()));
+
+  double recalls = 0;
+  int present = 0;
+  result.classes.reserve(sums.size());
+  for (const auto& [count, correct] : sums) {
+    result.classes.push_back({std::llround(count), std::llround(correct)});
+    recalls += count > 0 ? correct / count : 0;
+    present += count > 0 ? 1 : 0;
+  }
+  result.balanced_accuracy = recalls / present;
 }
 
 // The device moves its own position on, so that one recording serves many micro-batches.
@@ -64,7 +92,8 @@ void Evaluator::score(MicroBatch batch, int position, int samples_of_all_ranks) 
                                   .count = model_.scores(),
                                   .is_reproducible = replica_.is_reproducible};
   const auto work = [this, batch, advance] {
-    model_.evaluate(batch);
+    const Tensor output = model_.evaluate(batch);
+    if (marks_) backend_.run(MarkAnswers{batch, output, marks_.get()});
     backend_.run(advance);
   };
   // One launch gains nothing from a recording, and rows that are not rounded up would need many.

@@ -32,6 +32,7 @@ class Evaluator {
   };
 
   void score(MicroBatch batch, int position, int samples_of_all_ranks);
+  void score_classes(Evaluation& result) const;
   void keep_output(const MicroBatch& batch, const OutputVisitor& observe);
   void hand_out_outputs(const OutputVisitor& observe);
 
@@ -42,6 +43,7 @@ class Evaluator {
   Loader& data_;
   std::shared_ptr<StepState> state_;
   std::shared_ptr<Sums> scores_, totals_;
+  std::shared_ptr<int32_t> marks_;  // see MarkAnswers. Null if the task has no classes
   // By a micro-batch's first sample, its size and its packed rows.
   std::map<std::array<int, 3>, std::function<void(int64_t)>> recordings_;
   std::shared_ptr<float> outputs_;

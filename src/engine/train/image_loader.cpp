@@ -70,6 +70,10 @@ ImageLoader::ImageLoader(Backend& backend, const Images& images, std::vector<int
   samples_ = {.labels = static_cast<const int32_t*>(labels_.get()),
               .features = bytes_of(images.shape),
               .affine = affine_.get()};
+  if (const std::vector<float>& weights = images.class_weights; !weights.empty()) {
+    class_weights_ = backend.place(shared_array(weights), weights.size() * sizeof(float));
+    samples_.class_weights = static_cast<const float*>(class_weights_.get());
+  }
   take(std::move(members));
 }
 

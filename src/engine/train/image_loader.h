@@ -14,6 +14,8 @@ struct Images {
   // The model gets (pixel / 255 - mean) / std. Each has one number, or one for each channel.
   std::vector<double> mean{0.5};
   std::vector<double> std{0.5};
+
+  std::vector<float> class_weights{};  // optional: for a task that weighs its samples
 };
 
 // Refuses labels that are not one for each image, or not below `classes`. `name` is for that error.
@@ -48,6 +50,7 @@ class ImageLoader : public Loader {
   std::shared_ptr<const void> pixels_;
   std::shared_ptr<const void> labels_;
   std::shared_ptr<Affine> affine_;
+  std::shared_ptr<const void> class_weights_;
   std::shared_ptr<int32_t> order_;
 };
 

@@ -16,6 +16,8 @@ namespace {
 void add_evaluation(json& line, const std::string& name, const std::optional<Evaluation>& result) {
   if (result) line.update({{name + "_loss", result->loss}, {name + "_accuracy", result->accuracy}});
   if (result && result->top5) line[name + "_top5"] = *result->top5;
+  if (result && result->balanced_accuracy)
+    line[name + "_balanced_accuracy"] = *result->balanced_accuracy;
 }
 
 std::optional<double> number_if_any(const json& fields, const char* key) {
@@ -24,6 +26,21 @@ std::optional<double> number_if_any(const json& fields, const char* key) {
 
 }  // namespace
 
+const EpochMetrics& best_of(std::span<const EpochMetrics> metrics) {
+  size_t best = metrics.size() - 1;
+  while (best > 0 && !metrics[best].is_best) --best;
+  return metrics[best];
+}
+
+// A run that an old release began keeps its rule, by which the earliest wins a tie.
+bool ends_with_new_best(std::span<const EpochMetrics> metrics) {
+  const EpochMetrics& last = metrics.back();
+  if (metrics.size() == 1 || std::isnan(last.test_accuracy)) return true;
+  const EpochMetrics& best = best_of(metrics.first(metrics.size() - 1));
+  if (last.accuracy() != best.accuracy()) return last.accuracy() > best.accuracy();
+  return !metrics.front().is_of_old_release && last.loss() < best.loss();
+}
+
 std::string metrics_lines(std::span<const EpochMetrics> metrics) {
   std::string lines;
   for (const EpochMetrics& epoch : metrics) {
@@ -31,6 +48,9 @@ std::string metrics_lines(std::span<const EpochMetrics> metrics) {
     line.update(epoch.terms);
     add_evaluation(line, "val", epoch.validation);
     if (epoch.test_top5) line["test_top5"] = *epoch.test_top5;
+    if (epoch.test_balanced_accuracy)
+      line["test_balanced_accuracy"] = *epoch.test_balanced_accuracy;
+    if (!epoch.is_of_old_release) line["is_best"] = epoch.is_best;
     if (epoch.data_wait_seconds) line["data_wait_seconds"] = *epoch.data_wait_seconds;
     if (epoch.tokens_per_second) line["tokens_per_second"] = *epoch.tokens_per_second;
     lines += line.dump() + '\n';
@@ -52,10 +72,16 @@ std::vector<EpochMetrics> parse_metrics(const std::string& lines) {
     epoch.test_top5 = number_if_any(fields, "test_top5");
     epoch.data_wait_seconds = number_if_any(fields, "data_wait_seconds");
     epoch.tokens_per_second = number_if_any(fields, "tokens_per_second");
-    if (!fields.contains("val_loss")) continue;
-    epoch.validation = {.loss = fields.at("val_loss").get<double>(),
-                        .accuracy = fields.at("val_accuracy").get<double>(),
-                        .top5 = number_if_any(fields, "val_top5")};
+    epoch.test_balanced_accuracy = number_if_any(fields, "test_balanced_accuracy");
+    if (fields.contains("val_loss")) {
+      epoch.validation = {.loss = fields.at("val_loss").get<double>(),
+                          .accuracy = fields.at("val_accuracy").get<double>(),
+                          .top5 = number_if_any(fields, "val_top5"),
+                          .balanced_accuracy = number_if_any(fields, "val_balanced_accuracy")};
+    }
+    epoch.is_of_old_release = !fields.contains("is_best");
+    epoch.is_best =
+        epoch.is_of_old_release ? ends_with_new_best(metrics) : fields["is_best"].get<bool>();
   }
   return metrics;
 }

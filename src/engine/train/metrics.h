@@ -14,12 +14,19 @@ namespace ddp {
 // The terms of a loss that is a sum, by their keys in those files. Each key ends in "_loss".
 using LossTerms = std::map<std::string, double>;
 
+struct ClassScore {
+  int64_t count = 0;
+  int64_t correct = 0;
+};
+
 // Means over the samples.
 struct Evaluation {
   double loss = 0;
   double accuracy = 0;
   std::optional<double> top5{};  // with more than five classes
   LossTerms terms{};
+  std::vector<ClassScore> classes{};
+  std::optional<double> balanced_accuracy{};  // the mean recall of the classes that have samples
 };
 
 struct EpochMetrics {
@@ -38,13 +45,21 @@ struct EpochMetrics {
   std::optional<double> data_wait_seconds{};  // part of train_seconds
   LossTerms terms{};
   std::optional<double> tokens_per_second{};  // without padding
+  std::optional<double> test_balanced_accuracy{};
+  bool is_best = false;            // so far
+  bool is_of_old_release = false;  // until 0.4.0, whose lines lack that
 
-  // What picks the best model. Without a test, the latest is the best.
-  double accuracy() const {
-    if (std::isnan(test_accuracy)) return static_cast<double>(step);
-    return validation ? validation->accuracy : test_accuracy;
-  }
+  // The scores that pick the best model.
+  double accuracy() const { return validation ? validation->accuracy : test_accuracy; }
+  double loss() const { return validation ? validation->loss : test_loss; }
 };
+
+// Of at least one.
+const EpochMetrics& best_of(std::span<const EpochMetrics> metrics);
+
+// Whether the last beats all before it. A tie goes to the lower loss, and without a test the latest
+// wins.
+bool ends_with_new_best(std::span<const EpochMetrics> metrics);
 
 struct StepMetrics {
   int64_t epoch;

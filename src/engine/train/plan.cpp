@@ -12,6 +12,7 @@ RunPlan::RunPlan(const TrainConfig& config, int64_t count)
       // An epoch's samples are counted in an int.
       steps_per_epoch(
           std::min<int64_t>(config.steps_per_epoch, std::max(INT_MAX / 2 / global_batch_size, 1))),
+      patience(config.patience),
       schedule(config.schedule) {
   schedule.total_steps = steps_within(config.epochs, config.max_steps);
   const auto scheduled =
@@ -23,6 +24,11 @@ RunPlan::RunPlan(const TrainConfig& config, int64_t count)
 int64_t RunPlan::steps_within(int64_t epochs, int64_t max_steps) const {
   return std::min(epochs == 0 ? INT64_MAX : epochs * pass_steps,
                   max_steps == 0 ? INT64_MAX : max_steps);
+}
+
+bool Run::is_out_of_patience() const {
+  return plan.patience != 0 && epoch_is_recorded() && epoch_is_whole() &&
+         &metrics.back() - &best_of(metrics) >= plan.patience;
 }
 
 int Run::samples_left() const {

@@ -16,6 +16,7 @@ struct RunPlan {
   int64_t pass_samples;  // of one pass over the set, without those dropped
   int64_t pass_steps;
   int64_t steps_per_epoch;  // 0 where an epoch is a pass
+  int64_t patience;
   Schedule schedule;
 };
 
@@ -26,7 +27,10 @@ struct Run {
   std::vector<EpochMetrics> metrics{};
 
   int64_t step() const { return progress.state.step; }
-  int64_t steps_left() const { return plan.schedule.total_steps - step(); }
+  int64_t steps_left() const {
+    return is_out_of_patience() ? 0 : plan.schedule.total_steps - step();
+  }
+  bool is_out_of_patience() const;
   int samples_left() const;  // in this epoch
   int64_t epoch() const;     // for the user, who counts passes
   bool is_due(int64_t period) const { return period != 0 && step() % period == 0; }

@@ -146,7 +146,7 @@ void Profiler::write_trace() const {
   const std::vector<std::string> ranks = world.gather(fmt::format("{}", fmt::join(events, ",\n")));
   world.on_root([&] {
     write_file(trace_file_, fmt::format("{}{}\n]}}\n", kTraceStart, fmt::join(ranks, ",\n")));
-    note("trace: {}, for ui.perfetto.dev", trace_file_);
+    note("trace: {}, in Chrome's trace format", trace_file_);
   });
 }
 

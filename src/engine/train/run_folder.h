@@ -9,7 +9,7 @@ namespace ddp {
 
 // The names of the files that a run writes, as a regular expression.
 constexpr const char* kResultNames =
-    R"((metrics|steps)\.jsonl|(model|best|(checkpoint|batch)-\d+)\.safetensors)";
+    R"((metrics|steps)\.jsonl|(model|best|stopped|(checkpoint|batch)-\d+)\.safetensors)";
 
 // The names that match a regular expression. Of those that differ in a number, the highest is
 // first.

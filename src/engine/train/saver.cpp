@@ -19,6 +19,7 @@ Saver::Saver(Replica replica, OptimizerState optimizer, const TrainConfig& confi
       verifier_(verifier),
       times_(times) {
   if (folder != nullptr) staging_ = replica.backend.allocate_on_host(StagedWriter::kStagingBytes);
+  if (verifier != nullptr) verifier->before_failing = [this] { finish_before_failing(); };
 }
 
 void Saver::save(bool may_overlap, const std::function<Writing(const Downloader&)>& prepare) {
@@ -33,7 +34,7 @@ void Saver::save(bool may_overlap, const std::function<Writing(const Downloader&
     const Writing write =
         prepare(copy != nullptr ? copy->downloader() : replica_.backend.downloader());
     if (!write) return;
-    if (const auto name = replica_.model.first_not_finite()) throw diverged(*name);
+    if (const auto name = replica_.model.first_not_finite()) throw divergence_of(*name);
     TensorWriting how{.staging = staging_};
     // The state is checked again after the writing, which takes long enough for a bit to flip.
     if (verifier_ != nullptr) how.before_keeping = verifier_->check_for_saving(copy);
@@ -59,9 +60,19 @@ Snapshot* Saver::snapshot() {
 
 void Saver::finish() {
   const TimeSplit::Interlude saving(times_, TimeSplit::saving);
-  const std::function<void()> when_saved = std::exchange(when_saved_, {});
+  const auto epochs = std::exchange(epochs_under_way_, {});
   if (std::exchange(is_under_way_, false)) world_.on_root([&] { writing_.get(); });
-  if (when_saved) when_saved();
+  for (const auto& tell_of_epoch : epochs) tell_of_epoch();
+}
+
+// The save under way is of an earlier state, and will be the last good one.
+void Saver::finish_before_failing() try { finish(); } catch (const SharedError& error) {
+  if (world_.is_root()) note("warning: {}", error.what());
+}
+
+void Saver::claim_epochs_when_written() {
+  epochs_under_way_ = std::exchange(unsaved_epochs_, {});
+  if (!is_under_way_) finish();
 }
 
 void Saver::finish_if_written() {
@@ -73,12 +84,14 @@ void Saver::finish_if_written() {
 
 void Saver::start_checkpoint() {
   save(/*may_overlap=*/true, std::bind_front(&Saver::checkpoint_writing, this));
+  claim_epochs_when_written();
 }
 
 void Saver::save_checkpoint() {
   save(/*may_overlap=*/false, [&](const Downloader& download) {
     return saved_step_ != run_.step() ? checkpoint_writing(download) : nullptr;
   });
+  claim_epochs_when_written();
 }
 
 Saver::Writing Saver::checkpoint_writing(const Downloader& download) {
@@ -114,23 +127,27 @@ void Saver::save_step(const StepMetrics& metrics) {
 
 // The checkpoint comes first, since a resume can make the other files from it.
 void Saver::start_epoch_save(std::function<void()> when_saved) {
-  save(/*may_overlap=*/run_.steps_left() > 0, std::bind_front(&Saver::epoch_writing, this));
-  when_saved_ = [this, when_saved, epochs = run_.metrics.size()] {
+  finish();
+  unsaved_epochs_.emplace_back([this, when_saved, epochs = run_.metrics.size()] {
     world_.on_root([&] { folder_->save_metrics(std::span(run_.metrics).first(epochs)); });
     when_saved();
-  };
-  if (!is_under_way_) finish();
+  });
+  // A checkpoint has all epochs' metrics, so with many short ones, saving would take over.
+  const bool can_wait = run_.metrics.size() > 100 && run_.steps_left() > 0 &&
+                        !config_.step.no_sync &&
+                        world_.max(world_.is_root() ? since_save_.seconds() : 0) < 1;
+  if (can_wait && !run_.metrics.back().is_best) return;
+  save(/*may_overlap=*/run_.steps_left() > 0,
+       std::bind_front(&Saver::epoch_writing, this, !can_wait));
+  if (!can_wait) claim_epochs_when_written();
 }
 
-Saver::Writing Saver::epoch_writing(const Downloader& download) {
+Saver::Writing Saver::epoch_writing(bool has_checkpoint, const Downloader& download) {
   const int64_t step = run_.step();
-  const bool is_best = latest_is_best();
+  const bool is_best = run_.metrics.back().is_best;
   // An epoch that the limit on steps cut short is taken back if the run is extended.
   if (is_best && run_.epoch_is_whole()) best_step_ = step;
-  // A checkpoint has all epochs' metrics, so with many short ones, saving would take over.
-  const bool can_wait =
-      run_.metrics.size() > 100 && since_save_.seconds() < 1 && run_.steps_left() > 0;
-  const Writing checkpoint = can_wait ? nullptr : checkpoint_writing(download);
+  const Writing checkpoint = has_checkpoint ? checkpoint_writing(download) : nullptr;
   if (!is_best) return checkpoint;
   return [=, this, stays_best = best_step_ == step](const TensorWriting& how) {
     if (checkpoint) checkpoint(how);
@@ -139,11 +156,11 @@ Saver::Writing Saver::epoch_writing(const Downloader& download) {
   };
 }
 
-void Saver::save_model() {
-  save(/*may_overlap=*/false, [this](const Downloader& download) {
-    return [this, download](const TensorWriting& how) {
+void Saver::save_model(const std::string& name) {
+  save(/*may_overlap=*/false, [&](const Downloader& download) {
+    return [this, name, download](const TensorWriting& how) {
       const std::string digest = Digester(replica_.backend).digest_of(replica_.model.arrays());
-      folder_->save("model.safetensors", result_file(run_.step(), download), how);
+      folder_->save(name, result_file(run_.step(), download), how);
       note("digest of the weights: {}", digest);
     };
   });
@@ -180,7 +197,12 @@ Error Saver::failed_to_load(const Error& cause) const {
   return error.with(advice::kResume, shell_word(folder_->path()));
 }
 
-SharedError Saver::diverged(std::string_view what) const {
+SharedError Saver::diverged(std::string_view what) {
+  finish_before_failing();
+  return divergence_of(what);
+}
+
+SharedError Saver::divergence_of(std::string_view what) const {
   const Wording& wording = world_.wording();
   const std::string checkpoint = folder_ != nullptr ? folder_->last_good_checkpoint() : "";
   std::string fix = wording.say(advice::kLowerRate, run_.plan.schedule.lr);
@@ -229,7 +251,7 @@ void Saver::resume(Checkpoint checkpoint, bool saves_again) {
   optimizer_.on_root([&] {
     best_.tensors = std::move(checkpoint.best).value_or(StateDict());
     if (checkpoint.best_is_latest) best_step_ = run_.step();
-    if (run_.epoch_is_recorded() && latest_is_best() && !checkpoint.best_is_latest) {
+    if (run_.epoch_is_recorded() && run_.metrics.back().is_best && !checkpoint.best_is_latest) {
       folder_->save_best({checkpoint.result(), config_.model_metadata});
     } else if (!best_.tensors.empty()) {
       best_ = folder_->save_best({best_.tensors, config_.model_metadata});
@@ -239,12 +261,6 @@ void Saver::resume(Checkpoint checkpoint, bool saves_again) {
     if (saves_again && run_.steps_left() > 0)
       checkpoint_writing(replica_.backend.downloader())({.staging = staging_});
   });
-}
-
-// The earliest wins a tie.
-bool Saver::latest_is_best() const {
-  const std::vector<EpochMetrics>& metrics = run_.metrics;
-  return std::ranges::max_element(metrics, {}, &EpochMetrics::accuracy) + 1 == metrics.end();
 }
 
 }  // namespace ddp

@@ -30,15 +30,18 @@ class Saver {
   void finish();
   void finish_if_written();
 
+  // For a run that ends with another error: it only warns.
+  void finish_before_failing();
+
   void save_checkpoint();
   void save_step(const StepMetrics& metrics);
-  void save_model();
+  void save_model(const std::string& name);
   void save_batch(StateDict tensors);
 
   // The ways in which a run ends early, with where to go on from.
   SharedError stopped(std::string_view reason) const;
   Error failed_to_load(const Error& cause) const;
-  SharedError diverged(std::string_view what) const;
+  SharedError diverged(std::string_view what);
 
   // The most that it may take to finish the save under way and to make another.
   double seconds_to_stop() const { return (is_under_way_ ? 3 : 2) * longest_save_; }
@@ -51,10 +54,11 @@ class Saver {
   void save(bool may_overlap, const std::function<Writing(const Downloader&)>& prepare);
   Snapshot* snapshot();
   Writing checkpoint_writing(const Downloader& download);
-  Writing epoch_writing(const Downloader& download);
+  Writing epoch_writing(bool has_checkpoint, const Downloader& download);
+  void claim_epochs_when_written();
+  SharedError divergence_of(std::string_view what) const;
   TensorFile result_file(int64_t step, const Downloader& download) const;
   void load(Checkpoint& checkpoint);
-  bool latest_is_best() const;
 
   Replica replica_;
   World& world_ = replica_.world;
@@ -68,7 +72,9 @@ class Saver {
   std::unique_ptr<Snapshot> snapshot_;  // optional
   int64_t best_step_ = 0;               // 0 where it is not known
   bool is_under_way_ = false;           // the same on all ranks
-  std::function<void()> when_saved_;
+
+  // Each tells of an epoch, once a checkpoint holds that.
+  std::vector<std::function<void()>> unsaved_epochs_, epochs_under_way_;
 
   // While a save is under way, these belong to its thread.
   SavedTensors best_;       // of the whole epochs

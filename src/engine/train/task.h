@@ -26,6 +26,9 @@ class Task {
   // From the scores of all `count` samples.
   virtual Evaluation metrics(std::span<const Sums> scores, int count) const = 0;
 
+  // Whether the output has a logit for each class of the samples' labels.
+  virtual bool has_classes() const { return false; }
+
   // Names the parts of a training loss, given the terms that the model logs beside it.
   virtual LossTerms terms(double /*loss*/, std::span<const double> /*logged*/) const { return {}; }
 };

@@ -49,13 +49,13 @@ void Trainer::train() try {
   if (run_.progress.line_is_due) log_step();
   while (!run_.is_over()) train_epoch();
   times_.turn_to(TimeSplit::saving);
-  saver_->save_model();
+  saver_->save_model("model.safetensors");
   observer_.on_finish(*this);
 } catch (const LoadError& error) {
   if (state_.step > 0) saver_->save_checkpoint();
   throw LoadError(saver_->failed_to_load(error));
 } catch (const SharedError&) {
-  saver_->finish();  // of an earlier state, which is sound
+  saver_->finish_before_failing();
   throw;
 }
 
@@ -161,7 +161,7 @@ void Trainer::check_burst() {
     }
     run_.progress.train_seconds += stopwatch.seconds();
   }
-  if (has_diverged) throw diverged("the loss");
+  if (has_diverged) throw saver_->diverged("the loss");
 }
 
 // Returns the seconds that it took. An epoch's first batch always has to be waited for.
@@ -277,11 +277,13 @@ void Trainer::finish_epoch() {
                           .validation = validation,
                           .test_top5 = result.top5,
                           .data_wait_seconds = run_.progress.data_wait_seconds,
-                          .terms = terms});
+                          .terms = terms,
+                          .test_balanced_accuracy = result.balanced_accuracy});
+  EpochMetrics& latest = run_.metrics.back();
   if (epoch_tokens_ > 0)
-    run_.metrics.back().tokens_per_second =
-        static_cast<double>(epoch_tokens_) / (seconds - earlier_seconds_);
-  saver_->start_epoch_save([this, metrics = run_.metrics.back()] {
+    latest.tokens_per_second = static_cast<double>(epoch_tokens_) / (seconds - earlier_seconds_);
+  latest.is_best = ends_with_new_best(run_.metrics);
+  saver_->start_epoch_save([this, metrics = latest] {
     if (bar_) bar_->erase();
     observer_.on_epoch(*this, metrics);
   });
@@ -304,18 +306,12 @@ void Trainer::stop_if_asked() {
   throw saver_->stopped(reason == kOutOfTime ? "the time limit" : signal_name(reason));
 }
 
-// The save under way is of an earlier state, and will be the last good one.
-SharedError Trainer::diverged(std::string_view what) {
-  saver_->finish();
-  return saver_->diverged(what);
-}
-
 Evaluation Trainer::score(std::optional<Evaluator>& set, const OutputVisitor& visit) {
   if (!set) return {.loss = NAN, .accuracy = NAN};
   const TimeSplit::Interlude evaluating(times_, TimeSplit::evaluating);
   Evaluation result = set->evaluate(
       {.burst = burst_steps_, .pause = [this] { stop_if_asked(); }, .observe = visit});
-  if (!std::isfinite(result.loss)) throw diverged("the test loss");
+  if (!std::isfinite(result.loss)) throw saver_->diverged("the test loss");
   return result;
 }
 

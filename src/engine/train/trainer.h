@@ -53,6 +53,9 @@ class Trainer {
 
   void train();
 
+  // Writes the model as it stands into that file of the folder.
+  void save_weights(const std::string& name) { saver_->save_model(name); }
+
   // Takes the first step, and saves nothing.
   void try_step();
 
@@ -81,7 +84,6 @@ class Trainer {
   void log_step();
   void finish_epoch();
   void stop_if_asked();
-  SharedError diverged(std::string_view what);
   Evaluation score(std::optional<Evaluator>& set, const OutputVisitor& visit = {});
 
   Replica replica_;

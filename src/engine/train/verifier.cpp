@@ -78,7 +78,8 @@ void Verifier::copy_samples(const Samples& samples, const StepState& state, int 
               .count = count,
               .features = samples.features,
               .affine = samples.affine,
-              .period = most};
+              .period = most,
+              .class_weights = samples.class_weights};
 }
 
 Arrays Verifier::compared_arrays() const {
@@ -112,9 +113,12 @@ std::string Verifier::digest_of_work(int64_t step) {
 void Verifier::find_suspects(int64_t step) {
   compared_state_ = digester_.digest_of(compared_arrays());
   std::vector<int> suspects = outvoted_ranks(kinds_, world_.gather(compared_state_));
-  if (!suspects.empty())
-    throw SharedError(
-        fault_of(step, suspects, "the weights or the optimizer's state differ between ranks"));
+  const auto fail_if_any = [&](const char* fault) {
+    if (suspects.empty()) return;
+    before_failing();
+    throw SharedError(fault_of(step, suspects, fault));
+  };
+  fail_if_any("the weights or the optimizer's state differ between ranks");
 
   const std::string work = digest_of_work(step);
   const std::vector<std::string> results =
@@ -123,9 +127,7 @@ void Verifier::find_suspects(int64_t step) {
   for (int rank = 0; rank < world_.size(); ++rank) {
     if (results[rank] == "unsteady") suspects.push_back(rank);
   }
-  if (!suspects.empty())
-    throw SharedError(
-        fault_of(step, suspects, "the same weights and samples gave different gradients"));
+  fail_if_any("the same weights and samples gave different gradients");
 }
 
 void Verifier::verify(int64_t step) {

@@ -41,6 +41,9 @@ class Verifier {
 
   std::string last_verified() const;  // as a sentence
 
+  // Called on all ranks before a fault is described, with the checkpoint to go on from.
+  std::function<void()> before_failing = [] {};
+
  private:
   Arrays compared_arrays() const;
   std::string digest_of_work(int64_t step);
