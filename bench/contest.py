@@ -353,8 +353,8 @@ GPU_TARGETS: list[Target | H100Limit] = [
     ),
     LOADER_TARGET,
 ]
-# On an H100: the seconds before the first step of bert_large, which is the BERT job's model, and the
-# share of the CIFAR-10 recipe's whole command that is training.
+# On an H100: the seconds before the first step of bert_large, which is the BERT job's model, and
+# the share of the CIFAR-10 recipe's whole command that is training.
 MOST_START_UP, LEAST_TRAINING = 2, 0.8
 CIFAR_RECIPE = (
     "--dataset cifar10 --model resnet18 --small-stem --precision bf16 --epochs 24"

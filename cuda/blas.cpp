@@ -13,7 +13,7 @@ constexpr float kZero = 0;
 constexpr double kLeastTimedWork = 1 << 24;
 
 std::array<int64_t, 6> layout_key(const Tensor& m, bool flag) {
-  return {m.rows(), m.cols(), m.stride, m.type, alignment_of(m), flag};
+  return {m.rows(), m.cols(), m.stride, m.type, alignment_of(m), flag ? 1 : 0};
 }
 
 }  // namespace

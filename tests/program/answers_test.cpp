@@ -1,6 +1,7 @@
 // From a trained model to an answer: uneven classes, the best epoch, and folders of images.
 #include <csignal>
 
+#include "engine/train/run_folder.h"
 #include "support/photos.h"
 #include "support/program.h"
 
@@ -101,6 +102,15 @@ TEST_F(BestEpoch, PatienceEndsTheRunAlsoAcrossResumes) {
   EXPECT_EQ(metrics("run").size(), 6);
 }
 
+TEST_F(BestEpoch, ARunThatDivergesLateShowsItsLastEpochs) {
+  const Outcome outcome = run(words(
+      "--loss mse --batch_size 103 --lr 9 --warmup-epochs 6000 --epochs 6000 --output-dir run"));
+  ASSERT_EQ(outcome.status, 1) << outcome;
+  const auto epochs = std::ssize(metrics("run"));
+  EXPECT_GT(epochs, 102);
+  EXPECT_THAT(outcome.err, HasSubstr(fmt::format("in epoch {}.", epochs)));
+}
+
 class Answers : public ProgramTest {
  protected:
   Answers() {
@@ -175,6 +185,18 @@ TEST_F(Answers, AnUnfinishedRunHasAReportAndItsFolderIsAModel) {
   const Outcome outcome = run(words("eval --checkpoint run --data_dir photos"));
   EXPECT_EQ(outcome.status, 0);
   EXPECT_THAT(outcome.err, HasSubstr("weights: run/checkpoint-"));
+
+  // Neither the files' times, nor a config of something else, nor a damaged checkpoint misleads it.
+  train("run", words("--data_dir photos --image-size 6 --epochs 1 --overwrite"));
+  write_file(folder_ / "run/config.json", R"({"note": "mine"})");
+  const Words predict = words("predict --checkpoint run photos/1/50.png");
+  EXPECT_THAT(run(predict).err, HasSubstr("weights: run/model.safetensors"));
+  const std::string first_end = read_file(folder_ / "run/model.safetensors");
+  train("run", words("--data_dir photos --resume auto --epochs 3"));
+  write_file(folder_ / "run/model.safetensors", first_end);
+  const std::vector<fs::path> checkpoints = checkpoints_in(folder_ / "run");
+  fs::resize_file(checkpoints[0], 100);
+  EXPECT_THAT(run(predict).err, HasSubstr("weights: run/" + checkpoints[1].filename().string()));
 }
 
 TEST_F(Answers, AConfigOfTheUsersStaysAndAnEarlierRunsGoes) {
@@ -194,8 +216,8 @@ using Help = ProgramTest;
 
 TEST_F(Help, ShowsACommandsOwnFlags) {
   const std::map<std::string, std::string> own{
-      {"train", "--lr "},           {"eval", "--score-all"},     {"predict", "--csv"},
-      {"check", "--min-bandwidth"}, {"tokenize", "--json-keys"}, {"launch", "--nnodes"}};
+      {"train", "--lr "},           {"eval", "--score-all"},         {"predict", "--csv"},
+      {"check", "--min-bandwidth"}, {"tokenize", "--output-prefix"}, {"launch", "--nnodes"}};
   for (const auto& [command, flag] : own) {
     const std::string help = run({command, "--help"}).out;
     for (const auto& [other, its_flag] : own) {

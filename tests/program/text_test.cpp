@@ -195,5 +195,25 @@ TEST_F(TextRuns, WhatCannotWorkIsRefusedWithItsCause) {
               HasSubstr("it has no tensor bert."));
 }
 
+TEST_F(TextRuns, ARunsFolderStandsForItsLatestWeights) {
+  train("run", bert("--train-iters 2"));
+  const auto scores = [&](const std::string& model) {
+    return run(words("eval --data-path text.txt --seq-length 24 --checkpoint " + model)).out;
+  };
+  EXPECT_THAT(scores("run"),
+              testing::AllOf(HasSubstr("Test loss"), scores("run/model.safetensors")));
+  const std::string first_end = read_file(folder_ / "run/model.safetensors");
+  train("run", bert("--train-iters 9 --resume auto"));
+  write_file(folder_ / "run/model.safetensors", first_end);
+  EXPECT_EQ(scores("run"), scores("run/checkpoint-9.safetensors"));
+
+  // The tokenizer's config as 0.4.0 wrote it is the run's own, and one that is edited is not.
+  const std::string usual = R"({"tokenizer_class": "BertTokenizer", "do_lower_case": true)";
+  write_file(folder_ / "run/tokenizer_config.json", usual + "}");
+  train("run", bert("--resume auto"));
+  write_file(folder_ / "run/tokenizer_config.json", usual + R"(, "model_max_length": 9})");
+  EXPECT_THAT(refused(bert("--resume auto --output-dir run")), HasSubstr("would be replaced"));
+}
+
 }  // namespace
 }  // namespace ddp

@@ -128,8 +128,8 @@ int64_t count_images(const Texts& paths) {
     walk_images({path}, {.image = [&](const std::string& /*path*/) { ++images; },
                          .other_file = note_other});
     if (others > 0)
-      note("ignored {} without the suffix of an image, such as {}", count_of(others, "file"),
-           first_other);
+      note("ignored hidden folders and files without the suffix of an image: {} in all, such as {}",
+           others, first_other);
     if (images == 0) note("warning: no image was found in {}", printable(path));
     total += images;
   }

@@ -101,7 +101,8 @@ void tell_of_end(Trainer& trainer, const OutputFolder& folder) {
     note(
         "the run ends early, after {} without a new best. A resume with more --patience would go "
         "on",
-        count_of(run.plan.patience, run.plan.steps_per_epoch == 0 ? "epoch" : "evaluation"));
+        count_of(&run.metrics.back() - &best_of(run.metrics),
+                 run.plan.steps_per_epoch == 0 ? "epoch" : "evaluation"));
   }
   note("{}", trainer.times().line());
   note("best: {}, in {}", best_epoch_text(run.metrics),
@@ -147,6 +148,13 @@ void train(World& world, const Job& job, TimeLimit time_limit) {
     describe_run(world, job, replica.model, trainer.exchange(), plan);
     warn_of_idle_flags(job, world.size(), device.is_gpu());
     warn_of_short_run(job.recipe, plan.schedule);
+    if (job.is_of_text() && job.resumes() && job.recipe.patience != 0 &&
+        !job.is_given(Flag::eval_every)) {
+      note(
+          "warning: --patience counts evaluations, which are now 1000 steps apart. Repeat the "
+          "run's "
+          "--eval-every and --eval-iters, if it had any");
+    }
     if (job.is_given(Flag::num_workers) && !has_workers)
       note("--num-workers is not needed: the data is in memory");
     if (job.is_trial()) return;

@@ -32,15 +32,15 @@ std::map<std::string, std::string> files_beside_model(const Job& job, bool is_fi
                                 is_finished ? "" : kStoppedModel);
 }
 
-// The same run's configs differ in these keys after a stop, and as version 0.4.0 wrote them.
-bool are_of_one_model(const std::string& text, const std::string& other) {
-  const auto essence = [](const std::string& file) {
-    nlohmann::json config = nlohmann::json::parse(file, nullptr, /*allow_exceptions=*/false);
-    if (!config.is_object()) return nlohmann::json(file);
-    for (const char* key : {"transformers_weights", "model_max_length"}) config.erase(key);
-    return config;
-  };
-  return essence(text) == essence(other);
+// A run's config names other weights after a stop, and version 0.4.0 wrote no model_max_length.
+bool is_runs_own(const std::string& found, const std::string& wanted) {
+  using nlohmann::json;
+  json old = json::parse(found, nullptr, /*allow_exceptions=*/false);
+  json own = json::parse(wanted, nullptr, /*allow_exceptions=*/false);
+  if (!old.is_object() || !own.is_object()) return found == wanted;
+  old.erase("transformers_weights");
+  if (!old.contains("model_max_length")) own.erase("model_max_length");
+  return old == own;
 }
 
 // A config.json of the user's own stays. An earlier run's has gone with that run.
@@ -62,7 +62,7 @@ std::string file_in_the_way(const OutputFolder& folder, const Job& job) {
   for (const auto& [name, text] : files_beside_model(job)) {
     const fs::path path = folder.path() / name;
     if (path_exists(path) && !are_one_file(path, job.record.vocab_file) &&
-        !are_of_one_model(read_file(path), text))
+        !is_runs_own(read_file(path), text))
       return path;
   }
   const fs::path tokenizer = folder.path() / "tokenizer.json";
@@ -80,9 +80,7 @@ OutputFolder* claim_outputs(const Job& job) {
         "{} would be replaced by the model's. Choose another --output-dir, or add --overwrite.",
         path);
   }
-  if (folder != nullptr && job.overwrite && !job.is_of_text() &&
-      fs::is_regular_file(folder->path() / "config.json") &&
-      read_file(folder->path() / "config.json").find(kWriterKey) == std::string::npos) {
+  if (folder != nullptr && job.overwrite && !job.is_of_text() && folder->has_foreign_config()) {
     note(
         "warning: {} will not describe this run's model. Name the model's file, and not its folder",
         (folder->path() / "config.json").string());

@@ -18,11 +18,12 @@ void walk_folder(const File& folder, std::vector<fs::path> above, const ImageVis
   }
   above.emplace_back(folder.path());
   for (const File& entry : entries) {
+    const bool is_hidden = entry.name().starts_with('.');
     if (entry.is_folder()) {
-      walk_folder(entry, above, visit);
+      is_hidden ? visit.other_file(entry) : walk_folder(entry, above, visit);
     } else if (is_image(entry.name())) {
       visit.image(entry.path());
-    } else if (!entry.name().starts_with('.')) {
+    } else if (!is_hidden) {
       visit.other_file(entry);
     }
   }

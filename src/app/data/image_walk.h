@@ -9,7 +9,8 @@ namespace ddp {
 
 struct ImageVisitor {
   std::function<void(const std::string& path)> image;
-  std::function<void(const File& file)> other_file = [](const File& /*file*/) {};
+  std::function<void(const File& file)> other_file = [](const File& /*file*/) {
+  };  // or hidden folder
   std::function<void(const Error& error)> bad_folder = [](const Error& /*error*/) {};
 };
 

@@ -80,19 +80,39 @@ void take_tokenizer_from(const fs::path& folder, Settings& settings) {
   set_flags(values, settings, settings);
 }
 
-// A run's own files describe its model better than its config.json. Empty for any other folder.
+// Whether a run has been extended since it wrote its model. Until 0.4.0, that file had no step.
+bool is_outdated(const fs::path& model, const fs::path& checkpoint) {
+  const std::string step = peek_metadata(open_file(model))["step"];
+  if (step.empty()) return fs::last_write_time(model) < fs::last_write_time(checkpoint);
+  return checkpoint.filename() != fmt::format("checkpoint-{}.safetensors", step);
+}
+
+bool has_config_of_a_library(const fs::path& folder) {
+  const fs::path path = folder / "config.json";
+  const Json config =
+      Json::parse(path_exists(path) ? read_file(path) : "{}", nullptr, /*allow_exceptions=*/false);
+  if (!config.is_object()) return true;  // reading it says what is wrong
+  return !config.contains(kWriterKey) &&
+         (config.contains("architecture") || is_of_transformers(config));
+}
+
+// The file that stands for a run's folder. Empty for any other folder, and for a finished run whose
+// config.json says more.
 fs::path model_of_run(const fs::path& folder) {
-  const fs::path config = folder / "config.json";
-  if (path_exists(config) && read_file(config).find(kWriterKey) == std::string::npos) return {};
-  const fs::path model = folder / "model.safetensors";
+  fs::path model = folder / "model.safetensors";
+  const bool has_model = path_exists(model);
+  if (has_model && !peek_metadata(open_file(model)).contains("description")) return {};
   const std::vector<fs::path> checkpoints = checkpoints_in(folder);
-  const bool has_model =
-      path_exists(model) && peek_metadata(open_file(model)).contains("description");
-  // A run that has been extended since its end has newer weights in its checkpoint.
-  if (has_model &&
-      (checkpoints.empty() || fs::last_write_time(model) >= fs::last_write_time(checkpoints[0])))
-    return model;
-  return checkpoints.empty() ? fs::path() : checkpoints[0];
+  if (checkpoints.empty() || (has_model && !is_outdated(model, checkpoints[0])))
+    return has_model && !has_config_of_a_library(folder) ? model : fs::path();
+  if (!peek_metadata(open_file(checkpoints.back())).contains("description") &&
+      has_config_of_a_library(folder))
+    return {};
+  open_newest_checkpoint(folder, [&](const fs::path& path) {
+    read_weights(path);
+    model = path;
+  });
+  return model;
 }
 
 }  // namespace

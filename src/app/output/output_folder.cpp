@@ -56,6 +56,19 @@ std::vector<std::string> OutputFolder::foreign_files() const {
   return names;
 }
 
+bool OutputFolder::has_config_of_run(const std::vector<std::string>& its_files) const {
+  const std::string config = read("config.json");
+  const auto has = [&](const char* name) { return std::ranges::count(its_files, name) > 0; };
+  return config.find(kWriterKey) != std::string::npos ||
+         ((has("model.safetensors") || has(kStoppedModel)) &&
+          config.find("BertForPreTraining") != std::string::npos);
+}
+
+bool OutputFolder::has_foreign_config() const {
+  return fs::exists(path() / "config.json") &&
+         !has_config_of_run(files_named(path(), kResultNames));
+}
+
 void OutputFolder::on_replacing_run(const std::vector<std::string>& names,
                                     const std::string& saved) {
   lock_.within([&](const fs::path& folder) {
@@ -64,12 +77,7 @@ void OutputFolder::on_replacing_run(const std::vector<std::string>& names,
       if (name != saved) fs::remove(folder / name);
     }
     // It would pass this run's model off as the earlier one's.
-    const std::string config = read("config.json");
-    const auto had = [&](const char* name) { return std::ranges::count(names, name) > 0; };
-    if (config.find(kWriterKey) != std::string::npos ||
-        ((had("model.safetensors") || had(kStoppedModel)) &&
-         config.find("BertForPreTraining") != std::string::npos))
-      fs::remove(folder / "config.json");
+    if (has_config_of_run(names)) fs::remove(folder / "config.json");
   });
   if (!waiting_recipe_.empty()) save_recipe(waiting_recipe_);
 }

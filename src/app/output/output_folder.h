@@ -21,6 +21,9 @@ class OutputFolder final : public RunFolder {
   // Those that no run wrote, and that this run would replace or hide.
   std::vector<std::string> foreign_files() const;
 
+  // Whether it has a config.json that is no earlier run's, and so will stay.
+  bool has_foreign_config() const;
+
   // Metrics and steps then go to an event file too.
   void use_tensorboard() { wants_events_ = true; }
 
@@ -34,6 +37,7 @@ class OutputFolder final : public RunFolder {
  private:
   void on_logging(const std::string& lines, Log log) override;
   void on_replacing_run(const std::vector<std::string>& names, const std::string& saved) override;
+  bool has_config_of_run(const std::vector<std::string>& its_files) const;
   bool resumes() const { return !last_good_checkpoint().empty(); }
 
   std::string waiting_recipe_;

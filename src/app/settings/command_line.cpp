@@ -184,8 +184,12 @@ bool is_in_help_of(Command command, const Setting& setting) {
   const bool has_ranks =
       command == Command::train || command == Command::eval || command == Command::check;
   if (!setting.is_read_by(command) || (setting.is_in(kRanksGroup) && !has_ranks)) return false;
-  if (command == Command::tokenize) return true;
-  if (setting.is(kRare)) return false;
+  // The other commands have so few flags of their own that the rare ones are listed too.
+  const bool is_own = command != Command::train && command != Command::check &&
+                      setting.part != Setting::model && !setting.is_in(kRanksGroup);
+  const bool is_asked_for = command == Command::eval && setting.key == Flag::class_order;
+  if (command == Command::tokenize || is_asked_for) return true;
+  if (setting.is(kRare) && !is_own) return false;
   if (command == Command::check)
     return setting.is(kInCheck) || setting.is_in(kRanksGroup) || setting.key == Flag::device;
   return command != Command::download || !setting.is_in("Model") || setting.is(kInDownload);

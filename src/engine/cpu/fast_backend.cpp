@@ -55,7 +55,7 @@ class FastBackend final : public PlainBackend {
 
   void run(const Op& op) override {
     if (op.visit([](const auto& own) { return suits(own); }))
-      return op.visit([this](const auto& own) { tuned(own); });
+      return op.visit([this](const auto& own) { this->tuned(own); });
     if (tokens_->has_kernel(op)) return tokens_->run(op);
     if (images_->has_kernel(op)) return images_->run(op);
     PlainBackend::run(op);
@@ -143,7 +143,7 @@ class FastBackend final : public PlainBackend {
     return visit_fusion(op, [](const auto&) {});
   }
   void tuned(const CustomOp& op) {
-    visit_fusion(op, [this](const auto& fusion) { tuned(fusion); });
+    visit_fusion(op, [this](const auto& fusion) { this->tuned(fusion); });
   }
 
   template <class Part>

@@ -70,7 +70,7 @@ void Saver::finish_before_failing() try { finish(); } catch (const SharedError& 
   if (world_.is_root()) note("warning: {}", error.what());
 }
 
-void Saver::claim_epochs_when_written() {
+void Saver::announce_epochs_once_saved() {
   epochs_under_way_ = std::exchange(unsaved_epochs_, {});
   if (!is_under_way_) finish();
 }
@@ -84,14 +84,14 @@ void Saver::finish_if_written() {
 
 void Saver::start_checkpoint() {
   save(/*may_overlap=*/true, std::bind_front(&Saver::checkpoint_writing, this));
-  claim_epochs_when_written();
+  announce_epochs_once_saved();
 }
 
 void Saver::save_checkpoint() {
   save(/*may_overlap=*/false, [&](const Downloader& download) {
     return saved_step_ != run_.step() ? checkpoint_writing(download) : nullptr;
   });
-  claim_epochs_when_written();
+  announce_epochs_once_saved();
 }
 
 Saver::Writing Saver::checkpoint_writing(const Downloader& download) {
@@ -126,7 +126,7 @@ void Saver::save_step(const StepMetrics& metrics) {
 }
 
 // The checkpoint comes first, since a resume can make the other files from it.
-void Saver::start_epoch_save(std::function<void()> when_saved) {
+void Saver::start_epoch_save(const std::function<void()>& when_saved) {
   finish();
   unsaved_epochs_.emplace_back([this, when_saved, epochs = run_.metrics.size()] {
     world_.on_root([&] { folder_->save_metrics(std::span(run_.metrics).first(epochs)); });
@@ -139,7 +139,7 @@ void Saver::start_epoch_save(std::function<void()> when_saved) {
   if (can_wait && !run_.metrics.back().is_best) return;
   save(/*may_overlap=*/run_.steps_left() > 0,
        std::bind_front(&Saver::epoch_writing, this, !can_wait));
-  if (!can_wait) claim_epochs_when_written();
+  if (!can_wait) announce_epochs_once_saved();
 }
 
 Saver::Writing Saver::epoch_writing(bool has_checkpoint, const Downloader& download) {
@@ -147,7 +147,7 @@ Saver::Writing Saver::epoch_writing(bool has_checkpoint, const Downloader& downl
   const bool is_best = run_.metrics.back().is_best;
   // An epoch that the limit on steps cut short is taken back if the run is extended.
   if (is_best && run_.epoch_is_whole()) best_step_ = step;
-  const Writing checkpoint = has_checkpoint ? checkpoint_writing(download) : nullptr;
+  Writing checkpoint = has_checkpoint ? checkpoint_writing(download) : nullptr;
   if (!is_best) return checkpoint;
   return [=, this, stays_best = best_step_ == step](const TensorWriting& how) {
     if (checkpoint) checkpoint(how);
@@ -160,7 +160,9 @@ void Saver::save_model(const std::string& name) {
   save(/*may_overlap=*/false, [&](const Downloader& download) {
     return [this, name, download](const TensorWriting& how) {
       const std::string digest = Digester(replica_.backend).digest_of(replica_.model.arrays());
-      folder_->save(name, result_file(run_.step(), download), how);
+      TensorFile file = result_file(run_.step(), download);
+      file.metadata["step"] = std::to_string(run_.step());
+      folder_->save(name, file, how);
       note("digest of the weights: {}", digest);
     };
   });
@@ -197,8 +199,10 @@ Error Saver::failed_to_load(const Error& cause) const {
   return error.with(advice::kResume, shell_word(folder_->path()));
 }
 
+// Epochs that were waiting for a checkpoint are told of too, since their losses show what happened.
 SharedError Saver::diverged(std::string_view what) {
   finish_before_failing();
+  announce_epochs_once_saved();
   return divergence_of(what);
 }
 

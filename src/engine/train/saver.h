@@ -24,7 +24,7 @@ class Saver {
   // Where the device can take a snapshot, these two may return while a thread is still writing it.
   // Each first finishes the save before it.
   void start_checkpoint();
-  void start_epoch_save(std::function<void()> when_saved);
+  void start_epoch_save(const std::function<void()>& when_saved);
 
   // They throw what the writing threw.
   void finish();
@@ -55,7 +55,7 @@ class Saver {
   Snapshot* snapshot();
   Writing checkpoint_writing(const Downloader& download);
   Writing epoch_writing(bool has_checkpoint, const Downloader& download);
-  void claim_epochs_when_written();
+  void announce_epochs_once_saved();
   SharedError divergence_of(std::string_view what) const;
   TensorFile result_file(int64_t step, const Downloader& download) const;
   void load(Checkpoint& checkpoint);

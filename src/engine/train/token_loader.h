@@ -10,7 +10,7 @@ namespace ddp {
 // Keeps one long text in backend memory. Sample i is its ids from i x length on, and one more.
 class TokenLoader final : public Loader {
  public:
-  TokenLoader(Backend& backend, std::shared_ptr<const std::vector<uint16_t>> ids, int length)
+  TokenLoader(Backend& backend, const std::shared_ptr<const std::vector<uint16_t>>& ids, int length)
       : backend_(backend) {
     const size_t count = ids->empty() ? 0 : (ids->size() - 1) / length;
     if (count > INT_MAX) throw bad_input("the text has 2^31 samples or more. Make them longer.");
