@@ -41,6 +41,18 @@ struct InputImage {
   }
 };
 
+// A CPU takes several micro-batches of small images at once, since its threads are slow to turn
+// from decoding to computing. A GPU would keep a recording for each such batch.
+int64_t files_at_once(const Replica& replica, const Ints& input) {
+  constexpr int64_t kLargestBatch = 1024;
+  constexpr int64_t kUsualBytes = 4 << 20;
+  const int64_t micro_batch = replica.model.evaluation_batch_size();
+  const int64_t fitting = kUsualBytes / (micro_batch * input[0] * input[1] * input[2]);
+  const int64_t micro_batches =
+      replica.backend.device() == "cpu" ? std::max<int64_t>(fitting, 1) : 1;
+  return std::min(micro_batches * micro_batch, kLargestBatch);
+}
+
 // Reads and classifies files a batch at a time, so that any number of them fit in memory.
 class FileClassifier {
  public:
@@ -48,10 +60,8 @@ class FileClassifier {
       : job_(job), replica_(replica), printer_(printer), total_(total) {}
 
   void add(const std::string& file) {
-    constexpr int kLargestBatch = 1024;
     batch_.push_back({file});
-    if (std::ssize(batch_) == std::min(replica_.model.evaluation_batch_size(), kLargestBatch))
-      classify_batch();
+    if (std::ssize(batch_) == batch_size_) classify_batch();
   }
 
   // The final error names only the first few, so the others are named at once.
@@ -106,6 +116,7 @@ class FileClassifier {
   const Job& job_;
   const Replica& replica_;
   PredictionPrinter& printer_;
+  int64_t batch_size_ = files_at_once(replica_, job_.description.input);
   std::vector<InputImage> batch_;
   Progress progress_{"Classifying"};
   int64_t total_;
