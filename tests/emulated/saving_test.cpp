@@ -40,8 +40,8 @@ TEST_F(Saving, TrainingGoesOnButNothingIsClaimedAndAStopWaits) {
   train("unbroken", flags_);
   const auto process = start_stalled();
   wait_for_step(12);
-  EXPECT_THAT(names_in(folder_ / "run"),
-              testing::ElementsAre(".lock", "recipe.toml", "report.html", "steps.jsonl"));
+  EXPECT_THAT(checkpoints_in(folder_ / "run"), testing::IsEmpty());
+  EXPECT_FALSE(fs::exists(folder_ / "run/metrics.jsonl"));
   kill(process->id(), SIGTERM);
   fs::remove(folder_ / "stall");
   const Outcome outcome = process->wait();

@@ -10,9 +10,10 @@ namespace {
 class TransformerKernels : public testing::Test {
  protected:
   void SetUp() override {
-    const std::vector<BackendCase> backends = backends_under_test();
-    if (!backends.empty()) gpu_ = backends.front().make_in_bf16();
-    if (!gpu_) GTEST_SKIP() << "there is no GPU with bf16";
+    const std::string problem = inspect_gpus(0, 1).problem;
+    if (!problem.empty()) GTEST_SKIP() << problem;
+    gpu_ = backends_under_test().front().make_in_bf16();
+    if (!gpu_) GTEST_SKIP() << "bf16 needs compute capability 8.0";
   }
 
   struct HeadShape {
