@@ -25,6 +25,26 @@ TEST_P(FirstWeights, AreDrawnOnTheDeviceWithTheHostsBits) {
   EXPECT_EQ(on_host(model.average_state_dict(backend_->downloader())), expected);
 }
 
+// Among so many, some lie too near the middle of two floats for a vectorised cosine to tell.
+TEST_P(FirstWeights, MillionsOfNormalOnesHaveTheHostsBits) {
+  const int rows = backend_->device() == "cpu" ? 500 : 5;
+  ParameterLayout layout;
+  layout.add({{.name = "filters", .shape = {rows, 100, 3, 3}, .init = {Init::normal, 0.3F}}}, 100);
+  layout.add(
+      {{.name = "matrix", .shape = {rows, 4001}, .init = {Init::normal, 0.02F}, .number = 1}},
+      4016);
+  layout.add({{.name = "turned",
+               .shape = {77, rows},
+               .init = {Init::normal, 1},
+               .is_transposed = true,
+               .number = 2}},
+             80);
+  const auto array = backend_->make<float>(layout.size());
+  layout.draw(*backend_, /*seed=*/3, array.get());
+  EXPECT_TRUE(on_host(layout.export_tensors(backend_->downloader(), array.get())) ==
+              on_host(layout.random_tensors(/*seed=*/3)));
+}
+
 TEST_P(FirstWeights, ANanOrAnInfinityIsNamedWhereverItIs) {
   Model model(*backend_, all_kinds(), 2, /*ema_decay=*/0.9);
   Tensors sound = on_host(model.random_state_dict(/*seed=*/7));

@@ -26,6 +26,7 @@
 #include "engine/cpu/simd-inl.h"
 
 #include "engine/cpu/backward-inl.h"
+#include "engine/cpu/draw-inl.h"
 #include "engine/cpu/elementwise-inl.h"
 #include "engine/cpu/forward-inl.h"
 
@@ -207,6 +208,16 @@ class FastBackend final : public PlainBackend {
       const auto unit_at = [&](int64_t v) { return static_cast<int>(v * units.end / vectors.end); };
       parts.biases({unit_at(begin), unit_at(end)});
     });
+  }
+
+  static bool suits(const DrawWeights& op) {
+    return op.init.kind == Init::normal && op.init.size != 0 && op.weights.cols() >= 32;
+  }
+  void tuned(const DrawWeights& op) {
+    pool_.parallel_for(work(op.weights), static_cast<int>(op.weights.rows()),
+                       [&](int begin, int end) {
+                         for (int r = begin; r < end; ++r) draw_normal_row(op, r);
+                       });
   }
 
   static bool suits(const Loss& op) {

@@ -36,11 +36,14 @@ struct DrawWeights {
     on.elements(weights, *this);
   }
 
-  DDP_ANYWHERE void element(int r, int c) const {
+  // In PyTorch's order.
+  DDP_ANYWHERE int64_t index_of(int r, int c) const {
     const int taps = weights.rank == 4 ? weights.area() : 1;
-    const int64_t i = is_transposed ? c * weights.rows() + r
-                                    : (int64_t{r / taps} * weights.cols() + c) * taps + r % taps;
-    weights[r][c] = init.draw(random, i);
+    return is_transposed ? c * weights.rows() + r
+                         : (int64_t{r / taps} * weights.cols() + c) * taps + r % taps;
+  }
+  DDP_ANYWHERE void element(int r, int c) const {
+    weights[r][c] = init.draw(random, index_of(r, c));
   }
 };
 
