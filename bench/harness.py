@@ -137,11 +137,12 @@ def make_folder(folder: Path) -> None:
 def write_noise(folder: Path, dataset: str, count: int, cifar_tests: int = 10) -> None:
     """Random images of mnist's, cifar10's or imagenet's shape. The test set is small, untimed."""
     folder.mkdir()
+    chance = random.Random(0)
     if dataset == "cifar10":
         sizes = {f"data_batch_{n + 1}": len(range(n, count, 5)) for n in range(5)}
         for name, size in (sizes | {"test_batch": cifar_tests}).items():
             with (folder / f"{name}.bin").open("wb") as file:
-                file.writelines(bytes([i % 10]) + random.randbytes(3072) for i in range(size))
+                file.writelines(bytes([i % 10]) + chance.randbytes(3072) for i in range(size))
         return
     shape = (3, 224, 224) if dataset == "imagenet" else (28, 28)
     for split, size in {"train": count, "t10k": min(count, 2)}.items():
@@ -149,7 +150,7 @@ def write_noise(folder: Path, dataset: str, count: int, cifar_tests: int = 10) -
         (folder / f"{split}-labels-idx1-ubyte").write_bytes(labels)
         with (folder / f"{split}-images-idx3-ubyte").open("wb") as file:
             file.write(struct.pack(f">II{len(shape)}I", 0x801 + len(shape), size, *shape))
-            file.writelines(random.randbytes(math.prod(shape)) for _ in range(size))
+            file.writelines(chance.randbytes(math.prod(shape)) for _ in range(size))
 
 
 def write_corpus(
@@ -160,17 +161,18 @@ def write_corpus(
     They fill it, or with `half_padding` a quarter to three quarters of it.
     """
     folder.mkdir()
+    chance = random.Random(0)
     special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
     words = range(len(special), vocabulary)
     (folder / "vocab.txt").write_text("\n".join([*special, *(f"w{i}" for i in words)]))
     halves = [
-        random.randint(tokens // 8, 3 * tokens // 8 - 3) if half_padding else tokens // 2
+        chance.randint(tokens // 8, 3 * tokens // 8 - 3) if half_padding else tokens // 2
         for _ in range(count)
     ]
     lengths = [half for half in halves for _ in range(2)]
     with (folder / "corpus.bin").open("wb") as file:
         for length in lengths:
-            file.write(struct.pack(f"<{length}H", *random.choices(words, k=length)))
+            file.write(struct.pack(f"<{length}H", *chance.choices(words, k=length)))
     sentences = 2 * count
     header = struct.pack("<9sQBQQ", b"MMIDIDX", 1, 8, sentences, count + 1)
     starts = [
@@ -185,7 +187,7 @@ def write_tokens(folder: Path, count: int, config: dict[str, int]) -> None:
     """Random ids for GPT-2, with the config.json of a model that has no weights yet."""
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
-    ids = random.choices(range(config["vocab_size"]), k=count)
+    ids = random.Random(0).choices(range(config["vocab_size"]), k=count)
     (folder / "tokens.bin").write_bytes(struct.pack(f"<{count}H", *ids))
 
 

@@ -165,7 +165,6 @@ def noise(height, width, count):
 
 def box_distribution():
     """In the narrow images, ten tries often fail and the centred box is taken."""
-    torch.manual_seed(0)
     for height, width in [(45, 60), (14, 100), (100, 14)]:
         images = noise(height, width, 100)
         data, _, _ = write_classes(images, images[:2], 2)

@@ -224,7 +224,6 @@ class Mlp(nn.Module):
 
 def a_resnet_teaches_an_mlp():
     """The teacher's batch norms must use their running statistics, which are not the batch's."""
-    torch.manual_seed(0)
     teacher = torch_models.convolutional("resnet18", 3, SIDE)
     for name, tensor in teacher.named_buffers():
         if "running" in name:
@@ -235,7 +234,6 @@ def a_resnet_teaches_an_mlp():
 
 
 def mixed_labels_count_a_tenth():
-    torch.manual_seed(0)
     teacher, file = torch_models.Cnn(3, SIDE), new_folder() / "cnn.safetensors"
     teacher.net[-1].weight.data *= 50
     save_file(teacher.state_dict(), file)

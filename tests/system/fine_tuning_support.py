@@ -61,5 +61,8 @@ def random_crops(name, count, chance):
 
 
 def run_named(functions):
+    """PyTorch seeds itself by chance, and each run would then test a model of its own."""
     for name in sys.argv[1:]:
+        if torch := sys.modules.get("torch"):
+            torch.manual_seed(0)
         functions[name]()
