@@ -2,6 +2,7 @@
 #include "engine/dist/world.h"
 
 #include <mpi.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 #include <climits>
@@ -41,6 +42,18 @@ void complete(World& world, const char* what, Start start, Arguments... argument
 void mpi_all_reduce(World& world, void* values, size_t count, MPI_Datatype type, MPI_Op op) {
   if (world.size() == 1) return;
   complete(world, "an all-reduce", MPI_Iallreduce, MPI_IN_PLACE, values, count, type, op);
+}
+
+// Yields, and tells whether another thread took the core.
+bool yield_found_a_taker() {
+  const auto switches = [] {
+    rusage usage{};
+    getrusage(RUSAGE_THREAD, &usage);
+    return usage.ru_nivcsw;
+  };
+  const auto before = switches();
+  std::this_thread::yield();
+  return switches() != before;
 }
 
 }  // namespace
@@ -166,14 +179,19 @@ void World::together_patiently(const std::function<void()>& work) {
   together([&] { result.get(); });
 }
 
+// A wait spins, then yields, and sleeps only where the core has other work: the scheduler gives a
+// thread that yields its full share, which the awaited rank may need.
 void World::wait_until(const std::function<bool()>& done, const char* what) {
   constexpr double kSpinSeconds = 2e-6;
+  constexpr double kYieldSeconds = 5e-3;
   const Watchdog::Wait wait(*watchdog_, what);
   const Stopwatch stopwatch;
   for (double next_probe = 0.1; watchdog_->is_leaving() || !done();) {
     const double waited = stopwatch.seconds();
-    if (naps_.load(std::memory_order_relaxed) && waited > 10 * kSpinSeconds) {
-      // Each wake-up takes the core from backward, so a long wait polls less often.
+    const bool is_beside_backward = naps_.load(std::memory_order_relaxed);
+    if (is_beside_backward ? waited > 10 * kSpinSeconds
+                           : waited > kYieldSeconds && yield_found_a_taker()) {
+      // Each wake-up takes the core from that work, so a long wait polls less often.
       std::this_thread::sleep_for(Seconds(std::clamp(waited / 16, 1e-4, 4e-4)));
     } else if (waited > kSpinSeconds) {
       std::this_thread::yield();
