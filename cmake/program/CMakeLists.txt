@@ -7,6 +7,7 @@ get_directory_property(nvcc_version DIRECTORY ${checkout} DEFINITION CMAKE_CUDA_
 
 if(program_EMULATED)
   target_link_libraries(${name} PRIVATE ddp_as_emulated_kernels ddp::emulated_engine)
+  target_compile_options(${name} PRIVATE -O1)  # compiles faster, and the time goes into the engine
   return()
 endif()
 

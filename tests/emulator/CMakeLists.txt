@@ -1,7 +1,6 @@
 # Runs the files of cuda/ on the host. A program links `ddp_emulated_cuda` in the place of `ddp_cuda`.
 # It shows logic, and nothing about speed. machine.h lists the switches.
-set(optimised -O3 -DNDEBUG)  # in any build type; with its asserts, GCC finds fault with fmt
-add_compile_options(${optimised})
+add_compile_options(-O3 -DNDEBUG)  # in any build type; with its asserts, GCC finds fault with fmt
 # No sanitizer's library is linked: accesses.cpp takes the calls that these flags insert.
 set(checked -fsanitize=thread,alignment -fno-strict-aliasing -Wno-unknown-pragmas)
 
@@ -43,7 +42,7 @@ add_library(ddp::emulated_engine ALIAS ddp_emulated_engine)
 add_library(ddp_as_emulated_kernels INTERFACE)
 target_include_directories(ddp_as_emulated_kernels INTERFACE . ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(ddp_as_emulated_kernels INTERFACE DDP_EMULATED_CUDA)
-target_compile_options(ddp_as_emulated_kernels INTERFACE ${optimised} ${checked})
+target_compile_options(ddp_as_emulated_kernels INTERFACE -DNDEBUG ${checked})
 target_link_libraries(ddp_as_emulated_kernels INTERFACE ddp_emulator)
 
 if(NOT PROJECT_IS_TOP_LEVEL)

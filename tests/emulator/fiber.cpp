@@ -8,6 +8,18 @@
 namespace ddp::emulator {
 namespace {
 
+// The compiler's own jumps are much faster than glibc's, but not every processor has them. They may
+// not be inlined into the function that they lead to.
+#ifdef __x86_64__
+#define SET_JUMP(place) __builtin_setjmp(reinterpret_cast<void**>(place))
+[[gnu::noinline]] void jump_to(std::jmp_buf place) {
+  __builtin_longjmp(reinterpret_cast<void**>(place), 1);
+}
+#else
+#define SET_JUMP(place) _setjmp(place)
+void jump_to(std::jmp_buf place) { _longjmp(place, 1); }
+#endif
+
 std::jmp_buf resumer;
 
 [[noreturn]] void enter(void (*body)(), void* stack, size_t bytes) {
@@ -22,14 +34,14 @@ std::jmp_buf resumer;
 }  // namespace
 
 void Fiber::resume() {
-  if (_setjmp(resumer) != 0) return;
-  if (started_) _longjmp(place_, 1);
+  if (SET_JUMP(resumer) != 0) return;
+  if (started_) jump_to(place_);
   started_ = true;
   enter(body_, stack_.get(), kStackBytes);
 }
 
 void Fiber::yield() {
-  if (_setjmp(place_) == 0) _longjmp(resumer, 1);
+  if (SET_JUMP(place_) == 0) jump_to(resumer);
 }
 
 }  // namespace ddp::emulator
