@@ -6,8 +6,6 @@
 #include <algorithm>
 #include <climits>
 #include <list>
-#include <map>
-#include <set>
 #include <utility>
 
 #include "cuda/attention.h"
@@ -18,6 +16,7 @@
 #include "cuda/norm_fusion.h"
 #include "cuda/operation_proof.h"
 #include "cuda/operations.h"
+#include "cuda/proof_queue.h"
 #include "engine/core/error.h"
 #include "engine/ops/fusion.h"
 
@@ -33,16 +32,6 @@ constexpr const char* kDenseEvaluation = "DenseEvaluation";
 
 // Batched attention keeps so many scores at most, and twice as many in backward.
 constexpr double kMostBatchedScores = 1 << 27;
-
-struct PendingProof {
-  std::string kernel;
-  std::function<std::string(Backend& gpu, Backend& host)> fault_on;
-};
-
-template <class Either>
-PendingProof pending(const char* kernel, const Either& proof) {
-  return {kernel, [proof](Backend& gpu, Backend& host) { return proof.fault_on(gpu, host); }};
-}
 
 bool has_backward(Ops& ops) {
   return std::any_of(ops.begin(), ops.end(), [](Op& op) {
@@ -230,10 +219,10 @@ class CudaBackend final : public GpuBackend {
   }
 
   void rewrite_step(OpList& step) override {
-    proofs_.erase(kDenseStep);
+    proofs_.drop(kDenseStep);
     const bool may_be_dense = operations_.uses(kDenseStep);
     if (const std::optional<Proof> proof = may_be_dense ? dense_.fuse_step(step) : std::nullopt) {
-      proofs_[kDenseStep] = pending(kDenseStep, *proof);
+      proofs_.add(kDenseStep, kDenseStep, *proof);
       has_dense_steps_ = true;
       return;
     }
@@ -249,45 +238,27 @@ class CudaBackend final : public GpuBackend {
   }
 
   std::optional<KernelFault> prove_kernels(Backend& host) override {
-    while (!proofs_.empty()) {
-      const auto [subject, proof] = *proofs_.begin();
-      proofs_.erase(subject);
-      if (is_too_old_) return KernelFault{proof.kernel, ""};
-      try {
-        const std::string fault = proof.fault_on(*this, host);
-        if (!fault.empty()) return KernelFault{proof.kernel, fault};
-      } catch (const Error& error) {
-        if (error.advice == advice::kAfterKernelFault.plain)
-          throw;  // CUDA serves no more after that
-        return KernelFault{proof.kernel, error.what()};
-      }
-      proven_.insert(subject);
-    }
-    return std::nullopt;
+    return proofs_.run(*this, host, is_too_old_);
   }
 
   void avoid_kernel(const std::string& kernel) override {
     operations_.avoid(kernel);
-    proofs_.clear();  // the lists are made again
+    proofs_.drop_all();  // the lists are made again
   }
 
  private:
   void fuse_dense_evaluation(OpList& list) {
     if (!operations_.uses(kDenseEvaluation)) return;
     if (const std::optional<Proof> proof = dense_.fuse_evaluation(list))
-      proofs_[kDenseEvaluation] = pending(kDenseEvaluation, *proof);
+      proofs_.add(kDenseEvaluation, kDenseEvaluation, *proof);
   }
 
   void fuse_and_prove(OpList& list, const char* kernel, const FusionPass& pass) {
     if (!operations_.uses(kernel)) return;
     for (const Ops& plain : pass(list)) {
       const std::string subject = OperationProof::subject_of(plain);
-      if (is_new(subject)) proofs_[subject] = pending(kernel, OperationProof(plain, pass));
+      if (proofs_.is_new(subject)) proofs_.add(subject, kernel, OperationProof(plain, pass));
     }
-  }
-
-  bool is_new(const std::string& subject) const {
-    return proven_.count(subject) + proofs_.count(subject) == 0;
   }
 
   // One for each kernel, and for each set of stages, types and widths that it gets.
@@ -296,9 +267,9 @@ class CudaBackend final : public GpuBackend {
     if (kernel == nullptr) return;
     const bool is_matmul = kernel == std::string_view(kMatmulKernel);
     const std::string subject = is_matmul ? kernel : OperationProof::subject_of({ops[index]});
-    if (!is_new(subject)) return;
-    proofs_[subject] = pending(
-        kernel, is_matmul ? OperationProof::of_products(precision_) : OperationProof(ops, index));
+    if (!proofs_.is_new(subject)) return;
+    proofs_.add(subject, kernel,
+                is_matmul ? OperationProof::of_products(precision_) : OperationProof(ops, index));
   }
 
   // What `step` would queue.
@@ -366,8 +337,7 @@ class CudaBackend final : public GpuBackend {
   Operations operations_;
   DenseFusion dense_;
   bool has_dense_steps_ = false;
-  std::map<std::string, PendingProof> proofs_;  // by their subjects
-  std::set<std::string> proven_;
+  ProofQueue proofs_;
   Ops* noted_ = nullptr;  // gets the operations in place of the GPU
   std::unique_ptr<NcclCommunicator> nccl_;
   std::list<Recording> recordings_;
