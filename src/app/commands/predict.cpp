@@ -136,8 +136,8 @@ int64_t count_images(const Texts& paths) {
     const auto note_other = [&](const File& file) {
       if (others++ == 0) first_other = file.shown();
     };
-    walk_images({path}, {.image = [&](const std::string& /*path*/) { ++images; },
-                         .other_file = note_other});
+    walk_images({path},
+                {.image = [&](const std::string& /*path*/) { ++images; }, .ignored = note_other});
     if (others > 0)
       note("ignored hidden folders and files without the suffix of an image: {} in all, such as {}",
            others, first_other);

@@ -101,8 +101,7 @@ void tell_of_end(Trainer& trainer, const OutputFolder& folder) {
     note(
         "the run ends early, after {} without a new best. A resume with more --patience would go "
         "on",
-        count_of(&run.metrics.back() - &best_of(run.metrics),
-                 run.plan.steps_per_epoch == 0 ? "epoch" : "evaluation"));
+        count_of(run.epochs_since_best(), run.plan.steps_per_epoch == 0 ? "epoch" : "evaluation"));
   }
   note("{}", trainer.times().line());
   note("best: {}, in {}", best_epoch_text(run.metrics),
@@ -110,8 +109,7 @@ void tell_of_end(Trainer& trainer, const OutputFolder& folder) {
 }
 
 void suggest_bf16(const Job& job, const Device& device, const Backend& backend) {
-  const std::string& model = job.description.model;
-  const bool is_small = model == "linear" || model == "mlp" || model == "cnn";
+  const bool is_small = is_for_mnist(job.description);
   if (!is_small && device.config().precision == "fp32" && backend.has_tensor_cores())
     note("fp32 leaves this GPU's tensor cores idle; --precision bf16 is several times faster");
 }
@@ -152,8 +150,7 @@ void train(World& world, const Job& job, TimeLimit time_limit) {
         !job.is_given(Flag::eval_every)) {
       note(
           "warning: --patience counts evaluations, which are now 1000 steps apart. Repeat the "
-          "run's "
-          "--eval-every and --eval-iters, if it had any");
+          "run's --eval-every and --eval-iters, if it had any");
     }
     if (job.is_given(Flag::num_workers) && !has_workers)
       note("--num-workers is not needed: the data is in memory");

@@ -20,11 +20,11 @@ void walk_folder(const File& folder, std::vector<fs::path> above, const ImageVis
   for (const File& entry : entries) {
     const bool is_hidden = entry.name().starts_with('.');
     if (entry.is_folder()) {
-      is_hidden ? visit.other_file(entry) : walk_folder(entry, above, visit);
+      is_hidden ? visit.ignored(entry) : walk_folder(entry, above, visit);
     } else if (is_image(entry.name())) {
       visit.image(entry.path());
     } else if (!is_hidden) {
-      visit.other_file(entry);
+      visit.ignored(entry);
     }
   }
 }

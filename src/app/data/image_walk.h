@@ -9,8 +9,8 @@ namespace ddp {
 
 struct ImageVisitor {
   std::function<void(const std::string& path)> image;
-  std::function<void(const File& file)> other_file = [](const File& /*file*/) {
-  };  // or hidden folder
+  // Gets each hidden folder, and each visible file that has no image's suffix.
+  std::function<void(const File& file)> ignored = [](const File& /*file*/) {};
   std::function<void(const Error& error)> bad_folder = [](const Error& /*error*/) {};
 };
 

@@ -28,7 +28,7 @@ int64_t RunPlan::steps_within(int64_t epochs, int64_t max_steps) const {
 
 bool Run::is_out_of_patience() const {
   return plan.patience != 0 && epoch_is_recorded() && epoch_is_whole() &&
-         &metrics.back() - &best_of(metrics) >= plan.patience;
+         epochs_since_best() >= plan.patience;
 }
 
 int Run::samples_left() const {

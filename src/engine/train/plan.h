@@ -30,6 +30,7 @@ struct Run {
   int64_t steps_left() const {
     return is_out_of_patience() ? 0 : plan.schedule.total_steps - step();
   }
+  int64_t epochs_since_best() const { return &metrics.back() - &best_of(metrics); }
   bool is_out_of_patience() const;
   int samples_left() const;  // in this epoch
   int64_t epoch() const;     // for the user, who counts passes
