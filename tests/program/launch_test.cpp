@@ -1,10 +1,13 @@
 // Starting without SLURM or mpiexec, and ending when a rank does not play its part.
+#include <sched.h>
+
 #include <csignal>
 #include <fstream>
 #include <random>
 #include <thread>
 
 #include "engine/core/stopwatch.h"
+#include "engine/core/text.h"
 #include "engine/launch/host.h"
 #include "engine/launch/mpi_library.h"
 #include "engine/launch/socket.h"
@@ -204,6 +207,22 @@ TEST_F(Faults, AFrozenOrAbsentRankIsNamedByEveryOther) {
   for (Process* rank : {first.get(), third.get()}) {
     EXPECT_THAT(one_error({rank->wait()}, 1), HasSubstr("rank 1 did not come"));
   }
+}
+
+// A yield is no voluntary switch, and a sleep is.
+TEST_F(Faults, RanksThatWaitLongOnOneCoreSleep) {
+  program_ = Words{"taskset", "-c", std::to_string(sched_getcpu())} + program_;
+  const auto ranks = start_ranks({kForEver, kForEver, kForEver});
+  ranks[0]->wait_for_output("Epoch 1");
+  kill(ranks[2]->id(), SIGSTOP);
+  const auto sleeps = [&] {
+    const std::string status = read_proc(fmt::format("{}/status", ranks[1]->id()));
+    return std::stoi(word_after(status, "\nvoluntary_ctxt_switches:"));
+  };
+  const int enough = sleeps() + 100;
+  for (const Stopwatch waited; sleeps() < enough && waited.seconds() < 30;)
+    std::this_thread::sleep_for(Seconds(0.02));
+  EXPECT_GE(sleeps(), enough);
 }
 
 TEST_F(Faults, AFrozenRankIsNamedUnderMpiexecToo) {
