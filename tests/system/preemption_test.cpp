@@ -79,13 +79,14 @@ TEST_F(Preemption, TheSweepTrainsEachRate) {
 }
 
 TEST_F(Preemption, AFullOrReadOnlyDiskKeepsTheCheckpoints) {
-  // Two checkpoints of 170 kB fit, and a third does not.
-  const Words flags = words("--model mlp --epochs 2 --batch_size 20");
+  // Two checkpoints of over 4 MB fit, and a third does not. A thread gets such a file's pages
+  // ahead.
+  const Words flags = words("--model mlp --hidden 1024,1024 --epochs 2 --batch_size 20");
   const Outcome outcome =
       run(flags + words("--output-dir disk --resume auto"), {"unshare", "--mount", "sh", "-c", R"sh(
-      mkdir disk && mount -t tmpfs -o size=400k tmpfs disk
+      mkdir disk && mount -t tmpfs -o size=11m tmpfs disk
       "$0" "$@" --checkpoint-every 1; echo $? $(ls -A disk)
-      mount -o remount,ro,size=9m disk
+      mount -o remount,ro,size=99m disk
       "$0" "$@"; echo $?
       mount -o remount,rw disk
       "$0" "$@" >/dev/null && cp -r disk run)sh"});

@@ -2,12 +2,16 @@
 
 #include <fcntl.h>
 #include <libdeflate.h>
+#include <linux/magic.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 
 #include <algorithm>
 #include <fstream>
 #include <random>
 #include <sstream>
+#include <thread>
 
 #include "engine/core/error.h"
 
@@ -21,6 +25,23 @@ bool has_changed(const Descriptor& file, const struct stat& before) {
           now.st_mtim.tv_nsec != before.st_mtim.tv_nsec);
 }
 
+// A write into memory spends most of its time on getting pages, and a file takes one write at a
+// time. A mapping needs no turn, so this thread gets the pages from the far end. Where there are
+// none left, the write reports it.
+std::jthread allocate_beside_writes(const Descriptor& file, int64_t size) {
+  constexpr int64_t kPiece = 1 << 20;
+  struct statfs system {};
+  const bool is_in_memory = fstatfs(file.get(), &system) == 0 && system.f_type == TMPFS_MAGIC;
+  if (size < kPiece || !is_in_memory || ftruncate(file.get(), size) != 0) return {};
+  return std::jthread([&file, size](const std::stop_token& stop) {
+    for (int64_t piece = size / kPiece - 1; piece >= 0 && !stop.stop_requested(); --piece) {
+      void* pages =
+          mmap(nullptr, kPiece, PROT_READ, MAP_SHARED | MAP_POPULATE, file.get(), piece * kPiece);
+      if (pages != MAP_FAILED) munmap(pages, kPiece);
+    }
+  });
+}
+
 }  // namespace
 
 // Process ids repeat across the nodes of a shared file system, so the name is random.
@@ -30,7 +51,7 @@ fs::path temporary_beside(const fs::path& path) {
 }
 
 Descriptor create_file(const fs::path& path) {
-  return Descriptor(open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+  return Descriptor(open(path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
 }
 
 void write_at(const Descriptor& file, uint64_t offset, std::string_view bytes,
@@ -105,11 +126,13 @@ void write_file(const fs::path& path, std::string_view bytes) {
   write_file_in_pieces(path, [&](const WriteAt& write) { write(0, bytes); });
 }
 
-void write_file_in_pieces(const fs::path& path, const std::function<void(const WriteAt&)>& fill) {
+void write_file_in_pieces(const fs::path& path, const std::function<void(const WriteAt&)>& fill,
+                          int64_t least_size) {
   const fs::path temporary = temporary_beside(path);
   const Descriptor file = create_file(temporary);
   require_written(static_cast<bool>(file), path);
   try {
+    const std::jthread allocating = allocate_beside_writes(file, least_size);
     fill([&](uint64_t offset, std::string_view bytes) { write_at(file, offset, bytes, path); });
     require_written(fsync(file.get()) == 0 && rename(temporary.c_str(), path.c_str()) == 0, path);
   } catch (...) {

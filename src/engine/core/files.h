@@ -41,9 +41,10 @@ void require_written(bool done, const fs::path& path);
 // Writes a temporary file, syncs it and renames it: `path` is always whole, old or new.
 void write_file(const fs::path& path, std::string_view bytes);
 
-// The same, with the content that `fill` writes.
+// The same, with the content that `fill` writes. That must be at least `least_size` bytes.
 using WriteAt = std::function<void(uint64_t offset, std::string_view bytes)>;
-void write_file_in_pieces(const fs::path& path, const std::function<void(const WriteAt&)>& fill);
+void write_file_in_pieces(const fs::path& path, const std::function<void(const WriteAt&)>& fill,
+                          int64_t least_size = 0);
 
 // The steps of that, for other ways to write a file. `path` is the file's name in errors.
 fs::path temporary_beside(const fs::path& path);

@@ -101,12 +101,14 @@ void RunFolder::save(const std::string& name, std::string_view bytes) {
 }
 
 void RunFolder::save(const std::string& name, const TensorFile& file, const TensorWriting& how) {
-  lock_.within([&](const fs::path& folder) {
-    write_file_in_pieces(folder / name, [&](const WriteAt& write) {
-      write_safetensors(file, write, how.staging);
-      how.before_keeping();
-    });
-  });
+  const auto fill = [&](const WriteAt& write) {
+    write_safetensors(file, write, how.staging);
+    how.before_keeping();
+  };
+  int64_t least_size = 0;
+  for (const auto& entry : file.tensors) least_size += entry.second.size() * sizeof(float);
+  lock_.within(
+      [&](const fs::path& folder) { write_file_in_pieces(folder / name, fill, least_size); });
   replace_earlier_run(name);
 }
 
