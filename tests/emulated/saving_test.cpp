@@ -40,7 +40,7 @@ TEST_F(Saving, TrainingGoesOnButNothingIsClaimedAndAStopWaits) {
   train("unbroken", flags_);
   const auto process = start_stalled();
   wait_for_step(12);
-  EXPECT_THAT(checkpoints_in(folder_ / "run"), testing::IsEmpty());
+  EXPECT_THAT(names_in(folder_ / "run"), testing::Each(testing::Not(HasSubstr(".safetensors"))));
   EXPECT_FALSE(fs::exists(folder_ / "run/metrics.jsonl"));
   kill(process->id(), SIGTERM);
   fs::remove(folder_ / "stall");
@@ -117,6 +117,8 @@ TEST_F(Saving, AResumeIsBroadcastByNccl) {
 using Waits = Training;
 
 TEST_F(Waits, OfAVerificationDoNotGrowWithTheBatch) {
+  // The clock decides into how many bursts an evaluation is cut, but one batch is always one burst.
+  write_dataset(folder_ / "data", {toy_dataset(103, 4, 8, 5, 1), toy_dataset(2, 4, 8, 5, 2)});
   const auto waits = [&](const std::string& flags) {
     train("run", kSmallMlp + kOnCuda + words("--max-steps 2 --log-every 1 --overwrite " + flags));
     return occurrences(trace(0), "wait");
