@@ -8,8 +8,8 @@
 namespace ddp::emulator {
 namespace {
 
-// The compiler's own jumps are much faster than glibc's, but not every processor has them. They may
-// not be inlined into the function that they lead to.
+// The compiler's own jumps are much faster than glibc's, but not every processor has them. The jump
+// must not be in the same function as its SET_JUMP, so it is never inlined.
 #ifdef __x86_64__
 #define SET_JUMP(place) __builtin_setjmp(reinterpret_cast<void**>(place))
 [[gnu::noinline]] void jump_to(std::jmp_buf place) {

@@ -209,7 +209,7 @@ TEST_F(Faults, AFrozenOrAbsentRankIsNamedByEveryOther) {
   }
 }
 
-// A yield is no voluntary switch, and a sleep is.
+// Linux counts a sleep as a voluntary context switch, and a yield as an involuntary one.
 TEST_F(Faults, RanksThatWaitLongOnOneCoreSleep) {
   program_ = Words{"taskset", "-c", std::to_string(sched_getcpu())} + program_;
   const auto ranks = start_ranks({kForEver, kForEver, kForEver});

@@ -61,7 +61,7 @@ def random_crops(name, count, chance):
 
 
 def run_named(functions):
-    """PyTorch seeds itself by chance, and each run would then test a model of its own."""
+    """Runs the functions that the command line names, each with the same seed in every run."""
     for name in sys.argv[1:]:
         if torch := sys.modules.get("torch"):
             torch.manual_seed(0)

@@ -25,9 +25,9 @@ bool has_changed(const Descriptor& file, const struct stat& before) {
           now.st_mtim.tv_nsec != before.st_mtim.tv_nsec);
 }
 
-// A write into memory spends most of its time on getting pages, and a file takes one write at a
-// time. A mapping needs no turn, so this thread gets the pages from the far end. Where there are
-// none left, the write reports it.
+// A write into tmpfs spends most of its time on allocating pages, and holds the file's lock. A
+// mapping takes no such lock, so this thread allocates the pages from the file's end backwards. It
+// ignores failures, since the write reports a full disk.
 std::jthread allocate_beside_writes(const Descriptor& file, int64_t size) {
   constexpr int64_t kPiece = 1 << 20;
   struct statfs system {};

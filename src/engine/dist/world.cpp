@@ -44,8 +44,8 @@ void mpi_all_reduce(World& world, void* values, size_t count, MPI_Datatype type,
   complete(world, "an all-reduce", MPI_Iallreduce, MPI_IN_PLACE, values, count, type, op);
 }
 
-// Yields, and tells whether another thread took the core.
-bool yield_found_a_taker() {
+// Yields, and returns whether the scheduler ran another thread.
+bool yield_to_another_thread() {
   const auto switches = [] {
     rusage usage{};
     getrusage(RUSAGE_THREAD, &usage);
@@ -54,6 +54,11 @@ bool yield_found_a_taker() {
   const auto before = switches();
   std::this_thread::yield();
   return switches() != before;
+}
+
+// Each wake-up takes the core from its other work, so a long wait polls less often.
+void sleep_between_polls(double waited) {
+  std::this_thread::sleep_for(Seconds(std::clamp(waited / 16, 1e-4, 4e-4)));
 }
 
 }  // namespace
@@ -188,11 +193,10 @@ void World::wait_until(const std::function<bool()>& done, const char* what) {
   const Stopwatch stopwatch;
   for (double next_probe = 0.1; watchdog_->is_leaving() || !done();) {
     const double waited = stopwatch.seconds();
-    const bool is_beside_backward = naps_.load(std::memory_order_relaxed);
-    if (is_beside_backward ? waited > 10 * kSpinSeconds
-                           : waited > kYieldSeconds && yield_found_a_taker()) {
-      // Each wake-up takes the core from that work, so a long wait polls less often.
-      std::this_thread::sleep_for(Seconds(std::clamp(waited / 16, 1e-4, 4e-4)));
+    if (naps_.load(std::memory_order_relaxed) && waited > 10 * kSpinSeconds) {
+      sleep_between_polls(waited);
+    } else if (waited > kYieldSeconds) {
+      if (yield_to_another_thread()) sleep_between_polls(waited);
     } else if (waited > kSpinSeconds) {
       std::this_thread::yield();
     }
